@@ -1,0 +1,8 @@
+name: grpo
+group_size: 8  # completions per prompt
+scale_advantages: true  # divide by the group's standard deviation
+updates_per_rollout: 1  # optimizer steps on each batch; the clips act from the second on
+clip_low: 0.2  # the probability ratio is clipped to [1 - clip_low, 1 + clip_high]
+clip_high: 0.2
+kl_coef: 0.0  # weight of the k3 KL penalty; above 0 a frozen reference model is loaded
+reference: null  # a model with the policy's tokenizer; null is the policy's starting weights

@@ -1,0 +1,68 @@
+defaults:
+  - _self_
+  - model: smollm2_135m
+  - parallelism: single
+  - backend: torch
+  - dataset: arithmetic
+  - algorithm: grpo
+  - logger: wandb
+  - override hydra/job_logging: none
+  - override hydra/hydra_logging: none
+
+seed: 0  # orders the data and keys the sampling
+
+cluster:
+  device: auto  # auto, cpu or cuda; auto takes CUDA where there is a GPU
+  timeout: 1800  # seconds that a rank waits for the others in a collective
+
+sampling:  # GRPO
+  temperature: 1.0
+  top_p: 1.0  # 1 is off
+  top_k: null  # null is off; applied before top_p
+  max_new_tokens: 256  # dataset=arithmetic lowers it
+
+train:
+  steps: 30
+  batch_size: 4  # dataset rows per step
+  lr: 2.0e-5  # suits the small default model; a 1B to 7B model wants about 1e-6
+  warmup_steps: 2  # the rate rises linearly over these, then stays
+  weight_decay: 0.0
+  betas: [0.9, 0.999]  # AdamW
+  eps: 1.0e-8  # AdamW
+  max_grad_norm: 1.0  # null never clips
+  micro_batch_tokens: 2048  # tokens in one forward pass; changes memory and speed, not the result
+  max_length: null  # prompt plus completion, in tokens; null is the model's context
+  activation_checkpointing: false  # recompute each layer in the backward pass, to save memory
+
+eval:
+  every: 30  # steps between evaluations, plus one first and one last; 0 turns them off
+  temperature: 0.0  # 0 is greedy
+
+hydra:
+  run:
+    dir: outputs/${now:%Y-%m-%d}/${now:%H-%M-%S_%f}
+  sweep:
+    dir: outputs/${now:%Y-%m-%d}/${now:%H-%M-%S_%f}
+  job:
+    name: rlexp
+    chdir: false
+  callbacks:
+    rlexp:
+      _target_: rlexp.cli.app.Checks
+  help:
+    app_name: rlexp
+    template: |
+      Post-trains a language model, and shows that the parallel layout did not change the training.
+
+        rlexp [KEY=VALUE ...]                      one run
+        rlexp -m parallelism.tp_size=1,2           a sweep, which ends in a report
+        rlexp +sweeps=NAME                         a saved sweep
+        rlexp report DIR... [--out DIR] [--check]  compare runs or sweeps
+
+      == Groups: choose with GROUP=OPTION ==
+
+      $APP_CONFIG_GROUPS
+      == Settings: change with KEY=VALUE ==
+
+      $CONFIG
+      --hydra-help lists Hydra's own flags.

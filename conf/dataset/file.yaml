@@ -1,0 +1,20 @@
+path: null  # a file, a folder or a hub id
+subset: null  # of a hub dataset that has several
+split: train  # of a hub dataset or a folder
+generate: null  # a built-in task, made on the spot in place of a path
+prompt_key: null  # the prompt's column; null finds the usual names
+answer_key: null  # the expected answer's column, or SFT's completion
+chosen_key: null  # DPO's preferred response
+rejected_key: null
+reward: number  # number, exact, math, regex, length, FILE.py:FUNCTION, or a sum: number+0.1*length
+reward_pattern: null  # for regex
+reward_timeout: 60  # seconds for one call of a reward function
+reward_fallback: null  # the reward where a function fails; null stops the run
+eval_path: null  # held-out rows of their own; null splits some off, whatever the seed
+eval_split: null  # held-out split of a hub dataset or a folder
+eval_size: null  # held-out rows; null is all of their own, or a tenth of the dataset up to 64
+system_prompt: null
+template: null  # the user's message, with {prompt} or any {column} filled in
+chat_template: true  # false feeds prompts as plain text, as for a model that has no template
+chat_template_kwargs: {}  # such as {enable_thinking: false}
+shuffle: true  # anew for each epoch

@@ -1,0 +1,7 @@
+defaults: [file, _self_]
+
+path: openai/gsm8k
+subset: main
+eval_split: test
+eval_size: 64
+template: "{prompt}\nThink step by step, and end with the final number."

@@ -1,0 +1,4 @@
+tp_size: 1  # tensor parallelism: any number up to the model's attention heads
+cp_size: 1  # context parallelism
+pp_size: 1  # pipeline parallelism
+world_size: null  # trainer ranks; null is tp x cp x pp

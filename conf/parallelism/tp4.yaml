@@ -1,0 +1,3 @@
+defaults: [single, _self_]
+
+tp_size: 4

@@ -1,0 +1,3 @@
+from rlexp.cli.main import main
+
+main()

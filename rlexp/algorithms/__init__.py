@@ -1,0 +1,1 @@
+"""Training loops and losses. Nothing here knows of ranks, Ray or Hydra."""

@@ -1,0 +1,134 @@
+"""The objectives: pure functions from log-probabilities to sums."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from rlexp.config.schema import DpoConfig, GrpoConfig
+from rlexp.types import Distribution, Example, TokenLogprobs, continuations_of
+
+_TIE = 1e-3  # nats; against its own starting weights, a policy's margins are only rounding
+
+
+@dataclass(frozen=True)
+class GrpoLoss:
+    """The clipped surrogate plus a k3 KL penalty, each a mean over the step's tokens."""
+
+    config: GrpoConfig
+    distribution: Distribution
+    splits_examples = True
+
+    @property
+    def weights(self) -> dict[str, float]:
+        return {"policy_loss": 1, "kl_penalty": self.config.kl_coef}
+
+    def denominators(self, examples: Sequence[Example]) -> dict[str, int]:
+        tokens = _trained_tokens(examples)
+        return defaultdict(lambda: tokens)
+
+    def has_gradient(self, example: Example) -> bool:
+        return self.config.kl_coef > 0 or any(c.advantage for c in example.continuations)
+
+    def sums(self, examples: Sequence[Example], logprobs: TokenLogprobs) -> dict[str, Tensor]:
+        completions, new = continuations_of(examples), logprobs.sampled
+        advantage = _flat(([c.advantage] * len(c.ids) for c in completions), new)
+        old = new.detach()
+        if completions[0].old_logprobs:
+            old = _flat((c.old_logprobs or () for c in completions), new)
+        ratio = (new - old).exp()
+        clipped = ratio.clamp(1 - self.config.clip_low, 1 + self.config.clip_high)
+        terms = {
+            "policy_loss": -torch.minimum(ratio * advantage, clipped * advantage),
+            "clip_fraction": clipped * advantage < ratio * advantage,
+            "kl_penalty": torch.zeros_like(new),
+        }
+        if self.config.kl_coef:
+            gap = _flat((c.ref_logprobs or () for c in completions), new) - logprobs.untruncated
+            terms["kl_penalty"] = gap.expm1() - gap
+        mask = _flat((c.mask for c in completions), new)
+        return {name: (term * mask).sum() for name, term in terms.items()}
+
+
+@dataclass(frozen=True)
+class DpoLoss:
+    """A mean over pairs, plus an optional mean over the chosen responses' tokens."""
+
+    config: DpoConfig
+    distribution = Distribution()
+    splits_examples = False
+
+    @property
+    def weights(self) -> dict[str, float]:
+        return {"preference_loss": 1, "sft_loss": self.config.sft_coef}
+
+    def denominators(self, examples: Sequence[Example]) -> dict[str, int]:
+        chosen_tokens = sum(len(pair.continuations[0].ids) for pair in examples)
+        return defaultdict(lambda: len(examples), sft_loss=chosen_tokens)
+
+    def has_gradient(self, example: Example) -> bool:
+        return True
+
+    def sums(self, examples: Sequence[Example], logprobs: TokenLogprobs) -> dict[str, Tensor]:
+        responses = continuations_of(examples)
+        lengths = [len(response.ids) for response in responses]
+        # [pairs, 2]. In float64, because these are large sums whose small differences matter.
+        policy = torch.stack([t.sum() for t in logprobs.sampled.double().split(lengths)]).view(
+            -1, 2
+        )
+        reference = policy.new_tensor([sum(r.ref_logprobs or ()) for r in responses]).view(-1, 2)
+        ratios = policy - reference
+        if self.config.length_average:  # one length for both models, whatever their tokenizers
+            ratios = ratios / policy.new_tensor(lengths).view(-1, 2)
+        lead = ratios[:, 0] - ratios[:, 1]
+        terms = {
+            "preference_loss": self._preference(lead),
+            "sft_loss": -policy[:, 0],
+            "accuracy": lead > _TIE,
+            "margin": self.config.beta * lead,
+            "saturation": (self.config.beta * lead).abs() > 3,  # the sigmoid is past 95%
+            "logp_chosen": policy[:, 0],
+            "logp_rejected": policy[:, 1],
+            "ref_logp_chosen": reference[:, 0],
+            "ref_logp_rejected": reference[:, 1],
+        }
+        return {name: term.double().sum() for name, term in terms.items()}
+
+    def _preference(self, lead: Tensor) -> Tensor:
+        beta, flipped = self.config.beta, self.config.label_smoothing
+        if self.config.loss == "ipo":
+            return (lead - 1 / (2 * beta)).square()
+        return -(1 - flipped) * F.logsigmoid(beta * lead) - flipped * F.logsigmoid(-beta * lead)
+
+
+@dataclass(frozen=True)
+class SftLoss:
+    """Cross-entropy, as a mean over the step's assistant tokens."""
+
+    distribution = Distribution()
+    splits_examples = True
+
+    @property
+    def weights(self) -> dict[str, float]:
+        return {"sft_loss": 1}
+
+    def denominators(self, examples: Sequence[Example]) -> dict[str, int]:
+        return {"sft_loss": _trained_tokens(examples)}
+
+    def has_gradient(self, example: Example) -> bool:
+        return True
+
+    def sums(self, examples: Sequence[Example], logprobs: TokenLogprobs) -> dict[str, Tensor]:
+        mask = _flat((c.mask for c in continuations_of(examples)), logprobs.sampled)
+        return {"sft_loss": -(logprobs.sampled * mask).sum()}
+
+
+def _trained_tokens(examples: Sequence[Example]) -> int:
+    return sum(sum(continuation.mask) for continuation in continuations_of(examples))
+
+
+def _flat(sequences: Iterable[Sequence[float]], like: Tensor) -> Tensor:
+    return like.new_tensor([value for sequence in sequences for value in sequence])

@@ -1,0 +1,160 @@
+"""The type and range of every setting. Defaults and explanations are in conf/."""
+
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal
+
+from pydantic import ConfigDict, Field, with_config
+
+Count = Annotated[int, Field(gt=0)]
+Natural = Annotated[int, Field(ge=0)]
+Positive = Annotated[float, Field(gt=0)]
+NonNegative = Annotated[float, Field(ge=0)]
+BelowOne = Annotated[float, Field(ge=0, lt=1)]
+Name = Annotated[str, Field(min_length=1)]
+
+
+@dataclass(frozen=True)
+class ModelConfig:
+    name: Name
+    dtype: Literal["auto", "float32", "bfloat16"]
+    tie_word_embeddings: bool | None
+    trust_remote_code: bool
+
+
+@dataclass(frozen=True)
+class ParallelismConfig:
+    tp_size: Count
+    cp_size: Count
+    pp_size: Count
+    world_size: Count | None
+
+    @property
+    def ranks_per_replica(self) -> int:
+        return self.tp_size * self.cp_size * self.pp_size
+
+    @property
+    def ranks(self) -> int:
+        return self.world_size or self.ranks_per_replica
+
+    @property
+    def dp_size(self) -> int:
+        return self.ranks // self.ranks_per_replica
+
+
+@dataclass(frozen=True)
+class BackendConfig:
+    name: Literal["torch"]
+    max_sequences: Count
+    cache_tokens: Count
+
+
+@dataclass(frozen=True)
+class ClusterConfig:
+    device: Literal["auto", "cpu", "cuda"]
+    timeout: Positive
+
+
+@dataclass(frozen=True)
+class DatasetConfig:
+    path: Name | None
+    subset: Name | None
+    split: Name
+    prompt_key: Name | None
+    answer_key: Name | None
+    chosen_key: Name | None
+    rejected_key: Name | None
+    reward: Name
+    reward_pattern: Name | None
+    reward_timeout: Positive
+    reward_fallback: float | None
+    eval_path: Name | None
+    eval_split: Name | None
+    eval_size: Count | None
+    system_prompt: str | None
+    template: Name | None
+    chat_template: bool
+    chat_template_kwargs: dict[str, Any]
+    shuffle: bool
+    generate: Literal["arithmetic"] | None
+
+
+@dataclass(frozen=True)
+class GrpoConfig:
+    name: Literal["grpo"]
+    group_size: Annotated[int, Field(ge=2)]
+    scale_advantages: bool
+    updates_per_rollout: Count
+    clip_low: BelowOne
+    clip_high: NonNegative
+    kl_coef: NonNegative
+    reference: Name | None
+
+
+@dataclass(frozen=True)
+class DpoConfig:
+    name: Literal["dpo"]
+    loss: Literal["sigmoid", "ipo"]
+    beta: Positive
+    label_smoothing: Annotated[float, Field(ge=0, lt=0.5)]
+    sft_coef: NonNegative
+    length_average: bool
+    reference: Name | None
+
+
+@dataclass(frozen=True)
+class SftConfig:
+    name: Literal["sft"]
+
+
+@dataclass(frozen=True)
+class SamplingConfig:
+    temperature: Positive
+    top_p: Annotated[float, Field(gt=0, le=1)]
+    top_k: Annotated[int, Field(ge=2)] | None
+    max_new_tokens: Count
+
+
+@dataclass(frozen=True)
+class TrainConfig:
+    steps: Count
+    batch_size: Count
+    lr: NonNegative
+    warmup_steps: Natural
+    weight_decay: NonNegative
+    betas: tuple[BelowOne, BelowOne]
+    eps: Positive
+    max_grad_norm: Positive | None
+    micro_batch_tokens: Count
+    max_length: Annotated[int, Field(ge=2)] | None
+    activation_checkpointing: bool
+
+
+@dataclass(frozen=True)
+class EvalConfig:
+    every: Natural
+    temperature: NonNegative
+
+
+@dataclass(frozen=True)
+class LoggerConfig:
+    name: Literal["wandb", "none"]
+    mode: Literal["offline", "online"]
+    project: Name
+    entity: Name | None
+    samples_per_step: Natural | None
+
+
+@with_config(ConfigDict(extra="forbid", strict=True, allow_inf_nan=False))
+@dataclass(frozen=True)
+class Config:
+    model: ModelConfig
+    parallelism: ParallelismConfig
+    backend: BackendConfig
+    cluster: ClusterConfig
+    dataset: DatasetConfig
+    algorithm: Annotated[GrpoConfig | DpoConfig | SftConfig, Field(discriminator="name")]
+    sampling: SamplingConfig
+    train: TrainConfig
+    eval: EvalConfig
+    logger: LoggerConfig
+    seed: Annotated[int, Field(ge=0, lt=2**32)]

@@ -1,0 +1,39 @@
+"""All that rlexp prints: results on stdout, warnings and progress bars on stderr."""
+
+import re
+import sys
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from tqdm import tqdm
+
+# Control and direction characters, with which a prompt or a file name could drive the terminal.
+_CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def printable(text: str) -> str:
+    return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
+def say(text: str = "") -> None:
+    tqdm.write(printable(text), file=sys.stdout)
+    sys.stdout.flush()
+
+
+def warn(text: str) -> None:
+    tqdm.write(f"warning: {printable(text)}", file=sys.stderr)
+
+
+def error(text: str) -> None:
+    tqdm.write(f"error: {printable(text)}", file=sys.stderr)
+
+
+def table(rows: Sequence[Sequence[str]]) -> None:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        say("  ".join(map(str.ljust, row, widths)).rstrip())
+
+
+def progress(label: str, unit: str, items: Iterable[Any] | None = None, **options: Any) -> tqdm:
+    """A bar that shows only on a terminal and leaves no line behind."""
+    return tqdm(items, label, unit=unit, disable=None, leave=False, dynamic_ncols=True, **options)

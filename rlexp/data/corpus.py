@@ -1,0 +1,106 @@
+"""Reads and checks a whole dataset as text, and holds part of it out."""
+
+import hashlib
+import heapq
+from collections import Counter
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+
+from rlexp.config.schema import DatasetConfig
+from rlexp.data.arithmetic import arithmetic_rows
+from rlexp.data.columns import Columns
+from rlexp.data.forms import Item, UnusableRowError
+from rlexp.data.rows import Row
+from rlexp.data.sources import has_splits, read_rows
+from rlexp.errors import UsageError
+
+_DEFAULT_HELD_OUT, _DEFAULT_HELD_OUT_SHARE = 64, 0.1
+
+
+@dataclass
+class Tally:
+    """The rows that were left out, by reason."""
+
+    counts: Counter[str] = field(default_factory=Counter)
+    first: dict[str, str] = field(default_factory=dict)
+
+    def add(self, reason: str, row: Row) -> None:
+        self.counts[reason] += 1
+        self.first.setdefault(reason, row.place)
+
+    def __str__(self) -> str:
+        return "; ".join(f"{n:,} {why} (as at {self.first[why]})" for why, n in self.counts.items())
+
+
+@dataclass(frozen=True)
+class Corpus:
+    train: list[Item]
+    held_out: list[Item]
+    skipped: Tally
+    leaked: int  # held-out rows of the user's own whose prompt is also trained on
+
+
+def load_corpus(
+    config: DatasetConfig, understand: Callable[[Row], Item], *, hold_out: bool
+) -> Corpus:
+    skipped = Tally()
+
+    def items(path: str | None, split: str) -> list[Item]:
+        usable = []
+        for row in _rows(config, path, split):
+            try:
+                usable.append(understand(row))
+            except UnusableRowError as reason:
+                skipped.add(str(reason), row)
+        if not usable:
+            raise UsageError(f"{path} has no usable row: {str(skipped) or 'it is empty'}.")
+        return usable
+
+    train = items(config.path, config.split)
+    if not hold_out:
+        return Corpus(train, [], skipped, 0)
+    if config.eval_path:
+        own = items(config.eval_path, config.eval_split or _default_split(config.eval_path))
+    elif config.eval_split and config.path and has_splits(config.path):
+        own = items(config.path, config.eval_split)
+    else:
+        return Corpus(*_split(train, config.eval_size), skipped, 0)
+    own = own[: config.eval_size]
+    trained = {_fingerprint(item) for item in train}
+    return Corpus(train, own, skipped, sum(_fingerprint(item) in trained for item in own))
+
+
+def _rows(config: DatasetConfig, path: str | None, split: str) -> Iterable[Row]:
+    if path:
+        names = Columns(config).known_names()
+        return read_rows(path, split=split, subset=config.subset, known_names=names)
+    if config.generate:
+        return arithmetic_rows()
+    raise UsageError("dataset.path is not set. Give it a file, a folder or a hub id.")
+
+
+def _default_split(path: str) -> str:
+    return "test" if has_splits(path) else "train"
+
+
+def _split(items: list[Item], size: int | None) -> tuple[list[Item], list[Item]]:
+    """Holds out the prompts with the lowest hashes, which no seed or row order changes."""
+    prints = [_fingerprint(item) for item in items]
+    wanted = size or min(_DEFAULT_HELD_OUT, int(len(items) * _DEFAULT_HELD_OUT_SHARE))
+    held = set(heapq.nsmallest(wanted, prints))
+    if held.issuperset(prints):
+        if size is None:
+            return items, []
+        raise UsageError(
+            f"dataset.eval_size={size} would hold out all {len(items)} rows. Lower it, give "
+            "dataset.eval_path, or set eval.every=0."
+        )
+    marked = list(zip(items, prints, strict=True))
+    return [i for i, p in marked if p not in held], [i for i, p in marked if p in held]
+
+
+def _fingerprint(item: Item) -> bytes:
+    """The same for prompts that differ only in spacing, case or the system message."""
+    messages = item.prompt.messages or item.turns or []
+    words = " ".join(m["content"] for m in messages if m["role"] != "system").casefold().split()
+    return hashlib.sha256(" ".join(words).encode(errors="replace")).digest()[:12]

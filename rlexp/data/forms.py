@@ -1,0 +1,179 @@
+"""Understands a row as a problem, a preference pair or a demonstration. Still text, not tokens."""
+
+import os
+import re
+from dataclasses import dataclass, replace
+
+from rlexp.config.schema import DatasetConfig
+from rlexp.data.columns import Columns, column_named
+from rlexp.data.messages import Conversation, text_cell, text_or_conversation
+from rlexp.data.rows import Row
+
+
+class UnusableRowError(Exception):
+    """A well-formed row that cannot be trained on. It is counted under its message."""
+
+
+@dataclass(frozen=True, slots=True)
+class Prompt:
+    messages: Conversation
+    conversational: bool = False  # whether the row itself held messages
+    verbatim: bool = False  # the start of a text, which no chat template may wrap
+
+    @property
+    def question(self) -> str:
+        return self.messages[-1]["content"]
+
+
+@dataclass(frozen=True, slots=True)
+class Item:
+    row: Row
+    prompt: Prompt
+    answer: str | None = None  # a problem's
+    replies: tuple[str, ...] = ()  # a pair's: chosen, rejected
+    turns: Conversation | None = None  # a demonstration's, from the first assistant turn on
+
+
+class Forms:
+    def __init__(self, config: DatasetConfig) -> None:
+        self._config = config
+        self.columns = Columns(config)
+
+    def problem(self, row: Row, *, needs_answer: bool) -> Item:
+        answer = None
+        if self.columns.find(row, "prompt") or not self.columns.find(row, "messages"):
+            start = self._stated_prompt(row)
+        else:
+            start = self._conversation(row)
+            if start and start[-1]["role"] == "assistant":
+                start, answer = start[:-1], start[-1]["content"]
+        prompt = self._prompt(row, start)
+        if not needs_answer:
+            return Item(row, prompt)
+        if answer is None or self.columns.find(row, "answer"):
+            answer = text_cell(row, self.columns.require(row, "answer"))
+        return Item(row, prompt, answer=_filled(answer))
+
+    def pair(self, row: Row) -> Item:
+        chosen, rejected = (
+            text_or_conversation(row, self.columns.require(row, role))
+            for role in ("chosen", "rejected")
+        )
+        if not chosen or not rejected:
+            raise UnusableRowError("empty")
+        if chosen == rejected:
+            raise UnusableRowError("chosen equals rejected")
+        if isinstance(chosen, list) and isinstance(rejected, list) and chosen[0] == rejected[0]:
+            shared = _shared_length(chosen, rejected)
+            prompt = self._prompt(row, chosen[:shared])
+            chosen, rejected = chosen[shared:], rejected[shared:]
+        elif isinstance(chosen, str) and isinstance(rejected, str) and not self._has_prompt(row):
+            start = _shared_start(chosen, rejected)
+            prompt = replace(self._prompt(row, start), verbatim=True)
+            chosen, rejected = chosen[len(start) :], rejected[len(start) :]
+        else:
+            prompt = self._prompt(row, self._stated_prompt(row))
+        replies = _reply(chosen), _reply(rejected)
+        if replies[0] == replies[1]:
+            raise UnusableRowError("chosen equals rejected")
+        return Item(row, prompt, replies=replies)
+
+    def demonstration(self, row: Row) -> Item:
+        find, config = self.columns.find, self._config
+        if find(row, "messages") and not (config.prompt_key or config.answer_key):
+            return self._split_at_assistant(row, self._conversation(row))
+        if (column := find(row, "text")) and not self._has_prompt(row):
+            text = [{"role": "assistant", "content": _filled(text_cell(row, column))}]
+            return Item(row, Prompt([], verbatim=True), turns=text)
+        start = self._stated_prompt(row)
+        if isinstance(start, list) and not find(row, "completion"):
+            return self._split_at_assistant(row, start)
+        turns = text_or_conversation(row, self.columns.require(row, "completion"))
+        if isinstance(turns, str):
+            turns = [{"role": "assistant", "content": turns}]
+        if turns and turns[0]["role"] != "assistant":  # it repeats the prompt
+            return self._split_at_assistant(row, turns)
+        return Item(row, self._prompt(row, start), turns=_answered(turns))
+
+    def _split_at_assistant(self, row: Row, messages: Conversation) -> Item:
+        roles = [message["role"] for message in _answered(messages)]
+        asked = roles.index("user") if "user" in roles else 0  # a greeting may come before
+        if "assistant" not in roles[asked:]:
+            raise UnusableRowError("no assistant turn")
+        first = roles.index("assistant", asked)
+        return Item(row, self._prompt(row, messages[:first]), turns=messages[first:])
+
+    def _has_prompt(self, row: Row) -> bool:
+        return bool(self._config.template or self.columns.find(row, "prompt"))
+
+    def _stated_prompt(self, row: Row) -> str | Conversation:
+        template = self._config.template
+        if template and "{prompt}" not in template:
+            return ""  # made from other columns alone
+        return text_or_conversation(row, self.columns.require(row, "prompt"))
+
+    def _conversation(self, row: Row) -> Conversation:
+        column = self.columns.require(row, "messages")
+        messages = text_or_conversation(row, column) or []
+        if isinstance(messages, str):
+            raise row.error(f"the column {column!r} must hold a list of messages.")
+        return messages
+
+    def _prompt(self, row: Row, start: str | Conversation) -> Prompt:
+        messages = [{"role": "user", "content": start}] if isinstance(start, str) else list(start)
+        if not messages:
+            raise UnusableRowError("empty")
+        if self._config.template:
+            messages[-1] = messages[-1] | {"content": self._fill(row, messages[-1]["content"])}
+        _filled(messages[-1]["content"])
+        if messages[0]["role"] != "system":
+            column = self.columns.find(row, "system")
+            if system := (column and text_cell(row, column)) or self._config.system_prompt:
+                messages.insert(0, {"role": "system", "content": system})
+        return Prompt(messages, conversational=not isinstance(start, str))
+
+    def _fill(self, row: Row, prompt: str) -> str:
+        """Unlike str.format, this leaves braces such as those of \\boxed{} alone."""
+
+        def value(match: re.Match[str]) -> str:
+            if match["name"] is None:
+                return match["escaped"]
+            if match["name"] == "prompt":
+                return _filled(prompt)
+            return text_cell(row, column_named(row, match["name"], "dataset.template"))
+
+        pattern = r"\{(?P<escaped>\{[^{}]*\})\}|\{(?P<name>[^\W\d][\w -]*)\}"
+        return re.sub(pattern, value, self._config.template or "")
+
+
+def _filled(text: str) -> str:
+    if not text.strip():
+        raise UnusableRowError("empty")
+    return text
+
+
+def _answered(turns: Conversation) -> Conversation:
+    spoken = [turn for turn in turns if turn["role"] == "assistant"]
+    if not any(turn["content"].strip() or turn.get("tool_calls") for turn in spoken):
+        raise UnusableRowError("empty" if spoken or not turns else "no assistant turn")
+    return turns
+
+
+def _reply(response: str | Conversation) -> str:
+    if isinstance(response, str):
+        return _filled(response)
+    if [message["role"] for message in response] != ["assistant"]:
+        raise UnusableRowError("not one assistant reply on each side")
+    return _filled(response[0]["content"])
+
+
+def _shared_length(first: Conversation, second: Conversation) -> int:
+    differing = (index for index, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
+    return next(differing, min(len(first), len(second)))
+
+
+def _shared_start(first: str, second: str) -> str:
+    """Ends before a space where there is one, so that no word is cut in two."""
+    shared = os.path.commonprefix([first, second])
+    words = shared.rstrip() if shared[-1:].isspace() else "".join(shared.rsplit(maxsplit=1)[:-1])
+    return words or shared

@@ -1,0 +1,49 @@
+"""A row of a dataset as it was stored, and where it came from."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from rlexp.errors import UsageError
+
+MAX_ROW_CHARACTERS = 1_000_000
+
+
+@dataclass(frozen=True, slots=True)
+class Row:
+    columns: dict[str, Any]
+    source: str
+    number: int
+    unit: str = "line"  # or "row", in a format that has no lines
+
+    @property
+    def place(self) -> str:
+        return f"{self.source}, {self.unit} {self.number}"
+
+    def error(self, cause: str) -> UsageError:
+        return UsageError(f"{self.place}: {cause}")
+
+
+class WrittenFloat(float):
+    """A JSON number that remembers its spelling, so that an answer of 1.50 stays 1.50."""
+
+    __slots__ = ("_text",)
+
+    def __init__(self, text: str) -> None:
+        self._text = str(text)
+
+    def __str__(self) -> str:
+        return self._text
+
+    def __reduce__(self) -> tuple[type, tuple[str]]:
+        return WrittenFloat, (self._text,)
+
+
+def line_error(source: str, line: int, cause: str) -> UsageError:
+    return Row({}, source, line).error(cause)
+
+
+def check_size(row: Row, characters: int) -> None:
+    if characters > MAX_ROW_CHARACTERS:
+        raise row.error(
+            f"the row has {characters:,} characters, and the limit is {MAX_ROW_CHARACTERS:,}."
+        )

@@ -1,0 +1,148 @@
+"""Finds a dataset's rows in a file, in a folder or on the hub."""
+
+import json
+import os
+import re
+from collections.abc import Collection, Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+from rlexp.data.json_files import read_json
+from rlexp.data.rows import Row, check_size, line_error
+from rlexp.data.table_files import read_table
+from rlexp.errors import UsageError, did_you_mean, first_line
+
+_JSON, _TABLE = (".jsonl", ".json", ".ndjson"), (".csv", ".tsv")
+_SUFFIXES = (*_JSON, *_TABLE, ".parquet")
+_SPLITS = {"train", "test", "validation", "valid", "val", "dev", "eval"}
+_NOT_DATA = {"dataset_info.json", "dataset_infos.json"}
+
+
+def has_splits(path: str) -> bool:
+    """Whether `path` is a hub dataset, or a folder laid out in splits."""
+    local = Path(path).expanduser()
+    if local.is_dir():
+        saved = (local / "dataset_dict.json").exists()
+        return saved or any(_SPLITS & _words(file, local) for file in _data_files(local))
+    return not local.exists()
+
+
+def read_rows(
+    path: str, *, split: str, subset: str | None, known_names: Collection[str]
+) -> Iterator[Row]:
+    local = Path(path).expanduser()
+    if (local / "state.json").exists() or (local / "dataset_dict.json").exists():
+        yield from _from_datasets(str(local), split, subset, saved=True)
+    elif local.is_dir():
+        folder = local / subset if subset and (local / subset).is_dir() else local
+        for file in _split_files(folder, split):
+            yield from _read_file(file, split, known_names)
+    elif local.exists():
+        yield from _read_file(local, split, known_names)
+    elif _is_hub_id(path):
+        yield from _from_datasets(path, split, subset, saved=False)
+    else:
+        neighbours = map(str, local.parent.iterdir()) if local.parent.is_dir() else []
+        raise UsageError(
+            f"There is no file or folder {path}.{did_you_mean(str(local), neighbours)}"
+        )
+
+
+def _is_hub_id(path: str) -> bool:
+    named = re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", path)
+    return bool(named) and not path.lower().endswith(_SUFFIXES) and not Path(path).parent.is_dir()
+
+
+def _data_files(folder: Path) -> list[Path]:
+    return sorted(
+        file
+        for file in folder.rglob("*")
+        if file.is_file()
+        and file.suffix.lower() in _SUFFIXES
+        and file.name not in _NOT_DATA
+        and not any(part.startswith(".") for part in file.relative_to(folder).parts)
+    )
+
+
+def _words(file: Path, folder: Path) -> set[str]:
+    return set(re.findall("[a-z]+", str(file.relative_to(folder)).lower()))
+
+
+def _split_files(folder: Path, split: str) -> list[Path]:
+    """The files named for the split; where none is, those that are named for no other."""
+    files = _data_files(folder)
+    wanted = set(re.findall("[a-z]+", split.lower()))
+    chosen = [file for file in files if wanted <= _words(file, folder)]
+    if not chosen and split == "train":
+        chosen = [file for file in files if not _SPLITS & _words(file, folder)]
+    if not chosen:
+        found = ", ".join(file.name for file in files[:5]) or f"no {', '.join(_SUFFIXES)} file"
+        raise UsageError(f"{folder} has no file for the split {split!r}. It has {found}.")
+    return chosen
+
+
+def _read_file(file: Path, split: str, known_names: Collection[str]) -> Iterator[Row]:
+    suffix = file.suffix.lower()
+    try:
+        if suffix == ".parquet":
+            yield from _read_parquet(file)
+        elif suffix in _JSON:
+            yield from read_json(_text(file), str(file), split)
+        elif suffix in _TABLE:
+            yield from read_table(_text(file), str(file), known_names)
+        else:
+            raise UsageError(f"{file}: save it as one of {', '.join(_SUFFIXES)}.")
+    except OSError as error:
+        raise UsageError(f"{file} cannot be read: {error.strerror or error}.") from None
+
+
+def _text(file: Path) -> str:
+    data = file.read_bytes()
+    encoding = json.detect_encoding(data)  # UTF-8, -16 or -32, with or without a mark
+    try:
+        text = data.decode(encoding)
+    except UnicodeDecodeError as error:
+        text = data.decode("cp1252", errors="replace")
+        # Read as Windows-1252, a Unicode file with one bad byte would turn into nonsense.
+        if encoding != "utf-8" or "\ufffd" in text or not data.decode(errors="ignore").isascii():
+            line = data[: error.start].decode(encoding, errors="replace").count("\n") + 1
+            cause = "the text is in an unknown or mixed encoding. Save the file as UTF-8."
+            raise line_error(str(file), line, cause) from None
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def _read_parquet(file: Path) -> Iterator[Row]:
+    import pyarrow.parquet  # slow to import, as `datasets` is
+
+    try:
+        batches = pyarrow.parquet.ParquetFile(file).iter_batches()
+        yield from _numbered((row for batch in batches for row in batch.to_pylist()), str(file))
+    except pyarrow.ArrowException as error:
+        raise UsageError(f"{file} is not a whole Parquet file. {first_line(error)}") from None
+
+
+def _from_datasets(path: str, split: str, subset: str | None, *, saved: bool) -> Iterator[Row]:
+    os.environ.setdefault("HF_UPDATE_DOWNLOAD_COUNTS", "0")  # a request that only counts usage
+    import datasets
+
+    datasets.logging.set_verbosity_error()
+    try:
+        if saved:
+            found = datasets.load_from_disk(path)
+            rows = found[split] if isinstance(found, dict) else found
+        else:
+            rows = datasets.load_dataset(path, subset, split=split)
+    except Exception as error:  # noqa: BLE001 - from the network, the hub and each file format
+        raise UsageError(
+            f"Cannot load the split {split!r} of the dataset {path}. Check the name, "
+            "dataset.subset, dataset.split and the network, or give dataset.path a local copy.\n"
+            + first_line(error)
+        ) from None
+    yield from _numbered(rows, f"{path} ({split})")
+
+
+def _numbered(records: Iterable[dict[str, Any]], source: str) -> Iterator[Row]:
+    for number, columns in enumerate(records, start=1):
+        row = Row(columns, source, number, "row")
+        check_size(row, sum(len(str(value)) for value in columns.values()))
+        yield row

@@ -1,0 +1,86 @@
+"""Reads CSV and TSV as spreadsheets save them. Every cell stays text."""
+
+import csv
+import io
+import itertools
+from collections.abc import Collection, Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+
+from rlexp.data.columns import plain_name
+from rlexp.data.rows import MAX_ROW_CHARACTERS, Row, check_size, line_error
+from rlexp.errors import UsageError
+
+_DELIMITERS = ",\t;|"
+_HEADER_WITHIN_LINES = 30
+
+
+@dataclass(frozen=True)
+class _Header:
+    line: int
+    delimiter: str
+    cells: list[str]
+
+    @property
+    def padded(self) -> bool:
+        return any(cell.startswith(" ") for cell in self.cells[1:])
+
+
+def read_table(text: str, source: str, known_names: Collection[str]) -> Iterator[Row]:
+    lines = io.StringIO(text, newline="\n")
+    header = _find_header(list(itertools.islice(lines, _HEADER_WITHIN_LINES)), source, known_names)
+    lines.seek(0)
+    records = _records(itertools.islice(lines, header.line - 1, None), header, source)
+    names = [name.strip() for name in next(records)[1]]
+    if doubled := [name for name in names if name and names.count(name) > 1]:
+        raise line_error(source, header.line, f"the header has the column {doubled[0]!r} twice.")
+    width = max(index for index, name in enumerate(names, start=1) if name)
+    for line, cells in records:
+        if not "".join(cells).strip() or [cell.strip() for cell in cells] == names:
+            continue  # a blank row, or the header again where two files were joined
+        row = Row({n: c for n, c in zip(names, cells, strict=False) if n}, source, line)
+        check_size(row, sum(map(len, cells)))
+        if len(cells) < width or "".join(cells[width:]).strip():
+            raise row.error(
+                f"the row has {len(cells)} cells and the header has {width}. "
+                f"A cell that holds {header.delimiter!r} or a line break needs double quotes."
+            )
+        yield row
+
+
+def _find_header(lines: list[str], source: str, known_names: Collection[str]) -> _Header:
+    """The line and delimiter that give the most known column names. Lines above are a title."""
+    candidates = []
+    for (number, line), delimiter in itertools.product(enumerate(lines, start=1), _DELIMITERS):
+        with suppress(csv.Error):
+            cells = next(csv.reader([line], delimiter=delimiter), [])
+            candidates.append(_Header(number, delimiter, cells))
+
+    def known(header: _Header) -> int:
+        return len({plain_name(cell.strip(' "')) for cell in header.cells} & {*known_names})
+
+    best = max(candidates, key=known, default=None)
+    if best is None or not known(best):
+        start = next((line.strip()[:100] for line in lines if line.strip()), "")
+        raise UsageError(
+            f"{source}: no header with a usual column name, such as prompt or question, in the "
+            f"first {_HEADER_WITHIN_LINES} lines. The file starts with {start!r}. Add a header, "
+            "or name the column with dataset.prompt_key."
+        )
+    return best
+
+
+def _records(lines: Iterator[str], header: _Header, source: str) -> Iterator[tuple[int, list[str]]]:
+    """Each record's cells, with the line on which it starts."""
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))
+    reader = csv.reader(
+        lines, delimiter=header.delimiter, strict=True, skipinitialspace=header.padded
+    )
+    line = header.line
+    try:
+        for cells in reader:
+            yield line, cells
+            line = header.line + reader.line_num
+    except csv.Error as error:
+        cause = f"a double quote is not closed or not doubled, or the row is too large ({error})."
+        raise line_error(source, line, cause) from None

@@ -1,0 +1,95 @@
+"""The built-in generator. It runs on the trainer's own weights, under the same layout."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+
+import numpy as np
+from torch import Tensor
+
+from rlexp.config.schema import BackendConfig
+from rlexp.errors import RunError
+from rlexp.generation.sampler import draw, truncate
+from rlexp.modeling.base import LanguageModel
+from rlexp.modeling.logprobs import tempered
+from rlexp.types import Completion, Request, Sampling, Tokens
+
+
+@dataclass
+class _Draft:
+    prompt: Tokens
+    stream: np.random.Generator
+    ids: list[int] = field(default_factory=list)
+    logprobs: list[float] = field(default_factory=list)
+    kept: list[int] = field(default_factory=list)
+
+    def finish(self, sampling: Sampling) -> Completion:
+        truncated = self.ids[-1] not in sampling.stop_ids
+        return Completion(
+            tuple(self.ids), tuple(self.logprobs), tuple(self.kept) or None, truncated
+        )
+
+
+@dataclass(frozen=True)
+class Engine:
+    model: LanguageModel
+    config: BackendConfig
+    prefill_tokens: int
+
+    def generate(self, requests: Sequence[Request], sampling: Sampling) -> list[list[Completion]]:
+        groups = [
+            [_Draft(r.prompt, np.random.default_rng([*r.key, i])) for i in range(r.samples)]
+            for r in requests
+        ]
+        for wave in self._waves(groups, sampling.max_new_tokens):
+            prompts = [draft.prompt for draft in wave]
+            choose = partial(self._choose, wave, sampling)
+            self.model.decode(prompts, sampling.max_new_tokens, choose, self.prefill_tokens)
+        return [[draft.finish(sampling) for draft in group] for group in groups]
+
+    def _waves(self, groups: Sequence[list[_Draft]], new_tokens: int) -> Iterator[list[_Draft]]:
+        """Batches that fit the cache. A group is split only if it alone does not fit."""
+        waiting = sorted(groups, key=lambda group: len(group[0].prompt), reverse=True)
+        wave: list[_Draft] = []
+        for group in waiting:
+            if wave and len(wave) + len(group) > self._capacity(wave[0], new_tokens):
+                yield wave
+                wave = []
+            wave += group
+            while len(wave) > (capacity := self._capacity(wave[0], new_tokens)):
+                yield wave[:capacity]
+                wave = wave[capacity:]
+        if wave:
+            yield wave
+
+    def _capacity(self, longest: _Draft, new_tokens: int) -> int:
+        fitting = self.config.cache_tokens // (len(longest.prompt) + new_tokens)
+        return max(1, min(fitting, self.config.max_sequences))
+
+    def _choose(
+        self, wave: Sequence[_Draft], sampling: Sampling, live: Sequence[int], logits: Tensor
+    ) -> list[int | None]:
+        drafts, distribution = [wave[index] for index in live], sampling.distribution
+        logits = tempered(logits, distribution)
+        if distribution.truncates:
+            logits, kept = truncate(logits, distribution)
+            for draft, size in zip(drafts, kept.tolist(), strict=True):
+                draft.kept.append(size)
+        logprobs = logits.log_softmax(-1)
+        if distribution.temperature == 0:
+            tokens = logprobs.argmax(-1)
+        else:
+            tokens = draw(logprobs, [draft.stream for draft in drafts])
+        # Ranks that disagreed once would go on to hang in different collectives.
+        tokens = self.model.sharding.group.stack(tokens)[0]
+        chosen = logprobs.gather(-1, tokens[:, None])[:, 0].tolist()
+        if np.isnan(chosen).any():
+            raise RunError("The model's logits are not finite. Try a lower train.lr.")
+
+        following: list[int | None] = []
+        for draft, token, logprob in zip(drafts, tokens.tolist(), chosen, strict=True):
+            draft.ids.append(token)
+            draft.logprobs.append(logprob)
+            ended = token in sampling.stop_ids or len(draft.ids) == sampling.max_new_tokens
+            following.append(None if ended else token)
+        return following

@@ -1,0 +1,40 @@
+"""Draws one token from each row of logits."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from rlexp.modeling.logprobs import EXCLUDED
+from rlexp.types import Distribution
+
+
+def truncate(logits: Tensor, distribution: Distribution) -> tuple[Tensor, Tensor]:
+    """Applies top-k, then top-p. Returns the logits, and how many tokens each row kept."""
+    vocabulary = min(logits.shape[-1], distribution.vocab_size or logits.shape[-1])
+    ranked, order = logits.topk(min(distribution.top_k or vocabulary, vocabulary))
+    dropped = torch.zeros_like(ranked, dtype=torch.bool)
+    if distribution.top_p < 1:
+        dropped[:, 1:] = ranked.softmax(-1).cumsum(-1)[:, :-1] >= distribution.top_p
+    ranked = ranked.masked_fill(dropped, EXCLUDED)
+    return torch.full_like(logits, EXCLUDED).scatter(-1, order, ranked), (~dropped).sum(-1)
+
+
+def draw(logprobs: Tensor, streams: Sequence[np.random.Generator]) -> Tensor:
+    """An exact sample from each row, using that row's own stream.
+
+    Gumbel-max changes its pick only when two scores all but tie, so layouts whose logits differ
+    by rounding draw the same tokens; with an inverse CDF, rounding shifts the whole tail. Picking
+    a block and then a token in it takes 2 sqrt(V) random numbers instead of V.
+    """
+    side = math.isqrt(logprobs.shape[-1] - 1) + 1
+    padded = F.pad(logprobs, (0, side * side - logprobs.shape[-1]), value=EXCLUDED)
+    blocks = padded.unflatten(-1, (side, side))
+    noise = torch.from_numpy(np.stack([stream.gumbel(size=(2, side)) for stream in streams]))
+    noise = noise.to(logprobs)
+    block = (blocks.logsumexp(-1) + noise[:, 0]).argmax(-1)
+    within = blocks[torch.arange(len(block), device=block.device), block]
+    return block * side + (within + noise[:, 1]).argmax(-1)

@@ -1,0 +1,138 @@
+"""Attention within a pack. Each segment gathers the keys that it sees, so cost is linear in the
+number of continuations, where one mask over the whole pack would be quadratic."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+
+import torch
+from torch import Tensor
+from torch.nn.attention.varlen import varlen_attn
+
+from rlexp.data.packing import Segment
+from rlexp.modeling.attention import Layer, additive_mask, masked_attention
+
+# A bucket may pad its scores by half, plus about what one more kernel call would cost.
+_PADDING_FACTOR, _PADDING_ALLOWANCE = 1.5, 4096
+
+
+class PackAttention:
+    def __init__(self, segments: Sequence[Segment], device: torch.device) -> None:
+        self._segments, self._device = segments, device
+
+    def __call__(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        kernel = self._flash if _flash_applies(layer, query, value) else self._padded
+        return kernel(layer, query, key, value)
+
+    @cached_property
+    def _flash(self) -> "_Flash":
+        return _Flash(self._segments, self._device)
+
+    @cached_property
+    def _padded(self) -> "_Padded":
+        return _Padded(self._segments, self._device)
+
+
+def _flash_applies(layer: Layer, query: Tensor, value: Tensor) -> bool:
+    width = query.shape[-1]
+    return (
+        query.is_cuda
+        and query.dtype == torch.bfloat16
+        and layer.softcap is None
+        and width == value.shape[-1] <= 256
+        and width % 8 == 0
+        and torch.cuda.get_device_capability(query.device) >= (8, 0)
+    )
+
+
+class _Flash:
+    """One fused kernel with no mask and no padding."""
+
+    def __init__(self, segments: Sequence[Segment], device: torch.device) -> None:
+        self._visible = torch.tensor([row for s in segments for row in s.visible], device=device)
+        lengths = [len(s.rows) for s in segments], [s.end_position for s in segments]
+        self._longest = max(lengths[0]), max(lengths[1])
+        bounds = [[0, *itertools.accumulate(each)] for each in lengths]
+        self._bounds = torch.tensor(bounds, dtype=torch.int32, device=device)
+
+    def __call__(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        # The kernel aligns the last query with the last key, so the context comes out as earlier.
+        output = varlen_attn(
+            query,
+            key.index_select(0, self._visible),
+            value.index_select(0, self._visible),
+            self._bounds[0],
+            self._bounds[1],
+            *self._longest,
+            scale=layer.scale,
+            window_size=(layer.window - 1 if layer.window else -1, 0),
+            enable_gqa=True,
+        )
+        assert isinstance(output, Tensor)
+        return output
+
+
+class _Padded:
+    """Segments of similar size, padded into batches."""
+
+    def __init__(self, segments: Sequence[Segment], device: torch.device) -> None:
+        self._buckets = []
+        sources: dict[int, int] = {}  # where each row of the pack lands among the padded outputs
+        offset = 0
+        for bucket in _similar(segments):
+            self._buckets.append(_Bucket(bucket, device))
+            for segment in bucket:
+                sources.update(zip(segment.rows, itertools.count(offset), strict=False))
+                offset += len(bucket[0].rows)
+        self._sources = torch.tensor([sources[row] for row in sorted(sources)], device=device)
+
+    def __call__(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        outputs = [bucket(layer, query, key, value) for bucket in self._buckets]
+        return torch.cat(outputs).index_select(0, self._sources)
+
+
+class _Bucket:
+    def __init__(self, segments: Sequence[Segment], device: torch.device) -> None:
+        def padded(rows: Sequence[Sequence[int]]) -> Tensor:
+            # Repeating the last entry leaves no query without a key, and the mask hides the rest.
+            width = max(map(len, rows))
+            return torch.tensor([[*r, *[r[-1]] * (width - len(r))] for r in rows], device=device)
+
+        self._queries = padded([s.rows for s in segments])
+        self._keys = padded([s.visible for s in segments])
+        self._positions = padded([range(s.first_position, s.end_position) for s in segments])
+        self._masks: dict[int | None, Tensor] = {}  # by window; layers share them
+
+    def __call__(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        if layer.window not in self._masks:
+            self._masks[layer.window] = additive_mask(self._visible(layer.window), query.dtype)
+        batches = _take(query, self._queries), _take(key, self._keys), _take(value, self._keys)
+        output = masked_attention(layer, *batches, self._masks[layer.window])
+        return output.transpose(1, 2).flatten(0, 1)
+
+    def _visible(self, window: int | None) -> Tensor:
+        queries = self._positions[:, None, :, None]
+        keys = torch.arange(self._keys.shape[1], device=queries.device)
+        return (keys <= queries) & (keys > queries - window) if window else keys <= queries
+
+
+def _take(flat: Tensor, rows: Tensor) -> Tensor:
+    """[tokens, heads, head_dim] to [segments, heads, length, head_dim]."""
+    return flat.index_select(0, rows.flatten()).unflatten(0, rows.shape).transpose(1, 2)
+
+
+def _similar(segments: Sequence[Segment]) -> Iterator[list[Segment]]:
+    """Buckets, each with its longest segment first."""
+    bucket: list[Segment] = []
+    needed = keys = 0
+    for segment in sorted(segments, key=lambda s: len(s.rows), reverse=True):
+        scores = len(segment.rows) * segment.end_position
+        if bucket:
+            padded = (len(bucket) + 1) * len(bucket[0].rows) * max(keys, segment.end_position)
+            if padded > _PADDING_FACTOR * (needed + scores) + _PADDING_ALLOWANCE:
+                yield bucket
+                bucket, needed, keys = [], 0, 0
+        bucket.append(segment)
+        needed += scores
+        keys = max(keys, segment.end_position)
+    yield bucket

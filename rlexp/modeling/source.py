@@ -1,0 +1,100 @@
+"""Fetches a model's files, and reads what can be known without its weights."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import huggingface_hub
+import transformers
+from huggingface_hub.errors import GatedRepoError
+from transformers import AutoConfig, AutoTokenizer, GenerationConfig, PreTrainedConfig
+
+from rlexp.errors import UsageError, first_line
+
+_CONTEXT_KEYS = ("max_position_embeddings", "max_seq_len", "max_target_positions")
+_UNSTATED_CONTEXT = 8192  # for recurrent models, which have no limit of their own
+
+
+@dataclass(frozen=True)
+class ModelSource:
+    name: str  # a hub id or a folder
+    config: PreTrainedConfig
+    tokenizer: Any
+    end_ids: frozenset[int]  # from the config, the generation config and the tokenizer
+
+    @property
+    def context_length(self) -> int:
+        text = self.config.get_text_config()
+        stated = (getattr(text, key, None) for key in _CONTEXT_KEYS)
+        length = next((n for n in stated if n and n > 0), _UNSTATED_CONTEXT)
+        # Past this length, longrope rescales every position by the longest sequence in the batch.
+        rope = getattr(text, "rope_parameters", None) or {}
+        for kind in (rope, *rope.values()):
+            if isinstance(kind, dict) and kind.get("rope_type") == "longrope":
+                length = min(length, kind["original_max_position_embeddings"])
+        return length
+
+
+def silence_libraries() -> None:
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    huggingface_hub.logging.set_verbosity_error()
+
+
+def open_model(name: str, *, trust_remote_code: bool) -> ModelSource:
+    if name.startswith(("/", ".", "~")) and not Path(name).expanduser().is_dir():
+        raise UsageError(f"There is no model folder {name}.")
+    if Path(name).expanduser().is_dir():
+        name = str(Path(name).expanduser().resolve())
+    with explained_failure(name):
+        config = AutoConfig.from_pretrained(name, trust_remote_code=trust_remote_code)
+        _check_trainable(name, config)
+        tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=trust_remote_code)
+    if len(tokenizer) <= len(tokenizer.added_tokens_decoder):
+        raise UsageError(f"{name} has no tokenizer files. Save the model's tokenizer there too.")
+    ends = [getattr(config.get_text_config(), "eos_token_id", None), tokenizer.eos_token_id]
+    with suppress(OSError):  # the file is optional
+        ends.append(GenerationConfig.from_pretrained(name).eos_token_id)
+    end_ids = (i for end in ends for i in (end if isinstance(end, list) else [end]))
+    return ModelSource(name, config, tokenizer, frozenset(i for i in end_ids if i is not None))
+
+
+def fetch_weights(name: str) -> None:
+    """Downloads once and with a progress bar, before several ranks ask for the same files."""
+    if Path(name).is_dir():
+        return
+    patterns = ["model*.safetensors", "model.safetensors.index.json"]
+    with explained_failure(name):
+        huggingface_hub.snapshot_download(name, allow_patterns=patterns)
+
+
+@contextmanager
+def explained_failure(name: str) -> Iterator[None]:
+    """Turns a failure to read a model into advice."""
+    try:
+        yield
+    except (OSError, ValueError) as error:
+        if isinstance(error, GatedRepoError) or isinstance(error.__cause__, GatedRepoError):
+            advice = f"Accept its licence at https://huggingface.co/{name}, then `hf auth login`."
+        elif "trust_remote_code" in str(error):
+            advice = "It comes with code. If you trust that code, set model.trust_remote_code=true."
+        elif Path(name).is_dir():
+            advice = (
+                "The folder needs config.json, weights and a tokenizer, as save_pretrained writes."
+            )
+        else:
+            advice = (
+                "Check the name and the network; a private or gated model needs `hf auth login`."
+            )
+        raise UsageError(f"Cannot load the model {name}. {advice}\n{first_line(error)}") from None
+
+
+def _check_trainable(name: str, config: PreTrainedConfig) -> None:
+    if getattr(config, "quantization_config", None):
+        raise UsageError(f"{name} is quantised and cannot be trained. Use its unquantised release.")
+    remote = "AutoModelForCausalLM" in getattr(config, "auto_map", {})
+    known = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+    if not (known or remote) or config.is_encoder_decoder:
+        raise UsageError(f"{name} is a {config.model_type} model, not a causal language model.")

@@ -1,0 +1,70 @@
+"""The plain path, for models that cannot be packed: their own attention, cache and head."""
+
+import itertools
+from collections.abc import Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from transformers import GenerationConfig, LogitsProcessorList
+
+from rlexp.data.packing import pack
+from rlexp.modeling.base import Choose, LanguageModel
+from rlexp.modeling.logprobs import target_logprobs, tempered
+from rlexp.types import Distribution, Example, TokenLogprobs, Tokens
+
+
+class StockModel(LanguageModel):
+    def logprobs(self, examples: Sequence[Example], distribution: Distribution) -> TokenLogprobs:
+        singles = [Example(e.prompt, (c,)) for e in examples for c in e.continuations]
+        with self._precision():
+            scored = torch.cat([self._score(single, distribution) for single in singles], dim=1)
+        return TokenLogprobs(*scored)
+
+    def decode(
+        self, prompts: Sequence[Tokens], max_new_tokens: int, choose: Choose, prefill_tokens: int
+    ) -> None:
+        # One prompt at a time needs no padding, which recurrent layers would read as text.
+        for prompt, same in itertools.groupby(range(len(prompts)), key=prompts.__getitem__):
+            with self._precision():
+                self._decode_group(prompt, list(same), max_new_tokens, choose)
+
+    def _score(self, single: Example, distribution: Distribution) -> Tensor:
+        tokens = pack([single])  # with one continuation, a pack is the plain sequence
+        ids = torch.tensor([tokens.ids], device=self.device)
+        output = self.module(input_ids=ids, attention_mask=torch.ones_like(ids), use_cache=False)
+        logits = tempered(output.logits[0, tokens.predicting_rows], distribution)
+        targets = torch.tensor(tokens.targets, device=self.device)
+        return target_logprobs(logits, targets, single.continuations[0].kept, self.sharding.group)
+
+    def _decode_group(
+        self, prompt: Tokens, sequences: list[int], max_new_tokens: int, choose: Choose
+    ) -> None:
+        """Only `generate` knows every kind of cache, so it runs, and is told each token."""
+        live = list(range(len(sequences)))
+
+        def dictate(_ids: Tensor, logits: Tensor) -> Tensor:
+            chosen = choose([sequences[row] for row in live], logits[live])
+            tokens = {row: t for row, t in zip(live, chosen, strict=True) if t is not None}
+            live[:] = tokens
+            if not live:
+                raise _AllEndedError
+            forced = [tokens.get(row, 0) for row in range(len(sequences))]
+            return F.one_hot(torch.tensor(forced), logits.shape[-1]).to(logits)
+
+        ids = torch.tensor([prompt] * len(sequences), device=self.device)
+        self.module.generation_config = GenerationConfig()  # no penalty or stop of the model's own
+        try:
+            self.module.generate(
+                ids,
+                attention_mask=torch.ones_like(ids),
+                max_new_tokens=max_new_tokens,
+                do_sample=False,
+                logits_processor=LogitsProcessorList([dictate]),
+            )
+        except _AllEndedError:
+            return
+
+
+class _AllEndedError(Exception):
+    """Leaves `generate` as soon as no sequence is left."""

@@ -1,0 +1,1 @@
+"""Groups of ranks, and how a model is cut across them."""

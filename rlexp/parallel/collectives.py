@@ -1,0 +1,62 @@
+"""The cross-rank operations that gradients flow through.
+
+Every tensor-parallel rank computes the same loss, so the gradient of a tensor that all ranks
+hold whole is already complete on each. That fixes each backward pass below.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rlexp.parallel.groups import Group
+
+
+def fan_out(whole: Tensor, group: Group) -> Tensor:
+    """Marks where ranks start to use one tensor for different parts of the work."""
+    return whole if group.size == 1 else _FanOut.apply(whole, group)
+
+
+def sum_parts(part: Tensor, group: Group) -> Tensor:
+    return part if group.size == 1 else _SumParts.apply(part, group)
+
+
+def join_parts(part: Tensor, group: Group) -> Tensor:
+    """Concatenates the ranks' equally shaped parts along the last dimension."""
+    return part if group.size == 1 else torch.cat(_StackParts.apply(part, group).unbind(), dim=-1)
+
+
+def _summed(tensor: Tensor, group: Group) -> Tensor:
+    return group.sum_(tensor.clone(memory_format=torch.contiguous_format))
+
+
+class _FanOut(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, whole: Tensor, group: Group) -> Tensor:
+        ctx.group = group
+        return whole.view_as(whole)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, None]:
+        return _summed(grads[0], ctx.group), None
+
+
+class _SumParts(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, part: Tensor, group: Group) -> Tensor:
+        return _summed(part, group)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, None]:
+        return grads[0], None
+
+
+class _StackParts(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, part: Tensor, group: Group) -> Tensor:
+        ctx.rank = group.rank
+        return group.stack(part)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, None]:
+        return grads[0][ctx.rank], None

@@ -1,0 +1,57 @@
+"""Which heads, and which rows of a weight, each tensor-parallel rank takes."""
+
+from dataclasses import dataclass
+
+
+def share(count: int, rank: int, ranks: int) -> range:
+    """An even split with the remainder on the first ranks: 9 over 4 is 3, 2, 2, 2."""
+    each, extra = divmod(count, ranks)
+    start = rank * each + min(rank, extra)
+    return range(start, start + each + (rank < extra))
+
+
+@dataclass(frozen=True)
+class Cut:
+    """A rank's part of `total` equal units, such as heads or vocabulary entries."""
+
+    total: int
+    held: range
+    owned: range  # within `held`; every unit has exactly one owner
+    overlaps: bool = False  # whether some unit is held by several ranks
+
+    @classmethod
+    def even(cls, total: int, rank: int, ranks: int) -> "Cut":
+        units = share(total, rank, ranks)
+        return cls(total, units, units)
+
+    def in_rows(self, rows: int) -> "Cut":
+        """The same cut of a dimension in which each unit spans several rows."""
+        width = rows // self.total
+        held, owned = (range(r.start * width, r.stop * width) for r in (self.held, self.owned))
+        return Cut(rows, held, owned, self.overlaps)
+
+
+@dataclass(frozen=True)
+class HeadShare:
+    """A rank's query heads, and the key-value heads that they read."""
+
+    query: Cut
+    key_value: Cut
+
+    @classmethod
+    def of(cls, heads: int, kv_heads: int, rank: int, ranks: int) -> "HeadShare":
+        query = Cut.even(heads, rank, ranks)
+        group = heads // kv_heads
+        start, stop = query.held.start, query.held.stop
+        held = range(start // group, -(-stop // group))
+        owned = range(-(-start // group), held.stop)  # those whose first query head is here
+        overlaps = any(share(heads, other, ranks).start % group for other in range(ranks))
+        return cls(query, Cut(kv_heads, held, owned, overlaps))
+
+    @property
+    def padding(self) -> tuple[int, int]:
+        """Blank query heads to put before and after, so that each kv head has equally many."""
+        if len(self.key_value.held) == 1:
+            return 0, 0
+        group = self.query.total // self.key_value.total
+        return self.query.held.start % group, -self.query.held.stop % group

@@ -1,0 +1,125 @@
+"""Tensor parallelism: cuts a transformers model in place, as its own tp plan says.
+
+Unlike the stock styles, attention is cut by whole heads, unevenly if need be.
+"""
+
+import re
+from collections import defaultdict
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+from rlexp.parallel.collectives import fan_out, sum_parts
+from rlexp.parallel.groups import Group
+from rlexp.parallel.sharding import Shard, Sharding
+from rlexp.parallel.shares import Cut, HeadShare
+
+# Styles that need nothing from the plan: the vocabulary is always cut, and any weight left whole
+# inside a cut block has its gradient summed.
+_IMPLIED_STYLES = {"embedding_rowwise", "replicated_with_grad_allreduce"}
+
+
+class UnsupportedPlanError(Exception):
+    """The model's tp plan is missing, or asks for a cut that rlexp does not make."""
+
+
+def shard_model(model: PreTrainedModel, group: Group) -> Sharding:
+    sharding = Sharding(group)
+    if group.size > 1:
+        for block, styles in _planned_blocks(model).items():
+            _shard_block(block, styles, model.config.get_text_config(), sharding)
+        _shard_vocabulary(model.get_input_embeddings(), model.get_output_embeddings(), sharding)
+    return sharding
+
+
+def _planned_blocks(model: PreTrainedModel) -> dict[nn.Module, dict[str, str]]:
+    """Each attention or feed-forward block, with the style of its linear layers by name."""
+    plan = model.config.get_text_config().base_model_tp_plan
+    if not plan:
+        raise UnsupportedPlanError("transformers gives it no tp plan")
+    decoder = model.get_decoder()
+    blocks: dict[nn.Module, dict[str, str]] = defaultdict(dict)
+    for pattern, style in plan.items():
+        if style in _IMPLIED_STYLES:
+            continue
+        if style not in ("colwise", "rowwise"):
+            raise UnsupportedPlanError(f"its tp plan cuts {pattern} in the style {style}")
+        for name, _ in decoder.named_modules():
+            if re.sub(r"\.\d+\.", ".*.", name) == pattern:
+                parent, _, child = name.rpartition(".")
+                blocks[decoder.get_submodule(parent)][child] = style
+    return blocks
+
+
+def _shard_block(block: nn.Module, styles: dict[str, str], config: Any, sharding: Sharding) -> None:
+    group = sharding.group
+    heads = None
+    if "Attention" in type(block).__name__:
+        kv_heads = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
+        heads = HeadShare.of(config.num_attention_heads, kv_heads, group.rank, group.size)
+        block.head_padding = heads.padding  # type: ignore[assignment]
+
+    for name, child in block.named_children():
+        if name not in styles:
+            for parameter in child.parameters():
+                _share_whole(parameter, sharding)
+            continue
+        dim = 0 if styles[name] == "colwise" else 1
+        if type(child) is not nn.Linear:
+            raise UnsupportedPlanError(f"its {name} is not a plain linear layer")
+        cut = Cut.even(child.weight.shape[dim], group.rank, group.size)
+        if heads:
+            cut = heads.key_value if name in ("k_proj", "v_proj") else heads.query
+        _cut(child.weight, dim, cut, sharding)
+        if dim == 1:
+            child.forward = partial(_row_linear, child, group)  # type: ignore[method-assign]
+        elif child.bias is not None:
+            _cut(child.bias, 0, cut, sharding)
+    block.register_forward_pre_hook(partial(_fan_out_input, group), with_kwargs=True)
+
+
+def _shard_vocabulary(embedding: Any, head: Any, sharding: Sharding) -> None:
+    group = sharding.group
+    cut = Cut.even(embedding.weight.shape[0], group.rank, group.size)
+    # A tied weight appears twice here, and is cut once.
+    for parameter in dict.fromkeys([embedding.weight, *head.parameters()]):
+        _cut(parameter, 0, cut, sharding)
+    padding = embedding.padding_idx
+    embedding.padding_idx = padding - cut.held.start if padding in cut.held else None
+    embedding.forward = partial(_embed, embedding.forward, cut.held, group)
+
+
+def _cut(parameter: Tensor, dim: int, cut: Cut, sharding: Sharding) -> None:
+    """Swaps the data and keeps the parameter, so that a tie survives."""
+    shard = sharding.shards[parameter] = Shard(dim, cut.in_rows(parameter.shape[dim]))
+    parameter.data = shard.held_part(parameter.data).clone(memory_format=torch.contiguous_format)
+
+
+def _share_whole(parameter: nn.Parameter, sharding: Sharding) -> None:
+    rows = range(len(parameter))
+    owned = rows if sharding.group.rank == 0 else range(0)
+    sharding.shards[parameter] = Shard(0, Cut(len(rows), rows, owned, overlaps=True))
+
+
+def _fan_out_input(
+    group: Group, _block: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    if args:
+        return (fan_out(args[0], group), *args[1:]), kwargs
+    return args, kwargs | {"hidden_states": fan_out(kwargs["hidden_states"], group)}
+
+
+def _row_linear(linear: nn.Linear, group: Group, features: Tensor) -> Tensor:
+    total = sum_parts(F.linear(features, linear.weight), group)
+    return total if linear.bias is None else total + linear.bias
+
+
+def _embed(lookup: Callable[[Tensor], Tensor], held: range, group: Group, ids: Tensor) -> Tensor:
+    """Goes through the module's own lookup, which may scale its result as Gemma's does."""
+    here = (ids >= held.start) & (ids < held.stop)
+    return sum_parts(lookup((ids - held.start) * here) * here[..., None], group)

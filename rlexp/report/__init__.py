@@ -1,0 +1,1 @@
+"""From run folders to plots, verdicts and a page. Nothing here imports torch."""

@@ -1,0 +1,68 @@
+"""One row of figures for each run."""
+
+import csv
+from collections.abc import Sequence
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+from rlexp.console import printable
+from rlexp.report.runs import Run
+
+# The columns that the console and the page show, with their headings and formats.
+_SHOWN = {
+    "run": ("run", "{}"),
+    "state": ("state", "{}"),
+    "steps": ("steps", "{}"),
+    "validation_reward_first": ("held-out reward: first", "{:.3f}"),
+    "validation_reward_last": ("last", "{:.3f}"),
+    "validation_loss_first": ("held-out loss: first", "{:.4f}"),
+    "validation_loss_last": ("last", "{:.4f}"),
+    "validation_accuracy_last": ("accuracy", "{:.3f}"),
+    "max_token_mult_prob_error": ("max prob error", "{:.6f}"),
+    "median_step_seconds": ("s/step", "{:.1f}"),
+}
+_CURVES = (
+    "train/reward",
+    "train/loss",
+    "validation/reward",
+    "validation/loss",
+    "validation/accuracy",
+)
+
+
+def summarise(run: Run) -> dict[str, Any]:
+    row: dict[str, Any] = {"run": run.name, "state": run.state, "steps": run.status["step"]}
+    for metric in _CURVES:
+        values: list[float | None] = [*run.series(metric).values()] or [None]
+        name = metric.replace("/", "_")
+        row |= {f"{name}_first": values[0], f"{name}_last": values[-1]}
+    seconds = run.series("timing/step").values()
+    return row | {
+        "max_token_mult_prob_error": run.worst_error and run.worst_error[1],
+        "error_threshold": run.status.get("error_threshold"),
+        "median_step_seconds": median(seconds) if seconds else None,
+        "error": run.status.get("error"),
+        "folder": str(run.folder),
+    }
+
+
+def as_table(rows: Sequence[dict[str, Any]]) -> list[list[str]]:
+    """A heading row and the formatted figures, less the columns that no run has."""
+    keys = [key for key in _SHOWN if any(row[key] is not None for row in rows)]
+    body = [["" if r[key] is None else _SHOWN[key][1].format(r[key]) for key in keys] for r in rows]
+    return [[_SHOWN[key][0] for key in keys], *body]
+
+
+def write_csv(rows: Sequence[dict[str, Any]], file: Path) -> None:
+    with file.open("w", newline="", encoding="utf-8") as stream:
+        writer = csv.writer(stream)
+        writer.writerow(rows[0])
+        writer.writerows(map(_inert, row.values()) for row in rows)
+
+
+def _inert(cell: Any) -> Any:
+    """A spreadsheet would run text that starts like a formula."""
+    if not isinstance(cell, str):
+        return cell
+    return "'" * cell.lstrip().startswith(("=", "+", "-", "@")) + printable(cell)

@@ -1,0 +1,118 @@
+"""Loads reward functions and calls them as TRL does. This runs in the grading process."""
+
+import asyncio
+import importlib
+import importlib.util
+import inspect
+import math
+import sys
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from types import ModuleType, SimpleNamespace
+from typing import Any
+
+from rlexp.data.forms import Item
+from rlexp.errors import did_you_mean
+from rlexp.rewards.builtin import BUILT_IN, Attempt
+from rlexp.rewards.recipe import Part, Recipe
+from rlexp.types import Tokens
+
+
+class ContractError(Exception):
+    """A reward function is missing, or returned something that is not rewards."""
+
+
+@dataclass(frozen=True)
+class Submission:
+    item: Item
+    text: str
+    ids: Tokens
+
+
+@dataclass(frozen=True)
+class Scores:
+    """What one function made of a batch."""
+
+    values: list[float | None]  # None where it does not apply
+    metrics: dict[str, float] = field(default_factory=dict)  # from log_metric
+    extras: dict[str, list[str]] = field(default_factory=dict)  # from log_extra
+
+
+class Functions:
+    def __init__(self, recipe: Recipe) -> None:
+        self._recipe = recipe
+        modules = {name: _import(name) for name in {p.module for p in recipe.parts} if name}
+        self._own = {p: _function(modules[p.module], p) for p in recipe.parts if p.module}
+        self._runner = asyncio.Runner()  # one loop for the run, since a client may be bound to it
+
+    def score(self, part: Part, batch: Sequence[Submission], step: int, steps: int) -> Scores:
+        if part.module is None:
+            return Scores([BUILT_IN[part.name](self._attempt(each)) for each in batch])
+        scores = Scores([])
+        returned = self._own[part](
+            **_arguments(batch),
+            trainer_state=SimpleNamespace(global_step=step, max_steps=steps),
+            log_metric=lambda name, value: scores.metrics.update({str(name): float(value)}),
+            log_extra=lambda name, values: scores.extras.update({str(name): [*map(str, values)]}),
+        )
+        if inspect.iscoroutine(returned):
+            returned = self._runner.run(returned)
+        scores.values.extend(_checked(returned, len(batch)))
+        return scores
+
+    def _attempt(self, each: Submission) -> Attempt:
+        used = len(each.ids) / self._recipe.max_new_tokens
+        return Attempt(each.text, each.item.answer or "", used, self._recipe.pattern)
+
+
+def _arguments(batch: Sequence[Submission]) -> dict[str, list[Any]]:
+    rows = [each.item.row.columns for each in batch]
+    names = dict.fromkeys(name for row in rows for name in row)
+    reserved = ("prompt", "completion", "trainer_state", "log_metric", "log_extra")
+    columns = {name: [row.get(name) for row in rows] for name in names if name not in reserved}
+    prompts, completions = zip(*map(_exchange, batch), strict=True)
+    return columns | {
+        "prompts": list(prompts),
+        "completions": list(completions),
+        "completion_ids": [list(each.ids) for each in batch],
+    }
+
+
+def _exchange(each: Submission) -> tuple[Any, Any]:
+    prompt = each.item.prompt
+    if prompt.conversational:
+        return prompt.messages, [{"role": "assistant", "content": each.text}]
+    return prompt.question, each.text
+
+
+def _checked(returned: Any, count: int) -> list[float | None]:
+    if isinstance(returned, str | dict) or not hasattr(returned, "__iter__"):
+        raise ContractError(f"returned a {type(returned).__name__}, not one value per completion")
+    values = list(returned)
+    if len(values) != count:
+        raise ContractError(f"returned {len(values)} values for {count} completions")
+    for value in values:
+        if value is not None and not (hasattr(value, "__float__") and math.isfinite(value)):
+            raise ContractError(f"returned {value!r}, which is not a finite number or None")
+    return [None if value is None else float(value) for value in values]
+
+
+def _import(name: str) -> ModuleType:
+    if not name.endswith(".py"):
+        return importlib.import_module(name)
+    file = Path(name)
+    sys.path.insert(0, str(file.parent))  # for its neighbours
+    taken = file.stem in sys.modules or file.stem in sys.stdlib_module_names  # such as math.py
+    spec = importlib.util.spec_from_file_location("reward_" * taken + file.stem, file)
+    assert spec is not None and spec.loader is not None
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+def _function(module: ModuleType, part: Part) -> Callable[..., Any]:
+    if not callable(function := getattr(module, part.name, None)):
+        hint = did_you_mean(part.name, dir(module))
+        raise ContractError(f"{part.module} has no function {part.name}.{hint}")
+    return function

@@ -1,0 +1,79 @@
+"""Reads `dataset.reward`: a weighted sum such as `number+0.5*my_file.py:tidy`."""
+
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+from rlexp.config.schema import DatasetConfig
+from rlexp.data.forms import Item
+from rlexp.errors import UsageError, did_you_mean
+from rlexp.rewards.builtin import BUILT_IN
+from rlexp.rewards.numbers import answer_fault
+
+_TERM = re.compile(r"(?:(?P<weight>-?(?:\d+\.?\d*|\.\d+)(?:e-?\d+)?)\s*\*\s*)?(?P<target>.+)")
+
+
+@dataclass(frozen=True)
+class Part:
+    name: str
+    weight: float
+    module: str | None  # a file's path or an importable name; None for a built-in reward
+
+
+@dataclass(frozen=True)
+class Recipe:
+    parts: tuple[Part, ...]
+    pattern: str
+    max_new_tokens: int
+    timeout: float
+    fallback: float | None
+
+    @property
+    def needs_answer(self) -> bool:
+        compares = self._uses("regex") and re.compile(self.pattern).groups > 0
+        return compares or any(map(self._uses, ("number", "exact", "math")))
+
+    def check_answer(self, item: Item) -> None:
+        if self._uses("number") and (fault := answer_fault(item.answer or "")):
+            raise item.row.error(
+                f"the answer {(item.answer or '')[-80:]!r} {fault}, so dataset.reward=number "
+                "cannot grade it. Correct the row, or choose exact or math."
+            )
+
+    def _uses(self, name: str) -> bool:
+        return any(part.name == name and part.module is None for part in self.parts)
+
+
+def read_recipe(config: DatasetConfig, max_new_tokens: int) -> Recipe:
+    parts = tuple(_part(term.strip()) for term in config.reward.split("+"))
+    names = [part.name for part in parts]
+    if len(set(names)) < len(names):
+        raise UsageError(f"dataset.reward has two parts called {max(names, key=names.count)}.")
+    if any(part == Part("regex", part.weight, None) for part in parts):
+        _check_pattern(config.reward_pattern)
+    pattern = config.reward_pattern or ""
+    return Recipe(parts, pattern, max_new_tokens, config.reward_timeout, config.reward_fallback)
+
+
+def _part(term: str) -> Part:
+    match = _TERM.fullmatch(term)
+    module, _, name = match["target"].rpartition(":") if match else ("", "", "")
+    if not match or not (module or name in BUILT_IN):
+        raise UsageError(
+            f"dataset.reward: there is no reward {term!r}.{did_you_mean(name, BUILT_IN)} Use "
+            f"{', '.join(BUILT_IN)}, FILE.py:FUNCTION, or a sum such as number+0.1*length."
+        )
+    if module.endswith(".py"):
+        if not Path(module).expanduser().is_file():
+            raise UsageError(f"dataset.reward: there is no file {module}.")
+        module = str(Path(module).expanduser().resolve())
+    return Part(name, float(match["weight"] or 1), module or None)
+
+
+def _check_pattern(pattern: str | None) -> None:
+    if pattern is None:
+        raise UsageError("dataset.reward=regex needs dataset.reward_pattern.")
+    try:
+        re.compile(pattern)
+    except re.error as error:
+        raise UsageError(f"dataset.reward_pattern is not a regular expression: {error}.") from None

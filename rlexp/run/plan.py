@@ -1,0 +1,90 @@
+"""Everything about a run that can be checked and settled before a weight is loaded."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from rlexp.config.schema import Config, DpoConfig, SftConfig
+from rlexp.data.corpus import Corpus
+from rlexp.data.dataset import Dataset, tokenise
+from rlexp.data.encoding import encode_demonstration, encode_pair, encode_problem
+from rlexp.data.forms import Item
+from rlexp.modeling.source import silence_libraries
+from rlexp.run.hardware import compute_dtype, place
+from rlexp.run.models import Model, check_policy, check_reference
+from rlexp.runtime.actors import Placement
+from rlexp.runtime.worker import WorkerSpec
+
+
+@dataclass(frozen=True)
+class Plan:
+    config: Config
+    placement: Placement
+    policy: Model
+    reference: Model | None
+    dataset: Dataset[Any]
+    rows: dict[str, Any]  # how many were used, cut and left out
+    notes: list[str]  # warnings, for when the run starts
+
+    @property
+    def worker_spec(self) -> WorkerSpec:
+        reference = self.reference.spec if self.reference else None
+        config = self.config
+        return WorkerSpec(
+            self.policy.spec, reference, config.train, config.backend, self.placement.device
+        )
+
+
+def make_plan(config: Config, corpus: Corpus) -> Plan:
+    silence_libraries()
+    notes: list[str] = []
+    placement = place(config, notes)
+    policy = check_policy(config, compute_dtype(config, placement), notes)
+    reference = check_reference(config, policy, notes)
+    dataset = tokenise(
+        corpus,
+        _encoder(config, policy, reference),
+        steps=config.train.steps,
+        batch_size=config.train.batch_size,
+        seed=config.seed if config.dataset.shuffle else None,
+    )
+    rows: dict[str, Any] = {
+        "train": len(corpus.train),
+        "tokenised": len(dataset.train),
+        "held_out": len(dataset.held_out),
+        "truncated": sum(row.truncated for row in dataset.train + dataset.held_out),
+        "skipped": dict(corpus.skipped.counts + dataset.skipped.counts),
+    }
+    notes += _data_notes(config, corpus, dataset, rows["truncated"])
+    return Plan(config, placement, policy, reference, dataset, rows, notes)
+
+
+def _encoder(config: Config, policy: Model, reference: Model | None) -> Callable[[Item], Any]:
+    if isinstance(config.algorithm, DpoConfig):
+        assert reference is not None
+        return partial(encode_pair, policy=policy.reader, reference=reference.reader)
+    if isinstance(config.algorithm, SftConfig):
+        return partial(encode_demonstration, policy=policy.reader)
+    new_tokens = config.sampling.max_new_tokens
+    return partial(encode_problem, policy=policy.reader, max_new_tokens=new_tokens)
+
+
+def _data_notes(config: Config, corpus: Corpus, dataset: Dataset[Any], truncated: int) -> list[str]:
+    notes = []
+    tried = len(dataset.train) + len(dataset.held_out) + dataset.skipped.counts.total()
+    if corpus.skipped.counts:
+        notes.append(f"Rows left out: {corpus.skipped}.")
+    if dataset.skipped.counts:
+        notes.append(f"Rows left out, of the {tried:,} tokenised: {dataset.skipped}.")
+    if truncated:
+        notes.append(
+            f"{truncated:,} of the {tried:,} rows tokenised are cut to fit the length limit."
+        )
+    if corpus.leaked:
+        notes.append(f"{corpus.leaked:,} held-out rows have a prompt that is also trained on.")
+    if config.eval.every and not dataset.held_out:
+        notes.append(
+            "No row is held out, so nothing is evaluated. Give dataset.eval_path or eval_size."
+        )
+    return notes

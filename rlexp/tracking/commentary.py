@@ -1,0 +1,59 @@
+"""What the console says as a run goes: one line per step, and a warning where one is due."""
+
+from rlexp import console
+from rlexp.types import Metrics
+
+_FLAT_STEPS_BEFORE_WARNING = 10
+_SHOWN = {
+    "train/reward": "reward {:.3f}",
+    "train/loss": "loss {:.4f}",
+    "train/accuracy": "accuracy {:.2f}",
+    "train/margin": "margin {:.3f}",
+    "train/grad_norm": "grad norm {:.2f}",
+    "train/token_mult_prob_error": "prob error {:.6f}",
+    "train/mean_gen_tokens_per_sample": "tokens {:.1f}",
+    "timing/step": "{:.1f}s",
+    "validation/reward": "held-out reward {:.3f}",
+    "validation/loss": "held-out loss {:.4f}",
+    "validation/accuracy": "held-out accuracy {:.2f}",
+}
+
+
+class Commentary:
+    def __init__(self, steps: int, error_threshold: float) -> None:
+        self._steps, self._threshold = steps, error_threshold
+        self._flat_steps = 0
+        self._warned: set[str] = set()
+
+    def log(self, step: int, metrics: Metrics) -> None:
+        figures = [form.format(metrics[name]) for name, form in _SHOWN.items() if name in metrics]
+        console.say("  ".join([f"step {step:{len(str(self._steps))}}/{self._steps}", *figures]))
+
+        if not metrics.get("train/token_mult_prob_error", 1) <= self._threshold:
+            self._warn_once(
+                f"token_mult_prob_error is past {self._threshold}: the trainer is not scoring the "
+                "distribution that the generator sampled."
+            )
+        if metrics.get("train/unscored"):
+            self._warn_once(
+                "No reward applies to some completions, so they get an advantage of 0. "
+                "train/unscored counts them."
+            )
+        self._flat_steps = self._flat_steps + 1 if metrics.get("train/flat_groups") == 1 else 0
+        if self._flat_steps == _FLAT_STEPS_BEFORE_WARNING:
+            console.warn(
+                f"For {self._flat_steps} steps, rewards have not varied within any group, so there "
+                "is nothing to learn from. Read samples.jsonl: the task may be too hard or too "
+                "easy, or the reward may not fit the answers."
+            )
+        if step == 1 and (share := metrics.get("train/saturation", 0)) >= 0.25:
+            console.warn(
+                f"The starting margins already saturate the loss on {share:.0%} of the first "
+                "batch: the reference is far from the policy. Lower algorithm.beta, or set "
+                "algorithm.length_average=true."
+            )
+
+    def _warn_once(self, text: str) -> None:
+        if text not in self._warned:
+            self._warned.add(text)
+            console.warn(text)

@@ -1,0 +1,103 @@
+"""Logs to wandb. Its failures cost a warning and never the run. Only this module imports it."""
+
+import os
+import secrets
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from rlexp import console
+from rlexp.config.schema import LoggerConfig
+from rlexp.errors import first_line
+from rlexp.types import Metrics, Sample
+
+_STEPS_PER_TABLE_UPLOAD = 10
+
+
+class WandbRun:
+    """Does nothing until it is started, or after a failure."""
+
+    def __init__(self) -> None:
+        self._run: Any = None
+        self._working = False
+        self._unsent = False
+
+    def start(
+        self, logger: LoggerConfig, config: Mapping[str, Any], folder: Path, **names: Any
+    ) -> None:
+        with self._tolerant():
+            os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
+            import wandb
+
+            online = logger.mode == "online"
+            self._run = wandb.init(
+                mode=logger.mode,
+                project=logger.project,
+                entity=logger.entity,
+                dir=folder,
+                config=dict(config),
+                id=secrets.token_hex(6),  # or WANDB_RUN_ID would merge a sweep's jobs
+                reinit="create_new",
+                settings=wandb.Settings(
+                    silent=True,
+                    console="off",
+                    login_timeout=60,
+                    x_disable_stats=not online,
+                    x_disable_machine_info=not online,
+                ),
+                **names,
+            )
+            # wandb drops a step of its own that goes backward, so charts use ours.
+            self._run.define_metric("*", step_metric="step")
+            columns = ["step", "prompt", "completion", "reward"]
+            self._table = wandb.Table(columns=columns, log_mode="INCREMENTAL")
+            self._working = True
+            if online:
+                console.say(f"wandb: {self._run.url}")
+
+    def log(self, step: int, metrics: Metrics, samples: Sequence[Sample]) -> None:
+        if not self._working:
+            return
+        with self._tolerant():
+            self._run.log({"step": step, **metrics})
+            for sample in samples:
+                self._table.add_data(step, sample.prompt, sample.completion, sample.reward)
+                self._unsent = True
+            if step % _STEPS_PER_TABLE_UPLOAD == 0:
+                self._send_table()
+
+    def finish(self, *, failed: bool) -> None:
+        if self._working:
+            with self._tolerant():
+                self._send_table()
+        if self._run is not None:
+            with self._tolerant():
+                self._run.finish(exit_code=int(failed))
+
+    def _send_table(self) -> None:
+        if self._unsent:
+            self._run.log({"samples": self._table})
+            self._unsent = False
+
+    @contextmanager
+    def _tolerant(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:  # noqa: BLE001 - the run folder has everything
+            self._working = False
+            console.warn(f"wandb failed, and training goes on without it. {first_line(error)}")
+
+
+@contextmanager
+def open_wandb(
+    logger: LoggerConfig, config: Mapping[str, Any], folder: Path, name: str, group: str | None
+) -> Iterator[WandbRun]:
+    run, failed = WandbRun(), True
+    try:
+        if logger.name == "wandb":
+            run.start(logger, config, folder, name=name, group=group)
+        yield run
+        failed = False
+    finally:
+        run.finish(failed=failed)

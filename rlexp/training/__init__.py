@@ -1,0 +1,1 @@
+"""One rank's forward pass, backward pass and optimizer."""

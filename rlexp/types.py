@@ -1,0 +1,143 @@
+"""The records that cross layers and processes."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any, Protocol
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+Tokens = tuple[int, ...]
+Logprobs = tuple[float, ...]  # one per token of a continuation
+Metrics = dict[str, float]
+
+
+@dataclass(frozen=True)
+class Distribution:
+    """How logits become probabilities. The generator and the trainer are given the same one."""
+
+    temperature: float = 1.0  # 0 picks the likeliest token
+    top_p: float = 1.0
+    top_k: int | None = None
+    vocab_size: int | None = None  # ids from here up pad the embedding and have no text
+
+    @property
+    def truncates(self) -> bool:
+        return self.top_p < 1 or self.top_k is not None
+
+
+@dataclass(frozen=True)
+class Sampling:
+    distribution: Distribution
+    max_new_tokens: int
+    stop_ids: frozenset[int]
+
+
+@dataclass(frozen=True)
+class Request:
+    """A prompt to complete. Sample `i` draws its randomness from `(*key, i)` and nothing else."""
+
+    prompt: Tokens
+    key: tuple[int, ...]
+    samples: int
+
+
+@dataclass(frozen=True)
+class Completion:
+    ids: Tokens  # with the stop token, if one came
+    logprobs: Logprobs  # from the decoding step that chose each token
+    kept: tuple[int, ...] | None  # how many tokens top-p and top-k left at each step
+    truncated: bool
+
+
+@dataclass(frozen=True)
+class Sample:
+    """A graded completion, as it is logged."""
+
+    prompt: str
+    completion: str
+    reward: float | None
+    prompt_ids: Tokens
+    completion_ids: Tokens
+    logprobs: Logprobs  # the generator's
+    trainer_logprobs: Logprobs
+    extras: dict[str, str]  # what reward functions logged about it
+
+
+@dataclass(frozen=True)
+class Continuation:
+    """Tokens to score after a prompt, and what a loss needs to know about them."""
+
+    ids: Tokens
+    loss_mask: tuple[bool, ...] | None = None  # None trains on every token
+    kept: tuple[int, ...] | None = None  # as in Completion
+    advantage: float = 0.0
+    old_logprobs: Logprobs | None = None  # before the rollout's first update
+    ref_logprobs: Logprobs | None = None  # for DPO only their sum, as the tokens may differ
+
+    @property
+    def mask(self) -> tuple[bool, ...]:
+        return self.loss_mask or (True,) * len(self.ids)
+
+
+@dataclass(frozen=True)
+class Example:
+    """A prompt with N continuations: a GRPO group, a DPO pair or an SFT row."""
+
+    prompt: Tokens
+    continuations: tuple[Continuation, ...]
+
+
+def continuations_of(examples: Sequence[Example]) -> list[Continuation]:
+    return [continuation for example in examples for continuation in example.continuations]
+
+
+def annotate(examples: Sequence[Example], **columns: Sequence[Any]) -> list[Example]:
+    """Sets fields of the continuations, from one value for each in order."""
+    rows = (dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True))
+    return [
+        Example(example.prompt, tuple(replace(c, **next(rows)) for c in example.continuations))
+        for example in examples
+    ]
+
+
+@dataclass(frozen=True)
+class TokenLogprobs:
+    """One value for each continuation token of some examples, flat and in order."""
+
+    sampled: Tensor  # under the distribution as top-p and top-k cut it
+    untruncated: Tensor  # at the same temperature, over the whole vocabulary
+
+
+class Objective(Protocol):
+    """A loss: a pure function from log-probabilities to sums, and what to divide them by."""
+
+    @property
+    def distribution(self) -> Distribution: ...
+
+    @property
+    def splits_examples(self) -> bool:
+        """Whether an example's continuations may go to different micro-batches."""
+
+    @property
+    def weights(self) -> dict[str, float]:
+        """The loss is the weighted total of these means. Other sums are only logged."""
+
+    def denominators(self, examples: Sequence[Example]) -> dict[str, int]:
+        """One for each sum, counted over the whole step so that no split can change a gradient."""
+
+    def has_gradient(self, example: Example) -> bool:
+        """False only if the example's gradient is exactly zero, which saves its backward pass."""
+
+    def sums(self, examples: Sequence[Example], logprobs: TokenLogprobs) -> dict[str, Tensor]:
+        """Over one micro-batch, by name."""
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """What one pass over a batch found."""
+
+    metrics: Metrics
+    logprobs: list[Logprobs]  # per continuation, before any update
