@@ -1,3 +1,4 @@
+# GRPO or SFT: school maths problems with worked solutions.
 defaults: [file, _self_]
 
 path: openai/gsm8k

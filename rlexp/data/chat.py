@@ -79,9 +79,12 @@ class ChatFormat:
     def _prompt_text(self, prompt: Prompt) -> str:
         if self._templated(prompt):
             return self._render(prompt.messages, reply_follows=True)
-        end = self._end_text(prompt)
-        parts = [m["content"] + end * (m["role"] == "assistant") for m in prompt.messages]
-        return "\n\n".join(parts) + "\n\n" * prompt.conversational
+        # A prompt stored as a string runs straight into its reply, as in TRL.
+        after = {
+            "user": "\n\n" * prompt.conversational,
+            "assistant": self._end_text(prompt) + "\n\n",
+        }
+        return "".join(m["content"] + after.get(m["role"], "\n\n") for m in prompt.messages)
 
     def _reply_text(self, prompt: Prompt, before: str, reply: Message) -> str:
         """The template may trim a reply, put a space before it, or spell out its tool calls."""

@@ -6,12 +6,12 @@ from typing import Any
 import torch
 from transformers import AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
 
-VOCAB_SIZE = 101
+_VOCAB_SIZE = 101
 _HEAD_DIM = 16
 
 # Upper limits by config key. Windows are short enough for a short sequence to cross them.
 _LIMITS = {
-    **dict.fromkeys(("vocab_size", "vocab_size_per_layer_input"), VOCAB_SIZE),
+    **dict.fromkeys(("vocab_size", "vocab_size_per_layer_input"), _VOCAB_SIZE),
     **dict.fromkeys(("head_dim", "global_head_dim", "v_head_dim"), _HEAD_DIM),
     **dict.fromkeys(("kv_lora_rank", "q_lora_rank", "moe_intermediate_size"), 16),
     **dict.fromkeys(("qk_rope_head_dim", "qk_nope_head_dim", "rotary_dim"), _HEAD_DIM // 2),

@@ -17,7 +17,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from rlexp.errors import first_line
 from rlexp.modeling.base import LanguageModel
 from rlexp.modeling.loading import wrap
-from rlexp.modeling.miniature import VOCAB_SIZE, miniature
+from rlexp.modeling.miniature import miniature
 from rlexp.parallel.groups import Alone, Group, on_threads
 from rlexp.parallel.tensor import UnsupportedPlanError
 from rlexp.types import Continuation, Distribution, Example
@@ -44,7 +44,7 @@ def find_fault(config: PreTrainedConfig, tp_size: int, *, trust_remote_code: boo
 
 
 def _compare(module: PreTrainedModel, tp_size: int) -> str | None:
-    examples = _examples()
+    examples = _examples(module.get_input_embeddings().num_embeddings)
     stock = _run(wrap(copy.deepcopy(module), Alone(), packed=False), examples)
 
     def rank(group: Group) -> str | None:
@@ -68,11 +68,11 @@ def _difference(stock: _Result, ours: _Result, decoded: Tensor) -> str | None:
     return None
 
 
-def _examples() -> list[Example]:
+def _examples(vocab_size: int) -> list[Example]:
     rng = random.Random(0)
 
     def tokens(count: int) -> tuple[int, ...]:
-        return tuple(rng.randrange(1, VOCAB_SIZE) for _ in range(count))
+        return tuple(rng.randrange(1, vocab_size) for _ in range(count))
 
     start = tokens(3)
     return [

@@ -1,0 +1,7 @@
+# GRPO: conversational maths prompts.
+defaults: [file, _self_]
+
+path: trl-lib/DeepMath-103K
+eval_split: test
+eval_size: 64
+reward: math

@@ -1,0 +1,145 @@
+import math
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from rlexp.algorithms.advantages import group_advantages
+from rlexp.algorithms.loop import learning_rate
+from rlexp.algorithms.losses import DpoLoss, GrpoLoss, SftLoss
+from rlexp.algorithms.mismatch import mismatch_metrics
+from rlexp.data.chat import ChatFormat
+from rlexp.data.encoding import Reader, encode_pair
+from rlexp.data.forms import Forms
+from rlexp.data.rows import Row
+from rlexp.parallel.groups import on_threads
+from rlexp.types import Continuation, Distribution, Example, TokenLogprobs, annotate
+from tests import oracle, tiny
+from tests.fixtures import trl_cases as cases
+from tests.ranks import OpenWorker, settings, worker_spec
+
+TRL = load_file(Path(cases.__file__).with_name("trl.safetensors"))
+
+
+@pytest.fixture(scope="module")
+def models(tmp_path_factory):
+    return [cases.save_model(tmp_path_factory.mktemp("trl"), seed) for seed in (0, 1)]
+
+
+def assert_matches_trl(case, folder, tp_size, examples, loss):
+    spec = worker_spec(folder)
+    outcome, gradients, _ = on_threads(
+        tp_size, lambda group: OpenWorker(spec, group).gradients(examples, loss)
+    )[0]
+    assert outcome.metrics["loss"] == pytest.approx(TRL[f"{case}.loss"].item(), abs=1e-5)
+    parts = TRL[f"{case}.gradient"].split([gradient.numel() for gradient in gradients.values()])
+    expected = {n: part.view_as(g) for (n, g), part in zip(gradients.items(), parts, strict=True)}
+    oracle.assert_same_gradients(gradients, expected)
+    return outcome
+
+
+@pytest.mark.parametrize("tp_size", [1, 2])
+@pytest.mark.parametrize("case", cases.GRPO)
+def test_grpo_matches_trl(models, case, tp_size):
+    trl, ours = cases.GRPO[case]
+    loss = GrpoLoss(settings(*ours).algorithm, Distribution(trl.get("temperature", 1.0)))
+    outcome = assert_matches_trl(case, models[0], tp_size, cases.grpo_batch(models[0]), loss)
+    assert outcome.metrics["clip_fraction"] > 0.1
+
+
+@pytest.mark.parametrize("tp_size", [1, 2])
+@pytest.mark.parametrize("case", cases.DPO)
+def test_dpo_matches_trl(models, case, tp_size):
+    config = settings("algorithm=dpo", *cases.DPO[case][1])
+    reader = Reader(ChatFormat(tiny.tokenizer(), frozenset({0}), use_template=False), 128)
+    items = [Forms(config.dataset).pair(Row(row, "pairs", 1)) for row in cases.PAIRS]
+    pairs = [encode_pair(item, reader, reader).policy for item in items]
+    reference = OpenWorker(worker_spec(models[1])).score_reference(pairs, Distribution())
+    pairs = annotate(pairs, ref_logprobs=reference)
+    assert_matches_trl(case, models[0], tp_size, pairs, DpoLoss(config.algorithm))
+
+
+@pytest.mark.parametrize(
+    ("overrides", "expected"),
+    [
+        # The log-ratios are 1 and -2, so the chosen one leads by 3.
+        (
+            ["algorithm.label_smoothing=0.2"],
+            0.8 * math.log1p(math.exp(-0.3)) + 0.2 * math.log1p(math.exp(0.3)),
+        ),
+        (["algorithm.loss=ipo"], (3 - 5) ** 2),
+        (["algorithm.loss=ipo", "algorithm.length_average=true"], (1 / 2 + 2 / 1 - 5) ** 2),
+    ],
+)
+def test_dpo_variants_match_values_worked_out_on_paper(overrides, expected):
+    chosen = Continuation((1, 2), ref_logprobs=(-1.0, -1.0, -2.0))  # the reference has 3 tokens
+    pair = Example((0,), (chosen, Continuation((3,), ref_logprobs=(-2.0,))))
+    logprobs = torch.tensor([-1.0, -2.0, -4.0])
+    loss = DpoLoss(settings("algorithm=dpo", *overrides).algorithm)
+    sums = loss.sums([pair], TokenLogprobs(logprobs, logprobs))
+    assert sums["preference_loss"].item() == pytest.approx(expected)
+    assert sums["accuracy"] == 1
+
+
+def test_sft_is_the_stock_loss_on_the_unmasked_tokens(model_folder):
+    mask = (True, True, False, False, True)
+    example = Example((1, 9, 8), (Continuation((20, 2, 3, 30, 0), mask),))
+    outcome, gradients, _ = OpenWorker(worker_spec(model_folder())).gradients([example], SftLoss())
+    stock = oracle.stock_model(model_folder())
+    labels = torch.tensor([[-100, -100, -100, 20, 2, -100, -100, 0]])
+    loss = stock(torch.tensor([[1, 9, 8, 20, 2, 3, 30, 0]]), labels=labels).loss
+    loss.backward()
+    assert outcome.metrics["loss"] == pytest.approx(loss.item(), abs=1e-5)
+    oracle.assert_same_gradients(gradients, {n: p.grad for n, p in stock.named_parameters()})
+
+
+def test_the_kl_penalty_reads_the_untruncated_distribution():
+    loss = GrpoLoss(settings("algorithm.kl_coef=1").algorithm, Distribution(top_k=2))
+    group = Example((0,), (Continuation((1,), ref_logprobs=(-2.0,)),))
+    sums = loss.sums([group], TokenLogprobs(torch.tensor([-0.1]), torch.tensor([-1.0])))
+    assert sums["kl_penalty"].item() == pytest.approx(math.exp(-1) + 1 - 1)
+
+
+@pytest.mark.parametrize(
+    ("rewards", "expected"),
+    [
+        ([1, 0, 0, 0], [1.5, -0.5, -0.5, -0.5]),
+        ([0] + [0.95] * 7, [-7 / 8**0.5] + [1 / 8**0.5] * 7),
+        ([1, None, 0], [0.5**0.5, 0, -(0.5**0.5)]),
+    ],
+)
+def test_advantages_are_bounded(rewards, expected):
+    assert group_advantages(rewards, scale=True) == pytest.approx(expected, abs=1e-3)
+
+
+def test_equal_rewards_give_exactly_zero():
+    assert group_advantages([0.1] * 7, scale=True) == [0] * 7
+    assert group_advantages([None, 3.0], scale=False) == [0, 0]
+
+
+def test_unscaled_advantages_are_only_centred():
+    assert group_advantages([3, 1], scale=False) == [1, -1]
+
+
+def test_the_learning_rate_warms_up_and_stays():
+    config = settings("train.lr=4", "train.warmup_steps=3").train
+    assert [learning_rate(config, step) for step in range(1, 7)] == [1, 2, 3, 4, 4, 4]
+
+
+def test_mismatch_metrics_match_values_worked_out_on_paper():
+    half = math.log(0.5)  # the trainer's probabilities are 1/2, 1 and 2 times the generator's
+    metrics = mismatch_metrics([(half, half), (2 * half,)], [(2 * half, half), (half,)])
+    assert metrics == pytest.approx(
+        {
+            "token_mult_prob_error": 5 / 3,
+            "max_seq_mult_prob_error": 2,
+            "gen_kl_error": 0.5 / 3,
+            "policy_kl_error": 0.5 / 3,
+            "sampling_importance_ratio": 3.5 / 3,
+            "approx_entropy": -4 * half / 3,
+        }
+    )
+    one_sided = mismatch_metrics([(2 * half,)], [(half,)])
+    assert one_sided["gen_kl_error"] == pytest.approx(2 - 1 + half)
+    assert one_sided["policy_kl_error"] == pytest.approx(0.5 - 1 - half)

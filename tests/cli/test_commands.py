@@ -1,0 +1,242 @@
+"""The command line, in processes of its own."""
+
+import ipaddress
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from contextlib import suppress
+from pathlib import Path
+from types import SimpleNamespace
+
+import psutil
+import pytest
+from wandb.proto.wandb_internal_pb2 import Record
+
+from tests.commands import command, read_lines, rlexp, small
+
+ROOT = Path(__file__).parents[2]
+
+
+def status(folder):
+    return json.loads((folder / "status.json").read_text())
+
+
+def watch(arguments, log, each_poll=lambda process: None):
+    """Runs rlexp, and notes every process that it starts and every address that they use."""
+    family, addresses = set(), set()
+    with log.open("w") as output:
+        process = psutil.Popen(command(*arguments), stdout=output, stderr=output)
+    while process.poll() is None:
+        with suppress(psutil.Error):
+            family.update(process.children(recursive=True))
+        for member in (process, *family):
+            with suppress(psutil.Error):
+                addresses.update(
+                    a.ip for c in member.net_connections() for a in (c.laddr, c.raddr) if a
+                )
+        each_poll(process)
+        time.sleep(0.3)
+    left = [
+        p for p in psutil.wait_procs(family, timeout=10)[1] if p.status() != psutil.STATUS_ZOMBIE
+    ]
+    return SimpleNamespace(
+        code=process.returncode, output=log.read_text(), addresses=addresses, left=left
+    )
+
+
+@pytest.fixture(scope="module")
+def sweep(model_folder, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("outputs") / "sweep"
+    overrides = small(
+        model_folder(), "+sweeps=tp_size", "logger=wandb", f"hydra.sweep.dir={folder}"
+    )
+    result = watch(overrides, folder.with_name("log"))
+    assert result.code == 0, result.output
+    return SimpleNamespace(folder=folder, **vars(result))
+
+
+def test_a_sweep_ends_in_a_report_and_a_verdict(sweep):
+    for name in ("report.html", "reward.png", "token_mult_prob_error.png", "summary.csv"):
+        assert (sweep.folder / name).stat().st_size > 0
+    assert "PASS  tp_size=2 against tp_size=1: the same reward at each of 3 steps" in sweep.output
+    assert sweep.output.endswith(f"Report: {sweep.folder / 'report.html'}\n")
+    assert rlexp("report", sweep.folder, "--check").returncode == 0
+
+
+def test_the_console_has_our_lines_and_no_others(sweep):
+    ours = (
+        "Job",
+        "GRPO",
+        "step",
+        "run ",
+        "tp_size=",
+        "PASS",
+        "Verdict",
+        "Report",
+        "warning: This run leaves",
+    )
+    assert [line for line in sweep.output.splitlines() if line and not line.startswith(ours)] == []
+
+
+def test_a_run_leaves_the_documented_files(sweep):
+    run = sweep.folder / "1"
+    assert (
+        status(run).items() >= {"format": 1, "state": "finished", "step": 3, "error": None}.items()
+    )
+    assert (run / ".hydra" / "config.yaml").exists()
+    metrics = read_lines(run / "metrics.jsonl")
+    assert [step["step"] for step in metrics] == [0, 1, 2, 3]
+    page = (ROOT / "docs" / "outputs.md").read_text()
+    assert [name for name in metrics[-1] if f"`{name}`" not in page] == [
+        "train/reward/digits",
+        "validation/reward/digits",
+    ]
+    one, two = (read_lines(sweep.folder / job / "samples.jsonl") for job in "01")
+    assert {"step", "prompt", "completion", "reward", "prompt_ids", "logprobs"} < one[0].keys()
+    assert [s["completion_ids"] for s in one[:32]] == [s["completion_ids"] for s in two[:32]]
+
+
+def test_a_local_run_stays_on_loopback_and_leaves_no_process(sweep):
+    assert sweep.addresses
+    for address in map(ipaddress.ip_address, sweep.addresses):
+        assert (getattr(address, "ipv4_mapped", None) or address).is_loopback
+    assert sweep.left == []
+
+
+def wandb_records(run):
+    """Reads the client's transaction log: LevelDB's format, in blocks of 32 KiB."""
+    (file,) = run.glob("wandb/offline-run-*/*.wandb")
+    data, offset, pending = file.read_bytes(), 7, b""
+    while offset + 7 <= len(data):
+        size, kind = int.from_bytes(data[offset + 4 : offset + 6], "little"), data[offset + 6]
+        pending += data[offset + 7 : offset + 7 + size]
+        offset += 7 + size
+        offset += gap if (gap := -offset % 32768) < 7 else 0
+        if kind in (1, 4):  # a whole record, or the last part of one
+            yield Record.FromString(pending)
+            pending = b""
+
+
+def test_each_job_is_a_wandb_run_of_its_own_in_the_sweeps_group(sweep):
+    jobs = [list(wandb_records(sweep.folder / job)) for job in "01"]
+    first, second = (next(r.run for r in records if r.HasField("run")) for records in jobs)
+    assert (first.display_name, second.display_name) == ("tp_size=1", "tp_size=2")
+    assert first.run_id != second.run_id
+    assert first.run_group == second.run_group != ""
+    config = {item.key: json.loads(item.value_json) for item in second.config.update}
+    assert config["parallelism"]["tp_size"] == 2
+    items = [item for record in jobs[1] for item in record.history.item]
+    logged = [float(i.value_json) for i in items if [i.key, *i.nested_key][-1] == "train/reward"]
+    assert logged == [
+        step["train/reward"] for step in read_lines(sweep.folder / "1/metrics.jsonl")[1:]
+    ]
+    (table,) = sweep.folder.glob("1/wandb/offline-run-*/files/media/table/*.json")
+    assert len(json.loads(table.read_text())["data"]) == 3 * 32
+
+
+def test_training_goes_on_when_wandb_fails(model_folder, tmp_path):
+    overrides = small(model_folder(), "logger=wandb", "logger.project=not/allowed")
+    result = rlexp(*overrides, f"hydra.run.dir={tmp_path}")
+    assert "warning: wandb failed" in result.stderr
+    assert (result.returncode, status(tmp_path)["state"]) == (0, "finished")
+
+
+def test_a_job_that_fails_on_ray_is_shown_and_the_rest_still_run(model_folder, tmp_path):
+    broken = shutil.copytree(model_folder(), tmp_path / "broken")
+    (broken / "model.safetensors").write_bytes(b"cut off")
+    overrides = small(
+        f"{broken},{model_folder()}", "parallelism=tp2", f"hydra.sweep.dir={tmp_path}/s"
+    )
+    result = watch(["-m", *overrides], tmp_path / "log")
+    assert (result.code, result.left) == (1, [])
+    assert [status(tmp_path / "s" / job)["state"] for job in "01"] == ["failed", "finished"]
+    assert result.output.count("error:") == 1
+    assert "Traceback" not in result.output
+    assert "are damaged" in (tmp_path / "s" / "report.html").read_text()
+    assert rlexp("report", tmp_path / "s", "--check").returncode == 1
+
+
+@pytest.mark.parametrize(("victim", "state"), [("driver", "interrupted"), ("rank", "failed")])
+def test_a_signal_ends_the_run_cleanly(model_folder, tmp_path, victim, state):
+    sent = []
+
+    def strike(process):
+        if not sent and (tmp_path / "run" / "metrics.jsonl").exists():
+            ranks = [
+                p for p in process.children(recursive=True) if "ray::_Rank" in "".join(p.cmdline())
+            ]
+            sent.append(ranks[-1] if victim == "rank" else process)
+            sent[0].send_signal(signal.SIGKILL if victim == "rank" else signal.SIGTERM)
+
+    overrides = small(
+        model_folder(), "parallelism=tp2", "train.steps=500", f"hydra.run.dir={tmp_path}/run"
+    )
+    result = watch(overrides, tmp_path / "log", strike)
+    assert (result.code, result.left, status(tmp_path / "run")["state"]) == (1, [], state)
+    assert result.output.splitlines()[-1].strip()
+    assert ("error: Rank" if victim == "rank" else "error: Interrupted") in result.output
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        "parallelism.tp_size=2 parallelism.world_size=3",
+        "+parallelism.tpsize=2",
+        "-m parallelism.tp_size=1,2,3 parallelism.world_size=2",
+        "parallelism.tp_size=1,2",
+        "dataset=file dataset.path=absent.csv",
+        "report absent",
+    ],
+)
+def test_mistakes_exit_2_before_torch_or_ray_is_imported(tmp_path, arguments):
+    traced = [sys.executable, "-X", "importtime", *command(*arguments.split())[1:]]
+    result = subprocess.run(traced, capture_output=True, text=True, cwd=tmp_path)
+    imported = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
+    assert result.returncode == 2
+    assert "rlexp.errors" in imported
+    assert not {"torch", "ray", "transformers"} & imported
+    assert "Traceback" not in result.stderr
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_a_sweep_checks_its_last_job_against_the_model_before_its_first_runs(
+    model_folder, tmp_path
+):
+    result = rlexp("-m", *small(model_folder(), "parallelism.tp_size=1,10"), cwd=tmp_path)
+    assert (result.returncode, list(tmp_path.iterdir())) == (2, [])
+    assert "In the job tp_size=10" in result.stderr
+
+
+def test_an_earlier_run_is_never_overwritten(sweep):
+    config = sweep.folder / "0" / ".hydra" / "config.yaml"
+    before = config.read_text()
+    for arguments in (
+        [f"hydra.run.dir={sweep.folder}/0"],
+        ["-m", f"hydra.sweep.dir={sweep.folder}"],
+    ):
+        result = rlexp(*arguments, "seed=5")
+        assert (result.returncode, config.read_text()) == (2, before)
+        assert "already holds a run" in result.stderr
+
+
+def test_hydras_flags_work(tmp_path):
+    assert "parallelism: single, tp2, tp4" in rlexp("--help").stdout
+    (tmp_path / "model").mkdir()
+    (tmp_path / "model" / "mine.yaml").write_text("defaults: [base, _self_]\nname: my/model\n")
+    assert "name: my/model" in rlexp("--config-dir", tmp_path, "model=mine", "--cfg", "job").stdout
+
+
+def test_a_wheel_runs_from_any_folder(model_folder, tmp_path):
+    build = [sys.executable, "-m", "build", "--no-isolation", "--outdir", tmp_path, ROOT]
+    subprocess.run(build, check=True, capture_output=True)  # the wheel is built from the sdist
+    shutil.unpack_archive(next(tmp_path.glob("*.whl")), tmp_path / "site", "zip")
+    overrides = small(model_folder(), "+sweeps=dpo_tp_size", "parallelism.tp_size=1")
+    environment = os.environ | {"PYTHONPATH": str(tmp_path / "site")}
+    subprocess.run(command(*overrides), check=True, cwd=tmp_path, env=environment)
+    (saved,) = tmp_path.glob("outputs/*/*/multirun.yaml")
+    assert str(tmp_path / "site" / "rlexp" / "conf") in saved.read_text()
+    assert saved.with_name("report.html").exists()

@@ -1,0 +1,77 @@
+import re
+from pathlib import Path
+
+import pytest
+
+from rlexp.cli.app import CONF, compose_config
+from rlexp.config.parse import all_keys
+from rlexp.errors import UsageError
+
+OPTIONS = [file for file in sorted(CONF.glob("*/*.yaml")) if file.stem != "base"]
+
+
+@pytest.mark.parametrize("file", OPTIONS, ids=lambda file: f"{file.parent.name}={file.stem}")
+def test_every_shipped_config_loads(file):
+    group = file.parent.name
+    config = compose_config([f"{'+' * (group == 'sweeps')}{group}={file.stem}"])
+    assert config.train.steps > 0
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        ("parallelism.tp_size=0", "parallelism.tp_size=0: it must be greater than 0"),
+        ("parallelism.cp_size=1.5", "parallelism.cp_size=1.5: it must be a valid integer"),
+        ("parallelism.pp_size=true", "parallelism.pp_size=true: it must be a valid integer"),
+        ("parallelism.world_size=-2", "world_size=-2: it must be greater than 0"),
+        (
+            "parallelism.tp_size=2 parallelism.world_size=3",
+            "tp x cp x pp = 2 x 1 x 1 = 2 (3 = 1 x 2 + 1)",
+        ),
+        ("parallelism.cp_size=2", "rlexp has only tensor parallelism"),
+        ("algorithm.group_size=1", "algorithm.group_size=1: it must be greater than or equal to 2"),
+        ("sampling.temperature=0", "Training needs samples that differ"),
+        ("sampling.top_p=0", "sampling.top_p=0: it must be greater than 0"),
+        ("train.lr=-1", "train.lr=-1: it must be greater than or equal to 0"),
+        ("train.lr=nan", "train.lr=NaN: it must be a finite number"),
+        ("train.max_length=16", "leaves no room for a prompt"),
+        ("model.dtype=fp16", "it must be 'auto', 'float32' or 'bfloat16'"),
+        ("parallelism.tpsize=2", "Did you mean parallelism.tp_size?"),
+        ("+parallelism.tpsize=2", "Did you mean parallelism.tp_size?"),
+        ("+trian.lr=1", "There is no setting trian.lr. Did you mean train.lr?"),
+        ("tp_size=2", "Did you mean parallelism.tp_size?"),
+        ("algorithm.beta=0.1", "algorithm.beta does not apply to the chosen algorithm"),
+        ("+algorithm.beta=0.1", "algorithm.beta does not apply to the chosen algorithm"),
+        ("algorithm.reference=other", "no effect until algorithm.kl_coef"),
+        ("algorithm=dpo algorithm.loss=ipo algorithm.label_smoothing=0.1", "applies only to"),
+        ("model=smollm2_135", "Did you mean smollm2_135m?"),
+        ("sweeps=tp_size", "+sweeps=NAME"),
+        ("~train.lr", "train.lr has no value"),
+        ("train.lr=${nothing}", "nothing"),
+        ("reprot", "Cannot read the argument 'reprot'"),
+    ],
+)
+def test_a_wrong_setting_names_the_cause(overrides, message):
+    with pytest.raises(UsageError, match=re.escape(message)):
+        compose_config(overrides.split())
+
+
+@pytest.mark.parametrize(
+    "layout",
+    ["tp_size=2 world_size=3", "tp_size=4 world_size=2", "cp_size=2 tp_size=2", "world_size=2"],
+)
+def test_every_suggested_layout_works(layout):
+    given = [f"parallelism.{size}" for size in layout.split()]
+    with pytest.raises(UsageError) as refusal:
+        compose_config(given)
+    suggestions = str(refusal.value).partition("that work:\n")[2].splitlines()
+    assert suggestions
+    for line in suggestions:
+        compose_config(given + line.split())
+
+
+def test_the_reference_page_lists_every_setting():
+    page = (Path(__file__).parents[2] / "docs" / "configuration.md").read_text()
+    documented = set(re.findall(r"^\| `([a-z_.]+)` \|", page, re.MULTILINE))
+    keys = all_keys()
+    assert documented == {key for key in keys if not any(k.startswith(f"{key}.") for k in keys)}

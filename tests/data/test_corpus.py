@@ -1,0 +1,122 @@
+import pytest
+
+from rlexp.data.dataset import tokenise
+from rlexp.errors import UsageError
+from rlexp.run.texts import read_texts
+from tests.commands import write_lines
+from tests.data.test_forms import assistant, user
+from tests.ranks import settings
+
+
+def corpus(*overrides):
+    return read_texts(settings(*overrides))
+
+
+def from_rows(folder, rows, *overrides):
+    return corpus(
+        "dataset=file", f"dataset.path={write_lines(folder / 'rows.jsonl', rows)}", *overrides
+    )
+
+
+def questions(items):
+    return [item.prompt.question for item in items]
+
+
+def numbered(count, distinct=None):
+    return [{"prompt": f"Q{i % (distinct or count)}", "answer": i} for i in range(count)]
+
+
+def test_arithmetic_is_right_and_its_held_out_part_is_apart_whatever_the_seed():
+    first, second = corpus(), corpus("seed=1")
+    assert questions(first.held_out) == questions(second.held_out)
+    assert len(set(questions(first.held_out))) == 256
+    assert not set(questions(first.held_out)) & set(questions(first.train))
+    for item in first.train:
+        _, _, a, sign, b = item.prompt.question.rstrip("?").split()
+        assert int(item.answer) == int(a) + int(sign + b)
+
+
+def test_repeated_prompts_go_to_one_side(tmp_path):
+    split = from_rows(tmp_path, numbered(60, distinct=20), "dataset.eval_size=6")
+    assert len(split.held_out) == 6
+    assert not set(questions(split.held_out)) & set(questions(split.train))
+
+
+def test_nothing_is_held_out_when_nothing_is_evaluated(tmp_path):
+    assert len(from_rows(tmp_path, numbered(50)).train) == 45
+    assert len(from_rows(tmp_path, numbered(50), "eval.every=0").train) == 50
+
+
+def test_a_held_out_file_is_used_whole_and_its_overlap_is_counted(tmp_path):
+    held = write_lines(tmp_path / "held.jsonl", numbered(8))
+    split = from_rows(tmp_path, numbered(5), f"dataset.eval_path={held}")
+    assert (len(split.train), len(split.held_out), split.leaked) == (5, 8, 5)
+
+
+def test_unusable_rows_are_counted_and_none_usable_is_an_error(tmp_path):
+    empty = [{"prompt": "", "answer": 1}] * 2
+    assert "2 empty (as at" in str(from_rows(tmp_path, numbered(1) + empty).skipped)
+    with pytest.raises(UsageError, match="no usable row: 2 empty"):
+        from_rows(tmp_path, empty)
+
+
+def test_an_answer_that_the_reward_cannot_grade_is_refused_at_its_line(tmp_path):
+    with pytest.raises(UsageError, match="line 2: the answer 'Paris' has no number"):
+        from_rows(tmp_path, [*numbered(1), {"prompt": "Capital?", "answer": "Paris"}])
+
+
+def test_each_epoch_has_every_row_once_even_within_one_batch(tmp_path):
+    rows = from_rows(tmp_path, numbered(5))
+
+    def drawn(seed):
+        dataset = tokenise(rows, lambda item: int(item.answer), steps=2, batch_size=8, seed=seed)
+        return dataset.batch(1) + dataset.batch(2)
+
+    epochs = [drawn(0)[start : start + 5] for start in (0, 5, 10)]
+    assert all(sorted(epoch) == [0, 1, 2, 3, 4] for epoch in epochs)
+    assert epochs[0] != epochs[1]
+    assert drawn(0) != drawn(1)
+    assert drawn(None) == [i % 5 for i in range(16)]
+
+
+def test_a_short_run_does_not_tokenise_a_large_dataset(tmp_path):
+    seen = []
+    tokenise(
+        from_rows(tmp_path, numbered(5000), "eval.every=0"),
+        seen.append,
+        steps=2,
+        batch_size=4,
+        seed=0,
+    )
+    assert len(seen) == 1000
+
+
+CHAT = [user("Q"), assistant("A")]
+PRESETS = {
+    "gsm8k": ("grpo", {"question": "Q", "answer": "So.\n#### 1,000"}),
+    "math500": ("grpo", {"problem": "Q", "solution": "S", "answer": "A", "level": 2}),
+    "deepmath": ("grpo", {"prompt": [user("Q")], "solution": "$A$"}),
+    "ultrafeedback": (
+        "dpo",
+        {"prompt": "Q", "chosen": CHAT, "rejected": [user("Q"), assistant("B")], "messages": CHAT},
+    ),
+    "hh_rlhf": ("dpo", {"chosen": "Q\n\nAssistant: A", "rejected": "Q\n\nAssistant: B"}),
+    "orca_dpo": ("dpo", {"system": "S", "question": "Q", "chosen": "A", "rejected": "B"}),
+    "ultrachat": ("sft", {"prompt": "Q", "prompt_id": "0", "messages": CHAT}),
+    "alpaca": ("sft", {"instruction": "Q", "input": "", "output": "A", "text": "### Q A"}),
+}
+
+
+@pytest.mark.parametrize("preset", PRESETS)
+def test_hub_presets_read_a_local_copy(tmp_path, preset):
+    algorithm, row = PRESETS[preset]
+    dataset = settings(f"dataset={preset}").dataset
+    write_lines(tmp_path / f"{dataset.split}-00000.jsonl", [row] * 3)
+    if dataset.eval_split:
+        write_lines(tmp_path / f"{dataset.eval_split}-00000.jsonl", [row])
+    found = corpus(f"dataset={preset}", f"algorithm={algorithm}", f"dataset.path={tmp_path}")
+    assert (len(found.train), len(found.held_out)) == (3, int(bool(dataset.eval_split)))
+    item = found.train[0]
+    assert item.prompt.question.startswith("Q")
+    target = item.answer or (item.replies[0] if item.replies else item.turns[0]["content"])
+    assert target.strip(" $") in ("A", "So.\n#### 1,000")

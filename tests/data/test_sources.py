@@ -1,0 +1,131 @@
+import csv
+import io
+import json
+
+import datasets
+import pyarrow
+import pyarrow.parquet
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from rlexp.data.sources import read_rows
+from rlexp.errors import UsageError
+from tests.commands import write_lines
+
+ROWS = [
+    {"question": 'Café, "x"; y\nz?', "answer": "007"},
+    {"question": "Price in €", "answer": "1.50"},
+]
+
+
+def read(path, split="train"):
+    names = {"question", "answer"}
+    return [
+        row.columns for row in read_rows(str(path), split=split, subset=None, known_names=names)
+    ]
+
+
+def table(rows, delimiter=","):
+    text = io.StringIO()
+    writer = csv.DictWriter(text, list(rows[0]), delimiter=delimiter, lineterminator="\n")
+    writer.writeheader()
+    writer.writerows(rows)
+    return text.getvalue()
+
+
+FORMATS = {
+    "a.csv": table,
+    "semicolons.csv": lambda rows: table(rows, ";"),
+    "titled.csv": lambda rows: "Question\nsep=;\n\n" + table(rows, ";") + ";\n\n",
+    "padded.csv": lambda rows: table(rows).replace("question,answer", " question ,answer ", 1),
+    "a.tsv": lambda rows: table(rows, "\t"),
+    "a.jsonl": lambda rows: "\n\n".join(json.dumps(row, ensure_ascii=False) for row in rows),
+    "a.JSON": lambda rows: json.dumps(rows, indent=2, ensure_ascii=False),
+    "wrapped.json": lambda rows: json.dumps({"version": 1, "data": rows}),
+}
+cells = st.text(st.characters(exclude_categories=["Cs"], exclude_characters="\r"), max_size=12)
+rows = st.lists(
+    st.fixed_dictionaries({"question": cells.filter(str.strip), "answer": cells}), min_size=1
+)
+
+
+@pytest.mark.parametrize("name", FORMATS)
+@given(rows, st.sampled_from(["utf-8", "utf-8-sig", "utf-16"]), st.sampled_from(["\n", "\r\n"]))
+def test_any_text_survives_any_way_of_saving_it(tmp_path_factory, name, rows, encoding, newline):
+    file = tmp_path_factory.getbasetemp() / name
+    file.write_text(FORMATS[name](rows), encoding=encoding, newline=newline)
+    assert read(file) == rows
+
+
+@pytest.mark.parametrize("encoding", ["cp1252", "utf-16-le", "utf-16-be"])
+@pytest.mark.parametrize("name", FORMATS)
+def test_windows_encodings(tmp_path, name, encoding):
+    (tmp_path / name).write_text(FORMATS[name](ROWS), encoding=encoding)
+    assert read(tmp_path / name) == ROWS
+
+
+@pytest.mark.parametrize("name", ["a.csv", "a.json", "a.parquet"])
+@given(st.binary(max_size=40))
+def test_any_bytes_give_rows_or_an_error_that_names_the_file(tmp_path_factory, name, data):
+    file = tmp_path_factory.getbasetemp() / name
+    file.write_bytes(b"question,answer\n" * (name == "a.csv") + data)
+    try:
+        assert all(isinstance(row, dict) for row in read(file))
+    except UsageError as error:
+        assert name in str(error)
+
+
+def test_a_json_number_keeps_its_spelling_and_stays_a_number(tmp_path):
+    (tmp_path / "a.jsonl").write_text('{"answer": 1.50}')
+    (row,) = read(tmp_path / "a.jsonl")
+    assert (str(row["answer"]), row["answer"] * 2) == ("1.50", 3)
+
+
+def test_parquet_and_saved_datasets(tmp_path):
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(ROWS), tmp_path / "a.parquet")
+    splits = {
+        "train": datasets.Dataset.from_list(ROWS),
+        "test": datasets.Dataset.from_list(ROWS[:1]),
+    }
+    datasets.DatasetDict(splits).save_to_disk(tmp_path / "saved")
+    assert read(tmp_path / "a.parquet") == read(tmp_path / "saved") == ROWS
+    assert read(tmp_path / "saved", "test") == ROWS[:1]
+
+
+def test_a_folder_gives_the_files_of_the_split(tmp_path):
+    for name, row in {"part-1": ROWS[0], "part-2": ROWS[1], "test": {"question": "held"}}.items():
+        write_lines(tmp_path / f"{name}.jsonl", [row])
+    assert read(tmp_path) == ROWS
+    assert read(tmp_path, "test") == [{"question": "held"}]
+
+
+@pytest.mark.parametrize(
+    ("name", "data", "message"),
+    [
+        ("a.jsonl", b'{"a": 1}\n\n{"a": \n', "line 3: this is not valid JSON"),
+        ("a.jsonl", b'{"a": 1}\n[2]\n', "line 2: a row must be an object"),
+        ("a.jsonl", b'{"a": 1, "a": 2}', "line 1: the key 'a' appears twice"),
+        ("a.json", b'[{"a": 1},\n{"a": 2}', "line 2: this is not valid JSON"),
+        ("a.json", b"[" * 100_000, "line 1: maximum recursion"),
+        ("a.jsonl", b'{"a": "\xc3\xa9"}\n{"a": "\xe9"}', "line 2: .* mixed encoding"),
+        ("a.csv", b'question,answer\n"a\nb",1\nWhat, then?,2\n', "line 4: the row has 3 cells"),
+        ("a.csv", b'question,answer\na,1\n"b,2\nc,3\n', "line 3: a double quote is not closed"),
+        ("a.csv", b"question,answer,answer\n", "line 1: .* 'answer' twice"),
+        ("a.csv", b"What is 1 + 1?,2\n", "no header"),
+        ("a.csv", b"question,answer\n" + b"x" * 2_000_000 + b",1", "line 2: .* too large"),
+        ("a.jsonl", b'{"a": "' + b"x" * 2_000_000 + b'"}', "line 1: .* the limit is 1,000,000"),
+        ("a.xlsx", b"PK", "save it as one of"),
+    ],
+    ids=lambda value: str(value)[:20],
+)
+def test_what_is_malformed_gets_the_file_the_line_and_the_cause(tmp_path, name, data, message):
+    (tmp_path / name).write_bytes(data)
+    with pytest.raises(UsageError, match=f"{name}[,:] {message}"):
+        read(tmp_path / name)
+
+
+def test_a_mistyped_path_is_not_looked_for_on_the_hub(tmp_path):
+    write_lines(tmp_path / "train.jsonl", ROWS)
+    with pytest.raises(UsageError, match=r"no file or folder .* Did you mean .*train.jsonl"):
+        read(tmp_path / "trian.jsonl")

@@ -1,0 +1,148 @@
+from collections import Counter
+
+import numpy as np
+import pytest
+import torch
+from transformers import TopKLogitsWarper, TopPLogitsWarper
+
+from rlexp.algorithms.mismatch import mismatch_metrics
+from rlexp.generation.sampler import draw
+from rlexp.modeling.logprobs import target_logprobs
+from rlexp.parallel.groups import Alone
+from rlexp.types import Distribution, Request, Sampling
+from tests import oracle, tiny
+from tests.ranks import OpenWorker, grpo_loss, worker_spec
+
+STOPS = frozenset({0, 2, 7, 20, 30})
+REQUESTS = [Request(e.prompt, (0, i), 4) for i, e in enumerate(oracle.random_groups())]
+PLAIN = Sampling(Distribution(), 14, STOPS)
+
+
+def ids_of(groups):
+    return [[completion.ids for completion in group] for group in groups]
+
+
+def feeds_of(worker):
+    """Collects the number of tokens in each forward pass."""
+    feeds = []
+    embedding = worker.model.module.get_input_embeddings()
+    embedding.register_forward_pre_hook(lambda _, args: feeds.append(args[0].numel()))
+    return feeds
+
+
+@pytest.mark.parametrize("family", tiny.FAMILIES)
+def test_decoding_gives_the_logprobs_of_stock_transformers(model_folder, family):
+    worker = OpenWorker(worker_spec(model_folder(family), packed=family not in tiny.UNPACKABLE))
+    stock = oracle.stock_model(model_folder(family))
+    for request, group in zip(REQUESTS, worker.generate(REQUESTS, PLAIN), strict=True):
+        for completion in group:
+            expected = oracle.stock_logprobs(stock, request.prompt, completion.ids)
+            assert completion.logprobs == pytest.approx(expected.tolist(), abs=1e-4)
+
+
+@pytest.mark.parametrize("family", ["llama", "lfm2"])
+@pytest.mark.parametrize(("top_k", "top_p"), [(None, 0.9), (20, 1.0), (5, 0.7)])
+def test_both_sides_score_the_distribution_that_was_sampled(model_folder, family, top_k, top_p):
+    distribution = Distribution(0.7, top_p, top_k)
+    worker = OpenWorker(worker_spec(model_folder(family), packed=family == "llama"))
+    groups = worker.generate(REQUESTS, Sampling(distribution, 14, STOPS))
+    examples = oracle.as_examples(REQUESTS, groups)
+    outcome, gradients, _ = worker.gradients(examples, grpo_loss(distribution))
+    assert oracle.prob_error(groups, outcome) < 1.0001
+
+    stock, tokens = oracle.stock_model(model_folder(family)), sum(map(len, outcome.logprobs))
+    sequences = [(e.prompt, c) for e in examples for c in e.continuations]
+    for (prompt, c), actual in zip(sequences, outcome.logprobs, strict=True):
+        logits = oracle.stock_logits(stock, prompt, c.ids) / 0.7
+        logits = TopPLogitsWarper(top_p)(None, TopKLogitsWarper(top_k or 1000)(None, logits))
+        expected = logits.log_softmax(-1)[range(len(c.ids)), list(c.ids)]
+        assert actual == pytest.approx(expected.tolist(), abs=1e-4)
+        (-c.advantage * expected.sum() / tokens).backward()
+    oracle.assert_same_gradients(gradients, {n: p.grad for n, p in stock.named_parameters()})
+
+
+def test_a_sampled_token_that_rounding_pushed_out_stays_in_the_trainers_set():
+    logits = torch.tensor([[2.0, 1.0, 1.0 - 1e-6, 0.0]])
+    sampled, _ = target_logprobs(logits, torch.tensor([2]), [2], Alone())
+    assert sampled.item() == pytest.approx(1 - np.log(np.e**2 + np.e), abs=1e-5)
+
+
+def test_the_metric_fails_when_the_generator_has_other_weights(model_folder):
+    trainer, stale = (OpenWorker(worker_spec(model_folder())) for _ in range(2))
+
+    def error():
+        groups = stale.generate(REQUESTS, PLAIN)
+        outcome = trainer.train(oracle.as_examples(REQUESTS, groups), grpo_loss(), 3e-3)
+        generated = [completion.logprobs for group in groups for completion in group]
+        return mismatch_metrics(generated, outcome.logprobs)["token_mult_prob_error"]
+
+    assert error() < 1.0001
+    assert error() > 1.05  # the trainer has moved on
+
+
+def test_any_stop_token_ends_a_completion_and_is_kept(model_folder):
+    groups = OpenWorker(worker_spec(model_folder())).generate(REQUESTS * 4, PLAIN)
+    completions = [completion for group in groups for completion in group]
+    assert len({c.ids[-1] for c in completions if not c.truncated}) > 1
+    assert any(c.truncated for c in completions)
+    for completion in completions:
+        assert not STOPS & set(completion.ids[:-1])
+        assert len(completion.ids) == 14 if completion.truncated else completion.ids[-1] in STOPS
+
+
+def test_padding_rows_of_the_embedding_are_never_sampled(model_folder):
+    worker = OpenWorker(worker_spec(model_folder()))
+
+    def highest(vocab_size):
+        sampling = Sampling(Distribution(5.0, vocab_size=vocab_size), 30, frozenset())
+        return max(max(map(max, group)) for group in ids_of(worker.generate(REQUESTS, sampling)))
+
+    assert highest(77) == 76 < highest(None)
+
+
+def test_samples_depend_on_their_key_and_not_on_the_batch(model_folder):
+    worker = OpenWorker(worker_spec(model_folder()))
+    expected = ids_of(worker.generate(REQUESTS, PLAIN))
+    assert all(len(set(group)) > 1 for group in expected)
+    assert expected[1] != expected[2]  # the same prompt twice
+    assert ids_of(worker.generate(REQUESTS[::-1], PLAIN)) == expected[::-1]
+    assert ids_of(worker.generate([Request(REQUESTS[0].prompt, (1, 0), 4)], PLAIN)) != expected[:1]
+
+
+@pytest.mark.parametrize(("limit", "most"), [("max_sequences=3", 3), ("cache_tokens=100", 6)])
+def test_a_large_batch_goes_in_waves_with_the_same_result(model_folder, monkeypatch, limit, most):
+    expected = ids_of(OpenWorker(worker_spec(model_folder())).generate(REQUESTS, PLAIN))
+    worker, waves = OpenWorker(worker_spec(model_folder(), f"backend.{limit}")), []
+    decode = type(worker.model).decode
+    monkeypatch.setattr(
+        type(worker.model), "decode", lambda *args: waves.append(len(args[1])) or decode(*args)
+    )
+    assert ids_of(worker.generate(REQUESTS, PLAIN)) == expected
+    assert max(waves) <= most
+
+
+def test_a_prompt_is_fed_once_and_a_finished_sequence_no_more(model_folder):
+    worker = OpenWorker(worker_spec(model_folder()))
+    feeds = feeds_of(worker)
+    (group,) = worker.generate([Request(REQUESTS[0].prompt, (0,), 16)], PLAIN)
+    assert len({len(c.ids) for c in group}) > 1
+    assert sum(feeds) == len(REQUESTS[0].prompt) + sum(len(c.ids) - 1 for c in group)
+
+
+def test_temperature_zero_is_stock_greedy_decoding(model_folder):
+    prompt = REQUESTS[0].prompt
+    sampling = Sampling(Distribution(0.0), 10, frozenset({0}))
+    ((ours,),) = OpenWorker(worker_spec(model_folder())).generate(
+        [Request(prompt, (0,), 1)], sampling
+    )
+    logits = oracle.stock_logits(oracle.stock_model(model_folder()), prompt, ours.ids)
+    assert list(ours.ids) == logits.argmax(-1).tolist()
+
+
+def test_draws_follow_the_probabilities():
+    probabilities = torch.tensor([0.02, 0.3, 0.0, 0.08, 0.15, 0.05, 0.4])
+    streams = [np.random.default_rng([1, index]) for index in range(20_000)]
+    counts = Counter(draw(probabilities.log().expand(20_000, -1), streams).tolist())
+    assert set(counts) == {0, 1, 3, 4, 5, 6}
+    shares = [counts[token] / 20_000 for token in range(7)]
+    assert shares == pytest.approx(probabilities.tolist(), abs=0.01)  # 3 standard errors

@@ -1,0 +1,85 @@
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from rlexp.errors import UsageError
+from rlexp.modeling.source import ModelSource, open_model
+from tests import oracle, tiny
+from tests.ranks import OpenWorker, grpo_loss, worker_spec
+
+
+@pytest.fixture
+def copied(model_folder, tmp_path):
+    return Path(shutil.copytree(model_folder(), tmp_path / "model"))
+
+
+def edit(file, **changes):
+    file.write_text(json.dumps(json.loads(file.read_text()) | changes))
+
+
+def test_a_missing_tensor_is_refused_and_not_made_up(copied):
+    tensors = load_file(copied / "model.safetensors")
+    del tensors["model.norm.weight"]
+    save_file(tensors, copied / "model.safetensors", {"format": "pt"})
+    with pytest.raises(UsageError, match="model.norm.weight"):
+        OpenWorker(worker_spec(str(copied)))
+
+
+def test_cut_off_weights_are_called_damaged(copied):
+    weights = copied / "model.safetensors"
+    weights.write_bytes(weights.read_bytes()[:-100])
+    with pytest.raises(UsageError, match="damaged"):
+        OpenWorker(worker_spec(str(copied)))
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"quantization_config": {"quant_method": "gptq"}}, "is quantised"),
+        ({"model_type": "t5"}, "not a causal language model"),
+        ({"model_type": "own", "auto_map": {"AutoConfig": "own.C"}}, "trust_remote_code=true"),
+    ],
+)
+def test_models_that_cannot_be_trained_say_why(copied, changes, message):
+    edit(copied / "config.json", **changes)
+    with pytest.raises(UsageError, match=message):
+        open_model(str(copied), trust_remote_code=False)
+
+
+def test_a_folder_with_no_tokenizer_is_refused(copied):
+    for file in copied.glob("tokenizer*"):
+        file.unlink()
+    with pytest.raises(UsageError, match="tokenizer"):
+        open_model(str(copied), trust_remote_code=False)
+
+
+def test_every_end_token_of_the_generation_config_counts(copied):
+    edit(copied / "generation_config.json", eos_token_id=[9, 11])
+    assert open_model(str(copied), trust_remote_code=False).end_ids == {0, 9, 11}
+
+
+def test_longrope_limits_the_context_to_where_it_is_static():
+    factors = {"short_factor": [1.0] * 4, "long_factor": [2.0] * 4}
+    rope = {"rope_type": "longrope", "original_max_position_embeddings": 32, "rope_theta": 1e4}
+    config = tiny.config("llama", rope_parameters=rope | factors)
+    assert ModelSource("", config, None, frozenset()).context_length == 32
+
+
+def test_forced_untying_starts_from_a_copy_and_splits_the_gradient(model_folder):
+    groups = oracle.random_groups()
+    _, tied, _ = OpenWorker(worker_spec(model_folder())).gradients(groups, grpo_loss())
+    worker = OpenWorker(worker_spec(model_folder(), tie_word_embeddings=False))
+    _, untied, _ = worker.gradients(groups, grpo_loss())
+    both = untied["lm_head.weight"] + untied["model.embed_tokens.weight"]
+    assert oracle.relative_error(both, tied["model.embed_tokens.weight"]) < 1e-5
+
+
+def test_forced_tying_keeps_the_embedding(model_folder):
+    folder = model_folder("llama_untied")
+    module = OpenWorker(worker_spec(folder, tie_word_embeddings=True)).model.module
+    assert module.lm_head.weight is module.model.embed_tokens.weight
+    assert torch.equal(module.lm_head.weight, oracle.stock_model(folder).model.embed_tokens.weight)

@@ -1,0 +1,41 @@
+import pytest
+from transformers import AutoConfig
+
+from rlexp.modeling.probe import find_fault
+from rlexp.parallel.sharding import Sharding
+from tests import tiny
+
+
+def fault(config, tp_size=1):
+    return find_fault(config, tp_size, trust_remote_code=False)
+
+
+@pytest.mark.parametrize("family", [*tiny.SHARDABLE, "gpt_neox"])
+def test_dense_models_earn_tensor_parallelism(family):
+    assert fault(tiny.config(family), 4) is None
+
+
+@pytest.mark.parametrize("model_type", ["qwen2", "gemma2", "gemma3", "granite", "cohere"])
+def test_a_full_size_config_is_shrunk_and_passes(model_type):
+    assert fault(AutoConfig.for_model(model_type), 3) is None
+
+
+@pytest.mark.parametrize("family", tiny.UNPACKABLE)
+def test_layers_that_mix_neighbouring_tokens_are_not_packed(family):
+    assert "log-probabilities are" in fault(tiny.config(family))
+
+
+def test_a_window_that_only_the_mask_knows_of_is_noticed():
+    config = AutoConfig.for_model("phimoe", num_hidden_layers=2, sliding_window=2047)
+    assert "log-probabilities are" in fault(config)
+
+
+@pytest.mark.parametrize(("family", "why"), [("gpt2", "no tp plan"), ("mixtral", "experts")])
+def test_a_model_can_be_packed_and_still_not_cut(family, why):
+    assert fault(tiny.config(family)) is None
+    assert why in fault(tiny.config(family), 2)
+
+
+def test_a_missing_gradient_sum_is_noticed(monkeypatch):
+    monkeypatch.setattr(Sharding, "sum_shared_gradients", lambda self: None)
+    assert "the gradient of model.layers.0.self_attn" in fault(tiny.config("qwen3"), 2)

@@ -1,0 +1,85 @@
+"""Stock transformers, unsharded, one sequence at a time: what rlexp has to agree with."""
+
+import random
+
+import torch
+from transformers import AutoModelForCausalLM
+
+from rlexp.types import Continuation, Example
+
+
+def stock_model(folder):
+    options = {"attn_implementation": "eager", "dtype": torch.float32}
+    return AutoModelForCausalLM.from_pretrained(folder, **options).eval()
+
+
+def stock_logits(model, prompt, ids):
+    sequence = torch.tensor([[*prompt, *ids]])
+    return model(sequence, use_cache=False).logits[0, len(prompt) - 1 : -1]
+
+
+def stock_logprobs(model, prompt, ids, temperature=1.0):
+    logprobs = (stock_logits(model, prompt, ids) / temperature).log_softmax(-1)
+    return logprobs[range(len(ids)), list(ids)]
+
+
+def stock_policy_gradient(model, examples):
+    """Leaves the on-policy GRPO gradient on the model, and returns each sequence's logprobs."""
+    pairs = [(e.prompt, c) for e in examples for c in e.continuations]
+    logprobs = [stock_logprobs(model, prompt, c.ids) for prompt, c in pairs]
+    total = sum(c.advantage * each.sum() for (_, c), each in zip(pairs, logprobs, strict=True))
+    (-total / sum(map(len, logprobs))).backward()
+    return [each.detach() for each in logprobs]
+
+
+def random_groups(seed=0, vocabulary=77):
+    """Groups longer than the tiny models' window, with the awkward cases among them."""
+    rng = random.Random(seed)
+
+    def tokens(count):
+        return tuple(rng.randrange(vocabulary) for _ in range(count))
+
+    start = tokens(4)
+    prompts = [start + tokens(9), start, start, start + tokens(2), tokens(1)]
+    return [
+        Example(
+            prompt,
+            tuple(
+                Continuation(tokens(length), advantage=0.0 if index == 3 else rng.gauss(0, 1))
+                for length in (1, rng.randint(2, 6), rng.randint(7, 12))
+            ),
+        )
+        for index, prompt in enumerate(prompts)
+    ]
+
+
+def as_examples(requests, groups):
+    """Generated groups, with advantages that vary whatever the model wrote."""
+    return [
+        Example(
+            request.prompt,
+            tuple(Continuation(c.ids, kept=c.kept, advantage=i - 1.5) for i, c in enumerate(group)),
+        )
+        for request, group in zip(requests, groups, strict=True)
+    ]
+
+
+def prob_error(groups, outcome):
+    generated = [logprob for group in groups for c in group for logprob in c.logprobs]
+    trained = [logprob for sequence in outcome.logprobs for logprob in sequence]
+    return float((torch.tensor(generated) - torch.tensor(trained)).abs().exp().mean())
+
+
+def relative_error(actual, expected):
+    return float((actual - expected).norm() / expected.norm())
+
+
+def assert_same_gradients(actual, expected, tolerance=1e-4):
+    assert actual.keys() == expected.keys()
+    largest = max(gradient.norm() for gradient in expected.values())
+    assert largest > 1e-3
+    for name, gradient in expected.items():
+        if gradient.norm() < 1e-6 * largest:  # zero but for rounding
+            assert actual[name].norm() < 1e-6 * largest, name
+        else:
+            assert relative_error(actual[name], gradient) < tolerance, name

@@ -1,0 +1,114 @@
+"""Tensor parallelism against stock, unsharded transformers."""
+
+from functools import partial
+
+import pytest
+import torch
+
+from rlexp.parallel.groups import on_threads
+from rlexp.runtime.actors import Placement, start_actors
+from rlexp.types import Distribution, Request, Sampling
+from tests import oracle, tiny
+from tests.ranks import OpenWorker, grpo_loss, worker_spec
+
+LOSS = grpo_loss()
+
+
+@pytest.fixture(scope="module", params=[2, 3, 4], ids="ray-tp{}".format)
+def actors(request):
+    with start_actors(Placement(request.param, "cpu", threads=1, timeout=60)) as started:
+        yield started
+
+
+def assert_matches_stock(folder, found):
+    outcome, gradients, norm = found
+    stock = oracle.stock_model(folder)
+    logprobs = oracle.stock_policy_gradient(stock, oracle.random_groups())
+    for actual, expected in zip(outcome.logprobs, logprobs, strict=True):
+        assert actual == pytest.approx(expected.tolist(), abs=1e-4)
+    oracle.assert_same_gradients(gradients, {n: p.grad for n, p in stock.named_parameters()})
+    expected_norm = torch.nn.utils.get_total_norm([p.grad for p in stock.parameters()])
+    assert norm == pytest.approx(expected_norm.item(), rel=1e-4)
+
+
+def gradients_on_threads(spec, tp_size):
+    groups = oracle.random_groups()
+    return on_threads(tp_size, lambda group: OpenWorker(spec, group).gradients(groups, LOSS))[0]
+
+
+@pytest.mark.parametrize("family", tiny.SHARDABLE)
+def test_gradients_over_gloo_match_stock(actors, model_folder, family):
+    actors.host(partial(OpenWorker, worker_spec(model_folder(family))))
+    assert_matches_stock(
+        model_folder(family), actors.call("gradients", oracle.random_groups(), LOSS)
+    )
+
+
+@pytest.mark.parametrize("tp_size", [1, 5, 6, 7, 8, 9])
+@pytest.mark.parametrize("family", tiny.SHARDABLE)
+def test_gradients_match_stock_up_to_one_head_per_rank(model_folder, family, tp_size):
+    folder = model_folder(family)
+    assert_matches_stock(folder, gradients_on_threads(worker_spec(folder), tp_size))
+
+
+@pytest.mark.parametrize(
+    ("family", "tp_size"), [("gpt2", 1), ("gpt_neox", 3), ("mixtral", 1), ("lfm2", 1), ("mamba", 1)]
+)
+def test_other_architectures_match_stock(model_folder, family, tp_size):
+    spec = worker_spec(model_folder(family), packed=family not in tiny.UNPACKABLE)
+    assert_matches_stock(model_folder(family), gradients_on_threads(spec, tp_size))
+
+
+@pytest.mark.parametrize("family", ["gemma2", "gpt_neox"])
+def test_recomputing_layers_and_logits_changes_nothing(model_folder, monkeypatch, family):
+    monkeypatch.setattr("rlexp.modeling.packed.LOGITS_PER_CHUNK", 200)
+    spec = worker_spec(model_folder(family), "train.activation_checkpointing=true")
+    assert_matches_stock(model_folder(family), gradients_on_threads(spec, 2))
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma3"])
+def test_three_updates_match_stock_adamw_and_leave_replicas_identical(actors, model_folder, family):
+    stock = oracle.stock_model(model_folder(family))
+    start = torch.nn.utils.parameters_to_vector(stock.parameters()).detach()
+    optimizer = torch.optim.AdamW(stock.parameters(), lr=1e-3, weight_decay=0.1)
+    spec = worker_spec(model_folder(family), "train.weight_decay=0.1", "train.max_grad_norm=0.1")
+    actors.host(partial(OpenWorker, spec))
+    for seed in range(3):
+        oracle.stock_policy_gradient(stock, oracle.random_groups(seed))
+        assert torch.nn.utils.clip_grad_norm_(stock.parameters(), 0.1) > 0.1
+        optimizer.step()
+        optimizer.zero_grad()
+        actors.call("train", oracle.random_groups(seed), LOSS, 1e-3)
+
+    weights = actors.call("weights")
+    assert "lm_head.weight" not in weights  # still one parameter with the embedding
+    expected = torch.nn.utils.parameters_to_vector(stock.parameters()).detach() - start
+    actual = torch.nn.utils.parameters_to_vector(weights.values()) - start
+    assert oracle.relative_error(actual, expected) < 1e-3
+    assert actors.call("replicas_agree")
+
+
+@pytest.mark.parametrize(
+    "distribution",
+    [Distribution(), Distribution(0.7, top_p=0.9), Distribution(top_k=60, vocab_size=50)],
+)
+def test_ranks_sample_and_score_what_one_rank_does(actors, model_folder, distribution):
+    requests = [Request(e.prompt, (0, i), 4) for i, e in enumerate(oracle.random_groups())]
+    sampling = Sampling(distribution, 12, frozenset({0, 2, 7}))
+    spec = worker_spec(model_folder("gemma2"))
+    alone = OpenWorker(spec)
+    expected = alone.generate(requests, sampling)
+    actors.host(partial(OpenWorker, spec))
+    actual = actors.call("generate", requests, sampling)
+    assert [[c.ids for c in group] for group in actual] == [[c.ids for c in g] for g in expected]
+
+    groups = oracle.as_examples(requests, actual)
+    outcome, gradients, _ = actors.call("gradients", groups, grpo_loss(distribution))
+    assert oracle.prob_error(actual, outcome) < 1.0001
+    oracle.assert_same_gradients(gradients, alone.gradients(groups, grpo_loss(distribution))[1])
+
+
+def test_a_rank_holds_only_its_share(model_folder):
+    spec = worker_spec(model_folder("llama_untied"))
+    held = on_threads(3, lambda group: OpenWorker(spec, group).held_parameters())
+    assert max(held) < 0.36 * OpenWorker(spec).held_parameters()

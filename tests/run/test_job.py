@@ -1,0 +1,139 @@
+"""Whole runs, in this process."""
+
+import json
+import math
+from statistics import fmean
+
+import pytest
+from transformers import AutoTokenizer
+
+from rlexp.runtime.worker import Worker
+from tests import oracle, tiny
+from tests.commands import read_lines, small, train, write_lines
+
+PAIRS = [
+    {"prompt": "Say ab. ", "chosen": "abab xab", "rejected": "no"},
+    {"prompt": "And again?", "chosen": "xx ab", "rejected": "never ab"},
+]
+
+
+def column(metrics, name):
+    return [step[name] for step in metrics if name in step]
+
+
+def pairs_run(folder, tmp_path, *overrides):
+    data = f"dataset.path={write_lines(tmp_path / 'pairs.jsonl', PAIRS)}"
+    options = ("algorithm=dpo", "dataset=file", data, "eval.every=0", "train.batch_size=2")
+    return train(tmp_path / "run", *small(folder, *options, *overrides))
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt2", "mixtral", "lfm2"])
+def test_grpo_raises_reward_with_no_mismatch(model_folder, tmp_path, family):
+    metrics = train(tmp_path, *small(model_folder(family), "train.steps=12", "eval.every=5"))
+    assert [step["step"] for step in metrics if "validation/reward" in step] == [0, 5, 10, 12]
+    rewards = column(metrics, "train/reward")
+    assert fmean(rewards[-3:]) > rewards[0] + 0.2
+    assert 1 < max(column(metrics, "train/token_mult_prob_error")) < 1.0001
+
+
+def test_the_kl_penalty_starts_at_zero_and_later_updates_are_clipped(model_folder, tmp_path):
+    penalty = column(
+        train(tmp_path / "a", *small(model_folder(), "algorithm.kl_coef=0.1")), "train/kl_penalty"
+    )
+    assert penalty[0] < 1e-9 < 1e-3 < penalty[-1]
+    metrics = train(tmp_path / "b", *small(model_folder(), "algorithm.updates_per_rollout=3"))
+    assert min(column(metrics, "train/clip_fraction")) > 0
+    assert max(column(metrics, "train/token_mult_prob_error")) < 1.0001
+
+
+def test_a_seed_repeats_and_another_differs(model_folder, tmp_path):
+    def completions(name, seed):
+        train(tmp_path / name, *small(model_folder(), f"seed={seed}", "dataset.shuffle=false"))
+        return column(read_lines(tmp_path / name / "samples.jsonl"), "completion_ids")
+
+    assert completions("a", 0) == completions("b", 0) != completions("c", 1)
+
+
+def test_many_steps_with_no_variance_get_a_warning(model_folder, tmp_path, capsys):
+    options = ("dataset.reward=exact", "train.steps=10", "eval.every=0")
+    assert set(column(train(tmp_path, *small(model_folder(), *options)), "train/grad_norm")) == {0}
+    assert "rewards have not varied" in capsys.readouterr().err
+
+
+def test_dpo_starts_at_ln_2_and_learns(model_folder, tmp_path, capsys):
+    metrics = train(
+        tmp_path, *small(model_folder(), "algorithm=dpo", "train.steps=30", "train.lr=3e-3")
+    )
+    assert metrics[0]["validation/loss"] == pytest.approx(math.log(2), abs=1e-5)
+    assert metrics[1]["train/loss"] == pytest.approx(math.log(2), abs=1e-5)
+    assert metrics[1]["train/accuracy"] == 0
+    assert fmean(column(metrics, "train/loss")[-10:]) < math.log(2)
+    assert "saturate" not in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("tp_size", [1, 2])
+def test_a_reference_scores_the_text_with_its_own_tokenizer(
+    model_folder, tmp_path, capsys, tp_size
+):
+    words = tiny.tokenizer(template=None, merges=[("a", "b"), ("x", "x")])
+    folder = tiny.save(tmp_path / "reference", "gpt2", words=words)
+    options = (
+        f"algorithm.reference={folder}",
+        f"parallelism.tp_size={tp_size}",
+        "algorithm.beta=1",
+    )
+    metrics = pairs_run(model_folder(), tmp_path, *options)
+
+    stock, words = oracle.stock_model(folder), AutoTokenizer.from_pretrained(folder)
+    for side in ("chosen", "rejected"):
+        ids = [words.encode(pair[side] + "<eos>", add_special_tokens=False) for pair in PAIRS]
+        prompts = [words.encode(pair["prompt"]) for pair in PAIRS]
+        totals = [
+            oracle.stock_logprobs(stock, *each).sum().item()
+            for each in zip(prompts, ids, strict=True)
+        ]
+        assert column(metrics, f"train/ref_logp_{side}") == pytest.approx(
+            [fmean(totals)] * 3, abs=1e-4
+        )
+    assert "starting margins already saturate" in capsys.readouterr().err
+
+
+def test_the_reference_scores_each_pair_once_and_only_those_that_are_reached(
+    model_folder, tmp_path, monkeypatch
+):
+    scored, score = [], Worker.score_reference
+    monkeypatch.setattr(
+        Worker, "score_reference", lambda *args: scored.extend(args[1]) or score(*args)
+    )
+    pairs_run(model_folder(), tmp_path, "train.steps=4")
+    assert len(scored) == len(read_lines(tmp_path / "run" / "reference_logprobs.jsonl")) == 2
+    train(tmp_path / "short", *small(model_folder(), "algorithm=dpo", "train.steps=2"))
+    assert len(scored) == 2 + 2 * 4 + 16
+
+
+def test_sft_lowers_the_held_out_loss(model_folder, tmp_path):
+    metrics = train(tmp_path, *small(model_folder(), "algorithm=sft", "train.steps=20"))
+    first, last = column(metrics, "validation/loss")
+    assert last < first / 2
+
+
+def test_a_model_with_no_template_and_no_pad_token_trains(tmp_path):
+    words = tiny.tokenizer(template=None)
+    words.pad_token = None
+    folder = tiny.save(tmp_path / "model", "llama", words=words, pad_token_id=None)
+    assert min(column(train(tmp_path / "run", *small(folder)), "train/grad_norm")) > 0
+    assert json.loads((tmp_path / "run" / "status.json").read_text())["state"] == "finished"
+
+
+@pytest.mark.hub
+@pytest.mark.parametrize("tp_size", [1, 2])
+def test_smollm2_samples_what_stock_transformers_scores(tmp_path, tp_size):
+    sizes = ("train.steps=2", "train.batch_size=2", "algorithm.group_size=4", "eval.every=0")
+    options = ("dataset.reward=number+length", "cluster.device=cpu", "logger=none")
+    metrics = train(tmp_path, *sizes, *options, f"parallelism.tp_size={tp_size}")
+    assert metrics[0]["train/grad_norm"] > 0
+    assert max(column(metrics, "train/token_mult_prob_error")) < 1.0001
+    stock = oracle.stock_model("HuggingFaceTB/SmolLM2-135M-Instruct")
+    for sample in read_lines(tmp_path / "samples.jsonl")[:8]:
+        expected = oracle.stock_logprobs(stock, sample["prompt_ids"], sample["completion_ids"])
+        assert sample["logprobs"] == pytest.approx(expected.tolist(), abs=2e-4)

@@ -1,0 +1,83 @@
+"""The CUDA paths, against stock transformers on the CPU."""
+
+from functools import partial
+
+import pytest
+import torch
+
+from rlexp.data.packing import pack
+from rlexp.modeling import pack_attention
+from rlexp.modeling.attention import Layer
+from rlexp.runtime.actors import Placement, start_actors
+from rlexp.types import Distribution, Request, Sampling
+from tests import oracle, tiny
+from tests.ranks import OpenWorker, grpo_loss, worker_spec
+
+pytestmark = pytest.mark.gpu
+REQUESTS = [Request(e.prompt, (0, i), 4) for i, e in enumerate(oracle.random_groups())]
+
+
+def cuda_spec(folder, family, *overrides, dtype="float32"):
+    packed = family not in tiny.UNPACKABLE
+    return worker_spec(folder, *overrides, device="cuda", dtype=dtype, packed=packed)
+
+
+def stock_gradients(folder):
+    stock = oracle.stock_model(folder)
+    oracle.stock_policy_gradient(stock, oracle.random_groups())
+    return {name: parameter.grad for name, parameter in stock.named_parameters()}
+
+
+@pytest.mark.parametrize("family", tiny.FAMILIES)
+def test_float32_gradients_match_stock(model_folder, family):
+    worker = OpenWorker(cuda_spec(model_folder(family), family))
+    _, gradients, _ = worker.gradients(oracle.random_groups(), grpo_loss())
+    oracle.assert_same_gradients(gradients, stock_gradients(model_folder(family)))
+
+
+@pytest.mark.parametrize("checkpointing", [False, True])
+@pytest.mark.parametrize("family", tiny.SHARDABLE)
+def test_bfloat16_gradients_are_near_stock(model_folder, family, checkpointing):
+    override = f"train.activation_checkpointing={checkpointing}"
+    worker = OpenWorker(cuda_spec(model_folder(family), family, override, dtype="bfloat16"))
+    _, gradients, _ = worker.gradients(oracle.random_groups(), grpo_loss())
+    actual, expected = (
+        torch.nn.utils.parameters_to_vector(each.values())
+        for each in (gradients, stock_gradients(model_folder(family)))
+    )
+    assert 1e-4 < oracle.relative_error(actual, expected) < 0.1
+
+
+@pytest.mark.parametrize("window", [None, 5])
+def test_the_fused_kernel_sees_what_the_masked_one_does(window):
+    tokens, layer = pack(oracle.random_groups()), Layer(torch.nn.Identity(), 0.3, None, window)
+    torch.manual_seed(0)
+    inputs = [
+        torch.randn(len(tokens.ids), heads, 16, device="cuda").bfloat16() for heads in (6, 2, 2)
+    ]
+    assert pack_attention._flash_applies(layer, inputs[0], inputs[2])
+    attend = pack_attention.PackAttention(tokens.segments, torch.device("cuda"))
+    expected = attend(layer, *(tensor.float() for tensor in inputs))
+    assert oracle.relative_error(attend(layer, *inputs).float(), expected) < 0.01
+
+
+@pytest.mark.parametrize(("dtype", "limit"), [("float32", 1.0001), ("bfloat16", 1.05)])
+@pytest.mark.parametrize("family", tiny.FAMILIES)
+def test_generator_and_trainer_agree_as_the_weights_move(model_folder, family, dtype, limit):
+    worker = OpenWorker(cuda_spec(model_folder(family), family, dtype=dtype))
+    for distribution in (Distribution(), Distribution(0.7, 0.9), Distribution(top_k=20)):
+        groups = worker.generate(REQUESTS, Sampling(distribution, 14, frozenset({0, 2, 7})))
+        outcome = worker.train(oracle.as_examples(REQUESTS, groups), grpo_loss(distribution), 1e-2)
+        assert outcome.metrics["grad_norm"] > 0
+        assert oracle.prob_error(groups, outcome) < limit
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_ray_actors_over_nccl_match_stock(model_folder, ranks):
+    if torch.cuda.device_count() < ranks:
+        pytest.skip(f"needs {ranks} GPUs")
+    with start_actors(Placement(ranks, "cuda", threads=1, timeout=120)) as actors:
+        actors.host(partial(OpenWorker, cuda_spec(model_folder("qwen3"), "qwen3")))
+        _, gradients, _ = actors.call("gradients", oracle.random_groups(), grpo_loss())
+        assert actors.call("replicas_agree")
+    oracle.assert_same_gradients(gradients, stock_gradients(model_folder("qwen3")))

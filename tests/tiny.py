@@ -1,0 +1,76 @@
+"""Tiny random models and tokenizers, saved as a user's would be."""
+
+import string
+
+import torch
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+
+TEMPLATE = (
+    "{{ bos_token }}{% for m in messages %}<{{ m.role }}>{{ m.content }}<end>\n{% endfor %}"
+    "{% if add_generation_prompt %}<assistant>{% endif %}"
+)
+SPECIALS = ["<eos>", "<bos>", "<end>", "<user>", "<assistant>", "<system>"]
+CHARACTERS = string.ascii_letters + string.digits + " \n+-=?.,!"
+VOCAB_SIZE = 83  # prime, and 6 more than the tokenizer has
+
+# 9 heads over 3 kv heads, as in SmolLM2, and sizes that no tp size divides.
+_SHAPE = {
+    "hidden_size": 36,
+    "intermediate_size": 53,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 9,
+    "num_key_value_heads": 3,
+    "head_dim": 8,
+}
+_WINDOWED = {"sliding_window": 5, "layer_types": ["sliding_attention", "full_attention"]}
+_GEMMA = _SHAPE | _WINDOWED | {"query_pre_attn_scalar": 6}
+_SMALL = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2}
+_SMALL_GQA = _SMALL | {"num_attention_heads": 4, "num_key_value_heads": 2}
+
+FAMILIES = {
+    "llama": ("llama", _SHAPE | {"tie_word_embeddings": True}),
+    "llama_untied": ("llama", _SHAPE | {"attention_bias": True, "mlp_bias": True}),
+    "qwen2": ("qwen2", _SHAPE | _WINDOWED | {"use_sliding_window": True}),
+    "qwen3": ("qwen3", _SHAPE | {"tie_word_embeddings": True}),
+    "mistral": ("mistral", _SHAPE | {"sliding_window": 5}),
+    "gemma2": ("gemma2", _GEMMA | {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 3.0}),
+    "gemma3": ("gemma3_text", _GEMMA | {"num_key_value_heads": 1}),
+    "gpt2": ("gpt2", {"n_embd": 32, "n_layer": 2, "n_head": 4}),
+    "gpt_neox": ("gpt_neox", _SMALL | {"num_attention_heads": 4}),
+    "mixtral": ("mixtral", _SMALL_GQA | {"num_local_experts": 4}),
+    "lfm2": ("lfm2", _SMALL_GQA | {"layer_types": ["conv", "full_attention"]}),
+    "mamba": ("mamba", {"hidden_size": 32, "num_hidden_layers": 2, "state_size": 4}),
+}
+SHARDABLE = ["llama", "llama_untied", "qwen2", "qwen3", "mistral", "gemma2", "gemma3"]
+UNPACKABLE = ["lfm2", "mamba"]
+
+
+def tokenizer(template=TEMPLATE, merges=()):
+    """One token per character, but for `merges`. It adds BOS, and its pad token is its EOS."""
+    tokens = [*SPECIALS, *CHARACTERS, *(a + b for a, b in merges)]
+    core = Tokenizer(models.BPE({token: i for i, token in enumerate(tokens)}, list(merges)))
+    core.pre_tokenizer = pre_tokenizers.Split("\n", "isolated")
+    core.post_processor = processors.TemplateProcessing("<bos> $A", special_tokens=[("<bos>", 1)])
+    core.decoder = decoders.Fuse()
+    core.add_special_tokens(SPECIALS)
+    specials = {"bos_token": "<bos>", "eos_token": "<eos>", "pad_token": "<eos>"}
+    return PreTrainedTokenizerFast(tokenizer_object=core, chat_template=template, **specials)
+
+
+def config(family, **changes):
+    model_type, shape = FAMILIES[family]
+    common = {"vocab_size": VOCAB_SIZE, "max_position_embeddings": 128}
+    ids = {"eos_token_id": 0, "bos_token_id": 1, "pad_token_id": 0}
+    return AutoConfig.for_model(model_type, **common | ids | shape | changes)
+
+
+def save(folder, family, *, seed=0, words=None, **changes):
+    torch.manual_seed(seed)
+    model = AutoModelForCausalLM.from_config(config(family, **changes))
+    with torch.no_grad():
+        for parameter in model.parameters():  # large enough that every layer matters
+            parameter.add_(torch.randn_like(parameter), alpha=0.15)
+    model.save_pretrained(folder)
+    (words or tokenizer()).save_pretrained(folder)
+    return str(folder)

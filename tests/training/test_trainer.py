@@ -1,0 +1,87 @@
+from dataclasses import replace
+
+import pytest
+import torch
+
+from rlexp.errors import RunError
+from rlexp.types import Continuation, Example, annotate
+from tests import oracle
+from tests.ranks import OpenWorker, grpo_loss, worker_spec
+
+
+def saved_bytes(worker, examples):
+    """The activations that one forward pass keeps for the backward pass."""
+    storages = {}
+
+    def note(tensor):
+        storages[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+        return tensor
+
+    with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+        logprobs = worker.model.logprobs(examples, grpo_loss().distribution)
+    assert logprobs.sampled.requires_grad
+    weights = {p.untyped_storage().data_ptr() for p in worker.model.module.parameters()}
+    return sum(size for address, size in storages.items() if address not in weights)
+
+
+@pytest.mark.parametrize("budget", [1, 17, 10_000])
+def test_the_micro_batch_size_does_not_change_the_result(model_folder, budget):
+    (expected, expected_gradients, _), (actual, gradients, _) = (
+        OpenWorker(worker_spec(model_folder(), f"train.micro_batch_tokens={size}")).gradients(
+            oracle.random_groups(), grpo_loss()
+        )
+        for size in (30, budget)
+    )
+    assert actual.metrics == pytest.approx(expected.metrics, abs=1e-6)
+    oracle.assert_same_gradients(gradients, expected_gradients)
+
+
+def test_masked_tokens_leave_the_loss_and_its_denominator(model_folder):
+    worker, whole = OpenWorker(worker_spec(model_folder())), Continuation((5, 6, 7), advantage=1.0)
+    masked = replace(whole, ids=(5, 6, 7, 8, 9), loss_mask=(True,) * 3 + (False,) * 2)
+    expected, actual = (
+        worker.gradients([Example((1, 2), (c,))], grpo_loss()) for c in (whole, masked)
+    )
+    oracle.assert_same_gradients(actual[1], expected[1])
+
+
+def test_a_step_with_no_signal_still_steps_the_optimizer(model_folder):
+    worker, groups = OpenWorker(worker_spec(model_folder())), oracle.random_groups()
+    worker.train(groups, grpo_loss(), 1e-3)
+    before = worker.weights()
+    outcome = worker.train(annotate(groups, advantage=[0.0] * 15), grpo_loss(), 1e-3)
+    assert outcome.metrics["grad_norm"] == 0
+    assert len(outcome.logprobs) == 15
+    assert not any(torch.equal(before[name], after) for name, after in worker.weights().items())
+
+
+def test_a_gradient_that_is_not_finite_never_reaches_the_weights(model_folder):
+    worker = OpenWorker(worker_spec(model_folder()))
+    before = worker.weights()
+    with pytest.raises(RunError, match="gradient norm is nan"):
+        worker.train(annotate(oracle.random_groups(), advantage=[torch.nan] * 15), grpo_loss(), 1.0)
+    assert all(torch.equal(before[name], after) for name, after in worker.weights().items())
+
+
+def test_the_reference_stays_the_starting_model(model_folder):
+    worker, groups = OpenWorker(worker_spec(model_folder())), oracle.random_groups()
+    start = worker.train(groups, grpo_loss(), 1e-2).logprobs
+    moved = worker.measure(groups, grpo_loss()).logprobs
+    reference = worker.score_reference(groups, grpo_loss().distribution)
+    assert sum(reference, ()) == pytest.approx(sum(start, ()), abs=1e-5)
+    assert sum(reference, ()) != pytest.approx(sum(moved, ()), abs=1e-2)
+
+
+def test_activation_checkpointing_saves_memory(model_folder):
+    plain, checkpointed = (
+        OpenWorker(worker_spec(model_folder(), f"train.activation_checkpointing={on}"))
+        for on in (False, True)
+    )
+    groups = oracle.random_groups()
+    assert saved_bytes(checkpointed, groups) < 0.3 * saved_bytes(plain, groups)
+
+
+def test_memory_is_linear_in_the_group_size(model_folder):
+    worker = OpenWorker(worker_spec(model_folder()))
+    small, large = ([Example((3,) * 20, (Continuation((4,) * 30),) * size)] for size in (8, 80))
+    assert saved_bytes(worker, large) < 10.5 * saved_bytes(worker, small)
