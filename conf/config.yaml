@@ -22,9 +22,9 @@ sampling:  # GRPO
   max_new_tokens: 256  # dataset=arithmetic lowers it
 
 train:
-  steps: 30
+  steps: 24
   batch_size: 4  # dataset rows per step
-  lr: 2.0e-5  # suits the small default model; a 1B to 7B model wants about 1e-6
+  lr: 5.0e-6  # suits the small default model; a 1B to 7B model wants about 1e-6
   warmup_steps: 2  # the rate rises linearly over these, then stays
   weight_decay: 0.0
   betas: [0.9, 0.999]  # AdamW
@@ -35,7 +35,7 @@ train:
   activation_checkpointing: false  # recompute each layer in the backward pass, to save memory
 
 eval:
-  every: 30  # steps between evaluations, plus one first and one last; 0 turns them off
+  every: 12  # steps between evaluations, plus one first and one last; 0 turns them off
   temperature: 0.0  # 0 is greedy
 
 hydra:

@@ -16,5 +16,5 @@ eval_size: null  # held-out rows; null is all of their own, or a tenth of the da
 system_prompt: null
 template: null  # the user's message, with {prompt} or any {column} filled in
 chat_template: true  # false feeds prompts as plain text, as for a model that has no template
-chat_template_kwargs: {}  # such as {enable_thinking: false}
+chat_template_kwargs: null  # such as {enable_thinking: false}
 shuffle: true  # anew for each epoch

@@ -73,7 +73,9 @@ class Grpo:
                 batch = problems[start : start + size]
                 completions += self._generate(batch, (_EVALUATION, 0), 1, sampling, first=start)
                 bar.update(len(batch))
-        grades = self.grader.grade(self._submissions(problems, completions), step)
+        # No call is larger than a training step's, so that one time limit suits both.
+        per_call = self.config.train.batch_size * self.settings.group_size
+        grades = self.grader.grade(self._submissions(problems, completions), step, per_call)
         metrics = grades.metrics | _length_metrics(completions)
         if len(rewards := [reward for reward in grades.rewards if reward is not None]) > 1:
             metrics["reward_stderr"] = stdev(rewards) / math.sqrt(len(rewards))

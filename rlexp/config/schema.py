@@ -10,6 +10,7 @@ Natural = Annotated[int, Field(ge=0)]
 Positive = Annotated[float, Field(gt=0)]
 NonNegative = Annotated[float, Field(ge=0)]
 BelowOne = Annotated[float, Field(ge=0, lt=1)]
+Seconds = Annotated[float, Field(gt=0, le=1_000_000)]
 Name = Annotated[str, Field(min_length=1)]
 
 
@@ -51,7 +52,7 @@ class BackendConfig:
 @dataclass(frozen=True)
 class ClusterConfig:
     device: Literal["auto", "cpu", "cuda"]
-    timeout: Positive
+    timeout: Seconds
 
 
 @dataclass(frozen=True)
@@ -65,7 +66,7 @@ class DatasetConfig:
     rejected_key: Name | None
     reward: Name
     reward_pattern: Name | None
-    reward_timeout: Positive
+    reward_timeout: Seconds
     reward_fallback: float | None
     eval_path: Name | None
     eval_split: Name | None
@@ -73,7 +74,7 @@ class DatasetConfig:
     system_prompt: str | None
     template: Name | None
     chat_template: bool
-    chat_template_kwargs: dict[str, Any]
+    chat_template_kwargs: dict[str, Any] | None
     shuffle: bool
     generate: Literal["arithmetic"] | None
 

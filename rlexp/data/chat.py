@@ -38,7 +38,9 @@ class ChatFormat:
         before = self._prompt_text(prompt)
         ids = self._encode_after(before, self._reply_text(prompt, before, reply))
         end = self._end_id(prompt)
-        return (*ids, end) if ended and end is not None else ids
+        if not before and ids[:1] == self.prompt_ids(prompt):  # a whole text with its own BOS
+            ids = ids[1:]
+        return (*ids, end) if ended and end is not None and ids[-1:] != (end,) else ids
 
     def demonstration(self, prompt: Prompt, turns: Conversation) -> Iterator[Example]:
         """A conversation with the loss on its assistant turns.

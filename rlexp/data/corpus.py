@@ -5,6 +5,7 @@ import heapq
 from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from rlexp.config.schema import DatasetConfig
 from rlexp.data.arithmetic import arithmetic_rows
@@ -80,7 +81,7 @@ def _rows(config: DatasetConfig, path: str | None, split: str) -> Iterable[Row]:
 
 
 def _default_split(path: str) -> str:
-    return "test" if has_splits(path) else "train"
+    return "train" if Path(path).expanduser().is_dir() and not has_splits(path) else "test"
 
 
 def _split(items: list[Item], size: int | None) -> tuple[list[Item], list[Item]]:

@@ -1,13 +1,13 @@
 """Understands a row as a problem, a preference pair or a demonstration. Still text, not tokens."""
 
 import os
-import re
 from dataclasses import dataclass, replace
 
 from rlexp.config.schema import DatasetConfig
-from rlexp.data.columns import Columns, column_named
-from rlexp.data.messages import Conversation, text_cell, text_or_conversation
+from rlexp.data.columns import Columns
+from rlexp.data.messages import Conversation, Message, text_cell, text_or_conversation
 from rlexp.data.rows import Row
+from rlexp.data.template import Template
 
 
 class UnusableRowError(Exception):
@@ -37,16 +37,15 @@ class Item:
 class Forms:
     def __init__(self, config: DatasetConfig) -> None:
         self._config = config
+        self._template = Template(config.template) if config.template else None
         self.columns = Columns(config)
 
     def problem(self, row: Row, *, needs_answer: bool) -> Item:
-        answer = None
-        if self.columns.find(row, "prompt") or not self.columns.find(row, "messages"):
-            start = self._stated_prompt(row)
-        else:
-            start = self._conversation(row)
-            if start and start[-1]["role"] == "assistant":
-                start, answer = start[:-1], start[-1]["content"]
+        start, answer = self._stated_prompt(row), None
+        if isinstance(start, list) and start and start[-1]["role"] == "assistant":
+            if self.columns.find(row, "prompt") not in (None, self.columns.find(row, "messages")):
+                raise row.error("the prompt ends in an assistant turn, which cannot be continued.")
+            start, answer = start[:-1], start[-1]["content"]
         prompt = self._prompt(row, start)
         if not needs_answer:
             return Item(row, prompt)
@@ -65,7 +64,7 @@ class Forms:
             raise UnusableRowError("chosen equals rejected")
         if isinstance(chosen, list) and isinstance(rejected, list) and chosen[0] == rejected[0]:
             shared = _shared_length(chosen, rejected)
-            prompt = self._prompt(row, chosen[:shared])
+            prompt = self._prompt(row, self._lead_in(row, chosen[0]) + chosen[:shared])
             chosen, rejected = chosen[shared:], rejected[shared:]
         elif isinstance(chosen, str) and isinstance(rejected, str) and not self._has_prompt(row):
             start = _shared_start(chosen, rejected)
@@ -81,16 +80,18 @@ class Forms:
     def demonstration(self, row: Row) -> Item:
         find, config = self.columns.find, self._config
         if find(row, "messages") and not (config.prompt_key or config.answer_key):
-            return self._split_at_assistant(row, self._conversation(row))
+            messages = self._conversation(row)
+            unanswered = messages and messages[-1]["role"] != "assistant"
+            if unanswered and (column := find(row, "completion")):
+                messages += _turns(row, column)
+            return self._split_at_assistant(row, messages)
         if (column := find(row, "text")) and not self._has_prompt(row):
             text = [{"role": "assistant", "content": _filled(text_cell(row, column))}]
             return Item(row, Prompt([], verbatim=True), turns=text)
         start = self._stated_prompt(row)
         if isinstance(start, list) and not find(row, "completion"):
             return self._split_at_assistant(row, start)
-        turns = text_or_conversation(row, self.columns.require(row, "completion"))
-        if isinstance(turns, str):
-            turns = [{"role": "assistant", "content": turns}]
+        turns = _turns(row, self.columns.require(row, "completion"))
         if turns and turns[0]["role"] != "assistant":  # it repeats the prompt
             return self._split_at_assistant(row, turns)
         return Item(row, self._prompt(row, start), turns=_answered(turns))
@@ -104,12 +105,23 @@ class Forms:
         return Item(row, self._prompt(row, messages[:first]), turns=messages[first:])
 
     def _has_prompt(self, row: Row) -> bool:
-        return bool(self._config.template or self.columns.find(row, "prompt"))
+        find = self.columns.find
+        return bool(self._template or find(row, "prompt") or find(row, "messages"))
+
+    def _lead_in(self, row: Row, first: Message) -> Conversation:
+        """What the prompt column holds before the message that both sides of a pair start with."""
+        if not self.columns.find(row, "prompt"):
+            return []
+        stated = _as_messages(self._stated_prompt(row))
+        if first["role"] == "assistant":
+            return stated
+        return stated[: stated.index(first)] if first in stated else []
 
     def _stated_prompt(self, row: Row) -> str | Conversation:
-        template = self._config.template
-        if template and "{prompt}" not in template:
+        if self._template and "prompt" not in self._template.names:
             return ""  # made from other columns alone
+        if not self.columns.find(row, "prompt") and self.columns.find(row, "messages"):
+            return self._conversation(row)
         return text_or_conversation(row, self.columns.require(row, "prompt"))
 
     def _conversation(self, row: Row) -> Conversation:
@@ -120,11 +132,14 @@ class Forms:
         return messages
 
     def _prompt(self, row: Row, start: str | Conversation) -> Prompt:
-        messages = [{"role": "user", "content": start}] if isinstance(start, str) else list(start)
+        messages = _as_messages(start)
         if not messages:
             raise UnusableRowError("empty")
-        if self._config.template:
-            messages[-1] = messages[-1] | {"content": self._fill(row, messages[-1]["content"])}
+        if self._template:
+            if "prompt" in self._template.names:
+                _filled(messages[-1]["content"])
+            filled = self._template.fill(row, messages[-1]["content"])
+            messages[-1] = messages[-1] | {"content": filled}
         _filled(messages[-1]["content"])
         if messages[0]["role"] != "system":
             column = self.columns.find(row, "system")
@@ -132,18 +147,13 @@ class Forms:
                 messages.insert(0, {"role": "system", "content": system})
         return Prompt(messages, conversational=not isinstance(start, str))
 
-    def _fill(self, row: Row, prompt: str) -> str:
-        """Unlike str.format, this leaves braces such as those of \\boxed{} alone."""
 
-        def value(match: re.Match[str]) -> str:
-            if match["name"] is None:
-                return match["escaped"]
-            if match["name"] == "prompt":
-                return _filled(prompt)
-            return text_cell(row, column_named(row, match["name"], "dataset.template"))
+def _as_messages(cell: str | Conversation, role: str = "user") -> Conversation:
+    return [{"role": role, "content": cell}] if isinstance(cell, str) else list(cell)
 
-        pattern = r"\{(?P<escaped>\{[^{}]*\})\}|\{(?P<name>[^\W\d][\w -]*)\}"
-        return re.sub(pattern, value, self._config.template or "")
+
+def _turns(row: Row, column: str) -> Conversation:
+    return _as_messages(text_or_conversation(row, column), "assistant")
 
 
 def _filled(text: str) -> str:
@@ -164,6 +174,8 @@ def _reply(response: str | Conversation) -> str:
         return _filled(response)
     if [message["role"] for message in response] != ["assistant"]:
         raise UnusableRowError("not one assistant reply on each side")
+    if response[0].get("tool_calls"):
+        raise UnusableRowError("a tool call as a response")
     return _filled(response[0]["content"])
 
 

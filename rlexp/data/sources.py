@@ -14,7 +14,10 @@ from rlexp.errors import UsageError, did_you_mean, first_line
 
 _JSON, _TABLE = (".jsonl", ".json", ".ndjson"), (".csv", ".tsv")
 _SUFFIXES = (*_JSON, *_TABLE, ".parquet")
-_SPLITS = {"train", "test", "validation", "valid", "val", "dev", "eval"}
+_SPLITS = {"train", "test", "validation"}
+_SYNONYMS = {"training": "train", "testing": "test"} | dict.fromkeys(
+    ("valid", "val", "dev", "eval", "evaluation"), "validation"
+)
 _NOT_DATA = {"dataset_info.json", "dataset_infos.json"}
 
 
@@ -34,8 +37,7 @@ def read_rows(
     if (local / "state.json").exists() or (local / "dataset_dict.json").exists():
         yield from _from_datasets(str(local), split, subset, saved=True)
     elif local.is_dir():
-        folder = local / subset if subset and (local / subset).is_dir() else local
-        for file in _split_files(folder, split):
+        for file in _subset_files(local, subset, split):
             yield from _read_file(file, split, known_names)
     elif local.exists():
         yield from _read_file(local, split, known_names)
@@ -65,13 +67,27 @@ def _data_files(folder: Path) -> list[Path]:
 
 
 def _words(file: Path, folder: Path) -> set[str]:
-    return set(re.findall("[a-z]+", str(file.relative_to(folder)).lower()))
+    return _split_name(str(file.relative_to(folder)))
+
+
+def _split_name(name: str) -> set[str]:
+    words = re.findall(r"[a-z]+|\d+", name.lower())
+    return {_SYNONYMS.get(word, word) for word in words}
+
+
+def _subset_files(folder: Path, subset: str | None, split: str) -> list[Path]:
+    if subset and (folder / subset).is_dir():
+        return _split_files(folder / subset, split)
+    files = _split_files(folder, split)  # a copy of just that subset
+    if subset and len(parents := {file.parent.name for file in files}) > 1:
+        raise UsageError(f"{folder} has no subset {subset!r}. It has {', '.join(sorted(parents))}.")
+    return files
 
 
 def _split_files(folder: Path, split: str) -> list[Path]:
     """The files named for the split; where none is, those that are named for no other."""
     files = _data_files(folder)
-    wanted = set(re.findall("[a-z]+", split.lower()))
+    wanted = _split_name(split)
     chosen = [file for file in files if wanted <= _words(file, folder)]
     if not chosen and split == "train":
         chosen = [file for file in files if not _SPLITS & _words(file, folder)]
@@ -116,9 +132,17 @@ def _read_parquet(file: Path) -> Iterator[Row]:
 
     try:
         batches = pyarrow.parquet.ParquetFile(file).iter_batches()
-        yield from _numbered((row for batch in batches for row in batch.to_pylist()), str(file))
+        yield from _numbered((row for batch in batches for row in _arrow_rows(batch)), str(file))
     except pyarrow.ArrowException as error:
         raise UsageError(f"{file} is not a whole Parquet file. {first_line(error)}") from None
+
+
+def _arrow_rows(table: Any) -> list[dict[str, Any]]:
+    for index, field in enumerate(table.schema):
+        if str(field.type) == "float":  # widened directly, a 32-bit 0.1 is 0.10000000149
+            widened = table.column(index).cast("string").cast("float64")
+            table = table.set_column(index, field.name, widened)
+    return table.to_pylist()
 
 
 def _from_datasets(path: str, split: str, subset: str | None, *, saved: bool) -> Iterator[Row]:
@@ -138,7 +162,10 @@ def _from_datasets(path: str, split: str, subset: str | None, *, saved: bool) ->
             "dataset.subset, dataset.split and the network, or give dataset.path a local copy.\n"
             + first_line(error)
         ) from None
-    yield from _numbered(rows, f"{path} ({split})")
+    tables = rows.with_format("arrow").iter(batch_size=10_000)
+    yield from _numbered(
+        (row for table in tables for row in _arrow_rows(table)), f"{path} ({split})"
+    )
 
 
 def _numbered(records: Iterable[dict[str, Any]], source: str) -> Iterator[Row]:

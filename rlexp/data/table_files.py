@@ -49,7 +49,7 @@ def read_table(text: str, source: str, known_names: Collection[str]) -> Iterator
 
 
 def _find_header(lines: list[str], source: str, known_names: Collection[str]) -> _Header:
-    """The line and delimiter that give the most known column names. Lines above are a title."""
+    """The first line with a known column name, unless that is a one-cell title above a table."""
     candidates = []
     for (number, line), delimiter in itertools.product(enumerate(lines, start=1), _DELIMITERS):
         with suppress(csv.Error):
@@ -59,8 +59,13 @@ def _find_header(lines: list[str], source: str, known_names: Collection[str]) ->
     def known(header: _Header) -> int:
         return len({plain_name(cell.strip(' "')) for cell in header.cells} & {*known_names})
 
-    best = max(candidates, key=known, default=None)
-    if best is None or not known(best):
+    def is_wide(header: _Header) -> bool:
+        return sum(bool(cell.strip()) for cell in header.cells) > 1
+
+    best = min(
+        filter(known, candidates), key=lambda h: (not is_wide(h), h.line, -known(h)), default=None
+    )
+    if best is None:
         start = next((line.strip()[:100] for line in lines if line.strip()), "")
         raise UsageError(
             f"{source}: no header with a usual column name, such as prompt or question, in the "

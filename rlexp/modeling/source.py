@@ -48,6 +48,8 @@ def open_model(name: str, *, trust_remote_code: bool) -> ModelSource:
         raise UsageError(f"There is no model folder {name}.")
     if Path(name).expanduser().is_dir():
         name = str(Path(name).expanduser().resolve())
+        if not any(file.suffix in (".safetensors", ".bin") for file in Path(name).iterdir()):
+            raise UsageError(f"The model folder {name} has no weights, such as model.safetensors.")
     with explained_failure(name):
         config = AutoConfig.from_pretrained(name, trust_remote_code=trust_remote_code)
         _check_trainable(name, config)

@@ -16,8 +16,11 @@ _LAYOUT = (
     "train.micro_batch_tokens",
     "train.activation_checkpointing",
 )
-# How far apart two layouts' losses may be: on the same weights, and after rounding has compounded.
-_LOSS_TOLERANCE = {"float32": (1e-3, 0.02), "bfloat16": (0.05, 0.2)}
+# How far apart two layouts may be: on the same weights, and after rounding has compounded.
+_TOLERANCE = {"float32": (1e-3, 0.02), "bfloat16": (0.05, 0.2)}
+
+# Figures that are all equal only if two steps sampled the same tokens.
+_SAMPLE_TRACES = ("reward", "mean_gen_tokens_per_sample", "approx_entropy")
 
 
 class Result(StrEnum):
@@ -88,6 +91,9 @@ def _rewards(base: Run, other: Run) -> tuple[Result, str]:
             f"held-out reward is {figures} before any training, on the same weights.",
         )
 
+    if gap := _first_gradient_gap(base, other):
+        return Result.FAIL, gap
+
     parted = [step for step, (a, b) in sorted([*train.items(), *held_out.items()]) if a != b]
     if not parted and len({a for a, _ in train.values()}) == 1 and not _learned(base):
         return Result.UNSURE, "reward never varied, so the runs could not have differed."
@@ -103,7 +109,26 @@ def _rewards(base: Run, other: Run) -> tuple[Result, str]:
     text = f"rewards part at step {parted[0]}; held-out reward ends at {b:.3f} against {a:.3f}"
     if abs(a - b) <= noise[last]:
         return Result.PASS, f"{text}, within two standard errors ({noise[last]:.3f})."
+    start = held_out.get(0, (math.nan,))[0]
+    if min(a, b) < start - noise[last] and max(a, b) > start + noise[last]:
+        return Result.FAIL, f"{text}. From {start:.3f}, one learned and the other collapsed."
     return Result.UNSURE, f"{text}. Sweep seeds too, to see whether chance does as much."
+
+
+def _first_gradient_gap(base: Run, other: Run) -> str | None:
+    """The same samples on the same weights must give the same gradient."""
+    tolerance = _TOLERANCE[base.status["dtype"]][0]
+    traces = [_shared(base, other, f"train/{name}") for name in _SAMPLE_TRACES]
+    for step, (a, b) in _shared(base, other, "train/grad_norm").items():
+        if not all(math.isclose(*trace[step], rel_tol=1e-4) for trace in traces if step in trace):
+            break
+        if not math.isclose(a, b, rel_tol=tolerance):
+            return (
+                f"the same samples give a gradient norm of {b:.4f} against {a:.4f} at step {step}."
+            )
+        if a:  # the weights have moved
+            break
+    return None
 
 
 def _learned(run: Run) -> bool:
@@ -112,7 +137,7 @@ def _learned(run: Run) -> bool:
 
 def _losses(base: Run, other: Run) -> tuple[Result, str]:
     """Without sampling, two layouts see the same batches and should have the same losses."""
-    first, later = _LOSS_TOLERANCE[base.status["dtype"]]
+    first, later = _TOLERANCE[base.status["dtype"]]
     gaps = []
     for metric in ("train/loss", "train/grad_norm"):
         for step, (a, b) in _shared(base, other, metric).items():

@@ -7,6 +7,10 @@ from dataclasses import dataclass
 from rlexp.rewards.numbers import final_number
 
 
+class UndecidedError(Exception):
+    """A completion such as 9^9^9^9 defeated the grader. It scores 0, and is counted."""
+
+
 @dataclass(frozen=True)
 class Attempt:
     text: str
@@ -33,7 +37,11 @@ def math(attempt: Attempt) -> float:
     expected = math_verify.parse(delimited)
     if not expected:
         raise ValueError(f"math-verify cannot read the answer {answer!r}")
-    return float(math_verify.verify(expected, math_verify.parse(attempt.text)))
+    try:
+        given = math_verify.parse(attempt.text, raise_on_error=True)
+        return float(math_verify.verify(expected, given, raise_on_error=True))
+    except (Exception, math_verify.errors.TimeoutException):  # noqa: BLE001 - sympy raises anything
+        raise UndecidedError from None
 
 
 def regex(attempt: Attempt) -> float:

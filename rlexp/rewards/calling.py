@@ -14,7 +14,7 @@ from typing import Any
 
 from rlexp.data.forms import Item
 from rlexp.errors import did_you_mean
-from rlexp.rewards.builtin import BUILT_IN, Attempt
+from rlexp.rewards.builtin import BUILT_IN, Attempt, UndecidedError
 from rlexp.rewards.recipe import Part, Recipe
 from rlexp.types import Tokens
 
@@ -48,7 +48,7 @@ class Functions:
 
     def score(self, part: Part, batch: Sequence[Submission], step: int, steps: int) -> Scores:
         if part.module is None:
-            return Scores([BUILT_IN[part.name](self._attempt(each)) for each in batch])
+            return self._built_in(part, batch)
         scores = Scores([])
         returned = self._own[part](
             **_arguments(batch),
@@ -60,6 +60,17 @@ class Functions:
             returned = self._runner.run(returned)
         scores.values.extend(_checked(returned, len(batch)))
         return scores
+
+    def _built_in(self, part: Part, batch: Sequence[Submission]) -> Scores:
+        values: list[float | None] = []
+        undecided = 0
+        for each in batch:
+            try:
+                values.append(BUILT_IN[part.name](self._attempt(each)))
+            except UndecidedError:
+                values.append(0.0)
+                undecided += 1
+        return Scores(values, {"undecided": undecided / len(batch)} if part.name == "math" else {})
 
     def _attempt(self, each: Submission) -> Attempt:
         used = len(each.ids) / self._recipe.max_new_tokens

@@ -1,5 +1,7 @@
 """Grades completions: sums a recipe's parts, and deals with a part that fails."""
 
+import itertools
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -25,28 +27,28 @@ class Grader:
         self._recipe, self._process, self._steps = recipe, process, steps
         self._warned: set[Part] = set()
 
-    def grade(self, batch: Sequence[Submission], step: int) -> Grades:
+    def grade(self, batch: Sequence[Submission], step: int, per_call: int | None = None) -> Grades:
         """`step` counts the steps finished so far, as TRL's `global_step` does."""
         grades = Grades([None] * len(batch), {}, [{} for _ in batch])
-        fallbacks = 0
-        for part in self._recipe.parts:
-            scores, failed = self._score(part, batch, step)
+        figures: dict[str, list[float]] = defaultdict(list)
+        fallbacks, size = 0, per_call or len(batch)
+        for part, start in itertools.product(self._recipe.parts, range(0, len(batch), size)):
+            scores, failed = self._score(part, batch[start : start + size], step)
             fallbacks += failed
-            for index, value in enumerate(scores.values):
+            for index, value in enumerate(scores.values, start):
                 if value is not None:
                     grades.rewards[index] = (grades.rewards[index] or 0) + part.weight * value
-            if applied := [value for value in scores.values if value is not None]:
-                grades.metrics[f"reward/{part.name}"] = fmean(applied)
+                    figures[f"reward/{part.name}"].append(value)
             for name, value in scores.metrics.items():
-                grades.metrics[f"reward/{part.name}/{name}"] = value
+                figures[f"reward/{part.name}/{name}"].append(value)
             for name, column in scores.extras.items():
-                for extras, text in zip(grades.extras, column, strict=False):
+                for extras, text in zip(grades.extras[start:], column, strict=False):
                     extras[name] = text
+        figures["reward"] = [reward for reward in grades.rewards if reward is not None]
+        grades.metrics.update({name: fmean(values) for name, values in figures.items() if values})
+        grades.metrics["unscored"] = grades.rewards.count(None)
         if self._recipe.fallback is not None:
             grades.metrics["reward_fallbacks"] = fallbacks
-        if scored := [reward for reward in grades.rewards if reward is not None]:
-            grades.metrics["reward"] = fmean(scored)
-        grades.metrics["unscored"] = len(batch) - len(scored)
         return grades
 
     def _score(self, part: Part, batch: Sequence[Submission], step: int) -> tuple[Scores, int]:

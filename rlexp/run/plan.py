@@ -81,6 +81,16 @@ def _data_notes(config: Config, corpus: Corpus, dataset: Dataset[Any], truncated
         notes.append(
             f"{truncated:,} of the {tried:,} rows tokenised are cut to fit the length limit."
         )
+    if isinstance(config.algorithm, DpoConfig) and (first := corpus.train[0].prompt).verbatim:
+        notes.append(
+            "There is no prompt column, so the prompt is the common start of chosen and rejected, "
+            f"such as {first.question[:80]!r}. If there is one, name it with dataset.prompt_key."
+        )
+    if config.dataset.path and config.dataset.generate:
+        notes.append(
+            f"dataset.path is read with the settings of dataset={config.dataset.generate}, such as "
+            "its short sampling.max_new_tokens. Add dataset=file for the general ones."
+        )
     if corpus.leaked:
         notes.append(f"{corpus.leaked:,} held-out rows have a prompt that is also trained on.")
     if config.eval.every and not dataset.held_out:

@@ -3,6 +3,7 @@
 import logging
 import os
 import secrets
+import signal
 import sys
 import tempfile
 import warnings
@@ -33,6 +34,7 @@ def local_ray(cpus: int, gpus: int) -> Iterator[tuple[Any, Path]]:
         Path(scratch, "ray_bootstrap_config.yaml").write_text("{}")
         worker_environment = {"HOME": str(Path.home())}
         worker_environment |= dict.fromkeys(("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"), LOOPBACK)
+        on_sigterm = signal.getsignal(signal.SIGTERM)
         try:
             with (
                 mock.patch.dict(os.environ, HOME=scratch),
@@ -49,6 +51,7 @@ def local_ray(cpus: int, gpus: int) -> Iterator[tuple[Any, Path]]:
                     runtime_env={"env_vars": worker_environment},
                     _temp_dir=scratch,
                 )
+            signal.signal(signal.SIGTERM, on_sigterm)  # Ray's own handler aborts the process
             yield ray, Path(scratch)
         finally:
             ray.shutdown()

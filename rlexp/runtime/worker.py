@@ -39,7 +39,7 @@ class WorkerSpec:
 class Worker:
     def __init__(self, spec: WorkerSpec, group: Group) -> None:
         silence_libraries()
-        self._spec, self._group = spec, group
+        self._spec = spec
         model = load_model(spec.policy, group, torch.device(spec.device))
         if spec.device == "cpu":
             _keep_freed_memory()
@@ -48,6 +48,10 @@ class Worker:
         self.trainer = Trainer(model, spec.train)
         self.engine = Engine(model, spec.backend, spec.train.micro_batch_tokens)
         self._reference: LanguageModel | None = None
+        if reference := spec.reference:
+            self._reference = load_model(
+                reference, group if reference.sharded else Alone(), model.device
+            )
 
     def generate(self, requests: Sequence[Request], sampling: Sampling) -> list[list[Completion]]:
         return self.engine.generate(requests, sampling)
@@ -61,11 +65,7 @@ class Worker:
     def score_reference(
         self, examples: Sequence[Example], distribution: Distribution
     ) -> list[Logprobs]:
-        if self._reference is None:
-            spec = self._spec.reference
-            assert spec is not None
-            group = self._group if spec.sharded else Alone()
-            self._reference = load_model(spec, group, self.trainer.model.device)
+        assert self._reference is not None
         return score(self._reference, examples, distribution, self._spec.train.micro_batch_tokens)
 
     def release_reference(self) -> None:

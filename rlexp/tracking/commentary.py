@@ -39,6 +39,11 @@ class Commentary:
                 "No reward applies to some completions, so they get an advantage of 0. "
                 "train/unscored counts them."
             )
+        if metrics.get("train/reward/math/undecided"):
+            self._warn_once(
+                "math-verify failed or timed out on some completions, so they score 0. "
+                "train/reward/math/undecided is their share."
+            )
         self._flat_steps = self._flat_steps + 1 if metrics.get("train/flat_groups") == 1 else 0
         if self._flat_steps == _FLAT_STEPS_BEFORE_WARNING:
             console.warn(

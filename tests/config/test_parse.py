@@ -75,3 +75,11 @@ def test_the_reference_page_lists_every_setting():
     documented = set(re.findall(r"^\| `([a-z_.]+)` \|", page, re.MULTILINE))
     keys = all_keys()
     assert documented == {key for key in keys if not any(k.startswith(f"{key}.") for k in keys)}
+
+
+@pytest.mark.parametrize(
+    "override",
+    ["dataset.chat_template_kwargs={think:false}", "+dataset.chat_template_kwargs.think=false"],
+)
+def test_template_arguments_can_be_given_either_way(override):
+    assert compose_config([override]).dataset.chat_template_kwargs == {"think": False}

@@ -117,3 +117,9 @@ def test_smollm2_gets_the_ids_of_its_own_template():
     expected = words.apply_chat_template([user("Q"), *TURNS[:3]], return_dict=False)
     assert [*example.prompt, *example.continuations[0].ids] == expected[:-1]  # less a line break
     assert trained(example, words) == "one<|im_end|>two<|im_end|>"
+
+
+@pytest.mark.parametrize("text", ["hi", "<bos>hi<eos>"])
+def test_a_whole_text_has_one_bos_and_one_eos(text):
+    whole = Item(Row({}, "rows", 1), Prompt([], verbatim=True), turns=[assistant(text)])
+    assert texts(encode_demonstration(whole, reader()).examples[0]) == ["<bos>", "hi<eos>"]

@@ -43,6 +43,7 @@ def test_problems(columns):
     "columns",
     [
         {"prompt": "Q", "chosen": "A", "rejected": "B"},
+        {"messages": [user("Q")], "chosen": "A", "rejected": "B"},
         {"prompt": [user("Q")], "Chosen": [assistant("A")], "REJECTED": [assistant("B")]},
         {"chosen": [user("Q"), assistant("A")], "rejected": [user("Q"), assistant("B")]},
         {
@@ -74,6 +75,7 @@ def test_a_common_start_is_cut_between_words_and_stays_plain_text(endings):
     [
         {"prompt": "Q", "completion": "A"},
         {"instruction": "Q", "Response": "A"},
+        {"messages": [user("Q")], "response": "A"},
         {"prompt": [user("Q")], "completion": [assistant("A")]},
         {"messages": [user("Q"), assistant("A")]},
         {"conversations": [{"from": "human", "value": "Q"}, {"from": "gpt", "value": "A"}]},
@@ -86,13 +88,13 @@ def test_demonstrations(columns):
 
 def test_a_template_fills_columns_and_leaves_other_braces():
     overrides = (
-        r"dataset.template='{topic}: {prompt} \boxed{} {{answer}}'",
+        r"dataset.template='{topic}: {prompt} \boxed{answer} {{answer}}'",
         "dataset.system_prompt=S",
     )
     item = understand("problem", {"prompt": "{topic}", "Topic": "T", "answer": 1}, *overrides)
     assert item.prompt.messages == [
         {"role": "system", "content": "S"},
-        user(r"T: {topic} \boxed{} {answer}"),
+        user(r"T: {topic} \boxed{answer} {answer}"),
     ]
 
 
@@ -103,6 +105,11 @@ def test_a_template_fills_columns_and_leaves_other_braces():
         ("problem", {"prompt": "Q", "answer": None}, "empty"),
         ("pair", {"prompt": "Q", "chosen": "A", "rejected": "A"}, "chosen equals rejected"),
         ("pair", {"prompt": "Q", "chosen": "A", "rejected": [assistant("")]}, "empty"),
+        (
+            "pair",
+            {"prompt": "Q", "chosen": [assistant("A") | {"tool_calls": [1]}], "rejected": "B"},
+            "tool call",
+        ),
         ("demonstration", {"messages": [user("Q")]}, "no assistant turn"),
     ],
 )
@@ -118,6 +125,7 @@ def test_unusable_rows_have_a_reason(form, columns, reason):
         ({"frage": "Q", "answer": 1}, [], r"no prompt column among \['frage'"),
         ({"frage": "Q", "answer": 1}, ["dataset.prompt_key=frag"], "Did you mean frage"),
         ({"prompt": "Q", "answer": [1, 2]}, [], "holds a list"),
+        ({"prompt": [user("Q"), assistant("So")], "answer": 1}, [], "ends in an assistant turn"),
         ({"prompt": ["Q"], "answer": 1}, [], "needs a role and a content"),
         ({"prompt": "\ud83d", "answer": 1}, [], "surrogate"),
     ],
@@ -125,3 +133,22 @@ def test_unusable_rows_have_a_reason(form, columns, reason):
 def test_ambiguous_or_malformed_rows_name_their_place(columns, overrides, message):
     with pytest.raises(UsageError, match=f"rows.jsonl, line 4: .*{message}"):
         understand("problem", columns, *overrides)
+
+
+@pytest.mark.parametrize("shared", [[user("Q")], [assistant("Hm"), user("Go on")]])
+def test_a_pair_keeps_what_only_its_prompt_column_says(shared):
+    prompt = [{"role": "system", "content": "S"}, user("Q")]
+    sides = {"chosen": [*shared, assistant("A")], "rejected": [*shared, assistant("B")]}
+    messages = understand("pair", {"prompt": prompt} | sides).prompt.messages
+    assert messages == prompt + [message for message in shared if message not in prompt]
+
+
+def test_a_conversation_named_as_the_prompt_does_not_show_its_answer():
+    columns = {"messages": [user("Q"), assistant("It is 4")], "answer": "4"}
+    item = understand("problem", columns, "dataset.prompt_key=messages")
+    assert (item.prompt.messages, item.answer) == ([user("Q")], "4")
+
+
+def test_a_template_that_fills_nothing_in_is_refused():
+    with pytest.raises(UsageError, match="every prompt would be the same"):
+        understand("problem", {}, "dataset.template='Solve: {{ prompt }}'")

@@ -37,7 +37,7 @@ def table(rows, delimiter=","):
 FORMATS = {
     "a.csv": table,
     "semicolons.csv": lambda rows: table(rows, ";"),
-    "titled.csv": lambda rows: "Question\nsep=;\n\n" + table(rows, ";") + ";\n\n",
+    "titled.csv": lambda rows: "Question;\nsep=;\n\n" + table(rows, ";") + ";\n\n",
     "padded.csv": lambda rows: table(rows).replace("question,answer", " question ,answer ", 1),
     "a.tsv": lambda rows: table(rows, "\t"),
     "a.jsonl": lambda rows: "\n\n".join(json.dumps(row, ensure_ascii=False) for row in rows),
@@ -94,9 +94,14 @@ def test_parquet_and_saved_datasets(tmp_path):
 
 
 def test_a_folder_gives_the_files_of_the_split(tmp_path):
-    for name, row in {"part-1": ROWS[0], "part-2": ROWS[1], "test": {"question": "held"}}.items():
+    for name, row in {
+        "part-1": ROWS[0],
+        "part-2": ROWS[1],
+        "testing": {"question": "held"},
+    }.items():
         write_lines(tmp_path / f"{name}.jsonl", [row])
     assert read(tmp_path) == ROWS
+    assert read(tmp_path, "part2") == ROWS[1:]
     assert read(tmp_path, "test") == [{"question": "held"}]
 
 
@@ -129,3 +134,14 @@ def test_a_mistyped_path_is_not_looked_for_on_the_hub(tmp_path):
     write_lines(tmp_path / "train.jsonl", ROWS)
     with pytest.raises(UsageError, match=r"no file or folder .* Did you mean .*train.jsonl"):
         read(tmp_path / "trian.jsonl")
+
+
+def test_a_32_bit_answer_keeps_its_digits(tmp_path):
+    answers = pyarrow.table({"answer": pyarrow.array([0.1], pyarrow.float32())})
+    pyarrow.parquet.write_table(answers, tmp_path / "a.parquet")
+    assert read(tmp_path / "a.parquet") == [{"answer": 0.1}]
+
+
+def test_a_row_that_looks_like_a_better_header_stays_a_row(tmp_path):
+    (tmp_path / "a.csv").write_text("question,gold\nWhy?,a\nquestion,answer\n")
+    assert [row["gold"] for row in read(tmp_path / "a.csv")] == ["a", "answer"]

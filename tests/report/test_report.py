@@ -15,7 +15,7 @@ from rlexp.tracking.names import distinguishing_names
 RISING = (0.2, 0.4, 0.6)
 
 
-def record(path, rewards=RISING, error=1.000001, held_out=(0.2, 0.7), **config):
+def record(path, rewards=RISING, error=1.000001, held_out=(0.2, 0.7), norm=3.0, **config):
     with open_run_folder(path, {"parallelism": {"tp_size": path.name}} | config, path.name) as run:
         run.update_status(dtype="float32", error_threshold=1.001)
         evaluations = [{"validation/reward": r, "validation/reward_stderr": 0.03} for r in held_out]
@@ -24,6 +24,7 @@ def record(path, rewards=RISING, error=1.000001, held_out=(0.2, 0.7), **config):
             metrics = {
                 "train/reward": reward,
                 "train/loss": 0.0,
+                "train/grad_norm": norm,
                 ERROR: error if step == 2 else 1.0,
             }
             run.log(step, metrics | (evaluations[1] if step == len(rewards) else {}), [])
@@ -35,6 +36,9 @@ def record(path, rewards=RISING, error=1.000001, held_out=(0.2, 0.7), **config):
         ({}, "pass", "the same reward at each of 3 steps"),
         ({"error": 1.01}, "fail", "1.010000 at step 2, past 1.001"),
         ({"error": math.nan}, "fail", "nan at step 2"),
+        ({"norm": 3.1}, "fail", "the same samples give a gradient norm of 3.1000 against 3.0000"),
+        ({"rewards": (0.3, 0.4, 0.6), "norm": 3.1}, "pass", "rewards part at step 1"),
+        ({"held_out": (0.2, 0.0)}, "fail", "the other collapsed"),
         ({"held_out": (0.0, 0.7)}, "fail", "before any training"),
         ({"rewards": (0.2, 0.5, 0.6), "held_out": (0.2, 0.72)}, "pass", "rewards part at step 2"),
         ({"rewards": (0.2, 0.5, 0.6), "held_out": (0.2, 0.5)}, "cannot tell", "Sweep seeds"),

@@ -16,12 +16,14 @@ from tests.ranks import settings
 FILE = Path(__file__).parents[1] / "fixtures" / "rewards.py"
 
 
-def grade(reward, texts, *overrides, **columns):
+def grade(reward, texts, *overrides, per_call=None, **columns):
     config = settings(f"dataset.reward='{reward}'", *overrides)
     row = Row({"prompt": "Q", "answer": "7"} | columns, "rows.jsonl", 3)
     item = Forms(config.dataset).problem(row, needs_answer=True)
     with start_grader(reward_recipe(config), steps=9) as grader:
-        return grader.grade([Submission(item, text, (1,) * len(text)) for text in texts], step=100)
+        return grader.grade(
+            [Submission(item, text, (1,) * len(text)) for text in texts], 100, per_call
+        )
 
 
 @pytest.mark.parametrize(
@@ -42,6 +44,12 @@ def grade(reward, texts, *overrides, **columns):
         ("007", "7"),
         ("1{,}000", "1000"),
         ("2 + 2 = 4\n#### -1,000\nQuestion 2", "-1000"),
+        ("#### 1. Add\n#### 2. Double it\nThe answer is 14", "14"),
+        (r"-\$5", "-5"),
+        ("It is –5", "-5"),
+        (r"1\,000", "1000"),
+        (r"#### \$18 for 3 days", "18"),
+        ("72 m^2", "72"),
         ("#### Step one\nSo 12", "12"),
         ("9" * 5000 + " or 2", "2"),
     ],
@@ -52,7 +60,8 @@ def test_the_final_number(text, expected):
 
 
 @pytest.mark.parametrize(
-    "answer", ["Paris", "1,5", "1.234,50", "1 234", "1'234", "2024-01-05", "3:30"]
+    "answer",
+    ["Paris", "1,5", "1.234,50", "1 234", "1'234", "2024-01-05", "3:30", r"\frac{1}{2}", "2^{10}"],
 )
 def test_an_answer_that_would_be_misread_is_a_fault(answer):
     assert answer_fault(answer)
@@ -75,6 +84,15 @@ def test_a_plain_answer_is_no_fault(answer):
 )
 def test_built_in_rewards(name, answer, right, wrong):
     assert [BUILT_IN[name](Attempt(t, answer, 0, "<a>(.*?)</a>")) for t in (right, wrong)] == [1, 0]
+
+
+def test_what_defeats_math_verify_scores_0_and_is_counted():
+    grades = grade("math", ["$7$", "$9^{9^{9^{9}}}$"])
+    assert (grades.rewards, grades.metrics["reward/math/undecided"]) == ([1, 0], 0.5)
+
+
+def test_a_large_batch_can_go_in_several_calls():
+    assert grade(f"number+{FILE}:one", ["1", "7", "3"], per_call=1).rewards == [1, 2, 1]
 
 
 def test_a_weighted_sum_logs_each_part():

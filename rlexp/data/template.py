@@ -1,0 +1,32 @@
+"""Fills `dataset.template` from a row."""
+
+import re
+
+from rlexp.data.columns import column_named
+from rlexp.data.messages import text_cell
+from rlexp.data.rows import Row
+from rlexp.errors import UsageError
+
+# Unlike str.format, this leaves LaTeX alone: \boxed{answer} must not give the answer away.
+_FIELD = re.compile(r"\\[a-z]+\{[^{}]*\}|\{(?P<escaped>\{[^{}]*\})\}|\{(?P<name>[^\W\d][\w -]*)\}")
+
+
+class Template:
+    def __init__(self, text: str) -> None:
+        self._text = text
+        self.names = {match["name"] for match in _FIELD.finditer(text)} - {None}
+        if not self.names:
+            raise UsageError(
+                "dataset.template has no {prompt} or {column} in it, so every prompt would be "
+                "the same. Write single braces with no spaces inside."
+            )
+
+    def fill(self, row: Row, prompt: str) -> str:
+        def value(match: re.Match[str]) -> str:
+            if match["name"] is None:
+                return match["escaped"] or match[0]
+            if match["name"] == "prompt":
+                return prompt
+            return text_cell(row, column_named(row, match["name"], "dataset.template"))
+
+        return _FIELD.sub(value, self._text)
