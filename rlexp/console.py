@@ -34,6 +34,14 @@ def table(rows: Sequence[Sequence[str]]) -> None:
         say("  ".join(map(str.ljust, row, widths)).rstrip())
 
 
-def progress(label: str, unit: str, items: Iterable[Any] | None = None, **options: Any) -> tqdm:
+class Bar(tqdm):
     """A bar that shows only on a terminal and leaves no line behind."""
-    return tqdm(items, label, unit=unit, disable=None, leave=False, dynamic_ncols=True, **options)
+
+    def __init__(self, *args: Any, **options: Any) -> None:
+        super().__init__(
+            *args, **options | {"disable": None, "leave": False, "dynamic_ncols": True}
+        )
+
+
+def progress(label: str, unit: str, items: Iterable[Any] | None = None, **options: Any) -> Bar:
+    return Bar(items, label, unit=unit, **options)

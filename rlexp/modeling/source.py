@@ -11,6 +11,7 @@ import transformers
 from huggingface_hub.errors import GatedRepoError
 from transformers import AutoConfig, AutoTokenizer, GenerationConfig, PreTrainedConfig
 
+from rlexp import console
 from rlexp.errors import UsageError, first_line
 
 _CONTEXT_KEYS = ("max_position_embeddings", "max_seq_len", "max_target_positions")
@@ -69,7 +70,7 @@ def fetch_weights(name: str) -> None:
         return
     patterns = ["model*.safetensors", "model.safetensors.index.json"]
     with explained_failure(name):
-        huggingface_hub.snapshot_download(name, allow_patterns=patterns)
+        huggingface_hub.snapshot_download(name, allow_patterns=patterns, tqdm_class=console.Bar)
 
 
 @contextmanager

@@ -41,8 +41,6 @@ class Worker:
         silence_libraries()
         self._spec = spec
         model = load_model(spec.policy, group, torch.device(spec.device))
-        if spec.device == "cpu":
-            _keep_freed_memory()
         if spec.train.activation_checkpointing:
             checkpoint_activations(model.module)
         self.trainer = Trainer(model, spec.train)
@@ -52,6 +50,10 @@ class Worker:
             self._reference = load_model(
                 reference, group if reference.sharded else Alone(), model.device
             )
+        if spec.device == "cpu":
+            _keep_freed_memory()
+        else:  # cuDNN builds a plan for each new shape, and every decoding step has one
+            torch.backends.cuda.enable_cudnn_sdp(False)
 
     def generate(self, requests: Sequence[Request], sampling: Sampling) -> list[list[Completion]]:
         return self.engine.generate(requests, sampling)

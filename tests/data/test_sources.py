@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rlexp.data.sources import read_rows
+from rlexp.data.sources import _from_datasets, read_rows
 from rlexp.errors import UsageError
 from tests.commands import write_lines
 
@@ -145,3 +145,14 @@ def test_a_32_bit_answer_keeps_its_digits(tmp_path):
 def test_a_row_that_looks_like_a_better_header_stays_a_row(tmp_path):
     (tmp_path / "a.csv").write_text("question,gold\nWhy?,a\nquestion,answer\n")
     assert [row["gold"] for row in read(tmp_path / "a.csv")] == ["a", "answer"]
+
+
+def test_a_hub_repository_is_read_through_datasets(tmp_path, monkeypatch):
+    monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "cache")
+    monkeypatch.setattr(datasets.config, "HF_UPDATE_DOWNLOAD_COUNTS", False)
+    (tmp_path / "clone").mkdir()  # `datasets` reads a clone as it reads the repository
+    write_lines(tmp_path / "clone" / "train.jsonl", ROWS)
+    rows = _from_datasets(str(tmp_path / "clone"), "train", None, saved=False)
+    assert [row.columns for row in rows] == ROWS
+    with pytest.raises(UsageError, match="Cannot load the split 'test'"):
+        list(_from_datasets(str(tmp_path / "clone"), "test", None, saved=False))

@@ -1,13 +1,15 @@
 import json
 import shutil
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 import torch
+from huggingface_hub.errors import GatedRepoError
 from safetensors.torch import load_file, save_file
 
 from rlexp.errors import UsageError
-from rlexp.modeling.source import ModelSource, open_model
+from rlexp.modeling.source import ModelSource, explained_failure, open_model
 from tests import oracle, tiny
 from tests.ranks import OpenWorker, grpo_loss, worker_spec
 
@@ -83,3 +85,14 @@ def test_forced_tying_keeps_the_embedding(model_folder):
     module = OpenWorker(worker_spec(folder, tie_word_embeddings=True)).model.module
     assert module.lm_head.weight is module.model.embed_tokens.weight
     assert torch.equal(module.lm_head.weight, oracle.stock_model(folder).model.embed_tokens.weight)
+
+
+def test_a_folder_with_no_weights_is_refused_before_the_run(copied):
+    (copied / "model.safetensors").unlink()
+    with pytest.raises(UsageError, match="has no weights"):
+        open_model(str(copied), trust_remote_code=False)
+
+
+def test_a_gated_model_says_how_to_get_access():
+    with pytest.raises(UsageError, match="Accept its licence"), explained_failure("some/model"):
+        raise OSError from GatedRepoError("gated", response=Mock(headers={}))

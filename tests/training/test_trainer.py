@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from rlexp.errors import RunError
-from rlexp.types import Continuation, Example, annotate
+from rlexp.types import Continuation, Distribution, Example, Request, Sampling, annotate
 from tests import oracle
 from tests.ranks import OpenWorker, grpo_loss, worker_spec
 
@@ -85,3 +85,26 @@ def test_memory_is_linear_in_the_group_size(model_folder):
     worker = OpenWorker(worker_spec(model_folder()))
     small, large = ([Example((3,) * 20, (Continuation((4,) * 30),) * size)] for size in (8, 80))
     assert saved_bytes(worker, large) < 10.5 * saved_bytes(worker, small)
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma2", "lfm2"])
+def test_bfloat16_computes_in_16_bits_on_float32_weights(model_folder, family):
+    worker = OpenWorker(
+        worker_spec(model_folder(family), dtype="bfloat16", packed=family != "lfm2")
+    )
+    requests = [Request(e.prompt, (i,), 4) for i, e in enumerate(oracle.random_groups())]
+    for _ in range(3):  # a cached 16-bit copy of the weights would go stale
+        groups = worker.generate(requests, Sampling(Distribution(), 10, frozenset({0})))
+        outcome = worker.train(oracle.as_examples(requests, groups), grpo_loss(), 1e-2)
+        assert oracle.prob_error(groups, outcome) < 1.05
+    assert {weight.dtype for weight in worker.weights().values()} == {torch.float32}
+    exact, rounded = (
+        sum(
+            OpenWorker(worker_spec(model_folder(family), dtype=dtype, packed=family != "lfm2"))
+            .measure(oracle.random_groups(), grpo_loss())
+            .logprobs,
+            (),
+        )
+        for dtype in ("float32", "bfloat16")
+    )
+    assert 1e-4 < oracle.relative_error(torch.tensor(rounded), torch.tensor(exact)) < 0.02
