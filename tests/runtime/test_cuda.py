@@ -1,16 +1,20 @@
 """The CUDA paths, against stock transformers on the CPU."""
 
+import os
 from functools import partial
 
 import pytest
 import torch
+import torch.distributed as dist
 
 from rlexp.data.packing import pack
 from rlexp.modeling import pack_attention
 from rlexp.modeling.attention import Layer
+from rlexp.parallel.groups import Processes
 from rlexp.runtime.actors import Placement, start_actors
 from rlexp.types import Distribution, Request, Sampling
 from tests import oracle, tiny
+from tests.commands import small, train
 from tests.ranks import OpenWorker, grpo_loss, worker_spec
 
 pytestmark = pytest.mark.gpu
@@ -81,3 +85,36 @@ def test_ray_actors_over_nccl_match_stock(model_folder, ranks):
         _, gradients, _ = actors.call("gradients", oracle.random_groups(), grpo_loss())
         assert actors.call("replicas_agree")
     oracle.assert_same_gradients(gradients, stock_gradients(model_folder("qwen3")))
+
+
+def rank_sharing_a_gpu(rank, folders, store):
+    """NCCL refuses two ranks on one GPU, so these go through gloo."""
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    dist.init_process_group("gloo", store=dist.FileStore(store, 2), rank=rank, world_size=2)
+    distribution = Distribution(0.7, 0.9)
+    for family, folder in folders.items():
+        worker = OpenWorker(cuda_spec(folder, family), Processes())
+        _, gradients, _ = worker.gradients(oracle.random_groups(), grpo_loss())
+        oracle.assert_same_gradients(gradients, stock_gradients(folder))
+        worker = OpenWorker(cuda_spec(folder, family, dtype="bfloat16"), Processes())
+        for _ in range(2):
+            groups = worker.generate(REQUESTS, Sampling(distribution, 14, frozenset({0, 2, 7})))
+            examples = oracle.as_examples(REQUESTS, groups)
+            outcome = worker.train(examples, grpo_loss(distribution), 1e-2)
+            assert oracle.prob_error(groups, outcome) < 1.05
+        assert worker.replicas_agree()
+    dist.destroy_process_group()
+
+
+def test_tensor_parallelism_on_cuda_tensors(model_folder, tmp_path):
+    folders = {family: model_folder(family) for family in tiny.SHARDABLE}
+    torch.multiprocessing.spawn(rank_sharing_a_gpu, (folders, str(tmp_path / "store")), nprocs=2)
+
+
+@pytest.mark.parametrize("algorithm", ["dpo", "sft"])
+def test_offline_algorithms_follow_the_cpus_losses(model_folder, tmp_path, algorithm):
+    def losses(device):
+        overrides = small(model_folder(), f"algorithm={algorithm}", f"cluster.device={device}")
+        return [step["train/loss"] for step in train(tmp_path / device, *overrides)[1:]]
+
+    assert losses("cuda") == pytest.approx(losses("cpu"), abs=0.05)
