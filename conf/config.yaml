@@ -13,7 +13,9 @@ seed: 0  # orders the data and keys the sampling
 
 cluster:
   device: auto  # auto, cpu or cuda; auto takes CUDA where there is a GPU
-  timeout: 1800  # seconds that a rank waits for the others in a collective
+  address: null  # HOST:PORT or auto joins a Ray cluster; null starts a private local one
+  wait: 0  # seconds to wait for an autoscaler, or for other jobs to end
+  timeout: 1800  # seconds for a rank to load, generate or train, or to wait for the others
 
 sampling:  # GRPO
   temperature: 1.0

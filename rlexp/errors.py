@@ -12,6 +12,10 @@ class RunError(Exception):
     """A run cannot go on, for a reason that the message gives in full."""
 
 
+class WorkerLostError(RunError):
+    """A rank died or fell silent. Unlike other errors, it need not happen again."""
+
+
 def did_you_mean(word: str, known: Iterable[str]) -> str:
     """A sentence to append to a message, or nothing if no known word is close."""
     close = difflib.get_close_matches(word, list(known), n=1)

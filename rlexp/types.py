@@ -50,6 +50,7 @@ class Completion:
     logprobs: Logprobs  # from the decoding step that chose each token
     kept: tuple[int, ...] | None  # how many tokens top-p and top-k left at each step
     truncated: bool
+    version: int  # how many updates the weights that made it had had
 
 
 @dataclass(frozen=True)
@@ -63,6 +64,7 @@ class Sample:
     completion_ids: Tokens
     logprobs: Logprobs  # the generator's
     trainer_logprobs: Logprobs
+    weight_version: int
     extras: dict[str, str]  # what reward functions logged about it
 
 
@@ -74,6 +76,7 @@ class Continuation:
     loss_mask: tuple[bool, ...] | None = None  # None trains on every token
     kept: tuple[int, ...] | None = None  # as in Completion
     advantage: float = 0.0
+    generator_logprobs: Logprobs | None = None
     old_logprobs: Logprobs | None = None  # before the rollout's first update
     ref_logprobs: Logprobs | None = None  # for DPO only their sum, as the tokens may differ
 
@@ -109,6 +112,7 @@ class TokenLogprobs:
 
     sampled: Tensor  # under the distribution as top-p and top-k cut it
     untruncated: Tensor  # at the same temperature, over the whole vocabulary
+    forced: Tensor | None = None  # 1 where the trainer's own cut would have left the token out
 
 
 class Objective(Protocol):

@@ -1,3 +1,4 @@
+import importlib.util
 import os
 from functools import cache
 
@@ -15,7 +16,14 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--need-vllm", action="store_true", help="fail, not skip, without vLLM")
+
+
+@pytest.hookimpl(tryfirst=True)
 def pytest_runtest_setup(item):
+    if item.get_closest_marker("vllm") and not importlib.util.find_spec("vllm"):
+        (pytest.fail if item.config.getoption("--need-vllm") else pytest.skip)("needs vLLM")
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a GPU")
 

@@ -1,16 +1,20 @@
 """Builds workers for tests, and looks inside them."""
 
-import threading
+from contextlib import contextmanager
+from dataclasses import replace
 from functools import cache
+
+import torch
 
 from rlexp.algorithms.losses import GrpoLoss
 from rlexp.cli.app import compose_config
+from rlexp.config.schema import ParallelismConfig
 from rlexp.modeling.loading import ModelSpec
 from rlexp.parallel.groups import Alone
+from rlexp.runtime.launch import launch
+from rlexp.runtime.placement import Placement
 from rlexp.runtime.worker import Worker, WorkerSpec
 from rlexp.types import Distribution
-
-_LOADING = threading.Lock()  # transformers cannot load on several threads at once
 
 
 @cache
@@ -18,45 +22,73 @@ def settings(*overrides):
     return compose_config(overrides)
 
 
+@contextmanager
+def start_ranks(count, device="cpu"):
+    with launch(Placement(count, device, cores=1, timeout=120)) as team:
+        yield team.trainer
+
+
 def grpo_loss(distribution=None):
     return GrpoLoss(settings().algorithm, distribution or Distribution())
 
 
-def worker_spec(folder, *overrides, device="cpu", **model):
+def worker_spec(folder, *overrides, device="cpu", layout=None, **model):
     config = settings("train.micro_batch_tokens=30", *overrides)
-    policy = ModelSpec(folder, **{"packed": True} | model)
-    return WorkerSpec(policy, policy, config.train, config.backend, device)
+    policy, layout = ModelSpec(folder, **{"packed": True} | model), layout or config.parallelism
+    return WorkerSpec(policy, policy, config.train, config.backend, layout, device)
 
 
 class OpenWorker(Worker):
+    """Given more ranks than its layout has, it is tensor-parallel over all of them."""
+
     def __init__(self, spec, group=None):
-        with _LOADING:
-            super().__init__(spec, group or Alone())
-        self.model = self.trainer.model
+        group = group or Alone()
+        if spec.parallelism.ranks != group.size:
+            spec = replace(spec, parallelism=ParallelismConfig.of(tp=group.size))
+        super().__init__(spec, group)
+        self.model, self.sharding = self.trainer.model, self.trainer.model.sharding
 
     def gradients(self, examples, objective):
         """The outcome, every parameter's whole gradient, and the norm."""
-        outcome = self.trainer.gradients(examples, objective)
-        named, sharding = dict(self.model.module.named_parameters()), self.model.sharding
-        whole = {name: sharding.whole(p, p.grad).cpu() for name, p in named.items()}
-        norm = sharding.gradient_norm(list(named.values())).item()
-        self.model.module.zero_grad()
-        return outcome, whole, norm
+        outcome, parts = self.trainer.gradients(examples, objective)
+        return outcome, self._whole(parts), self.sharding.norm(parts).item()
 
     def weights(self):
-        named = self.model.module.named_parameters()
-        return {name: self.model.sharding.whole(p, p.data).cpu() for name, p in named}
+        return self._whole(self.sharding.weights())
 
     def replicas_agree(self):
         """Whether every rank's copy of every weight has its owner's bits."""
-        sharding, agree = self.model.sharding, True
-        for parameter in self.model.module.parameters():
-            if shard := sharding.shards.get(parameter):
-                expected = shard.held_part(sharding.whole(parameter, parameter.data))
-            else:
-                expected = sharding.group.stack(parameter.data)[0]
-            agree &= bool(sharding.group.stack((expected == parameter).all().int()).all())
-        return agree
+        whole, parts = self.weights(), self.sharding.weights()
+        shards = {name: self.sharding.shards[name] for name in parts.keys() & whole.keys()}
+        agree = all(torch.equal(s.held_part(whole[n]), parts[n].cpu()) for n, s in shards.items())
+        return all(self.model.mesh.world.collect(agree))
 
-    def held_parameters(self):
-        return sum(p.untyped_storage().nbytes() // 4 for p in self.model.module.parameters())
+    def held_bytes(self):
+        """Of weights and optimizer state, on the rank that has most."""
+        state = [t for each in self.trainer.optimizer.state.values() for t in each.values()]
+        weights = [getattr(p, "_local_tensor", p) for p in self.model.module.parameters()]
+        return self._most([*weights, *self.trainer.weights.values(), *state])
+
+    def saved_bytes(self, examples):
+        """Of the activations kept for the backward passes, on the rank that has most."""
+        saved, weights = [], set()
+
+        def note(tensor):
+            parameters = (getattr(p, "_local_tensor", p) for p in self.model.module.parameters())
+            weights.update(p.untyped_storage().data_ptr() for p in parameters)
+            if tensor.untyped_storage().data_ptr() not in weights:
+                saved.append(tensor)
+            return tensor
+
+        with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+            self.trainer.gradients(examples, grpo_loss())
+        assert saved
+        return self._most(saved)
+
+    def _most(self, tensors):
+        sizes = {t.untyped_storage().data_ptr(): t.untyped_storage().nbytes() for t in tensors}
+        return max(self.model.mesh.world.collect(sum(sizes.values())))
+
+    def _whole(self, parts):
+        trained = [name for name, t in self.sharding.catalogue.items() if t.requires_grad]
+        return {name: self.sharding.whole(name, parts).cpu() for name in trained}

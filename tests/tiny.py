@@ -65,7 +65,12 @@ def config(family, **changes):
     return AutoConfig.for_model(model_type, **common | ids | shape | changes)
 
 
-def save(folder, family, *, seed=0, words=None, **changes):
+def save(folder, family, *, seed=0, words=None, layers=None, **changes):
+    if layers:
+        kinds = FAMILIES[family][1].get("layer_types")
+        changes |= {"num_hidden_layers": layers} | (
+            {"layer_types": kinds * (layers // 2)} if kinds else {}
+        )
     torch.manual_seed(seed)
     model = AutoModelForCausalLM.from_config(config(family, **changes))
     with torch.no_grad():

@@ -1,3 +1,8 @@
-name: torch  # the built-in generator, on the trainer's own weights
+name: torch  # the built-in generator
+colocated: true  # false gives the generator devices of its own
+tp_size: null  # the generator's; null is the trainer's, or the nearest that works
+replicas: null  # null fills the trainer's devices if colocated, and is 1 if not
 max_sequences: 256  # decoded together; a larger batch goes in several waves
-cache_tokens: 65536  # size of a wave's key-value cache, in tokens
+cache_tokens: 65536  # size of the key-value cache, in tokens
+bucket_mb: 256  # weights reach a generator's own workers in pieces of this size
+on_mismatch: warn  # warn or stop, when token_mult_prob_error passes its threshold

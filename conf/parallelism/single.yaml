@@ -1,4 +1,5 @@
 tp_size: 1  # tensor parallelism: any number up to the model's attention heads
 cp_size: 1  # context parallelism
 pp_size: 1  # pipeline parallelism
-world_size: null  # trainer ranks; null is tp x cp x pp
+world_size: null  # trainer ranks; null is tp x cp x pp, and what is left over is data parallelism
+cpu_offload: false  # on CUDA, keeps weights and optimizer state in host memory

@@ -45,6 +45,8 @@ class Grpo:
     def step(self, step: int, lr: float, log: StepLog) -> None:
         problems, size = self.dataset.batch(step), self.settings.group_size
         sampling = self._sampling(self.config.sampling.temperature)
+        with log.timed("refit"):
+            self.policy.refit()
         with log.timed("generate"):
             completions = self._generate(problems, (_TRAINING, step), size, sampling)
         with log.timed("reward"):
@@ -58,7 +60,6 @@ class Grpo:
         with log.timed("train"):
             outcome = self._update(groups, GrpoLoss(self.settings, sampling.distribution), lr)
 
-        log.add("timing", {"refit": 0.0})  # the built-in generator reads the trainer's own weights
         log.add("train", outcome.metrics | grades.metrics | _length_metrics(completions))
         log.add("train", mismatch_metrics([c.logprobs for c in completions], outcome.logprobs))
         log.add("train", {"flat_groups": fmean(map(_is_flat, groups))})
@@ -68,6 +69,7 @@ class Grpo:
         problems, size = self.dataset.held_out, self.config.backend.max_sequences
         sampling = self._sampling(self.config.eval.temperature)
         completions: list[Completion] = []
+        self.policy.refit()
         with console.progress("evaluating", "prompt", total=len(problems)) as bar:
             for start in range(0, len(problems), size):
                 batch = problems[start : start + size]
@@ -121,7 +123,10 @@ class Grpo:
                 grades.rewards[rows], scale=self.settings.scale_advantages
             )
             members = zip(completions[rows], advantages, strict=True)
-            continuations = (Continuation(c.ids, kept=c.kept, advantage=a) for c, a in members)
+            continuations = (
+                Continuation(c.ids, kept=c.kept, advantage=a, generator_logprobs=c.logprobs)
+                for c, a in members
+            )
             groups.append(Example(problem.ids, tuple(continuations)))
         return groups
 
@@ -163,6 +168,7 @@ def _samples(
             completion_ids=submission.ids,
             logprobs=completions[index].logprobs,
             trainer_logprobs=trainer_logprobs[index],
+            weight_version=completions[index].version,
             extras=grades.extras[index],
         )
         for index, submission in enumerate(submissions)

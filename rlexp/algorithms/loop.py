@@ -23,6 +23,8 @@ from rlexp.types import (
 
 
 class Policy(Protocol):
+    def refit(self) -> None: ...
+
     def generate(
         self, requests: Sequence[Request], sampling: Sampling
     ) -> list[list[Completion]]: ...

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from rlexp.config.schema import DpoConfig, GrpoConfig
-from rlexp.types import Distribution, Example, TokenLogprobs, continuations_of
+from rlexp.types import Continuation, Distribution, Example, TokenLogprobs, continuations_of
 
 _TIE = 1e-3  # nats; against its own starting weights, a policy's margins are only rounding
 
@@ -46,11 +46,30 @@ class GrpoLoss:
             "clip_fraction": clipped * advantage < ratio * advantage,
             "kl_penalty": torch.zeros_like(new),
         }
+        if self.config.correction != "none":
+            weight, terms["correction_fraction"] = self._correction(completions, old)
+            terms["policy_loss"] = terms["policy_loss"] * weight
+        if self.distribution.truncates and logprobs.forced is not None:
+            terms["forced_fraction"] = logprobs.forced
         if self.config.kl_coef:
             gap = _flat((c.ref_logprobs or () for c in completions), new) - logprobs.untruncated
             terms["kl_penalty"] = gap.expm1() - gap
         mask = _flat((c.mask for c in completions), new)
         return {name: (term * mask).sum() for name, term in terms.items()}
+
+    def _correction(
+        self, completions: Sequence[Continuation], old: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """Each token's importance weight for having come from the generator, and if it was cut."""
+        gap = old - _flat((c.generator_logprobs or () for c in completions), old)
+        if self.config.correction_level == "sequence":
+            gap = gap * _flat((c.mask for c in completions), old)
+            parts = gap.split([len(c.ids) for c in completions])
+            gap = torch.cat([part.sum().expand_as(part) for part in parts])
+        weight = gap.exp()
+        bounded = weight.clamp(self.config.correction_min, self.config.correction_max)
+        outside = bounded != weight
+        return bounded * ~outside if self.config.correction == "mask" else bounded, outside
 
 
 @dataclass(frozen=True)

@@ -7,9 +7,9 @@ import numpy as np
 from rlexp.types import Logprobs, Metrics
 
 
-def error_threshold(dtype: str) -> float:
+def error_threshold(*dtypes: str) -> float:
     """In float32 a stale generator can show as only 1.01, so the usual 1.05 would miss it."""
-    return 1.001 if dtype == "float32" else 1.05
+    return 1.001 if set(dtypes) == {"float32"} else 1.05
 
 
 @np.errstate(over="ignore", invalid="ignore")  # an infinite error is a result to report

@@ -1,7 +1,5 @@
 """The arithmetic of a parallel layout: world size = data x context x pipeline x tensor."""
 
-from dataclasses import replace
-
 from rlexp.config.schema import ParallelismConfig
 from rlexp.errors import UsageError
 
@@ -15,21 +13,16 @@ def check_layout(layout: ParallelismConfig) -> None:
             f"({layout.ranks} = {layout.ranks // replica} x {replica} + {layout.ranks % replica})."
             + _suggestions(layout)
         )
-    if layout.ranks != layout.tp_size:
-        raise UsageError(
-            f"This layout is dp x cp x pp x tp = {layout.dp_size} x {layout.cp_size} x "
-            f"{layout.pp_size} x {layout.tp_size}, and rlexp has only tensor parallelism."
-            + _suggestions(layout)
-        )
 
 
 def _suggestions(layout: ParallelismConfig) -> str:
-    sizes = dict.fromkeys((layout.tp_size, layout.ranks))
-    lines = [_overrides(layout, ParallelismConfig(size, 1, 1, size)) for size in sizes]
+    """The world sizes on either side, and the nearest tp_size that fits this one."""
+    replica, others = layout.ranks_per_replica, layout.cp_size * layout.pp_size
+    below = layout.ranks // replica * replica
+    lines = [f"parallelism.world_size={size}" for size in (below, below + replica) if size]
+    fitting = [
+        tp for tp in range(1, min(layout.ranks, 1024) + 1) if not layout.ranks % (tp * others)
+    ]
+    if fitting:
+        lines.append(f"parallelism.tp_size={min(fitting, key=lambda tp: abs(tp - layout.tp_size))}")
     return "\nThe nearest layouts that work:" + "".join(f"\n  {line}" for line in lines)
-
-
-def _overrides(given: ParallelismConfig, other: ParallelismConfig) -> str:
-    before = vars(replace(given, world_size=given.world_size or other.ranks))
-    changed = {key: size for key, size in vars(other).items() if size != before[key]}
-    return " ".join(f"parallelism.{key}={size}" for key, size in changed.items())

@@ -17,6 +17,7 @@ _REASONS = {
     "sampling.temperature": "Training needs samples that differ; eval.temperature may be 0.",
     "sampling.top_k": "Training needs samples that differ; null turns top-k off.",
     "sampling.top_p": "1 turns top-p off.",
+    "cluster.address": "Give HOST:PORT, auto for the cluster that this node is in, or null.",
 }
 
 
@@ -55,7 +56,7 @@ def _keys(schema: Any, prefix: str) -> Iterator[str]:
 
 def _explain(problem: Mapping[str, Any]) -> str:
     place = list(problem["loc"])
-    if place[0] == "algorithm":
+    if place[0] in ("algorithm", "backend"):
         del place[1:2]  # the variant's name
     key = ".".join(map(str, place[:2]))
     value = problem["input"]
@@ -68,6 +69,8 @@ def _explain(problem: Mapping[str, Any]) -> str:
         return f"{key} has no value. Set it with +{key}=VALUE."
     rule = problem["msg"].replace("Input should", "it must")
     reason = _REASONS.get(key, "")
+    if problem["type"] == "string_pattern_mismatch":
+        rule = "that is no address"
     if problem["type"] == "string_type":
         reason = f"Quote it: {key}=\"'...'\"."
     return f"{key}={json.dumps(value)}: {rule}. {reason}".strip()

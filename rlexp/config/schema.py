@@ -28,6 +28,11 @@ class ParallelismConfig:
     cp_size: Count
     pp_size: Count
     world_size: Count | None
+    cpu_offload: bool
+
+    @classmethod
+    def of(cls, *, dp: int = 1, cp: int = 1, pp: int = 1, tp: int = 1) -> "ParallelismConfig":
+        return cls(tp, cp, pp, dp * cp * pp * tp, cpu_offload=False)
 
     @property
     def ranks_per_replica(self) -> int:
@@ -44,14 +49,34 @@ class ParallelismConfig:
 
 @dataclass(frozen=True)
 class BackendConfig:
-    name: Literal["torch"]
+    name: str
+    colocated: bool
+    tp_size: Count | None
+    replicas: Count | None
     max_sequences: Count
     cache_tokens: Count
+    bucket_mb: Count
+    on_mismatch: Literal["warn", "stop"]
+
+
+@dataclass(frozen=True)
+class TorchConfig(BackendConfig):
+    name: Literal["torch"]
+
+
+@dataclass(frozen=True)
+class VllmConfig(BackendConfig):
+    name: Literal["vllm"]
+    dtype: Literal["float32", "bfloat16"] | None
+    memory_fraction: Annotated[float, Field(gt=0, le=1)] | None
+    engine_args: dict[str, Any] | None
 
 
 @dataclass(frozen=True)
 class ClusterConfig:
     device: Literal["auto", "cpu", "cuda"]
+    address: Annotated[str, Field(pattern=r"^(auto|[^/]+:\d{1,5})$")] | None
+    wait: Annotated[float, Field(ge=0, le=1_000_000)]
     timeout: Seconds
 
 
@@ -88,6 +113,10 @@ class GrpoConfig:
     clip_low: BelowOne
     clip_high: NonNegative
     kl_coef: NonNegative
+    correction: Literal["none", "truncate", "mask"]
+    correction_level: Literal["token", "sequence"]
+    correction_min: Annotated[float, Field(ge=0, le=1)]
+    correction_max: Annotated[float, Field(ge=1)]
     reference: Name | None
 
 
@@ -150,7 +179,7 @@ class LoggerConfig:
 class Config:
     model: ModelConfig
     parallelism: ParallelismConfig
-    backend: BackendConfig
+    backend: Annotated[TorchConfig | VllmConfig, Field(discriminator="name")]
     cluster: ClusterConfig
     dataset: DatasetConfig
     algorithm: Annotated[GrpoConfig | DpoConfig | SftConfig, Field(discriminator="name")]

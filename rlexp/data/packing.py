@@ -2,8 +2,8 @@
 
 import itertools
 import os
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import dataclass
 
 from rlexp.types import Example, Tokens
 
@@ -14,6 +14,11 @@ class Segment:
 
     rows: range
     context: tuple[range, ...]
+    shift: int = 0  # how many of the pack's earlier rows are on other context-parallel ranks
+
+    @property
+    def local_rows(self) -> range:
+        return range(self.rows.start - self.shift, self.rows.stop - self.shift)
 
     @property
     def visible(self) -> list[int]:
@@ -63,31 +68,3 @@ def pack(examples: Sequence[Example]) -> Pack:
             result.predicting_rows.extend([result.prompt_rows[-1][-1], *fed.rows])
             result.targets.extend(continuation.ids)
     return result
-
-
-def micro_batches(examples: Sequence[Example], budget: int, *, split: bool) -> list[list[Example]]:
-    """Fills batches of up to `budget` tokens in order. What cannot be split may exceed it."""
-    batches: list[list[Example]] = []
-    room = 0
-    for example in examples:
-        for part in _parts(example, budget) if split else [example]:
-            if token_count(part) > room:
-                batches.append([])
-                room = budget
-            batches[-1].append(part)
-            room -= token_count(part)
-    return batches
-
-
-def token_count(example: Example) -> int:
-    return len(example.prompt) + sum(len(c.ids) for c in example.continuations)
-
-
-def _parts(example: Example, budget: int) -> Iterator[Example]:
-    start, size = 0, len(example.prompt)
-    for index, continuation in enumerate(example.continuations):
-        if index > start and size + len(continuation.ids) > budget:
-            yield replace(example, continuations=example.continuations[start:index])
-            start, size = index, len(example.prompt)
-        size += len(continuation.ids)
-    yield replace(example, continuations=example.continuations[start:])

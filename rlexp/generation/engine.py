@@ -1,4 +1,4 @@
-"""The built-in generator. It runs on the trainer's own weights, under the same layout."""
+"""The built-in generator. It runs on any layout, so it can use the trainer's own weights."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -8,6 +8,7 @@ import numpy as np
 from torch import Tensor
 
 from rlexp.config.schema import BackendConfig
+from rlexp.data.batching import balance
 from rlexp.errors import RunError
 from rlexp.generation.sampler import draw, truncate
 from rlexp.modeling.base import LanguageModel
@@ -23,11 +24,22 @@ class _Draft:
     logprobs: list[float] = field(default_factory=list)
     kept: list[int] = field(default_factory=list)
 
-    def finish(self, sampling: Sampling) -> Completion:
-        truncated = self.ids[-1] not in sampling.stop_ids
-        return Completion(
-            tuple(self.ids), tuple(self.logprobs), tuple(self.kept) or None, truncated
-        )
+    def finish(self, sampling: Sampling, version: int) -> Completion:
+        truncated = sampling.stop_ids.isdisjoint(self.ids[-1:])
+        kept = tuple(self.kept) or None
+        return Completion(tuple(self.ids), tuple(self.logprobs), kept, truncated, version)
+
+
+def share_requests(
+    requests: Sequence[Request], sampling: Sampling, replicas: int
+) -> list[list[int]]:
+    costs = [len(r.prompt) + r.samples * sampling.max_new_tokens for r in requests]
+    return balance(costs, replicas)
+
+
+def _drafts(request: Request) -> list[_Draft]:
+    streams = (np.random.default_rng([*request.key, i]) for i in range(request.samples))
+    return [_Draft(request.prompt, stream) for stream in streams]
 
 
 @dataclass(frozen=True)
@@ -36,16 +48,24 @@ class Engine:
     config: BackendConfig
     prefill_tokens: int
 
-    def generate(self, requests: Sequence[Request], sampling: Sampling) -> list[list[Completion]]:
-        groups = [
-            [_Draft(r.prompt, np.random.default_rng([*r.key, i])) for i in range(r.samples)]
-            for r in requests
-        ]
-        for wave in self._waves(groups, sampling.max_new_tokens):
-            prompts = [draft.prompt for draft in wave]
-            choose = partial(self._choose, wave, sampling)
-            self.model.decode(prompts, sampling.max_new_tokens, choose, self.prefill_tokens)
-        return [[draft.finish(sampling) for draft in group] for group in groups]
+    def generate(
+        self, requests: Sequence[Request], sampling: Sampling, version: int
+    ) -> list[list[Completion]]:
+        """Data- and context-parallel ranks each take a share, and all return the whole."""
+        mesh = self.model.mesh
+        groups = {
+            index: _drafts(requests[index])
+            for index in share_requests(requests, sampling, mesh.fsdp.size)[mesh.fsdp.rank]
+        }
+        with self.model.decoding():
+            for wave in self._waves(list(groups.values()), sampling.max_new_tokens):
+                prompts = [draft.prompt for draft in wave]
+                choose = partial(self._choose, wave, sampling)
+                self.model.decode(prompts, sampling.max_new_tokens, choose, self.prefill_tokens)
+        done = mesh.merge(
+            {i: [draft.finish(sampling, version) for draft in group] for i, group in groups.items()}
+        )
+        return [done[index] for index in range(len(requests))]
 
     def _waves(self, groups: Sequence[list[_Draft]], new_tokens: int) -> Iterator[list[_Draft]]:
         """Batches that fit the cache. A group is split only if it alone does not fit."""
@@ -81,7 +101,7 @@ class Engine:
         else:
             tokens = draw(logprobs, [draft.stream for draft in drafts])
         # Ranks that disagreed once would go on to hang in different collectives.
-        tokens = self.model.sharding.group.stack(tokens)[0]
+        tokens = self.model.mesh.tp.stack(tokens)[0]
         chosen = logprobs.gather(-1, tokens[:, None])[:, 0].tolist()
         if np.isnan(chosen).any():
             raise RunError("The model's logits are not finite. Try a lower train.lr.")

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from rlexp.modeling.logprobs import EXCLUDED
+from rlexp.modeling.logprobs import EXCLUDED, nucleus_sizes
 from rlexp.types import Distribution
 
 
@@ -16,11 +16,12 @@ def truncate(logits: Tensor, distribution: Distribution) -> tuple[Tensor, Tensor
     """Applies top-k, then top-p. Returns the logits, and how many tokens each row kept."""
     vocabulary = min(logits.shape[-1], distribution.vocab_size or logits.shape[-1])
     ranked, order = logits.topk(min(distribution.top_k or vocabulary, vocabulary))
-    dropped = torch.zeros_like(ranked, dtype=torch.bool)
+    sizes = torch.full_like(order[:, 0], ranked.shape[-1])
     if distribution.top_p < 1:
-        dropped[:, 1:] = ranked.softmax(-1).cumsum(-1)[:, :-1] >= distribution.top_p
-    ranked = ranked.masked_fill(dropped, EXCLUDED)
-    return torch.full_like(logits, EXCLUDED).scatter(-1, order, ranked), (~dropped).sum(-1)
+        sizes = nucleus_sizes(ranked, distribution.top_p)
+        dropped = torch.arange(ranked.shape[-1], device=ranked.device) >= sizes[:, None]
+        ranked = ranked.masked_fill(dropped, EXCLUDED)
+    return torch.full_like(logits, EXCLUDED).scatter(-1, order, ranked), sizes
 
 
 def draw(logprobs: Tensor, streams: Sequence[np.random.Generator]) -> Tensor:

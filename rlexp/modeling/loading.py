@@ -1,56 +1,77 @@
-"""Loads a model's weights, and prepares one rank's part of it."""
+"""Builds one rank's part of a model, and reads only that part of its weights."""
 
-import itertools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 import torch
-from safetensors import SafetensorError
-from torch import nn
 from torch.utils.checkpoint import checkpoint
-from transformers import AutoModelForCausalLM, PreTrainedModel
+from transformers import AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from rlexp.errors import UsageError
 from rlexp.modeling.attention import IMPLEMENTATION
 from rlexp.modeling.base import LanguageModel
 from rlexp.modeling.packed import PackedModel
-from rlexp.modeling.source import explained_failure
+from rlexp.modeling.source import fetch_weights, read_config
 from rlexp.modeling.stock import StockModel
-from rlexp.parallel.groups import Group
-from rlexp.parallel.tensor import shard_model
+from rlexp.modeling.stored import StoredWeights
+from rlexp.modeling.tying import Tying, set_tying, settle_tying
+from rlexp.parallel.distribute import first_names, stored_tensors
+from rlexp.parallel.mesh import Mesh
 
 
 @dataclass(frozen=True)
 class ModelSpec:
     name: str
     packed: bool  # whether the model passed the probe
-    sharded: bool = True  # a frozen model that cannot be cut stays whole on every rank
+    sharded: bool = True  # False for a frozen model that takes no layout but data parallelism
     dtype: str = "float32"
     tie_word_embeddings: bool | None = None
     trust_remote_code: bool = False
 
+    @property
+    def torch_dtype(self) -> torch.dtype:
+        return getattr(torch, self.dtype)
 
-def load_model(spec: ModelSpec, group: Group, device: torch.device) -> LanguageModel:
-    module = _read(spec)
+
+def load_model(spec: ModelSpec, mesh: Mesh) -> tuple[LanguageModel, Tying]:
+    module = skeleton(replace(spec, tie_word_embeddings=None))
+    stored = StoredWeights(fetch_weights(spec.name), module)
+    tying = settle_tying(module, stored, spec.name, spec.tie_word_embeddings)
+    sources = _sources(module, stored, tying, spec.name)
+    model = wrap(module, mesh, packed=spec.packed, dtype=spec.torch_dtype)
+    for name, part in model.sharding.weights().items():
+        part.copy_(stored.read(sources[name], model.sharding.shards[name].held))
+    return model, tying
+
+
+def skeleton(spec: ModelSpec, config: PreTrainedConfig | None = None) -> PreTrainedModel:
+    """The whole model, with no memory for its weights."""
+    trust = {"trust_remote_code": spec.trust_remote_code}
+    with torch.device("meta"):
+        module = AutoModelForCausalLM.from_config(
+            config or read_config(spec.name, **trust),
+            dtype=torch.float32,
+            attn_implementation="eager",  # the only one with all features, such as soft caps
+            **trust,
+        )
+    # Buffers such as rotary frequencies are in no file, and are worked out as transformers does.
+    for part in module.modules():
+        for name, buffer in part.named_buffers(recurse=False, remove_duplicate=False):
+            setattr(part, name, torch.zeros_like(buffer, device="cpu"))
+    module.initialize_weights()
     if spec.tie_word_embeddings is not None:
-        _force_tying(module, tied=spec.tie_word_embeddings)
-    model = wrap(module, group, packed=spec.packed, dtype=getattr(torch, spec.dtype))
-    nn.Module.to(module, device)  # after the cut, so that a device never holds the whole model
-    for tensor in itertools.chain(module.parameters(), module.buffers()):
-        if tensor.is_cpu:  # or it may be a view of the file, which someone could overwrite
-            tensor.data = tensor.data.clone()
-    return model
+        set_tying(module, tied=spec.tie_word_embeddings)
+    return module
 
 
 def wrap(
-    module: PreTrainedModel, group: Group, *, packed: bool, dtype: torch.dtype = torch.float32
+    module: PreTrainedModel, mesh: Mesh, *, packed: bool, dtype: torch.dtype = torch.float32
 ) -> LanguageModel:
-    module.eval()  # for good: with dropout the trainer would not score what the generator sampled
     if packed:
         module.set_attn_implementation(IMPLEMENTATION)
-    return (PackedModel if packed else StockModel)(module, shard_model(module, group), dtype)
+    return (PackedModel if packed else StockModel)(module, mesh, dtype)
 
 
 def checkpoint_activations(module: PreTrainedModel) -> None:
@@ -71,32 +92,25 @@ def _recomputed(forward: Any, *args: Any, **kwargs: Any) -> Any:
     return checkpoint(partial(forward, **kwargs), *args, use_reentrant=False)
 
 
-def _read(spec: ModelSpec) -> PreTrainedModel:
-    try:
-        with explained_failure(spec.name):
-            module, found = AutoModelForCausalLM.from_pretrained(
-                spec.name,
-                dtype=torch.float32,
-                attn_implementation="eager",  # the only one with all features, such as soft caps
-                trust_remote_code=spec.trust_remote_code,
-                ignore_mismatched_sizes=True,  # reported below
-                output_loading_info=True,
-            )
-    except SafetensorError as error:
-        raise UsageError(f"The weights of {spec.name} are damaged ({error}).") from None
-    # transformers fills these with random numbers, and carries on.
-    if absent := sorted({*found["missing_keys"], *(key for key, *_ in found["mismatched_keys"])}):
+def _sources(
+    module: PreTrainedModel, stored: StoredWeights, tying: Tying, title: str
+) -> dict[str, str]:
+    """For each distinct tensor, the name under which it is stored."""
+    sources: dict[str, str] = {}
+    for name, first in first_names(module).items():
+        if name in stored.origins:
+            sources.setdefault(first, name)
+    sources |= tying.borrowed
+    tensors = stored_tensors(module)
+    # transformers would fill these with random numbers, and carry on.
+    absent = [
+        name
+        for name in dict.fromkeys(first_names(module).values())
+        if name not in sources or stored.shape(sources[name]) != tensors[name].shape
+    ]
+    if absent:
         raise UsageError(
-            f"{spec.name} lacks {len(absent)} of the tensors that its config.json calls for, or "
-            f"has them in another shape: {', '.join(absent[:5])}."
+            f"{title} lacks {len(absent)} of the tensors that its config.json calls for, or has "
+            f"them in another shape: {', '.join(absent[:5])}."
         )
-    return module
-
-
-def _force_tying(module: PreTrainedModel, *, tied: bool) -> None:
-    embedding, head = module.get_input_embeddings(), module.get_output_embeddings()
-    if tied:
-        head.weight = embedding.weight
-    elif head.weight is embedding.weight:
-        head.weight = nn.Parameter(head.weight.detach().clone())
-    module.config.tie_word_embeddings = module.config.get_text_config().tie_word_embeddings = tied
+    return sources

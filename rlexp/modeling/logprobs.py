@@ -30,16 +30,21 @@ def target_logprobs(
     logits: Tensor,  # [rows, this rank's vocabulary], tempered
     targets: Tensor,  # [rows], counted from this rank's first id
     kept: Sequence[int] | None,
+    distribution: Distribution,
     group: Group,
 ) -> Tensor:
-    """[2, rows]: under the truncated distribution, and under the whole one."""
+    """[3, rows]: the fields of TokenLogprobs."""
     here = (targets >= 0) & (targets < logits.shape[-1])
     own = logits.gather(-1, (targets * here)[:, None]) * here[:, None]
     parts = join_parts(torch.stack([own, logits.logsumexp(-1, keepdim=True)]), group)
     chosen = parts[0].sum(-1)
     untruncated = chosen - parts[1].logsumexp(-1)
+    forced = torch.zeros_like(chosen)
+    if not distribution.truncates or not len(logits):
+        return torch.stack([untruncated, untruncated, forced])
     if kept is None:
-        return torch.stack([untruncated, untruncated])
+        sizes, forced = _own_cut(logits.detach(), chosen.detach(), distribution, group)
+        kept = (sizes + forced).int().tolist()
 
     # Rounding can move a token across the cut. So the set is not decided again here: it is the
     # sampled token and as many of the likeliest others as the generator kept.
@@ -48,7 +53,26 @@ def target_logprobs(
     counts = torch.tensor(kept, device=logits.device)[:, None] - 1
     rivals = rivals.masked_fill(torch.arange(max(kept), device=logits.device) >= counts, EXCLUDED)
     total = torch.cat([chosen[:, None], rivals], dim=-1).logsumexp(-1)
-    return torch.stack([chosen - total, untruncated])
+    return torch.stack([chosen - total, untruncated, forced])
+
+
+def nucleus_sizes(ranked: Tensor, top_p: float) -> Tensor:
+    """How many of each row's logits, which are in falling order, it takes to reach `top_p`."""
+    return 1 + (ranked.softmax(-1).cumsum(-1)[:, :-1] < top_p).sum(-1)
+
+
+def _own_cut(
+    logits: Tensor, chosen: Tensor, distribution: Distribution, group: Group
+) -> tuple[Tensor, Tensor]:
+    """For vLLM, which does not say what it kept: the set's size, and if the token is outside."""
+    allowed = logits > EXCLUDED
+    if distribution.top_k:  # vLLM keeps all that tie with the last, as 16-bit logits often do
+        allowed &= logits >= _largest(logits, distribution.top_k, group)[:, -1:]
+    sizes = group.sum_(allowed.sum(-1))
+    ranked = _largest(logits.masked_fill(~allowed, EXCLUDED), int(sizes.max()), group)
+    if distribution.top_p < 1:
+        sizes = sizes.minimum(nucleus_sizes(ranked, distribution.top_p))
+    return sizes, (chosen < ranked.gather(-1, sizes[:, None] - 1)[:, 0]).float()
 
 
 def _largest(logits: Tensor, count: int, group: Group) -> Tensor:

@@ -82,7 +82,7 @@ class _Padded:
         for bucket in _similar(segments):
             self._buckets.append(_Bucket(bucket, device))
             for segment in bucket:
-                sources.update(zip(segment.rows, itertools.count(offset), strict=False))
+                sources.update(zip(segment.local_rows, itertools.count(offset), strict=False))
                 offset += len(bucket[0].rows)
         self._sources = torch.tensor([sources[row] for row in sorted(sources)], device=device)
 
@@ -98,7 +98,7 @@ class _Bucket:
             width = max(map(len, rows))
             return torch.tensor([[*r, *[r[-1]] * (width - len(r))] for r in rows], device=device)
 
-        self._queries = padded([s.rows for s in segments])
+        self._queries = padded([s.local_rows for s in segments])
         self._keys = padded([s.visible for s in segments])
         self._positions = padded([range(s.first_position, s.end_position) for s in segments])
         self._masks: dict[int | None, Tensor] = {}  # by window; layers share them

@@ -9,46 +9,56 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from rlexp.data.packing import micro_batches, pack
+from rlexp.data.batching import micro_batches
+from rlexp.data.packing import pack
 from rlexp.modeling.attention import Attend
 from rlexp.modeling.base import Choose, LanguageModel
+from rlexp.modeling.context import portion_of
 from rlexp.modeling.kv_cache import KVCache
 from rlexp.modeling.logprobs import target_logprobs, tempered
 from rlexp.modeling.pack_attention import PackAttention
-from rlexp.parallel.collectives import fan_out
+from rlexp.parallel.collectives import fan_out, sum_parts
 from rlexp.parallel.shares import share
-from rlexp.types import Distribution, Example, TokenLogprobs, Tokens, continuations_of
+from rlexp.types import Distribution, Example, Tokens, continuations_of
 
 LOGITS_PER_CHUNK = 2**25
 
 
 class PackedModel(LanguageModel):
-    def logprobs(self, examples: Sequence[Example], distribution: Distribution) -> TokenLogprobs:
+    def _forward(
+        self, examples: Sequence[Example], distribution: Distribution, received: Tensor | None
+    ) -> Tensor:
         tokens = pack(examples)
-        attend = PackAttention(tokens.segments, self.device)
+        own = portion_of(tokens, self.mesh.cp, self.device)
+        hidden = self._hidden(own.ids, self._tensor(own.positions), own.attend, received)
+        if not self.mesh.is_last_stage:
+            return hidden.to(torch.float32, copy=True)  # FSDP's hooks cannot go on a view
         kept = [size for c in continuations_of(examples) for size in c.kept or ()]
-        with self._precision():
-            hidden = self._hidden(tokens.ids, self._tensor(tokens.positions), attend)
-            hidden = hidden.index_select(0, self._tensor(tokens.predicting_rows))
-            scored = self._score(hidden, self._tensor(tokens.targets), kept, distribution)
-        return TokenLogprobs(*scored)
+        scored = self._score(
+            hidden.index_select(0, self._tensor(own.predicting_rows)),
+            self._tensor([tokens.targets[index] for index in own.scored]),
+            kept and [kept[index] for index in own.scored],
+            distribution,
+        )
+        # A loss may need a whole sequence's sum, so each context-parallel rank gets all tokens.
+        whole = scored.new_zeros(len(scored), len(tokens.targets))
+        return sum_parts(whole.index_copy(1, self._tensor(own.scored), scored), self.mesh.cp)
 
-    @torch.no_grad()
-    def decode(
+    def _decode(
         self, prompts: Sequence[Tokens], max_new_tokens: int, choose: Choose, prefill_tokens: int
     ) -> None:
         cache = KVCache([len(prompt) for prompt in prompts], max_new_tokens, self.device)
         live = list(range(len(prompts)))
-        with self._precision():
-            hidden = self._prefill(prompts, cache, prefill_tokens)
-            while True:
-                chosen = choose(live, self._whole_logits(hidden))
-                tokens = {slot: token for slot, token in enumerate(chosen) if token is not None}
-                if not tokens:
-                    return
-                slots = cache.keep(list(tokens))
-                live = [live[slot] for slot in slots]
-                hidden = self._hidden([tokens[slot] for slot in slots], cache.advance(), cache)
+        hidden = self._prefill(prompts, cache, prefill_tokens)
+        while True:
+            chosen = choose(live, self._whole_logits(hidden)) if self.mesh.is_last_stage else []
+            chosen = self.mesh.pp.collect(chosen)[-1]
+            tokens = {slot: token for slot, token in enumerate(chosen) if token is not None}
+            if not tokens:
+                return
+            slots = cache.keep(list(tokens))
+            live = [live[slot] for slot in slots]
+            hidden = self._relay([tokens[slot] for slot in slots], cache.advance(), cache)
 
     def _prefill(self, prompts: Sequence[Tokens], cache: KVCache, budget: int) -> Tensor:
         """Fills the cache, and returns the hidden state of each sequence's last prompt token."""
@@ -60,12 +70,26 @@ class PackedModel(LanguageModel):
             rows = [copy for prompt in tokens.prompt_rows for copy in [prompt] * next(sizes)]
             attend: Attend = PackAttention(tokens.segments, self.device)
             attend = cache.recording(attend, sum(map(len, last)), rows)
-            hidden = self._hidden(tokens.ids, self._tensor(tokens.positions), attend)
+            hidden = self._relay(tokens.ids, self._tensor(tokens.positions), attend)
             last.append(hidden[[prompt[-1] for prompt in rows]])
         return torch.cat(last)
 
-    def _hidden(self, ids: Sequence[int], positions: Tensor, attend: Attend) -> Tensor:
+    def _relay(self, ids: Sequence[int], positions: Tensor, attend: Attend) -> Tensor:
+        """One pass through all stages, each in its turn."""
+        stages, received = self.mesh.pp, None
+        if stages.rank > 0:
+            received = self._blank_input(len(ids))
+            stages.exchange(receive=(received, stages.rank - 1))
+        hidden = self._hidden(ids, positions, attend, received)
+        if not self.mesh.is_last_stage:
+            stages.exchange(send=(hidden.float().contiguous(), stages.rank + 1))
+        return hidden
+
+    def _hidden(
+        self, ids: Sequence[int], positions: Tensor, attend: Attend, received: Tensor | None
+    ) -> Tensor:
         """[tokens, width]: what the model's own forward pass would feed its head."""
+        self._inlet.received = None if received is None else received[None]
         taken: list[Tensor] = []
 
         def intercept(_head: nn.Module, args: tuple[Any, ...]) -> Tensor:
@@ -79,17 +103,19 @@ class PackedModel(LanguageModel):
                 use_cache=False,
                 attend=attend,
             )
+        self._inlet.received = None
         return taken[0]
 
     def _score(
         self, hidden: Tensor, targets: Tensor, kept: list[int], distribution: Distribution
     ) -> Tensor:
-        """[2, rows], in chunks whose logits are made again for the backward pass."""
-        group, first_id = self.sharding.group, self._vocabulary(self.sharding.group.rank).start
+        """[3, rows], in chunks whose logits are made again for the backward pass."""
+        group, first_id = self.mesh.tp, self._vocabulary(self.mesh.tp.rank).start
 
         def score(hidden: Tensor, rows: slice) -> Tensor:
             logits = tempered(self._logits(hidden), distribution, first_id)
-            return target_logprobs(logits, targets[rows] - first_id, kept[rows] or None, group)
+            ids, sizes = targets[rows] - first_id, kept[rows] or None
+            return target_logprobs(logits, ids, sizes, distribution, group)
 
         hidden = fan_out(hidden, group)
         size = max(1, LOGITS_PER_CHUNK // len(self._vocabulary(0)))
@@ -114,7 +140,7 @@ class PackedModel(LanguageModel):
         return logits
 
     def _whole_logits(self, hidden: Tensor) -> Tensor:
-        logits, group = self._logits(hidden), self.sharding.group
+        logits, group = self._logits(hidden), self.mesh.tp
         if group.size == 1:
             return logits
         widths = [len(self._vocabulary(rank)) for rank in range(group.size)]
@@ -122,13 +148,11 @@ class PackedModel(LanguageModel):
         return torch.cat([part[:, :width] for part, width in zip(parts, widths, strict=True)], 1)
 
     def _vocabulary(self, rank: int) -> range:
-        shard = self.sharding.shards.get(self._head.weight)
-        total = shard.cut.total if shard else len(self._head.weight)
-        return share(total, rank, self.sharding.group.size)
+        return share(self._head.out_features, rank, self.mesh.tp.size)
 
     @property
     def _head(self) -> nn.Linear:
         return self.module.get_output_embeddings()
 
     def _tensor(self, values: Sequence[int]) -> Tensor:
-        return torch.tensor(values, device=self.device)
+        return torch.tensor(values, dtype=torch.long, device=self.device)

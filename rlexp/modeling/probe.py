@@ -1,4 +1,4 @@
-"""Finds out, before a run, whether packing and tensor parallelism are right for an architecture.
+"""Finds out, before a run, whether packing and a layout are right for an architecture.
 
 No list of supported models is kept. A miniature of the model goes through rlexp's code and through
 stock transformers, and the results must agree.
@@ -14,13 +14,17 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedConfig, PreTrainedModel
 
+from rlexp.config.schema import ParallelismConfig
+from rlexp.data.batching import MicroBatch
 from rlexp.errors import first_line
 from rlexp.modeling.base import LanguageModel
 from rlexp.modeling.loading import wrap
 from rlexp.modeling.miniature import miniature
-from rlexp.parallel.groups import Alone, Group, on_threads
+from rlexp.parallel.groups import Alone, Group
+from rlexp.parallel.mesh import Mesh
 from rlexp.parallel.tensor import UnsupportedPlanError
-from rlexp.types import Continuation, Distribution, Example
+from rlexp.parallel.threads import on_threads
+from rlexp.types import Continuation, Distribution, Example, TokenLogprobs
 
 # Far above rounding, and far below what a wrong mask or a missing sum does to random weights.
 _TOLERANCE = 1e-3
@@ -32,26 +36,34 @@ class _Result:
     gradients: dict[str, Tensor]
 
 
-def find_fault(config: PreTrainedConfig, tp_size: int, *, trust_remote_code: bool) -> str | None:
-    """Why the model cannot run packed on `tp_size` ranks, or None if it can."""
+def find_fault(
+    config: PreTrainedConfig, tp_size: int = 1, pp_size: int = 1, *, trust_remote_code: bool
+) -> str | None:
+    """Why the model cannot run packed at these sizes, or None if it can.
+
+    A model that can be packed mixes tokens only in attention, so it takes context parallelism too.
+    """
     try:
         with warnings.catch_warnings(action="ignore"):
-            return _compare(miniature(config, trust_remote_code=trust_remote_code), tp_size)
+            module = miniature(config, trust_remote_code=trust_remote_code)
+            depth = module.config.get_text_config().num_hidden_layers if pp_size > 1 else 1
+            return _compare(module, ParallelismConfig.of(tp=tp_size, pp=min(pp_size, depth)))
     except UnsupportedPlanError as error:
         return str(error)
     except Exception as error:  # noqa: BLE001 - an unknown architecture can fail in any way
         return f"a trial on a miniature of it failed with {first_line(error)}"
 
 
-def _compare(module: PreTrainedModel, tp_size: int) -> str | None:
+def _compare(module: PreTrainedModel, layout: ParallelismConfig) -> str | None:
     examples = _examples(module.get_input_embeddings().num_embeddings)
-    stock = _run(wrap(copy.deepcopy(module), Alone(), packed=False), examples)
+    alone = Mesh.of(Alone(), ParallelismConfig.of())
+    stock = _run(wrap(copy.deepcopy(module), alone, packed=False), examples)
 
     def rank(group: Group) -> str | None:
-        model = wrap(copy.deepcopy(module), group, packed=True)
+        model = wrap(copy.deepcopy(module), Mesh.of(group, layout), packed=True)
         return _difference(stock, _run(model, examples), _decoded(model, examples))
 
-    return next(filter(None, on_threads(tp_size, rank)), None)
+    return next(filter(None, on_threads(layout.ranks, rank)), None)
 
 
 def _difference(stock: _Result, ours: _Result, decoded: Tensor) -> str | None:
@@ -62,7 +74,7 @@ def _difference(stock: _Result, ours: _Result, decoded: Tensor) -> str | None:
     # Some gradients are zero but for rounding, such as that of a bias on the keys.
     floor = 1e-3 * max(gradient.norm() for gradient in stock.gradients.values())
     for name, expected in stock.gradients.items():
-        gap = (ours.gradients.get(name, 0) - expected).norm() / (expected.norm() + floor)
+        gap = (ours.gradients[name] - expected).norm() / (expected.norm() + floor)
         if not gap <= _TOLERANCE:
             return f"the gradient of {name} is {gap:.1%} off that of stock transformers"
     return None
@@ -82,15 +94,16 @@ def _examples(vocab_size: int) -> list[Example]:
 
 
 def _run(model: LanguageModel, examples: Sequence[Example]) -> _Result:
-    logprobs = model.logprobs(examples, Distribution()).sampled
-    logprobs.sum().backward()
-    model.sharding.sum_shared_gradients()
-    gradients = {
-        name: model.sharding.whole(parameter, parameter.grad)
-        for name, parameter in model.module.named_parameters()
-        if parameter.grad is not None
-    }
-    return _Result(logprobs.detach(), gradients)
+    found: dict[int, Tensor] = {}
+
+    def total(batch: MicroBatch, logprobs: TokenLogprobs) -> Tensor:
+        found[batch.places[0]] = logprobs.sampled.detach()
+        return logprobs.sampled.sum()
+
+    model.run(examples, Distribution(), total, budget=64, split=False)
+    sharding, parts = model.sharding, model.sharding.take_gradients()
+    gradients = {name: sharding.whole(name, parts).float() for name in sharding.catalogue}
+    return _Result(torch.cat(list(model.mesh.merge(found).values())), gradients)
 
 
 def _decoded(model: LanguageModel, examples: Sequence[Example]) -> Tensor:
@@ -108,4 +121,5 @@ def _decoded(model: LanguageModel, examples: Sequence[Example]) -> Tensor:
         return tokens
 
     model.decode(prompts, max(map(len, scripts)), follow, prefill_tokens=64)
+    found = model.mesh.pp.collect(found)[-1]
     return torch.stack([logprob for sequence in found for logprob in sequence])

@@ -44,16 +44,25 @@ def silence_libraries() -> None:
     huggingface_hub.logging.set_verbosity_error()
 
 
-def open_model(name: str, *, trust_remote_code: bool) -> ModelSource:
-    if name.startswith(("/", ".", "~")) and not Path(name).expanduser().is_dir():
+def read_config(name: str, *, trust_remote_code: bool) -> PreTrainedConfig:
+    folder = Path(name).expanduser()
+    if name.startswith(("/", ".", "~")) and not folder.is_dir():
         raise UsageError(f"There is no model folder {name}.")
+    with explained_failure(name):
+        config = AutoConfig.from_pretrained(
+            folder if folder.is_dir() else name, trust_remote_code=trust_remote_code
+        )
+    _check_trainable(name, config)
+    return config
+
+
+def open_model(name: str, *, trust_remote_code: bool) -> ModelSource:
+    config = read_config(name, trust_remote_code=trust_remote_code)
     if Path(name).expanduser().is_dir():
         name = str(Path(name).expanduser().resolve())
         if not any(file.suffix in (".safetensors", ".bin") for file in Path(name).iterdir()):
             raise UsageError(f"The model folder {name} has no weights, such as model.safetensors.")
     with explained_failure(name):
-        config = AutoConfig.from_pretrained(name, trust_remote_code=trust_remote_code)
-        _check_trainable(name, config)
         tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=trust_remote_code)
     if len(tokenizer) <= len(tokenizer.added_tokens_decoder):
         raise UsageError(f"{name} has no tokenizer files. Save the model's tokenizer there too.")
@@ -64,13 +73,19 @@ def open_model(name: str, *, trust_remote_code: bool) -> ModelSource:
     return ModelSource(name, config, tokenizer, frozenset(i for i in end_ids if i is not None))
 
 
-def fetch_weights(name: str) -> None:
-    """Downloads once and with a progress bar, before several ranks ask for the same files."""
+def fetch_weights(name: str) -> Path:
+    """The folder that holds a model's weights, after downloading them if need be."""
     if Path(name).is_dir():
-        return
-    patterns = ["model*.safetensors", "model.safetensors.index.json"]
-    with explained_failure(name):
-        huggingface_hub.snapshot_download(name, allow_patterns=patterns, tqdm_class=console.Bar)
+        return Path(name)
+    for pattern in ("model*.safetensors", "pytorch_model*.bin"):
+        with explained_failure(name):
+            patterns = [pattern, f"{pattern}.index.json"]
+            found = huggingface_hub.snapshot_download(
+                name, allow_patterns=patterns, tqdm_class=console.Bar
+            )
+        if any(Path(found).glob(pattern)):
+            break
+    return Path(found)
 
 
 @contextmanager

@@ -11,23 +11,26 @@ from transformers import GenerationConfig, LogitsProcessorList
 from rlexp.data.packing import pack
 from rlexp.modeling.base import Choose, LanguageModel
 from rlexp.modeling.logprobs import target_logprobs, tempered
-from rlexp.types import Distribution, Example, TokenLogprobs, Tokens
+from rlexp.types import Distribution, Example, Tokens
 
 
 class StockModel(LanguageModel):
-    def logprobs(self, examples: Sequence[Example], distribution: Distribution) -> TokenLogprobs:
+    def _forward(
+        self, examples: Sequence[Example], distribution: Distribution, received: Tensor | None
+    ) -> Tensor:
         singles = [Example(e.prompt, (c,)) for e in examples for c in e.continuations]
-        with self._precision():
-            scored = torch.cat([self._score(single, distribution) for single in singles], dim=1)
-        return TokenLogprobs(*scored)
+        return torch.cat([self._score(single, distribution) for single in singles], dim=1)
 
-    def decode(
+    def _budget(self, tokens: int) -> int:
+        """Each sequence is a pass of its own, and data-parallel ranks must make equally many."""
+        return 1
+
+    def _decode(
         self, prompts: Sequence[Tokens], max_new_tokens: int, choose: Choose, prefill_tokens: int
     ) -> None:
         # One prompt at a time needs no padding, which recurrent layers would read as text.
         for prompt, same in itertools.groupby(range(len(prompts)), key=prompts.__getitem__):
-            with self._precision():
-                self._decode_group(prompt, list(same), max_new_tokens, choose)
+            self._decode_group(prompt, list(same), max_new_tokens, choose)
 
     def _score(self, single: Example, distribution: Distribution) -> Tensor:
         tokens = pack([single])  # with one continuation, a pack is the plain sequence
@@ -35,7 +38,8 @@ class StockModel(LanguageModel):
         output = self.module(input_ids=ids, attention_mask=torch.ones_like(ids), use_cache=False)
         logits = tempered(output.logits[0, tokens.predicting_rows], distribution)
         targets = torch.tensor(tokens.targets, device=self.device)
-        return target_logprobs(logits, targets, single.continuations[0].kept, self.sharding.group)
+        kept = single.continuations[0].kept
+        return target_logprobs(logits, targets, kept, distribution, self.mesh.tp)
 
     def _decode_group(
         self, prompt: Tokens, sequences: list[int], max_new_tokens: int, choose: Choose
@@ -60,6 +64,7 @@ class StockModel(LanguageModel):
                 attention_mask=torch.ones_like(ids),
                 max_new_tokens=max_new_tokens,
                 do_sample=False,
+                synced_gpus=False,
                 logits_processor=LogitsProcessorList([dictate]),
             )
         except _AllEndedError:

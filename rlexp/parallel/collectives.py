@@ -1,7 +1,7 @@
 """The cross-rank operations that gradients flow through.
 
-Every tensor-parallel rank computes the same loss, so the gradient of a tensor that all ranks
-hold whole is already complete on each. That fixes each backward pass below.
+Every tensor- or context-parallel rank computes the same loss, so the gradient of a tensor that
+all ranks hold whole is already complete on each. That fixes each backward pass below.
 """
 
 from typing import Any
@@ -24,6 +24,11 @@ def sum_parts(part: Tensor, group: Group) -> Tensor:
 def join_parts(part: Tensor, group: Group) -> Tensor:
     """Concatenates the ranks' equally shaped parts along the last dimension."""
     return part if group.size == 1 else torch.cat(_StackParts.apply(part, group).unbind(), dim=-1)
+
+
+def gather_rows(part: Tensor, group: Group) -> Tensor:
+    """Concatenates the ranks' equally many rows, for each rank to use in its own way."""
+    return fan_out(_StackParts.apply(part, group), group).flatten(0, 1)
 
 
 def _summed(tensor: Tensor, group: Group) -> Tensor:

@@ -1,15 +1,15 @@
-"""Ranks that compute together: one alone, processes, or threads."""
+"""Ranks that compute together."""
 
-import threading
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
-from typing import Protocol, TypeVar
+from collections.abc import Sequence
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any, Protocol, TypeVar
 
-import torch
 import torch.distributed as dist
 from torch import Tensor
 
 T = TypeVar("T")
+Parcel = tuple[Tensor, int]  # a contiguous tensor, and the rank that it goes to or comes from
 
 
 class Group(Protocol):
@@ -22,65 +22,81 @@ class Group(Protocol):
     def stack(self, tensor: Tensor) -> Tensor:
         """Every rank's tensor, along a new first dimension."""
 
+    def collect(self, value: T) -> list[T]:
+        """Every rank's value."""
 
-class Alone:
-    rank = 0
-    size = 1
+    def exchange(self, send: Parcel | None = None, receive: Parcel | None = None) -> None:
+        """Does both at once, so that two ranks that send to each other cannot block."""
+
+    def split(self, parts: Sequence[Sequence[int]]) -> "Group":
+        """Every rank calls it with the same partition, and gets the part that it is in."""
+
+
+@dataclass
+class Imagined:
+    """A rank with no peers to talk to, for working out what it would hold."""
+
+    rank: int
+    size: int
 
     def sum_(self, tensor: Tensor) -> Tensor:
-        return tensor
+        return self.stack(tensor)[0]
 
     def stack(self, tensor: Tensor) -> Tensor:
-        return tensor[None]
+        return self.collect(tensor)[0][None]
+
+    def collect(self, value: T) -> list[T]:
+        assert self.size == 1
+        return [value]
+
+    def exchange(self, send: Parcel | None = None, receive: Parcel | None = None) -> None:
+        assert send is receive is None
+
+    def split(self, parts: Sequence[Sequence[int]]) -> Group:
+        mine = next(part for part in parts if self.rank in part)
+        return Imagined(mine.index(self.rank), len(mine))
+
+
+class Alone(Imagined):
+    def __init__(self) -> None:
+        super().__init__(rank=0, size=1)
 
 
 class Processes:
     """A torch.distributed group: gloo on CPU, NCCL on CUDA."""
 
-    def __init__(self, group: dist.ProcessGroup | None = None) -> None:
-        self._group = group
+    def __init__(self, group: Any = None, timeout: timedelta | None = None) -> None:
+        self.handle, self._timeout = group or dist.group.WORLD, timeout
         self.rank = dist.get_rank(group)
         self.size = dist.get_world_size(group)
 
     def sum_(self, tensor: Tensor) -> Tensor:
-        dist.all_reduce(tensor, group=self._group)
+        dist.all_reduce(tensor, group=self.handle)
         return tensor
 
     def stack(self, tensor: Tensor) -> Tensor:
         stacked = tensor.new_empty(self.size, *tensor.shape)
-        dist.all_gather(list(stacked), tensor.contiguous(), group=self._group)
+        dist.all_gather(list(stacked), tensor.contiguous(), group=self.handle)
         return stacked
 
+    def collect(self, value: T) -> list[T]:
+        values = [value] * self.size
+        dist.all_gather_object(values, value, group=self.handle)
+        return values
 
-class _Threads:
-    def __init__(self, rank: int, posted: list[Tensor], barrier: threading.Barrier) -> None:
-        self.rank, self.size = rank, barrier.parties
-        self._posted, self._barrier = posted, barrier
+    def exchange(self, send: Parcel | None = None, receive: Parcel | None = None) -> None:
+        transfers = [
+            dist.P2POp(start, parcel[0], group=self.handle, group_peer=parcel[1])
+            for start, parcel in ((dist.isend, send), (dist.irecv, receive))
+            if parcel
+        ]
+        for transfer in dist.batch_isend_irecv(transfers) if transfers else ():
+            transfer.wait()
 
-    def sum_(self, tensor: Tensor) -> Tensor:
-        return tensor.copy_(self.stack(tensor).sum(0))
-
-    def stack(self, tensor: Tensor) -> Tensor:
-        self._posted[self.rank] = tensor.detach()
-        self._barrier.wait()
-        stacked = torch.stack(self._posted)
-        self._barrier.wait()
-        return stacked
-
-
-def on_threads(size: int, work: Callable[[Group], T]) -> list[T]:
-    """Runs `work` as `size` CPU ranks inside this process, to try a layout before starting it."""
-    posted = [torch.empty(0)] * size
-    barrier = threading.Barrier(size)
-
-    def run(rank: int) -> T:
-        try:
-            return work(_Threads(rank, posted, barrier))
-        except BaseException:
-            barrier.abort()  # or the other ranks would wait for ever
-            raise
-
-    with ThreadPoolExecutor(size) as pool:
-        ranks = [pool.submit(run, rank) for rank in range(size)]
-    ranks.sort(key=lambda rank: isinstance(rank.exception(), threading.BrokenBarrierError))
-    return [rank.result() for rank in ranks]
+    def split(self, parts: Sequence[Sequence[int]]) -> Group:
+        if len(parts) == 1:
+            return self
+        if len(parts) == self.size:
+            return Alone()
+        lists = [list(part) for part in parts]
+        return Processes(dist.new_subgroups_by_enumeration(lists, self._timeout)[0])

@@ -1,71 +1,128 @@
-"""What each rank holds of each parameter, and the sums over ranks that follow from it."""
+"""What each rank holds of each tensor, and the sums over ranks that follow from it."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass, field
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
+from torch.distributed.tensor import DTensor
 
-from rlexp.parallel.groups import Group
+from rlexp.parallel.mesh import Mesh
 from rlexp.parallel.shares import Cut
+
+Box = tuple[range, ...]  # one range for each dimension of a tensor's true shape
+Tensors = Mapping[str, Tensor]
 
 
 @dataclass(frozen=True)
 class Shard:
-    """A parameter's part on this rank: a cut of one dimension of its true shape."""
+    """A rank's part of a tensor. Several ranks may hold an element, and exactly one owns it."""
 
-    dim: int
-    cut: Cut
+    held: Box
+    owned: Box | None
+    partial: bool = False  # whether several tensor-parallel ranks add to an element's gradient
+
+    @classmethod
+    def whole(cls, shape: torch.Size, *, owned: bool) -> "Shard":
+        box = tuple(map(range, shape))
+        return cls(box, box if owned else None)
+
+    @classmethod
+    def cut(cls, shape: torch.Size, dim: int, cut: Cut) -> "Shard":
+        box = tuple(map(range, shape))
+        held, owned = ((*box[:dim], part, *box[dim + 1 :]) for part in (cut.held, cut.owned))
+        return cls(held, owned if cut.owned else None, cut.overlaps)
+
+    def chunk(self, rank: int, ranks: int) -> "Shard":
+        """What FSDP leaves of it: the first dimension, split as torch.chunk does."""
+        size = -(-len(self.held[0]) // ranks)
+        rows = self.held[0][rank * size : (rank + 1) * size]
+        held = (rows, *self.held[1:])
+        if self.owned is None:
+            return replace(self, held=held)
+        owned = range(max(rows.start, self.owned[0].start), min(rows.stop, self.owned[0].stop))
+        return replace(self, held=held, owned=(owned, *self.owned[1:]) if owned else None)
 
     def held_part(self, whole: Tensor) -> Tensor:
-        return whole.narrow(self.dim, self.cut.held.start, len(self.cut.held))
+        return whole[tuple(slice(r.start, r.stop) for r in self.held)]
 
     def owned_part(self, local: Tensor) -> Tensor:
-        skipped = self.cut.owned.start - self.cut.held.start
-        return local.narrow(self.dim, skipped, len(self.cut.owned))
-
-    def blank_whole(self, local: Tensor) -> Tensor:
-        shape = list(local.shape)
-        shape[self.dim] = self.cut.total
-        return local.new_zeros(shape)
+        assert self.owned is not None
+        pairs = zip(self.owned, self.held, strict=True)
+        return local[tuple(slice(o.start - h.start, o.stop - h.start) for o, h in pairs)]
 
 
 @dataclass(frozen=True)
 class Sharding:
-    """Parameters are plain local tensors; one with no entry in `shards` is whole on every rank."""
+    """Tensors go by their name in the whole model; a tied pair goes by the embedding's."""
 
-    group: Group
-    shards: dict[Tensor, Shard] = field(default_factory=dict)
+    mesh: Mesh
+    catalogue: Tensors  # every weight and stored buffer of every stage, with no data
+    shards: Mapping[str, Shard]
+    tensors: Tensors  # this rank's, as the module has them
+    bridged: str | None  # the tied weight, where the first and last stage each hold a copy
 
-    def sum_shared_gradients(self) -> None:
-        """Completes the gradient of weights that several ranks use, each for its own heads."""
-        for parameter, shard in self.shards.items():
-            if shard.cut.overlaps and parameter.grad is not None:
-                whole = shard.blank_whole(parameter.grad)
-                shard.held_part(whole).copy_(parameter.grad)
-                parameter.grad.copy_(shard.held_part(self.group.sum_(whole)))
+    def weights(self) -> dict[str, Tensor]:
+        """Plain views of this rank's parts."""
+        return {name: _local(tensor) for name, tensor in self.tensors.items()}
 
-    def gradient_norm(self, parameters: list[nn.Parameter]) -> Tensor:
-        """The unsharded model's norm: each weight counts once, on the rank that owns it."""
-        squares = parameters[0].new_zeros((), dtype=torch.float64)
-        for gradient in self._owned_gradients(parameters):
+    def take_gradients(self) -> dict[str, Tensor]:
+        """Moves the gradients off the module, and completes those that several ranks add to."""
+        gradients = {}
+        for name, parameter in self.tensors.items():
+            if parameter.requires_grad:
+                # With no gradient AdamW would skip it, and the update would depend on which
+                # backward passes were saved.
+                found, parameter.grad = parameter.grad, None
+                missing = found is None
+                gradients[name] = torch.zeros_like(_local(parameter)) if missing else _local(found)
+                if self.shards[name].partial:
+                    self._sum_partial(name, gradients[name])
+        if self.bridged is not None and self.bridged in gradients:
+            self._sum_bridged(gradients[self.bridged])
+        return gradients
+
+    def norm(self, gradients: Tensors) -> Tensor:
+        """The unsharded model's norm: each element counts once, on the rank that owns it."""
+        squares = torch.zeros((), dtype=torch.float64, device=self.mesh.device)
+        for owned in self.owned(gradients).values():
             # Row by row, because one float32 sum over millions of terms loses digits.
-            squares += torch.linalg.vector_norm(gradient, dim=-1).double().square().sum()
-        return self.group.sum_(squares).sqrt().float()
+            squares += torch.linalg.vector_norm(owned, dim=-1).double().square().sum()
+        return self.mesh.world.sum_(squares).sqrt().float()
 
-    def whole(self, parameter: nn.Parameter, local: Tensor) -> Tensor:
-        """Gathers a parameter's value or gradient into its true shape."""
-        if (shard := self.shards.get(parameter)) is None:
-            return local.detach().clone()
-        whole = shard.blank_whole(local)
-        shard.owned_part(shard.held_part(whole)).copy_(shard.owned_part(local.detach()))
-        return self.group.sum_(whole)
+    def owned(self, parts: Tensors) -> dict[str, Tensor]:
+        shards = {name: self.shards[name] for name in parts}
+        return {n: s.owned_part(parts[n]) for n, s in shards.items() if s.owned is not None}
 
-    def _owned_gradients(self, parameters: list[nn.Parameter]) -> Iterator[Tensor]:
-        for parameter in parameters:
-            if parameter.grad is None:
-                continue
-            if shard := self.shards.get(parameter):
-                yield shard.owned_part(parameter.grad)
-            elif self.group.rank == 0:
-                yield parameter.grad
+    def contribute(self, name: str, parts: Tensors, whole: Tensor) -> Tensor:
+        """Writes what this rank owns into a tensor of the true shape, and returns that region."""
+        if name not in parts or (shard := self.shards[name]).owned is None:
+            return whole.new_empty(0)
+        return shard.owned_part(shard.held_part(whole)).copy_(shard.owned_part(parts[name]))
+
+    def whole(self, name: str, parts: Tensors) -> Tensor:
+        """Gathers a weight or its gradient into its true shape, on every rank."""
+        whole = self._blank(name)
+        self.contribute(name, parts, whole)
+        return self.mesh.world.sum_(whole)
+
+    def _blank(self, name: str) -> Tensor:
+        return torch.zeros_like(self.catalogue[name], device=self.mesh.device)
+
+    def _sum_partial(self, name: str, gradient: Tensor) -> None:
+        whole, shard = self._blank(name), self.shards[name]
+        shard.held_part(whole).copy_(gradient)
+        gradient.copy_(shard.held_part(self.mesh.stage.sum_(whole)))
+
+    def _sum_bridged(self, gradient: Tensor) -> None:
+        """a + b and b + a have the same bits, so the copies stay identical."""
+        ours, twin = gradient.to(self.mesh.device), self.mesh.pp.size - 1 - self.mesh.pp.rank
+        theirs = torch.empty_like(ours)
+        self.mesh.pp.exchange((ours, twin), (theirs, twin))
+        gradient += theirs.to(gradient.device)
+
+
+def _local(tensor: Tensor | None) -> Tensor:
+    assert tensor is not None
+    tensor = tensor.detach()
+    return tensor.to_local() if isinstance(tensor, DTensor) else tensor

@@ -6,6 +6,7 @@ Unlike the stock styles, attention is cut by whole heads, unevenly if need be.
 import re
 from collections import defaultdict
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -16,7 +17,7 @@ from transformers import PreTrainedModel
 
 from rlexp.parallel.collectives import fan_out, sum_parts
 from rlexp.parallel.groups import Group
-from rlexp.parallel.sharding import Shard, Sharding
+from rlexp.parallel.sharding import Shard
 from rlexp.parallel.shares import Cut, HeadShare
 
 # Styles that need nothing from the plan: the vocabulary is always cut, and any weight left whole
@@ -25,16 +26,24 @@ _IMPLIED_STYLES = {"embedding_rowwise", "replicated_with_grad_allreduce"}
 
 
 class UnsupportedPlanError(Exception):
-    """The model's tp plan is missing, or asks for a cut that rlexp does not make."""
+    """The model's tp or pp plan is missing, or asks for a cut that rlexp does not make."""
 
 
-def shard_model(model: PreTrainedModel, group: Group) -> Sharding:
-    sharding = Sharding(group)
+def cut_tensors(model: PreTrainedModel, group: Group) -> dict[Tensor, Shard]:
+    """Returns what is left of each parameter that is not simply whole on every rank."""
+    shards: dict[Tensor, Shard] = {}
     if group.size > 1:
         for block, styles in _planned_blocks(model).items():
-            _shard_block(block, styles, model.config.get_text_config(), sharding)
-        _shard_vocabulary(model.get_input_embeddings(), model.get_output_embeddings(), sharding)
-    return sharding
+            shards |= _cut_block(block, styles, model.config.get_text_config(), group)
+        shards |= _cut_vocabulary(
+            model.get_input_embeddings(), model.get_output_embeddings(), group
+        )
+    return shards
+
+
+def head_share(config: Any, rank: int, ranks: int) -> HeadShare:
+    kv_heads = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
+    return HeadShare.of(config.num_attention_heads, kv_heads, rank, ranks)
 
 
 def _planned_blocks(model: PreTrainedModel) -> dict[nn.Module, dict[str, str]]:
@@ -56,18 +65,20 @@ def _planned_blocks(model: PreTrainedModel) -> dict[nn.Module, dict[str, str]]:
     return blocks
 
 
-def _shard_block(block: nn.Module, styles: dict[str, str], config: Any, sharding: Sharding) -> None:
-    group = sharding.group
+def _cut_block(
+    block: nn.Module, styles: dict[str, str], config: Any, group: Group
+) -> dict[Tensor, Shard]:
+    shards: dict[Tensor, Shard] = {}
     heads = None
     if "Attention" in type(block).__name__:
-        kv_heads = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
-        heads = HeadShare.of(config.num_attention_heads, kv_heads, group.rank, group.size)
+        heads = head_share(config, group.rank, group.size)
         block.head_padding = heads.padding  # type: ignore[assignment]
 
     for name, child in block.named_children():
         if name not in styles:
             for parameter in child.parameters():
-                _share_whole(parameter, sharding)
+                whole = Shard.whole(parameter.shape, owned=group.rank == 0)
+                shards[parameter] = replace(whole, partial=True)
             continue
         dim = 0 if styles[name] == "colwise" else 1
         if type(child) is not nn.Linear:
@@ -75,35 +86,29 @@ def _shard_block(block: nn.Module, styles: dict[str, str], config: Any, sharding
         cut = Cut.even(child.weight.shape[dim], group.rank, group.size)
         if heads:
             cut = heads.key_value if name in ("k_proj", "v_proj") else heads.query
-        _cut(child.weight, dim, cut, sharding)
+        shards[child.weight] = _cut(child.weight, dim, cut)
         if dim == 1:
             child.forward = partial(_row_linear, child, group)  # type: ignore[method-assign]
         elif child.bias is not None:
-            _cut(child.bias, 0, cut, sharding)
+            shards[child.bias] = _cut(child.bias, 0, cut)
     block.register_forward_pre_hook(partial(_fan_out_input, group), with_kwargs=True)
+    return shards
 
 
-def _shard_vocabulary(embedding: Any, head: Any, sharding: Sharding) -> None:
-    group = sharding.group
+def _cut_vocabulary(embedding: Any, head: Any, group: Group) -> dict[Tensor, Shard]:
     cut = Cut.even(embedding.weight.shape[0], group.rank, group.size)
-    # A tied weight appears twice here, and is cut once.
-    for parameter in dict.fromkeys([embedding.weight, *head.parameters()]):
-        _cut(parameter, 0, cut, sharding)
     padding = embedding.padding_idx
     embedding.padding_idx = padding - cut.held.start if padding in cut.held else None
     embedding.forward = partial(_embed, embedding.forward, cut.held, group)
+    # A tied weight appears twice here, and is cut once.
+    return {p: _cut(p, 0, cut) for p in dict.fromkeys([embedding.weight, *head.parameters()])}
 
 
-def _cut(parameter: Tensor, dim: int, cut: Cut, sharding: Sharding) -> None:
+def _cut(parameter: Tensor, dim: int, cut: Cut) -> Shard:
     """Swaps the data and keeps the parameter, so that a tie survives."""
-    shard = sharding.shards[parameter] = Shard(dim, cut.in_rows(parameter.shape[dim]))
+    shard = Shard.cut(parameter.shape, dim, cut.in_rows(parameter.shape[dim]))
     parameter.data = shard.held_part(parameter.data).clone(memory_format=torch.contiguous_format)
-
-
-def _share_whole(parameter: nn.Parameter, sharding: Sharding) -> None:
-    rows = range(len(parameter))
-    owned = rows if sharding.group.rank == 0 else range(0)
-    sharding.shards[parameter] = Shard(0, Cut(len(rows), rows, owned, overlaps=True))
+    return shard
 
 
 def _fan_out_input(

@@ -1,35 +1,84 @@
-"""Decides where a run's ranks go on this machine."""
+"""Finds what hardware there is, and whether a run fits on it."""
 
+import math
 import os
 
 import torch
 
 from rlexp.config.schema import Config
 from rlexp.errors import UsageError
-from rlexp.runtime.actors import Placement
+from rlexp.runtime.placement import GeneratorLayout, Node, Placement, describe_nodes
+from rlexp.runtime.ray_session import joined_ray, ray_nodes
 
 
-def place(config: Config, notes: list[str]) -> Placement:
-    ranks, gpus = config.parallelism.ranks, torch.cuda.device_count()
-    device: str = config.cluster.device
-    if device == "auto":
-        device = "cuda" if gpus else "cpu"
-    needed = ranks if device == "cuda" else 0
-    if needed > gpus:
-        smaller = f"Use at most {gpus} rank{'s' * (gpus > 1)}, or set" if gpus else "Set"
-        raise UsageError(
-            f"This layout needs {needed} GPU{'s' * (needed > 1)}, one for each rank, and torch "
-            f"sees {gpus}. {smaller} cluster.device=cpu."
-        )
-    if gpus > needed:
-        notes.append(f"This run leaves {gpus - needed} of this machine's {gpus} GPUs idle.")
-    # More busy threads than cores make OpenMP's spinning waits many times slower.
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    threads = max(1, min(cores or 1, torch.get_num_threads()) // ranks)
-    return Placement(ranks, device, threads, config.cluster.timeout)
+def find_nodes(config: Config) -> list[Node]:
+    if config.cluster.address:
+        with joined_ray(config.cluster.address) as ray:
+            return list(ray_nodes(ray).values())
+    cores = min(len(os.sched_getaffinity(0)), torch.get_num_threads())
+    return [Node("this machine", cores, torch.cuda.device_count())]
 
 
-def compute_dtype(config: Config, placement: Placement) -> str:
+def pick_device(config: Config, nodes: list[Node]) -> str:
+    if config.cluster.device != "auto":
+        return config.cluster.device
+    return "cuda" if any(node.gpus for node in nodes) else "cpu"
+
+
+def compute_dtype(config: Config, device: str) -> str:
     if config.model.dtype != "auto":
         return config.model.dtype
-    return "bfloat16" if placement.device == "cuda" else "float32"
+    return "bfloat16" if device == "cuda" else "float32"
+
+
+def place(config: Config, device: str, generator: GeneratorLayout | None, cores: int) -> Placement:
+    layout, cluster = config.parallelism, config.cluster
+    if layout.cpu_offload and device != "cuda":
+        raise UsageError(
+            "parallelism.cpu_offload applies only on CUDA, and this run is on the CPU."
+        )
+    # Tensor-parallel ranks talk several times per layer, so they share a node.
+    together = math.lcm(
+        layout.tp_size, generator.tp_size if generator and generator.colocated else 1
+    )
+    return Placement(
+        layout.ranks,
+        device,
+        cores,
+        cluster.timeout,
+        together,
+        generator,
+        cluster.address,
+        cluster.wait,
+        layout.cpu_offload,
+    )
+
+
+def check_fit(placement: Placement, nodes: list[Node], notes: list[str]) -> None:
+    cuda, gpus = placement.device == "cuda", sum(node.gpus for node in nodes)
+    needed = sum(placement.blocks) * cuda
+    if placement.address:
+        room = [min(node.cpus, node.gpus) if cuda else node.cpus for node in nodes]
+        if not (placement.wait or _fits(placement.blocks, room)):
+            raise UsageError(
+                f"This run needs {placement.describe_needs()}{', and a CPU for each' * cuda}. "
+                f"The cluster has:{describe_nodes(nodes)}\n"
+                "Use a smaller layout, or set cluster.wait=SECONDS to wait for an autoscaler."
+            )
+    elif needed > gpus:  # CPU ranks may outnumber the cores
+        smaller = f"Use at most {gpus} rank{'s' * (gpus > 1)}, or set" if gpus else "Set"
+        raise UsageError(
+            f"This layout needs {placement.describe_needs()}, one for each rank, and torch sees "
+            f"{gpus}. {smaller} cluster.device=cpu."
+        )
+    if gpus > needed:
+        whose = "the cluster's" if placement.address else "this machine's"
+        notes.append(f"This run leaves {gpus - needed} of {whose} {gpus} GPUs idle.")
+
+
+def _fits(blocks: list[int], room: list[int]) -> bool:
+    for block in sorted(blocks, reverse=True):
+        if not (fitting := [free for free in room if free >= block]):
+            return False
+        room[room.index(min(fitting))] -= block
+    return True

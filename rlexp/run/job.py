@@ -16,11 +16,13 @@ from rlexp.algorithms.sft import Sft
 from rlexp.config.schema import Config, DpoConfig, GrpoConfig
 from rlexp.modeling.source import fetch_weights
 from rlexp.rewards.grader import start_grader
+from rlexp.run.generator import generator_dtype
 from rlexp.run.plan import Plan, make_plan
 from rlexp.run.texts import read_texts, reward_recipe
 from rlexp.runtime.policy import start_policy
 from rlexp.tracking.commentary import Commentary
 from rlexp.tracking.folder import REFERENCE, open_run_folder
+from rlexp.tracking.mismatch_watch import MismatchWatch
 from rlexp.tracking.wandb_run import open_wandb
 
 
@@ -30,25 +32,29 @@ def run_job(config: Config, path: Path, name: str, group: str | None = None) -> 
     with open_run_folder(path, settings, name) as folder:
         plan = make_plan(config, read_texts(config))
         dtype = plan.policy.spec.dtype
-        threshold = error_threshold(dtype)
+        threshold = error_threshold(dtype, generator_dtype(config, dtype))
         folder.update_status(
             device=plan.placement.device, dtype=dtype, error_threshold=threshold, rows=plan.rows
         )
         _announce(plan)
-        for model in filter(None, (plan.policy, plan.reference)):
-            fetch_weights(model.source.name)
+        if not config.cluster.address:  # once and with a progress bar, before the ranks all ask
+            for model in filter(None, (plan.policy, plan.reference)):
+                fetch_weights(model.source.name)
 
-        commentary = Commentary(config.train.steps, threshold)
+        commentary, watch = Commentary(config.train.steps), MismatchWatch(config, threshold, folder)
         with (
-            start_policy(plan.worker_spec, plan.placement) as policy,
+            start_policy(plan.worker_spec, plan.placement, plan.generator_spec) as policy,
             open_wandb(config.logger, settings, path, name, group) as wandb,
             _start_algorithm(plan, policy, path) as algorithm,
         ):
+            for note in policy.notes:
+                console.warn(note)
             for step, log in train(algorithm, config, evaluates=bool(plan.dataset.held_out)):
                 samples = log.samples[: config.logger.samples_per_step]
                 folder.log(step, log.metrics, samples)
                 wandb.log(step, log.metrics, samples)
                 commentary.log(step, log.metrics)
+                watch.check(step, log.metrics, log.samples)
 
 
 @contextmanager

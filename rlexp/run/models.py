@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass, replace
 
+from transformers import PreTrainedConfig
+
 from rlexp.config.schema import Config, DpoConfig, GrpoConfig
 from rlexp.data.chat import ChatFormat
 from rlexp.data.encoding import Reader
@@ -25,27 +27,25 @@ def check_policy(config: Config, dtype: str, notes: list[str]) -> Model:
     if isinstance(config.algorithm, GrpoConfig):
         _check_context(source, "sampling.max_new_tokens", config.sampling.max_new_tokens, spare=1)
 
-    tp_size = config.parallelism.tp_size
-    fault = _layout_fault(source, config, tp_size)
-    if fault and tp_size > 1:
-        raise UsageError(f"{_title(source)} cannot run at parallelism.tp_size={tp_size}: {fault}")
-    if fault:
-        notes.append(f"{_title(source)} runs one sequence at a time, with its own cache: {fault}")
+    spec = policy_spec(config, source.name, source.config, dtype, notes)
+    return Model(source, spec, Reader(_chat(source, config), max_length))
 
-    tying = config.model.tie_word_embeddings
-    if tying and not getattr(source.config, "tie_word_embeddings", False):
-        notes.append(
-            "model.tie_word_embeddings=true throws this model's trained head away. Expect reward "
-            "to collapse while token_mult_prob_error stays at 1."
-        )
-    spec = ModelSpec(
-        source.name,
+
+def policy_spec(
+    config: Config, name: str, model: PreTrainedConfig, dtype: str, notes: list[str]
+) -> ModelSpec:
+    title = f"{name} ({model.model_type})"
+    if refusal := _refusal(model, config):
+        raise UsageError(f"{title} {refusal} Data parallelism takes any model.")
+    if fault := _packing_fault(model, config):
+        notes.append(f"{title} runs one sequence at a time, with its own cache: {fault}")
+    return ModelSpec(
+        name,
         packed=not fault,
         dtype=dtype,
-        tie_word_embeddings=tying,
+        tie_word_embeddings=config.model.tie_word_embeddings,
         trust_remote_code=config.model.trust_remote_code,
     )
-    return Model(source, spec, Reader(_chat(source, config), max_length))
 
 
 def check_reference(config: Config, policy: Model, notes: list[str]) -> Model | None:
@@ -60,12 +60,12 @@ def check_reference(config: Config, policy: Model, notes: list[str]) -> Model | 
     if penalised:
         _check_same_tokens(policy, source)
 
-    tp_size = config.parallelism.tp_size
-    fault = _layout_fault(source, config, tp_size)
-    spec = replace(policy.spec, name=source.name, packed=not fault, tie_word_embeddings=None)
-    if fault and tp_size > 1:
-        notes.append(f"Each rank holds all of the reference {_title(source)}: {fault}")
-        spec = replace(spec, sharded=False, packed=not _layout_fault(source, config, 1))
+    spec = replace(policy.spec, name=source.name, tie_word_embeddings=None)
+    if refusal := _refusal(source.config, config):
+        notes.append(f"The reference {source.name} is data-parallel over all ranks. It {refusal}")
+        spec = replace(spec, sharded=False, packed=not layout_fault(source.config, config))
+    else:
+        spec = replace(spec, packed=not _packing_fault(source.config, config))
     return Model(source, spec, Reader(_chat(source, config), source.context_length))
 
 
@@ -87,14 +87,34 @@ def _check_context(source: ModelSource, key: str, length: int, spare: int = 0) -
         )
 
 
-def _layout_fault(source: ModelSource, config: Config, tp_size: int) -> str | None:
-    heads = getattr(source.config.get_text_config(), "num_attention_heads", None)
+def _refusal(model: PreTrainedConfig, config: Config) -> str | None:
+    layout = config.parallelism
+    trials = {"tp_size": {"tp_size": layout.tp_size}, "pp_size": {"pp_size": layout.pp_size}}
+    for key in ("tp_size", "pp_size", "cp_size"):
+        size = getattr(layout, key)
+        if size > 1 and (fault := layout_fault(model, config, **trials.get(key, {}))):
+            return f"cannot run at parallelism.{key}={size}: {fault}"
+    return None
+
+
+def _packing_fault(model: PreTrainedConfig, config: Config) -> str | None:
+    """For a model that takes the layout. One that can be cut has passed the trial already."""
+    return layout_fault(model, config) if config.parallelism.ranks_per_replica == 1 else None
+
+
+def layout_fault(
+    model: PreTrainedConfig, config: Config, *, tp_size: int = 1, pp_size: int = 1
+) -> str | None:
+    heads = getattr(model.get_text_config(), "num_attention_heads", None)
+    layers = getattr(model.get_text_config(), "num_hidden_layers", None)
     if heads and tp_size > heads:
         return (
             f"each rank needs one of its {heads} attention heads, so tp_size can be 1 to {heads}."
         )
-    fault = find_fault(source.config, tp_size, trust_remote_code=config.model.trust_remote_code)
-    return fault and f"{fault}.{' It runs at tp_size 1.' * (tp_size > 1)}"
+    if layers and pp_size > layers:
+        return f"each stage needs one of its {layers} layers, so pp_size can be 1 to {layers}."
+    fault = find_fault(model, tp_size, pp_size, trust_remote_code=config.model.trust_remote_code)
+    return fault and f"{fault}."
 
 
 def _chat(source: ModelSource, config: Config) -> ChatFormat:
@@ -104,7 +124,3 @@ def _chat(source: ModelSource, config: Config) -> ChatFormat:
         use_template=config.dataset.chat_template,
         template_kwargs=config.dataset.chat_template_kwargs,
     )
-
-
-def _title(source: ModelSource) -> str:
-    return f"{source.name} ({source.config.model_type})"

@@ -1,7 +1,7 @@
 """Everything about a run that can be checked and settled before a weight is loaded."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -10,10 +10,12 @@ from rlexp.data.corpus import Corpus
 from rlexp.data.dataset import Dataset, tokenise
 from rlexp.data.encoding import encode_demonstration, encode_pair, encode_problem
 from rlexp.data.forms import Item
+from rlexp.generation.receiver import GeneratorSpec
 from rlexp.modeling.source import silence_libraries
-from rlexp.run.hardware import compute_dtype, place
+from rlexp.run.generator import generator_dtype, generator_layout
+from rlexp.run.hardware import check_fit, compute_dtype, find_nodes, pick_device, place
 from rlexp.run.models import Model, check_policy, check_reference
-from rlexp.runtime.actors import Placement
+from rlexp.runtime.placement import Placement
 from rlexp.runtime.worker import WorkerSpec
 
 
@@ -32,15 +34,38 @@ class Plan:
         reference = self.reference.spec if self.reference else None
         config = self.config
         return WorkerSpec(
-            self.policy.spec, reference, config.train, config.backend, self.placement.device
+            self.policy.spec,
+            reference,
+            config.train,
+            config.backend,
+            config.parallelism,
+            self.placement.device,
+        )
+
+    @property
+    def generator_spec(self) -> GeneratorSpec | None:
+        if self.placement.generator is None:
+            return None
+        config, spec = self.config, self.policy.spec
+        longest = max(len(problem.ids) for problem in self.dataset.train + self.dataset.held_out)
+        return GeneratorSpec(
+            replace(spec, dtype=generator_dtype(config, spec.dtype)),
+            config.backend,
+            self.placement.device,
+            config.train.micro_batch_tokens,
+            longest + config.sampling.max_new_tokens,
         )
 
 
 def make_plan(config: Config, corpus: Corpus) -> Plan:
     silence_libraries()
     notes: list[str] = []
-    placement = place(config, notes)
-    policy = check_policy(config, compute_dtype(config, placement), notes)
+    nodes = find_nodes(config)
+    device = pick_device(config, nodes)
+    policy = check_policy(config, compute_dtype(config, device), notes)
+    generator = generator_layout(config, policy.source.config, notes)
+    placement = place(config, device, generator, nodes[0].cpus)
+    check_fit(placement, nodes, notes)
     reference = check_reference(config, policy, notes)
     dataset = tokenise(
         corpus,

@@ -1,96 +1,94 @@
-"""Ranks as Ray actors in a placement group."""
+"""Calls to ranks that are Ray actors, and what it means when one does not come back."""
 
-import tempfile
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+import time
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from datetime import timedelta
-from pathlib import Path
 from typing import Any
 
-import torch
 import torch.distributed as dist
 
-from rlexp.errors import RunError, UsageError
-from rlexp.parallel.groups import Group, Processes
-from rlexp.runtime.local_ray import local_ray
+from rlexp.errors import RunError, UsageError, WorkerLostError, first_line
+from rlexp.parallel.groups import Group
+
+_GRACE = 3  # seconds for the other ranks to fail too, so that the cause can be told from its echoes
+
+Calls = dict[Any, str]  # Ray's reference to each result, with the name of the rank
 
 
 @dataclass(frozen=True)
-class Placement:
-    ranks: int
-    device: str
-    threads: int  # per rank
-    timeout: float  # seconds
+class Rank:
+    name: str
+    actor: Any
+    node: str  # its address
 
 
-class _Rank:
-    """Joins the process group, then hosts an object and forwards calls to it."""
-
-    def join(self, rank: int, placement: Placement, meeting_file: str) -> None:
-        torch.set_num_threads(placement.threads)
-        cuda = placement.device == "cuda"
-        dist.init_process_group(
-            "nccl" if cuda else "gloo",
-            # A file, because torch's TCP store would listen on every interface.
-            store=dist.FileStore(meeting_file, placement.ranks),
-            rank=rank,
-            world_size=placement.ranks,
-            timeout=timedelta(seconds=placement.timeout),
-            device_id=torch.device("cuda", 0) if cuda else None,  # Ray shows an actor one GPU
-        )
-
-    def host(self, build: Callable[[Group], Any]) -> None:
-        self._hosted = build(Processes())
-
-    def call(self, method: str, *args: Any) -> Any:
-        result = getattr(self._hosted, method)(*args)
-        return result if dist.get_rank() == 0 else None
-
-
+@dataclass(frozen=True)
 class Actors:
-    """Every rank runs every call. They all come to the same result, and the first returns it."""
+    """Ranks that run the same calls."""
 
-    def __init__(self, ray: Any, placement: Placement, scratch: Path) -> None:
-        self._ray = ray
-        gpus = int(placement.device == "cuda")
-        # Tensor-parallel ranks talk several times per layer, so they share a node.
-        bundles = ray.util.placement_group(
-            [{"CPU": 1, "GPU": gpus}] * placement.ranks, "STRICT_PACK"
-        )
-        in_bundle = ray.util.scheduling_strategies.PlacementGroupSchedulingStrategy
-        actor = ray.remote(num_cpus=1, num_gpus=gpus)(_Rank)
-        self._ranks = [
-            actor.options(scheduling_strategy=in_bundle(bundles, rank)).remote()
-            for rank in range(placement.ranks)
-        ]
-        meeting = str(Path(tempfile.mkdtemp(dir=scratch), "store"))
-        self._finish(
-            [a.join.remote(rank, placement, meeting) for rank, a in enumerate(self._ranks)]
-        )
+    ray: Any
+    ranks: Sequence[Rank]
+    timeout: float
+
+    def __getitem__(self, part: slice) -> "Actors":
+        return Actors(self.ray, self.ranks[part], self.timeout)
+
+    @property
+    def names(self) -> list[str]:
+        return [rank.name for rank in self.ranks]
 
     def host(self, build: Callable[[Group], Any]) -> None:
-        self._finish([rank.host.remote(build) for rank in self._ranks])
+        self.finish({rank.actor.host.remote(build): rank.name for rank in self.ranks})
 
-    def call(self, method: str, *args: Any) -> Any:
-        return self._finish([rank.call.remote(method, *args) for rank in self._ranks])
+    def call(self, method: str, *arguments: Any) -> Any:
+        """All come to the same result, and the first returns it."""
+        return self.finish(self.start(method, *arguments))[0]
 
-    def _finish(self, calls: list[Any]) -> Any:
-        """Raises as soon as one rank fails, since the others may be waiting for it."""
-        pending = calls
-        while pending:
-            (done,), pending = self._ray.wait(pending)
+    def call_each(self, method: str, arguments: Sequence[tuple[Any, ...]]) -> list[Any]:
+        return self.finish(self.start_each(method, arguments))
+
+    def start(self, method: str, *arguments: Any) -> Calls:
+        shared = self.ray.put(arguments)
+        return {r.actor.call.remote(method, shared, r is self.ranks[0]): r.name for r in self.ranks}
+
+    def start_each(self, method: str, arguments: Sequence[tuple[Any, ...]]) -> Calls:
+        pairs = zip(self.ranks, arguments, strict=True)
+        return {rank.actor.call.remote(method, own, True): rank.name for rank, own in pairs}
+
+    def finish(self, calls: Calls) -> list[Any]:
+        pending, failures = list(calls), dict[str, Exception]()
+        deadline = time.monotonic() + self.timeout + _GRACE
+        while pending and (left := deadline - time.monotonic()) > 0:
+            done, pending = self.ray.wait(pending, timeout=left)
             try:
-                self._ray.get(done)
-            except self._ray.exceptions.RayError as error:
+                self.ray.get(done)
+            except self.ray.exceptions.RayError as error:
                 if isinstance(cause := getattr(error, "cause", None), UsageError | RunError):
                     raise cause from None
-                raise RunError(f"Rank {calls.index(done)} failed: {error}") from None
-        return self._ray.get(calls[0])
+                failures[calls[done[0]]] = error
+                deadline = min(deadline, time.monotonic() + _GRACE)
+        if pending or failures:
+            raise self._diagnosis(failures, [calls[call] for call in pending])
+        return self.ray.get(list(calls))
+
+    def _diagnosis(self, failures: dict[str, Exception], silent: list[str]) -> RunError:
+        for name, error in failures.items():
+            if not isinstance(error, self.ray.exceptions.RayTaskError):
+                detail = str(error).partition("Worker exit detail:")[2].strip() or str(error)
+                return WorkerLostError(f"{name} died. {detail}")
+            if not _is_echo(error.cause):
+                return RunError(f"{name} failed: {error}")
+        if silent:
+            return WorkerLostError(
+                f"{', '.join(silent)} gave no answer within {self.timeout:g} seconds "
+                "(cluster.timeout)."
+            )
+        name, error = next(iter(failures.items()))
+        return WorkerLostError(
+            f"{name} lost its peers. {first_line(getattr(error, 'cause', error))}"
+        )
 
 
-@contextmanager
-def start_actors(placement: Placement) -> Iterator[Actors]:
-    gpus = placement.ranks if placement.device == "cuda" else 0
-    with local_ray(placement.ranks, gpus) as (ray, scratch):
-        yield Actors(ray, placement, scratch)
+def _is_echo(error: BaseException) -> bool:
+    """Whether a rank failed only because it was waiting for another."""
+    return isinstance(error, dist.DistError) or "gloo/transport" in str(error)

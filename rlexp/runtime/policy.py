@@ -1,13 +1,18 @@
 """The workers of a run, behind the calls that an algorithm makes."""
 
+import operator
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from rlexp.errors import RunError
+from rlexp.generation.receiver import GeneratorSpec
 from rlexp.parallel.groups import Alone
-from rlexp.runtime.actors import Placement, start_actors
+from rlexp.runtime.generators import Generators
+from rlexp.runtime.launch import Team, launch
+from rlexp.runtime.placement import Placement
 from rlexp.runtime.worker import Worker, WorkerSpec, release_memory
 from rlexp.types import (
     Completion,
@@ -21,41 +26,74 @@ from rlexp.types import (
 )
 
 
-@dataclass(frozen=True)
 class Policy:
     """A model being trained, wherever its ranks are."""
 
-    _call: Callable[..., Any]
+    def __init__(self, call: Callable[..., Any], team: Team | None = None) -> None:
+        self._call, self.team = call, team
+        self.generators: Generators | None = None  # None where the trainer generates
+        self.tied, self.notes = call("describe")
+
+    def refit(self) -> None:
+        """Brings the generator's weights up to date."""
+        if self.generators and self.generators.version != (version := self._call("version")):
+            self.generators.update(version)
 
     def generate(self, requests: Sequence[Request], sampling: Sampling) -> list[list[Completion]]:
-        return self._call("generate", requests, sampling)
+        if self.generators is None:
+            return self._call("generate", requests, sampling)
+        current = self._call("version")
+        if self.generators.version is None:
+            raise RunError(f"The generator has no weights: update {current} was skipped.")
+        groups = self.generators.generate(requests, sampling)
+        if stale := {c.version for group in groups for c in group} - {current}:
+            raise RunError(
+                f"The generator sampled from weights of version {min(stale)}, and the trainer's "
+                f"are of version {current}: a weight update was skipped."
+            )
+        return groups
 
     def train(self, examples: Sequence[Example], objective: Objective, lr: float) -> Outcome:
-        return self._call("train", examples, objective, lr)
+        return self._work("train", examples, objective, lr)
 
     def measure(self, examples: Sequence[Example], objective: Objective) -> Outcome:
-        return self._call("measure", examples, objective)
+        return self._work("measure", examples, objective)
 
     def score_reference(
         self, examples: Sequence[Example], distribution: Distribution
     ) -> list[Logprobs]:
-        return self._call("score_reference", examples, distribution)
+        return self._work("score_reference", examples, distribution)
 
     def release_reference(self) -> None:
         self._call("release_reference")
 
+    def _work(self, method: str, *arguments: Any) -> Any:
+        """Has the trainer do something that needs the devices' memory."""
+        if self.generators:
+            self.generators.sleep()
+        return self._call(method, *arguments)
+
 
 @contextmanager
-def start_policy(spec: WorkerSpec, placement: Placement) -> Iterator[Policy]:
-    """One rank runs in this process, which spares Ray's start-up. More run on Ray."""
-    if placement.ranks > 1:
-        with start_actors(placement) as actors:
-            actors.host(partial(Worker, spec))
-            yield Policy(actors.call)
+def start_policy(
+    spec: WorkerSpec, placement: Placement, generator: GeneratorSpec | None = None
+) -> Iterator[Policy]:
+    if placement.in_process:
+        workers = [Worker(spec, Alone())]
+        try:
+            yield Policy(lambda method, *args: operator.attrgetter(method)(workers[0])(*args))
+        finally:
+            workers.clear()  # the next job of a sweep needs the memory, whoever holds the policy
+            release_memory()
         return
-    workers = [Worker(spec, Alone())]
-    try:
-        yield Policy(lambda method, *args: getattr(workers[0], method)(*args))
-    finally:
-        workers.clear()  # the next job of a sweep needs the memory, whoever still holds the policy
-        release_memory()
+    with launch(placement) as team:
+        team.trainer.host(partial(Worker, spec))
+        policy = Policy(team.trainer.call, team)
+        if generator and placement.generator:
+            # The checkpoint's tensors have a say in tying, and only the trainer has read them.
+            model = replace(generator.model, tie_word_embeddings=policy.tied)
+            policy.generators = Generators(
+                team, placement.generator, replace(generator, model=model)
+            )
+            policy.generators.connect()
+        yield policy

@@ -20,8 +20,8 @@ _SHOWN = {
 
 
 class Commentary:
-    def __init__(self, steps: int, error_threshold: float) -> None:
-        self._steps, self._threshold = steps, error_threshold
+    def __init__(self, steps: int) -> None:
+        self._steps = steps
         self._flat_steps = 0
         self._warned: set[str] = set()
 
@@ -29,11 +29,6 @@ class Commentary:
         figures = [form.format(metrics[name]) for name, form in _SHOWN.items() if name in metrics]
         console.say("  ".join([f"step {step:{len(str(self._steps))}}/{self._steps}", *figures]))
 
-        if not metrics.get("train/token_mult_prob_error", 1) <= self._threshold:
-            self._warn_once(
-                f"token_mult_prob_error is past {self._threshold}: the trainer is not scoring the "
-                "distribution that the generator sampled."
-            )
         if metrics.get("train/unscored"):
             self._warn_once(
                 "No reward applies to some completions, so they get an advantage of 0. "

@@ -16,7 +16,8 @@ from rlexp.types import Metrics, Sample
 FORMAT = 1
 STATUS, CONFIG = "status.json", "config.json"
 METRICS, SAMPLES, REFERENCE = "metrics.jsonl", "samples.jsonl", "reference_logprobs.jsonl"
-_LIBRARIES = ("rlexp", "torch", "transformers", "ray", "hydra-core", "wandb")
+MISMATCHES = "mismatches.jsonl"
+_LIBRARIES = ("rlexp", "torch", "transformers", "ray", "vllm", "hydra-core", "wandb")
 
 
 class RunFolder:
@@ -31,15 +32,18 @@ class RunFolder:
         draft.replace(self.path / STATUS)  # a reader never sees half of it
 
     def log(self, step: int, metrics: Metrics, samples: Iterable[Sample]) -> None:
-        # JSON has no NaN, and most readers refuse Python's spelling of it.
-        finite = {name: value if math.isfinite(value) else None for name, value in metrics.items()}
         self._append(SAMPLES, step, map(asdict, samples))
-        self._append(METRICS, step, [finite])
+        self._append(METRICS, step, [metrics])
         self.update_status(step=step)
+
+    def log_mismatches(self, step: int, samples: Iterable[Sample]) -> None:
+        self._append(MISMATCHES, step, map(asdict, samples))
 
     def _append(self, name: str, step: int, records: Iterable[Mapping[str, Any]]) -> None:
         with (self.path / name).open("a") as file:
-            file.writelines(json.dumps({"step": step, **record}) + "\n" for record in records)
+            file.writelines(
+                json.dumps(_finite({"step": step, **record})) + "\n" for record in records
+            )
 
 
 @contextmanager
@@ -59,6 +63,15 @@ def open_run_folder(path: Path, config: Mapping[str, Any], name: str) -> Iterato
         folder.update_status(state="failed", error=str(error) if explained else first_line(error))
         raise
     folder.update_status(state="finished")
+
+
+def _finite(value: Any) -> Any:
+    """JSON has no NaN, and most readers refuse Python's spelling of it."""
+    if isinstance(value, dict):
+        return {key: _finite(item) for key, item in value.items()}
+    if isinstance(value, tuple):
+        return [_finite(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
 def _versions() -> dict[str, str]:

@@ -1,24 +1,42 @@
 """Passes over a batch in micro-batches, and the optimizer step."""
 
-from collections import defaultdict
+from collections import Counter
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
 from rlexp.config.schema import TrainConfig
-from rlexp.data.packing import micro_batches
+from rlexp.data.batching import MicroBatch
 from rlexp.errors import RunError
 from rlexp.modeling.base import LanguageModel
-from rlexp.types import Distribution, Example, Logprobs, Objective, Outcome, continuations_of
+from rlexp.types import (
+    Distribution,
+    Example,
+    Logprobs,
+    Metrics,
+    Objective,
+    Outcome,
+    TokenLogprobs,
+    continuations_of,
+)
 
 
 class Trainer:
+    """Every rank is given the whole batch, takes its share, and returns the whole result."""
+
     def __init__(self, model: LanguageModel, config: TrainConfig) -> None:
         self.model, self._config = model, config
-        self._parameters = list(model.module.parameters())
-        self._optimizer = torch.optim.AdamW(
-            self._parameters,
+        self.updates = 0
+        # Plain local tensors, so that the optimizer and its state are the same under any layout.
+        sharding = model.sharding
+        self.weights = {
+            name: part
+            for name, part in sharding.weights().items()
+            if sharding.tensors[name].requires_grad and part.numel()
+        }
+        self.optimizer = torch.optim.AdamW(
+            self.weights.values(),
             betas=config.betas,
             eps=config.eps,
             weight_decay=config.weight_decay,
@@ -26,61 +44,69 @@ class Trainer:
         )
 
     def step(self, examples: Sequence[Example], objective: Objective, lr: float) -> Outcome:
-        outcome = self.gradients(examples, objective)
-        norm = self.model.sharding.gradient_norm(self._parameters)
+        outcome, gradients = self.gradients(examples, objective)
+        norm = self.model.sharding.norm(gradients)
         if not norm.isfinite():
             raise RunError(
                 f"The gradient norm is {norm.item()}, so training stopped before this update. "
                 "Try a lower train.lr."
             )
-        if self._config.max_grad_norm is not None:
-            torch.nn.utils.clip_grads_with_norm_(self._parameters, self._config.max_grad_norm, norm)
-        self._optimizer.param_groups[0]["lr"] = lr
-        self._optimizer.step()
-        self._optimizer.zero_grad()
+        for name, weight in self.weights.items():
+            weight.grad = gradients[name]
+        if (limit := self._config.max_grad_norm) is not None:
+            torch.nn.utils.clip_grads_with_norm_(self.weights.values(), limit, norm)
+        self.optimizer.param_groups[0]["lr"] = lr
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+        self.updates += 1
         return Outcome(outcome.metrics | {"grad_norm": norm.item(), "lr": lr}, outcome.logprobs)
 
-    def gradients(self, examples: Sequence[Example], objective: Objective) -> Outcome:
-        """Leaves the gradient of the step's loss on the parameters."""
-        outcome = self._pass(examples, objective, [objective.has_gradient(e) for e in examples])
-        for parameter in self._parameters:
-            # AdamW would skip it, and so make the update depend on which passes were saved.
-            if parameter.grad is None:
-                parameter.grad = torch.zeros_like(parameter)
-        self.model.sharding.sum_shared_gradients()
-        return outcome
+    def gradients(
+        self, examples: Sequence[Example], objective: Objective
+    ) -> tuple[Outcome, dict[str, Tensor]]:
+        """With this rank's part of the gradient of the step's loss."""
+        outcome = self._passes(examples, objective, [objective.has_gradient(e) for e in examples])
+        return outcome, self.model.sharding.take_gradients()
 
     def measure(self, examples: Sequence[Example], objective: Objective) -> Outcome:
-        return self._pass(examples, objective, [False] * len(examples))
+        return self._passes(examples, objective, [False] * len(examples))
 
-    def _pass(
+    def _passes(
         self, examples: Sequence[Example], objective: Objective, backward: Sequence[bool]
     ) -> Outcome:
         denominators = objective.denominators(examples)
+        shares: list[dict[str, Tensor]] = []
+        scored: dict[bool, dict[int, Tensor]] = {True: {}, False: {}}
+
+        def loss(batch: MicroBatch, logprobs: TokenLogprobs) -> Tensor:
+            sums = objective.sums(batch.examples, logprobs)
+            share = {name: sums[name] / max(denominators[name], 1) for name in sums}
+            terms = [weight * share[name] for name, weight in objective.weights.items()]
+            share["loss"] = torch.stack(terms).sum()
+            shares.append({name: value.detach() for name, value in share.items()})
+            scored[torch.is_grad_enabled()] |= _by_place(batch, logprobs.sampled)
+            return share["loss"]
+
         budget, split = self._config.micro_batch_tokens, objective.splits_examples
-        means: dict[str, Tensor | float] = defaultdict(float)
-        scored: dict[bool, list[Tensor]] = {True: [], False: []}
         for learn in scored:
             chosen = [e for e, wanted in zip(examples, backward, strict=True) if wanted == learn]
-            for batch in micro_batches(chosen, budget, split=split):
-                with torch.set_grad_enabled(learn):
-                    logprobs = self.model.logprobs(batch, objective.distribution)
-                    sums = objective.sums(batch, logprobs)
-                    shares = {name: sums[name] / max(denominators[name], 1) for name in sums}
-                    terms = [weight * shares[name] for name, weight in objective.weights.items()]
-                    shares["loss"] = torch.stack(terms).sum()
-                if learn:
-                    shares["loss"].backward()
-                for name, share in shares.items():
-                    means[name] += share.detach().double()
-                scored[learn] += _per_continuation(logprobs.sampled.detach(), batch)
-        queues = {learn: iter(tensors) for learn, tensors in scored.items()}
+            with torch.set_grad_enabled(learn):
+                self.model.run(chosen, objective.distribution, loss, budget=budget, split=split)
+        queues = {learn: iter(_in_order(self.model, found)) for learn, found in scored.items()}
         ordered = [
-            tuple(next(queues[learn]).tolist())
+            next(queues[learn])
             for example, learn in zip(examples, backward, strict=True)
             for _ in example.continuations
         ]
-        return Outcome({name: float(mean) for name, mean in means.items()}, ordered)
+        return Outcome(self._totals(shares), ordered)
+
+    def _totals(self, shares: Sequence[dict[str, Tensor]]) -> Metrics:
+        mesh, totals = self.model.mesh, Counter[str]()
+        own = [{name: value.item() for name, value in share.items()} for share in shares]
+        for replica in mesh.merge({mesh.dp_rank: own}).values():
+            for share in replica:
+                totals.update(share)
+        return dict(totals)
 
 
 @torch.no_grad()
@@ -88,12 +114,22 @@ def score(
     model: LanguageModel, examples: Sequence[Example], distribution: Distribution, budget: int
 ) -> list[Logprobs]:
     """Each continuation's untruncated log-probabilities under a model that is not being trained."""
-    return [
-        tuple(logprobs.tolist())
-        for batch in micro_batches(examples, budget, split=True)
-        for logprobs in _per_continuation(model.logprobs(batch, distribution).untruncated, batch)
-    ]
+    scored: dict[int, Tensor] = {}
+
+    def note(batch: MicroBatch, logprobs: TokenLogprobs) -> Tensor:
+        scored.update(_by_place(batch, logprobs.untruncated))
+        return logprobs.untruncated
+
+    whole = Distribution(distribution.temperature, vocab_size=distribution.vocab_size)
+    model.run(examples, whole, note, budget=budget, split=True)
+    return _in_order(model, scored)
 
 
-def _per_continuation(flat: Tensor, examples: Sequence[Example]) -> Sequence[Tensor]:
-    return flat.split([len(continuation.ids) for continuation in continuations_of(examples)])
+def _by_place(batch: MicroBatch, flat: Tensor) -> dict[int, Tensor]:
+    lengths = [len(continuation.ids) for continuation in continuations_of(batch.examples)]
+    return dict(zip(batch.places, flat.detach().split(lengths), strict=True))
+
+
+def _in_order(model: LanguageModel, scored: dict[int, Tensor]) -> list[Logprobs]:
+    merged = model.mesh.merge({place: tuple(each.tolist()) for place, each in scored.items()})
+    return [merged[place] for place in range(len(merged))]

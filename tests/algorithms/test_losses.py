@@ -13,7 +13,7 @@ from rlexp.data.chat import ChatFormat
 from rlexp.data.encoding import Reader, encode_pair
 from rlexp.data.forms import Forms
 from rlexp.data.rows import Row
-from rlexp.parallel.groups import on_threads
+from rlexp.parallel.threads import on_threads
 from rlexp.types import Continuation, Distribution, Example, TokenLogprobs, annotate
 from tests import oracle, tiny
 from tests.fixtures import trl_cases as cases

@@ -1,7 +1,8 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rlexp.data.packing import micro_batches, pack, token_count
+from rlexp.data.batching import micro_batches, token_count
+from rlexp.data.packing import pack
 from rlexp.types import Continuation, Example
 
 tokens = st.lists(st.integers(0, 2), min_size=1, max_size=6).map(tuple)  # so that prefixes recur

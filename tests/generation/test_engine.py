@@ -63,7 +63,7 @@ def test_both_sides_score_the_distribution_that_was_sampled(model_folder, family
 
 def test_a_sampled_token_that_rounding_pushed_out_stays_in_the_trainers_set():
     logits = torch.tensor([[2.0, 1.0, 1.0 - 1e-6, 0.0]])
-    sampled, _ = target_logprobs(logits, torch.tensor([2]), [2], Alone())
+    sampled, *_ = target_logprobs(logits, torch.tensor([2]), [2], Distribution(top_k=2), Alone())
     assert sampled.item() == pytest.approx(1 - np.log(np.e**2 + np.e), abs=1e-5)
 
 

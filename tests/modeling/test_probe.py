@@ -37,5 +37,5 @@ def test_a_model_can_be_packed_and_still_not_cut(family, why):
 
 
 def test_a_missing_gradient_sum_is_noticed(monkeypatch):
-    monkeypatch.setattr(Sharding, "sum_shared_gradients", lambda self: None)
+    monkeypatch.setattr(Sharding, "_sum_partial", lambda *_: None)
     assert "the gradient of model.layers.0.self_attn" in fault(tiny.config("qwen3"), 2)

@@ -1,8 +1,8 @@
 import pytest
 import torch
 
-from rlexp.parallel.groups import on_threads
 from rlexp.parallel.shares import HeadShare
+from rlexp.parallel.threads import on_threads
 
 
 def test_nine_heads_are_cut_whole():

@@ -5,18 +5,17 @@ from functools import partial
 import pytest
 import torch
 
-from rlexp.parallel.groups import on_threads
-from rlexp.runtime.actors import Placement, start_actors
+from rlexp.parallel.threads import on_threads
 from rlexp.types import Distribution, Request, Sampling
 from tests import oracle, tiny
-from tests.ranks import OpenWorker, grpo_loss, worker_spec
+from tests.ranks import OpenWorker, grpo_loss, start_ranks, worker_spec
 
 LOSS = grpo_loss()
 
 
 @pytest.fixture(scope="module", params=[2, 3, 4], ids="ray-tp{}".format)
 def actors(request):
-    with start_actors(Placement(request.param, "cpu", threads=1, timeout=60)) as started:
+    with start_ranks(request.param) as started:
         yield started
 
 
@@ -110,5 +109,5 @@ def test_ranks_sample_and_score_what_one_rank_does(actors, model_folder, distrib
 
 def test_a_rank_holds_only_its_share(model_folder):
     spec = worker_spec(model_folder("llama_untied"))
-    held = on_threads(3, lambda group: OpenWorker(spec, group).held_parameters())
-    assert max(held) < 0.36 * OpenWorker(spec).held_parameters()
+    held = on_threads(3, lambda group: OpenWorker(spec, group).held_bytes())
+    assert max(held) < 0.36 * OpenWorker(spec).held_bytes()

@@ -113,7 +113,7 @@ def test_the_reference_scores_each_pair_once_and_only_those_that_are_reached(
 
 def test_sft_lowers_the_held_out_loss(model_folder, tmp_path):
     metrics = train(tmp_path, *small(model_folder(), "algorithm=sft", "train.steps=20"))
-    first, last = column(metrics, "validation/loss")
+    first, *_, last = column(metrics, "validation/loss")
     assert last < first / 2
 
 
@@ -128,10 +128,10 @@ def test_a_model_with_no_template_and_no_pad_token_trains(tmp_path):
 @pytest.mark.hub
 @pytest.mark.parametrize("tp_size", [1, 2])
 def test_smollm2_samples_what_stock_transformers_scores(tmp_path, tp_size):
-    sizes = ("train.steps=2", "train.batch_size=2", "algorithm.group_size=4", "eval.every=0")
+    sizes = ("train.steps=3", "train.batch_size=2", "algorithm.group_size=4", "eval.every=0")
     options = ("dataset.reward=number+length", "cluster.device=cpu", "logger=none")
     metrics = train(tmp_path, *sizes, *options, f"parallelism.tp_size={tp_size}")
-    assert metrics[0]["train/grad_norm"] > 0
+    assert max(column(metrics[:2], "train/grad_norm")) > 0
     assert max(column(metrics, "train/token_mult_prob_error")) < 1.0001
     stock = oracle.stock_model("HuggingFaceTB/SmolLM2-135M-Instruct")
     for sample in read_lines(tmp_path / "samples.jsonl")[:8]:

@@ -11,11 +11,10 @@ from rlexp.data.packing import pack
 from rlexp.modeling import pack_attention
 from rlexp.modeling.attention import Layer
 from rlexp.parallel.groups import Processes
-from rlexp.runtime.actors import Placement, start_actors
 from rlexp.types import Distribution, Request, Sampling
 from tests import oracle, tiny
 from tests.commands import small, train
-from tests.ranks import OpenWorker, grpo_loss, worker_spec
+from tests.ranks import OpenWorker, grpo_loss, start_ranks, worker_spec
 
 pytestmark = pytest.mark.gpu
 REQUESTS = [Request(e.prompt, (0, i), 4) for i, e in enumerate(oracle.random_groups())]
@@ -80,7 +79,7 @@ def test_generator_and_trainer_agree_as_the_weights_move(model_folder, family, d
 def test_ray_actors_over_nccl_match_stock(model_folder, ranks):
     if torch.cuda.device_count() < ranks:
         pytest.skip(f"needs {ranks} GPUs")
-    with start_actors(Placement(ranks, "cuda", threads=1, timeout=120)) as actors:
+    with start_ranks(ranks, "cuda") as actors:
         actors.host(partial(OpenWorker, cuda_spec(model_folder("qwen3"), "qwen3")))
         _, gradients, _ = actors.call("gradients", oracle.random_groups(), grpo_loss())
         assert actors.call("replicas_agree")

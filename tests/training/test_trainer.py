@@ -9,21 +9,6 @@ from tests import oracle
 from tests.ranks import OpenWorker, grpo_loss, worker_spec
 
 
-def saved_bytes(worker, examples):
-    """The activations that one forward pass keeps for the backward pass."""
-    storages = {}
-
-    def note(tensor):
-        storages[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
-        return tensor
-
-    with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
-        logprobs = worker.model.logprobs(examples, grpo_loss().distribution)
-    assert logprobs.sampled.requires_grad
-    weights = {p.untyped_storage().data_ptr() for p in worker.model.module.parameters()}
-    return sum(size for address, size in storages.items() if address not in weights)
-
-
 @pytest.mark.parametrize("budget", [1, 17, 10_000])
 def test_the_micro_batch_size_does_not_change_the_result(model_folder, budget):
     (expected, expected_gradients, _), (actual, gradients, _) = (
@@ -78,13 +63,14 @@ def test_activation_checkpointing_saves_memory(model_folder):
         for on in (False, True)
     )
     groups = oracle.random_groups()
-    assert saved_bytes(checkpointed, groups) < 0.3 * saved_bytes(plain, groups)
+    assert checkpointed.saved_bytes(groups) < 0.3 * plain.saved_bytes(groups)
 
 
 def test_memory_is_linear_in_the_group_size(model_folder):
-    worker = OpenWorker(worker_spec(model_folder()))
-    small, large = ([Example((3,) * 20, (Continuation((4,) * 30),) * size)] for size in (8, 80))
-    assert saved_bytes(worker, large) < 10.5 * saved_bytes(worker, small)
+    worker = OpenWorker(worker_spec(model_folder(), "train.micro_batch_tokens=10000"))
+    continuation = Continuation((4,) * 30, advantage=1.0)
+    small, large = ([Example((3,) * 20, (continuation,) * size)] for size in (8, 80))
+    assert worker.saved_bytes(large) < 10.5 * worker.saved_bytes(small)
 
 
 @pytest.mark.parametrize("family", ["llama", "gemma2", "lfm2"])

@@ -1,0 +1,6 @@
+defaults: [torch, _self_]
+
+name: vllm
+dtype: null  # float32 or bfloat16; null follows model.dtype
+memory_fraction: null  # of each GPU, in place of cache_tokens; null is 0.35 colocated, else 0.85
+engine_args: null  # more arguments for vllm.LLM, such as {enforce_eager: true}

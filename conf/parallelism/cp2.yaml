@@ -1,0 +1,3 @@
+defaults: [single, _self_]
+
+cp_size: 2

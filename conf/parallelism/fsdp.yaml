@@ -1,0 +1,3 @@
+defaults: [single, _self_]
+
+world_size: 2  # raise it to the number of GPUs

@@ -1,0 +1,3 @@
+defaults: [single, _self_]
+
+pp_size: 2

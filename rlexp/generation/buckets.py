@@ -1,0 +1,73 @@
+"""Weights on their way to a generator: whole tensors, a bounded number of bytes at a time."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from rlexp.errors import RunError
+from rlexp.parallel.sharding import Sharding, Tensors
+
+_ALIGNMENT = 16  # bytes
+
+
+@dataclass(frozen=True)
+class Entry:
+    """One tensor's place in a bucket."""
+
+    name: str
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    span: range  # bytes
+    checksum: int = 0
+
+    def view(self, bucket: Tensor) -> Tensor:
+        return bucket[self.span.start : self.span.stop].view(self.dtype).view(self.shape)
+
+
+def plan_buckets(catalogue: Tensors, dtype: torch.dtype, limit: int) -> list[list[Entry]]:
+    """Weights travel in `dtype`. One that is larger than `limit` bytes goes alone."""
+    buckets: list[list[Entry]] = [[]]
+    for name, tensor in catalogue.items():
+        kind = dtype if tensor.requires_grad else tensor.dtype
+        size = tensor.numel() * kind.itemsize
+        if buckets[-1] and bucket_bytes(buckets[-1]) + size > limit:
+            buckets.append([])
+        start = bucket_bytes(buckets[-1])
+        buckets[-1].append(Entry(name, tuple(tensor.shape), kind, range(start, start + size)))
+    return buckets
+
+
+def bucket_bytes(entries: Sequence[Entry]) -> int:
+    end = max((entry.span.stop for entry in entries), default=0)
+    return end + -end % _ALIGNMENT
+
+
+def fill(bucket: Tensor, entries: Sequence[Entry], sharding: Sharding) -> list[Entry]:
+    """Every trainer rank calls it, and ends up with the whole bucket.
+
+    Checksums come from the parts as their owners hold them, so they also cover the gathering.
+    """
+    bucket, weights = bucket[: bucket_bytes(entries)].zero_(), sharding.weights()
+    sums = [checksum(sharding.contribute(e.name, weights, e.view(bucket))) for e in entries]
+    sharding.mesh.world.sum_(bucket.view(torch.int32))  # as integers, so that -0.0 stays itself
+    totals = sharding.mesh.world.sum_(torch.stack(sums).long()).tolist()
+    return [replace(e, checksum=total % 2**32) for e, total in zip(entries, totals, strict=True)]
+
+
+def unpack(bucket: Tensor, entries: Sequence[Entry]) -> Iterator[tuple[str, Tensor]]:
+    sums = torch.stack([checksum(entry.view(bucket)) for entry in entries]).tolist()
+    for entry, found in zip(entries, sums, strict=True):
+        if found % 2**32 != entry.checksum:
+            raise RunError(
+                f"{entry.name} reached the generator corrupted: its checksum is "
+                f"{found % 2**32:08x}, and the trainer's is {entry.checksum:08x}."
+            )
+        yield entry.name, entry.view(bucket)
+
+
+def checksum(tensor: Tensor) -> Tensor:
+    """The elements' bits, summed modulo 2^32, so that the parts of any cut add up to the whole."""
+    bits = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[tensor.element_size()]
+    return tensor.detach().view(bits).sum(dtype=torch.int32)

@@ -1,0 +1,128 @@
+"""One rank of a generator that has its own copy of the weights, and how each update is checked."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from rlexp.config.schema import BackendConfig, ParallelismConfig
+from rlexp.errors import RunError
+from rlexp.generation.buckets import Entry, bucket_bytes, unpack
+from rlexp.generation.engine import Engine
+from rlexp.generation.links import Broadcast, Handle
+from rlexp.modeling.loading import ModelSpec, skeleton, wrap
+from rlexp.modeling.source import silence_libraries
+from rlexp.parallel.distribute import catalogue_of
+from rlexp.parallel.groups import Group
+from rlexp.parallel.meeting import Meeting
+from rlexp.parallel.mesh import Mesh
+from rlexp.types import Completion, Request, Sampling
+
+NamedTensors = Iterable[tuple[str, Tensor]]
+
+
+@dataclass(frozen=True)
+class GeneratorSpec:
+    model: ModelSpec
+    backend: BackendConfig
+    device: str
+    prefill_tokens: int
+    max_length: int  # of a prompt with its completion
+
+
+class Receiver(ABC):
+    """It reads no weights from disk, so the first update is as much on trial as any other."""
+
+    def __init__(self, spec: GeneratorSpec) -> None:
+        silence_libraries()
+        self.spec, self.device = spec, torch.device(spec.device)
+        self.skeleton = skeleton(spec.model)
+        self._needed = list(catalogue_of(self.skeleton))
+        self._arrived: set[str] = set()
+        self._shared: Tensor | None = None
+
+    def connect(self, meeting: Meeting, rank: int) -> None:
+        self._broadcast = Broadcast(meeting, rank, self.device)
+
+    def start_update(self, handle: Handle | None) -> None:
+        self._arrived, self._shared = set(), handle() if handle else None
+        self._open()
+
+    def receive(self, entries: Sequence[Entry]) -> None:
+        bucket = self._shared
+        if bucket is None:
+            blank = torch.empty(bucket_bytes(entries), dtype=torch.uint8, device=self.device)
+            bucket = self._broadcast(blank)
+        names = {entry.name for entry in entries}
+        refuse_if_any(names.difference(self._needed), "the generator has no place for")
+        self._load(unpack(bucket, entries))
+        self._arrived |= names
+        if bucket.is_cuda:
+            torch.cuda.synchronize()  # before the trainer fills the bucket again
+
+    def finish_update(self, version: int) -> None:
+        self._shared = None
+        missing = [name for name in self._needed if name not in self._arrived]
+        refuse_if_any(missing, "the generator never received")
+        self._close(version)
+
+    @abstractmethod
+    def generate(
+        self, requests: Sequence[Request], sampling: Sampling
+    ) -> list[list[Completion]]: ...
+
+    @abstractmethod
+    def sleep(self) -> None:
+        """Gives the device's memory to the trainer, and forgets the weights."""
+
+    @abstractmethod
+    def _open(self) -> None: ...
+
+    @abstractmethod
+    def _load(self, tensors: NamedTensors) -> None: ...
+
+    @abstractmethod
+    def _close(self, version: int) -> None: ...
+
+
+class TorchGenerator(Receiver):
+    """The built-in engine, on a layout of its own."""
+
+    def __init__(self, spec: GeneratorSpec, group: Group) -> None:
+        super().__init__(spec)
+        mesh = Mesh.of(group, ParallelismConfig.of(tp=group.size), spec.device)
+        model = wrap(self.skeleton, mesh, packed=spec.model.packed, dtype=spec.model.torch_dtype)
+        self._engine, self._sharding = (
+            Engine(model, spec.backend, spec.prefill_tokens),
+            model.sharding,
+        )
+        self._weights = self._sharding.weights()
+        self._version = -1
+
+    def generate(self, requests: Sequence[Request], sampling: Sampling) -> list[list[Completion]]:
+        return self._engine.generate(requests, sampling, self._version)
+
+    def sleep(self) -> None:
+        for weight in self._weights.values():
+            weight.untyped_storage().resize_(0)
+        torch.cuda.empty_cache()
+
+    def _open(self) -> None:
+        for weight in self._weights.values():
+            if not weight.untyped_storage().nbytes():
+                weight.untyped_storage().resize_(weight.nbytes)
+
+    def _load(self, tensors: NamedTensors) -> None:
+        for name, whole in tensors:
+            self._weights[name].copy_(self._sharding.shards[name].held_part(whole))
+
+    def _close(self, version: int) -> None:
+        self._version = version
+
+
+def refuse_if_any(names: Collection[str], fault: str) -> None:
+    if names:
+        more = f" and {len(names) - 5} more" if len(names) > 5 else ""
+        raise RunError(f"In a weight update, {fault} {', '.join(sorted(names)[:5])}{more}.")

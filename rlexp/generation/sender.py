@@ -1,0 +1,41 @@
+"""A trainer rank's side of a weight update."""
+
+import torch
+
+from rlexp.generation.buckets import Entry, bucket_bytes, fill, plan_buckets
+from rlexp.generation.links import Broadcast, Handle, shared_bytes
+from rlexp.parallel.meeting import Meeting
+from rlexp.parallel.sharding import Sharding
+
+
+class Sender:
+    def __init__(self, sharding: Sharding, dtype: torch.dtype, limit: int) -> None:
+        self._sharding, self._device = sharding, sharding.mesh.device
+        self.buckets = plan_buckets(sharding.catalogue, dtype, limit)
+        self._memory = torch.empty(0)
+
+    def connect(self, meeting: Meeting) -> None:
+        self._broadcast = Broadcast(meeting, 0, self._device)
+
+    def start_update(self, shared: bool) -> tuple[int, Handle | None]:
+        """Returns the number of buckets, and how a generator on this device can read them."""
+        torch.cuda.empty_cache()  # a colocated generator is about to wake
+        size, handle = max(map(bucket_bytes, self.buckets)), None
+        if shared:
+            self._memory, handle = shared_bytes(size, self._device)
+        else:
+            self._memory = torch.empty(size, dtype=torch.uint8, device=self._device)
+        return len(self.buckets), handle
+
+    def fill(self, index: int) -> list[Entry]:
+        """Reading the checksums waits for the device, so the bucket is ready on return."""
+        return fill(self._memory, self.buckets[index], self._sharding)
+
+    def send(self, entries: list[Entry]) -> None:
+        self._broadcast(self._memory[: bucket_bytes(entries)])
+
+    def finish_update(self) -> None:
+        self._memory = torch.empty(0)
+        if self._device.type == "cuda":
+            torch.cuda.ipc_collect()
+            torch.cuda.empty_cache()

@@ -1,0 +1,151 @@
+"""One rank of a vLLM engine. Only this module and vllm_transfer import vLLM.
+
+Each rank is a process of ours with a whole scheduler (vLLM's external launcher), so that vLLM
+starts no process and no server, and its ranks are placed and watched like the trainer's.
+"""
+
+import os
+import secrets
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from transformers.core_model_loading import revert_weight_conversion
+from vllm import LLM, SamplingParams
+from vllm.platforms import current_platform
+from vllm.v1.executor.uniproc_executor import ExecutorWithExternalLauncher
+
+from rlexp.config.schema import VllmConfig
+from rlexp.errors import RunError, UsageError
+from rlexp.generation.receiver import GeneratorSpec, NamedTensors, Receiver
+from rlexp.generation.vllm_limits import kv_bytes_per_token, refuse_untied
+from rlexp.generation.vllm_transfer import TRANSPORT
+from rlexp.modeling.logprobs import EXCLUDED
+from rlexp.modeling.tying import end_names
+from rlexp.parallel.groups import Group
+from rlexp.types import Completion, Request, Sampling
+
+
+class VllmGenerator(Receiver):
+    def __init__(self, spec: GeneratorSpec, group: Group) -> None:
+        super().__init__(spec)
+        if current_platform.device_type != spec.device:
+            raise UsageError(
+                f"This run is on {spec.device}, and the installed vLLM finds "
+                f"{current_platform.device_type or 'no device that it was built for'}. Its "
+                "published wheel needs a GPU; docs/generation.md has the way to a CPU build."
+            )
+        os.environ.update(RANK=str(group.rank), LOCAL_RANK="0")
+        self._llm = LLM(**self._options(group))
+        self._asleep = False
+
+        embedding, head = end_names(self.skeleton)
+        tied = self.skeleton.get_parameter(embedding) is self.skeleton.get_parameter(head)
+        (has_head,) = self._llm.apply_model(
+            lambda model: any(name.endswith("lm_head") for name, _ in model.named_modules())
+        )
+        if not tied and not has_head:
+            refuse_untied(spec.model.name, self.skeleton.config)
+        # vLLM may keep a repacked copy of a tied head, which would go stale.
+        self._twins = {embedding: head} if tied and has_head else {}
+        self._llm.init_weight_transfer_engine({"init_info": {"group": group}})
+
+    def generate(self, requests: Sequence[Request], sampling: Sampling) -> list[list[Completion]]:
+        # One vLLM request for each sample, so that each has its seed. They share a cached prefix.
+        samples = [(request, index) for request in requests for index in range(request.samples)]
+        outputs = self._llm.generate(
+            [{"prompt_token_ids": list(request.prompt)} for request, _ in samples],
+            [self._parameters(sampling, (*request.key, index)) for request, index in samples],
+            use_tqdm=False,
+        )
+        completions = (_completion(output.outputs[0], sampling) for output in outputs)
+        return [[next(completions) for _ in range(request.samples)] for request in requests]
+
+    def sleep(self) -> None:
+        self._llm.sleep(level=2)  # level 1 would keep the old weights, and bring them back
+        self._asleep = True
+
+    def _open(self) -> None:
+        if self._asleep:
+            self._llm.wake_up(["weights"])  # the cache waits until the bucket has been freed
+        self._llm.start_weight_update()
+
+    def _load(self, tensors: NamedTensors) -> None:
+        named = dict(tensors)
+        copies = {twin: named[name] for name, twin in self._twins.items() if name in named}
+        # vLLM reads the names and shapes of a checkpoint, not those of a loaded model.
+        own, twins = (revert_weight_conversion(self.skeleton, each) for each in (named, copies))
+        self._llm.update_weights({"update_info": {"tensors": own, "twins": twins}})
+
+    def _close(self, version: int) -> None:
+        self._llm.finish_weight_update(str(version))
+        if self._asleep:
+            self._llm.wake_up()
+            self._asleep = False
+        if not self._llm.reset_prefix_cache():
+            raise RunError("vLLM did not reset its prefix cache after a weight update.")
+
+    def _options(self, group: Group) -> dict[str, Any]:
+        spec, backend, config = self.spec, self.spec.backend, self.skeleton.config
+        assert isinstance(backend, VllmConfig)
+        options: dict[str, Any] = {
+            "model": spec.model.name,
+            "dtype": spec.model.dtype,
+            "trust_remote_code": spec.model.trust_remote_code,
+            "hf_overrides": {"tie_word_embeddings": config.tie_word_embeddings},
+            "load_format": "dummy",
+            "skip_tokenizer_init": True,
+            "generation_config": "vllm",  # none of the model's own sampling defaults
+            "logprobs_mode": "processed_logprobs",  # the default ignores temperature and cuts
+            "max_model_len": spec.max_length,
+            "max_num_seqs": backend.max_sequences,
+            "enable_prefix_caching": True,
+            "tensor_parallel_size": group.size,
+            "distributed_executor_backend": "external_launcher",
+            "disable_custom_all_reduce": True,  # it must see every GPU, and a rank sees one
+            "weight_transfer_config": {"backend": TRANSPORT},
+        }
+        if spec.device == "cuda":
+            fraction = backend.memory_fraction or (0.35 if backend.colocated else 0.85)
+            options |= {"gpu_memory_utilization": fraction, "enable_sleep_mode": backend.colocated}
+        else:
+            tokens = max(backend.cache_tokens, 2 * spec.max_length)
+            per_token = kv_bytes_per_token(config, group.size) * spec.model.torch_dtype.itemsize
+            os.environ["RLEXP_ENGINE"] = group.collect(secrets.token_hex(8))[0]
+            options |= {
+                "enforce_eager": True,
+                "kv_cache_memory_bytes": tokens * per_token,
+                "distributed_executor_backend": _CpuExecutor,
+            }
+        return options | (backend.engine_args or {})
+
+    def _parameters(self, sampling: Sampling, key: tuple[int, ...]) -> SamplingParams:
+        distribution = sampling.distribution
+        rows = self.skeleton.get_output_embeddings().out_features
+        return SamplingParams(
+            temperature=distribution.temperature,
+            top_p=distribution.top_p,
+            top_k=distribution.top_k or 0,
+            logit_bias=dict.fromkeys(range(distribution.vocab_size or rows, rows), EXCLUDED)
+            or None,
+            seed=int(np.random.default_rng(key).integers(2**63)),
+            max_tokens=sampling.max_new_tokens,
+            stop_token_ids=sorted(sampling.stop_ids),
+            logprobs=0,
+            detokenize=False,
+        )
+
+
+class _CpuExecutor(ExecutorWithExternalLauncher):
+    """CPU ranks name their shared memory after this address, and "env://" makes no valid name."""
+
+    def _distributed_args(self) -> tuple[str, int, int]:
+        _, rank, local_rank = super()._distributed_args()
+        return f"file://{os.environ['RLEXP_ENGINE']}", rank, local_rank
+
+
+def _completion(output: Any, sampling: Sampling) -> Completion:
+    ids = tuple(output.token_ids)
+    logprobs = tuple(step[token].logprob for token, step in zip(ids, output.logprobs, strict=True))
+    version = min(int(span.version) for span in output.weight_versions)
+    return Completion(ids, logprobs, None, ids[-1] not in sampling.stop_ids, version)

@@ -1,0 +1,36 @@
+"""What vLLM can and cannot take, as far as it is known without importing it."""
+
+from typing import Any, NoReturn
+
+from rlexp.errors import UsageError
+
+# Their vLLM classes compute logits from the embedding. Any other such is caught as it starts.
+ALWAYS_TIED = ("gemma", "gemma2")
+_VOCABULARY_PADDING = 64
+
+
+def takes_tp_size(config: Any, size: int) -> bool:
+    """vLLM cuts everything evenly, and replicates kv heads only where that comes out even too."""
+    text = config.get_text_config()
+    heads = getattr(text, "num_attention_heads", 1)
+    kv_heads = getattr(text, "num_key_value_heads", None) or heads
+    padded = text.vocab_size + -text.vocab_size % _VOCABULARY_PADDING
+    widths = (getattr(text, key, None) for key in ("intermediate_size", "moe_intermediate_size"))
+    even = [heads, padded, *(width for width in widths if isinstance(width, int))]
+    return not any(n % size for n in even) and not (kv_heads % size and size % kv_heads)
+
+
+def kv_bytes_per_token(config: Any, tp_size: int) -> int:
+    """On one rank, for each byte of the dtype."""
+    text = config.get_text_config()
+    heads = getattr(text, "num_attention_heads", 1)
+    kv_heads = getattr(text, "num_key_value_heads", None) or heads
+    width = getattr(text, "head_dim", None) or text.hidden_size // heads
+    return 2 * text.num_hidden_layers * -(-kv_heads // tp_size) * width
+
+
+def refuse_untied(name: str, config: Any) -> NoReturn:
+    raise UsageError(
+        f"vLLM cannot run {name} ({config.model_type}) with an untied head: its version of that "
+        "model has no head of its own. Use backend=torch, or model.tie_word_embeddings=true."
+    )

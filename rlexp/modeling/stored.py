@@ -1,0 +1,122 @@
+"""Reads any part of any tensor from a model's files, under the name that transformers gives it."""
+
+import copy
+import json
+import zipfile
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+from transformers import PreTrainedModel
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import (
+    WeightConverter,
+    WeightRenaming,
+    dot_natural_key,
+    rename_source_key,
+)
+
+from rlexp.errors import UsageError, first_line
+from rlexp.parallel.sharding import Box
+
+
+class TensorFiles:
+    """The tensors of a model folder, by the keys that they have there."""
+
+    def __init__(self, folder: Path) -> None:
+        self.files: dict[str, Path] = {}
+        self.blanks: dict[str, Tensor] = {}  # shape and dtype
+        try:
+            for file in _weight_files(folder):
+                for key, tensor in _mapped(file).items():
+                    self.files[key], self.blanks[key] = file, tensor.to("meta")
+        except (SafetensorError, OSError, ValueError, KeyError, RuntimeError) as error:
+            raise UsageError(
+                f"The weights in {folder} are damaged ({first_line(error)})."
+            ) from None
+
+    def read(self, key: str) -> Tensor:
+        """A view of the file: only what is used of it is read, and it is let go with the view."""
+        file = self.files[key]
+        if file.suffix == ".bin":
+            return _mapped(file)[key]
+        with safe_open(file, "pt") as stored:
+            return stored.get_tensor(key)
+
+
+@dataclass
+class Origin:
+    """Where some of a model's tensors come from. transformers fuses some keys and splits others."""
+
+    names: list[str]
+    converter: WeightConverter | None
+    keys: dict[str, str | None] = field(default_factory=dict)  # with the pattern that each matched
+
+
+class StoredWeights:
+    def __init__(self, folder: Path, model: PreTrainedModel) -> None:
+        self.files, self._model = TensorFiles(folder), model
+        self.origins = find_origins(list(self.files.blanks), model)
+
+    def shape(self, name: str) -> torch.Size:
+        return self._whole(name, self.files.blanks.__getitem__).shape
+
+    def read(self, name: str, box: Box | None = None) -> Tensor:
+        whole = self._whole(name, self.files.read)
+        return whole if box is None else whole[tuple(slice(r.start, r.stop) for r in box)]
+
+    def _whole(self, name: str, read: Any) -> Tensor:
+        origin = self.origins[name]
+        if origin.converter is None:
+            return read(next(iter(origin.keys)))
+        converter = copy.deepcopy(origin.converter)
+        for key, pattern in origin.keys.items():
+            converter.add_tensor(origin.names[0], key, pattern, partial(read, key))
+        made = converter.convert(origin.names[0], model=self._model, config=self._model.config)
+        return made[name][0] if isinstance(made[name], list) else made[name]
+
+
+def find_origins(keys: list[str], model: PreTrainedModel) -> dict[str, Origin]:
+    """By the model's names. A key that the model has no use for is in none of them."""
+    wanted: Mapping[str, Tensor] = model.state_dict()
+    transforms = get_model_conversion_mapping(model)
+    renamings = [t for t in transforms if isinstance(t, WeightRenaming)]
+    converters = [t for t in transforms if isinstance(t, WeightConverter)]
+    origins: dict[str, Origin] = {}
+    for key in sorted(keys, key=dot_natural_key):  # expert 2 before expert 10
+        name, pattern = rename_source_key(
+            key, renamings, converters, model.base_model_prefix, wanted
+        )
+        if name not in wanted and key in wanted:
+            name, pattern = key, None
+        if name not in wanted:
+            continue
+        if name not in origins:
+            converter = next((c for c in converters if pattern in c.source_patterns), None)
+            targets = converter.target_patterns if converter else [name]
+            origin = Origin([name.replace(targets[0], target) for target in targets], converter)
+            origins |= dict.fromkeys(origin.names, origin)
+        origins[name].keys[key] = pattern
+    return origins
+
+
+def _weight_files(folder: Path) -> list[Path]:
+    for single in ("model.safetensors", "pytorch_model.bin"):
+        if (folder / single).exists():
+            return [folder / single]
+        if (index := folder / f"{single}.index.json").exists():
+            names = json.loads(index.read_bytes())["weight_map"].values()
+            return [folder / name for name in sorted(set(names))]
+    raise UsageError(f"The model folder {folder} has no weights, such as model.safetensors.")
+
+
+def _mapped(file: Path) -> dict[str, Tensor]:
+    if file.suffix == ".bin":
+        return torch.load(file, "cpu", weights_only=True, mmap=zipfile.is_zipfile(file))
+    with safe_open(file, "pt") as stored:
+        return {key: stored.get_tensor(key) for key in stored.offset_keys()}

@@ -1,0 +1,83 @@
+"""Applies a layout to a model: tensor, then pipeline, then data parallelism."""
+
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+from transformers import PreTrainedModel
+
+from rlexp.parallel.fsdp import Root, share_out
+from rlexp.parallel.mesh import Mesh
+from rlexp.parallel.sharding import Shard, Sharding
+from rlexp.parallel.stages import StandIn, keep_stage
+from rlexp.parallel.tensor import cut_tensors
+
+
+@dataclass(frozen=True)
+class Distributed:
+    root: Root
+    inlet: StandIn  # where the previous stage's output goes in
+    sharding: Sharding
+
+
+def distribute(model: PreTrainedModel, mesh: Mesh, compute_dtype: torch.dtype) -> Distributed:
+    """A model on the meta device comes back with memory for this rank's part, not yet filled."""
+    names, catalogue = first_names(model), catalogue_of(model)
+    embedding, head = model.get_input_embeddings().weight, model.get_output_embeddings().weight
+    by_tensor = {tensor: name for name, tensor in stored_tensors(model).items()}
+    bridged = names[by_tensor[head]] if head is embedding and mesh.pp.size > 1 else None
+    cuts = {names[by_tensor[tensor]]: cut for tensor, cut in cut_tensors(model, mesh.tp).items()}
+    inlet, root = keep_stage(model, mesh.pp), Root(model)
+    share_out(root, mesh, compute_dtype)
+    if embedding.is_meta:
+        _allocate(root, mesh)
+
+    tensors = {names[name]: tensor for name, tensor in stored_tensors(model).items()}
+    shards = {}
+    for name, tensor in tensors.items():
+        shard = cuts.get(name) or Shard.whole(catalogue[name].shape, owned=mesh.tp.rank == 0)
+        if isinstance(tensor, DTensor):
+            shard = shard.chunk(mesh.fsdp.rank, mesh.fsdp.size)
+        elif mesh.fsdp.rank > 0:
+            shard = replace(shard, owned=None)
+        shards[name] = shard
+    # What several stages hold, such as a tied weight, belongs to the first of them.
+    for held in mesh.pp.collect(set(tensors))[: mesh.pp.rank]:
+        shards |= {name: replace(shards[name], owned=None) for name in held & set(shards)}
+    return Distributed(root, inlet, Sharding(mesh, catalogue, shards, tensors, bridged))
+
+
+def stored_tensors(model: nn.Module) -> dict[str, Tensor]:
+    return model.state_dict(keep_vars=True)
+
+
+def first_names(model: nn.Module) -> dict[str, str]:
+    """Maps each name to the first that the same tensor has."""
+    firsts: dict[Tensor, str] = {}
+    return {name: firsts.setdefault(t, name) for name, t in stored_tensors(model).items()}
+
+
+def catalogue_of(model: nn.Module) -> dict[str, Tensor]:
+    """The shape and dtype of each distinct tensor, and whether it is trained."""
+    tensors = stored_tensors(model)
+    return {
+        name: torch.empty_like(
+            tensors[name], device="meta", requires_grad=tensors[name].requires_grad
+        )
+        for name in first_names(model).values()
+    }
+
+
+def _allocate(root: Root, mesh: Mesh) -> None:
+    names, buffers = first_names(root), dict(root.named_buffers(remove_duplicate=False))
+    root.to_empty(device="cpu" if mesh.offloads else mesh.device)
+    # to_empty gives each name memory of its own, which would untie the head.
+    tensors = stored_tensors(root)
+    restored = {name: tensors[first] for name, first in names.items() if name != first}
+    restored |= {name: buffer.to(mesh.device) for name, buffer in buffers.items()}
+    for name, tensor in restored.items():
+        parent, _, attribute = name.rpartition(".")
+        setattr(root.get_submodule(parent), attribute, tensor)
+    root(lambda: None)  # FSDP settles its storage in the first call
+    root.scatter()

@@ -1,0 +1,77 @@
+"""Data parallelism: FSDP2 shares out what tensor and pipeline parallelism leave on a rank."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import (
+    CPUOffloadPolicy,
+    FSDPModule,
+    MixedPrecisionPolicy,
+    OffloadPolicy,
+    fully_shard,
+)
+from transformers.modeling_layers import GradientCheckpointingLayer
+
+from rlexp.parallel.groups import Processes
+from rlexp.parallel.mesh import Mesh
+
+
+class Root(nn.Module):
+    """FSDP's outermost unit. All use of a model goes through it, since the head is also called
+    outside the model's own forward pass."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, work: Callable[[], Any]) -> Any:
+        return work()
+
+    @contextmanager
+    def gathered(self) -> Iterator[None]:
+        """Holds all weights at once, so that ranks can go their own pace."""
+        layers = self._units()[1:]
+        for unit in self._units():
+            unit.unshard()
+        for layer in layers:
+            layer.set_reshard_after_forward(False)
+        yield
+        for layer in layers:
+            layer.set_reshard_after_forward(True)
+        self.scatter()
+
+    def scatter(self) -> None:
+        """A forward pass alone leaves the root's weights gathered, where they would go stale."""
+        for unit in self._units():
+            unit.reshard()
+
+    def _units(self) -> list[FSDPModule]:
+        return [module for module in self.modules() if isinstance(module, FSDPModule)]
+
+
+def share_out(root: Root, mesh: Mesh, compute_dtype: torch.dtype) -> None:
+    if mesh.fsdp.size == 1 and not mesh.offloads:
+        return
+    group: Any
+    if isinstance(mesh.fsdp, Processes):
+        group = mesh.fsdp.handle
+    else:  # offloading alone
+        group, _ = torch.distributed.new_subgroups(1)
+    options: dict[str, Any] = {
+        "mesh": DeviceMesh.from_group(group, mesh.device.type),
+        "offload_policy": CPUOffloadPolicy() if mesh.offloads else OffloadPolicy(),
+    }
+    # Left to autocast, each layer's 16-bit copy would be kept whole for the backward pass. On the
+    # CPU, autocast cannot mix 16-bit norms with the float32 residual stream.
+    gather_dtype = compute_dtype if mesh.device.type == "cuda" else torch.float32
+    precision = MixedPrecisionPolicy(gather_dtype, torch.float32, cast_forward_inputs=False)
+    layers = [m for m in root.modules() if isinstance(m, GradientCheckpointingLayer)]
+    units = [fully_shard(layer, mp_policy=precision, **options) for layer in reversed(layers)]
+    for unit in (*units, fully_shard(root, **options)):
+        # A loss is already divided by the whole step's count, so gradients are summed.
+        unit.set_gradient_divide_factor(1.0)
+        unit.set_force_sum_reduction_for_comms(True)  # gloo has no scaled sum

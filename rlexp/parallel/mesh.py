@@ -1,0 +1,58 @@
+"""A rank's place in a layout: the groups that it belongs to."""
+
+from dataclasses import dataclass
+from functools import cache
+from typing import TypeVar
+
+import torch
+
+from rlexp.config.schema import ParallelismConfig
+from rlexp.parallel.groups import Group
+
+K = TypeVar("K")
+V = TypeVar("V")
+
+
+@dataclass(frozen=True)
+class Mesh:
+    """Ranks count through tp first, then cp, dp and pp, so that those that talk most are close."""
+
+    world: Group
+    tp: Group
+    cp: Group
+    pp: Group
+    fsdp: Group  # dp x cp: they use the same weights on different tokens, so they share them out
+    stage: Group  # dp x cp x tp
+    device: torch.device
+    offloads: bool
+
+    @classmethod
+    def of(cls, world: Group, layout: ParallelismConfig, device: str = "cpu") -> "Mesh":
+        sizes = layout.pp_size, layout.dp_size, layout.cp_size, layout.tp_size
+        grid = torch.arange(world.size, device="cpu").view(sizes)
+        split = cache(world.split)
+
+        def along(*dims: int) -> Group:
+            parts = grid.movedim(dims, tuple(range(-len(dims), 0))).flatten(-len(dims))
+            return split(tuple(map(tuple, parts.flatten(0, -2).tolist())))
+
+        groups = along(3), along(2), along(0), along(1, 2), along(1, 2, 3)
+        return cls(world, *groups, torch.device(device), layout.cpu_offload)
+
+    @property
+    def dp_rank(self) -> int:
+        return self.fsdp.rank // self.cp.size
+
+    @property
+    def dp_size(self) -> int:
+        return self.fsdp.size // self.cp.size
+
+    @property
+    def is_last_stage(self) -> bool:
+        return self.pp.rank == self.pp.size - 1
+
+    def merge(self, found: dict[K, V]) -> dict[K, V]:
+        """Gives every rank what all have found. Only the last stage sees a model's output."""
+        speaks = self.is_last_stage and self.tp.rank == 0
+        parts = self.world.collect(found if speaks else {})
+        return {key: value for part in parts for key, value in part.items()}

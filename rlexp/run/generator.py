@@ -1,0 +1,68 @@
+"""Chooses the generator's layout, where it has workers of its own."""
+
+from transformers import PreTrainedConfig
+
+from rlexp.config.schema import Config, GrpoConfig, VllmConfig
+from rlexp.errors import UsageError
+from rlexp.generation.vllm_limits import ALWAYS_TIED, refuse_untied, takes_tp_size
+from rlexp.run.models import layout_fault
+from rlexp.runtime.placement import GeneratorLayout
+
+
+def generator_layout(
+    config: Config, model: PreTrainedConfig, notes: list[str]
+) -> GeneratorLayout | None:
+    """None where the trainer's own ranks generate, or nothing is generated."""
+    backend, trainer = config.backend, config.parallelism
+    if not isinstance(config.algorithm, GrpoConfig):
+        return None
+    if isinstance(backend, VllmConfig):
+        tp_size = _vllm_tp_size(config, model, notes)
+    else:
+        tp_size = backend.tp_size or trainer.tp_size
+        same = tp_size == trainer.tp_size and backend.replicas in (None, trainer.ranks // tp_size)
+        if backend.colocated and same and (trainer.pp_size == 1 or not backend.tp_size):
+            return None
+        if tp_size > 1 and (fault := layout_fault(model, config, tp_size=tp_size)):
+            raise UsageError(
+                f"{config.model.name} cannot run at backend.tp_size={tp_size}: {fault}"
+            )
+    if not backend.colocated:
+        return GeneratorLayout(tp_size, backend.replicas or 1, colocated=False)
+    layout = GeneratorLayout(tp_size, backend.replicas or trainer.ranks // tp_size, colocated=True)
+    if trainer.ranks % tp_size or layout.ranks > trainer.ranks:
+        raise UsageError(
+            f"A colocated generator shares the trainer's {trainer.ranks} ranks, so backend.tp_size="
+            f"{tp_size} must divide that, and backend.tp_size x backend.replicas cannot be more. "
+            "Change them, or set backend.colocated=false."
+        )
+    return layout
+
+
+def generator_dtype(config: Config, trainer_dtype: str) -> str:
+    return getattr(config.backend, "dtype", None) or trainer_dtype
+
+
+def _vllm_tp_size(config: Config, model: PreTrainedConfig, notes: list[str]) -> int:
+    if config.model.tie_word_embeddings is False and model.model_type in ALWAYS_TIED:
+        refuse_untied(config.model.name, model)
+    wanted, trainer = config.backend.tp_size, config.parallelism
+    if wanted is not None:
+        if not takes_tp_size(model, wanted):
+            sizes = ", ".join(str(size) for size in range(1, 65) if takes_tp_size(model, size))
+            raise UsageError(
+                f"vLLM cannot cut {config.model.name} evenly at backend.tp_size={wanted}. "
+                f"It can take {sizes}."
+            )
+        return wanted
+    size = max(
+        size
+        for size in range(1, trainer.tp_size + 1)
+        if takes_tp_size(model, size) and not (config.backend.colocated and trainer.ranks % size)
+    )
+    if size != trainer.tp_size:
+        notes.append(
+            f"vLLM cannot cut this model evenly at tp_size {trainer.tp_size}, so it runs at "
+            f"backend.tp_size={size}."
+        )
+    return size

@@ -1,0 +1,61 @@
+"""What a run asks of the hardware."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Node:
+    address: str
+    cpus: int
+    gpus: int
+
+
+@dataclass(frozen=True)
+class GeneratorLayout:
+    """Of a generator that has its own copy of the weights."""
+
+    tp_size: int
+    replicas: int
+    colocated: bool
+
+    @property
+    def ranks(self) -> int:
+        return self.tp_size * self.replicas
+
+
+@dataclass(frozen=True)
+class Placement:
+    ranks: int  # the trainer's
+    device: str
+    cores: int  # that the ranks of a local run share
+    timeout: float  # seconds
+    together: int = 1  # this many consecutive trainer ranks must share a node
+    generator: GeneratorLayout | None = None
+    address: str | None = None  # of the Ray cluster to join
+    wait: float = 0  # seconds for the cluster to grow
+    offloads: bool = False
+
+    @property
+    def in_process(self) -> bool:
+        """One rank alone runs in the driver, which spares Ray's start-up."""
+        return self.ranks == 1 and not (self.generator or self.address or self.offloads)
+
+    @property
+    def blocks(self) -> list[int]:
+        """The sizes of the sets of devices that must each be on one node, the trainer's first."""
+        blocks = [self.together] * (self.ranks // self.together)
+        if self.generator and not self.generator.colocated:
+            blocks += [self.generator.tp_size] * self.generator.replicas
+        return blocks
+
+    def describe_needs(self) -> str:
+        unit = "GPU" if self.device == "cuda" else "CPU"
+        total, own = sum(self.blocks), sum(self.blocks) - self.ranks
+        split = f" ({self.ranks} to train and {own} to generate)" * bool(own)
+        largest = max(self.blocks)
+        together = f", up to {largest} of them on one node" * bool(self.address and largest > 1)
+        return f"{total} {unit}{'s' * (total > 1)}{split}{together}"
+
+
+def describe_nodes(nodes: list[Node]) -> str:
+    return "".join(f"\n  {n.address}: {n.cpus} CPUs, {n.gpus} GPUs" for n in nodes)

@@ -1,0 +1,108 @@
+"""Starts a private Ray, or joins a user's cluster. Only this module imports Ray."""
+
+import logging
+import os
+import secrets
+import signal
+import socket
+import sys
+import tempfile
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+from rlexp.errors import UsageError, first_line
+from rlexp.runtime.placement import Node
+
+_LOOPBACK_ONLY = (
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"  # despite its name, "0" means that on Linux too
+)
+
+
+@contextmanager
+def local_ray(cpus: int, gpus: int) -> Iterator[tuple[Any, Path]]:
+    """Yields a `ray` that listens on loopback and contacts nothing, and a scratch folder."""
+    if "ray" in sys.modules and os.environ.get(_LOOPBACK_ONLY) != "0":
+        raise UsageError(
+            "Ray is already imported in this process, and would listen on the network. Set "
+            f"{_LOOPBACK_ONLY}=0 before importing it, or name a cluster with cluster.address."
+        )
+    os.environ.update(
+        {_LOOPBACK_ONLY: "0"},
+        RAY_USAGE_STATS_ENABLED="0",
+        RAY_AUTH_MODE="token",  # other users of this machine can reach loopback
+    )
+    os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex(32))
+    import ray  # it reads those variables as it is imported
+
+    # Ray's sockets go in here, and a socket's path can have only about 100 characters.
+    parent = None if len(tempfile.gettempdir()) < 20 else "/tmp"
+    with tempfile.TemporaryDirectory(None, "rlexp", parent, ignore_cleanup_errors=True) as scratch:
+        # Unless it finds this file at home, Ray asks the metadata addresses which cloud it is on.
+        Path(scratch, "ray_bootstrap_config.yaml").write_text("{}")
+        worker_environment = {"HOME": str(Path.home())}
+        worker_environment |= dict.fromkeys(("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"), "lo")
+        worker_environment["VLLM_HOST_IP"] = "127.0.0.1"
+        try:
+            with mock.patch.dict(os.environ, HOME=scratch):
+                _connect(
+                    ray,
+                    address="local",
+                    num_cpus=cpus,
+                    num_gpus=gpus,
+                    object_store_memory=2**29,  # it carries token ids, never weights
+                    include_dashboard=False,
+                    runtime_env={"env_vars": worker_environment},
+                    _temp_dir=scratch,
+                )
+            yield ray, Path(scratch)
+        finally:
+            ray.shutdown()
+
+
+@contextmanager
+def joined_ray(address: str) -> Iterator[Any]:
+    """The cluster keeps its own token and interfaces. Leaving it ends the run's actors."""
+    os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
+    import ray
+
+    try:
+        try:
+            if address != "auto":  # Ray itself would go on trying for minutes
+                host, _, port = address.rpartition(":")
+                socket.create_connection((host.strip("[]"), int(port)), timeout=10).close()
+            _connect(ray, address=address)
+        except (OSError, RuntimeError, ray.exceptions.RayError) as error:
+            raise UsageError(
+                f"Cannot join a Ray cluster at cluster.address={address} ({first_line(error)}). "
+                "Start rlexp on one of its nodes, with the address that `ray start --head` printed."
+            ) from None
+        yield ray
+    finally:
+        ray.shutdown()
+
+
+def ray_nodes(ray: Any) -> dict[str, Node]:
+    """By Ray's id."""
+    return {
+        node["NodeID"]: Node(
+            node["NodeManagerAddress"], *(int(node["Resources"].get(r, 0)) for r in ("CPU", "GPU"))
+        )
+        for node in ray.nodes()
+        if node["Alive"]
+    }
+
+
+def free_resources(ray: Any) -> str:
+    free = ray.available_resources()
+    return f"{free.get('CPU', 0):g} CPUs and {free.get('GPU', 0):g} GPUs"
+
+
+def _connect(ray: Any, **options: Any) -> None:
+    on_sigterm = signal.getsignal(signal.SIGTERM)
+    with warnings.catch_warnings(action="ignore"):
+        ray.init(log_to_driver=False, logging_level=logging.ERROR, **options)
+    signal.signal(signal.SIGTERM, on_sigterm)  # Ray's own handler aborts the process

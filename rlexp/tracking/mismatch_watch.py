@@ -1,0 +1,63 @@
+"""What happens when token_mult_prob_error passes its threshold."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from statistics import fmean
+
+from rlexp import console
+from rlexp.config.schema import Config
+from rlexp.errors import RunError
+from rlexp.tracking.folder import MISMATCHES, RunFolder
+from rlexp.types import Metrics, Sample
+
+_SAVED_PER_STEP = 4
+
+
+@dataclass
+class MismatchWatch:
+    config: Config
+    threshold: float
+    folder: RunFolder
+    _passed: bool = False  # whether any step was within the threshold
+    _warned: bool = False
+
+    def check(self, step: int, metrics: Metrics, samples: Sequence[Sample]) -> None:
+        if (error := metrics.get("train/token_mult_prob_error")) is None:
+            return
+        if error <= self.threshold:
+            self._passed = True
+            return
+        self.folder.log_mismatches(step, sorted(samples, key=_gap, reverse=True)[:_SAVED_PER_STEP])
+        text = (
+            f"token_mult_prob_error is {error:.6f} at step {step}, past {self.threshold}: the "
+            "trainer is not scoring the distribution that the generator sampled. The worst "
+            f"sequences are in {MISMATCHES}. Likely causes:"
+        ) + "".join(f"\n  - {cause}" for cause in self._causes())
+        if self.config.backend.on_mismatch == "stop":
+            raise RunError(f"{text}\nThe run stopped because backend.on_mismatch=stop.")
+        if not self._warned:
+            self._warned = True
+            console.warn(text)
+
+    def _causes(self) -> list[str]:
+        config, causes = self.config, []
+        if self._passed:
+            causes.append(
+                "earlier steps agreed, so suspect what training changes: a cached copy of the "
+                "weights, or a policy that has become unstable (lower train.lr)"
+            )
+        if self.threshold > 1.001:
+            causes.append("16-bit rounding: try model.dtype=float32, or algorithm.correction")
+        if config.sampling.top_p < 1 or config.sampling.top_k:
+            causes.append("the two sides cut top-p or top-k differently: see train/forced_fraction")
+        if config.backend.name == "vllm":
+            causes.append("vLLM's version of this model or backend.engine_args: try backend=torch")
+        if config.parallelism.ranks > 1:
+            causes.append("the layout: try parallelism=single")
+        return causes or ["the model's cached decoding differs from its full forward pass"]
+
+
+def _gap(sample: Sample) -> float:
+    gap = fmean(abs(g - p) for g, p in zip(sample.logprobs, sample.trainer_logprobs, strict=True))
+    return math.inf if math.isnan(gap) else gap

@@ -1,0 +1,155 @@
+"""Data, context and pipeline parallelism, alone and combined, against one rank and stock."""
+
+from contextlib import ExitStack
+from dataclasses import replace
+from functools import partial
+
+import pytest
+import torch
+from torch.nn.utils import parameters_to_vector
+
+from rlexp.algorithms.losses import DpoLoss, SftLoss
+from rlexp.config.schema import ParallelismConfig
+from rlexp.types import Continuation, Distribution, Example, Request, Sampling, annotate
+from tests import oracle
+from tests.ranks import OpenWorker, grpo_loss, settings, start_ranks, worker_spec
+
+# In order of size, so that one set of ranks serves many cases. tp 2 cuts 9 heads into 5 and 4.
+LAYOUTS = [
+    *("dp2", "cp2", "pp2"),
+    *("dp3", "cp3", "pp3"),
+    *("dp2 tp2", "cp2 tp2", "pp2 tp2", "dp2 cp2", "dp2 pp2", "cp2 pp2"),
+    "dp2 pp2 tp2",
+]
+LOSS, REQUESTS = (
+    grpo_loss(),
+    [Request(e.prompt, (i,), 4) for i, e in enumerate(oracle.random_groups())],
+)
+
+
+def parse(name):
+    return ParallelismConfig.of(**{part[:2]: int(part[2:]) for part in name.split()})
+
+
+@pytest.fixture(scope="module")
+def ranks_of():
+    with ExitStack() as stack:
+        started = {}
+
+        def reused(count):
+            if count not in started:
+                stack.close()
+                started.clear()
+                started[count] = stack.enter_context(start_ranks(count))
+            return started[count]
+
+        yield reused
+
+
+@pytest.fixture(scope="module", params=LAYOUTS)
+def layout(request):
+    return parse(request.param)
+
+
+@pytest.fixture
+def pair(layout, ranks_of, model_folder):
+    """The ranks of the layout, and one rank alone, on the same model. 4 layers make 2, 1 and 1."""
+
+    def start(family, *overrides, reference=False, **model):
+        spec = worker_spec(model_folder(family, layers=4), *overrides, **model)
+        spec = spec if reference else replace(spec, reference=None)
+        actors = ranks_of(layout.ranks)
+        actors.host(partial(OpenWorker, replace(spec, parallelism=layout)))
+        return actors, OpenWorker(spec)
+
+    return start
+
+
+def assert_same_pass(actors, alone, examples, loss):
+    outcome, gradients, norm = actors.call("gradients", examples, loss)
+    expected, expected_gradients, expected_norm = alone.gradients(examples, loss)
+    assert outcome.metrics == pytest.approx(expected.metrics, rel=1e-4, abs=1e-5)
+    assert sum(outcome.logprobs, ()) == pytest.approx(sum(expected.logprobs, ()), abs=1e-4)
+    oracle.assert_same_gradients(gradients, expected_gradients)
+    assert norm == pytest.approx(expected_norm, rel=1e-4)
+    return gradients
+
+
+@pytest.mark.parametrize("family", ["gemma2", "llama_untied"])
+def test_grpo_trains_as_on_one_rank(pair, model_folder, family):
+    """Gemma 2 is tied, and has sliding windows and soft caps."""
+    actors, alone = pair(family, "train.max_grad_norm=0.1", "train.weight_decay=0.1")
+    stock = oracle.stock_model(model_folder(family, layers=4))
+    oracle.stock_policy_gradient(stock, oracle.random_groups())
+    gradients = assert_same_pass(actors, alone, oracle.random_groups(), LOSS)
+    oracle.assert_same_gradients(gradients, {n: p.grad for n, p in stock.named_parameters()})
+    # One row of one token leaves most ranks with nothing.
+    assert_same_pass(actors, alone, [Example((5,), (Continuation((6,), advantage=1.0),))], LOSS)
+
+    start = parameters_to_vector(alone.weights().values())
+    for seed in range(3):
+        actors.call("train", oracle.random_groups(seed), LOSS, 1e-3)
+        assert alone.train(oracle.random_groups(seed), LOSS, 1e-3).metrics["grad_norm"] > 0.1
+    actual, expected = (
+        parameters_to_vector(weights.values()) - start
+        for weights in (actors.call("weights"), alone.weights())
+    )
+    assert oracle.relative_error(actual, expected) < 1e-3
+    assert actors.call("replicas_agree")
+
+
+def test_dpo_sft_and_the_reference_match_one_rank(pair):
+    actors, alone = pair("qwen3", "train.activation_checkpointing=true", reference=True)
+    pairs = [Example(e.prompt, e.continuations[1:]) for e in oracle.random_groups()]
+    reference = actors.call("score_reference", pairs, Distribution())
+    expected = alone.score_reference(pairs, Distribution())
+    assert sum(reference, ()) == pytest.approx(sum(expected, ()), abs=1e-4)
+
+    shifted = [(sum(each) + index % 3,) for index, each in enumerate(expected)]
+    dpo = DpoLoss(settings("algorithm=dpo", "algorithm.sft_coef=0.3").algorithm)
+    assert_same_pass(actors, alone, annotate(pairs, ref_logprobs=shifted), dpo)
+    masks = [tuple(i % 3 != 1 for i in range(len(each))) for each in expected]
+    assert_same_pass(actors, alone, annotate(pairs, loss_mask=masks), SftLoss())
+
+
+def test_generation_follows_the_weights_and_matches_one_rank(pair):
+    actors, alone = pair("llama")
+    distribution = Distribution(0.7, top_p=0.9)
+    sampling, loss = Sampling(distribution, 8, frozenset({0, 2, 7})), grpo_loss(distribution)
+    for requests in (REQUESTS, REQUESTS[:1]):  # then with replicas that have nothing to do
+        groups, expected = (
+            actors.call("generate", requests, sampling),
+            alone.generate(requests, sampling),
+        )
+        assert [[c.ids for c in g] for g in groups] == [[c.ids for c in g] for g in expected]
+        examples = oracle.as_examples(requests, groups)
+        alone.train(examples, loss, 1e-2)
+        assert oracle.prob_error(groups, actors.call("train", examples, loss, 1e-2)) < 1.0001
+
+
+@pytest.mark.parametrize("family", ["mixtral", "lfm2"])
+def test_data_parallelism_takes_models_that_cannot_be_cut(ranks_of, model_folder, family):
+    spec, actors = worker_spec(model_folder(family), packed=family != "lfm2"), ranks_of(2)
+    actors.host(partial(OpenWorker, replace(spec, parallelism=parse("dp2"))))
+    groups = actors.call("generate", REQUESTS[:3], Sampling(Distribution(), 8, frozenset({0, 2})))
+    examples, alone = oracle.as_examples(REQUESTS[:3], groups), OpenWorker(spec)
+    assert oracle.prob_error(groups, alone.measure(examples, LOSS)) < 1.0001
+    assert_same_pass(actors, alone, examples, LOSS)
+
+
+@pytest.mark.parametrize("name", ["dp2", "tp2", "pp2"])
+def test_two_ranks_each_hold_little_more_than_half(ranks_of, model_folder, name):
+    spec, actors = worker_spec(model_folder("llama", layers=4)), ranks_of(2)
+    actors.host(partial(OpenWorker, replace(spec, parallelism=parse(name))))
+    alone = OpenWorker(spec)
+    actors.call("train", oracle.random_groups(), LOSS, 1e-3)
+    alone.train(oracle.random_groups(), LOSS, 1e-3)
+    assert actors.call("held_bytes") < 0.65 * alone.held_bytes()
+
+
+def test_context_parallelism_halves_a_long_sequences_activations(ranks_of, model_folder):
+    spec, actors = worker_spec(model_folder()), ranks_of(2)
+    actors.host(partial(OpenWorker, replace(spec, parallelism=parse("cp2"))))
+    ids = tuple(torch.randint(77, (1000,), generator=torch.manual_seed(0)).tolist())
+    long = [Example(ids[:200], (Continuation(ids[200:], advantage=1.0),))]
+    assert actors.call("saved_bytes", long) < 0.65 * OpenWorker(spec).saved_bytes(long)

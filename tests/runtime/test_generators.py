@@ -1,0 +1,189 @@
+"""Generators with their own copy of the weights: real vLLM, and the built-in one."""
+
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from functools import partial
+
+import pytest
+import torch
+
+from rlexp.errors import RunError, UsageError
+from rlexp.runtime.policy import start_policy
+from rlexp.types import Distribution, Request, Sampling
+from tests import oracle, tiny
+from tests.commands import plan, small
+from tests.ranks import OpenWorker, grpo_loss, worker_spec
+
+# vLLM's kernels need wider heads than the other tests' models have, and sizes that divide.
+EVEN = {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 32, "hidden_size": 64}
+EVEN |= {"intermediate_size": 128, "max_position_embeddings": 512}
+LONG = tuple(6 + index * 7 % 60 for index in range(300))  # several blocks of the prefix cache
+REQUESTS = [Request(LONG[:length], (0, length), 4) for length in (300, 140, 5)]
+DISTRIBUTIONS = [
+    Distribution(vocab_size=77),
+    Distribution(0.7, vocab_size=77),
+    Distribution(top_k=20, vocab_size=77),
+    Distribution(0.7, top_p=0.9, vocab_size=77),
+]
+K_PROJ = "model.layers.1.self_attn.k_proj.weight"
+
+
+def case(overrides, family="llama"):
+    marks = [pytest.mark.vllm] * ("vllm" in overrides) + [pytest.mark.gpu] * ("cuda" in overrides)
+    return pytest.param((family, overrides), id=f"{family} {overrides}", marks=marks)
+
+
+class Saboteur(OpenWorker):
+    """A trainer that can be told to get the next update wrong."""
+
+    def start_sender(self, dtype, limit):
+        super().start_sender(dtype, 40_000)  # so that even a tiny model takes many buckets
+        self._fill = self.sender.fill
+
+    def sabotage(self, fault):
+        self.sender.fill = partial(self._fill_wrongly, fault)
+
+    def _fill_wrongly(self, fault, index):
+        entries = self._fill(index)
+        for entry in (entry for entry in entries if entry.name == K_PROJ):
+            if fault == "corrupt":
+                self.sender._memory[entry.span.start + 5] ^= 1
+            if fault == "rename":
+                return [replace(e, name="model.stray") if e is entry else e for e in entries]
+            if fault == "skip":
+                return [e for e in entries if e is not entry]
+        return entries
+
+
+@contextmanager
+def started(folder, overrides):
+    found = plan(*small(folder, "model.dtype=float32", *overrides.split()))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("rlexp.runtime.policy.Worker", Saboteur)
+        generator = replace(found.generator_spec, max_length=400)
+        with start_policy(found.worker_spec, found.placement, generator) as policy:
+            yield policy
+
+
+def sample(policy, distribution=DISTRIBUTIONS[0], requests=REQUESTS):
+    return policy.generate(requests, Sampling(distribution, 10, frozenset({0, 2, 7})))
+
+
+def step(policy, distribution=DISTRIBUTIONS[0]):
+    policy.refit()
+    groups = sample(policy, distribution)
+    outcome = policy.train(oracle.as_examples(REQUESTS, groups), grpo_loss(distribution), 3e-3)
+    assert outcome.metrics["grad_norm"] > 0
+    return groups, oracle.prob_error(groups, outcome)
+
+
+def ids_of(groups):
+    return [[completion.ids for completion in group] for group in groups]
+
+
+@pytest.fixture(
+    scope="module",
+    params=[
+        case("backend.colocated=false parallelism=pp2 backend.tp_size=2"),
+        case("parallelism=fsdp backend.tp_size=2 model.tie_word_embeddings=false"),
+        case("backend=vllm"),
+        case("backend=vllm backend.colocated=false parallelism=pp2 backend.replicas=2", "gemma3"),
+        case("backend=vllm parallelism=tp2 model.tie_word_embeddings=false"),
+        case("backend=vllm backend.colocated=false parallelism=fsdp backend.tp_size=2", "qwen2"),
+        case("backend.colocated=false cluster.device=cuda"),
+        case("backend=vllm cluster.device=cuda"),
+        case("backend=vllm backend.colocated=false cluster.device=cuda"),
+    ],
+)
+def run(request, model_folder):
+    family, overrides = request.param
+    if "cuda" in overrides and torch.cuda.device_count() < 1 + ("colocated=false" in overrides):
+        pytest.skip("needs more GPUs")
+    with started(model_folder(family, **EVEN), overrides) as policy:
+        yield policy, model_folder(family, **EVEN), "vllm" in overrides
+
+
+def test_the_first_completions_are_the_starting_models(run):
+    policy, folder, is_vllm = run
+    policy.refit()
+    groups, stock = sample(policy), oracle.stock_model(folder)
+    for request, group in zip(REQUESTS, groups, strict=True):
+        assert len({completion.ids for completion in group}) > 1
+        for completion in group:
+            logits = oracle.stock_logits(stock, request.prompt, completion.ids)[:, :77]
+            expected = logits.log_softmax(-1)[range(len(logits)), list(completion.ids)]
+            assert completion.logprobs == pytest.approx(expected.tolist(), abs=1e-4)
+            assert completion.truncated == (completion.ids[-1] not in (0, 2, 7))
+    assert ids_of(sample(policy, requests=REQUESTS[::-1])) == ids_of(groups)[::-1]
+    reseeded = [replace(request, key=(1, *request.key[1:])) for request in REQUESTS]
+    assert ids_of(sample(policy, requests=reseeded)) != ids_of(groups)
+    if not is_vllm:
+        assert ids_of(groups) == ids_of(sample(OpenWorker(worker_spec(folder))))
+
+
+def test_every_update_reaches_the_generator(run):
+    policy, versions = run[0], []
+    for distribution in DISTRIBUTIONS + DISTRIBUTIONS[:2]:
+        groups, error = step(policy, distribution)
+        assert error < 1.0001
+        versions += {completion.version for group in groups for completion in group}
+    assert versions == list(range(versions[0], versions[0] + 6))
+
+
+def test_a_skipped_update_is_caught(run):
+    step(run[0])
+    with pytest.raises(RunError, match=r"update( \d+)? was skipped"):
+        sample(run[0])
+
+
+@pytest.mark.parametrize(
+    ("fault", "message"),
+    [
+        ("skip", f"never received {K_PROJ}"),
+        ("corrupt", f"{K_PROJ} reached the generator corrupted"),
+        ("rename", "no place for model.stray"),
+    ],
+)
+def test_a_wrong_tensor_is_caught_by_name(run, fault, message):
+    policy, _, is_vllm = run
+    step(policy)
+    policy.team.trainer.call("sabotage", fault)
+    with pytest.raises(RunError, match=message):
+        policy.refit()
+    policy.team.trainer.call("sabotage", None)
+    if is_vllm:  # a real run ends here, and vLLM is still inside the update
+        with suppress(RunError):
+            policy.team.generator.call("_close", 0)
+    assert step(policy)[1] < 1.0001
+
+
+def lose_a_weight(model, how):
+    """Makes vLLM's loader go wrong on its own side, after the tensors have been checked."""
+    load = type(model).load_weights
+
+    def faulty(weights):
+        ((name, tensor),) = weights
+        if name != "model.norm.weight":
+            return load(model, weights)
+        return set() if how == "ignore" else load(model, [(name, tensor + 1)])
+
+    model.load_weights = faulty
+
+
+@pytest.mark.vllm
+def test_what_vllm_does_with_a_tensor_is_checked_too(model_folder):
+    with started(model_folder(**EVEN), "backend=vllm") as policy:
+        for how, message in (("ignore", "vLLM ignored"), ("alter", "other values than were sent")):
+            policy.team.generator.call("_llm.apply_model", partial(lose_a_weight, how=how))
+            with pytest.raises(RunError, match=f"{message}.* model.norm.weight"):
+                policy.refit()
+
+
+@pytest.mark.vllm
+def test_a_head_that_vllm_cannot_untie_is_refused(tmp_path):
+    folder = tiny.save(tmp_path, "gemma2", **EVEN, tie_word_embeddings=False)
+    with (
+        pytest.raises(UsageError, match=r"\(gemma2\) with an untied head"),
+        started(folder, "backend=vllm"),
+    ):
+        pass
