@@ -60,6 +60,7 @@ hydra:
         rlexp -m parallelism.tp_size=1,2           a sweep, which ends in a report
         rlexp +sweeps=NAME                         a saved sweep
         rlexp report DIR... [--out DIR] [--check]  compare runs or sweeps
+        rlexp plan [KEY=VALUE ...]                 the layout and its memory, with no run
 
       == Groups: choose with GROUP=OPTION ==
 

@@ -34,6 +34,7 @@ from rlexp.tracking.names import distinguishing_names
 _PACKAGE = Path(__file__).parent.parent
 # A wheel carries conf/ inside the package; a checkout has it beside the package.
 CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"
+_OPEN_ENDED = ("dataset.chat_template_kwargs.", "backend.engine_args.")
 
 
 def run_app() -> None:
@@ -42,8 +43,10 @@ def run_app() -> None:
         hydra.main(str(CONF), "config", version_base="1.3")(_job)()
 
 
-def compose_config(overrides: Sequence[str] = ()) -> Config:
+def compose_config(overrides: Sequence[str] = (), config_dir: Path | None = None) -> Config:
     """The config that `rlexp OVERRIDES` would run with."""
+    if config_dir:
+        overrides = [*overrides, f"hydra.searchpath=['file://{config_dir.resolve()}']"]
     with _explained(), hydra.initialize_config_dir(str(CONF), version_base="1.3"):
         return _parse(hydra.compose("config", list(overrides)))
 
@@ -150,9 +153,7 @@ def _explained() -> Iterator[None]:
         unknown = re.match(r"Could not override '([^']+)'", str(error))
         if unknown and unknown[1] == "sweeps":
             raise UsageError("A saved sweep takes a plus sign: +sweeps=NAME.") from None
-        if unknown and unknown[1].startswith("dataset.chat_template_kwargs."):
-            raise UsageError(
-                f"A new template argument takes a plus sign: +{unknown[1]}=..."
-            ) from None
+        if unknown and unknown[1].startswith(_OPEN_ENDED):
+            raise UsageError(f"A new argument takes a plus sign: +{unknown[1]}=...") from None
         cause = f"\n{error.__cause__}" if error.__cause__ else ""
         raise UsageError(unknown_key(unknown[1]) if unknown else f"{error}{cause}") from None

@@ -1,5 +1,6 @@
 """Builds one rank's part of a model, and reads only that part of its weights."""
 
+import copy
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -51,7 +52,7 @@ def skeleton(spec: ModelSpec, config: PreTrainedConfig | None = None) -> PreTrai
     trust = {"trust_remote_code": spec.trust_remote_code}
     with torch.device("meta"):
         module = AutoModelForCausalLM.from_config(
-            config or read_config(spec.name, **trust),
+            copy.deepcopy(config) if config else read_config(spec.name, **trust),
             dtype=torch.float32,
             attn_implementation="eager",  # the only one with all features, such as soft caps
             **trust,

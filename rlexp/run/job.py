@@ -17,6 +17,7 @@ from rlexp.config.schema import Config, DpoConfig, GrpoConfig
 from rlexp.modeling.source import fetch_weights
 from rlexp.rewards.grader import start_grader
 from rlexp.run.generator import generator_dtype
+from rlexp.run.overview import show_layout, show_nodes
 from rlexp.run.plan import Plan, make_plan
 from rlexp.run.texts import read_texts, reward_recipe
 from rlexp.runtime.policy import start_policy
@@ -47,6 +48,8 @@ def run_job(config: Config, path: Path, name: str, group: str | None = None) -> 
             open_wandb(config.logger, settings, path, name, group) as wandb,
             _start_algorithm(plan, policy, path) as algorithm,
         ):
+            if policy.team and config.cluster.address:
+                show_nodes(policy.team)
             for note in policy.notes:
                 console.warn(note)
             for step, log in train(algorithm, config, evaluates=bool(plan.dataset.held_out)):
@@ -72,11 +75,11 @@ def _start_algorithm(plan: Plan, policy: Policy, path: Path) -> Iterator[Algorit
 
 
 def _announce(plan: Plan) -> None:
-    ranks = plan.placement.ranks
     console.say(
-        f"{plan.config.algorithm.name.upper()} on {plan.config.model.name}: "
-        f"{ranks} {plan.placement.device} rank{'s' * (ranks > 1)} in {plan.policy.spec.dtype}, "
+        f"{plan.config.algorithm.name.upper()} on {plan.config.model.name}, "
+        f"in {plan.policy.spec.dtype}: "
         f"{plan.rows['train']:,} training rows, {plan.rows['held_out']:,} held out"
     )
+    show_layout(plan.config, plan.policy.source.config, plan.policy.spec, plan.placement)
     for note in plan.notes:
         console.warn(note)

@@ -1,5 +1,6 @@
 """Calls to ranks that are Ray actors, and what it means when one does not come back."""
 
+import re
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -11,6 +12,7 @@ from rlexp.errors import RunError, UsageError, WorkerLostError, first_line
 from rlexp.parallel.groups import Group
 
 _GRACE = 3  # seconds for the other ranks to fail too, so that the cause can be told from its echoes
+_COLOUR = re.compile(r"\x1b\[\d+m")
 
 Calls = dict[Any, str]  # Ray's reference to each result, with the name of the rank
 
@@ -77,7 +79,7 @@ class Actors:
                 detail = str(error).partition("Worker exit detail:")[2].strip() or str(error)
                 return WorkerLostError(f"{name} died. {detail}")
             if not _is_echo(error.cause):
-                return RunError(f"{name} failed: {error}")
+                return RunError(f"{name} failed:\n{_COLOUR.sub('', str(error))}")
         if silent:
             return WorkerLostError(
                 f"{', '.join(silent)} gave no answer within {self.timeout:g} seconds "

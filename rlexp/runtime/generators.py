@@ -78,6 +78,10 @@ def build_generator(spec: GeneratorSpec, group: Group) -> Receiver:
         return TorchGenerator(spec, group)
     os.environ.update(VLLM_NO_USAGE_STATS="1", DO_NOT_TRACK="1", VLLM_ENABLE_V1_MULTIPROCESSING="0")
     os.environ.setdefault("VLLM_CPU_OMP_THREADS_BIND", "nobind")
+    if spec.device == "cpu" and "enforce_eager" not in (
+        getattr(spec.backend, "engine_args", 0) or ()
+    ):
+        os.environ.setdefault("TORCHDYNAMO_DISABLE", "1")  # or its sampler needs a C++ compiler
     try:
         module = importlib.import_module("rlexp.generation.vllm_generator")
     except ImportError as error:

@@ -77,6 +77,13 @@ def step(policy, distribution=DISTRIBUTIONS[0]):
     return groups, oracle.prob_error(groups, outcome)
 
 
+def abandon_update(vllm_worker):
+    """A real run ends at a failed update. These go on, to spare starting vLLM again."""
+    with suppress(RunError):
+        vllm_worker.weight_transfer_engine.finish_weight_update()
+    vllm_worker.worker._weight_update_active = False
+
+
 def ids_of(groups):
     return [[completion.ids for completion in group] for group in groups]
 
@@ -88,8 +95,8 @@ def ids_of(groups):
         case("parallelism=fsdp backend.tp_size=2 model.tie_word_embeddings=false"),
         case("backend=vllm"),
         case("backend=vllm backend.colocated=false parallelism=pp2 backend.replicas=2", "gemma3"),
-        case("backend=vllm parallelism=tp2 model.tie_word_embeddings=false"),
-        case("backend=vllm backend.colocated=false parallelism=fsdp backend.tp_size=2", "qwen2"),
+        case("backend=vllm parallelism=tp2 model.tie_word_embeddings=false", "qwen3"),
+        case("backend=vllm backend.colocated=false parallelism=fsdp backend.tp_size=2"),
         case("backend.colocated=false cluster.device=cuda"),
         case("backend=vllm cluster.device=cuda"),
         case("backend=vllm backend.colocated=false cluster.device=cuda"),
@@ -151,9 +158,8 @@ def test_a_wrong_tensor_is_caught_by_name(run, fault, message):
     with pytest.raises(RunError, match=message):
         policy.refit()
     policy.team.trainer.call("sabotage", None)
-    if is_vllm:  # a real run ends here, and vLLM is still inside the update
-        with suppress(RunError):
-            policy.team.generator.call("_close", 0)
+    if is_vllm:
+        policy.team.generator.call("_llm.collective_rpc", abandon_update)
     assert step(policy)[1] < 1.0001
 
 
@@ -177,6 +183,7 @@ def test_what_vllm_does_with_a_tensor_is_checked_too(model_folder):
             policy.team.generator.call("_llm.apply_model", partial(lose_a_weight, how=how))
             with pytest.raises(RunError, match=f"{message}.* model.norm.weight"):
                 policy.refit()
+            policy.team.generator.call("_llm.collective_rpc", abandon_update)
 
 
 @pytest.mark.vllm

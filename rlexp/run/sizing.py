@@ -1,0 +1,118 @@
+"""What each rank of a layout holds, and roughly how much memory that takes, from a config alone."""
+
+from collections import Counter
+from dataclasses import dataclass
+
+from transformers import PreTrainedConfig
+from transformers.modeling_layers import GradientCheckpointingLayer
+
+from rlexp.config.schema import Config, DpoConfig, GrpoConfig
+from rlexp.generation.vllm_limits import kv_bytes_per_token
+from rlexp.modeling.loading import ModelSpec, skeleton
+from rlexp.modeling.packed import LOGITS_PER_CHUNK
+from rlexp.parallel.groups import Imagined
+from rlexp.parallel.shares import HeadShare, share
+from rlexp.parallel.stages import keep_stage
+from rlexp.parallel.tensor import cut_tensors, head_share
+from rlexp.runtime.placement import Placement
+
+_FLOAT32 = 4  # bytes
+
+
+@dataclass(frozen=True)
+class Holding:
+    """Of the ranks that differ only in their data- and context-parallel place."""
+
+    ranks: range
+    layers: range
+    heads: HeadShare | None
+    state: int  # bytes of weights, gradients, optimizer state and reference
+    peak: int  # with the larger of what a training pass and what generation add
+
+
+@dataclass(frozen=True)
+class _Counts:
+    """Parameters that tensor and pipeline parallelism leave on a rank."""
+
+    total: int
+    in_layers: int
+    layers: int
+
+
+def holdings(
+    config: Config, model: PreTrainedConfig, spec: ModelSpec, placement: Placement
+) -> list[Holding]:
+    layout, text = config.parallelism, model.get_text_config()
+    cuts = [_sizes(spec, model, rank, layout.tp_size) for rank in range(layout.tp_size)]
+    found, per_stage = [], layout.ranks // layout.pp_size
+    for stage in range(layout.pp_size):
+        module = skeleton(spec, model)
+        keep_stage(module, Imagined(stage, layout.pp_size))
+        layers = share(getattr(text, "num_hidden_layers", 1), stage, layout.pp_size)
+        stacked = [m for m in module.modules() if isinstance(m, GradientCheckpointingLayer)]
+        inner = {parameter for layer in stacked for parameter in layer.parameters()}
+        for rank, sizes in enumerate(cuts):
+            tally = Counter[bool]()
+            for name, parameter in module.named_parameters():
+                tally[parameter in inner] += sizes[name]
+            counts = _Counts(tally.total(), tally[True], len(layers))
+            attends = getattr(text, "num_attention_heads", None)
+            heads = head_share(text, rank, layout.tp_size) if attends else None
+            width = spec.torch_dtype.itemsize
+            state = _state(config, counts)
+            training = _training(config, text, counts, width, in_flight=layout.pp_size - stage)
+            generation = _generation(config, model, counts, width, placement)
+            ranks = range(stage * per_stage + rank, (stage + 1) * per_stage, layout.tp_size)
+            found.append(Holding(ranks, layers, heads, state, state + max(training, generation)))
+    return found
+
+
+def _sizes(spec: ModelSpec, model: PreTrainedConfig, rank: int, ranks: int) -> dict[str, int]:
+    module = skeleton(spec, model)
+    cut_tensors(module, Imagined(rank, ranks))
+    return {name: p.numel() for name, p in module.named_parameters(remove_duplicate=False)}
+
+
+def _state(config: Config, counts: _Counts) -> int:
+    """A reference counts as a model of the policy's size. DPO frees its own before training."""
+    layout, algorithm = config.parallelism, config.algorithm
+    copies = 4 + (isinstance(algorithm, GrpoConfig) and algorithm.kl_coef > 0)
+    on_device = not layout.cpu_offload
+    return on_device * copies * _FLOAT32 * counts.total // (layout.dp_size * layout.cp_size)
+
+
+def _training(
+    config: Config, text: PreTrainedConfig, counts: _Counts, width: int, in_flight: int
+) -> int:
+    layout, train = config.parallelism, config.train
+    whole = (train.max_length or 0) * (1 + isinstance(config.algorithm, DpoConfig))
+    tokens = max(train.micro_batch_tokens, whole) // layout.cp_size
+    hidden = getattr(text, "hidden_size", 0)
+    # A layer keeps about 1.5 values for each row of its matrices, and four copies of the stream.
+    rows = counts.in_layers // max(counts.layers * hidden, 1)
+    active = getattr(text, "num_experts_per_tok", 1) / (getattr(text, "num_experts", 0) or 1)
+    layer = tokens * int(1.5 * rows * min(active, 1) * width + 4 * hidden * _FLOAT32)
+    kept = tokens * hidden * _FLOAT32 if train.activation_checkpointing else layer
+    activations = in_flight * counts.layers * kept + layer
+    logits = 3 * _FLOAT32 * LOGITS_PER_CHUNK * (in_flight == 1)
+
+    outer = counts.total - counts.in_layers
+    if layout.dp_size * layout.cp_size > 1 or layout.cpu_offload:  # gathered, with gradients
+        copies = 2 * _FLOAT32 * (outer + 2 * counts.in_layers // max(counts.layers, 1))
+    else:  # the embedding's gradient before it is added, and autocast's weights
+        copies = _FLOAT32 * outer + (width < _FLOAT32) * width * counts.total
+    return activations + logits + copies
+
+
+def _generation(
+    config: Config, model: PreTrainedConfig, counts: _Counts, width: int, placement: Placement
+) -> int:
+    """By the trainer's own ranks. Gradients are freed by then."""
+    if not isinstance(config.algorithm, GrpoConfig) or placement.generator:
+        return 0
+    layout = config.parallelism
+    sharers = layout.dp_size * layout.cp_size
+    gathered = _FLOAT32 * (sharers > 1 or layout.cpu_offload) + width * (width < _FLOAT32)
+    per_token = kv_bytes_per_token(model, layout.tp_size) * width // layout.pp_size
+    freed = _FLOAT32 * counts.total // sharers * (not layout.cpu_offload)
+    return gathered * counts.total + config.backend.cache_tokens * per_token - freed

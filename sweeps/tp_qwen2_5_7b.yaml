@@ -1,0 +1,6 @@
+# @package _global_
+defaults:
+  - base
+  - override /model: qwen2_5_7b
+  - override /backend: vllm
+  - override /dataset: gsm8k
