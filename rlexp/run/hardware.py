@@ -14,7 +14,7 @@ from rlexp.runtime.ray_session import joined_ray, ray_nodes
 def find_nodes(config: Config) -> list[Node]:
     if config.cluster.address:
         with joined_ray(config.cluster.address) as ray:
-            return list(ray_nodes(ray).values())
+            return ray_nodes(ray)
     cores = min(len(os.sched_getaffinity(0)), torch.get_num_threads())
     return [Node("this machine", cores, torch.cuda.device_count())]
 

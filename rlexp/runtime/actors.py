@@ -10,6 +10,7 @@ import torch.distributed as dist
 
 from rlexp.errors import RunError, UsageError, WorkerLostError, first_line
 from rlexp.parallel.groups import Group
+from rlexp.runtime.placement import Node
 
 _GRACE = 3  # seconds for the other ranks to fail too, so that the cause can be told from its echoes
 _COLOUR = re.compile(r"\x1b\[\d+m")
@@ -21,7 +22,7 @@ Calls = dict[Any, str]  # Ray's reference to each result, with the name of the r
 class Rank:
     name: str
     actor: Any
-    node: str  # its address
+    node: Node
 
 
 @dataclass(frozen=True)

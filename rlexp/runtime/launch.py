@@ -54,8 +54,9 @@ def _assemble(ray: Any, placement: Placement, file: str | None) -> Team:
         generator, _ = _start(ray, placement, "generator", own_seats)
 
     first = trainer.ranks[0]
+    address = first.node.address
     # On one machine a file serves, and opens no port.
-    venue = file or (first.node, ray.get(first.actor.serve_store.remote(first.node)))
+    venue = file or (address, ray.get(first.actor.serve_store.remote(address)))
     groups, size = {"trainer": trainer}, layout.tp_size if layout else 1
     groups |= {f"generator {i // size}": generator[i : i + size] for i in range(0, count, size)}
     joining = {}
@@ -74,10 +75,10 @@ def _reserve(ray: Any, placement: Placement) -> list[_Seat]:
     if not group.wait(placement.wait + _SCHEDULING_SECONDS):
         raise UsageError(
             f"This run needs {placement.describe_needs()}, and they did not come free. The cluster "
-            f"has {free_resources(ray)} free, of:{describe_nodes(list(ray_nodes(ray).values()))}\n"
+            f"has {free_resources(ray)} free, of:{describe_nodes(ray_nodes(ray))}\n"
             "cluster.wait=SECONDS waits for other jobs to end, or for an autoscaler."
         )
-    nodes = ray_nodes(ray)
+    nodes = {node.id: node for node in ray_nodes(ray)}
     homes = ray.util.placement_group_table(group)["bundles_to_node_id"]
     trainers = placement.ranks // placement.together
     order = sorted(range(len(blocks)), key=lambda block: (block >= trainers, homes[block]))
@@ -94,7 +95,7 @@ def _start(
     neighbours, ranks, settling = Counter(seat.node for seat in seats), [], {}
     for index, (seat, gpu) in enumerate(itertools.zip_longest(seats, gpus)):
         actor = remote.options(scheduling_strategy=seat.strategy).remote()
-        ranks.append(Rank(f"{role} rank {index}", actor, seat.node.address))
+        ranks.append(Rank(f"{role} rank {index}", actor, seat.node))
         # Trainer and generator take turns, so each may use all cores. More busy threads than
         # cores make OpenMP's spinning waits many times slower.
         cores = seat.node.cpus if placement.address else placement.cores

@@ -8,6 +8,10 @@ class Node:
     address: str
     cpus: int
     gpus: int
+    id: str = ""  # Ray's; two nodes can have one address
+
+    def __str__(self) -> str:
+        return f"{self.address} ({self.id[:6]})" if self.id else self.address
 
 
 @dataclass(frozen=True)
@@ -58,4 +62,4 @@ class Placement:
 
 
 def describe_nodes(nodes: list[Node]) -> str:
-    return "".join(f"\n  {n.address}: {n.cpus} CPUs, {n.gpus} GPUs" for n in nodes)
+    return "".join(f"\n  {n}: {n.cpus} CPUs, {n.gpus} GPUs" for n in nodes)

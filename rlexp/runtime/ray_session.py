@@ -85,15 +85,12 @@ def joined_ray(address: str) -> Iterator[Any]:
         ray.shutdown()
 
 
-def ray_nodes(ray: Any) -> dict[str, Node]:
-    """By Ray's id."""
-    return {
-        node["NodeID"]: Node(
-            node["NodeManagerAddress"], *(int(node["Resources"].get(r, 0)) for r in ("CPU", "GPU"))
-        )
-        for node in ray.nodes()
-        if node["Alive"]
-    }
+def ray_nodes(ray: Any) -> list[Node]:
+    nodes = []
+    for node in (node for node in ray.nodes() if node["Alive"]):
+        cpus, gpus = (int(node["Resources"].get(kind, 0)) for kind in ("CPU", "GPU"))
+        nodes.append(Node(node["NodeManagerAddress"], cpus, gpus, node["NodeID"]))
+    return nodes
 
 
 def free_resources(ray: Any) -> str:

@@ -143,3 +143,27 @@ def test_mismatch_metrics_match_values_worked_out_on_paper():
     one_sided = mismatch_metrics([(2 * half,)], [(half,)])
     assert one_sided["gen_kl_error"] == pytest.approx(2 - 1 + half)
     assert one_sided["policy_kl_error"] == pytest.approx(0.5 - 1 - half)
+
+
+@pytest.mark.parametrize(
+    ("how", "level", "weights", "share"),
+    [
+        ("truncate", "token", [2, 0.5, 1.5, 1], 0.5),
+        ("mask", "token", [0, 0, 1.5, 1], 0.5),
+        ("truncate", "sequence", [1.2, 1.2, 1.5, 1.5], 0),
+        ("mask", "sequence", [1.2, 1.2, 0, 0], 0.5),
+    ],
+)
+def test_importance_weights_match_values_worked_out_on_paper(how, level, weights, share):
+    """The trainer finds the tokens 4, 0.3, 1.5 and 1 times as likely as the generator did."""
+    most = 1.3 if (how, level) == ("mask", "sequence") else 2
+    keys = {"": how, "_level": level, "_min": 0.5, "_max": most}
+    config = settings(*(f"algorithm.correction{key}={value}" for key, value in keys.items()))
+    new = torch.full((4,), -2.0, requires_grad=True)
+    sampled = (new - torch.tensor([4, 0.3, 1.5, 1]).log()).view(2, 2).tolist()
+    group = tuple(Continuation((1, 1), advantage=3.0, generator_logprobs=g) for g in sampled)
+    loss = GrpoLoss(config.algorithm, Distribution())
+    sums = loss.sums([Example((1,), group)], TokenLogprobs(new, new))
+    sums["policy_loss"].backward()
+    assert new.grad.tolist() == pytest.approx([-3 * weight for weight in weights])
+    assert sums["correction_fraction"] / 4 == share

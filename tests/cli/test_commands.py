@@ -9,6 +9,7 @@ import subprocess
 import sys
 import time
 from contextlib import suppress
+from importlib.util import find_spec
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -71,6 +72,8 @@ def test_the_console_has_our_lines_and_no_others(sweep):
     ours = (
         "Job",
         "GRPO",
+        "Layout",
+        "  ",
         "step",
         "run ",
         "tp_size=",
@@ -167,7 +170,7 @@ def test_a_signal_ends_the_run_cleanly(model_folder, tmp_path, victim, state):
     def strike(process):
         if not sent and (tmp_path / "run" / "metrics.jsonl").exists():
             ranks = [
-                p for p in process.children(recursive=True) if "ray::_Rank" in "".join(p.cmdline())
+                p for p in process.children(recursive=True) if "ray::Host" in "".join(p.cmdline())
             ]
             sent.append(ranks[-1] if victim == "rank" else process)
             sent[0].send_signal(signal.SIGKILL if victim == "rank" else signal.SIGTERM)
@@ -203,6 +206,12 @@ def test_mistakes_exit_2_before_torch_or_ray_is_imported(tmp_path, arguments):
     assert list(tmp_path.iterdir()) == []
 
 
+@pytest.mark.skipif(find_spec("vllm") is not None, reason="vLLM is installed")
+def test_without_vllm_its_backend_gives_the_install_command(tmp_path):
+    result = rlexp("backend=vllm", cwd=tmp_path)
+    assert (result.returncode, "pip install '.[vllm]'" in result.stderr) == (2, True)
+
+
 def test_a_sweep_checks_its_last_job_against_the_model_before_its_first_runs(
     model_folder, tmp_path
 ):
@@ -224,7 +233,7 @@ def test_an_earlier_run_is_never_overwritten(sweep):
 
 
 def test_hydras_flags_work(tmp_path):
-    assert "parallelism: single, tp2, tp4" in rlexp("--help").stdout
+    assert "parallelism: cp2, fsdp, fsdp_tp2, pp2, single, tp2, tp4" in rlexp("--help").stdout
     (tmp_path / "model").mkdir()
     (tmp_path / "model" / "mine.yaml").write_text("defaults: [base, _self_]\nname: my/model\n")
     assert "name: my/model" in rlexp("--config-dir", tmp_path, "model=mine", "--cfg", "job").stdout

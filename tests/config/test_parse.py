@@ -28,7 +28,9 @@ def test_every_shipped_config_loads(file):
             "parallelism.tp_size=2 parallelism.world_size=3",
             "tp x cp x pp = 2 x 1 x 1 = 2 (3 = 1 x 2 + 1)",
         ),
-        ("parallelism.cp_size=2", "rlexp has only tensor parallelism"),
+        ("cluster.address=local", "that is no address"),
+        ("backend.memory_fraction=0.5", "does not apply to the chosen backend"),
+        ("backend=vllm backend.dtype=half", 'backend.dtype="half": it must be'),
         ("algorithm.group_size=1", "algorithm.group_size=1: it must be greater than or equal to 2"),
         ("sampling.temperature=0", "Training needs samples that differ"),
         ("sampling.top_p=0", "sampling.top_p=0: it must be greater than 0"),
@@ -58,7 +60,11 @@ def test_a_wrong_setting_names_the_cause(overrides, message):
 
 @pytest.mark.parametrize(
     "layout",
-    ["tp_size=2 world_size=3", "tp_size=4 world_size=2", "cp_size=2 tp_size=2", "world_size=2"],
+    [
+        "tp_size=2 world_size=3",
+        "tp_size=4 world_size=2",
+        "cp_size=2 tp_size=2 pp_size=3 world_size=18",
+    ],
 )
 def test_every_suggested_layout_works(layout):
     given = [f"parallelism.{size}" for size in layout.split()]

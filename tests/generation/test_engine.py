@@ -146,3 +146,11 @@ def test_draws_follow_the_probabilities():
     assert set(counts) == {0, 1, 3, 4, 5, 6}
     shares = [counts[token] / 20_000 for token in range(7)]
     assert shares == pytest.approx(probabilities.tolist(), abs=0.01)  # 3 standard errors
+
+
+@pytest.mark.parametrize("cut", [Distribution(top_k=2), Distribution(top_p=0.6)])
+def test_with_no_record_of_the_set_a_token_outside_it_is_forced_in_and_counted(cut):
+    logits = torch.tensor([[0.5, 0.3, 0.15, 0.05]] * 2).log()
+    sampled, _, forced = target_logprobs(logits, torch.tensor([1, 3]), None, cut, Alone())
+    assert sampled.exp().tolist() == pytest.approx([0.3 / 0.8, 0.05 / 0.85])
+    assert forced.tolist() == [0, 1]

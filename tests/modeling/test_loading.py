@@ -1,5 +1,8 @@
 import json
 import shutil
+import threading
+from collections import Counter
+from dataclasses import replace
 from pathlib import Path
 from unittest.mock import Mock
 
@@ -8,8 +11,11 @@ import torch
 from huggingface_hub.errors import GatedRepoError
 from safetensors.torch import load_file, save_file
 
+from rlexp.config.schema import ParallelismConfig
 from rlexp.errors import UsageError
 from rlexp.modeling.source import ModelSource, explained_failure, open_model
+from rlexp.modeling.stored import StoredWeights
+from rlexp.parallel.threads import on_threads
 from tests import oracle, tiny
 from tests.ranks import OpenWorker, grpo_loss, worker_spec
 
@@ -96,3 +102,56 @@ def test_a_folder_with_no_weights_is_refused_before_the_run(copied):
 def test_a_gated_model_says_how_to_get_access():
     with pytest.raises(UsageError, match="Accept its licence"), explained_failure("some/model"):
         raise OSError from GatedRepoError("gated", response=Mock(headers={}))
+
+
+def test_a_config_that_says_tied_over_a_head_of_its_own_is_reported(model_folder, tmp_path):
+    folder = Path(shutil.copytree(model_folder("llama_untied"), tmp_path / "model"))
+    edit(folder / "config.json", tie_word_embeddings=True)
+    worker = OpenWorker(worker_spec(str(folder)))
+    tied, (note,) = worker.describe()
+    assert not tied
+    assert "has a head that differs" in note
+    head = load_file(folder / "model.safetensors")["lm_head.weight"]
+    assert torch.equal(worker.weights()["lm_head.weight"], head)
+
+
+def test_a_config_that_says_untied_over_a_missing_head_is_refused_until_settled(copied):
+    edit(copied / "config.json", tie_word_embeddings=False)
+    with pytest.raises(
+        UsageError, match="not tied, but the checkpoint has only model.embed_tokens"
+    ):
+        OpenWorker(worker_spec(str(copied)))
+    assert OpenWorker(worker_spec(str(copied), tie_word_embeddings=True)).describe() == (True, [])
+
+
+@pytest.mark.parametrize("form", ["sharded", "bfloat16", "pickled"])
+def test_every_way_of_storing_a_model_loads_as_in_transformers(model_folder, tmp_path, form):
+    stock = oracle.stock_model(model_folder("mixtral"))
+    if form == "pickled":
+        stock.config.save_pretrained(tmp_path)
+        torch.save(
+            load_file(f"{model_folder('mixtral')}/model.safetensors"),
+            tmp_path / "pytorch_model.bin",
+        )
+    else:
+        stock.to(torch.bfloat16 if form == "bfloat16" else torch.float32)
+        stock.save_pretrained(tmp_path, max_shard_size="20KB")
+    weights = OpenWorker(worker_spec(str(tmp_path))).weights()
+    torch.testing.assert_close(
+        weights, dict(oracle.stock_model(tmp_path).state_dict()), rtol=0, atol=0
+    )
+
+
+def test_a_rank_reads_only_its_part(model_folder, monkeypatch):
+    read, counts = StoredWeights.read, Counter()
+
+    def counted(*arguments):
+        counts[threading.get_ident()] += (part := read(*arguments)).numel()
+        return part
+
+    monkeypatch.setattr(StoredWeights, "read", counted)
+    spec = replace(
+        worker_spec(model_folder(), layout=ParallelismConfig.of(pp=2, tp=3)), reference=None
+    )
+    on_threads(6, lambda group: OpenWorker(spec, group))
+    assert max(counts.values()) < 0.2 * oracle.stock_model(model_folder()).num_parameters()

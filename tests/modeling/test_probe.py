@@ -39,3 +39,14 @@ def test_a_model_can_be_packed_and_still_not_cut(family, why):
 def test_a_missing_gradient_sum_is_noticed(monkeypatch):
     monkeypatch.setattr(Sharding, "_sum_partial", lambda *_: None)
     assert "the gradient of model.layers.0.self_attn" in fault(tiny.config("qwen3"), 2)
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma3", "gpt_neox", "mixtral"])
+def test_models_with_a_pp_plan_earn_pipeline_parallelism(family):
+    assert find_fault(tiny.config(family), pp_size=2, trust_remote_code=False) is None
+
+
+def test_a_tie_that_stages_do_not_keep_is_noticed(monkeypatch):
+    monkeypatch.setattr(Sharding, "_sum_bridged", lambda *_: None)
+    found = find_fault(tiny.config("llama"), pp_size=2, trust_remote_code=False)
+    assert "the gradient of model.embed_tokens.weight" in found

@@ -2,11 +2,14 @@
 
 import json
 import math
+from contextlib import nullcontext
 from statistics import fmean
 
 import pytest
+import torch
 from transformers import AutoTokenizer
 
+from rlexp.errors import RunError
 from rlexp.runtime.worker import Worker
 from tests import oracle, tiny
 from tests.commands import read_lines, small, train, write_lines
@@ -137,3 +140,47 @@ def test_smollm2_samples_what_stock_transformers_scores(tmp_path, tp_size):
     for sample in read_lines(tmp_path / "samples.jsonl")[:8]:
         expected = oracle.stock_logprobs(stock, sample["prompt_ids"], sample["completion_ids"])
         assert sample["logprobs"] == pytest.approx(expected.tolist(), abs=2e-4)
+
+
+@pytest.mark.parametrize("action", ["warn", "stop"])
+def test_a_mismatch_is_explained_and_its_worst_sequences_saved(
+    model_folder, tmp_path, monkeypatch, capsys, action
+):
+    monkeypatch.setattr("rlexp.generation.engine.tempered", lambda logits, _: logits / 0.7)
+    with pytest.raises(RunError, match="Likely causes") if action == "stop" else nullcontext():
+        train(tmp_path, *small(model_folder(), f"backend.on_mismatch={action}"))
+    assert capsys.readouterr().err.count("Likely causes") == (action == "warn")
+    metrics, worst = (
+        read_lines(tmp_path / "metrics.jsonl"),
+        read_lines(tmp_path / "mismatches.jsonl"),
+    )
+    assert metrics[-1]["step"] == worst[-1]["step"] == (1 if action == "stop" else 3)
+    gaps = [
+        abs(g - p) for g, p in zip(worst[0]["logprobs"], worst[0]["trainer_logprobs"], strict=True)
+    ]
+    assert fmean(map(math.exp, gaps)) > metrics[1]["train/token_mult_prob_error"] > 1.05
+
+
+def test_forced_tying_collapses_a_learned_task_while_the_error_stays_at_1(
+    model_folder, tmp_path, capsys
+):
+    model = oracle.stock_model(model_folder("llama_untied"))
+    words, optimizer = tiny.tokenizer(), torch.optim.Adam(model.parameters(), 1e-2)
+    for number in range(40):
+        chat = [{"role": "user", "content": f"What is {number} + {number * 7 % 20}?"}]
+        prompt = words.apply_chat_template(chat, add_generation_prompt=True)["input_ids"]
+        reply = words.encode("12<end>", add_special_tokens=False)
+        (-oracle.stock_logprobs(model, prompt, reply).sum()).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    model.save_pretrained(tmp_path / "learned")
+    words.save_pretrained(tmp_path / "learned")
+
+    rewards = {}
+    for tied in ("null", "true"):
+        options = (f"model.tie_word_embeddings={tied}", "train.lr=1e-4")
+        metrics = train(tmp_path / tied, *small(tmp_path / "learned", *options))
+        assert max(column(metrics, "train/token_mult_prob_error")) < 1.0001
+        assert ("Expect reward to collapse" in capsys.readouterr().err) == (tied == "true")
+        rewards[tied] = fmean(column(metrics, "train/reward"))
+    assert rewards["true"] < 0.4 < 0.8 < rewards["null"]

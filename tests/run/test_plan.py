@@ -1,9 +1,11 @@
+import json
+
 import pytest
 import torch
 
 from rlexp.errors import UsageError
 from tests import tiny
-from tests.commands import plan, small, write_lines
+from tests.commands import plan, rlexp, small, write_lines
 
 
 @pytest.mark.parametrize(
@@ -12,6 +14,13 @@ from tests.commands import plan, small, write_lines
         ("llama", ["parallelism.tp_size=10"], "tp_size can be 1 to 9"),
         ("gpt2", ["parallelism.tp_size=2"], r"\(gpt2\) cannot run at parallelism.tp_size=2"),
         ("lfm2", ["parallelism.tp_size=2"], r"\(lfm2\) cannot run"),
+        ("lfm2", ["parallelism.cp_size=2"], r"\(lfm2\) cannot run at parallelism.cp_size=2"),
+        ("gpt2", ["parallelism.pp_size=2"], "no pp plan"),
+        ("llama", ["parallelism.pp_size=3"], "pp_size can be 1 to 2"),
+        ("llama", ["parallelism.cpu_offload=true"], "only on CUDA"),
+        ("llama", ["backend.tp_size=2"], "shares the trainer's 1 ranks"),
+        ("llama", ["backend=vllm", "backend.tp_size=2"], "It can take 1."),
+        ("gemma2", ["backend=vllm", "model.tie_word_embeddings=false"], "no head of its own"),
         ("llama", ["train.max_length=129"], "its context is 128 tokens"),
         ("llama", ["sampling.max_new_tokens=128"], "at most 127"),
         ("llama", ["sampling.max_new_tokens=120"], "No training row is usable: 784 too long"),
@@ -66,3 +75,24 @@ def test_a_template_that_refuses_a_row_names_the_row(tmp_path):
     folder = tiny.save(tmp_path, "llama", words=tiny.tokenizer(strict + tiny.TEMPLATE))
     with pytest.raises(UsageError, match=r"arithmetic, row \d+: the chat template .* No system"):
         plan(*small(folder, "dataset.system_prompt=Hello"))
+
+
+def test_vllm_gets_a_tp_size_that_it_can_take(model_folder):
+    folder = model_folder(vocab_size=192, intermediate_size=54)
+    for trainer, expected in ((2, (1, 2)), (3, (3, 1))):
+        found = plan(*small(folder, "backend=vllm", f"parallelism.tp_size={trainer}"))
+        layout = found.placement.generator
+        assert (layout.tp_size, layout.replicas) == expected
+        assert ("runs at backend.tp_size=1" in " ".join(found.notes)) == (trainer == 2)
+
+
+def test_a_70b_run_is_sized_from_a_config_alone(tmp_path):
+    shape = {"hidden_size": 8192, "intermediate_size": 28672, "num_hidden_layers": 80}
+    shape |= {"num_attention_heads": 64, "num_key_value_heads": 8, "vocab_size": 128256}
+    (tmp_path / "config.json").write_text(json.dumps(shape | {"model_type": "llama"}))
+    sizes = (f"parallelism.{size}" for size in ("tp_size=4", "pp_size=2", "world_size=64"))
+    lines = rlexp("plan", f"model.name={tmp_path}", *sizes).stdout.splitlines()
+    assert lines[1] == "Layout: dp 8 x cp 1 x pp 2 x tp 4 = 64 cuda ranks"
+    # 70.55 billion parameters at 16 bytes each, over 64 ranks
+    assert " ".join(lines[-2].split()).startswith("35, 39, ..., 63 40-79 48-63 6-7 16.4 GiB")
+    assert lines[-1] == "Needs 64 GPUs: 8 nodes of 8."

@@ -1,0 +1,48 @@
+import subprocess
+
+import pytest
+
+from tests.commands import command, read_lines, small, train
+from tests.runtime.cluster import two_nodes
+
+
+@pytest.fixture(scope="module")
+def on_cluster(model_folder):
+    with two_nodes(cpus=(2, 1)) as (address, environment):
+
+        def run(folder, *overrides):
+            arguments = small(model_folder(), f"cluster.address={address}", *overrides)
+            line = command(*arguments, f"hydra.run.dir={folder}")
+            return subprocess.run(
+                line, env=environment, capture_output=True, text=True, timeout=300
+            )
+
+        yield run
+
+
+def test_trainer_and_generator_on_different_nodes_train_as_one_rank(
+    on_cluster, model_folder, tmp_path
+):
+    """The trainer's two ranks must share a node, and fill the only one that has room for them."""
+    layout = ("parallelism=tp2", "backend.colocated=false", "backend.tp_size=1")
+    result = on_cluster(tmp_path / "spread", *layout)
+    assert result.returncode == 0, result.stderr
+    nodes = [line.split(": ") for line in result.stdout.splitlines() if line.startswith("Node")]
+    assert [ranks for _, ranks in nodes] == ["trainer ranks 0-1", "generator ranks 0"]
+    assert nodes[0][0] != nodes[1][0]
+
+    alone = train(tmp_path / "alone", *small(model_folder()))
+    for spread, expected in zip(
+        read_lines(tmp_path / "spread/metrics.jsonl")[1:], alone[1:], strict=True
+    ):
+        assert spread["train/token_mult_prob_error"] < 1.0001
+        assert spread["train/reward"] == expected["train/reward"]
+        assert spread["train/grad_norm"] == pytest.approx(expected["train/grad_norm"], rel=1e-3)
+
+
+def test_too_few_resources_is_an_error_that_lists_them(on_cluster, tmp_path):
+    result = on_cluster(tmp_path / "run", "parallelism.tp_size=3")
+    assert result.returncode == 2
+    assert "needs 3 CPUs, up to 3 of them on one node" in result.stderr
+    assert "2 CPUs, 0 GPUs" in result.stderr
+    assert not (tmp_path / "run").exists()
