@@ -10,12 +10,14 @@ defaults:
   - override hydra/hydra_logging: none
 
 seed: 0  # orders the data and keys the sampling
+resume: null  # a run folder, checkpoint or sweep folder to go on with
 
 cluster:
   device: auto  # auto, cpu or cuda; auto takes CUDA where there is a GPU
   address: null  # HOST:PORT or auto joins a Ray cluster; null starts a private local one
   wait: 0  # seconds to wait for an autoscaler, or for other jobs to end
   timeout: 1800  # seconds for a rank to load, generate or train, or to wait for the others
+  max_restarts: 2  # after a rank dies or hangs
 
 sampling:  # GRPO
   temperature: 1.0
@@ -35,6 +37,11 @@ train:
   micro_batch_tokens: 2048  # tokens in one forward pass; changes memory and speed, not the result
   max_length: null  # prompt plus completion, in tokens; null is the model's context
   activation_checkpointing: false  # recompute each layer in the backward pass, to save memory
+  max_skipped_updates: 3  # in a row, for a loss or gradient that is not finite; one more stops the run
+
+checkpoint:
+  every: 50  # steps between checkpoints, plus the last step; 0 turns saving off
+  keep: 2  # the newest ones; null keeps all
 
 eval:
   every: 12  # steps between evaluations, plus one first and one last; 0 turns them off
@@ -60,6 +67,8 @@ hydra:
         rlexp -m parallelism.tp_size=1,2           a sweep, which ends in a report
         rlexp +sweeps=NAME                         a saved sweep
         rlexp report DIR... [--out DIR] [--check]  compare runs or sweeps
+        rlexp resume=DIR [KEY=VALUE ...]           go on with a run or a sweep
+        rlexp export RUN OUT [--dtype D]           a Hugging Face model folder
         rlexp plan [KEY=VALUE ...]                 the layout and its memory, with no run
 
       == Groups: choose with GROUP=OPTION ==

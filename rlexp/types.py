@@ -145,3 +145,12 @@ class Outcome:
 
     metrics: Metrics
     logprobs: list[Logprobs]  # per continuation, before any update
+
+
+@dataclass(frozen=True)
+class Progress:
+    """The optimizer's steps so far, and those left out because something was not finite."""
+
+    updates: int = 0
+    skipped: int = 0
+    skipped_in_a_row: int = 0

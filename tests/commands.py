@@ -1,9 +1,15 @@
 """Runs rlexp on tiny models: as a user would, or in this process where that is enough."""
 
 import json
+import shutil
 import subprocess
 import sys
+import time
+from contextlib import suppress
 from pathlib import Path
+from types import SimpleNamespace
+
+import psutil
 
 from rlexp.cli.app import compose_config
 from rlexp.run.job import run_job
@@ -35,7 +41,7 @@ def plan(*overrides):
 
 
 def train(out, *overrides):
-    run_job(compose_config(overrides), out, "test")
+    run_job(compose_config(list(map(str, overrides))), out, "test")
     return read_lines(out / "metrics.jsonl")
 
 
@@ -46,3 +52,42 @@ def read_lines(file):
 def write_lines(file, rows):
     file.write_text("".join(json.dumps(row) + "\n" for row in rows))
     return file
+
+
+def status(folder):
+    return json.loads((folder / "status.json").read_text())
+
+
+def watch(arguments, log, each_poll=lambda process: None):
+    """Runs rlexp, and notes every process that it starts and every address that they use."""
+    family, addresses = set(), set()
+    with log.open("w") as output:
+        process = psutil.Popen(
+            command(*arguments), stdout=output, stderr=output, start_new_session=True
+        )
+    while process.poll() is None:
+        with suppress(psutil.Error):
+            family.update(process.children(recursive=True))
+        for member in (process, *family):
+            with suppress(psutil.Error):
+                addresses.update(
+                    a.ip for c in member.net_connections() for a in (c.laddr, c.raddr) if a
+                )
+        each_poll(process)
+        time.sleep(0.1)
+    left = [
+        p for p in psutil.wait_procs(family, timeout=10)[1] if p.status() != psutil.STATUS_ZOMBIE
+    ]
+    return SimpleNamespace(
+        code=process.returncode, output=log.read_text(), addresses=addresses, left=left
+    )
+
+
+def own_disk(folder, size):
+    """A prefix under which a command finds a new file system of that size at the folder."""
+    mount = 'mount -t tmpfs -o size="$1" none "$0" && shift && exec "$@"'
+    return ["unshare", "--map-root-user", "--mount", "sh", "-c", mount, str(folder), size]
+
+
+def can_mount():
+    return bool(shutil.which("unshare")) and not subprocess.call([*own_disk("/tmp", "1m"), "true"])

@@ -14,6 +14,7 @@ from rlexp.parallel.groups import Alone
 from rlexp.runtime.launch import launch
 from rlexp.runtime.placement import Placement
 from rlexp.runtime.worker import Worker, WorkerSpec
+from rlexp.training.state import moments_of
 from rlexp.types import Distribution
 
 
@@ -55,6 +56,11 @@ class OpenWorker(Worker):
 
     def weights(self):
         return self._whole(self.sharding.weights())
+
+    def state(self):
+        """The whole weights and optimizer moments."""
+        parts = [moments_of(self.trainer, moment) for moment in ("exp_avg", "exp_avg_sq")]
+        return [self.weights(), *map(self._whole, parts)]
 
     def replicas_agree(self):
         """Whether every rank's copy of every weight has its owner's bits."""

@@ -27,6 +27,10 @@ _WINDOWED = {"sliding_window": 5, "layer_types": ["sliding_attention", "full_att
 _GEMMA = _SHAPE | _WINDOWED | {"query_pre_attn_scalar": 6}
 _SMALL = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2}
 _SMALL_GQA = _SMALL | {"num_attention_heads": 4, "num_key_value_heads": 2}
+_LATENT = {"num_attention_heads": 4, "num_key_value_heads": 4, "kv_lora_rank": 8, "q_lora_rank": 8}
+_LATENT |= {"qk_rope_head_dim": 4, "qk_nope_head_dim": 4, "v_head_dim": 8}
+_EXPERTS = {"n_routed_experts": 12, "num_experts_per_tok": 4, "n_group": 2, "topk_group": 1}
+_EXPERTS |= {"moe_intermediate_size": 8, "first_k_dense_replace": 1}
 
 FAMILIES = {
     "llama": ("llama", _SHAPE | {"tie_word_embeddings": True}),
@@ -39,6 +43,7 @@ FAMILIES = {
     "gpt2": ("gpt2", {"n_embd": 32, "n_layer": 2, "n_head": 4}),
     "gpt_neox": ("gpt_neox", _SMALL | {"num_attention_heads": 4}),
     "mixtral": ("mixtral", _SMALL_GQA | {"num_local_experts": 4}),
+    "deepseek_v3": ("deepseek_v3", _SMALL | _LATENT | _EXPERTS),
     "lfm2": ("lfm2", _SMALL_GQA | {"layer_types": ["conv", "full_attention"]}),
     "mamba": ("mamba", {"hidden_size": 32, "num_hidden_layers": 2, "state_size": 4}),
 }

@@ -18,10 +18,12 @@ class Dpo:
     policy: Policy
     reference: ReferenceCache
 
-    def score_reference(self, steps: int) -> None:
+    def score_reference(self, steps: range) -> None:
         """Scores the pairs that the run will reach, and no others, then frees the reference."""
-        pairs = self.dataset.train[: steps * self.dataset.batch_size] + self.dataset.held_out
-        self.reference.fill([pair.reference for pair in pairs], self.policy)
+        held_out, size = self.dataset.held_out, self.dataset.batch_size
+        batches = [held_out[start : start + size] for start in range(0, len(held_out), size)]
+        batches += map(self.dataset.batch, steps)
+        self.reference.fill([[pair.reference for pair in batch] for batch in batches], self.policy)
         self.policy.release_reference()
 
     def step(self, step: int, lr: float, log: StepLog) -> None:

@@ -137,6 +137,7 @@ class Grpo:
         later = range(1, self.settings.updates_per_rollout)
         updates = [first, *(self.policy.train(groups, loss, lr) for _ in later)]
         means = {name: fmean(update.metrics[name] for update in updates) for name in first.metrics}
+        means["skipped_updates"] = updates[-1].metrics["skipped_updates"]  # a running count
         return Outcome(means, first.logprobs)
 
 

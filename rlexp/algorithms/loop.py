@@ -62,11 +62,11 @@ class Algorithm(Protocol):
 
 
 def train(
-    algorithm: Algorithm, config: Config, *, evaluates: bool
+    algorithm: Algorithm, config: Config, *, evaluates: bool, done: int = 0
 ) -> Iterator[tuple[int, StepLog]]:
     """Yields each step as it ends. Step 0 is the evaluation before training."""
-    steps = config.train.steps
-    for step in console.progress("training", "step", range(0 if evaluates else 1, steps + 1)):
+    steps, first = config.train.steps, 0 if evaluates and not done else done + 1
+    for step in console.progress("training", "step", range(first, steps + 1)):
         log = StepLog()
         if step:
             with log.timed("step"):

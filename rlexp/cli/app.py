@@ -4,16 +4,18 @@ Heavy modules are imported inside functions, so that a mistyped key is reported 
 """
 
 import itertools
+import json
 import os
 import re
 import sys
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
 import hydra
 import yaml
+from hydra.core.config_store import ConfigStore
 from hydra.core.global_hydra import GlobalHydra
 from hydra.core.hydra_config import HydraConfig
 from hydra.core.override_parser.overrides_parser import OverridesParser
@@ -24,11 +26,16 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from rlexp import console
-from rlexp.cli.exits import exit_on_error, show_error
+from rlexp.checkpoints.folder import run_of
+from rlexp.cli.exits import exit_on_error
+from rlexp.cli.resume import SWEEP, record_sweep, resumed_path, starting_settings
+from rlexp.cli.sweeps import finish_sweep, resume_sweep, run_member
 from rlexp.config.parse import parse_config, unknown_key
 from rlexp.config.schema import Config
 from rlexp.errors import UsageError, did_you_mean
-from rlexp.run.preflight import check_folder, check_jobs, job_named
+from rlexp.run.preflight import Job, check_folder, check_jobs, job_named
+from rlexp.tracking.folder import read_object
+from rlexp.tracking.lock import locked
 from rlexp.tracking.names import distinguishing_names
 
 _PACKAGE = Path(__file__).parent.parent
@@ -39,12 +46,21 @@ _OPEN_ENDED = ("dataset.chat_template_kwargs.", "backend.engine_args.")
 
 def run_app() -> None:
     os.environ["HYDRA_FULL_ERROR"] = "1"  # Hydra then raises, and leaves the reporting to us
+    arguments = sys.argv[1:]
+    if resumed := resumed_path(arguments):
+        if (resumed / SWEEP).exists():
+            _resume_sweep(resumed, arguments)
+            return
+        first = next(i for i, word in enumerate(arguments) if "=" in word and word[0] != "-")
+        sys.argv[1 + first : 1 + first] = _resuming(resumed, arguments)
     with _explained():
         hydra.main(str(CONF), "config", version_base="1.3")(_job)()
 
 
 def compose_config(overrides: Sequence[str] = (), config_dir: Path | None = None) -> Config:
     """The config that `rlexp OVERRIDES` would run with."""
+    if resumed := resumed_path(overrides):
+        overrides = [*_starting_from(starting_settings(resumed), overrides), *overrides]
     if config_dir:
         overrides = [*overrides, f"hydra.searchpath=['file://{config_dir.resolve()}']"]
     with _explained(), hydra.initialize_config_dir(str(CONF), version_base="1.3"):
@@ -59,27 +75,35 @@ class Checks(Callback):
 
     def on_run_start(self, config: DictConfig, **_: Any) -> None:
         with exit_on_error(), _explained():
-            job = _parse(config)
-            check_folder(Path(config.hydra.run.dir), "hydra.run.dir")
-            check_jobs([("", job)])
+            job = Job("", _parse(config), Path(config.hydra.run.dir))
+            resumed = job.config.resume and Path(job.config.resume).expanduser().resolve()
+            if resumed and run_of(resumed) == job.folder.resolve():
+                check_jobs([job])
+                return
+            check_folder(job.folder, "hydra.run.dir")
+            check_jobs([job])
+            with locked(job.folder):  # another run may have taken it during the checks
+                check_folder(job.folder, "hydra.run.dir")
+                (job.folder / ".hydra").mkdir()
 
     def on_multirun_start(self, config: DictConfig, **_: Any) -> None:
         with exit_on_error(), _explained():
-            loader = GlobalHydra.instance().config_loader()
-            jobs, sweep = [], _sweep_overrides(config)
+            loader, folder = GlobalHydra.instance().config_loader(), Path(config.hydra.sweep.dir)
+            jobs, sweep = list[Job](), _sweep_overrides(config)
             for name, overrides in zip(distinguishing_names(sweep), sweep, strict=True):
                 with job_named(name):
-                    jobs.append((name, _parse(loader.load_sweep_config(config, overrides))))
-            check_folder(Path(config.hydra.sweep.dir), "hydra.sweep.dir")
+                    parsed = _parse(loader.load_sweep_config(config, overrides))
+                jobs.append(Job(name, parsed, folder / str(len(jobs))))
+            check_folder(folder, "hydra.sweep.dir")
             check_jobs(jobs)
+            self._held = ExitStack()
+            self._held.enter_context(locked(folder))
+            check_folder(folder, "hydra.sweep.dir")
+            record_sweep(folder, jobs)
 
     def on_multirun_end(self, config: DictConfig, **_: Any) -> None:
-        with exit_on_error():
-            from rlexp.report.build import write_report
-
-            folder = Path(config.hydra.sweep.dir)
-            if any(run.state != "finished" for run in write_report([folder], folder).runs):
-                sys.exit(1)
+        with exit_on_error(), self._held:
+            finish_sweep(Path(config.hydra.sweep.dir))
 
 
 def _job(settings: DictConfig) -> None:
@@ -87,18 +111,59 @@ def _job(settings: DictConfig) -> None:
 
     config, context = _parse(settings), HydraConfig.get()
     folder = Path(context.runtime.output_dir)
-    if context.mode == RunMode.RUN:
-        run_job(config, folder, folder.name)
-        console.say(f"Run folder: {folder}")
+    if context.mode != RunMode.RUN:
+        jobs = read_object(Path(context.runtime.cwd, context.sweep.dir, SWEEP))["jobs"]
+        job = Job(jobs[context.job.num]["name"], config, folder)
+        run_member(job, context.job.num, len(jobs))
         return
-    sweep = Path(context.runtime.cwd, context.sweep.dir)
-    names = distinguishing_names(_sweep_overrides(OmegaConf.load(sweep / "multirun.yaml")))
-    name = names[context.job.num]
-    console.say(f"\nJob {context.job.num + 1} of {len(names)}: {name}")
     try:
-        run_job(config, folder, name, group=f"{sweep.parent.name}/{sweep.name}")
-    except Exception as error:  # noqa: BLE001 - it is in status.json, and the other jobs go on
-        show_error(error)
+        run_job(config, folder, folder.name)
+    except KeyboardInterrupt:
+        console.say(f"To go on: rlexp resume={folder}")
+        raise
+    console.say(f"Run folder: {folder}")
+
+
+def _resuming(path: Path, arguments: Sequence[str]) -> list[str]:
+    """The overrides that put the saved settings first, and choose the folder."""
+    overrides, run = _starting_from(starting_settings(path), arguments), run_of(path)
+    named = [a.partition("=")[2].strip("'\"") for a in arguments if a.startswith("hydra.run.dir=")]
+    sweeps = any(a in ("-m", "--multirun") or a.startswith("+sweeps=") for a in arguments)
+    if run and not sweeps and (not named or Path(named[-1]).resolve() == run):
+        # The folder's .hydra stays as the first start wrote it.
+        overrides += [
+            f"hydra.run.dir={json.dumps(str(run), ensure_ascii=False)}",
+            "hydra.output_subdir=null",
+        ]
+    return overrides
+
+
+def _starting_from(settings: Mapping[str, Any], overrides: Sequence[str]) -> list[str]:
+    """Overrides under which the settings replace the defaults, but for groups chosen anew."""
+    chosen = {override.partition("=")[0] for override in overrides}
+    saved = {key: value for key, value in settings.items() if key not in {*chosen, "resume"}}
+    ConfigStore.instance().store("saved", _literal(saved), group="resumed", package="_global_")
+    variants = [f"{key}={saved[key]['name']}" for key in ("algorithm", "backend") if key in saved]
+    return [*variants, "+resumed=saved"]
+
+
+def _literal(value: Any) -> Any:
+    """Saved settings are resolved already, so a `${` in them is text."""
+    if isinstance(value, dict):
+        return {key: _literal(item) for key, item in value.items()}
+    return re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if isinstance(value, str) else value
+
+
+def _resume_sweep(folder: Path, arguments: Sequence[str]) -> None:
+    overrides = [word for word in arguments if not word.startswith("resume=")]
+    if refused := [word for word in overrides if word.startswith(("-", "hydra.", "+sweeps"))]:
+        raise UsageError(
+            f"A sweep is resumed in its own folder with its own jobs, so {refused[0]} does not "
+            "apply. Settings such as train.steps=100 do, to every job."
+        )
+    resume_sweep(
+        folder, lambda saved: compose_config([*_starting_from(saved, overrides), *overrides])
+    )
 
 
 def _parse(composed: DictConfig) -> Config:

@@ -6,14 +6,17 @@ import signal
 import sys
 from pathlib import Path
 
+from rlexp import console
+from rlexp.checkpoints.folder import CHECKPOINTS, MODEL, WEIGHTS, newest_whole
 from rlexp.cli.exits import exit_on_error
+from rlexp.errors import UsageError
 
 
 def main() -> None:
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # to clean up as after Ctrl-C
     with exit_on_error():
-        commands = {"report": _report, "plan": _plan}
+        commands = {"report": _report, "plan": _plan, "export": _export}
         if command := commands.get("".join(sys.argv[1:2])):
             command(sys.argv[2:])
         else:
@@ -52,3 +55,32 @@ def _plan(arguments: list[str]) -> None:
     from rlexp.run.overview import show_plan
 
     show_plan(config, options.gpus_per_node)
+
+
+def _export(arguments: list[str]) -> None:
+    parser = argparse.ArgumentParser("rlexp export", description="Writes a Hugging Face model.")
+    parser.add_argument("saved", metavar="RUN_OR_CHECKPOINT", type=Path)
+    parser.add_argument("out", metavar="OUT", type=Path, help="a new or empty folder")
+    parser.add_argument(
+        "--dtype", choices=["float32", "bfloat16", "float16"], help="(the source's)"
+    )
+    parser.add_argument("--strict", action="store_true", help="fail if a source tensor is missing")
+    parser.add_argument("--source", metavar="DIR", type=Path, help="the source model, if it moved")
+    parser.add_argument("--shard-mb", metavar="N", type=float, default=2048, help="(2048)")
+    options = parser.parse_args(arguments)
+    saved, out, notes = options.saved.resolve(), options.out.resolve(), list[str]()
+    if out.exists() and (not out.is_dir() or any(out.iterdir())):
+        raise UsageError(f"{out} is in use. Choose a new or empty folder.")
+    if not (checkpoint := newest_whole(saved, notes, check=(WEIGHTS, MODEL))):
+        jobs = sorted(str(found.parent) for found in saved.glob(f"*/{CHECKPOINTS}"))
+        hint = (
+            f"Choose one of its runs: {', '.join(jobs)}." if jobs else "Give a run that saved one."
+        )
+        raise UsageError(f"There is no checkpoint at {saved}. {hint}")
+    for note in notes:
+        console.warn(note)
+
+    from rlexp.checkpoints.export import ExportOptions, export
+
+    chosen = ExportOptions(options.dtype, options.strict, options.source, options.shard_mb)
+    export(checkpoint, out, chosen)

@@ -78,6 +78,7 @@ class ClusterConfig:
     address: Annotated[str, Field(pattern=r"^(auto|[^/]+:\d{1,5})$")] | None
     wait: Annotated[float, Field(ge=0, le=1_000_000)]
     timeout: Seconds
+    max_restarts: Natural
 
 
 @dataclass(frozen=True)
@@ -157,6 +158,13 @@ class TrainConfig:
     micro_batch_tokens: Count
     max_length: Annotated[int, Field(ge=2)] | None
     activation_checkpointing: bool
+    max_skipped_updates: Natural
+
+
+@dataclass(frozen=True)
+class CheckpointConfig:
+    every: Natural
+    keep: Count | None
 
 
 @dataclass(frozen=True)
@@ -186,5 +194,7 @@ class Config:
     sampling: SamplingConfig
     train: TrainConfig
     eval: EvalConfig
+    checkpoint: CheckpointConfig
     logger: LoggerConfig
+    resume: Name | None
     seed: Annotated[int, Field(ge=0, lt=2**32)]

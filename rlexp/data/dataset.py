@@ -26,10 +26,14 @@ class Dataset(Generic[T]):
     skipped: Tally
     batch_size: int
     seed: int | None  # None keeps the stored order
+    offset: int = 0  # rows by which a resumed run is ahead, if its batch size was another before
+
+    def rows_drawn(self, step: int) -> int:
+        return self.offset + step * self.batch_size
 
     def batch(self, step: int) -> list[T]:
         """A function of the step alone. Batches run on across the end of an epoch."""
-        draws = range((step - 1) * self.batch_size, step * self.batch_size)
+        draws = range(self.rows_drawn(step - 1), self.rows_drawn(step))
         return [self._draw(*divmod(draw, len(self.train))) for draw in draws]
 
     def _draw(self, epoch: int, index: int) -> T:
@@ -37,7 +41,13 @@ class Dataset(Generic[T]):
 
 
 def tokenise(
-    corpus: Corpus, encode: Callable[[Item], T], *, steps: int, batch_size: int, seed: int | None
+    corpus: Corpus,
+    encode: Callable[[Item], T],
+    *,
+    steps: int,
+    batch_size: int,
+    seed: int | None,
+    offset: int = 0,
 ) -> Dataset[T]:
     skipped = Tally()
 
@@ -51,13 +61,15 @@ def tokenise(
                 raise item.row.error(str(error)) from None
 
     shuffled = (corpus.train[index] for index in _order(len(corpus.train), seed, 0))
-    train = list(itertools.islice(usable(shuffled), max(steps * batch_size, _MIN_TOKENISED)))
+    train = list(
+        itertools.islice(usable(shuffled), max(offset + steps * batch_size, _MIN_TOKENISED))
+    )
     if not train:
         raise UsageError(
             f"No training row is usable: {skipped}. A row must fit in train.max_length, and for "
             "GRPO leave room for sampling.max_new_tokens."
         )
-    return Dataset(train, list(usable(corpus.held_out)), skipped, batch_size, seed)
+    return Dataset(train, list(usable(corpus.held_out)), skipped, batch_size, seed, offset)
 
 
 @lru_cache(maxsize=2)

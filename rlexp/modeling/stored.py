@@ -28,11 +28,11 @@ from rlexp.parallel.sharding import Box
 class TensorFiles:
     """The tensors of a model folder, by the keys that they have there."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, *, partial_ok: bool = False) -> None:
         self.files: dict[str, Path] = {}
         self.blanks: dict[str, Tensor] = {}  # shape and dtype
         try:
-            for file in _weight_files(folder):
+            for file in (f for f in _weight_files(folder) if f.exists() or not partial_ok):
                 for key, tensor in _mapped(file).items():
                     self.files[key], self.blanks[key] = file, tensor.to("meta")
         except (SafetensorError, OSError, ValueError, KeyError, RuntimeError) as error:

@@ -2,13 +2,14 @@
 
 import json
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from rlexp.errors import UsageError
-from rlexp.tracking.folder import CONFIG, FORMAT, METRICS, STATUS
+from rlexp.tracking.folder import CONFIG, FORMAT, METRICS, STATUS, flatten, read_object
+from rlexp.tracking.lock import is_locked
 from rlexp.tracking.names import distinguishing_names
 
 ERROR = "train/token_mult_prob_error"
@@ -62,30 +63,19 @@ def _run_folders(folder: Path) -> list[Path]:
 
 
 def _read(folder: Path) -> Run:
-    status = _object(folder / STATUS)
+    status = read_object(folder / STATUS)
     if not isinstance(status.get("format"), int) or "state" not in status:
         raise UsageError(f"{folder / STATUS} is not the status of an rlexp run.")
     if status["format"] > FORMAT:
         raise UsageError(
             f"{folder} is in format {status['format']}. Reading it needs a newer rlexp."
         )
-    config = dict(_flattened(_object(folder / CONFIG), ""))
+    if status["state"] == "running" and is_locked(folder) is False:
+        status = read_object(folder / STATUS)  # it may have ended just now
+        status["state"] = status["state"].replace("running", "interrupted")  # or it was killed
+    config = flatten(read_object(folder / CONFIG))
+    config.pop("resume", None)  # where it went on from is no part of what it is
     return Run(folder, status.get("name", folder.name), status, config, _metrics(folder / METRICS))
-
-
-def _object(file: Path) -> dict[str, Any]:
-    try:
-        return dict(json.loads(file.read_bytes()))
-    except (ValueError, TypeError, OSError) as error:
-        raise UsageError(f"{file} cannot be read: {error}") from None
-
-
-def _flattened(settings: dict[str, Any], prefix: str) -> Iterator[tuple[str, Any]]:
-    for key, value in settings.items():
-        if isinstance(value, dict):
-            yield from _flattened(value, f"{prefix}{key}.")
-        else:
-            yield prefix + key, value
 
 
 def _metrics(file: Path) -> dict[str, Series]:

@@ -12,6 +12,7 @@ _LAYOUT = (
     "parallelism.",
     "backend.",
     "cluster.",
+    "checkpoint.",
     "logger.",
     "train.micro_batch_tokens",
     "train.activation_checkpointing",

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
+from rlexp.checkpoints.folder import Checkpoint
 from rlexp.config.schema import Config, DpoConfig, SftConfig
 from rlexp.data.corpus import Corpus
 from rlexp.data.dataset import Dataset, tokenise
@@ -25,7 +26,9 @@ class Plan:
     placement: Placement
     policy: Model
     reference: Model | None
+    corpus: Corpus
     dataset: Dataset[Any]
+    first_step: int
     rows: dict[str, Any]  # how many were used, cut and left out
     notes: list[str]  # warnings, for when the run starts
 
@@ -57,7 +60,7 @@ class Plan:
         )
 
 
-def make_plan(config: Config, corpus: Corpus) -> Plan:
+def make_plan(config: Config, corpus: Corpus, start: Checkpoint | None = None) -> Plan:
     silence_libraries()
     notes: list[str] = []
     nodes = find_nodes(config)
@@ -67,12 +70,14 @@ def make_plan(config: Config, corpus: Corpus) -> Plan:
     placement = place(config, device, generator, nodes[0].cpus)
     check_fit(placement, nodes, notes)
     reference = check_reference(config, policy, notes)
+    done, drawn = (start.manifest.step, start.manifest.rows_drawn) if start else (0, 0)
     dataset = tokenise(
         corpus,
         _encoder(config, policy, reference),
         steps=config.train.steps,
         batch_size=config.train.batch_size,
         seed=config.seed if config.dataset.shuffle else None,
+        offset=drawn - done * config.train.batch_size,
     )
     rows: dict[str, Any] = {
         "train": len(corpus.train),
@@ -82,7 +87,7 @@ def make_plan(config: Config, corpus: Corpus) -> Plan:
         "skipped": dict(corpus.skipped.counts + dataset.skipped.counts),
     }
     notes += _data_notes(config, corpus, dataset, rows["truncated"])
-    return Plan(config, placement, policy, reference, dataset, rows, notes)
+    return Plan(config, placement, policy, reference, corpus, dataset, done + 1, rows, notes)
 
 
 def _encoder(config: Config, policy: Model, reference: Model | None) -> Callable[[Item], Any]:

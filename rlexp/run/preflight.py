@@ -4,34 +4,57 @@ import importlib.util
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 
 from rlexp import console
 from rlexp.config.schema import Config, GrpoConfig
 from rlexp.errors import UsageError
+from rlexp.run.resume import find_resumption
 from rlexp.run.texts import read_texts
 from rlexp.tracking.folder import STATUS
+from rlexp.tracking.lock import busy_error, is_locked
+
+
+@dataclass(frozen=True)
+class Job:
+    name: str  # empty for a single run
+    config: Config
+    folder: Path
 
 
 def check_folder(folder: Path, key: str) -> None:
-    if (folder / STATUS).exists() or any(folder.glob(f"*/{STATUS}")):
-        raise UsageError(f"{folder} already holds a run. Choose another {key}, or remove that one.")
+    traces = (STATUS, ".hydra", "sweep.json", f"*/{STATUS}")
+    if any(any(folder.glob(trace)) for trace in traces):
+        raise UsageError(
+            f"{folder} already holds a run. Choose another {key}, or go on with resume={folder}."
+        )
     nearest = next(path for path in (folder, *folder.absolute().parents) if path.exists())
     if not nearest.is_dir() or not os.access(nearest, os.W_OK):
         raise UsageError(f"Cannot write to {nearest}. Choose another {key}.")
 
 
-def check_jobs(jobs: Sequence[tuple[str, Config]]) -> None:
-    """Takes each job with its name, which is empty for a single run."""
-    if len({config.cluster.address is None for _, config in jobs}) > 1:
+def check_jobs(jobs: Sequence[Job]) -> None:
+    if len({job.config.cluster.address is None for job in jobs}) > 1:
         raise UsageError("A sweep runs all its jobs locally, or all at a cluster.address.")
-    for name, config in console.progress("checking", "job", jobs):
-        with job_named(name):
-            _check_vllm(config)
-            corpus = read_texts(config)
-            from rlexp.run.plan import make_plan  # imports torch, so a bad file is reported first
+    needs = []
+    for job in console.progress("checking", "job", jobs):
+        with job_named(job.name):
+            if is_locked(job.folder):
+                raise busy_error(job.folder)
+            _check_vllm(job.config)
+            resumption = find_resumption(job.config, verify=False)
+            corpus = read_texts(job.config)
+            # These import torch, so a bad file is reported first.
+            from rlexp.run.plan import make_plan
+            from rlexp.run.saving import Saver, check_disk, disk_needs
 
-            make_plan(config, corpus)
+            start = resumption.checkpoint if resumption else None
+            plan = make_plan(job.config, corpus, start)
+            if start:
+                Saver(plan, job.folder).check_identity(start)
+            needs.append(disk_needs(plan, job.folder))
+        check_disk(needs, job.folder)
 
 
 def _check_vllm(config: Config) -> None:

@@ -1,5 +1,6 @@
 """Calls to ranks that are Ray actors, and what it means when one does not come back."""
 
+import errno
 import re
 import time
 from collections.abc import Callable, Sequence
@@ -10,9 +11,11 @@ import torch.distributed as dist
 
 from rlexp.errors import RunError, UsageError, WorkerLostError, first_line
 from rlexp.parallel.groups import Group
+from rlexp.runtime.memory import TRAINING_ADVICE
 from rlexp.runtime.placement import Node
 
 _GRACE = 3  # seconds for the other ranks to fail too, so that the cause can be told from its echoes
+_NO_ROOM = errno.ENOSPC, errno.EDQUOT
 _COLOUR = re.compile(r"\x1b\[\d+m")
 
 Calls = dict[Any, str]  # Ray's reference to each result, with the name of the rank
@@ -66,7 +69,12 @@ class Actors:
             try:
                 self.ray.get(done)
             except self.ray.exceptions.RayError as error:
-                if isinstance(cause := getattr(error, "cause", None), UsageError | RunError):
+                cause = getattr(error, "cause", None)
+                if (
+                    isinstance(cause, UsageError | RunError)
+                    or getattr(cause, "errno", 0) in _NO_ROOM
+                ):
+                    assert cause is not None
                     raise cause from None
                 failures[calls[done[0]]] = error
                 deadline = min(deadline, time.monotonic() + _GRACE)
@@ -76,6 +84,10 @@ class Actors:
 
     def _diagnosis(self, failures: dict[str, Exception], silent: list[str]) -> RunError:
         for name, error in failures.items():
+            if isinstance(error, self.ray.exceptions.OutOfMemoryError):
+                return RunError(
+                    f"Ray ended {name}, as its node ran out of memory. {TRAINING_ADVICE}"
+                )
             if not isinstance(error, self.ray.exceptions.RayTaskError):
                 detail = str(error).partition("Worker exit detail:")[2].strip() or str(error)
                 return WorkerLostError(f"{name} died. {detail}")

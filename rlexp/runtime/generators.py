@@ -12,8 +12,8 @@ from rlexp.parallel.groups import Group
 from rlexp.parallel.meeting import Meeting
 from rlexp.runtime.actors import Calls
 from rlexp.runtime.launch import Team
+from rlexp.runtime.memory import tune_process
 from rlexp.runtime.placement import GeneratorLayout
-from rlexp.runtime.worker import tune_process
 from rlexp.types import Completion, Request, Sampling
 
 
@@ -78,9 +78,8 @@ def build_generator(spec: GeneratorSpec, group: Group) -> Receiver:
         return TorchGenerator(spec, group)
     os.environ.update(VLLM_NO_USAGE_STATS="1", DO_NOT_TRACK="1", VLLM_ENABLE_V1_MULTIPROCESSING="0")
     os.environ.setdefault("VLLM_CPU_OMP_THREADS_BIND", "nobind")
-    if spec.device == "cpu" and "enforce_eager" not in (
-        getattr(spec.backend, "engine_args", 0) or ()
-    ):
+    chosen = getattr(spec.backend, "engine_args", None) or {}
+    if spec.device == "cpu" and chosen.get("enforce_eager", True):
         os.environ.setdefault("TORCHDYNAMO_DISABLE", "1")  # or its sampler needs a C++ compiler
     try:
         module = importlib.import_module("rlexp.generation.vllm_generator")

@@ -2,8 +2,11 @@
 
 import operator
 import os
+import time
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from datetime import timedelta
+from pathlib import Path
 from typing import Any
 
 import psutil
@@ -13,12 +16,17 @@ import torch.distributed as dist
 from rlexp.parallel.groups import Group, Processes
 from rlexp.parallel.meeting import Meeting, serve_store
 from rlexp.parallel.nccl_environment import apply_variables
+from rlexp.runtime.memory import explained_exhaustion
 
 
 class Host:
     def settle(self, address: str, threads: int, nccl: Mapping[str, str], gpu: str | None) -> str:
         """Comes before anything else. Returns the GPU that the rank sees."""
         torch.set_num_threads(threads)
+        # gloo's network thread spins while a sender holds its lock, so it must not push the sender
+        # off the core. Threads inherit this policy, which makes a small sum ten times faster.
+        with suppress(OSError):
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
         apply_variables(nccl)
         if gpu is not None:
             os.environ["CUDA_VISIBLE_DEVICES"] = gpu
@@ -47,8 +55,21 @@ class Host:
 
     def host(self, build: Callable[[Group], Any]) -> None:
         self._hosted = None  # the old one's memory first
-        self._hosted = build(Processes(timeout=self._timeout))
+        with explained_exhaustion("load"):
+            self._hosted = build(Processes(timeout=self._timeout))
 
     def call(self, method: str, arguments: tuple[Any, ...], answers: bool) -> Any:
-        result = operator.attrgetter(method)(self._hosted)(*arguments)
+        result = invoke(self._hosted, method, *arguments)
         return result if answers else None
+
+    def sees(self, file: Path) -> bool:
+        """A network file system may take a moment to show a new file."""
+        deadline = time.monotonic() + 5
+        while not file.exists() and time.monotonic() < deadline:
+            time.sleep(0.2)
+        return file.exists()
+
+
+def invoke(target: Any, method: str, *arguments: Any) -> Any:
+    with explained_exhaustion(method):
+        return operator.attrgetter(method)(target)(*arguments)

@@ -1,10 +1,12 @@
 """Starts a run's ranks as Ray actors in one placement group."""
 
 import itertools
+import tempfile
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from rlexp.errors import UsageError
@@ -23,6 +25,20 @@ class Team:
     trainer: Actors
     generator: Actors  # replica after replica; none if the trainer generates
     venue: str | tuple[str, int]
+
+    def check_shared(self, folder: Path) -> None:
+        """Each trainer rank writes its own part of a checkpoint."""
+        with tempfile.NamedTemporaryFile(dir=folder, prefix=".shared_") as token:
+            ranks = self.trainer.ranks
+            seen = self.trainer.finish(
+                {r.actor.sees.remote(Path(token.name)): r.name for r in ranks}
+            )
+        if apart := {str(rank.node) for rank, sees in zip(ranks, seen, strict=True) if not sees}:
+            raise UsageError(
+                f"{folder} is not shared with the node {', '.join(sorted(apart))}, so checkpoints "
+                "would be incomplete. Put hydra.run.dir on a shared disk, or set "
+                "checkpoint.every=0."
+            )
 
 
 @dataclass(frozen=True)

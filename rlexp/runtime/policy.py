@@ -1,19 +1,22 @@
 """The workers of a run, behind the calls that an algorithm makes."""
 
-import operator
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import Any
 
+from rlexp.checkpoints.folder import Checkpoint
 from rlexp.errors import RunError
 from rlexp.generation.receiver import GeneratorSpec
 from rlexp.parallel.groups import Alone
 from rlexp.runtime.generators import Generators
+from rlexp.runtime.host import invoke
 from rlexp.runtime.launch import Team, launch
+from rlexp.runtime.memory import explained_exhaustion, release_memory
 from rlexp.runtime.placement import Placement
-from rlexp.runtime.worker import Worker, WorkerSpec, release_memory
+from rlexp.runtime.worker import Worker, WorkerSpec
 from rlexp.types import (
     Completion,
     Distribution,
@@ -21,6 +24,7 @@ from rlexp.types import (
     Logprobs,
     Objective,
     Outcome,
+    Progress,
     Request,
     Sampling,
 )
@@ -67,6 +71,13 @@ class Policy:
     def release_reference(self) -> None:
         self._call("release_reference")
 
+    def save(self, folder: Path) -> tuple[dict[str, str], Progress]:
+        """Returns the digests of the files written."""
+        return self._call("save", folder)
+
+    def restore(self, checkpoint: Checkpoint) -> None:
+        self._work("restore", checkpoint)
+
     def _work(self, method: str, *arguments: Any) -> Any:
         """Has the trainer do something that needs the devices' memory."""
         if self.generators:
@@ -76,17 +87,24 @@ class Policy:
 
 @contextmanager
 def start_policy(
-    spec: WorkerSpec, placement: Placement, generator: GeneratorSpec | None = None
+    spec: WorkerSpec,
+    placement: Placement,
+    generator: GeneratorSpec | None = None,
+    shared: Path | None = None,
 ) -> Iterator[Policy]:
+    """`shared` is a folder that every trainer rank must see."""
     if placement.in_process:
-        workers = [Worker(spec, Alone())]
+        with explained_exhaustion("load"):
+            workers = [Worker(spec, Alone())]
         try:
-            yield Policy(lambda method, *args: operator.attrgetter(method)(workers[0])(*args))
+            yield Policy(lambda method, *args: invoke(workers[0], method, *args))
         finally:
             workers.clear()  # the next job of a sweep needs the memory, whoever holds the policy
             release_memory()
         return
     with launch(placement) as team:
+        if shared:
+            team.check_shared(shared)
         team.trainer.host(partial(Worker, spec))
         policy = Policy(team.trainer.call, team)
         if generator and placement.generator:

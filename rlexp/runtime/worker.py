@@ -1,13 +1,12 @@
 """One trainer rank: a plain class, which runs in this process or as a Ray actor."""
 
-import ctypes
-import gc
-import platform
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 import torch
 
+from rlexp.checkpoints.folder import Checkpoint
 from rlexp.config.schema import BackendConfig, ParallelismConfig, TrainConfig
 from rlexp.generation.engine import Engine
 from rlexp.generation.sender import Sender
@@ -16,6 +15,8 @@ from rlexp.modeling.loading import ModelSpec, checkpoint_activations, load_model
 from rlexp.modeling.source import silence_libraries
 from rlexp.parallel.groups import Group
 from rlexp.parallel.mesh import Mesh
+from rlexp.runtime.memory import release_memory, tune_process
+from rlexp.training.state import restore_state, save_state
 from rlexp.training.trainer import Trainer, score
 from rlexp.types import (
     Completion,
@@ -24,6 +25,7 @@ from rlexp.types import (
     Logprobs,
     Objective,
     Outcome,
+    Progress,
     Request,
     Sampling,
 )
@@ -62,7 +64,7 @@ class Worker:
         return self._tying.tied, self._tying.notes
 
     def version(self) -> int:
-        return self.trainer.updates
+        return self.trainer.progress.updates
 
     def start_sender(self, dtype: str, limit: int) -> None:
         self.sender = Sender(self.trainer.model.sharding, getattr(torch, dtype), limit)
@@ -82,23 +84,12 @@ class Worker:
         assert self._reference is not None
         return score(self._reference, examples, distribution, self._spec.train.micro_batch_tokens)
 
+    def save(self, folder: Path) -> tuple[dict[str, str], Progress]:
+        return save_state(self.trainer, folder), self.trainer.progress
+
+    def restore(self, checkpoint: Checkpoint) -> None:
+        restore_state(self.trainer, checkpoint)
+
     def release_reference(self) -> None:
         self._reference = None
         release_memory()
-
-
-def release_memory() -> None:
-    gc.collect()  # hooks and wrapped forward passes put models in reference cycles
-    torch.cuda.empty_cache()
-    if platform.libc_ver()[0] == "glibc":
-        ctypes.CDLL(None).malloc_trim(0)
-
-
-def tune_process(device: str) -> None:
-    if device == "cuda":  # cuDNN builds a plan for each new shape, and every decoding step has one
-        torch.backends.cuda.enable_cudnn_sdp(False)
-    elif platform.libc_ver()[0] == "glibc":
-        # glibc unmaps each large tensor when it is freed, and the next one faults every page in.
-        trim_threshold, mmap_max = -1, -4  # from malloc.h
-        ctypes.CDLL(None).mallopt(mmap_max, 0)
-        ctypes.CDLL(None).mallopt(trim_threshold, 2**31 - 1)

@@ -1,5 +1,7 @@
 """What the console says as a run goes: one line per step, and a warning where one is due."""
 
+import math
+
 from rlexp import console
 from rlexp.types import Metrics
 
@@ -29,6 +31,11 @@ class Commentary:
         figures = [form.format(metrics[name]) for name, form in _SHOWN.items() if name in metrics]
         console.say("  ".join([f"step {step:{len(str(self._steps))}}/{self._steps}", *figures]))
 
+        if not all(math.isfinite(metrics.get(f"train/{n}", 0)) for n in ("loss", "grad_norm")):
+            console.warn(
+                "The loss or the gradient is not finite, so the update is skipped "
+                f"({metrics['train/skipped_updates']:g} so far)."
+            )
         if metrics.get("train/unscored"):
             self._warn_once(
                 "No reward applies to some completions, so they get an advantage of 0. "

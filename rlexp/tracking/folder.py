@@ -1,10 +1,16 @@
 """The files of a run folder, and the writing of them."""
 
+import errno
+import itertools
 import json
 import math
+import os
 import platform
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+import re
+import secrets
+import shutil
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import asdict
 from importlib import metadata
 from pathlib import Path
@@ -17,19 +23,34 @@ FORMAT = 1
 STATUS, CONFIG = "status.json", "config.json"
 METRICS, SAMPLES, REFERENCE = "metrics.jsonl", "samples.jsonl", "reference_logprobs.jsonl"
 MISMATCHES = "mismatches.jsonl"
+_LOGS = METRICS, SAMPLES, MISMATCHES
 _LIBRARIES = ("rlexp", "torch", "transformers", "ray", "vllm", "hydra-core", "wandb")
 
 
 class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
-        self._status: dict[str, Any] = {"format": FORMAT, "step": 0, "error": None}
+        # A resumed run keeps what it had, such as its name and its wandb run.
+        earlier = read_object(path / STATUS) if (path / STATUS).exists() else {}
+        self._status: dict[str, Any] = {"step": 0, **earlier, "format": FORMAT, "error": None}
+
+    @property
+    def wandb_names(self) -> dict[str, Any]:
+        status = self._status
+        return {"id": status["wandb_id"], "name": status["name"], "group": status["group"]}
+
+    def begin(self, name: str, group: str | None) -> None:
+        # An id of our own, or WANDB_RUN_ID would merge a sweep's jobs.
+        self._status = {
+            "name": name,
+            "group": group,
+            "wandb_id": secrets.token_hex(6),
+        } | self._status
+        self.update_status(state="running", versions=_versions(), cwd=str(Path.cwd()))
 
     def update_status(self, **changes: Any) -> None:
         self._status |= changes
-        draft = self.path / f".{STATUS}"
-        draft.write_text(json.dumps(self._status, indent=2) + "\n")
-        draft.replace(self.path / STATUS)  # a reader never sees half of it
+        _replace(self.path / STATUS, self._status)
 
     def log(self, step: int, metrics: Metrics, samples: Iterable[Sample]) -> None:
         self._append(SAMPLES, step, map(asdict, samples))
@@ -39,6 +60,41 @@ class RunFolder:
     def log_mismatches(self, step: int, samples: Iterable[Sample]) -> None:
         self._append(MISMATCHES, step, map(asdict, samples))
 
+    def flush(self) -> None:
+        for log in self._logs():
+            with log.open("a") as file:
+                os.fsync(file.fileno())
+
+    def take_over(self, other: Path) -> None:
+        """Copies another folder's logs, so that this one has the whole history."""
+        for name in (*_LOGS, REFERENCE) if other != self.path else ():
+            if (other / name).exists():
+                shutil.copyfile(other / name, self.path / name)
+
+    def rewind(self, step: int | None, later: Sequence[Path]) -> Path | None:
+        """Forgets what came after `step`, or everything. If there are `later` checkpoints, they
+        and a copy of the logs are kept in the folder that it returns."""
+        aside = None
+        if later:
+            (self.path / "superseded").mkdir(exist_ok=True)
+            aside = self.path / "superseded" / str(len(list(self.path.glob("superseded/*"))) + 1)
+            aside.mkdir()
+            for log in self._logs():
+                shutil.copyfile(log, aside / log.name)
+            for checkpoint in later:
+                checkpoint.rename(aside / checkpoint.name)
+        for log in self._logs():
+            with log.open("rb") as file:
+                kept = itertools.takewhile(lambda line: _is_within(line, step), file)
+                os.truncate(log, sum(map(len, kept)))
+        if step is None:
+            (self.path / REFERENCE).unlink(missing_ok=True)  # the reference may be another now
+        self.update_status(step=step or 0)
+        return aside
+
+    def _logs(self) -> list[Path]:
+        return [self.path / name for name in _LOGS if (self.path / name).exists()]
+
     def _append(self, name: str, step: int, records: Iterable[Mapping[str, Any]]) -> None:
         with (self.path / name).open("a") as file:
             file.writelines(
@@ -47,22 +103,62 @@ class RunFolder:
 
 
 @contextmanager
-def open_run_folder(path: Path, config: Mapping[str, Any], name: str) -> Iterator[RunFolder]:
+def open_run_folder(
+    path: Path, config: Mapping[str, Any], name: str, group: str | None = None
+) -> Iterator[RunFolder]:
     """Marks the run as running, and on the way out as whatever it became."""
     path.mkdir(parents=True, exist_ok=True)
-    (path / CONFIG).write_text(json.dumps(config, indent=2) + "\n")
+    _replace(path / CONFIG, config)
     folder = RunFolder(path)
-    folder.update_status(state="running", name=name, versions=_versions())
+    folder.begin(name, group)
     try:
         yield folder
     except KeyboardInterrupt:
         folder.update_status(state="interrupted")
         raise
     except BaseException as error:
-        explained = isinstance(error, UsageError | RunError)
-        folder.update_status(state="failed", error=str(error) if explained else first_line(error))
-        raise
+        failure = error
+        if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+            failure = RunError(
+                f"The disk is full ({first_line(error)}). Saved checkpoints are whole. Make room, "
+                f"then: rlexp resume={path}"
+            )
+        cause = str(failure) if isinstance(failure, UsageError | RunError) else first_line(failure)
+        with suppress(OSError):  # there may be no room even for this
+            folder.update_status(state="failed", error=cause)
+        if failure is error:
+            raise
+        raise failure from None
     folder.update_status(state="finished")
+
+
+def read_object(file: Path) -> dict[str, Any]:
+    try:
+        return dict(json.loads(file.read_bytes()))
+    except (ValueError, TypeError, OSError) as error:
+        raise UsageError(f"{file} cannot be read: {error}") from None
+
+
+def flatten(settings: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """By dotted key."""
+    flat: dict[str, Any] = {}
+    for key, value in settings.items():
+        flat |= (
+            flatten(value, f"{prefix}{key}.") if isinstance(value, dict) else {prefix + key: value}
+        )
+    return flat
+
+
+def _replace(file: Path, record: Mapping[str, Any]) -> None:
+    """A reader never sees half of it."""
+    draft = file.with_name(f".{file.name}")
+    draft.write_text(json.dumps(record, indent=2) + "\n")
+    draft.replace(file)
+
+
+def _is_within(line: bytes, step: int | None) -> bool:
+    found = re.match(rb'\{"step": (\d+)', line)
+    return bool(found and step is not None and line.endswith(b"\n") and int(found[1]) <= step)
 
 
 def _finite(value: Any) -> Any:

@@ -17,6 +17,7 @@ _SAVED_PER_STEP = 4
 @dataclass
 class MismatchWatch:
     config: Config
+    trainer_dtype: str
     threshold: float
     folder: RunFolder
     _passed: bool = False  # whether any step was within the threshold
@@ -42,7 +43,12 @@ class MismatchWatch:
 
     def _causes(self) -> list[str]:
         config, causes = self.config, []
-        if self._passed:
+        if getattr(config.backend, "dtype", None) not in (None, self.trainer_dtype):
+            causes.append(
+                "only one side is in bfloat16, which rounds small updates away: set "
+                "backend.dtype=null"
+            )
+        elif self._passed:
             causes.append(
                 "earlier steps agreed, so suspect what training changes: a cached copy of the "
                 "weights, or a policy that has become unstable (lower train.lr)"

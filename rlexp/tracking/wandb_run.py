@@ -1,7 +1,6 @@
 """Logs to wandb. Its failures cost a warning and never the run. Only this module imports it."""
 
 import os
-import secrets
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -37,7 +36,7 @@ class WandbRun:
                 entity=logger.entity,
                 dir=folder,
                 config=dict(config),
-                id=secrets.token_hex(6),  # or WANDB_RUN_ID would merge a sweep's jobs
+                resume="allow" if online else None,
                 reinit="create_new",
                 settings=wandb.Settings(
                     silent=True,
@@ -91,12 +90,12 @@ class WandbRun:
 
 @contextmanager
 def open_wandb(
-    logger: LoggerConfig, config: Mapping[str, Any], folder: Path, name: str, group: str | None
+    logger: LoggerConfig, config: Mapping[str, Any], folder: Path, names: Mapping[str, Any]
 ) -> Iterator[WandbRun]:
     run, failed = WandbRun(), True
     try:
         if logger.name == "wandb":
-            run.start(logger, config, folder, name=name, group=group)
+            run.start(logger, config, folder, **names)
         yield run
         failed = False
     finally:

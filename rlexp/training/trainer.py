@@ -1,5 +1,6 @@
 """Passes over a batch in micro-batches, and the optimizer step."""
 
+import math
 from collections import Counter
 from collections.abc import Sequence
 
@@ -17,6 +18,7 @@ from rlexp.types import (
     Metrics,
     Objective,
     Outcome,
+    Progress,
     TokenLogprobs,
     continuations_of,
 )
@@ -27,7 +29,7 @@ class Trainer:
 
     def __init__(self, model: LanguageModel, config: TrainConfig) -> None:
         self.model, self._config = model, config
-        self.updates = 0
+        self.progress = Progress()
         # Plain local tensors, so that the optimizer and its state are the same under any layout.
         sharding = model.sharding
         self.weights = {
@@ -46,20 +48,13 @@ class Trainer:
     def step(self, examples: Sequence[Example], objective: Objective, lr: float) -> Outcome:
         outcome, gradients = self.gradients(examples, objective)
         norm = self.model.sharding.norm(gradients)
-        if not norm.isfinite():
-            raise RunError(
-                f"The gradient norm is {norm.item()}, so training stopped before this update. "
-                "Try a lower train.lr."
-            )
-        for name, weight in self.weights.items():
-            weight.grad = gradients[name]
-        if (limit := self._config.max_grad_norm) is not None:
-            torch.nn.utils.clip_grads_with_norm_(self.weights.values(), limit, norm)
-        self.optimizer.param_groups[0]["lr"] = lr
-        self.optimizer.step()
-        self.optimizer.zero_grad()
-        self.updates += 1
-        return Outcome(outcome.metrics | {"grad_norm": norm.item(), "lr": lr}, outcome.logprobs)
+        # Both figures are the same on all ranks, so all take the same branch.
+        if norm.isfinite() and math.isfinite(outcome.metrics["loss"]):
+            self._update(gradients, norm, lr)
+        else:
+            self._skip(outcome.metrics["loss"], norm.item())
+        figures = {"grad_norm": norm.item(), "lr": lr, "skipped_updates": self.progress.skipped}
+        return Outcome(outcome.metrics | figures, outcome.logprobs)
 
     def gradients(
         self, examples: Sequence[Example], objective: Objective
@@ -70,6 +65,26 @@ class Trainer:
 
     def measure(self, examples: Sequence[Example], objective: Objective) -> Outcome:
         return self._passes(examples, objective, [False] * len(examples))
+
+    def _update(self, gradients: dict[str, Tensor], norm: Tensor, lr: float) -> None:
+        for name, weight in self.weights.items():
+            weight.grad = gradients[name]
+        if (limit := self._config.max_grad_norm) is not None:
+            torch.nn.utils.clip_grads_with_norm_(self.weights.values(), limit, norm)
+        self.optimizer.param_groups[0]["lr"] = lr
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+        self.progress = Progress(self.progress.updates + 1, self.progress.skipped, 0)
+
+    def _skip(self, loss: float, norm: float) -> None:
+        before = self.progress
+        self.progress = Progress(before.updates, before.skipped + 1, before.skipped_in_a_row + 1)
+        if self.progress.skipped_in_a_row > self._config.max_skipped_updates:
+            raise RunError(
+                f"The loss is {loss} and the gradient norm is {norm}. That makes "
+                f"{self.progress.skipped_in_a_row} updates in a row that are not finite, more than "
+                "train.max_skipped_updates. Try a lower train.lr, or model.dtype=float32."
+            )
 
     def _passes(
         self, examples: Sequence[Example], objective: Objective, backward: Sequence[bool]

@@ -4,49 +4,18 @@ import ipaddress
 import json
 import os
 import shutil
-import signal
 import subprocess
 import sys
-import time
-from contextlib import suppress
 from importlib.util import find_spec
 from pathlib import Path
 from types import SimpleNamespace
 
-import psutil
 import pytest
 from wandb.proto.wandb_internal_pb2 import Record
 
-from tests.commands import command, read_lines, rlexp, small
+from tests.commands import command, read_lines, rlexp, small, status, watch
 
 ROOT = Path(__file__).parents[2]
-
-
-def status(folder):
-    return json.loads((folder / "status.json").read_text())
-
-
-def watch(arguments, log, each_poll=lambda process: None):
-    """Runs rlexp, and notes every process that it starts and every address that they use."""
-    family, addresses = set(), set()
-    with log.open("w") as output:
-        process = psutil.Popen(command(*arguments), stdout=output, stderr=output)
-    while process.poll() is None:
-        with suppress(psutil.Error):
-            family.update(process.children(recursive=True))
-        for member in (process, *family):
-            with suppress(psutil.Error):
-                addresses.update(
-                    a.ip for c in member.net_connections() for a in (c.laddr, c.raddr) if a
-                )
-        each_poll(process)
-        time.sleep(0.3)
-    left = [
-        p for p in psutil.wait_procs(family, timeout=10)[1] if p.status() != psutil.STATUS_ZOMBIE
-    ]
-    return SimpleNamespace(
-        code=process.returncode, output=log.read_text(), addresses=addresses, left=left
-    )
 
 
 @pytest.fixture(scope="module")
@@ -141,6 +110,21 @@ def test_each_job_is_a_wandb_run_of_its_own_in_the_sweeps_group(sweep):
     assert len(json.loads(table.read_text())["data"]) == 3 * 32
 
 
+def test_a_resumed_job_goes_on_in_its_folder_and_its_wandb_run(sweep, tmp_path):
+    run = shutil.copytree(sweep.folder / "1", tmp_path / "run")
+    hydra, first = (run / ".hydra/config.yaml").read_text(), next(run.glob("wandb/offline-run-*"))
+    before = next(r.run for r in wandb_records(run) if r.HasField("run"))
+    shutil.rmtree(first)
+    result = rlexp(f"resume={run}", "train.steps=5", "parallelism=single", cwd=tmp_path)
+    assert "train.steps: 3 -> 5" in result.stdout, result.stderr
+    assert "parallelism.tp_size: 2 -> 1" in result.stdout
+    assert [step["step"] for step in read_lines(run / "metrics.jsonl")] == [0, 1, 2, 3, 4, 5]
+    assert (run / ".hydra/config.yaml").read_text() == hydra
+    assert [path.name for path in tmp_path.iterdir()] == ["run"]
+    after = next(r.run for r in wandb_records(run) if r.HasField("run"))
+    assert (after.run_id, after.run_group) == (before.run_id, before.run_group)
+
+
 def test_training_goes_on_when_wandb_fails(model_folder, tmp_path):
     overrides = small(model_folder(), "logger=wandb", "logger.project=not/allowed")
     result = rlexp(*overrides, f"hydra.run.dir={tmp_path}")
@@ -161,27 +145,6 @@ def test_a_job_that_fails_on_ray_is_shown_and_the_rest_still_run(model_folder, t
     assert "Traceback" not in result.output
     assert "are damaged" in (tmp_path / "s" / "report.html").read_text()
     assert rlexp("report", tmp_path / "s", "--check").returncode == 1
-
-
-@pytest.mark.parametrize(("victim", "state"), [("driver", "interrupted"), ("rank", "failed")])
-def test_a_signal_ends_the_run_cleanly(model_folder, tmp_path, victim, state):
-    sent = []
-
-    def strike(process):
-        if not sent and (tmp_path / "run" / "metrics.jsonl").exists():
-            ranks = [
-                p for p in process.children(recursive=True) if "ray::Host" in "".join(p.cmdline())
-            ]
-            sent.append(ranks[-1] if victim == "rank" else process)
-            sent[0].send_signal(signal.SIGKILL if victim == "rank" else signal.SIGTERM)
-
-    overrides = small(
-        model_folder(), "parallelism=tp2", "train.steps=500", f"hydra.run.dir={tmp_path}/run"
-    )
-    result = watch(overrides, tmp_path / "log", strike)
-    assert (result.code, result.left, status(tmp_path / "run")["state"]) == (1, [], state)
-    assert result.output.splitlines()[-1].strip()
-    assert ("error: Rank" if victim == "rank" else "error: Interrupted") in result.output
 
 
 @pytest.mark.parametrize(

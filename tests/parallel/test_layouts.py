@@ -9,6 +9,7 @@ import torch
 from torch.nn.utils import parameters_to_vector
 
 from rlexp.algorithms.losses import DpoLoss, SftLoss
+from rlexp.checkpoints.folder import Checkpoint, Manifest
 from rlexp.config.schema import ParallelismConfig
 from rlexp.types import Continuation, Distribution, Example, Request, Sampling, annotate
 from tests import oracle
@@ -96,6 +97,30 @@ def test_grpo_trains_as_on_one_rank(pair, model_folder, family):
     )
     assert oracle.relative_error(actual, expected) < 1e-3
     assert actors.call("replicas_agree")
+
+
+def test_a_gradient_that_is_not_finite_on_one_rank_is_skipped_on_all(ranks_of, model_folder):
+    spec, actors = worker_spec(model_folder(), layout=parse("dp2")), ranks_of(2)
+    actors.host(partial(OpenWorker, spec))
+    poisoned = annotate(oracle.random_groups(), advantage=[torch.nan] + [1.0] * 14)
+    assert actors.call("train", poisoned, LOSS, 1.0).metrics["skipped_updates"] == 1
+    expected = OpenWorker(spec).weights()
+    torch.testing.assert_close(actors.call("weights"), expected, rtol=0, atol=0)
+
+
+def test_a_checkpoint_moves_between_this_layout_and_one_rank(pair, tmp_path):
+    def hand_over(save, restore, folder):
+        _, progress = save(folder)
+        restore(Checkpoint(folder, Manifest(1, 0, progress, True, {}, {})))
+        torch.testing.assert_close(actors.call("state"), alone.state(), rtol=0, atol=0)
+
+    actors, alone = pair("gemma3")  # its one kv head is on every tensor-parallel rank
+    actors.call("train", oracle.random_groups(0), LOSS, 1e-2)
+    hand_over(partial(actors.call, "save"), alone.restore, tmp_path / "there")
+    alone.train(oracle.random_groups(1), LOSS, 1e-2)
+    hand_over(alone.save, partial(actors.call, "restore"), tmp_path / "back")
+    assert actors.call("replicas_agree")
+    assert_same_pass(actors, alone, oracle.random_groups(2), LOSS)
 
 
 def test_dpo_sft_and_the_reference_match_one_rank(pair):

@@ -12,12 +12,17 @@ from tempfile import TemporaryDirectory
 
 import psutil
 
+from tests.commands import can_mount, own_disk
+
 RAY = str(Path(sys.executable).with_name("ray"))
 
 
 @contextmanager
-def two_nodes(cpus):
-    """Yields the address, and the environment that a driver needs to join."""
+def two_nodes(cpus, hidden=None):
+    """Yields the address, and the environment that a driver needs to join.
+
+    The head node, which has the first number of CPUs, sees the folder `hidden` empty.
+    """
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     environment = os.environ | {
@@ -31,11 +36,20 @@ def two_nodes(cpus):
         Path(home, "ray_bootstrap_config.yaml").write_text("{}")
         head = ["--head", f"--port={port}", "--include-dashboard=false", f"--temp-dir={home}"]
         for role, count in zip((head, [f"--address=127.0.0.1:{port}"]), cpus, strict=True):
+            prefix = own_disk(hidden, "1m") if hidden and role is head and can_mount() else []
             log = Path(home, f"{len(role)}.log")
             sizes = [f"--num-cpus={count}", "--num-gpus=0", f"--object-store-memory={2**27}"]
             with log.open("w") as output:
                 node = psutil.Popen(
-                    [RAY, "start", "--block", "--node-ip-address=127.0.0.1", *role, *sizes],
+                    [
+                        *prefix,
+                        RAY,
+                        "start",
+                        "--block",
+                        "--node-ip-address=127.0.0.1",
+                        *role,
+                        *sizes,
+                    ],
                     env=environment | {"HOME": home, "PYTHONUNBUFFERED": "1"},
                     stdout=output,
                     stderr=subprocess.STDOUT,

@@ -2,13 +2,18 @@ import subprocess
 
 import pytest
 
-from tests.commands import command, read_lines, small, train
+from tests.commands import can_mount, command, read_lines, small, train
 from tests.runtime.cluster import two_nodes
 
 
 @pytest.fixture(scope="module")
-def on_cluster(model_folder):
-    with two_nodes(cpus=(2, 1)) as (address, environment):
+def unshared(tmp_path_factory):
+    return tmp_path_factory.mktemp("unshared")
+
+
+@pytest.fixture(scope="module")
+def on_cluster(model_folder, unshared):
+    with two_nodes(cpus=(2, 1), hidden=unshared) as (address, environment):
 
         def run(folder, *overrides):
             arguments = small(model_folder(), f"cluster.address={address}", *overrides)
@@ -46,3 +51,9 @@ def test_too_few_resources_is_an_error_that_lists_them(on_cluster, tmp_path):
     assert "needs 3 CPUs, up to 3 of them on one node" in result.stderr
     assert "2 CPUs, 0 GPUs" in result.stderr
     assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.skipif(not can_mount(), reason="needs mount namespaces")
+def test_a_folder_that_a_node_does_not_share_is_noticed_at_the_start(on_cluster, unshared):
+    result = on_cluster(unshared / "run", "parallelism=tp2")
+    assert (result.returncode, "is not shared with the node" in result.stderr) == (2, True)

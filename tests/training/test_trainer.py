@@ -43,9 +43,16 @@ def test_a_step_with_no_signal_still_steps_the_optimizer(model_folder):
 def test_a_gradient_that_is_not_finite_never_reaches_the_weights(model_folder):
     worker = OpenWorker(worker_spec(model_folder()))
     before = worker.weights()
-    with pytest.raises(RunError, match="gradient norm is nan"):
-        worker.train(annotate(oracle.random_groups(), advantage=[torch.nan] * 15), grpo_loss(), 1.0)
+    poisoned = annotate(oracle.random_groups(), advantage=[torch.nan] * 15)
+    counts = [worker.train(poisoned, grpo_loss(), 1.0).metrics["skipped_updates"] for _ in range(3)]
+    assert counts == [1, 2, 3]
     assert all(torch.equal(before[name], after) for name, after in worker.weights().items())
+
+    assert worker.train(oracle.random_groups(), grpo_loss(), 1e-3).metrics["grad_norm"] > 0
+    for _ in range(3):  # the good update began the count anew
+        worker.train(poisoned, grpo_loss(), 1.0)
+    with pytest.raises(RunError, match="4 updates in a row that are not finite"):
+        worker.train(poisoned, grpo_loss(), 1.0)
 
 
 def test_the_reference_stays_the_starting_model(model_folder):

@@ -1,0 +1,151 @@
+"""Writes a checkpoint as a Hugging Face model folder, one shard at a time."""
+
+import json
+import shutil
+import tempfile
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import save_file
+from torch import Tensor
+
+from rlexp import console
+from rlexp.checkpoints.contents import Contents, Unit
+from rlexp.checkpoints.folder import MODEL, Checkpoint
+from rlexp.checkpoints.source import SOURCE
+from rlexp.errors import RunError, UsageError, first_line
+from rlexp.modeling.source import silence_libraries
+
+EXPORT_MANIFEST = "export_manifest.json"
+
+
+@dataclass(frozen=True)
+class ExportOptions:
+    dtype: str | None = None  # None keeps each tensor's dtype in the source
+    strict: bool = False
+    source: Path | None = None  # where the source model is now, if it has moved
+    shard_mb: float = 2048
+
+
+@dataclass
+class _Rounding:
+    """Squared norms over all trained tensors that the source still has."""
+
+    changed: float = 0
+    lost: float = 0
+
+    def add(self, trained: Tensor, cast: Tensor, original: Tensor | None) -> None:
+        if original is not None and cast.is_floating_point() and cast.dtype != trained.dtype:
+            for rows in zip(
+                *(t.flatten().split(2**22) for t in (trained, cast, original)), strict=True
+            ):
+                self.changed += float((rows[0] - rows[2]).square().sum())
+                self.lost += float((rows[0] - rows[1]).square().sum())
+
+    @property
+    def share(self) -> float:
+        return (self.lost / self.changed) ** 0.5 if self.changed else 0
+
+
+def export(checkpoint: Checkpoint, out: Path, options: ExportOptions) -> None:
+    silence_libraries()
+    dtype = getattr(torch, options.dtype) if options.dtype else None
+    contents = Contents(checkpoint, dtype, options.source)
+    if contents.missing:
+        text = (
+            f"{len(contents.missing)} tensors were never loaded for training, and the source "
+            f"{contents.record.name} is gone or no longer has them (--source names a copy):"
+        ) + "".join(f"\n  {key}" for key in contents.missing)
+        if options.strict:
+            raise UsageError(text)
+        console.warn(f"{text}\nAll else is exported, and {EXPORT_MANIFEST} lists them.")
+    try:
+        out.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(prefix=f".{out.name}.", dir=out.parent) as scratch:
+            draft = Path(scratch, "model")
+            rounding = _write(checkpoint, contents, draft, options)
+            draft.rename(out)
+    except (OSError, SafetensorError) as error:
+        raise RunError(f"Cannot write {out} ({first_line(error)}).") from None
+    if rounding.share > 0.5:
+        console.warn(
+            f"Casting to the export's dtype rounds away {rounding.share:.0%} of what training "
+            "changed, by norm. Export with --dtype float32 to keep it."
+        )
+    copied = sum(not unit.names for unit in contents.units)
+    trained = sum(len(unit.dtypes) for unit in contents.units) - copied
+    console.say(f"Exported {checkpoint.path} to {out}: {trained} tensors trained, {copied} copied.")
+
+
+def _write(
+    checkpoint: Checkpoint, contents: Contents, folder: Path, options: ExportOptions
+) -> _Rounding:
+    shutil.copytree(checkpoint.path / MODEL, folder, ignore=shutil.ignore_patterns(SOURCE))
+    _write_config(folder, checkpoint.manifest.tied, options.dtype)
+    shards, rounding, files = (
+        _shards(contents.units, options.shard_mb * 2**20),
+        _Rounding(),
+        dict[str, str](),
+    )
+    for number, shard in enumerate(console.progress("exporting", "shard", shards), start=1):
+        file = f"model-{number:05}-of-{len(shards):05}.safetensors"
+        save_file(_tensors(contents, shard, rounding), folder / file, {"format": "pt"})
+        (folder / file).chmod((folder / "config.json").stat().st_mode)  # it comes out private
+        files |= {key: file for unit in shard for key in unit.dtypes}
+    size = sum(unit.size for unit in contents.units)
+    _dump(
+        folder / "model.safetensors.index.json",
+        {"metadata": {"total_size": size}, "weight_map": files},
+    )
+    copied = [key for unit in contents.units if not unit.names for key in unit.dtypes]
+    record = {"step": checkpoint.manifest.step, "source": contents.record.name, "copied": copied}
+    _dump(folder / EXPORT_MANIFEST, record | {"missing": contents.missing})
+    return rounding
+
+
+def _tensors(contents: Contents, shard: Sequence[Unit], rounding: _Rounding) -> dict[str, Tensor]:
+    tensors = {}
+    for unit in shard:
+        trained = contents.trained(unit) if unit.names else {}
+        for key, dtype in unit.dtypes.items():
+            original = contents.original(key)
+            values = trained.get(key, original)
+            assert values is not None
+            # A fused tensor's parts are views of it, which safetensors does not take.
+            copy = len(unit.dtypes) > 1
+            tensors[key] = values.to(dtype, copy=copy).contiguous()
+            rounding.add(values, tensors[key], original)
+    return tensors
+
+
+def _shards(units: Sequence[Unit], limit: float) -> list[list[Unit]]:
+    shards: list[list[Unit]] = []
+    room = 0.0
+    for unit in units:
+        if not shards or unit.size > room:
+            shards.append([])
+            room = limit
+        shards[-1].append(unit)
+        room -= unit.size
+    return shards
+
+
+def _write_config(folder: Path, tied: bool, dtype: str | None) -> None:
+    """The source's own file, so that settings which transformers does not know are kept."""
+    config = json.loads((folder / "config.json").read_bytes())
+    for part in (config, config.get("text_config") or {}):
+        part["tie_word_embeddings"] = tied
+        if dtype:
+            part |= dict.fromkeys({"dtype"} | part.keys() & {"torch_dtype"}, dtype)
+    _dump(folder / "config.json", config)
+    if not (folder / "generation_config.json").exists():
+        keys = ("bos_token_id", "eos_token_id", "pad_token_id")
+        _dump(folder / "generation_config.json", {k: config[k] for k in keys if k in config})
+
+
+def _dump(file: Path, record: dict[str, Any]) -> None:
+    file.write_text(json.dumps(record, indent=2, sort_keys=True) + "\n")

@@ -1,0 +1,167 @@
+"""Checkpoints as folders: made whole or not at all, checked, and pruned. It needs no torch."""
+
+import hashlib
+import json
+import os
+import re
+import secrets
+import shutil
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass, fields
+from pathlib import Path
+from typing import Any
+
+from rlexp.errors import UsageError, first_line
+from rlexp.types import Progress
+
+FORMAT = 1
+CHECKPOINTS, MANIFEST = "checkpoints", "checkpoint.json"
+WEIGHTS, OPTIMIZER, MODEL = "weights", "optimizer", "model"
+_DRAFT = ".draft_"
+
+
+class DamagedError(Exception):
+    """A checkpoint is not as it was written. The message says how."""
+
+
+@dataclass(frozen=True)
+class Manifest:
+    step: int
+    rows_drawn: int  # the position in the data
+    progress: Progress
+    tied: bool
+    identity: dict[str, str]  # fingerprints of the model, the reference and the dataset
+    config: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    path: Path
+    manifest: Manifest
+
+
+@contextmanager
+def drafting(run: Path) -> Iterator[Path]:
+    """A folder that no reader takes for a checkpoint. It is removed unless it is published."""
+    draft = run / CHECKPOINTS / f"{_DRAFT}{secrets.token_hex(4)}"
+    try:
+        draft.mkdir(parents=True)
+        yield draft
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
+
+
+def publish(draft: Path, manifest: Manifest, digests: dict[str, str]) -> Checkpoint:
+    """`digests` has those of the files that the ranks wrote, and have flushed."""
+    files = {}
+    for file in sorted(path for path in draft.rglob("*") if path.is_file()):
+        name = file.relative_to(draft).as_posix()
+        files[name] = {"bytes": file.stat().st_size, "sha256": digests.get(name) or digest(file)}
+    record = {"format": FORMAT, **asdict(manifest), "files": files}
+    (draft / MANIFEST).write_text(json.dumps(record | {"sha256": _seal(record)}, indent=1) + "\n")
+    for path in (*draft.rglob("*"), draft):
+        _flush(path)
+    path = draft.rename(draft.with_name(f"step_{manifest.step}"))
+    _flush(path.parent)
+    return Checkpoint(path, manifest)
+
+
+def prune(run: Path, keep: int | None) -> None:
+    """Also clears away what a crash left half written or half removed."""
+    for old in saved_steps(run)[keep:] if keep else ():
+        old.rename(old.with_name(f"{_DRAFT}{secrets.token_hex(4)}"))  # so that it goes at once
+    for draft in (run / CHECKPOINTS).glob(f"{_DRAFT}*"):
+        shutil.rmtree(draft, ignore_errors=True)
+
+
+def saved_steps(run: Path) -> list[Path]:
+    """The newest first."""
+    found = [path for path in (run / CHECKPOINTS).glob("step_*") if step_of(path) is not None]
+    return sorted(found, key=lambda path: step_of(path) or 0, reverse=True)
+
+
+def step_of(path: Path) -> int | None:
+    match = re.fullmatch(r"step_(\d+)", path.name)
+    return int(match[1]) if match else None
+
+
+def is_checkpoint(path: Path) -> bool:
+    return (path / MANIFEST).exists() or (path.is_dir() and path.parent.name == CHECKPOINTS)
+
+
+def run_of(path: Path) -> Path | None:
+    """The run folder that a run or a checkpoint belongs to, unless it was moved out of it."""
+    if not is_checkpoint(path):
+        return path
+    return path.parent.parent if path.parent.name == CHECKPOINTS else None
+
+
+def newest_whole(
+    path: Path, notes: list[str], *, check: Sequence[str] = ("",)
+) -> Checkpoint | None:
+    """Of a run; or a checkpoint itself, and if that is damaged, the newest whole one before it.
+
+    The content of the files whose names start as in `check` is verified, and the size of all.
+    """
+    run, candidates = run_of(path), [path] if is_checkpoint(path) else []
+    last = step_of(path) if candidates else None
+    candidates += [
+        p for p in (saved_steps(run) if run else ()) if not last or (step_of(p) or 0) < last
+    ]
+    faults = []
+    for candidate in candidates:
+        try:
+            found = read_checkpoint(candidate, check)
+        except DamagedError as error:
+            faults.append(f"{candidate} is damaged: {error}.")
+        else:
+            notes += [f"{fault} Using {found.path.name}." for fault in faults]
+            return found
+    if faults:
+        raise UsageError("\n".join(["There is no whole checkpoint.", *faults]))
+    return None
+
+
+def read_checkpoint(path: Path, check: Sequence[str] = ("",)) -> Checkpoint:
+    try:
+        record = dict(json.loads((path / MANIFEST).read_bytes()))
+        if record["format"] > FORMAT:
+            raise UsageError(f"{path} is in format {record['format']}, and needs a newer rlexp.")
+        if record.pop("sha256") != _seal(record):
+            raise DamagedError(f"{MANIFEST} does not match its checksum")
+        files = record["files"]
+        sizes = {name: (path / name).stat().st_size for name in files}
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise DamagedError(first_line(error)) from None
+    for name, size in sizes.items():
+        if size != files[name]["bytes"]:
+            raise DamagedError(f"{name} has {size:,} bytes, not {files[name]['bytes']:,}")
+    for stray in (file.relative_to(path).as_posix() for file in path.glob("*/*.safetensors")):
+        if stray not in files:  # it would be read along with the rest
+            raise DamagedError(f"{stray} does not belong to it")
+    names = [name for name in files if name.startswith(tuple(check))]
+    with ThreadPoolExecutor() as pool:
+        for name, found in zip(names, pool.map(digest, (path / n for n in names)), strict=True):
+            if found != files[name]["sha256"]:
+                raise DamagedError(f"{name} does not match its checksum")
+    record["progress"] = Progress(**record["progress"])
+    return Checkpoint(path, Manifest(*(record[field.name] for field in fields(Manifest))))
+
+
+def digest(file: Path) -> str:
+    with file.open("rb") as stream:
+        return hashlib.file_digest(stream, "sha256").hexdigest()
+
+
+def _seal(record: dict[str, Any]) -> str:
+    return hashlib.sha256(json.dumps(record, sort_keys=True).encode()).hexdigest()
+
+
+def _flush(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

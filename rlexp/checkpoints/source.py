@@ -1,0 +1,87 @@
+"""What a checkpoint keeps of the model that training started from: all but its weights."""
+
+import hashlib
+import json
+import shutil
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from rlexp.modeling.loading import ModelSpec, skeleton
+from rlexp.modeling.source import ModelSource, fetch_weights
+from rlexp.modeling.stored import StoredWeights
+from rlexp.modeling.tying import end_names
+
+SOURCE = "source.json"
+_SAMPLED_VALUES = 256
+
+
+@dataclass(frozen=True)
+class SourceTensor:
+    dtype: str
+    shape: list[int]
+    sample: str  # a hash of some of its values
+    names: list[str]  # the model's tensors that are made from it; none if it is never loaded
+    converted: bool  # whether transformers fuses or splits it
+
+
+@dataclass(frozen=True)
+class SourceRecord:
+    name: str
+    folder: str
+    ends: list[str]  # the names of the embedding and the head
+    tensors: dict[str, SourceTensor]
+
+    @classmethod
+    def read(cls, folder: Path) -> "SourceRecord":
+        record = json.loads((folder / SOURCE).read_bytes())
+        tensors = {key: SourceTensor(**each) for key, each in record["tensors"].items()}
+        return cls(**record | {"tensors": tensors})
+
+
+def describe_source(source: ModelSource, spec: ModelSpec) -> SourceRecord:
+    folder, module = fetch_weights(source.name), skeleton(spec, source.config)
+    stored = StoredWeights(folder, module)
+    origins = {key: origin for origin in stored.origins.values() for key in origin.keys}
+    tensors = {}
+    for key, blank in stored.files.blanks.items():
+        origin = origins.get(key)
+        tensors[key] = SourceTensor(
+            str(blank.dtype).removeprefix("torch."),
+            list(blank.shape),
+            sample_hash(stored.files.read(key)),
+            origin.names if origin else [],
+            bool(origin and origin.converter),
+        )
+    return SourceRecord(source.name, str(folder), list(end_names(module)), tensors)
+
+
+def fingerprint(source: ModelSource, record: SourceRecord) -> str:
+    """The same wherever the model is kept. It samples the weights, to be quick at any size."""
+    config = json.loads(Path(record.folder, "config.json").read_bytes())
+    settings = {
+        k: v for k, v in config.items() if k not in ("transformers_version", "_name_or_path")
+    }
+    tensors = {key: (each.shape, each.sample) for key, each in record.tensors.items()}
+    facts = settings, tensors, source.tokenizer.get_vocab(), source.tokenizer.chat_template
+    return hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()
+
+
+def sample_hash(tensor: Tensor) -> str:
+    """Runs of values from the start, the middle and the end, so that few pages are read."""
+    flat = tensor.flatten()
+    starts = (0, len(flat) // 2, max(len(flat) - _SAMPLED_VALUES, 0))
+    sample = torch.cat([flat[start : start + _SAMPLED_VALUES] for start in starts])
+    return hashlib.sha256(sample.view(torch.uint8).numpy().tobytes()).hexdigest()[:16]
+
+
+def write_model_files(folder: Path, source: ModelSource, record: SourceRecord) -> None:
+    """Enough to export the model when its source is gone."""
+    folder.mkdir()
+    source.tokenizer.save_pretrained(folder)
+    for pattern in ("config.json", "generation_config.json", "*processor_config.json", "*.py"):
+        for file in Path(record.folder).glob(pattern):
+            shutil.copyfile(file, folder / file.name)
+    (folder / SOURCE).write_text(json.dumps(asdict(record)) + "\n")

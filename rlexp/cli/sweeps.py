@@ -1,0 +1,59 @@
+"""Runs a sweep's jobs one by one, ends it with its report, and resumes it."""
+
+import sys
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from rlexp import console
+from rlexp.cli.exits import show_error
+from rlexp.cli.resume import SWEEP, relocated, starting_settings
+from rlexp.config.schema import Config
+from rlexp.run.preflight import Job, check_jobs, job_named
+from rlexp.tracking.folder import CONFIG, STATUS, read_object
+from rlexp.tracking.lock import locked
+
+
+def run_member(job: Job, number: int, count: int) -> None:
+    from rlexp.run.job import run_job
+
+    sweep = job.folder.resolve().parent
+    console.say(f"\nJob {number + 1} of {count}: {job.name}")
+    try:
+        run_job(job.config, job.folder, job.name, group=f"{sweep.parent.name}/{sweep.name}")
+    except KeyboardInterrupt:
+        console.say(f"To go on: rlexp resume={sweep}")
+        raise
+    except Exception as error:  # noqa: BLE001 - it is in status.json, and the other jobs go on
+        show_error(error)
+
+
+def finish_sweep(folder: Path) -> None:
+    from rlexp.report.build import write_report
+
+    if any(run.state != "finished" for run in write_report([folder], folder).runs):
+        sys.exit(1)
+
+
+def resume_sweep(folder: Path, compose: Callable[[dict[str, Any]], Config]) -> None:
+    """`compose` applies the command line's overrides to a job's saved settings."""
+    with locked(folder):
+        record, jobs = read_object(folder / SWEEP), {}
+        for number, entry in enumerate(record["jobs"]):
+            run = folder / str(number)
+            started = (run / CONFIG).exists() and (run / STATUS).exists()
+            with job_named(entry["name"]):
+                config = compose(
+                    starting_settings(run) if started else relocated(entry["config"], record["cwd"])
+                )
+            status = read_object(run / STATUS) if started else {}
+            if status.get("state") == "finished" and status["step"] >= config.train.steps:
+                console.say(f"Job {number + 1}, {entry['name']}, has finished.")
+            else:
+                config = replace(config, resume=str(run) if started else None)
+                jobs[number] = Job(entry["name"], config, run)
+        check_jobs(list(jobs.values()))
+        for number, job in jobs.items():
+            run_member(job, number, len(record["jobs"]))
+    finish_sweep(folder)

@@ -1,0 +1,63 @@
+"""Finds where a resumed run starts, and whether its settings allow that. It loads no torch."""
+
+import json
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from rlexp.checkpoints.folder import Checkpoint, is_checkpoint, newest_whole, run_of
+from rlexp.config.schema import Config
+from rlexp.errors import UsageError
+from rlexp.tracking.folder import CONFIG, STATUS, flatten, read_object
+
+# Another value would make the saved weights, optimizer state or reference those of another run.
+_FIXED = ("algorithm.name", "model.tie_word_embeddings")
+
+
+@dataclass(frozen=True)
+class Resumption:
+    checkpoint: Checkpoint | None  # None starts again from the first step
+    run: Path | None  # where the logs so far are
+    changes: dict[str, tuple[Any, Any]]  # of settings
+    notes: list[str]
+
+    @property
+    def step(self) -> int:
+        return self.checkpoint.manifest.step if self.checkpoint else 0
+
+
+def saved_settings(path: Path) -> dict[str, Any]:
+    """A run's as it was last started, or a checkpoint's as it was saved."""
+    if is_checkpoint(path):
+        found = newest_whole(path, [], check=())
+        assert found is not None
+        return found.manifest.config
+    if not (path / CONFIG).exists():
+        raise UsageError(f"resume={path} is not a run folder, a checkpoint or a sweep folder.")
+    return read_object(path / CONFIG)
+
+
+def find_resumption(config: Config, *, verify: bool) -> Resumption | None:
+    if config.resume is None:
+        return None
+    path, notes = Path(config.resume).expanduser().resolve(), list[str]()
+    before, after = flatten(saved_settings(path)), flatten(json.loads(json.dumps(asdict(config))))
+    changes = {key: (old, after[key]) for key, old in before.items() if after.get(key, old) != old}
+    changes.pop("resume", None)
+    checkpoint = newest_whole(path, notes, check=("",) if verify else ())
+    if checkpoint is None:
+        if (path / STATUS).exists() and read_object(path / STATUS).get("state") == "finished":
+            raise UsageError(f"{path} finished with no checkpoint, so there is nothing to resume.")
+        notes.append(f"{path} has no checkpoint, so it starts again from the first step.")
+        return Resumption(None, path, changes, notes)
+    for key in (key for key in _FIXED if key in changes):
+        raise UsageError(
+            f"{key} was {json.dumps(changes[key][0])} and cannot change in a resumed run. To go on "
+            "from its weights, `rlexp export` them and start a new run."
+        )
+    if config.train.steps < checkpoint.manifest.step:
+        raise UsageError(
+            f"{checkpoint.path} is past train.steps={config.train.steps}. Raise that, or resume "
+            "from an earlier checkpoint."
+        )
+    return Resumption(checkpoint, run_of(path), changes, notes)

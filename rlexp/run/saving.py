@@ -1,0 +1,118 @@
+"""The driver's side of checkpoints: what identifies a run, the room needed, and each save."""
+
+import hashlib
+import json
+import shutil
+from collections.abc import Sequence
+from dataclasses import asdict
+from functools import cached_property
+from pathlib import Path
+
+from rlexp.checkpoints.folder import (
+    MODEL,
+    Checkpoint,
+    Manifest,
+    drafting,
+    prune,
+    publish,
+    saved_steps,
+)
+from rlexp.checkpoints.source import SourceRecord, describe_source, fingerprint, write_model_files
+from rlexp.errors import RunError, UsageError, first_line
+from rlexp.modeling.loading import skeleton
+from rlexp.run.plan import Plan
+from rlexp.runtime.policy import Policy
+
+_BYTES_PER_PARAMETER = 12  # the weight and AdamW's two moments, in float32
+
+
+class Saver:
+    def __init__(self, plan: Plan, run: Path) -> None:
+        self._plan, self._run, self._settings = plan, run, plan.config.checkpoint
+
+    def is_due(self, step: int) -> bool:
+        every = self._settings.every
+        return bool(every and step and (step % every == 0 or step == self._plan.config.train.steps))
+
+    def save(self, step: int, policy: Policy) -> Checkpoint:
+        plan = self._plan
+        try:
+            with drafting(self._run) as draft:
+                write_model_files(draft / MODEL, plan.policy.source, self._source)
+                digests, progress = policy.save(draft)
+                drawn, settings = plan.dataset.rows_drawn(step), asdict(plan.config)
+                manifest = Manifest(step, drawn, progress, policy.tied, self.identity, settings)
+                saved = publish(draft, manifest, digests)
+        except Exception as error:
+            if "No space left" not in str(error) and not isinstance(error, OSError):
+                raise
+            earlier = saved_steps(self._run)
+            raise RunError(
+                f"The checkpoint of step {step} could not be written to {self._run} "
+                f"({first_line(error)}). "
+                + (f"{earlier[0].name} is still whole. " if earlier else "")
+                + f"Make room, then: rlexp resume={self._run}"
+            ) from None
+        prune(self._run, self._settings.keep)
+        return saved
+
+    def check_identity(self, checkpoint: Checkpoint) -> None:
+        config, saved = self._plan.config, checkpoint.manifest
+        subjects = {
+            "model": f"The model, model.name={config.model.name},",
+            "reference": "The reference, algorithm.reference,",
+            "dataset": f"The dataset, {config.dataset.path or config.dataset.generate},",
+        }
+        reasons = {
+            "dataset": "its training rows differ, as read, templated and parted from held-out ones"
+        }
+        for part, subject in subjects.items():
+            if self.identity[part] != saved.identity[part]:
+                raise UsageError(
+                    f"{subject} is not the one that {checkpoint.path} was trained with: "
+                    f"{reasons.get(part, 'its weights, config or tokenizer differ')}. To go on "
+                    "from the checkpoint's weights, `rlexp export` them and start a new run."
+                )
+
+    @cached_property
+    def identity(self) -> dict[str, str]:
+        plan, rows = self._plan, hashlib.sha256()
+        model = reference = fingerprint(plan.policy.source, self._source)
+        if (other := plan.reference) and other is not plan.policy:
+            reference = fingerprint(other.source, describe_source(other.source, other.spec))
+        for item in plan.corpus.train:
+            facts = item.row.columns, item.prompt.messages, item.replies, item.turns
+            rows.update(json.dumps(facts, default=_as_text, sort_keys=True).encode())
+        return {"model": model, "reference": reference, "dataset": rows.hexdigest()}
+
+    @cached_property
+    def _source(self) -> SourceRecord:
+        return describe_source(self._plan.policy.source, self._plan.policy.spec)
+
+
+def disk_needs(plan: Plan, run: Path) -> tuple[int, int]:
+    """The bytes that a run's checkpoints add for good, and more while one is being written."""
+    settings, steps = plan.config.checkpoint, plan.config.train.steps
+    if not settings.every or steps == plan.first_step - 1:
+        return 0, 0
+    parameters = skeleton(plan.policy.spec, plan.policy.source.config).num_parameters()
+    size, present = _BYTES_PER_PARAMETER * parameters, len(saved_steps(run))
+    saves = -(-steps // settings.every) - (plan.first_step - 1) // settings.every
+    kept = min(saves, max(settings.keep - present, 0)) if settings.keep else saves
+    return kept * size, (saves > kept) * size
+
+
+def check_disk(needs: Sequence[tuple[int, int]], folder: Path) -> None:
+    needed = sum(kept for kept, _ in needs) + max((spare for _, spare in needs), default=0)
+    nearest = next(path for path in (folder, *folder.absolute().parents) if path.exists())
+    if needed > (free := shutil.disk_usage(nearest).free):
+        raise UsageError(
+            f"The checkpoints need {needed / 2**20:,.1f} MiB, and {nearest} has "
+            f"{free / 2**20:,.1f} MiB free. Lower checkpoint.keep, choose another folder with "
+            "hydra.run.dir or hydra.sweep.dir, or turn saving off with checkpoint.every=0."
+        )
+
+
+def _as_text(value: object) -> str:
+    """Dates, decimals and bytes from Parquet. An object's default text would hold its address."""
+    return type(value).__name__ if " at 0x" in (text := str(value)) else text

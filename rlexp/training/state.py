@@ -1,0 +1,60 @@
+"""Saves and restores one rank's part of the weights and the optimizer."""
+
+from pathlib import Path
+
+import torch
+
+from rlexp.checkpoints.folder import OPTIMIZER, WEIGHTS, Checkpoint, digest
+from rlexp.checkpoints.tensors import Part, read_parts, write_parts
+from rlexp.parallel.sharding import Sharding, Tensors
+from rlexp.training.trainer import Trainer
+
+_MOMENTS = ("exp_avg", "exp_avg_sq")
+
+
+def save_state(trainer: Trainer, folder: Path) -> dict[str, str]:
+    """Returns the digest of each file that any rank wrote, by its path in `folder`."""
+    sharding, world = trainer.model.sharding, trainer.model.mesh.world
+    moments: dict[str, Part] = {}
+    for moment in _MOMENTS:
+        owned = _owned(sharding, moments_of(trainer, moment))
+        moments |= {f"{name}.{moment}": part for name, part in owned.items()}
+    files = write_parts(folder / WEIGHTS, _owned(sharding, sharding.weights()), world)
+    files += write_parts(folder / OPTIMIZER, moments, world)
+    digests = world.collect({file.relative_to(folder).as_posix(): digest(file) for file in files})
+    return {name: value for each in digests for name, value in each.items()}
+
+
+def restore_state(trainer: Trainer, checkpoint: Checkpoint) -> None:
+    sharding = trainer.model.sharding
+    trainer.progress = checkpoint.manifest.progress
+    trainer.optimizer.state.clear()
+    read_parts(checkpoint.path / WEIGHTS, _held(sharding, sharding.weights()))
+    for moment in _MOMENTS:
+        held = _held(sharding, moments_of(trainer, moment))
+        read_parts(checkpoint.path / OPTIMIZER, {f"{n}.{moment}": p for n, p in held.items()})
+
+
+def moments_of(trainer: Trainer, moment: str) -> Tensors:
+    """AdamW makes its state in its first step, so before that it is made here."""
+    for weight in trainer.weights.values():
+        if not (state := trainer.optimizer.state[weight]):
+            state["step"] = weight.new_tensor(trainer.progress.updates)
+            state |= {name: torch.zeros_like(weight) for name in _MOMENTS}
+    return {name: trainer.optimizer.state[w][moment] for name, w in trainer.weights.items()}
+
+
+def _owned(sharding: Sharding, tensors: Tensors) -> dict[str, Part]:
+    return {
+        name: Part(values, sharding.shards[name].owned or (), sharding.catalogue[name].shape)
+        for name, values in sharding.owned(tensors).items()
+        if values.numel()
+    }
+
+
+def _held(sharding: Sharding, tensors: Tensors) -> dict[str, Part]:
+    return {
+        name: Part(values, sharding.shards[name].held, sharding.catalogue[name].shape)
+        for name, values in tensors.items()
+        if values.numel()
+    }

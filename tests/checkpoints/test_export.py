@@ -1,0 +1,191 @@
+"""Exports, against the source's files, stock transformers and the trainer's own figures."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
+
+from rlexp.checkpoints.export import ExportOptions, export
+from rlexp.checkpoints.folder import newest_whole
+from rlexp.errors import UsageError
+from tests import oracle, tiny
+from tests.commands import read_lines, rlexp, small, train
+from tests.runtime.test_generators import EVEN
+
+MTP = {
+    "model.layers.2.eh_proj.weight": torch.randn(32, 64).bfloat16(),
+    "model.layers.2.enorm.weight": torch.tensor([-0.0, torch.nan, 1.0]),
+}
+
+
+def tensors_of(folder):
+    return {k: t for file in folder.glob("*.safetensors") for k, t in load_file(file).items()}
+
+
+def trained_and_exported(source, tmp_path, *overrides, **options):
+    """Exports the weights with which the trainer scored step 3."""
+    settings = ("checkpoint.every=2", "eval.every=0", *overrides)
+    train(tmp_path / "run", *small(source, *settings))
+    export(
+        newest_whole(tmp_path / "run/checkpoints/step_2", []),
+        tmp_path / "out",
+        ExportOptions(**options),
+    )
+    return tmp_path / "out"
+
+
+def assert_gives_the_trainers_logprobs(out):
+    model, found = AutoModelForCausalLM.from_pretrained(
+        out, attn_implementation="eager", output_loading_info=True
+    )
+    assert not found["missing_keys"]
+    assert not found["mismatched_keys"]
+    samples = [s for s in read_lines(out.parent / "run/samples.jsonl") if s["step"] == 3]
+    for sample in samples[::8]:
+        logits = oracle.stock_logits(model.eval(), sample["prompt_ids"], sample["completion_ids"])
+        expected = logits[:, :77].log_softmax(-1)[range(len(logits)), sample["completion_ids"]]
+        assert sample["trainer_logprobs"] == pytest.approx(expected.tolist(), abs=1e-4)
+    assert samples
+    return model
+
+
+@pytest.mark.parametrize(
+    ("family", "layout"),
+    [
+        ("llama", "tp2"),
+        ("llama", "pp2"),
+        *((f, "single") for f in ("llama", "gpt2", "gpt_neox", "mixtral")),
+    ],
+)
+def test_an_export_is_the_trained_model_under_the_sources_names(
+    model_folder, tmp_path, family, layout
+):
+    source = tmp_path / "source"
+    shutil.copytree(model_folder(family), source)
+    out = trained_and_exported(source, tmp_path, f"parallelism={layout}", shard_mb=0.03)
+    assert_gives_the_trainers_logprobs(out)
+    before, after = tensors_of(source), tensors_of(out)
+    index = json.loads((out / "model.safetensors.index.json").read_text())
+    assert before.keys() == after.keys() == index["weight_map"].keys()
+    assert index["metadata"]["total_size"] == sum(t.nbytes for t in after.values())
+    assert len(set(index["weight_map"].values())) > 2
+    assert not any(torch.equal(before[key], after[key]) for key in before)
+    assert AutoTokenizer.from_pretrained(out).chat_template == tiny.TEMPLATE
+    assert GenerationConfig.from_pretrained(out).eos_token_id == 0
+
+
+@pytest.fixture
+def deepseek(tmp_path):
+    """With a multi-token-prediction layer in the same shard as trained tensors."""
+    source = tmp_path / "source"
+    tiny.save(tmp_path / "whole", "deepseek_v3", num_nextn_predict_layers=1)
+    oracle.stock_model(tmp_path / "whole").save_pretrained(source, max_shard_size="60KB")
+    tiny.tokenizer().save_pretrained(source)
+    shard, index_file = max(source.glob("*.safetensors")), source / "model.safetensors.index.json"
+    save_file(load_file(shard) | MTP, shard, {"format": "pt"})
+    index = json.loads(index_file.read_text())
+    index["weight_map"] |= dict.fromkeys(MTP, shard.name)
+    index_file.write_text(json.dumps(index))
+    return source
+
+
+def test_tensors_that_training_never_loaded_are_copied_or_listed(deepseek, tmp_path):
+    out = trained_and_exported(deepseek, tmp_path)
+    assert_gives_the_trainers_logprobs(out)
+    whole = tensors_of(out)
+    assert whole.keys() == tensors_of(deepseek).keys()
+    assert any(".experts.11." in key for key in whole)
+    for key, tensor in MTP.items():
+        assert torch.equal(whole[key].view(torch.uint8), tensor.view(torch.uint8))
+
+    moved, saved = deepseek.rename(tmp_path / "moved"), tmp_path / "run/checkpoints/step_2"
+    result = rlexp("export", saved, tmp_path / "partial")
+    assert result.returncode == 0
+    assert all(key in result.stderr for key in MTP)
+    rest = {key: tensor for key, tensor in whole.items() if key not in MTP}
+    torch.testing.assert_close(tensors_of(tmp_path / "partial"), rest, rtol=0, atol=0)
+    index = json.loads((tmp_path / "partial/model.safetensors.index.json").read_text())
+    assert index["weight_map"].keys() == rest.keys()
+    assert set(
+        json.loads((tmp_path / "partial/export_manifest.json").read_text())["missing"]
+    ) == set(MTP)
+
+    with pytest.raises(UsageError, match="eh_proj"):
+        export(newest_whole(saved, []), tmp_path / "strict", ExportOptions(strict=True))
+    assert not (tmp_path / "strict").exists()
+    export(newest_whole(saved, []), tmp_path / "strict", ExportOptions(strict=True, source=moved))
+    assert tensors_of(tmp_path / "strict").keys() == whole.keys()
+
+
+@pytest.mark.parametrize(
+    ("family", "second_copy", "forced", "tied"),
+    [
+        ("llama", True, "null", True),
+        ("llama", False, "false", False),
+        ("llama_untied", False, "true", True),
+    ],
+)
+def test_a_tie_is_exported_as_it_was_trained(
+    model_folder, tmp_path, family, second_copy, forced, tied
+):
+    source = shutil.copytree(model_folder(family), tmp_path / "source")
+    if second_copy:
+        tensors = tensors_of(source)
+        tensors["lm_head.weight"] = tensors["model.embed_tokens.weight"].clone()
+        save_file(tensors, source / "model.safetensors", {"format": "pt"})
+    out = trained_and_exported(source, tmp_path, f"model.tie_word_embeddings={forced}")
+    model, tensors = assert_gives_the_trainers_logprobs(out), tensors_of(out)
+    assert model.config.tie_word_embeddings == tied
+    assert (model.lm_head.weight is model.model.embed_tokens.weight) == tied
+    assert torch.equal(tensors["lm_head.weight"], tensors["model.embed_tokens.weight"]) == tied
+
+
+@pytest.mark.parametrize(
+    ("lr", "dtype", "warns"), [(1e-6, None, True), (1e-2, None, False), (1e-6, "float32", False)]
+)
+def test_a_cast_that_rounds_training_away_gets_a_warning(
+    model_folder, tmp_path, capsys, lr, dtype, warns
+):
+    source = shutil.copytree(model_folder(), tmp_path / "source")
+    oracle.stock_model(model_folder()).bfloat16().save_pretrained(source)
+    out = trained_and_exported(source, tmp_path, f"train.lr={lr}", dtype=dtype)
+    assert ("rounds away" in capsys.readouterr().err) == warns
+    expected = getattr(torch, dtype or "bfloat16")
+    assert {tensor.dtype for tensor in tensors_of(out).values()} == {expected}
+    assert AutoModelForCausalLM.from_pretrained(out).dtype == expected
+
+
+def test_an_export_overwrites_nothing_and_needs_a_checkpoint(tmp_path):
+    (tmp_path / "notes.txt").touch()
+    for out, message in ((tmp_path, "is in use"), (tmp_path / "new", "There is no checkpoint")):
+        result = rlexp("export", tmp_path, out)
+        assert (result.returncode, message in result.stderr) == (2, True)
+
+
+IN_VLLM = """
+import json, sys
+from vllm import LLM, SamplingParams
+llm = LLM(sys.argv[1], dtype="float32", enforce_eager=True, kv_cache_memory_bytes=2**24)
+prompt = {"prompt_token_ids": json.loads(sys.argv[2])}
+(output,) = llm.generate([prompt], SamplingParams(max_tokens=1, prompt_logprobs=0))
+steps = zip(output.prompt_token_ids[1:], output.prompt_logprobs[1:])
+print(json.dumps([step[token].logprob for token, step in steps]))
+"""
+
+
+@pytest.mark.vllm
+def test_an_export_loads_in_vllm(model_folder, tmp_path):
+    out, ids = trained_and_exported(model_folder(**EVEN), tmp_path), list(range(6, 30))
+    private = {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
+    quick = {"VLLM_ENABLE_V1_MULTIPROCESSING": "0", "TORCHDYNAMO_DISABLE": "1"}
+    line = [sys.executable, "-c", IN_VLLM, out, json.dumps(ids)]
+    printed = subprocess.check_output(line, env=os.environ | private | quick, text=True)
+    found = json.loads(next(line for line in printed.splitlines() if line.startswith("[-")))
+    expected = oracle.stock_logprobs(assert_gives_the_trainers_logprobs(out), ids[:1], ids[1:])
+    assert found == pytest.approx(expected.tolist(), abs=1e-4)
