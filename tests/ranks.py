@@ -1,9 +1,11 @@
 """Builds workers for tests, and looks inside them."""
 
+import os
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cache
 
+import pytest
 import torch
 
 from rlexp.algorithms.losses import GrpoLoss
@@ -11,6 +13,7 @@ from rlexp.cli.app import compose_config
 from rlexp.config.schema import ParallelismConfig
 from rlexp.modeling.loading import ModelSpec
 from rlexp.parallel.groups import Alone
+from rlexp.runtime.host import Host
 from rlexp.runtime.launch import launch
 from rlexp.runtime.placement import Placement
 from rlexp.runtime.worker import Worker, WorkerSpec
@@ -23,9 +26,29 @@ def settings(*overrides):
     return compose_config(overrides)
 
 
+class _GpuSharingHost(Host):
+    """NCCL refuses two ranks on one GPU unless it takes them for different machines."""
+
+    def settle(self, address, threads, nccl, gpu):
+        os.environ["NCCL_HOSTID"] = str(os.getpid())
+        return super().settle(address, threads, nccl, "0")
+
+
+@contextmanager
+def enough_gpus(count):
+    """Where there are fewer, the ranks share the first, and NCCL runs over loopback."""
+    with pytest.MonkeyPatch.context() as patch:
+        if 0 < torch.cuda.device_count() < count:
+            patch.setattr("rlexp.runtime.launch.Host", _GpuSharingHost)
+            patch.setattr("rlexp.run.plan.check_fit", lambda *_: None)
+            patch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+        yield
+
+
 @contextmanager
 def start_ranks(count, device="cpu"):
-    with launch(Placement(count, device, cores=1, timeout=120)) as team:
+    placement = Placement(count, device, cores=1, timeout=120)
+    with enough_gpus(count * (device == "cuda")), launch(placement) as team:
         yield team.trainer
 
 

@@ -21,6 +21,8 @@ LAYOUTS = [
     *("dp3", "cp3", "pp3"),
     *("dp2 tp2", "cp2 tp2", "pp2 tp2", "dp2 cp2", "dp2 pp2", "cp2 pp2"),
     "dp2 pp2 tp2",
+    *(pytest.param(f"{name} cuda", marks=pytest.mark.gpu) for name in ("dp2", "cp2", "pp2", "tp2")),
+    *(pytest.param(f"{name} cuda", marks=pytest.mark.gpu) for name in ("dp2 pp2", "cp2 tp2")),
 ]
 LOSS, REQUESTS = (
     grpo_loss(),
@@ -29,7 +31,9 @@ LOSS, REQUESTS = (
 
 
 def parse(name):
-    return ParallelismConfig.of(**{part[:2]: int(part[2:]) for part in name.split()})
+    return ParallelismConfig.of(
+        **{part[:2]: int(part[2:]) for part in name.split() if part != "cuda"}
+    )
 
 
 @pytest.fixture(scope="module")
@@ -37,19 +41,19 @@ def ranks_of():
     with ExitStack() as stack:
         started = {}
 
-        def reused(count):
-            if count not in started:
+        def reused(count, device="cpu"):
+            if (count, device) not in started:
                 stack.close()
                 started.clear()
-                started[count] = stack.enter_context(start_ranks(count))
-            return started[count]
+                started[count, device] = stack.enter_context(start_ranks(count, device))
+            return started[count, device]
 
         yield reused
 
 
 @pytest.fixture(scope="module", params=LAYOUTS)
 def layout(request):
-    return parse(request.param)
+    return request.param
 
 
 @pytest.fixture
@@ -59,8 +63,9 @@ def pair(layout, ranks_of, model_folder):
     def start(family, *overrides, reference=False, **model):
         spec = worker_spec(model_folder(family, layers=4), *overrides, **model)
         spec = spec if reference else replace(spec, reference=None)
-        actors = ranks_of(layout.ranks)
-        actors.host(partial(OpenWorker, replace(spec, parallelism=layout)))
+        sizes, device = parse(layout), "cuda" if "cuda" in layout else "cpu"
+        actors = ranks_of(sizes.ranks, device)
+        actors.host(partial(OpenWorker, replace(spec, parallelism=sizes, device=device)))
         return actors, OpenWorker(spec)
 
     return start

@@ -1,16 +1,13 @@
 """The CUDA paths, against stock transformers on the CPU."""
 
-import os
 from functools import partial
 
 import pytest
 import torch
-import torch.distributed as dist
 
 from rlexp.data.packing import pack
 from rlexp.modeling import pack_attention
 from rlexp.modeling.attention import Layer
-from rlexp.parallel.groups import Processes
 from rlexp.types import Distribution, Request, Sampling
 from tests import oracle, tiny
 from tests.commands import small, train
@@ -75,41 +72,6 @@ def test_generator_and_trainer_agree_as_the_weights_move(model_folder, family, d
         assert oracle.prob_error(groups, outcome) < limit
 
 
-@pytest.mark.parametrize("ranks", [1, 2])
-def test_ray_actors_over_nccl_match_stock(model_folder, ranks):
-    if torch.cuda.device_count() < ranks:
-        pytest.skip(f"needs {ranks} GPUs")
-    with start_ranks(ranks, "cuda") as actors:
-        actors.host(partial(OpenWorker, cuda_spec(model_folder("qwen3"), "qwen3")))
-        _, gradients, _ = actors.call("gradients", oracle.random_groups(), grpo_loss())
-        assert actors.call("replicas_agree")
-    oracle.assert_same_gradients(gradients, stock_gradients(model_folder("qwen3")))
-
-
-def rank_sharing_a_gpu(rank, folders, store):
-    """NCCL refuses two ranks on one GPU, so these go through gloo."""
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
-    dist.init_process_group("gloo", store=dist.FileStore(store, 2), rank=rank, world_size=2)
-    distribution = Distribution(0.7, 0.9)
-    for family, folder in folders.items():
-        worker = OpenWorker(cuda_spec(folder, family), Processes())
-        _, gradients, _ = worker.gradients(oracle.random_groups(), grpo_loss())
-        oracle.assert_same_gradients(gradients, stock_gradients(folder))
-        worker = OpenWorker(cuda_spec(folder, family, dtype="bfloat16"), Processes())
-        for _ in range(2):
-            groups = worker.generate(REQUESTS, Sampling(distribution, 14, frozenset({0, 2, 7})))
-            examples = oracle.as_examples(REQUESTS, groups)
-            outcome = worker.train(examples, grpo_loss(distribution), 1e-2)
-            assert oracle.prob_error(groups, outcome) < 1.05
-        assert worker.replicas_agree()
-    dist.destroy_process_group()
-
-
-def test_tensor_parallelism_on_cuda_tensors(model_folder, tmp_path):
-    folders = {family: model_folder(family) for family in tiny.SHARDABLE}
-    torch.multiprocessing.spawn(rank_sharing_a_gpu, (folders, str(tmp_path / "store")), nprocs=2)
-
-
 @pytest.mark.parametrize("algorithm", ["dpo", "sft"])
 def test_offline_algorithms_follow_the_cpus_losses(model_folder, tmp_path, algorithm):
     def losses(device):
@@ -117,3 +79,44 @@ def test_offline_algorithms_follow_the_cpus_losses(model_folder, tmp_path, algor
         return [step["train/loss"] for step in train(tmp_path / device, *overrides)[1:]]
 
     assert losses("cuda") == pytest.approx(losses("cpu"), abs=0.05)
+
+
+def test_one_rank_offloads_and_resumes(model_folder, tmp_path):
+    options = small(model_folder(), "cluster.device=cuda", "parallelism.cpu_offload=true")
+    train(tmp_path, *options)
+    metrics = train(
+        tmp_path, f"resume={tmp_path}", "train.steps=4", "parallelism.cpu_offload=false"
+    )
+    assert metrics[-1]["train/grad_norm"] > 0
+    assert max(step["train/token_mult_prob_error"] for step in metrics[1:]) < 1.05
+
+
+@pytest.fixture(scope="module")
+def two_ranks():
+    with start_ranks(2, "cuda") as actors:
+        yield actors
+
+
+@pytest.mark.parametrize("layout", ["fsdp", "cp2", "pp2", "tp2"])
+@pytest.mark.parametrize("offload", [False, True])
+def test_layouts_in_bfloat16_and_with_offloading(
+    two_ranks, model_folder, tmp_path, layout, offload
+):
+    folder, distribution = model_folder("gemma3"), Distribution(0.7, 0.9)
+    overrides = f"parallelism={layout}", f"parallelism.cpu_offload={offload}"
+    two_ranks.host(partial(OpenWorker, cuda_spec(folder, "gemma3", *overrides, dtype="bfloat16")))
+    _, gradients, _ = two_ranks.call("gradients", oracle.random_groups(), grpo_loss())
+    actual, expected = (
+        torch.nn.utils.parameters_to_vector(each.values())
+        for each in (gradients, stock_gradients(folder))
+    )
+    assert oracle.relative_error(actual, expected) < 0.1
+    start = two_ranks.call("weights")
+    for _ in range(2):
+        groups = two_ranks.call("generate", REQUESTS, Sampling(distribution, 14, frozenset({0, 2})))
+        examples = oracle.as_examples(REQUESTS, groups)
+        outcome = two_ranks.call("train", examples, grpo_loss(distribution), 1e-2)
+        assert oracle.prob_error(groups, outcome) < 1.05
+    assert two_ranks.call("replicas_agree")
+    assert not any(torch.equal(start[name], now) for name, now in two_ranks.call("weights").items())
+    assert two_ranks.call("save", tmp_path)[0]

@@ -5,14 +5,13 @@ from dataclasses import replace
 from functools import partial
 
 import pytest
-import torch
 
 from rlexp.errors import RunError, UsageError
 from rlexp.runtime.policy import start_policy
 from rlexp.types import Distribution, Request, Sampling
 from tests import oracle, tiny
 from tests.commands import plan, small
-from tests.ranks import OpenWorker, grpo_loss, worker_spec
+from tests.ranks import OpenWorker, enough_gpus, grpo_loss, worker_spec
 
 # vLLM's kernels need wider heads than the other tests' models have, and sizes that divide.
 EVEN = {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 32, "hidden_size": 64}
@@ -57,8 +56,8 @@ class Saboteur(OpenWorker):
 
 @contextmanager
 def started(folder, overrides):
-    found = plan(*small(folder, "model.dtype=float32", *overrides.split()))
-    with pytest.MonkeyPatch.context() as patch:
+    with pytest.MonkeyPatch.context() as patch, enough_gpus(3 * ("cuda" in overrides)):
+        found = plan(*small(folder, "model.dtype=float32", *overrides.split()))
         patch.setattr("rlexp.runtime.policy.Worker", Saboteur)
         generator = replace(found.generator_spec, max_length=400)
         with start_policy(found.worker_spec, found.placement, generator) as policy:
@@ -97,15 +96,14 @@ def ids_of(groups):
         case("backend=vllm backend.colocated=false parallelism=pp2 backend.replicas=2", "gemma3"),
         case("backend=vllm parallelism=tp2 model.tie_word_embeddings=false", "qwen3"),
         case("backend=vllm backend.colocated=false parallelism=fsdp backend.tp_size=2"),
-        case("backend.colocated=false cluster.device=cuda"),
+        case("backend.colocated=false parallelism=fsdp cluster.device=cuda"),
+        case("parallelism=pp2 backend.tp_size=2 cluster.device=cuda"),
         case("backend=vllm cluster.device=cuda"),
         case("backend=vllm backend.colocated=false cluster.device=cuda"),
     ],
 )
 def run(request, model_folder):
     family, overrides = request.param
-    if "cuda" in overrides and torch.cuda.device_count() < 1 + ("colocated=false" in overrides):
-        pytest.skip("needs more GPUs")
     with started(model_folder(family, **EVEN), overrides) as policy:
         yield policy, model_folder(family, **EVEN), "vllm" in overrides
 
