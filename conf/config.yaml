@@ -26,10 +26,12 @@ sampling:  # GRPO
   max_new_tokens: 256  # dataset=arithmetic lowers it
 
 train:
-  steps: 24
+  steps: 24  # 0 only scores the model, as `rlexp eval` does
   batch_size: 4  # dataset rows per step
   lr: 5.0e-6  # suits the small default model; a 1B to 7B model wants about 1e-6
-  warmup_steps: 2  # the rate rises linearly over these, then stays
+  warmup_steps: 2  # the rate rises linearly over these
+  schedule: constant  # after warm-up: constant, linear or cosine
+  min_lr_ratio: 0.0  # the share of lr that linear and cosine fall toward
   weight_decay: 0.0
   betas: [0.9, 0.999]  # AdamW
   eps: 1.0e-8  # AdamW
@@ -46,6 +48,8 @@ checkpoint:
 eval:
   every: 12  # steps between evaluations, plus one first and one last; 0 turns them off
   temperature: 0.0  # 0 is greedy
+  samples: 1  # per prompt; pass@k is given up to this k
+  pass_reward: 1.0  # the least reward that counts as a pass
 
 hydra:
   run:
@@ -69,6 +73,8 @@ hydra:
         rlexp report DIR... [--out DIR] [--check]  compare runs or sweeps
         rlexp resume=DIR [KEY=VALUE ...]           go on with a run or a sweep
         rlexp export RUN OUT [--dtype D]           a Hugging Face model folder
+        rlexp eval [KEY=VALUE ...]                 score a model, an export or a checkpoint
+        rlexp dashboard ENTITY                     publish a wandb dashboard
         rlexp plan [KEY=VALUE ...]                 the layout and its memory, with no run
 
       == Groups: choose with GROUP=OPTION ==

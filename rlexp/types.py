@@ -22,6 +22,7 @@ class Distribution:
     top_p: float = 1.0
     top_k: int | None = None
     vocab_size: int | None = None  # ids from here up pad the embedding and have no text
+    with_entropy: bool = False  # whether the trainer works that out too
 
     @property
     def truncates(self) -> bool:
@@ -66,6 +67,7 @@ class Sample:
     trainer_logprobs: Logprobs
     weight_version: int
     extras: dict[str, str]  # what reward functions logged about it
+    tokens: tuple[str, ...] = ()  # the text of each completion id; filled in for those saved
 
 
 @dataclass(frozen=True)
@@ -113,6 +115,7 @@ class TokenLogprobs:
     sampled: Tensor  # under the distribution as top-p and top-k cut it
     untruncated: Tensor  # at the same temperature, over the whole vocabulary
     forced: Tensor | None = None  # 1 where the trainer's own cut would have left the token out
+    entropy: Tensor | None = None  # of the untruncated distribution, if it was asked for
 
 
 class Objective(Protocol):

@@ -8,7 +8,7 @@ from functools import cache
 import pytest
 import torch
 
-from rlexp.algorithms.losses import GrpoLoss
+from rlexp.algorithms.grpo_loss import GrpoLoss
 from rlexp.cli.app import compose_config
 from rlexp.config.schema import ParallelismConfig
 from rlexp.modeling.loading import ModelSpec

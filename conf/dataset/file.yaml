@@ -2,6 +2,8 @@ path: null  # a file, a folder or a hub id
 subset: null  # of a hub dataset that has several
 split: train  # of a hub dataset or a folder
 generate: null  # a built-in task, made on the spot in place of a path
+task: null  # reasoning-gym's name for it
+task_args: null  # its options, such as {size: 5000, max_terms: 4}
 prompt_key: null  # the prompt's column; null finds the usual names
 answer_key: null  # the expected answer's column, or SFT's completion
 chosen_key: null  # DPO's preferred response

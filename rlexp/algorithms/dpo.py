@@ -8,7 +8,7 @@ from rlexp.algorithms.losses import DpoLoss
 from rlexp.algorithms.reference_cache import ReferenceCache
 from rlexp.data.dataset import Dataset
 from rlexp.data.encoding import Pair
-from rlexp.types import Example, Metrics, annotate
+from rlexp.types import Example, annotate
 
 
 @dataclass
@@ -31,8 +31,9 @@ class Dpo:
             outcome = self.policy.train(self._examples(self.dataset.batch(step)), self.loss, lr)
         log.add("train", outcome.metrics)
 
-    def evaluate(self, step: int) -> Metrics:
-        return self.policy.measure(self._examples(self.dataset.held_out), self.loss).metrics
+    def evaluate(self, step: int, log: StepLog) -> None:
+        outcome = self.policy.measure(self._examples(self.dataset.held_out), self.loss)
+        log.add("validation", outcome.metrics)
 
     def _examples(self, pairs: Sequence[Pair]) -> list[Example]:
         totals = [(total,) for pair in pairs for total in self.reference[pair.reference]]

@@ -1,34 +1,20 @@
 """GRPO: sample a group for each prompt, and push toward the completions that beat their group."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from statistics import fmean, stdev
+from statistics import fmean
 
 from rlexp import console
-from rlexp.algorithms.advantages import group_advantages
+from rlexp.algorithms.advantages import group_advantages, overlong_penalty
+from rlexp.algorithms.grpo_loss import GrpoLoss
 from rlexp.algorithms.loop import Policy, StepLog
-from rlexp.algorithms.losses import GrpoLoss
 from rlexp.algorithms.mismatch import mismatch_metrics
+from rlexp.algorithms.rollouts import Group, Rollout, Sampler
+from rlexp.algorithms.scores import score_metrics
 from rlexp.config.schema import Config, GrpoConfig
-from rlexp.data.chat import ChatFormat
 from rlexp.data.dataset import Dataset
 from rlexp.data.encoding import Problem
-from rlexp.rewards.calling import Submission
-from rlexp.rewards.grader import Grader, Grades
-from rlexp.types import (
-    Completion,
-    Continuation,
-    Distribution,
-    Example,
-    Logprobs,
-    Metrics,
-    Outcome,
-    Request,
-    Sample,
-    Sampling,
-    annotate,
-)
+from rlexp.types import Continuation, Distribution, Example, Outcome, annotate
 
 _TRAINING, _EVALUATION = 0, 1  # random streams
 
@@ -38,100 +24,85 @@ class Grpo:
     config: Config
     settings: GrpoConfig
     dataset: Dataset[Problem]
-    chat: ChatFormat
     policy: Policy
-    grader: Grader
+    sampler: Sampler
 
     def step(self, step: int, lr: float, log: StepLog) -> None:
-        problems, size = self.dataset.batch(step), self.settings.group_size
-        sampling = self._sampling(self.config.sampling.temperature)
         with log.timed("refit"):
             self.policy.refit()
-        with log.timed("generate"):
-            completions = self._generate(problems, (_TRAINING, step), size, sampling)
-        with log.timed("reward"):
-            submissions = self._submissions(problems, completions)
-            grades = self.grader.grade(submissions, step - 1)
-        groups = self._groups(problems, completions, grades)
+        rollout, groups = self._roll_out(step, log)
+        examples, distribution = list(map(self._example, groups)), rollout.sampling.distribution
         if self.settings.kl_coef:
             with log.timed("reference"):
-                reference = self.policy.score_reference(groups, sampling.distribution)
-            groups = annotate(groups, ref_logprobs=reference)
+                reference = self.policy.score_reference(examples, distribution)
+            examples = annotate(examples, ref_logprobs=reference)
         with log.timed("train"):
-            outcome = self._update(groups, GrpoLoss(self.settings, sampling.distribution), lr)
+            outcome = self._update(examples, distribution, lr)
 
-        log.add("train", outcome.metrics | grades.metrics | _length_metrics(completions))
-        log.add("train", mismatch_metrics([c.logprobs for c in completions], outcome.logprobs))
-        log.add("train", {"flat_groups": fmean(map(_is_flat, groups))})
-        log.samples.extend(_samples(groups, submissions, completions, grades, outcome.logprobs))
+        generated = [c.logprobs for group in groups for c in group.completions]
+        log.add("train", outcome.metrics | rollout.metrics)
+        log.add("train", mismatch_metrics(generated, outcome.logprobs))
+        log.add("train", {"flat_groups": fmean(group.is_flat for group in rollout.groups)})
+        for index, group in enumerate(groups):
+            log.samples.extend(group.samples(outcome.logprobs[index * rollout.size :]))
 
-    def evaluate(self, step: int) -> Metrics:
-        problems, size = self.dataset.held_out, self.config.backend.max_sequences
-        sampling = self._sampling(self.config.eval.temperature)
-        completions: list[Completion] = []
+    def evaluate(self, step: int, log: StepLog) -> None:
+        settings, problems = self.config.eval, self.dataset.held_out
+        rollout = self.sampler.begin((_EVALUATION, 0), settings.samples, settings.temperature)
+        size = max(1, self.config.backend.max_sequences // settings.samples)
         self.policy.refit()
         with console.progress("evaluating", "prompt", total=len(problems)) as bar:
             for start in range(0, len(problems), size):
-                batch = problems[start : start + size]
-                completions += self._generate(batch, (_EVALUATION, 0), 1, sampling, first=start)
-                bar.update(len(batch))
-        # No call is larger than a training step's, so that one time limit suits both.
-        per_call = self.config.train.batch_size * self.settings.group_size
-        grades = self.grader.grade(self._submissions(problems, completions), step, per_call)
-        metrics = grades.metrics | _length_metrics(completions)
-        if len(rewards := [reward for reward in grades.rewards if reward is not None]) > 1:
-            metrics["reward_stderr"] = stdev(rewards) / math.sqrt(len(rewards))
-        return metrics
+                self.sampler.extend(rollout, problems[start : start + size], step, StepLog())
+                bar.update(len(rollout.groups) - start)
+        rewards = [group.rewards for group in rollout.groups]
+        log.add("validation", rollout.metrics | score_metrics(rewards, settings.pass_reward))
+        if not self.config.train.steps:  # a training run's samples are those that it trained on
+            log.samples.extend(sample for group in rollout.groups for sample in group.samples())
 
-    def _sampling(self, temperature: float) -> Sampling:
-        settings = self.config.sampling
-        distribution = Distribution(temperature, vocab_size=self.chat.vocab_size)
-        if temperature:
-            distribution = replace(distribution, top_p=settings.top_p, top_k=settings.top_k)
-        return Sampling(distribution, settings.max_new_tokens, self.chat.stop_ids)
+    def _roll_out(self, step: int, log: StepLog) -> tuple[Rollout, list[Group]]:
+        """With the groups to train on. Dynamic sampling draws more in place of the flat ones."""
+        wanted, tries = self.config.train.batch_size, self.settings.max_rollouts
+        temperature = self.config.sampling.temperature
+        rollout = self.sampler.begin((_TRAINING, step), self.settings.group_size, temperature)
+        self.sampler.extend(rollout, self.dataset.batch(step), step - 1, log)
+        if tries == 1:
+            return rollout, rollout.groups
+        while sum(not g.is_flat for g in rollout.groups) < wanted and len(rollout.graded) < tries:
+            self.sampler.extend(rollout, self.dataset.another_batch(step), step - 1, log)
+        log.add("train", {"rollouts": len(rollout.graded)})
+        return rollout, ([g for g in rollout.groups if not g.is_flat] or rollout.groups)[:wanted]
 
-    def _generate(
-        self,
-        problems: Sequence[Problem],
-        occasion: tuple[int, int],
-        samples: int,
-        sampling: Sampling,
-        first: int = 0,
-    ) -> list[Completion]:
-        requests = [
-            Request(problem.ids, (self.config.seed, *occasion, index), samples)
-            for index, problem in enumerate(problems, start=first)
-        ]
-        return [c for group in self.policy.generate(requests, sampling) for c in group]
-
-    def _submissions(
-        self, problems: Sequence[Problem], completions: Sequence[Completion]
-    ) -> list[Submission]:
-        size = len(completions) // len(problems)
-        return [
-            Submission(problems[index // size].item, self.chat.decode(c.ids), c.ids)
-            for index, c in enumerate(completions)
-        ]
-
-    def _groups(
-        self, problems: Sequence[Problem], completions: Sequence[Completion], grades: Grades
-    ) -> list[Example]:
-        groups, size = [], self.settings.group_size
-        for index, problem in enumerate(problems):
-            rows = slice(index * size, (index + 1) * size)
-            advantages = group_advantages(
-                grades.rewards[rows], scale=self.settings.scale_advantages
+    def _example(self, group: Group) -> Example:
+        settings, limit = self.settings, self.config.sampling.max_new_tokens
+        penalties = (
+            settings.overlong_penalty
+            * overlong_penalty(len(c.ids), limit, settings.overlong_buffer)
+            for c in group.completions
+        )
+        advantages = group_advantages(
+            [None if r is None else r - p for r, p in zip(group.rewards, penalties, strict=True)],
+            scale=settings.scale_advantages,
+            leave_one_out=settings.baseline == "leave_one_out",
+        )
+        continuations = (
+            Continuation(
+                c.ids,
+                loss_mask=(False,) * len(c.ids)
+                if settings.mask_truncated and c.truncated
+                else None,
+                kept=c.kept,
+                advantage=advantage,
+                generator_logprobs=c.logprobs,
             )
-            members = zip(completions[rows], advantages, strict=True)
-            continuations = (
-                Continuation(c.ids, kept=c.kept, advantage=a, generator_logprobs=c.logprobs)
-                for c, a in members
-            )
-            groups.append(Example(problem.ids, tuple(continuations)))
-        return groups
+            for c, advantage in zip(group.completions, advantages, strict=True)
+        )
+        return Example(group.problem.ids, tuple(continuations))
 
-    def _update(self, groups: Sequence[Example], loss: GrpoLoss, lr: float) -> Outcome:
+    def _update(self, groups: Sequence[Example], distribution: Distribution, lr: float) -> Outcome:
         """The updates' mean figures, with the log-probabilities from before the first."""
+        distribution = replace(distribution, with_entropy=self.settings.entropy_coef > 0)
+        loss = GrpoLoss(self.settings, distribution, self.config.sampling.max_new_tokens)
         first = self.policy.train(groups, loss, lr)
         groups = annotate(groups, old_logprobs=first.logprobs)
         later = range(1, self.settings.updates_per_rollout)
@@ -139,38 +110,3 @@ class Grpo:
         means = {name: fmean(update.metrics[name] for update in updates) for name in first.metrics}
         means["skipped_updates"] = updates[-1].metrics["skipped_updates"]  # a running count
         return Outcome(means, first.logprobs)
-
-
-def _is_flat(group: Example) -> bool:
-    return not any(continuation.advantage for continuation in group.continuations)
-
-
-def _length_metrics(completions: Sequence[Completion]) -> Metrics:
-    return {
-        "truncation_rate": fmean(c.truncated for c in completions),
-        "mean_gen_tokens_per_sample": fmean(len(c.ids) for c in completions),
-    }
-
-
-def _samples(
-    groups: Sequence[Example],
-    submissions: Sequence[Submission],
-    completions: Sequence[Completion],
-    grades: Grades,
-    trainer_logprobs: Sequence[Logprobs],
-) -> list[Sample]:
-    prompts = [group.prompt for group in groups for _ in group.continuations]
-    return [
-        Sample(
-            prompt=submission.item.prompt.question,
-            completion=submission.text,
-            reward=grades.rewards[index],
-            prompt_ids=prompts[index],
-            completion_ids=submission.ids,
-            logprobs=completions[index].logprobs,
-            trainer_logprobs=trainer_logprobs[index],
-            weight_version=completions[index].version,
-            extras=grades.extras[index],
-        )
-        for index, submission in enumerate(submissions)
-    ]

@@ -1,5 +1,6 @@
 """The loop that every algorithm runs in, and what it asks of its surroundings."""
 
+import math
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -52,13 +53,14 @@ class StepLog:
     def timed(self, phase: str) -> Iterator[None]:
         start = time.perf_counter()
         yield
-        self.add("timing", {phase: time.perf_counter() - start})
+        earlier = self.metrics.get(f"timing/{phase}", 0)
+        self.add("timing", {phase: earlier + time.perf_counter() - start})
 
 
 class Algorithm(Protocol):
     def step(self, step: int, lr: float, log: StepLog) -> None: ...
 
-    def evaluate(self, step: int) -> Metrics: ...
+    def evaluate(self, step: int, log: StepLog) -> None: ...
 
 
 def train(
@@ -71,12 +73,16 @@ def train(
         if step:
             with log.timed("step"):
                 algorithm.step(step, learning_rate(config.train, step), log)
-        if evaluates and (step % config.eval.every == 0 or step == steps):
+        if evaluates and (step == steps or step % config.eval.every == 0):
             with log.timed("evaluate"):
-                log.add("validation", algorithm.evaluate(step))
+                algorithm.evaluate(step, log)
         yield step, log
 
 
 def learning_rate(config: TrainConfig, step: int) -> float:
-    """Warm-up starts above 0, so that the first step is not wasted."""
-    return config.lr * min(1, step / (config.warmup_steps + 1))
+    """Warm-up starts above 0 and decay ends above it, so that no step is wasted."""
+    if step <= config.warmup_steps:
+        return config.lr * step / (config.warmup_steps + 1)
+    progress = (step - 1 - config.warmup_steps) / (config.steps - config.warmup_steps)
+    left = {"constant": 1, "linear": 1 - progress, "cosine": (1 + math.cos(math.pi * progress)) / 2}
+    return config.lr * (1 - (1 - config.min_lr_ratio) * (1 - left[config.schedule]))

@@ -1,4 +1,4 @@
-"""The objectives: pure functions from log-probabilities to sums."""
+"""The objectives that need no sampling: pure functions from log-probabilities to sums."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
@@ -8,68 +8,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from rlexp.config.schema import DpoConfig, GrpoConfig
-from rlexp.types import Continuation, Distribution, Example, TokenLogprobs, continuations_of
+from rlexp.config.schema import DpoConfig
+from rlexp.types import Distribution, Example, TokenLogprobs, continuations_of
 
 _TIE = 1e-3  # nats; against its own starting weights, a policy's margins are only rounding
-
-
-@dataclass(frozen=True)
-class GrpoLoss:
-    """The clipped surrogate plus a k3 KL penalty, each a mean over the step's tokens."""
-
-    config: GrpoConfig
-    distribution: Distribution
-    splits_examples = True
-
-    @property
-    def weights(self) -> dict[str, float]:
-        return {"policy_loss": 1, "kl_penalty": self.config.kl_coef}
-
-    def denominators(self, examples: Sequence[Example]) -> dict[str, int]:
-        tokens = _trained_tokens(examples)
-        return defaultdict(lambda: tokens)
-
-    def has_gradient(self, example: Example) -> bool:
-        return self.config.kl_coef > 0 or any(c.advantage for c in example.continuations)
-
-    def sums(self, examples: Sequence[Example], logprobs: TokenLogprobs) -> dict[str, Tensor]:
-        completions, new = continuations_of(examples), logprobs.sampled
-        advantage = _flat(([c.advantage] * len(c.ids) for c in completions), new)
-        old = new.detach()
-        if completions[0].old_logprobs:
-            old = _flat((c.old_logprobs or () for c in completions), new)
-        ratio = (new - old).exp()
-        clipped = ratio.clamp(1 - self.config.clip_low, 1 + self.config.clip_high)
-        terms = {
-            "policy_loss": -torch.minimum(ratio * advantage, clipped * advantage),
-            "clip_fraction": clipped * advantage < ratio * advantage,
-            "kl_penalty": torch.zeros_like(new),
-        }
-        if self.config.correction != "none":
-            weight, terms["correction_fraction"] = self._correction(completions, old)
-            terms["policy_loss"] = terms["policy_loss"] * weight
-        if self.distribution.truncates and logprobs.forced is not None:
-            terms["forced_fraction"] = logprobs.forced
-        if self.config.kl_coef:
-            gap = _flat((c.ref_logprobs or () for c in completions), new) - logprobs.untruncated
-            terms["kl_penalty"] = gap.expm1() - gap
-        mask = _flat((c.mask for c in completions), new)
-        return {name: (term * mask).sum() for name, term in terms.items()}
-
-    def _correction(
-        self, completions: Sequence[Continuation], old: Tensor
-    ) -> tuple[Tensor, Tensor]:
-        """Each token's importance weight for having come from the generator, and if it was cut."""
-        gap = old - _flat((c.generator_logprobs or () for c in completions), old)
-        if self.config.correction_level == "sequence":
-            gap = gap * _flat((c.mask for c in completions), old)
-            parts = gap.split([len(c.ids) for c in completions])
-            gap = torch.cat([part.sum().expand_as(part) for part in parts])
-        weight = gap.exp()
-        bounded = weight.clamp(self.config.correction_min, self.config.correction_max)
-        outside = bounded != weight
-        return bounded * ~outside if self.config.correction == "mask" else bounded, outside
 
 
 @dataclass(frozen=True)
@@ -135,19 +77,19 @@ class SftLoss:
         return {"sft_loss": 1}
 
     def denominators(self, examples: Sequence[Example]) -> dict[str, int]:
-        return {"sft_loss": _trained_tokens(examples)}
+        return {"sft_loss": trained_tokens(examples)}
 
     def has_gradient(self, example: Example) -> bool:
         return True
 
     def sums(self, examples: Sequence[Example], logprobs: TokenLogprobs) -> dict[str, Tensor]:
-        mask = _flat((c.mask for c in continuations_of(examples)), logprobs.sampled)
+        mask = flat((c.mask for c in continuations_of(examples)), logprobs.sampled)
         return {"sft_loss": -(logprobs.sampled * mask).sum()}
 
 
-def _trained_tokens(examples: Sequence[Example]) -> int:
+def trained_tokens(examples: Sequence[Example]) -> int:
     return sum(sum(continuation.mask) for continuation in continuations_of(examples))
 
 
-def _flat(sequences: Iterable[Sequence[float]], like: Tensor) -> Tensor:
+def flat(sequences: Iterable[Sequence[float]], like: Tensor) -> Tensor:
     return like.new_tensor([value for sequence in sequences for value in sequence])

@@ -7,7 +7,7 @@ from rlexp.algorithms.loop import Policy, StepLog
 from rlexp.algorithms.losses import SftLoss
 from rlexp.data.dataset import Dataset
 from rlexp.data.encoding import Demonstration
-from rlexp.types import Example, Metrics
+from rlexp.types import Example
 
 
 @dataclass
@@ -20,8 +20,9 @@ class Sft:
             outcome = self.policy.train(_examples(self.dataset.batch(step)), SftLoss(), lr)
         log.add("train", outcome.metrics)
 
-    def evaluate(self, step: int) -> Metrics:
-        return self.policy.measure(_examples(self.dataset.held_out), SftLoss()).metrics
+    def evaluate(self, step: int, log: StepLog) -> None:
+        outcome = self.policy.measure(_examples(self.dataset.held_out), SftLoss())
+        log.add("validation", outcome.metrics)
 
 
 def _examples(rows: Sequence[Demonstration]) -> list[Example]:

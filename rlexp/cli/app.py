@@ -28,31 +28,42 @@ from omegaconf.errors import OmegaConfBaseException
 from rlexp import console
 from rlexp.checkpoints.folder import run_of
 from rlexp.cli.exits import exit_on_error
-from rlexp.cli.resume import SWEEP, record_sweep, resumed_path, starting_settings
+from rlexp.cli.resume import record_sweep, resumed_path, starting_settings
 from rlexp.cli.sweeps import finish_sweep, resume_sweep, run_member
 from rlexp.config.parse import parse_config, unknown_key
 from rlexp.config.schema import Config
 from rlexp.errors import UsageError, did_you_mean
 from rlexp.run.preflight import Job, check_folder, check_jobs, job_named
-from rlexp.tracking.folder import read_object
+from rlexp.tracking.folder import SWEEP, read_object
 from rlexp.tracking.lock import locked
-from rlexp.tracking.names import distinguishing_names
+from rlexp.tracking.names import distinguishing_names, varied_settings
 
 _PACKAGE = Path(__file__).parent.parent
 # A wheel carries conf/ inside the package; a checkout has it beside the package.
 CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"
-_OPEN_ENDED = ("dataset.chat_template_kwargs.", "backend.engine_args.")
+_OPEN_ENDED = ("dataset.chat_template_kwargs.", "dataset.task_args.", "backend.engine_args.")
 
 
-def run_app() -> None:
+def run_evaluation(arguments: list[str]) -> None:
+    """A run of no steps, in a folder of its own. `resume=` lends it weights and settings."""
+    fixed, first = ["train.steps=0"], ["logger.samples_per_step=null"]
+    if resumed := resumed_path(arguments):
+        arguments = [word for word in arguments if not word.startswith("resume=")]
+        first = [*_starting_from(starting_settings(resumed), arguments), *first]
+        fixed.append(f"model.name={_quoted(resumed)}")
+    if any(word.startswith("train.steps=") for word in arguments):
+        raise UsageError("rlexp eval trains nothing, so train.steps does not apply.")
+    run_app(_inserted([*first, *fixed], arguments))
+
+
+def run_app(arguments: list[str]) -> None:
     os.environ["HYDRA_FULL_ERROR"] = "1"  # Hydra then raises, and leaves the reporting to us
-    arguments = sys.argv[1:]
     if resumed := resumed_path(arguments):
         if (resumed / SWEEP).exists():
             _resume_sweep(resumed, arguments)
             return
-        first = next(i for i, word in enumerate(arguments) if "=" in word and word[0] != "-")
-        sys.argv[1 + first : 1 + first] = _resuming(resumed, arguments)
+        arguments = _inserted(_resuming(resumed, arguments), arguments)
+    sys.argv[1:] = arguments
     with _explained():
         hydra.main(str(CONF), "config", version_base="1.3")(_job)()
 
@@ -99,7 +110,7 @@ class Checks(Callback):
             self._held = ExitStack()
             self._held.enter_context(locked(folder))
             check_folder(folder, "hydra.sweep.dir")
-            record_sweep(folder, jobs)
+            record_sweep(folder, jobs, varied_settings(sweep))
 
     def on_multirun_end(self, config: DictConfig, **_: Any) -> None:
         with exit_on_error(), self._held:
@@ -124,6 +135,16 @@ def _job(settings: DictConfig) -> None:
     console.say(f"Run folder: {folder}")
 
 
+def _inserted(overrides: Sequence[str], arguments: Sequence[str]) -> list[str]:
+    """Just before the user's own, since Hydra wants all overrides in a row."""
+    first = next((i for i, word in enumerate(arguments) if "=" in word and word[0] != "-"), 0)
+    return [*arguments[:first], *overrides, *arguments[first:]]
+
+
+def _quoted(path: Path) -> str:
+    return json.dumps(str(path), ensure_ascii=False)
+
+
 def _resuming(path: Path, arguments: Sequence[str]) -> list[str]:
     """The overrides that put the saved settings first, and choose the folder."""
     overrides, run = _starting_from(starting_settings(path), arguments), run_of(path)
@@ -132,7 +153,7 @@ def _resuming(path: Path, arguments: Sequence[str]) -> list[str]:
     if run and not sweeps and (not named or Path(named[-1]).resolve() == run):
         # The folder's .hydra stays as the first start wrote it.
         overrides += [
-            f"hydra.run.dir={json.dumps(str(run), ensure_ascii=False)}",
+            f"hydra.run.dir={_quoted(run)}",
             "hydra.output_subdir=null",
         ]
     return overrides

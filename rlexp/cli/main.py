@@ -16,13 +16,19 @@ def main() -> None:
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # to clean up as after Ctrl-C
     with exit_on_error():
-        commands = {"report": _report, "plan": _plan, "export": _export}
+        commands = {
+            "report": _report,
+            "plan": _plan,
+            "export": _export,
+            "eval": _eval,
+            "dashboard": _dashboard,
+        }
         if command := commands.get("".join(sys.argv[1:2])):
             command(sys.argv[2:])
         else:
             from rlexp.cli.app import run_app
 
-            run_app()
+            run_app(sys.argv[1:])
 
 
 def _report(arguments: list[str]) -> None:
@@ -84,3 +90,26 @@ def _export(arguments: list[str]) -> None:
 
     chosen = ExportOptions(options.dtype, options.strict, options.source, options.shard_mb)
     export(checkpoint, out, chosen)
+
+
+def _eval(arguments: list[str]) -> None:
+    from rlexp.cli.app import run_evaluation
+
+    run_evaluation(arguments)
+
+
+def _dashboard(arguments: list[str]) -> None:
+    parser = argparse.ArgumentParser(
+        "rlexp dashboard", description="Saves a workspace to your wandb account."
+    )
+    parser.add_argument("entity", metavar="ENTITY", help="your wandb user or team")
+    parser.add_argument("--project", default="rlexp", help="(rlexp)")
+    parser.add_argument("--by", metavar="KEY", default="parallelism.tp_size", help="(tp_size)")
+    options = parser.parse_args(arguments)
+
+    from rlexp.config.parse import all_keys, unknown_key
+    from rlexp.tracking.wandb_dashboard import publish_dashboard
+
+    if options.by not in all_keys():
+        raise UsageError(unknown_key(options.by))
+    console.say(publish_dashboard(options.entity, options.project, options.by))

@@ -10,9 +10,8 @@ from typing import Any
 from rlexp.checkpoints.folder import run_of
 from rlexp.run.preflight import Job
 from rlexp.run.resume import saved_settings
-from rlexp.tracking.folder import STATUS, read_object
+from rlexp.tracking.folder import STATUS, SWEEP, read_object
 
-SWEEP = "sweep.json"
 _PATH_KEYS = ("model.name", "algorithm.reference", "dataset.path", "dataset.eval_path")
 
 
@@ -43,8 +42,11 @@ def relocated(settings: dict[str, Any], cwd: str | None) -> dict[str, Any]:
     return settings
 
 
-def record_sweep(folder: Path, jobs: Sequence[Job]) -> None:
+def record_sweep(folder: Path, jobs: Sequence[Job], swept: Sequence[dict[str, str]]) -> None:
     """So that jobs which never started can be resumed too."""
-    listed = [{"name": job.name, "config": asdict(job.config)} for job in jobs]
+    listed = [
+        {"name": job.name, "swept": values, "config": asdict(job.config)}
+        for job, values in zip(jobs, swept, strict=True)
+    ]
     record = {"format": 1, "cwd": str(Path.cwd()), "jobs": listed}
     (folder / SWEEP).write_text(json.dumps(record, indent=2) + "\n")

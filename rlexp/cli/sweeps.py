@@ -8,10 +8,10 @@ from typing import Any
 
 from rlexp import console
 from rlexp.cli.exits import show_error
-from rlexp.cli.resume import SWEEP, relocated, starting_settings
-from rlexp.config.schema import Config
+from rlexp.cli.resume import relocated, starting_settings
+from rlexp.config.schema import Config, LoggerConfig
 from rlexp.run.preflight import Job, check_jobs, job_named
-from rlexp.tracking.folder import CONFIG, STATUS, read_object
+from rlexp.tracking.folder import CONFIG, STATUS, SWEEP, read_object
 from rlexp.tracking.lock import locked
 
 
@@ -21,7 +21,7 @@ def run_member(job: Job, number: int, count: int) -> None:
     sweep = job.folder.resolve().parent
     console.say(f"\nJob {number + 1} of {count}: {job.name}")
     try:
-        run_job(job.config, job.folder, job.name, group=f"{sweep.parent.name}/{sweep.name}")
+        run_job(job.config, job.folder, job.name, _group(sweep))
     except KeyboardInterrupt:
         console.say(f"To go on: rlexp resume={sweep}")
         raise
@@ -31,9 +31,21 @@ def run_member(job: Job, number: int, count: int) -> None:
 
 def finish_sweep(folder: Path) -> None:
     from rlexp.report.build import write_report
+    from rlexp.tracking.wandb_run import log_summary
 
-    if any(run.state != "finished" for run in write_report([folder], folder).runs):
+    report = write_report([folder], folder)
+    logger = LoggerConfig(**read_object(folder / SWEEP)["jobs"][0]["config"]["logger"])
+    if logger.name == "wandb":
+        charts = {chart.metric: chart.points() for chart in report.charts}
+        verdicts = [[str(verdict.result), verdict.text] for verdict in report.verdicts]
+        tables = {"verdicts": [["result", "finding"], *verdicts], "runs": report.table}
+        log_summary(logger, folder, _group(folder.resolve()), str(report.result), charts, tables)
+    if any(run.state != "finished" for run in report.runs):
         sys.exit(1)
+
+
+def _group(sweep: Path) -> str:
+    return f"{sweep.parent.name}/{sweep.name}"
 
 
 def resume_sweep(folder: Path, compose: Callable[[dict[str, Any]], Config]) -> None:

@@ -82,6 +82,13 @@ def _check_algorithm(config: Config) -> None:
         raise UsageError("algorithm.label_smoothing applies only to algorithm.loss=sigmoid.")
     if not isinstance(algorithm, GrpoConfig):
         return
+    if algorithm.dual_clip and algorithm.surrogate != "clip":
+        raise UsageError("algorithm.dual_clip applies only to algorithm.surrogate=clip.")
+    if config.eval.samples > 1 and not config.eval.temperature:
+        raise UsageError(
+            f"eval.samples={config.eval.samples} would all be the same at eval.temperature=0. "
+            "Raise that, for example to 1."
+        )
     if algorithm.reference and not algorithm.kl_coef:
         raise UsageError("algorithm.reference has no effect until algorithm.kl_coef is above 0.")
     total, new = config.train.max_length, config.sampling.max_new_tokens

@@ -10,6 +10,7 @@ Natural = Annotated[int, Field(ge=0)]
 Positive = Annotated[float, Field(gt=0)]
 NonNegative = Annotated[float, Field(ge=0)]
 BelowOne = Annotated[float, Field(ge=0, lt=1)]
+Share = Annotated[float, Field(ge=0, le=1)]
 Seconds = Annotated[float, Field(gt=0, le=1_000_000)]
 Name = Annotated[str, Field(min_length=1)]
 
@@ -102,21 +103,33 @@ class DatasetConfig:
     chat_template: bool
     chat_template_kwargs: dict[str, Any] | None
     shuffle: bool
-    generate: Literal["arithmetic"] | None
+    generate: Literal["arithmetic", "reasoning_gym"] | None
+    task: Name | None
+    task_args: dict[str, Any] | None
 
 
 @dataclass(frozen=True)
 class GrpoConfig:
-    name: Literal["grpo"]
+    name: Literal["grpo", "dr_grpo", "dapo", "gspo", "rloo", "cispo"]
     group_size: Annotated[int, Field(ge=2)]
+    max_rollouts: Count
+    overlong_buffer: Share
+    overlong_penalty: NonNegative
+    mask_truncated: bool
+    baseline: Literal["mean", "leave_one_out"]
     scale_advantages: bool
     updates_per_rollout: Count
-    clip_low: BelowOne
+    surrogate: Literal["clip", "cispo"]
+    ratio: Literal["token", "sequence_mean", "sequence_product"]
+    clip_low: Share
     clip_high: NonNegative
+    dual_clip: Annotated[float, Field(gt=1)] | None
+    average: Literal["token", "sequence", "max_tokens"]
+    entropy_coef: NonNegative
     kl_coef: NonNegative
     correction: Literal["none", "truncate", "mask"]
     correction_level: Literal["token", "sequence"]
-    correction_min: Annotated[float, Field(ge=0, le=1)]
+    correction_min: Share
     correction_max: Annotated[float, Field(ge=1)]
     reference: Name | None
 
@@ -147,10 +160,12 @@ class SamplingConfig:
 
 @dataclass(frozen=True)
 class TrainConfig:
-    steps: Count
+    steps: Natural
     batch_size: Count
     lr: NonNegative
     warmup_steps: Natural
+    schedule: Literal["constant", "linear", "cosine"]
+    min_lr_ratio: Share
     weight_decay: NonNegative
     betas: tuple[BelowOne, BelowOne]
     eps: Positive
@@ -171,11 +186,13 @@ class CheckpointConfig:
 class EvalConfig:
     every: Natural
     temperature: NonNegative
+    samples: Count
+    pass_reward: float
 
 
 @dataclass(frozen=True)
 class LoggerConfig:
-    name: Literal["wandb", "none"]
+    name: Literal["wandb", "tensorboard", "none"]
     mode: Literal["offline", "online"]
     project: Name
     entity: Name | None

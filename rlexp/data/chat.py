@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from jinja2 import TemplateError
+from tokenizers.decoders import DecodeStream
 
 from rlexp.data.forms import Prompt
 from rlexp.data.messages import Conversation, Message
@@ -67,6 +68,13 @@ class ChatFormat:
         """A completion's text, without its stop token."""
         body = ids[:-1] if ids and ids[-1] in self.stop_ids else ids
         return self._tokenizer.decode(list(body), skip_special_tokens=True)
+
+    def spell(self, ids: Tokens) -> tuple[str, ...]:
+        """The text that each token adds. A character of several tokens goes to the last."""
+        if not self._tokenizer.is_fast:
+            return tuple(self._tokenizer.decode([token]) for token in ids)
+        stream = DecodeStream(skip_special_tokens=False)
+        return tuple(stream.step(self._tokenizer.backend_tokenizer, token) or "" for token in ids)
 
     def _templated(self, prompt: Prompt) -> bool:
         return self.has_template and not prompt.verbatim

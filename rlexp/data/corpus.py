@@ -11,6 +11,7 @@ from rlexp.config.schema import DatasetConfig
 from rlexp.data.arithmetic import arithmetic_rows
 from rlexp.data.columns import Columns
 from rlexp.data.forms import Item, UnusableRowError
+from rlexp.data.gym import gym_rows
 from rlexp.data.rows import Row
 from rlexp.data.sources import has_splits, read_rows
 from rlexp.errors import UsageError
@@ -76,7 +77,7 @@ def _rows(config: DatasetConfig, path: str | None, split: str) -> Iterable[Row]:
         names = Columns(config).known_names()
         return read_rows(path, split=split, subset=config.subset, known_names=names)
     if config.generate:
-        return arithmetic_rows()
+        return arithmetic_rows() if config.generate == "arithmetic" else gym_rows(config)
     raise UsageError("dataset.path is not set. Give it a file, a folder or a hub id.")
 
 

@@ -19,20 +19,27 @@ T = TypeVar("T")
 _MIN_TOKENISED = 1000
 
 
-@dataclass(frozen=True)
+@dataclass
 class Dataset(Generic[T]):
     train: list[T]  # in the first epoch's order
     held_out: list[T]
     skipped: Tally
     batch_size: int
     seed: int | None  # None keeps the stored order
-    offset: int = 0  # rows by which a resumed run is ahead, if its batch size was another before
+    offset: int = 0  # rows drawn beyond one batch of this size for each step
 
     def rows_drawn(self, step: int) -> int:
         return self.offset + step * self.batch_size
 
+    def seek(self, step: int, rows_drawn: int) -> None:
+        self.offset = rows_drawn - step * self.batch_size
+
+    def another_batch(self, step: int) -> list[T]:
+        self.offset += self.batch_size
+        return self.batch(step)
+
     def batch(self, step: int) -> list[T]:
-        """A function of the step alone. Batches run on across the end of an epoch."""
+        """Batches run on across the end of an epoch."""
         draws = range(self.rows_drawn(step - 1), self.rows_drawn(step))
         return [self._draw(*divmod(draw, len(self.train))) for draw in draws]
 
@@ -44,11 +51,11 @@ def tokenise(
     corpus: Corpus,
     encode: Callable[[Item], T],
     *,
-    steps: int,
+    rows: int,
     batch_size: int,
     seed: int | None,
-    offset: int = 0,
 ) -> Dataset[T]:
+    """`rows` is the most that the run can draw."""
     skipped = Tally()
 
     def usable(items: Iterable[Item]) -> Iterator[T]:
@@ -61,15 +68,13 @@ def tokenise(
                 raise item.row.error(str(error)) from None
 
     shuffled = (corpus.train[index] for index in _order(len(corpus.train), seed, 0))
-    train = list(
-        itertools.islice(usable(shuffled), max(offset + steps * batch_size, _MIN_TOKENISED))
-    )
+    train = list(itertools.islice(usable(shuffled), max(rows, _MIN_TOKENISED)))
     if not train:
         raise UsageError(
             f"No training row is usable: {skipped}. A row must fit in train.max_length, and for "
             "GRPO leave room for sampling.max_new_tokens."
         )
-    return Dataset(train, list(usable(corpus.held_out)), skipped, batch_size, seed, offset)
+    return Dataset(train, list(usable(corpus.held_out)), skipped, batch_size, seed)
 
 
 @lru_cache(maxsize=2)

@@ -33,15 +33,18 @@ def target_logprobs(
     distribution: Distribution,
     group: Group,
 ) -> Tensor:
-    """[3, rows]: the fields of TokenLogprobs."""
+    """[4, rows]: the fields of TokenLogprobs."""
     here = (targets >= 0) & (targets < logits.shape[-1])
     own = logits.gather(-1, (targets * here)[:, None]) * here[:, None]
     parts = join_parts(torch.stack([own, logits.logsumexp(-1, keepdim=True)]), group)
     chosen = parts[0].sum(-1)
     untruncated = chosen - parts[1].logsumexp(-1)
-    forced = torch.zeros_like(chosen)
+    forced = entropy = torch.zeros_like(chosen)
+    if distribution.with_entropy:
+        means = join_parts((logits.softmax(-1) * logits).sum(-1, keepdim=True), group)
+        entropy = parts[1].logsumexp(-1) - (parts[1].softmax(-1) * means).sum(-1)
     if not distribution.truncates or not len(logits):
-        return torch.stack([untruncated, untruncated, forced])
+        return torch.stack([untruncated, untruncated, forced, entropy])
     if kept is None:
         sizes, forced = _own_cut(logits.detach(), chosen.detach(), distribution, group)
         kept = (sizes + forced).int().tolist()
@@ -53,7 +56,7 @@ def target_logprobs(
     counts = torch.tensor(kept, device=logits.device)[:, None] - 1
     rivals = rivals.masked_fill(torch.arange(max(kept), device=logits.device) >= counts, EXCLUDED)
     total = torch.cat([chosen[:, None], rivals], dim=-1).logsumexp(-1)
-    return torch.stack([chosen - total, untruncated, forced])
+    return torch.stack([chosen - total, untruncated, forced, entropy])
 
 
 def nucleus_sizes(ranked: Tensor, top_p: float) -> Tensor:

@@ -109,7 +109,7 @@ class PackedModel(LanguageModel):
     def _score(
         self, hidden: Tensor, targets: Tensor, kept: list[int], distribution: Distribution
     ) -> Tensor:
-        """[3, rows], in chunks whose logits are made again for the backward pass."""
+        """[4, rows], in chunks whose logits are made again for the backward pass."""
         group, first_id = self.mesh.tp, self._vocabulary(self.mesh.tp.rank).start
 
         def score(hidden: Tensor, rows: slice) -> Tensor:

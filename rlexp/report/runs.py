@@ -1,56 +1,96 @@
-"""Reads run folders, finished or not."""
+"""Reads run folders, finished or not, and finds what varied between them."""
 
-import json
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from rlexp.errors import UsageError
-from rlexp.tracking.folder import CONFIG, FORMAT, METRICS, STATUS, flatten, read_object
+from rlexp.report.metrics import ERROR, Series, read_metrics
+from rlexp.tracking.folder import CONFIG, FORMAT, METRICS, STATUS, SWEEP, flatten, read_object
 from rlexp.tracking.lock import is_locked
-from rlexp.tracking.names import distinguishing_names
+from rlexp.tracking.names import distinguishing_names, varied_settings
 
-ERROR = "train/token_mult_prob_error"
-Series = dict[int, float]  # by step
+# Settings that change how the work is done, and must not change what is learned.
+LAYOUT = (
+    "parallelism",
+    "backend",
+    "cluster",
+    "checkpoint",
+    "logger",
+    "train.micro_batch_tokens",
+    "train.activation_checkpointing",
+)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Run:
     folder: Path
     name: str
     status: dict[str, Any]
     config: dict[str, Any]  # by dotted key
     metrics: dict[str, Series]
+    varied: dict[str, str] = field(default_factory=dict)  # what sets it apart from the others
 
     @property
     def state(self) -> str:
         return self.status["state"]
 
     @property
-    def label(self) -> str:
-        return self.name if self.state == "finished" else f"{self.name} ({self.state})"
+    def samples_completions(self) -> bool:
+        return self.config.get("algorithm.name") not in ("dpo", "sft")
+
+    @property
+    def condition(self) -> dict[str, str]:
+        """Runs with the same one are repeats of each other."""
+        return {key: value for key, value in self.varied.items() if key != "seed"}
 
     def series(self, metric: str) -> Series:
-        return self.metrics.get(metric, {})
+        return self.metrics.get(metric) or Series.empty()
 
     @property
     def worst_error(self) -> tuple[int, float] | None:
         """The step and value of the highest token_mult_prob_error. NaN is the highest of all."""
-        points = self.series(ERROR).items()
-        return max(points, key=lambda p: math.inf if math.isnan(p[1]) else p[1], default=None)
+        if not (errors := self.series(ERROR)):
+            return None
+        worst = np.nan_to_num(errors.values, nan=math.inf).argmax()
+        return int(errors.steps[worst]), float(errors.values[worst])
 
 
 def read_runs(folders: Sequence[Path]) -> list[Run]:
     found = dict.fromkeys(run.resolve() for folder in folders for run in _run_folders(folder))
     runs = [_read(folder) for folder in found]
-    parents = {folder.parent for folder in found}
-    if len(runs) == 1 or (len(parents) == 1 and (parents.pop() / "multirun.yaml").exists()):
-        return runs  # a sweep has named its jobs already
-    settings = [[f"{key}={value}" for key, value in run.config.items()] for run in runs]
-    names = distinguishing_names(settings)
-    return [replace(run, name=name) for run, name in zip(runs, names, strict=True)]
+    if len(runs) == 1:
+        return runs
+    settings = _swept(runs) or _settings(runs)
+    named = zip(runs, distinguishing_names(settings), varied_settings(settings), strict=True)
+    return [replace(run, name=name, varied=varied) for run, name, varied in named]
+
+
+def _swept(runs: Sequence[Run]) -> list[list[str]] | None:
+    """One sweep's jobs go by their overrides, of which one can stand for many settings."""
+    parent = runs[0].folder.parent
+    if not (parent / SWEEP).exists() or any(run.folder.parent != parent for run in runs):
+        return None
+    jobs = {str(number): job for number, job in enumerate(read_object(parent / SWEEP)["jobs"])}
+    if any(run.folder.name not in jobs for run in runs):
+        return None
+    return [[f"{k}={v}" for k, v in jobs[run.folder.name]["swept"].items()] for run in runs]
+
+
+def _settings(runs: Sequence[Run]) -> list[list[str]]:
+    """Less those that only come with a choice such as `algorithm=dapo`."""
+
+    def implied(key: str) -> bool:
+        choice = f"{key.partition('.')[0]}.name"
+        pairs = {(run.config.get(choice), repr(run.config.get(key))) for run in runs}
+        return key != choice and 1 < len(pairs) == len({name for name, _ in pairs})
+
+    keys = [key for key in dict.fromkeys(k for run in runs for k in run.config) if not implied(key)]
+    return [[f"{key}={run.config[key]}" for key in keys if key in run.config] for run in runs]
 
 
 def _run_folders(folder: Path) -> list[Path]:
@@ -75,23 +115,5 @@ def _read(folder: Path) -> Run:
         status["state"] = status["state"].replace("running", "interrupted")  # or it was killed
     config = flatten(read_object(folder / CONFIG))
     config.pop("resume", None)  # where it went on from is no part of what it is
-    return Run(folder, status.get("name", folder.name), status, config, _metrics(folder / METRICS))
-
-
-def _metrics(file: Path) -> dict[str, Series]:
-    metrics: dict[str, Series] = {}
-    lines = file.read_bytes().splitlines() if file.exists() else []
-    for number, line in enumerate(lines, start=1):
-        if not line.strip():
-            continue
-        try:
-            record = json.loads(line)
-            step = int(record.pop("step"))
-            values = {name: math.nan if v is None else float(v) for name, v in record.items()}
-        except (ValueError, KeyError, TypeError, AttributeError):
-            if number == len(lines):  # being written, or cut off by a crash
-                break
-            raise UsageError(f"{file}, line {number}: this is not a step's metrics.") from None
-        for name, value in values.items():
-            metrics.setdefault(name, {})[step] = value
-    return metrics
+    name = status.get("name", folder.name)
+    return Run(folder, name, {"step": 0} | status, config, read_metrics(folder / METRICS))

@@ -3,8 +3,9 @@
 import csv
 from collections.abc import Sequence
 from pathlib import Path
-from statistics import median
 from typing import Any
+
+import numpy as np
 
 from rlexp.console import printable
 from rlexp.report.runs import Run
@@ -21,7 +22,9 @@ _SHOWN = {
     "validation_accuracy_last": ("accuracy", "{:.3f}"),
     "max_token_mult_prob_error": ("max prob error", "{:.6f}"),
     "median_step_seconds": ("s/step", "{:.1f}"),
+    "tokens_per_second": ("tokens/s", "{:,.0f}"),
 }
+_PHASES = ("refit", "generate", "reward", "reference", "train")
 _CURVES = (
     "train/reward",
     "train/loss",
@@ -34,17 +37,24 @@ _CURVES = (
 def summarise(run: Run) -> dict[str, Any]:
     row: dict[str, Any] = {"run": run.name, "state": run.state, "steps": run.status["step"]}
     for metric in _CURVES:
-        values: list[float | None] = [*run.series(metric).values()] or [None]
+        values: list[float | None] = run.series(metric).values.tolist() or [None]
         name = metric.replace("/", "_")
         row |= {f"{name}_first": values[0], f"{name}_last": values[-1]}
-    seconds = run.series("timing/step").values()
+    seconds = run.series("timing/step")
+    _, tokens, taken = run.series("train/tokens").beside(seconds)
     return row | {
         "max_token_mult_prob_error": run.worst_error and run.worst_error[1],
         "error_threshold": run.status.get("error_threshold"),
-        "median_step_seconds": median(seconds) if seconds else None,
+        "median_step_seconds": float(np.median(seconds.values)) if seconds else None,
+        "tokens_per_second": float(tokens.sum() / taken.sum()) if taken.any() else None,
         "error": run.status.get("error"),
         "folder": str(run.folder),
     }
+
+
+def phase_seconds(run: Run) -> dict[str, float]:
+    phases = {phase: run.series(f"timing/{phase}") for phase in _PHASES}
+    return {phase: float(np.nan_to_num(s.values).mean()) for phase, s in phases.items() if s}
 
 
 def as_table(rows: Sequence[dict[str, Any]]) -> list[list[str]]:

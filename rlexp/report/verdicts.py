@@ -2,48 +2,31 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from enum import StrEnum
 
-from rlexp.report.runs import ERROR, Run
+import numpy as np
 
-# Settings that change how the work is done, and must not change what is learned.
-_LAYOUT = (
-    "parallelism.",
-    "backend.",
-    "cluster.",
-    "checkpoint.",
-    "logger.",
-    "train.micro_batch_tokens",
-    "train.activation_checkpointing",
-)
-# How far apart two layouts may be: on the same weights, and after rounding has compounded.
-_TOLERANCE = {"float32": (1e-3, 0.02), "bfloat16": (0.05, 0.2)}
+from rlexp.report.findings import Result, Verdict, final_score, first_score, grouped, intent, title
+from rlexp.report.layouts import judge_layouts
+from rlexp.report.metrics import ERROR
+from rlexp.report.runs import Run
 
-# Figures that are all equal only if two steps sampled the same tokens.
-_SAMPLE_TRACES = ("reward", "mean_gen_tokens_per_sample", "approx_entropy")
-
-
-class Result(StrEnum):
-    PASS = "pass"
-    FAIL = "fail"
-    UNSURE = "cannot tell"
-
-
-@dataclass(frozen=True)
-class Verdict:
-    result: Result
-    text: str
+_TIE = "model.tie_word_embeddings"
+_DRIFT_STEPS = 6
+_HIGH_TRUNCATION = 0.25
 
 
 def judge(runs: Sequence[Run]) -> list[Verdict]:
-    verdicts = [_unfinished(run) for run in runs if run.state != "finished"]
-    verdicts += [_mismatch(run) for run in runs if run.series(ERROR)]
-    for base, other in _layout_pairs(runs):
-        compare = _rewards if base.series("train/reward") else _losses
-        result, text = compare(base, other)
-        verdicts.append(Verdict(result, f"{other.name} against {base.name}: {text}"))
-    return verdicts
+    """The gravest first."""
+    rewarded = [run for run in runs if run.series("train/reward")]
+    verdicts = [
+        *(_unfinished(run) for run in runs if run.state != "finished"),
+        *_mismatches([run for run in runs if run.series(ERROR)]),
+        *judge_layouts(runs),
+        *_collapses(rewarded),
+        *_truncation(runs),
+        *_rankings(runs),
+    ]
+    return sorted(verdicts, key=lambda verdict: list(Result).index(verdict.result))
 
 
 def _unfinished(run: Run) -> Verdict:
@@ -53,99 +36,108 @@ def _unfinished(run: Run) -> Verdict:
     return Verdict(Result.UNSURE, f"{run.name} is {run.state}, at step {run.status['step']}.")
 
 
-def _mismatch(run: Run) -> Verdict:
-    assert run.worst_error is not None
-    (step, worst), threshold = run.worst_error, run.status["error_threshold"]
-    if worst <= threshold:
-        text = f"agree. token_mult_prob_error is at most {worst:.6f}, within {threshold}."
-    else:
-        text = f"disagree. token_mult_prob_error is {worst:.6f} at step {step}, past {threshold}."
-    result = Result.PASS if worst <= threshold else Result.FAIL
-    return Verdict(result, f"{run.name}: generator and trainer {text}")
-
-
-def _layout_pairs(runs: Sequence[Run]) -> Iterator[tuple[Run, Run]]:
-    """Each run with the first one that should have trained the same."""
-    firsts: dict[str, Run] = {}
+def _mismatches(runs: Sequence[Run]) -> Iterator[Verdict]:
+    sound = []
     for run in runs:
-        if run.series("train/loss"):
-            meant = sorted(item for item in run.config.items() if not item[0].startswith(_LAYOUT))
-            base = firsts.setdefault(repr((meant, run.status.get("dtype"))), run)
-            if base is not run:
-                yield base, run
-
-
-def _shared(base: Run, other: Run, metric: str) -> dict[int, tuple[float, float]]:
-    theirs = other.series(metric)
-    return {step: (v, theirs[step]) for step, v in base.series(metric).items() if step in theirs}
-
-
-def _rewards(base: Run, other: Run) -> tuple[Result, str]:
-    """One token drawn differently sends two sound runs apart, so a late gap alone is no fault."""
-    train, held_out = (_shared(base, other, f"{part}/reward") for part in ("train", "validation"))
-    errors = _shared(base, other, "validation/reward_stderr")
-    noise = {step: 2 * math.hypot(*pair) for step, pair in errors.items()}
-    if 0 in noise and abs(held_out[0][0] - held_out[0][1]) > noise[0]:
-        figures = f"{held_out[0][1]:.3f} against {held_out[0][0]:.3f}"
-        return (
-            Result.FAIL,
-            f"held-out reward is {figures} before any training, on the same weights.",
-        )
-
-    if gap := _first_gradient_gap(base, other):
-        return Result.FAIL, gap
-
-    parted = [step for step, (a, b) in sorted([*train.items(), *held_out.items()]) if a != b]
-    if not parted and len({a for a, _ in train.values()}) == 1 and not _learned(base):
-        return Result.UNSURE, "reward never varied, so the runs could not have differed."
-    if not parted:
-        return Result.PASS, f"the same reward at each of {len(train)} steps."
-    last = max(noise, default=0)
-    if last == 0:
-        return (
-            Result.UNSURE,
-            f"rewards part at step {parted[0]}, with no later evaluation to go by.",
-        )
-    a, b = held_out[last]
-    text = f"rewards part at step {parted[0]}; held-out reward ends at {b:.3f} against {a:.3f}"
-    if abs(a - b) <= noise[last]:
-        return Result.PASS, f"{text}, within two standard errors ({noise[last]:.3f})."
-    start = held_out.get(0, (math.nan,))[0]
-    if min(a, b) < start - noise[last] and max(a, b) > start + noise[last]:
-        return Result.FAIL, f"{text}. From {start:.3f}, one learned and the other collapsed."
-    return Result.UNSURE, f"{text}. Sweep seeds too, to see whether chance does as much."
-
-
-def _first_gradient_gap(base: Run, other: Run) -> str | None:
-    """The same samples on the same weights must give the same gradient."""
-    tolerance = _TOLERANCE[base.status["dtype"]][0]
-    traces = [_shared(base, other, f"train/{name}") for name in _SAMPLE_TRACES]
-    for step, (a, b) in _shared(base, other, "train/grad_norm").items():
-        if not all(math.isclose(*trace[step], rel_tol=1e-4) for trace in traces if step in trace):
-            break
-        if not math.isclose(a, b, rel_tol=tolerance):
-            return (
-                f"the same samples give a gradient norm of {b:.4f} against {a:.4f} at step {step}."
+        assert run.worst_error is not None
+        (step, worst), threshold, drift = run.worst_error, _threshold(run), _drift(run)
+        if not worst <= threshold:
+            yield Verdict(
+                Result.FAIL,
+                f"{run.name}: generator and trainer disagree. token_mult_prob_error is {worst:.6f} "
+                f"at step {step}, past {threshold}."
+                + f" It drifts upward, {drift}, as when the generator's weights are stale."
+                * bool(drift),
             )
-        if a:  # the weights have moved
-            break
+        elif drift:
+            text = f"token_mult_prob_error is within {threshold}, but drifts upward, {drift}."
+            yield Verdict(Result.WARN, f"{run.name}: {text}")
+        else:
+            sound.append(run)
+    for alike in grouped(sound, _threshold):
+        worst = max(run.series(ERROR).values.max() for run in alike)
+        which = alike[0].name if len(alike) == 1 else f"{len(alike)} runs"
+        enough = all(len(run.series(ERROR)) >= _DRIFT_STEPS for run in alike)
+        yield Verdict(
+            Result.PASS,
+            f"{which}: generator and trainer agree. token_mult_prob_error is at most {worst:.6f}, "
+            f"within {_threshold(alike[0])}"
+            + (", and does not drift." if enough else ". There are too few steps to see a drift."),
+        )
+
+
+def _threshold(run: Run) -> float:
+    return run.status.get("error_threshold", 1.05)
+
+
+def _drift(run: Run) -> str | None:
+    """A rise through each third of the run that doubles the distance from 1, clear of rounding."""
+    errors = run.series(ERROR).values
+    if len(errors) < _DRIFT_STEPS:
+        return None
+    early, middle, late = (np.median(third) - 1 for third in np.array_split(errors, 3))
+    if early <= middle <= late and late > max(2 * early, (_threshold(run) - 1) / 10):
+        return f"from {1 + early:.6f} in the first third to {1 + late:.6f} in the last"
     return None
 
 
-def _learned(run: Run) -> bool:
-    return any(run.series("train/grad_norm").values())
+def _collapses(runs: Sequence[Run]) -> Iterator[Verdict]:
+    for run in runs:
+        score, start = final_score([run]), first_score(run)
+        forced = run.config.get(_TIE) is True
+        kin = [
+            r
+            for r in runs
+            if forced and not r.config.get(_TIE) and intent(r, _TIE) == intent(run, _TIE)
+        ]
+        loose = final_score(kin[:1]) if kin else None
+        if loose and score.value < loose.value / 2 and (loose - score).excludes_zero:
+            fine = run.worst_error and run.worst_error[1] <= _threshold(run)
+            yield Verdict(
+                Result.FAIL,
+                f"{run.name}: reward collapsed after a forced tie, to {score} against {loose} for "
+                f"{kin[0].name}. The tie threw the trained head away"
+                + (" on both sides, so token_mult_prob_error cannot show it." if fine else "."),
+            )
+        elif start > 0 and score.value + score.margin < start / 2:
+            yield Verdict(
+                Result.WARN, f"{run.name}: reward collapsed, from {start:.3f} to {score}."
+            )
 
 
-def _losses(base: Run, other: Run) -> tuple[Result, str]:
-    """Without sampling, two layouts see the same batches and should have the same losses."""
-    first, later = _TOLERANCE[base.status["dtype"]]
-    gaps = []
-    for metric in ("train/loss", "train/grad_norm"):
-        for step, (a, b) in _shared(base, other, metric).items():
-            if metric == "train/grad_norm" and step > 1:
-                break  # it swings with the smallest change in the weights
-            gaps.append(abs(a - b) / max(1, abs(a)))
-            if not gaps[-1] <= (tolerance := first if step == 1 else later):
-                figures = f"{b:.4f} against {a:.4f} at step {step}"
-                return Result.FAIL, f"{metric} is {figures}, more than {tolerance} apart."
-    return Result.PASS, f"the same loss at each of {len(gaps) - 1} steps, to {max(gaps):.1e}."
+def _truncation(runs: Sequence[Run]) -> Iterator[Verdict]:
+    rates = {}
+    for run in runs:
+        series = run.series("train/truncation_rate") or run.series("validation/truncation_rate")
+        if series and (rate := series.recent().mean()) > _HIGH_TRUNCATION:
+            rates[run.name] = rate
+    if rates:
+        listed = ", ".join(f"{rate:.0%} in {name}" for name, rate in list(rates.items())[:6])
+        yield Verdict(
+            Result.WARN,
+            f"Toward the end, many completions reach the token limit: {listed}"
+            f"{' and others' * (len(rates) > 6)}. Their rewards measure length as much as skill, "
+            "and cannot be compared. Raise sampling.max_new_tokens.",
+        )
+
+
+def _rankings(runs: Sequence[Run]) -> Iterator[Verdict]:
+    """Runs that were meant to differ are put in order, and none fails for its place."""
+    for metric, sign in (("reward", 1), ("accuracy", 1), ("loss", -1)):
+        scored = [
+            r for r in runs if r.series(f"train/{metric}") or r.series(f"validation/{metric}")
+        ]
+        runs = [run for run in runs if run not in scored]
+        # A seed's other layouts are no further evidence.
+        entries = [
+            [same[0] for same in grouped(alike, lambda run: run.config.get("seed"))]
+            for alike in grouped((run for run in scored if run.state == "finished"), intent)
+        ]
+        scores = [(title(entry), final_score(entry, metric)) for entry in entries]
+        if len(scores) < 2:
+            continue
+        scores.sort(key=lambda pair: np.nan_to_num(-sign * pair[1].value, nan=math.inf))
+        lead = scores[0][1] - scores[1][1]
+        clear = "leads clearly" if lead.excludes_zero else "cannot be told from the second"
+        lines = [f"\n  {place}. {name}: {score}" for place, (name, score) in enumerate(scores, 1)]
+        yield Verdict(Result.NOTE, f"Ranked by final {metric}. The first {clear}.{''.join(lines)}")

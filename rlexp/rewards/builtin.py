@@ -17,6 +17,7 @@ class Attempt:
     answer: str
     budget_used: float  # its tokens, as a share of sampling.max_new_tokens
     pattern: str
+    verifier: Callable[[str], float] | None = None  # of a generated task
 
 
 def number(attempt: Attempt) -> float:
@@ -56,6 +57,11 @@ def length(attempt: Attempt) -> float:
     return -attempt.budget_used
 
 
+def verifier(attempt: Attempt) -> float:
+    assert attempt.verifier is not None
+    return attempt.verifier(attempt.text)
+
+
 BUILT_IN: dict[str, Callable[[Attempt], float]] = {
-    reward.__name__: reward for reward in (number, exact, math, regex, length)
+    reward.__name__: reward for reward in (number, exact, math, regex, length, verifier)
 }

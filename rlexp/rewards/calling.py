@@ -74,7 +74,8 @@ class Functions:
 
     def _attempt(self, each: Submission) -> Attempt:
         used = len(each.ids) / self._recipe.max_new_tokens
-        return Attempt(each.text, each.item.answer or "", used, self._recipe.pattern)
+        verifier = each.item.row.columns.get("verifier")
+        return Attempt(each.text, each.item.answer or "", used, self._recipe.pattern, verifier)
 
 
 def _arguments(batch: Sequence[Submission]) -> dict[str, list[Any]]:

@@ -34,6 +34,8 @@ class Recipe:
         return compares or any(map(self._uses, ("number", "exact", "math")))
 
     def check_answer(self, item: Item) -> None:
+        if self._uses("verifier") and not callable(item.row.columns.get("verifier")):
+            raise UsageError("dataset.reward=verifier is for the tasks of dataset=reasoning_gym.")
         if self._uses("number") and (fault := answer_fault(item.answer or "")):
             raise item.row.error(
                 f"the answer {(item.answer or '')[-80:]!r} {fault}, so dataset.reward=number "

@@ -1,9 +1,9 @@
 """Carries out one run, through restarts and interruptions."""
 
 import json
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import asdict, dataclass
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
 from rlexp import console
@@ -13,12 +13,14 @@ from rlexp.algorithms.loop import Algorithm, StepLog, train
 from rlexp.algorithms.losses import DpoLoss
 from rlexp.algorithms.mismatch import error_threshold
 from rlexp.algorithms.reference_cache import ReferenceCache
+from rlexp.algorithms.rollouts import Sampler
 from rlexp.algorithms.sft import Sft
 from rlexp.checkpoints.folder import Checkpoint, newest_whole, prune, saved_steps, step_of
 from rlexp.config.schema import Config, DpoConfig, GrpoConfig
 from rlexp.errors import WorkerLostError
 from rlexp.modeling.source import fetch_weights
 from rlexp.rewards.grader import start_grader
+from rlexp.run.evaluation import show_score
 from rlexp.run.generator import generator_dtype
 from rlexp.run.interrupts import deferred_interrupts
 from rlexp.run.overview import show_layout, show_nodes
@@ -31,7 +33,9 @@ from rlexp.tracking.commentary import Commentary
 from rlexp.tracking.folder import REFERENCE, RunFolder, open_run_folder
 from rlexp.tracking.lock import locked
 from rlexp.tracking.mismatch_watch import MismatchWatch
+from rlexp.tracking.tensorboard_run import TensorBoardRun, open_tensorboard
 from rlexp.tracking.wandb_run import WandbRun, open_wandb
+from rlexp.types import Sample
 
 
 def run_job(config: Config, path: Path, name: str, group: str | None = None) -> None:
@@ -49,16 +53,16 @@ def run_job(config: Config, path: Path, name: str, group: str | None = None) -> 
             if resumption and resumption.run:
                 folder.take_over(resumption.run)
             _rewind(folder, start)
-            if plan.first_step <= config.train.steps:
-                with open_wandb(config.logger, settings, path, folder.wandb_names) as wandb:
-                    _Job(plan, folder, wandb, Saver(plan, path)).run(start)
+            if not start or plan.first_step <= config.train.steps:
+                with _open_tracker(plan, folder) as tracker:
+                    _Job(plan, folder, tracker, Saver(plan, path)).run(start)
 
 
 @dataclass
 class _Job:
     plan: Plan
     folder: RunFolder
-    wandb: WandbRun
+    tracker: WandbRun | TensorBoardRun
     saver: Saver
 
     def run(self, start: Checkpoint | None) -> None:
@@ -68,7 +72,7 @@ class _Job:
             device=plan.placement.device, dtype=dtype, error_threshold=threshold, rows=plan.rows
         )
         self._commentary = Commentary(config.train.steps)
-        self._watch = MismatchWatch(config, dtype, threshold, self.folder)
+        self._watch = MismatchWatch(config, dtype, threshold, self.folder, self._spelled)
         for model in filter(None, (plan.policy, plan.reference)):
             fetch_weights(model.source.name)  # once and with a progress bar, before the ranks ask
 
@@ -90,19 +94,22 @@ class _Job:
 
     def _attempt(self, start: Checkpoint | None) -> None:
         plan, config = self.plan, self.plan.config
-        shared = self.folder.path if config.checkpoint.every else None
+        saves = bool(config.checkpoint.every and config.train.steps)
+        shared = self.folder.path if saves else None
         with start_policy(plan.worker_spec, plan.placement, plan.generator_spec, shared) as policy:
             if policy.team and config.cluster.address:
                 show_nodes(policy.team)
             for note in policy.notes:
                 console.warn(note)
-            if start:
-                policy.restore(start)
+            if saved := start or plan.weights:
+                policy.restore(saved)
+            done, drawn = (start.manifest.step, start.manifest.rows_drawn) if start else (0, 0)
+            plan.dataset.seek(done, drawn)
             with (
                 _start_algorithm(plan, policy, self.folder.path) as algorithm,
-                deferred_interrupts(enabled=config.checkpoint.every > 0) as stop,
+                deferred_interrupts(enabled=saves) as stop,
             ):
-                done, evaluates = start.manifest.step if start else 0, bool(plan.dataset.held_out)
+                evaluates = bool(plan.dataset.held_out)
                 for step, log in train(algorithm, config, evaluates=evaluates, done=done):
                     self._record(step, log)
                     # Read once: a signal between the two uses would stop the run unsaved.
@@ -114,11 +121,26 @@ class _Job:
                         raise KeyboardInterrupt
 
     def _record(self, step: int, log: StepLog) -> None:
-        samples = log.samples[: self.plan.config.logger.samples_per_step]
+        samples = self._spelled(log.samples[: self.plan.config.logger.samples_per_step])
         self.folder.log(step, log.metrics, samples)
-        self.wandb.log(step, log.metrics, samples)
+        self.tracker.log(step, log.metrics, samples)
         self._commentary.log(step, log.metrics)
         self._watch.check(step, log.metrics, log.samples)
+        if not self.plan.config.train.steps:
+            show_score(log.metrics, len(self.plan.dataset.held_out))
+
+    def _spelled(self, samples: Sequence[Sample]) -> list[Sample]:
+        """With each token's text, so that a report needs no tokenizer."""
+        chat = self.plan.policy.reader.chat
+        return [replace(sample, tokens=chat.spell(sample.completion_ids)) for sample in samples]
+
+
+def _open_tracker(
+    plan: Plan, folder: RunFolder
+) -> AbstractContextManager[WandbRun | TensorBoardRun]:
+    if plan.config.logger.name == "tensorboard":
+        return open_tensorboard(folder.path, plan.first_step)
+    return open_wandb(plan.config.logger, asdict(plan.config), folder.path, folder.wandb_names)
 
 
 def _rewind(folder: RunFolder, start: Checkpoint | None) -> None:
@@ -134,7 +156,8 @@ def _start_algorithm(plan: Plan, policy: Policy, path: Path) -> Iterator[Algorit
     config, settings = plan.config, plan.config.algorithm
     if isinstance(settings, GrpoConfig):
         with start_grader(reward_recipe(config), config.train.steps) as grader:
-            yield Grpo(config, settings, plan.dataset, plan.policy.reader.chat, policy, grader)
+            sampler = Sampler(config, plan.policy.reader.chat, policy, grader)
+            yield Grpo(config, settings, plan.dataset, policy, sampler)
     elif isinstance(settings, DpoConfig):
         dpo = Dpo(DpoLoss(settings), plan.dataset, policy, ReferenceCache(path / REFERENCE))
         dpo.score_reference(range(plan.first_step, config.train.steps + 1))
@@ -145,16 +168,20 @@ def _start_algorithm(plan: Plan, policy: Policy, path: Path) -> Iterator[Algorit
 
 def _announce(plan: Plan, resumption: Resumption | None) -> None:
     config = plan.config
-    console.say(
-        f"{config.algorithm.name.upper()} on {config.model.name}, in {plan.policy.spec.dtype}: "
-        f"{plan.rows['train']:,} training rows, {plan.rows['held_out']:,} held out"
+    model = (
+        f"{plan.weights.path if plan.weights else config.model.name}, in {plan.policy.spec.dtype}"
     )
-    show_layout(config, plan.policy.source.config, plan.policy.spec, plan.placement)
+    if not config.train.steps:
+        console.say(f"Scoring {model}, on {plan.rows['held_out']:,} rows")
+    else:
+        rows = f"{plan.rows['train']:,} training rows, {plan.rows['held_out']:,} held out"
+        console.say(f"{config.algorithm.name.upper()} on {model}: {rows}")
+        show_layout(config, plan.policy.source.config, plan.policy.spec, plan.placement)
     if resumption and resumption.checkpoint:
         console.say(f"Resuming from {resumption.checkpoint.path}")
     for key, values in resumption.changes.items() if resumption else ():
         console.say(f"  {key}: {' -> '.join(map(json.dumps, values))}")
-    if plan.first_step > config.train.steps:
+    if plan.first_step > config.train.steps > 0:
         console.say(f"All {config.train.steps} steps are done. Raise train.steps to go on.")
     for note in plan.notes + (resumption.notes if resumption else []):
         console.warn(note)

@@ -50,7 +50,7 @@ def policy_spec(
 
 def check_reference(config: Config, policy: Model, notes: list[str]) -> Model | None:
     algorithm = config.algorithm
-    penalised = isinstance(algorithm, GrpoConfig) and algorithm.kl_coef > 0
+    penalised = isinstance(algorithm, GrpoConfig) and algorithm.kl_coef * config.train.steps > 0
     if not (isinstance(algorithm, DpoConfig) or penalised):
         return None
     name = getattr(algorithm, "reference", None)

@@ -11,8 +11,10 @@ from rlexp.data.corpus import Corpus
 from rlexp.data.dataset import Dataset, tokenise
 from rlexp.data.encoding import encode_demonstration, encode_pair, encode_problem
 from rlexp.data.forms import Item
+from rlexp.errors import UsageError
 from rlexp.generation.receiver import GeneratorSpec
 from rlexp.modeling.source import silence_libraries
+from rlexp.run.evaluation import with_source_model
 from rlexp.run.generator import generator_dtype, generator_layout
 from rlexp.run.hardware import check_fit, compute_dtype, find_nodes, pick_device, place
 from rlexp.run.models import Model, check_policy, check_reference
@@ -29,6 +31,7 @@ class Plan:
     corpus: Corpus
     dataset: Dataset[Any]
     first_step: int
+    weights: Checkpoint | None  # to score in place of the model's own
     rows: dict[str, Any]  # how many were used, cut and left out
     notes: list[str]  # warnings, for when the run starts
 
@@ -63,6 +66,7 @@ class Plan:
 def make_plan(config: Config, corpus: Corpus, start: Checkpoint | None = None) -> Plan:
     silence_libraries()
     notes: list[str] = []
+    config, weights = with_source_model(config, notes)
     nodes = find_nodes(config)
     device = pick_device(config, nodes)
     policy = check_policy(config, compute_dtype(config, device), notes)
@@ -71,14 +75,16 @@ def make_plan(config: Config, corpus: Corpus, start: Checkpoint | None = None) -
     check_fit(placement, nodes, notes)
     reference = check_reference(config, policy, notes)
     done, drawn = (start.manifest.step, start.manifest.rows_drawn) if start else (0, 0)
+    tries = getattr(config.algorithm, "max_rollouts", 1)
     dataset = tokenise(
         corpus,
         _encoder(config, policy, reference),
-        steps=config.train.steps,
+        rows=drawn + (config.train.steps - done) * config.train.batch_size * tries,
         batch_size=config.train.batch_size,
         seed=config.seed if config.dataset.shuffle else None,
-        offset=drawn - done * config.train.batch_size,
     )
+    if not config.train.steps and not dataset.held_out:
+        raise UsageError(f"No row can be scored: {dataset.skipped}.")
     rows: dict[str, Any] = {
         "train": len(corpus.train),
         "tokenised": len(dataset.train),
@@ -87,7 +93,9 @@ def make_plan(config: Config, corpus: Corpus, start: Checkpoint | None = None) -
         "skipped": dict(corpus.skipped.counts + dataset.skipped.counts),
     }
     notes += _data_notes(config, corpus, dataset, rows["truncated"])
-    return Plan(config, placement, policy, reference, corpus, dataset, done + 1, rows, notes)
+    return Plan(
+        config, placement, policy, reference, corpus, dataset, done + 1, weights, rows, notes
+    )
 
 
 def _encoder(config: Config, policy: Model, reference: Model | None) -> Callable[[Item], Any]:

@@ -1,5 +1,6 @@
 """Reads a run's dataset in the form that its algorithm needs. It loads no torch and no model."""
 
+from dataclasses import replace
 from functools import partial
 
 from rlexp.config.schema import Config, DpoConfig, SftConfig
@@ -11,8 +12,19 @@ from rlexp.rewards.recipe import Recipe, read_recipe
 
 
 def read_texts(config: Config) -> Corpus:
+    if config.train.steps:
+        return _read(config, hold_out=config.eval.every > 0)
+    # With nothing to train on, all rows are scored unless some are named as held out.
+    dataset = config.dataset
+    if dataset.eval_path or dataset.eval_split or dataset.eval_size:
+        return _read(config, hold_out=True)
+    corpus = _read(config, hold_out=False)
+    return replace(corpus, held_out=corpus.train)
+
+
+def _read(config: Config, *, hold_out: bool) -> Corpus:
     forms = Forms(config.dataset)
-    load = partial(load_corpus, config.dataset, hold_out=config.eval.every > 0)
+    load = partial(load_corpus, config.dataset, hold_out=hold_out)
     if isinstance(config.algorithm, DpoConfig):
         return load(forms.pair)
     if isinstance(config.algorithm, SftConfig):

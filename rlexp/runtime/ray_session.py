@@ -14,8 +14,11 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
+import psutil
+
 from rlexp.errors import UsageError, first_line
 from rlexp.runtime.placement import Node
+from rlexp.runtime.reaper import reaping
 
 _LOOPBACK_ONLY = (
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"  # despite its name, "0" means that on Linux too
@@ -46,6 +49,7 @@ def local_ray(cpus: int, gpus: int) -> Iterator[tuple[Any, Path]]:
         worker_environment = {"HOME": str(Path.home())}
         worker_environment |= dict.fromkeys(("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"), "lo")
         worker_environment["VLLM_HOST_IP"] = "127.0.0.1"
+        earlier = set(psutil.Process().children(recursive=True))
         try:
             with mock.patch.dict(os.environ, HOME=scratch):
                 _connect(
@@ -58,7 +62,8 @@ def local_ray(cpus: int, gpus: int) -> Iterator[tuple[Any, Path]]:
                     runtime_env={"env_vars": worker_environment},
                     _temp_dir=scratch,
                 )
-            yield ray, Path(scratch)
+            with reaping(set(psutil.Process().children(recursive=True)) - earlier, scratch):
+                yield ray, Path(scratch)
         finally:
             ray.shutdown()
 

@@ -88,7 +88,7 @@ class Worker:
         return save_state(self.trainer, folder), self.trainer.progress
 
     def restore(self, checkpoint: Checkpoint) -> None:
-        restore_state(self.trainer, checkpoint)
+        restore_state(self.trainer, checkpoint, optimizer=self._spec.train.steps > 0)
 
     def release_reference(self) -> None:
         self._reference = None

@@ -22,7 +22,7 @@ from rlexp.types import Metrics, Sample
 FORMAT = 1
 STATUS, CONFIG = "status.json", "config.json"
 METRICS, SAMPLES, REFERENCE = "metrics.jsonl", "samples.jsonl", "reference_logprobs.jsonl"
-MISMATCHES = "mismatches.jsonl"
+MISMATCHES, SWEEP = "mismatches.jsonl", "sweep.json"
 _LOGS = METRICS, SAMPLES, MISMATCHES
 _LIBRARIES = ("rlexp", "torch", "transformers", "ray", "vllm", "hydra-core", "wandb")
 

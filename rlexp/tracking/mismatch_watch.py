@@ -1,7 +1,7 @@
 """What happens when token_mult_prob_error passes its threshold."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from statistics import fmean
 
@@ -20,6 +20,7 @@ class MismatchWatch:
     trainer_dtype: str
     threshold: float
     folder: RunFolder
+    spelled: Callable[[Sequence[Sample]], Sequence[Sample]]
     _passed: bool = False  # whether any step was within the threshold
     _warned: bool = False
 
@@ -29,7 +30,8 @@ class MismatchWatch:
         if error <= self.threshold:
             self._passed = True
             return
-        self.folder.log_mismatches(step, sorted(samples, key=_gap, reverse=True)[:_SAVED_PER_STEP])
+        worst = sorted(samples, key=_gap, reverse=True)[:_SAVED_PER_STEP]
+        self.folder.log_mismatches(step, self.spelled(worst))
         text = (
             f"token_mult_prob_error is {error:.6f} at step {step}, past {self.threshold}: the "
             "trainer is not scoring the distribution that the generator sampled. The worst "

@@ -1,6 +1,7 @@
-"""Logs to wandb. Its failures cost a warning and never the run. Only this module imports it."""
+"""Logs to wandb. Its failures cost a warning and never the run."""
 
 import os
+import secrets
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -12,6 +13,9 @@ from rlexp.errors import first_line
 from rlexp.types import Metrics, Sample
 
 _STEPS_PER_TABLE_UPLOAD = 10
+
+Points = Sequence[tuple[str, int, float]]  # each with its curve's name and its step
+Tables = Mapping[str, list[list[str]]]  # each with its heading first
 
 
 class WandbRun:
@@ -66,6 +70,19 @@ class WandbRun:
             if step % _STEPS_PER_TABLE_UPLOAD == 0:
                 self._send_table()
 
+    def log_comparison(self, verdict: str, charts: Mapping[str, Points], tables: Tables) -> None:
+        if not self._working:
+            return
+        with self._tolerant():
+            import wandb
+
+            logged = {name: wandb.Table(rows[0], rows[1:]) for name, rows in tables.items()}
+            for metric, points in charts.items():
+                table = wandb.Table(["run", "step", "value"], [list(point) for point in points])
+                logged[f"compare/{metric}"] = wandb.plot.line(table, "step", "value", "run", metric)
+            self._run.log(logged)
+            self._run.summary["verdict"] = verdict
+
     def finish(self, *, failed: bool) -> None:
         if self._working:
             with self._tolerant():
@@ -100,3 +117,17 @@ def open_wandb(
         failed = False
     finally:
         run.finish(failed=failed)
+
+
+def log_summary(
+    logger: LoggerConfig,
+    folder: Path,
+    group: str,
+    verdict: str,
+    charts: Mapping[str, Points],
+    tables: Tables,
+) -> None:
+    """A run of its own in a sweep's group."""
+    names = {"name": "summary", "group": group, "job_type": "summary", "id": secrets.token_hex(6)}
+    with open_wandb(logger, {}, folder, names) as run:
+        run.log_comparison(verdict, charts, tables)

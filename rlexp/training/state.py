@@ -25,12 +25,12 @@ def save_state(trainer: Trainer, folder: Path) -> dict[str, str]:
     return {name: value for each in digests for name, value in each.items()}
 
 
-def restore_state(trainer: Trainer, checkpoint: Checkpoint) -> None:
+def restore_state(trainer: Trainer, checkpoint: Checkpoint, *, optimizer: bool) -> None:
     sharding = trainer.model.sharding
     trainer.progress = checkpoint.manifest.progress
     trainer.optimizer.state.clear()
     read_parts(checkpoint.path / WEIGHTS, _held(sharding, sharding.weights()))
-    for moment in _MOMENTS:
+    for moment in _MOMENTS if optimizer else ():
         held = _held(sharding, moments_of(trainer, moment))
         read_parts(checkpoint.path / OPTIMIZER, {f"{n}.{moment}": p for n, p in held.items()})
 

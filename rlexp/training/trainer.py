@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from rlexp.config.schema import TrainConfig
-from rlexp.data.batching import MicroBatch
+from rlexp.data.batching import MicroBatch, token_count
 from rlexp.errors import RunError
 from rlexp.modeling.base import LanguageModel
 from rlexp.types import (
@@ -54,6 +54,7 @@ class Trainer:
         else:
             self._skip(outcome.metrics["loss"], norm.item())
         figures = {"grad_norm": norm.item(), "lr": lr, "skipped_updates": self.progress.skipped}
+        figures["tokens"] = sum(map(token_count, examples))
         return Outcome(outcome.metrics | figures, outcome.logprobs)
 
     def gradients(

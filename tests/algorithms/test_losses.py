@@ -1,14 +1,18 @@
 import math
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 import torch
 from safetensors.torch import load_file
+from transformers import get_scheduler
 
-from rlexp.algorithms.advantages import group_advantages
+from rlexp.algorithms.advantages import group_advantages, overlong_penalty
+from rlexp.algorithms.grpo_loss import GrpoLoss
 from rlexp.algorithms.loop import learning_rate
-from rlexp.algorithms.losses import DpoLoss, GrpoLoss, SftLoss
+from rlexp.algorithms.losses import DpoLoss, SftLoss
 from rlexp.algorithms.mismatch import mismatch_metrics
+from rlexp.algorithms.scores import score_metrics
 from rlexp.data.chat import ChatFormat
 from rlexp.data.encoding import Reader, encode_pair
 from rlexp.data.forms import Forms
@@ -43,7 +47,8 @@ def assert_matches_trl(case, folder, tp_size, examples, loss):
 @pytest.mark.parametrize("case", cases.GRPO)
 def test_grpo_matches_trl(models, case, tp_size):
     trl, ours = cases.GRPO[case]
-    loss = GrpoLoss(settings(*ours).algorithm, Distribution(trl.get("temperature", 1.0)))
+    distribution = Distribution(trl.get("temperature", 1.0), with_entropy="entropy_coef" in trl)
+    loss = GrpoLoss(settings(*ours).algorithm, distribution, cases.MAX_NEW_TOKENS)
     outcome = assert_matches_trl(case, models[0], tp_size, cases.grpo_batch(models[0]), loss)
     assert outcome.metrics["clip_fraction"] > 0.1
 
@@ -167,3 +172,48 @@ def test_importance_weights_match_values_worked_out_on_paper(how, level, weights
     sums["policy_loss"].backward()
     assert new.grad.tolist() == pytest.approx([-3 * weight for weight in weights])
     assert sums["correction_fraction"] / 4 == share
+
+
+def test_leave_one_out_compares_each_reward_with_the_mean_of_the_others():
+    found = group_advantages([1.0, 0.0, None, 0.5], scale=False, leave_one_out=True)
+    assert found == pytest.approx([1 - 0.25, 0 - 0.75, 0, 0.5 - 0.5])
+
+
+def test_the_overlong_penalty_is_that_of_the_dapo_paper():
+    lengths = (100, 16384, 17408, 20480)  # its limit is 20,480, with a buffer of 4,096
+    assert [overlong_penalty(n, 20480, 0.2) for n in lengths] == pytest.approx([0, 0, 0.25, 1])
+
+
+@pytest.mark.parametrize("average", ["token", "sequence", "max_tokens"])
+def test_a_masked_completion_leaves_every_average(average):
+    loss = GrpoLoss(settings(f"algorithm.average={average}").algorithm, Distribution(), 8)
+    kept, masked = (
+        Continuation((1, 2), advantage=1.0),
+        Continuation((3,) * 4, (False,) * 4, advantage=5.0),
+    )
+    examples, logprobs = [Example((1,), (kept, masked))], torch.zeros(6)
+    total = loss.sums(examples, TokenLogprobs(logprobs, logprobs))["policy_loss"]
+    assert total / loss.denominators(examples)["policy_loss"] == (
+        -2 / 8 if average == "max_tokens" else -1
+    )
+
+
+@pytest.mark.parametrize("schedule", ["constant", "linear", "cosine"])
+def test_schedules_decay_as_those_of_transformers(schedule):
+    config = settings(f"train.schedule={schedule}", "train.steps=10", "train.lr=1.0").train
+    optimizer = torch.optim.SGD([torch.zeros(1)], lr=1.0)
+    (stock,) = get_scheduler(schedule, optimizer, 2, 10).lr_lambdas
+    found = [learning_rate(config, step) for step in range(3, 11)]
+    assert found == pytest.approx([stock(step) for step in range(2, 10)])
+    floored = replace(config, min_lr_ratio=0.2)
+    assert learning_rate(floored, 10) == pytest.approx(0.2 + 0.8 * found[-1])
+
+
+def test_pass_at_k_and_the_interval_match_values_worked_out_on_paper():
+    found = score_metrics([[1, 0, 0, 0], [1, 1, 0, 0], [0, 0, 0, 0]], pass_reward=1)
+    assert [found[f"pass@{k}"] for k in (1, 2, 4)] == pytest.approx([0.25, (3 + 5) / 6 / 3, 2 / 3])
+    assert found["reward_high"] == pytest.approx(0.25 + 1.96 * 0.25 / math.sqrt(3))
+    none_right = score_metrics([[0]] * 10, pass_reward=1)  # Wilson's bound is z^2 / (n + z^2)
+    assert (none_right["reward_low"], none_right["reward_high"]) == pytest.approx(
+        (0, 0.2775), abs=1e-4
+    )

@@ -47,6 +47,7 @@ def test_the_console_has_our_lines_and_no_others(sweep):
         "run ",
         "tp_size=",
         "PASS",
+        "WARNING",
         "Verdict",
         "Report",
         "warning: This run leaves",
@@ -108,6 +109,37 @@ def test_each_job_is_a_wandb_run_of_its_own_in_the_sweeps_group(sweep):
     ]
     (table,) = sweep.folder.glob("1/wandb/offline-run-*/files/media/table/*.json")
     assert len(json.loads(table.read_text())["data"]) == 3 * 32
+
+
+def test_the_sweep_logs_a_summary_run_in_its_group(sweep):
+    records = list(wandb_records(sweep.folder))
+    summary, job = (
+        next(r.run for r in each if r.HasField("run"))
+        for each in (records, wandb_records(sweep.folder / "0"))
+    )
+    assert (summary.display_name, summary.run_group) == ("summary", job.run_group)
+    assert "compare/reward" in str([record.config for record in records])  # where charts are kept
+    tables = sweep.folder.glob("wandb/offline-run-*/files/media/table/**/*.json")
+    rows = {file.name.partition("_")[0]: json.loads(file.read_text())["data"] for file in tables}
+    assert ["pass", "tp_size=2 against tp_size=1: the same reward at each of 3 steps."] in rows[
+        "verdicts"
+    ]
+    rewards = [step["train/reward"] for step in read_lines(sweep.folder / "1/metrics.jsonl")[1:]]
+    assert [value for name, _, value in rows["reward"] if name == "tp_size=2"] == rewards
+
+
+def test_eval_scores_a_checkpoint_as_training_did(sweep, tmp_path):
+    result = rlexp(
+        "eval", f"resume={sweep.folder}/1", "parallelism=single", f"hydra.run.dir={tmp_path}"
+    )
+    first, *_, last = (
+        s.get("validation/reward") for s in read_lines(sweep.folder / "1/metrics.jsonl")
+    )
+    (found,) = read_lines(tmp_path / "metrics.jsonl")
+    assert found["validation/reward"] == last != first
+    assert f"Mean reward {last:.3f} on 16 prompts; 95% confidence interval" in result.stdout
+    assert len(read_lines(tmp_path / "samples.jsonl")) == 16
+    assert not (tmp_path / "checkpoints").exists()
 
 
 def test_a_resumed_job_goes_on_in_its_folder_and_its_wandb_run(sweep, tmp_path):

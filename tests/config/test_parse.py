@@ -41,7 +41,7 @@ def test_every_shipped_config_loads(file):
         ("parallelism.tpsize=2", "Did you mean parallelism.tp_size?"),
         ("+parallelism.tpsize=2", "Did you mean parallelism.tp_size?"),
         ("+trian.lr=1", "There is no setting trian.lr. Did you mean train.lr?"),
-        ("tp_size=2", "Did you mean parallelism.tp_size?"),
+        ("tp_size=2", "Did you mean parallelism.tp_size or backend.tp_size?"),
         ("algorithm.beta=0.1", "algorithm.beta does not apply to the chosen algorithm"),
         ("+algorithm.beta=0.1", "algorithm.beta does not apply to the chosen algorithm"),
         ("algorithm.reference=other", "no effect until algorithm.kl_coef"),

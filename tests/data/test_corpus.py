@@ -69,7 +69,7 @@ def test_each_epoch_has_every_row_once_even_within_one_batch(tmp_path):
     rows = from_rows(tmp_path, numbered(5))
 
     def drawn(seed):
-        dataset = tokenise(rows, lambda item: int(item.answer), steps=2, batch_size=8, seed=seed)
+        dataset = tokenise(rows, lambda item: int(item.answer), rows=16, batch_size=8, seed=seed)
         return dataset.batch(1) + dataset.batch(2)
 
     epochs = [drawn(0)[start : start + 5] for start in (0, 5, 10)]
@@ -84,7 +84,7 @@ def test_a_short_run_does_not_tokenise_a_large_dataset(tmp_path):
     tokenise(
         from_rows(tmp_path, numbered(5000), "eval.every=0"),
         seen.append,
-        steps=2,
+        rows=8,
         batch_size=4,
         seed=0,
     )

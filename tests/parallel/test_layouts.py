@@ -1,6 +1,5 @@
 """Data, context and pipeline parallelism, alone and combined, against one rank and stock."""
 
-from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 
@@ -8,14 +7,15 @@ import pytest
 import torch
 from torch.nn.utils import parameters_to_vector
 
+from rlexp.algorithms.grpo_loss import GrpoLoss
 from rlexp.algorithms.losses import DpoLoss, SftLoss
 from rlexp.checkpoints.folder import Checkpoint, Manifest
-from rlexp.config.schema import ParallelismConfig
 from rlexp.types import Continuation, Distribution, Example, Request, Sampling, annotate
 from tests import oracle
-from tests.ranks import OpenWorker, grpo_loss, settings, start_ranks, worker_spec
+from tests.parallel.conftest import parse
+from tests.ranks import OpenWorker, grpo_loss, settings, worker_spec
 
-# In order of size, so that one set of ranks serves many cases. tp 2 cuts 9 heads into 5 and 4.
+# tp 2 cuts 9 heads into 5 and 4.
 LAYOUTS = [
     *("dp2", "cp2", "pp2"),
     *("dp3", "cp3", "pp3"),
@@ -30,28 +30,7 @@ LOSS, REQUESTS = (
 )
 
 
-def parse(name):
-    return ParallelismConfig.of(
-        **{part[:2]: int(part[2:]) for part in name.split() if part != "cuda"}
-    )
-
-
-@pytest.fixture(scope="module")
-def ranks_of():
-    with ExitStack() as stack:
-        started = {}
-
-        def reused(count, device="cpu"):
-            if (count, device) not in started:
-                stack.close()
-                started.clear()
-                started[count, device] = stack.enter_context(start_ranks(count, device))
-            return started[count, device]
-
-        yield reused
-
-
-@pytest.fixture(scope="module", params=LAYOUTS)
+@pytest.fixture(params=LAYOUTS)
 def layout(request):
     return request.param
 
@@ -128,7 +107,7 @@ def test_a_checkpoint_moves_between_this_layout_and_one_rank(pair, tmp_path):
     assert_same_pass(actors, alone, oracle.random_groups(2), LOSS)
 
 
-def test_dpo_sft_and_the_reference_match_one_rank(pair):
+def test_the_other_losses_and_the_reference_match_one_rank(pair):
     actors, alone = pair("qwen3", "train.activation_checkpointing=true", reference=True)
     pairs = [Example(e.prompt, e.continuations[1:]) for e in oracle.random_groups()]
     reference = actors.call("score_reference", pairs, Distribution())
@@ -140,6 +119,15 @@ def test_dpo_sft_and_the_reference_match_one_rank(pair):
     assert_same_pass(actors, alone, annotate(pairs, ref_logprobs=shifted), dpo)
     masks = [tuple(i % 3 != 1 for i in range(len(each))) for each in expected]
     assert_same_pass(actors, alone, annotate(pairs, loss_mask=masks), SftLoss())
+
+    old = [
+        tuple(value + 0.1 * (index % 5 - 2) for value in each)
+        for index, each in enumerate(expected)
+    ]
+    for name in ["dr_grpo", "gspo", "rloo", "cispo"] if len(actors.ranks) == 2 else ["gspo"]:
+        config = settings(f"algorithm={name}", "algorithm.entropy_coef=0.1").algorithm
+        loss = GrpoLoss(config, Distribution(with_entropy=True), 12)
+        assert_same_pass(actors, alone, annotate(pairs, old_logprobs=old), loss)
 
 
 def test_generation_follows_the_weights_and_matches_one_rank(pair):

@@ -8,15 +8,19 @@ import torch
 from rlexp.parallel.threads import on_threads
 from rlexp.types import Distribution, Request, Sampling
 from tests import oracle, tiny
-from tests.ranks import OpenWorker, grpo_loss, start_ranks, worker_spec
+from tests.ranks import OpenWorker, grpo_loss, worker_spec
 
 LOSS = grpo_loss()
 
 
-@pytest.fixture(scope="module", params=[2, 3, 4], ids="ray-tp{}".format)
-def actors(request):
-    with start_ranks(request.param) as started:
-        yield started
+@pytest.fixture(params=["tp2", "tp3", "tp4"])
+def layout(request):
+    return request.param
+
+
+@pytest.fixture
+def actors(layout, ranks_of):
+    return ranks_of(int(layout[2:]))
 
 
 def assert_matches_stock(folder, found):

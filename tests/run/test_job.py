@@ -7,12 +7,14 @@ from statistics import fmean
 
 import pytest
 import torch
+from tensorboardX.proto.event_pb2 import Event
 from transformers import AutoTokenizer
 
 from rlexp.errors import RunError
+from rlexp.modeling.logprobs import tempered
 from rlexp.runtime.worker import Worker
 from tests import oracle, tiny
-from tests.commands import read_lines, small, train, write_lines
+from tests.commands import DIGITS, read_lines, small, train, write_lines
 
 PAIRS = [
     {"prompt": "Say ab. ", "chosen": "abab xab", "rejected": "no"},
@@ -146,7 +148,7 @@ def test_smollm2_samples_what_stock_transformers_scores(tmp_path, tp_size):
 def test_a_mismatch_is_explained_and_its_worst_sequences_saved(
     model_folder, tmp_path, monkeypatch, capsys, action
 ):
-    monkeypatch.setattr("rlexp.generation.engine.tempered", lambda logits, _: logits / 0.7)
+    monkeypatch.setattr("rlexp.generation.engine.tempered", lambda *a: tempered(*a) / 0.7)
     with pytest.raises(RunError, match="Likely causes") if action == "stop" else nullcontext():
         train(tmp_path, *small(model_folder(), f"backend.on_mismatch={action}"))
     assert capsys.readouterr().err.count("Likely causes") == (action == "warn")
@@ -184,3 +186,75 @@ def test_forced_tying_collapses_a_learned_task_while_the_error_stays_at_1(
         assert ("Expect reward to collapse" in capsys.readouterr().err) == (tied == "true")
         rewards[tied] = fmean(column(metrics, "train/reward"))
     assert rewards["true"] < 0.4 < 0.8 < rewards["null"]
+
+
+@pytest.mark.parametrize("algorithm", ["dr_grpo", "dapo", "gspo", "rloo", "cispo"])
+def test_each_of_the_family_raises_reward(model_folder, tmp_path, algorithm):
+    options = (f"algorithm={algorithm}", "algorithm.updates_per_rollout=2", "train.steps=8")
+    rewards = column(train(tmp_path, *small(model_folder(), *options)), "train/reward")
+    assert rewards[-1] > rewards[0] + 0.2
+
+
+def test_dynamic_sampling_replaces_flat_groups_within_its_tries_and_resumes(model_folder, tmp_path):
+    rows = [{"prompt": f"Row {n}", "hard": n % 3 != 0 or n > 8} for n in range(30)]
+    data = f"dataset.path={write_lines(tmp_path / 'rows.jsonl', rows)}"
+    options = (
+        "dataset=file",
+        data,
+        f"{DIGITS}_unless_hard",
+        "dataset.shuffle=false",
+        "eval.every=0",
+    )
+    sizes = ("algorithm=dapo", "train.batch_size=2", "sampling.max_new_tokens=12", "train.lr=0.0")
+    train(tmp_path / "run", *small(model_folder(), *options, *sizes, "train.steps=1"))
+    metrics = train(tmp_path / "run", f"resume={tmp_path}/run", "train.steps=3")
+    assert column(metrics, "train/rollouts") == [2, 3, 3]
+    assert column(metrics, "train/flat_groups") == pytest.approx([2 / 4, 5 / 6, 1])
+    samples = read_lines(tmp_path / "run/samples.jsonl")[::8]
+    assert [(s["step"], s["prompt"][4:]) for s in samples] == [
+        (1, "0"),
+        (1, "3"),
+        (2, "6"),
+        (3, "10"),
+        (3, "11"),
+    ]
+
+
+def test_truncated_completions_can_be_left_out(model_folder, tmp_path):
+    options = ("algorithm.mask_truncated=true", "sampling.max_new_tokens=1", "train.steps=1")
+    metrics = train(
+        tmp_path,
+        *small(model_folder(), *options, "algorithm.group_size=3", "eval.every=0", "seed=1"),
+    )
+    assert (metrics[0]["train/truncation_rate"], metrics[0]["train/grad_norm"]) == (1, 0)
+    assert metrics[0]["train/flat_groups"] < 1
+
+
+def test_a_run_of_no_steps_scores_every_row_with_pass_at_k(model_folder, tmp_path, capsys):
+    data = write_lines(tmp_path / "rows.jsonl", [{"prompt": f"Row {n}"} for n in range(5)])
+    options = ("dataset=file", f"dataset.path={data}", "dataset.eval_size=null", "train.steps=0")
+    sampling = (
+        "eval.samples=4",
+        "eval.temperature=1",
+        "eval.pass_reward=0.2",
+        "sampling.max_new_tokens=8",
+    )
+    (found,) = train(tmp_path / "run", *small(model_folder(), *options, *sampling))
+    samples = read_lines(tmp_path / "run/samples.jsonl")
+    passes = [sample["reward"] >= 0.2 for sample in samples]
+    assert len(samples) == 20
+    assert found["validation/pass@1"] == pytest.approx(fmean(passes))
+    assert found["validation/pass@4"] == fmean(any(passes[i : i + 4]) for i in range(0, 20, 4))
+    assert "pass@2" in capsys.readouterr().out
+    assert "".join(samples[0]["tokens"]) == tiny.tokenizer().decode(samples[0]["completion_ids"])
+
+
+def test_tensorboard_gets_the_metrics(model_folder, tmp_path):
+    metrics = train(tmp_path, *small(model_folder(), "logger=tensorboard"))
+    data, logged = next(tmp_path.glob("tensorboard/events.*")).read_bytes(), {}
+    while data:  # each record: its length, a checksum, the event, a checksum
+        size = int.from_bytes(data[:8], "little")
+        event, data = Event.FromString(data[12 : 12 + size]), data[16 + size :]
+        logged |= {(value.tag, event.step): value.simple_value for value in event.summary.value}
+    found = [logged["train/reward", step] for step in (1, 2, 3)]
+    assert found == pytest.approx(column(metrics, "train/reward"))

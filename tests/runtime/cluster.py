@@ -2,29 +2,35 @@
 
 import os
 import secrets
-import socket
 import subprocess
 import sys
-import time
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-import psutil
-
 from tests.commands import can_mount, own_disk
 
-RAY = str(Path(sys.executable).with_name("ray"))
+# Ray's own way to test several nodes. `ray start` adds none to a cluster that is on loopback.
+SERVE = """
+import sys
+from ray.cluster_utils import Cluster
+first, second = sys.argv[1:]
+sizes = {"num_gpus": 0, "object_store_memory": 2**27}
+head = sizes | {"num_cpus": int(first), "include_dashboard": False}
+cluster = Cluster(initialize_head=True, head_node_args=head)
+cluster.add_node(num_cpus=int(second), **sizes)
+print(cluster.address, flush=True)
+sys.stdin.read()
+cluster.shutdown()
+"""
 
 
 @contextmanager
-def two_nodes(cpus, hidden=None):
+def two_nodes(cpus, hidden):
     """Yields the address, and the environment that a driver needs to join.
 
-    The head node, which has the first number of CPUs, sees the folder `hidden` empty.
+    Where mount namespaces are allowed, the nodes have a disk of their own at the folder `hidden`.
     """
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
     environment = os.environ | {
         "RAY_USAGE_STATS_ENABLED": "0",
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
@@ -32,38 +38,13 @@ def two_nodes(cpus, hidden=None):
         "RAY_AUTH_TOKEN": secrets.token_hex(32),
         "GLOO_SOCKET_IFNAME": "lo",
     }
-    with TemporaryDirectory(prefix="ray", dir="/tmp") as home, ExitStack() as stack:
+    with TemporaryDirectory(prefix="ray", dir="/tmp") as home:
         Path(home, "ray_bootstrap_config.yaml").write_text("{}")
-        head = ["--head", f"--port={port}", "--include-dashboard=false", f"--temp-dir={home}"]
-        for role, count in zip((head, [f"--address=127.0.0.1:{port}"]), cpus, strict=True):
-            prefix = own_disk(hidden, "1m") if hidden and role is head and can_mount() else []
-            log = Path(home, f"{len(role)}.log")
-            sizes = [f"--num-cpus={count}", "--num-gpus=0", f"--object-store-memory={2**27}"]
-            with log.open("w") as output:
-                node = psutil.Popen(
-                    [
-                        *prefix,
-                        RAY,
-                        "start",
-                        "--block",
-                        "--node-ip-address=127.0.0.1",
-                        *role,
-                        *sizes,
-                    ],
-                    env=environment | {"HOME": home, "PYTHONUNBUFFERED": "1"},
-                    stdout=output,
-                    stderr=subprocess.STDOUT,
-                )
-            stack.callback(_end, node)
-            while "--block" not in log.read_text():
-                assert node.poll() is None, log.read_text()
-                time.sleep(0.2)
-        yield f"127.0.0.1:{port}", environment
-
-
-def _end(node):
-    family = [node, *node.children(recursive=True)]
-    for process in family:
-        with suppress(psutil.NoSuchProcess):
-            process.kill()
-    psutil.wait_procs(family, timeout=10)
+        prefix = own_disk(hidden, "1m") if can_mount() else []
+        line = [*prefix, sys.executable, "-c", SERVE, *map(str, cpus)]
+        own = {"HOME": home, "RAY_TMPDIR": home}
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+        with subprocess.Popen(line, env=environment | own, text=True, **pipes) as nodes:
+            address = nodes.stdout.readline().strip()
+            assert address.startswith("127.0.0.1:")
+            yield address, environment

@@ -1,0 +1,8 @@
+# GRPO: generated tasks with verifiers. It needs the extra `gym`.
+defaults: [file, _self_]
+
+generate: reasoning_gym
+task: chain_sum
+reward: verifier
+eval_size: 256
+template: "{prompt}\nPut your final answer between <answer> and </answer>."

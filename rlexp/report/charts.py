@@ -1,0 +1,136 @@
+"""What to draw, whatever draws it: seeds become a band, and a second swept key becomes panels."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from rlexp.report.findings import grouped
+from rlexp.report.metrics import ERROR
+from rlexp.report.runs import LAYOUT, Run
+from rlexp.tracking.names import label
+
+COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00", "#555555", "#8c6d31")
+_BUCKETS = 200
+_MOST_PANELS = 12
+_DETAILS = ("grad_norm", "truncation_rate", "mean_gen_tokens_per_sample", "approx_entropy")
+
+
+@dataclass(frozen=True)
+class Curve:
+    name: str
+    look: int  # the same for one value of the swept key in every panel
+    remark: str  # such as the number of seeds
+    steps: np.ndarray
+    values: np.ndarray
+    band: tuple[np.ndarray, np.ndarray] | None  # the lowest and highest seed
+
+
+@dataclass(frozen=True)
+class Panel:
+    title: str
+    training: list[Curve]
+    held_out: list[Curve]
+
+
+@dataclass(frozen=True)
+class Chart:
+    metric: str
+    panels: list[Panel]
+    thresholds: list[float]
+    headline: bool  # whether it also becomes a picture
+
+    @property
+    def is_error(self) -> bool:
+        return f"train/{self.metric}" == ERROR
+
+    def points(self) -> list[tuple[str, int, float]]:
+        return [
+            (f"{panel.title} {curve.name}".strip(), int(step), float(value))
+            for panel in self.panels
+            for curve in panel.training or panel.held_out
+            for step, value in zip(curve.steps, curve.values, strict=True)
+        ]
+
+
+def make_charts(runs: Sequence[Run]) -> list[Chart]:
+    online = [run for run in runs if run.samples_completions]
+    offline = [run for run in runs if not run.samples_completions]
+    paired = [run for run in offline if run.config["algorithm.name"] == "dpo"]
+    wanted = {"reward": online, "token_mult_prob_error": online, "loss": offline}
+    wanted |= {"accuracy": paired, "margin": paired}
+    wanted |= {name: [run for run in runs if run.series(f"train/{name}")] for name in _DETAILS}
+    line_key = _line_key(runs)
+    looks = {
+        name: look for look, name in enumerate(dict.fromkeys(_names(r, line_key)[1] for r in runs))
+    }
+    charts = []
+    for metric, shown in ((metric, shown) for metric, shown in wanted.items() if shown):
+        panels = []
+        for members in grouped(shown, lambda run: _names(run, line_key)[0]):
+            lines = [
+                (_names(line[0], line_key)[1], line)
+                for line in grouped(members, lambda run: _names(run, line_key)[1])
+            ]
+            training, held_out = (
+                [_curve(name, looks[name], line, f"{part}/{metric}") for name, line in lines]
+                for part in ("train", "validation")
+            )
+            held_out = [curve for curve in held_out if len(curve.steps)]
+            panels.append(Panel(_names(members[0], line_key)[0], training, held_out))
+        thresholds = {run.status.get("error_threshold", 0) for run in shown} - {0}
+        charts.append(Chart(metric, panels, sorted(thresholds), metric not in _DETAILS))
+    return charts
+
+
+def _line_key(runs: Sequence[Run]) -> str | None:
+    """The swept key whose values share a panel, a layout's if there is one. None for one panel."""
+    keys = list(dict.fromkeys(key for run in runs for key in run.condition))
+    if len(keys) < 2:
+        return None
+    key = next((key for key in reversed(keys) if key.startswith(LAYOUT)), keys[-1])
+    panels = len({_names(run, key)[0] for run in runs})
+    conditions = len({_names(run, key) for run in runs})
+    return key if panels <= min(_MOST_PANELS, conditions / 1.5) else None
+
+
+def _names(run: Run, line_key: str | None) -> tuple[str, str]:
+    """Of its panel and its line."""
+    condition = run.condition
+    if line_key is None:
+        return "", label(condition) or ("all seeds" if run.varied else run.name)
+    line = {line_key: condition.pop(line_key, "default")}
+    return label(condition), label(line)
+
+
+def _curve(name: str, look: int, runs: Sequence[Run], metric: str) -> Curve:
+    series = [run.series(metric) for run in runs]
+    steps, places = np.unique(np.concatenate([s.steps for s in series]), return_inverse=True)
+    values = np.concatenate([each.values for each in series])
+    if metric == ERROR:
+        values = np.nan_to_num(values, nan=np.inf, posinf=np.inf)
+    low, high = np.full(len(steps), np.inf), np.full(len(steps), -np.inf)
+    with np.errstate(invalid="ignore"):
+        np.minimum.at(low, places, values)
+        np.maximum.at(high, places, values)
+    # For the error the line is the worst seed, since a mean would hide one that went wrong.
+    line = high if metric == ERROR else np.bincount(places, values) / np.bincount(places)
+    kept = _extremes([line, low, high] if len(runs) > 1 else [line])
+    remarks = [f"{len(runs)} runs"] * (len(runs) > 1)
+    remarks += sorted({run.state for run in runs} - {"finished"})
+    band = (low[kept], high[kept]) if len(runs) > 1 else None
+    return Curve(name, look, ", ".join(remarks), steps[kept], line[kept], band)
+
+
+def _extremes(rows: Sequence[np.ndarray]) -> np.ndarray:
+    """Thins to the ends and each stretch's lowest and highest point, so that no spike is lost."""
+    count = len(rows[0])
+    if count <= 2 * _BUCKETS:
+        return np.arange(count)
+    width = -(-count // _BUCKETS)
+    kept = [np.array([0, count - 1])]
+    for row in rows:
+        stretches = np.pad(row, (0, -count % width), "edge").reshape(-1, width)
+        starts = np.arange(0, count, width)
+        kept += [starts + stretches.argmin(1), starts + stretches.argmax(1)]
+    return np.unique(np.concatenate(kept))

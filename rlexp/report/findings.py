@@ -1,0 +1,93 @@
+"""A verdict, and the statistics that verdicts rest on."""
+
+import math
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from dataclasses import dataclass
+from enum import StrEnum
+from statistics import fmean, stdev
+
+from rlexp.report.runs import LAYOUT, Run
+from rlexp.tracking.names import label
+
+# Student's t for a two-sided 95% interval, from 1 degree of freedom up.
+_T = (12.71, 4.30, 3.18, 2.78, 2.57, 2.45, 2.36, 2.31, 2.26, 2.23)
+
+
+class Result(StrEnum):
+    FAIL = "fail"
+    UNSURE = "cannot tell"
+    WARN = "warning"
+    PASS = "pass"
+    NOTE = "note"
+
+
+@dataclass(frozen=True)
+class Verdict:
+    result: Result
+    text: str
+
+
+@dataclass(frozen=True)
+class Estimate:
+    value: float
+    margin: float  # half of a 95% interval; infinite where the runs give none
+
+    @classmethod
+    def mean_of(cls, values: Sequence[float]) -> "Estimate":
+        if len(values) < 2 or not all(map(math.isfinite, values)):
+            return cls(fmean(values), math.inf)
+        t = _T[len(values) - 2] if len(values) - 1 <= len(_T) else 1.96 + 2.6 / (len(values) - 1)
+        return cls(fmean(values), t * stdev(values) / math.sqrt(len(values)))
+
+    def __sub__(self, other: "Estimate") -> "Estimate":
+        return Estimate(self.value - other.value, math.hypot(self.margin, other.margin))
+
+    def __str__(self) -> str:
+        return f"{self.value:.3f}" + f" ± {self.margin:.3f}" * math.isfinite(self.margin)
+
+    @property
+    def excludes_zero(self) -> bool:
+        return abs(self.value) > self.margin
+
+
+def final_score(runs: Sequence[Run], metric: str = "reward") -> Estimate:
+    """The last held-out value, or else the last quarter of training. Several runs are seeds."""
+    scores = []
+    for run in runs:
+        held_out = run.series(f"validation/{metric}")
+        if held_out and (held_out.steps[-1] or not run.series(f"train/{metric}")):
+            stderr = run.series(f"validation/{metric}_stderr").at(held_out.steps[-1])
+            scores.append(
+                Estimate(held_out.values[-1], math.inf if stderr is None else 1.96 * stderr)
+            )
+        else:
+            scores.append(Estimate.mean_of(run.series(f"train/{metric}").recent().tolist()))
+    return scores[0] if len(runs) == 1 else Estimate.mean_of([score.value for score in scores])
+
+
+def first_score(run: Run) -> float:
+    held_out, train = run.series("validation/reward"), run.series("train/reward")
+    start = held_out.at(0)
+    return float(train.values[: max(len(train) // 4, 1)].mean()) if start is None else start
+
+
+def grouped(runs: Iterable[Run], key: Callable[[Run], Hashable]) -> list[list[Run]]:
+    groups: dict[Hashable, list[Run]] = {}
+    for run in runs:
+        groups.setdefault(key(run), []).append(run)
+    return list(groups.values())
+
+
+def intent(run: Run, *ignored: str) -> str:
+    """Equal for runs that should learn the same, but for the luck of the seed."""
+    skipped = (*LAYOUT, "seed", *ignored)
+    meant = [item for item in run.config.items() if not item[0].startswith(skipped)]
+    return repr((sorted(meant), run.status.get("dtype")))
+
+
+def title(runs: Sequence[Run]) -> str:
+    """What the runs have in common that others lack."""
+    if len(runs) == 1:
+        return runs[0].name
+    common = {k: v for k, v in runs[0].varied.items() if all(r.varied.get(k) == v for r in runs)}
+    return label(common) or "all runs"

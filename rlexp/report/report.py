@@ -1,0 +1,39 @@
+"""All that is known about some runs."""
+
+from collections import Counter
+from dataclasses import dataclass
+
+from rlexp.report.charts import Chart
+from rlexp.report.findings import Result, Verdict
+from rlexp.report.runs import Run
+
+_OUTCOMES = {Result.FAIL: "failed", Result.UNSURE: "had no clear result", Result.PASS: "passed"}
+
+
+@dataclass(frozen=True)
+class Report:
+    runs: list[Run]
+    verdicts: list[Verdict]
+    charts: list[Chart]
+    table: list[list[str]]  # its heading first
+
+    @property
+    def result(self) -> Result:
+        found = {verdict.result for verdict in self.verdicts}
+        return next((result for result in _OUTCOMES if result in found), Result.UNSURE)
+
+    @property
+    def failed(self) -> bool:
+        return self.result is Result.FAIL
+
+    @property
+    def headline(self) -> str:
+        counts = Counter(verdict.result for verdict in self.verdicts)
+        checks, warnings = sum(counts[result] for result in _OUTCOMES), counts[Result.WARN]
+        if not checks:
+            return (
+                "No two of these runs should have trained the same, so there is nothing to check."
+            )
+        caveat = f", with {warnings} warning{'s' * (warnings > 1)}" * bool(warnings)
+        plural = "s" * (checks > 1)
+        return f"{counts[self.result]} of {checks} check{plural} {_OUTCOMES[self.result]}{caveat}."

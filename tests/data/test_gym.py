@@ -1,0 +1,36 @@
+import pytest
+
+from rlexp.errors import UsageError
+from rlexp.rewards.calling import Submission
+from rlexp.rewards.grader import start_grader
+from rlexp.run.texts import read_texts, reward_recipe
+from tests.ranks import settings
+
+
+def gym(task, *overrides):
+    sizes = ("+dataset.task_args.size=30", "dataset.eval_size=5")
+    return settings("dataset=reasoning_gym", f"dataset.task={task}", *sizes, *overrides)
+
+
+@pytest.mark.parametrize("task", ["chain_sum", "spell_backward"])
+def test_a_tasks_own_verifier_grades_it(task):
+    config = gym(task)
+    item = read_texts(config).train[0]
+    answer = item.row.columns["answer"]
+    texts = [f"Hm.\n<answer>{answer}</answer> Done.", f"So:\n{answer}", "<answer>?</answer>", ""]
+    with start_grader(reward_recipe(config), 1) as grader:
+        rewards = grader.grade([Submission(item, text, (1,)) for text in texts], 0).rewards
+    assert rewards[:2] == [1, 1]
+    assert max(rewards[2:]) < 0.1
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["chain_sun"], "Did you mean chain_sum"),
+        (["gcd", "+dataset.task_args.x=1"], "do not suit gcd"),
+    ],
+)
+def test_a_wrong_task_or_option_is_named(arguments, message):
+    with pytest.raises(UsageError, match=message):
+        read_texts(gym(*arguments))
