@@ -15,8 +15,7 @@ from torch import Tensor
 
 from rlexp import console
 from rlexp.checkpoints.contents import Contents, Unit
-from rlexp.checkpoints.folder import MODEL, Checkpoint
-from rlexp.checkpoints.source import SOURCE
+from rlexp.checkpoints.folder import MODEL, SOURCE, Checkpoint
 from rlexp.errors import RunError, UsageError, first_line
 from rlexp.modeling.source import silence_libraries
 

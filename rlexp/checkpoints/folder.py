@@ -19,6 +19,7 @@ from rlexp.types import Progress
 FORMAT = 1
 CHECKPOINTS, MANIFEST = "checkpoints", "checkpoint.json"
 WEIGHTS, OPTIMIZER, MODEL = "weights", "optimizer", "model"
+SOURCE = "source.json"  # in MODEL
 _DRAFT = ".draft_"
 
 
@@ -88,7 +89,7 @@ def step_of(path: Path) -> int | None:
 
 
 def is_checkpoint(path: Path) -> bool:
-    return (path / MANIFEST).exists() or (path.is_dir() and path.parent.name == CHECKPOINTS)
+    return (path / MANIFEST).exists() or (path.is_dir() and path in saved_steps(path.parent.parent))
 
 
 def run_of(path: Path) -> Path | None:

@@ -9,12 +9,12 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from rlexp.checkpoints.folder import SOURCE
 from rlexp.modeling.loading import ModelSpec, skeleton
 from rlexp.modeling.source import ModelSource, fetch_weights
 from rlexp.modeling.stored import StoredWeights
 from rlexp.modeling.tying import end_names
 
-SOURCE = "source.json"
 _SAMPLED_VALUES = 256
 
 

@@ -49,7 +49,12 @@ def run_evaluation(arguments: list[str]) -> None:
     fixed, first = ["train.steps=0"], ["logger.samples_per_step=null"]
     if resumed := resumed_path(arguments):
         arguments = [word for word in arguments if not word.startswith("resume=")]
-        first = [*_starting_from(starting_settings(resumed), arguments), *first]
+        if any(word.startswith(("model=", "model.name=")) for word in arguments):
+            raise UsageError("resume= names the model to score, so another cannot be given.")
+        saved = starting_settings(resumed)
+        if any(word.startswith("dataset=") for word in arguments):
+            del saved["sampling"]["max_new_tokens"]  # a dataset brings its own limit
+        first = [*_starting_from(saved, arguments), *first]
         fixed.append(f"model.name={_quoted(resumed)}")
     if any(word.startswith("train.steps=") for word in arguments):
         raise UsageError("rlexp eval trains nothing, so train.steps does not apply.")

@@ -1,18 +1,16 @@
 """What `resume=` on the command line starts from."""
 
 import json
-import re
 from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 from rlexp.checkpoints.folder import run_of
+from rlexp.config.paths import anchored
 from rlexp.run.preflight import Job
 from rlexp.run.resume import saved_settings
 from rlexp.tracking.folder import STATUS, SWEEP, read_object
-
-_PATH_KEYS = ("model.name", "algorithm.reference", "dataset.path", "dataset.eval_path")
 
 
 def resumed_path(arguments: Sequence[str]) -> Path | None:
@@ -27,19 +25,7 @@ def starting_settings(path: Path) -> dict[str, Any]:
 
 
 def relocated(settings: dict[str, Any], cwd: str | None) -> dict[str, Any]:
-    """Keeps relative paths pointing where they did when the run was started in `cwd`."""
-    if cwd is None or Path(cwd) == Path.cwd():
-        return settings
-
-    def anchored(path: str) -> str:
-        return str(Path(cwd, path)) if Path(cwd, path).exists() else path
-
-    for section, key in (name.split(".") for name in _PATH_KEYS):
-        if settings[section].get(key):
-            settings[section][key] = anchored(settings[section][key])
-    dataset = settings["dataset"]
-    dataset["reward"] = re.sub(r"[^\s+*:]+\.py(?=:)", lambda m: anchored(m[0]), dataset["reward"])
-    return settings
+    return settings if cwd is None or Path(cwd) == Path.cwd() else anchored(settings, cwd)
 
 
 def record_sweep(folder: Path, jobs: Sequence[Job], swept: Sequence[dict[str, str]]) -> None:

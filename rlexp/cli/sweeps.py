@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -11,8 +12,8 @@ from rlexp.cli.exits import show_error
 from rlexp.cli.resume import relocated, starting_settings
 from rlexp.config.schema import Config, LoggerConfig
 from rlexp.run.preflight import Job, check_jobs, job_named
-from rlexp.tracking.folder import CONFIG, STATUS, SWEEP, read_object
-from rlexp.tracking.lock import locked
+from rlexp.tracking.folder import CONFIG, STATUS, SWEEP, RunFolder, read_object
+from rlexp.tracking.lock import is_locked, locked
 
 
 def run_member(job: Job, number: int, count: int) -> None:
@@ -27,6 +28,9 @@ def run_member(job: Job, number: int, count: int) -> None:
         raise
     except Exception as error:  # noqa: BLE001 - it is in status.json, and the other jobs go on
         show_error(error)
+        if is_locked(job.folder) is False:  # a resumed job can fail before it opens its folder
+            with suppress(OSError):
+                RunFolder(job.folder).fail(error)
 
 
 def finish_sweep(folder: Path) -> None:
@@ -63,7 +67,9 @@ def resume_sweep(folder: Path, compose: Callable[[dict[str, Any]], Config]) -> N
             if status.get("state") == "finished" and status["step"] >= config.train.steps:
                 console.say(f"Job {number + 1}, {entry['name']}, has finished.")
             else:
-                config = replace(config, resume=str(run) if started else None)
+                origin = entry["config"]["resume"]  # the sweep may itself go on from a run
+                origin = origin and str(Path(record["cwd"], Path(origin).expanduser()))
+                config = replace(config, resume=str(run) if started else origin)
                 jobs[number] = Job(entry["name"], config, run)
         check_jobs(list(jobs.values()))
         for number, job in jobs.items():

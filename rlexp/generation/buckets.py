@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from rlexp.errors import RunError
-from rlexp.parallel.sharding import Sharding, Tensors
+from rlexp.parallel.sharding import Box, Sharding, Tensors
 
 _ALIGNMENT = 16  # bytes
 
@@ -50,24 +50,43 @@ def fill(bucket: Tensor, entries: Sequence[Entry], sharding: Sharding) -> list[E
     Checksums come from the parts as their owners hold them, so they also cover the gathering.
     """
     bucket, weights = bucket[: bucket_bytes(entries)].zero_(), sharding.weights()
-    sums = [checksum(sharding.contribute(e.name, weights, e.view(bucket))) for e in entries]
+    sums = []
+    for entry in entries:
+        region = sharding.contribute(entry.name, weights, entry.view(bucket))
+        box = sharding.shards[entry.name].owned if region.numel() else None
+        sums.append(placed_checksum(region, box))
     sharding.mesh.world.sum_(bucket.view(torch.int32))  # as integers, so that -0.0 stays itself
-    totals = sharding.mesh.world.sum_(torch.stack(sums).long()).tolist()
+    totals = sharding.mesh.world.sum_(torch.stack(sums)).tolist()
     return [replace(e, checksum=total % 2**32) for e, total in zip(entries, totals, strict=True)]
 
 
 def unpack(bucket: Tensor, entries: Sequence[Entry]) -> Iterator[tuple[str, Tensor]]:
-    sums = torch.stack([checksum(entry.view(bucket)) for entry in entries]).tolist()
+    sums = torch.stack([placed_checksum(entry.view(bucket)) for entry in entries]).tolist()
     for entry, found in zip(entries, sums, strict=True):
-        if found % 2**32 != entry.checksum:
+        if found != entry.checksum:
             raise RunError(
                 f"{entry.name} reached the generator corrupted: its checksum is "
-                f"{found % 2**32:08x}, and the trainer's is {entry.checksum:08x}."
+                f"{found:08x}, and the trainer's is {entry.checksum:08x}."
             )
         yield entry.name, entry.view(bucket)
 
 
 def checksum(tensor: Tensor) -> Tensor:
-    """The elements' bits, summed modulo 2^32, so that the parts of any cut add up to the whole."""
+    """The elements' bits, summed modulo 2^32. No cut or reordering changes the total."""
+    return _bits(tensor).sum(dtype=torch.int32)
+
+
+def placed_checksum(part: Tensor, box: Box | None = None) -> Tensor:
+    """Weights each element by its place in the whole. The parts of any cut still add up."""
+    total = checksum(part).long()
+    for dim, indices in enumerate(box or map(range, part.shape)):
+        others = [other for other in range(part.ndim) if other != dim]
+        sums = _bits(part).sum(others, dtype=torch.int32) if others else _bits(part)
+        places = torch.arange(indices.start, indices.stop, device=part.device)
+        total += (sums * places * (2 + 4 * dim)).sum()  # even, so that a lone change always shows
+    return total % 2**32
+
+
+def _bits(tensor: Tensor) -> Tensor:
     bits = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[tensor.element_size()]
-    return tensor.detach().view(bits).sum(dtype=torch.int32)
+    return tensor.detach().view(bits)

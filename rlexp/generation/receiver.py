@@ -78,6 +78,10 @@ class Receiver(ABC):
         """Gives the device's memory to the trainer, and forgets the weights."""
 
     @abstractmethod
+    def wake(self) -> None:
+        """Takes the rest of its memory, once it has weights."""
+
+    @abstractmethod
     def _open(self) -> None: ...
 
     @abstractmethod
@@ -108,6 +112,9 @@ class TorchGenerator(Receiver):
         for weight in self._weights.values():
             weight.untyped_storage().resize_(0)
         torch.cuda.empty_cache()
+
+    def wake(self) -> None:
+        """Its cache lasts only as long as a wave."""
 
     def _open(self) -> None:
         for weight in self._weights.values():

@@ -36,7 +36,13 @@ class VllmGenerator(Receiver):
                 "published wheel needs a GPU; docs/generation.md has the way to a CPU build."
             )
         os.environ.update(RANK=str(group.rank), LOCAL_RANK="0")
-        self._llm = LLM(**self._options(group))
+        try:
+            self._llm = LLM(**self._options(group))
+        except (TypeError, ValueError, AssertionError) as error:
+            raise UsageError(
+                f"vLLM does not start with {spec.model.name}. Check backend.engine_args and "
+                f"backend.memory_fraction, or use backend=torch.\n{type(error).__name__}: {error}"
+            ) from None
         self._asleep = False
 
         embedding, head = end_names(self.skeleton)
@@ -65,9 +71,16 @@ class VllmGenerator(Receiver):
         self._llm.sleep(level=2)  # level 1 would keep the old weights, and bring them back
         self._asleep = True
 
+    def wake(self) -> None:
+        if self._asleep:
+            self._llm.wake_up()
+            self._asleep = False
+        if not self._llm.reset_prefix_cache():
+            raise RunError("vLLM did not reset its prefix cache after a weight update.")
+
     def _open(self) -> None:
         if self._asleep:
-            self._llm.wake_up(["weights"])  # the cache waits until the bucket has been freed
+            self._llm.wake_up(["weights"])
         self._llm.start_weight_update()
 
     def _load(self, tensors: NamedTensors) -> None:
@@ -79,11 +92,6 @@ class VllmGenerator(Receiver):
 
     def _close(self, version: int) -> None:
         self._llm.finish_weight_update(str(version))
-        if self._asleep:
-            self._llm.wake_up()
-            self._asleep = False
-        if not self._llm.reset_prefix_cache():
-            raise RunError("vLLM did not reset its prefix cache after a weight update.")
 
     def _options(self, group: Group) -> dict[str, Any]:
         spec, backend, config = self.spec, self.spec.backend, self.skeleton.config
@@ -108,6 +116,7 @@ class VllmGenerator(Receiver):
         if spec.device == "cuda":
             fraction = backend.memory_fraction or (0.35 if backend.colocated else 0.85)
             options |= {"gpu_memory_utilization": fraction, "enable_sleep_mode": backend.colocated}
+            options["compilation_config"] = {"pass_config": {"fuse_allreduce_rms": False}}
         else:
             tokens = max(backend.cache_tokens, 2 * spec.max_length)
             per_token = kv_bytes_per_token(config, group.size) * spec.model.torch_dtype.itemsize

@@ -13,6 +13,7 @@ from rlexp.modeling.stored import StoredWeights
 @dataclass(frozen=True)
 class Tying:
     tied: bool
+    head_discarded: bool
     borrowed: dict[str, str]  # an untied weight that starts from the other one's stored values
     notes: list[str]
 
@@ -45,7 +46,8 @@ def settle_tying(
         )
     set_tying(module, tied=tied)
     lent = len(present) == 1 and not tied
-    return Tying(tied, dict.fromkeys((embedding, head), present[0]) if lent else {}, notes)
+    borrowed = dict.fromkeys((embedding, head), present[0]) if lent else {}
+    return Tying(tied, tied and distinct, borrowed, notes)
 
 
 def set_tying(module: PreTrainedModel, *, tied: bool) -> None:

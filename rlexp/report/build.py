@@ -9,7 +9,7 @@ from rlexp.report.charts import make_charts
 from rlexp.report.page import html_page, markdown_page
 from rlexp.report.plots import draw_plots
 from rlexp.report.report import Report
-from rlexp.report.runs import read_runs
+from rlexp.report.runs import read_runs, unstarted_jobs
 from rlexp.report.summary import as_table, summarise, write_csv
 from rlexp.report.verdicts import judge
 
@@ -17,7 +17,10 @@ from rlexp.report.verdicts import judge
 def write_report(folders: Sequence[Path], out: Path) -> Report:
     runs = read_runs(folders)
     rows = [summarise(run) for run in runs]
-    report, page = Report(runs, judge(runs), make_charts(runs), as_table(rows)), out / "report.html"
+    report, page = (
+        Report(runs, judge(runs, unstarted_jobs(folders)), make_charts(runs), as_table(rows)),
+        out / "report.html",
+    )
     try:
         out.mkdir(parents=True, exist_ok=True)
         write_csv(rows, out / "summary.csv")

@@ -48,7 +48,7 @@ class Chart:
         return [
             (f"{panel.title} {curve.name}".strip(), int(step), float(value))
             for panel in self.panels
-            for curve in panel.training or panel.held_out
+            for curve in [c for c in panel.training if len(c.steps)] or panel.held_out
             for step, value in zip(curve.steps, curve.values, strict=True)
         ]
 
@@ -132,5 +132,8 @@ def _extremes(rows: Sequence[np.ndarray]) -> np.ndarray:
     for row in rows:
         stretches = np.pad(row, (0, -count % width), "edge").reshape(-1, width)
         starts = np.arange(0, count, width)
-        kept += [starts + stretches.argmin(1), starts + stretches.argmax(1)]
+        gaps = np.isnan(stretches)  # a skipped update, which must neither go nor hide a spike
+        lowest, highest = np.where(gaps, np.inf, stretches), np.where(gaps, -np.inf, stretches)
+        kept += [starts + lowest.argmin(1), starts + highest.argmax(1)]
+        kept.append((starts + gaps.argmax(1))[gaps.any(1)])
     return np.unique(np.concatenate(kept))

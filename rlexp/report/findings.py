@@ -39,6 +39,15 @@ class Estimate:
         t = _T[len(values) - 2] if len(values) - 1 <= len(_T) else 1.96 + 2.6 / (len(values) - 1)
         return cls(fmean(values), t * stdev(values) / math.sqrt(len(values)))
 
+    @classmethod
+    def over_seeds(cls, estimates: Sequence["Estimate"]) -> "Estimate":
+        """A few seeds can agree by luck, so it is never surer than their own margins allow."""
+        if len(estimates) == 1:
+            return estimates[0]
+        mean = cls.mean_of([each.value for each in estimates])
+        own = [each.margin for each in estimates if math.isfinite(each.margin)]
+        return cls(mean.value, max(mean.margin, math.hypot(*own) / len(estimates)))
+
     def __sub__(self, other: "Estimate") -> "Estimate":
         return Estimate(self.value - other.value, math.hypot(self.margin, other.margin))
 
@@ -55,20 +64,27 @@ def final_score(runs: Sequence[Run], metric: str = "reward") -> Estimate:
     scores = []
     for run in runs:
         held_out = run.series(f"validation/{metric}")
-        if held_out and (held_out.steps[-1] or not run.series(f"train/{metric}")):
+        if _ends_held_out(run, metric):
             stderr = run.series(f"validation/{metric}_stderr").at(held_out.steps[-1])
             scores.append(
                 Estimate(held_out.values[-1], math.inf if stderr is None else 1.96 * stderr)
             )
         else:
             scores.append(Estimate.mean_of(run.series(f"train/{metric}").recent().tolist()))
-    return scores[0] if len(runs) == 1 else Estimate.mean_of([score.value for score in scores])
+    return Estimate.over_seeds(scores)
 
 
 def first_score(run: Run) -> float:
-    held_out, train = run.series("validation/reward"), run.series("train/reward")
-    start = held_out.at(0)
-    return float(train.values[: max(len(train) // 4, 1)].mean()) if start is None else start
+    """From the same series as the final one: greedy and sampled rewards do not compare."""
+    if _ends_held_out(run, "reward"):
+        return float(run.series("validation/reward").values[0])
+    train = run.series("train/reward")
+    return float(train.values[: max(len(train) // 4, 1)].mean())
+
+
+def _ends_held_out(run: Run, metric: str) -> bool:
+    held_out = run.series(f"validation/{metric}")
+    return bool(held_out and (held_out.steps[-1] or not run.series(f"train/{metric}")))
 
 
 def grouped(runs: Iterable[Run], key: Callable[[Run], Hashable]) -> list[list[Run]]:

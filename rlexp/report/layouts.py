@@ -28,12 +28,25 @@ Finding = tuple[Result, str]
 
 def judge_layouts(runs: Sequence[Run]) -> Iterator[Verdict]:
     """Each layout, with all its seeds, against the first."""
-    for alike in grouped((run for run in runs if run.series("train/loss")), intent):
+    for alike in grouped(filter(_has_results, runs), intent):
         base, *others = _by_layout(alike)
         for other in others:
             compare = _rewards if base[0].series("train/reward") else _all_losses
+            if not base[0].series("train/loss"):
+                compare = _scores
             if finding := compare(base, other):
                 yield Verdict(finding[0], f"{title(other)} against {title(base)}: {finding[1]}")
+
+
+def _has_results(run: Run) -> bool:
+    only_scored = run.config.get("train.steps") == 0
+    return bool(run.series("validation/reward" if only_scored else "train/loss"))
+
+
+def _scores(base: Sequence[Run], other: Sequence[Run]) -> Finding:
+    if fault := _gap_before_training(base[0], other[0]):
+        return Result.FAIL, fault
+    return Result.PASS, f"the same weights score {final_score(other)} and {final_score(base)}."
 
 
 def _by_layout(runs: Sequence[Run]) -> list[list[Run]]:
@@ -91,7 +104,7 @@ def _final_rewards(
     )
     gap = theirs - ours
     if len(pairs) > 1:
-        gap = Estimate.mean_of([final_score([b]).value - final_score([a]).value for a, b in pairs])
+        gap = Estimate.over_seeds([final_score([b]) - final_score([a]) for a, b in pairs])
     text += f", a gap of {gap}" + f" over {len(pairs)} paired seeds" * (len(pairs) > 1)
     start = fmean(map(first_score, (*base, *other)))
     low, high = sorted((ours.value, theirs.value))
@@ -141,6 +154,8 @@ def _first_gradient_gap(base: Run, other: Run) -> str | None:
             ours, theirs = (run.series(f"train/{name}").at(step) or 0 for run in (base, other))
             if not math.isclose(ours, theirs, rel_tol=1e-4):
                 return None
+        if math.isnan(a) and math.isnan(b):  # both skipped the update
+            continue
         if not math.isclose(a, b, rel_tol=tolerance):
             return (
                 f"the same samples give a gradient norm of {b:.4f} against {a:.4f} at step {step}."
@@ -163,7 +178,7 @@ def _losses(base: Run, other: Run) -> Finding:
     for metric, count in (("train/loss", None), ("train/grad_norm", 1)):
         shared = base.series(metric).beside(other.series(metric))
         for step, a, b in zip(*(column[:count] for column in shared), strict=True):
-            gaps.append(abs(a - b) / max(1, abs(a)))
+            gaps.append(0 if math.isnan(a) and math.isnan(b) else abs(a - b) / max(1, abs(a)))
             if not gaps[-1] <= (tolerance := first if step == 1 else later):
                 figures = f"{b:.4f} against {a:.4f} at step {step}"
                 return Result.FAIL, f"{metric} is {figures}, more than {tolerance} apart."

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from rlexp.config.paths import anchored
 from rlexp.errors import UsageError
 from rlexp.report.metrics import ERROR, Series, read_metrics
 from rlexp.tracking.folder import CONFIG, FORMAT, METRICS, STATUS, SWEEP, flatten, read_object
@@ -65,9 +66,21 @@ def read_runs(folders: Sequence[Path]) -> list[Run]:
     runs = [_read(folder) for folder in found]
     if len(runs) == 1:
         return runs
+    if len({run.status.get("cwd") for run in runs}) > 1:  # one file may go by two paths
+        runs = [replace(run, config=_config(run.folder, run.status.get("cwd"))) for run in runs]
     settings = _swept(runs) or _settings(runs)
     named = zip(runs, distinguishing_names(settings), varied_settings(settings), strict=True)
     return [replace(run, name=name, varied=varied) for run, name, varied in named]
+
+
+def unstarted_jobs(folders: Sequence[Path]) -> list[str]:
+    return [
+        job["name"]
+        for folder in folders
+        if (folder / SWEEP).exists()
+        for number, job in enumerate(read_object(folder / SWEEP)["jobs"])
+        if not (folder / str(number) / STATUS).exists()
+    ]
 
 
 def _swept(runs: Sequence[Run]) -> list[list[str]] | None:
@@ -113,7 +126,11 @@ def _read(folder: Path) -> Run:
     if status["state"] == "running" and is_locked(folder) is False:
         status = read_object(folder / STATUS)  # it may have ended just now
         status["state"] = status["state"].replace("running", "interrupted")  # or it was killed
-    config = flatten(read_object(folder / CONFIG))
-    config.pop("resume", None)  # where it went on from is no part of what it is
-    name = status.get("name", folder.name)
-    return Run(folder, name, {"step": 0} | status, config, read_metrics(folder / METRICS))
+    name, metrics = status.get("name", folder.name), read_metrics(folder / METRICS)
+    return Run(folder, name, {"step": 0} | status, _config(folder), metrics)
+
+
+def _config(folder: Path, cwd: str | None = None) -> dict[str, Any]:
+    settings = read_object(folder / CONFIG)
+    settings.pop("resume", None)  # where it went on from is no part of what it is
+    return flatten(anchored(settings, cwd) if cwd else settings)

@@ -12,14 +12,15 @@ from rlexp.report.runs import Run
 
 _TIE = "model.tie_word_embeddings"
 _DRIFT_STEPS = 6
-_HIGH_TRUNCATION = 0.25
+_HIGH_TRUNCATION, _NO_REWARD = 0.25, 0.02
 
 
-def judge(runs: Sequence[Run]) -> list[Verdict]:
+def judge(runs: Sequence[Run], unstarted: Sequence[str] = ()) -> list[Verdict]:
     """The gravest first."""
     rewarded = [run for run in runs if run.series("train/reward")]
     verdicts = [
         *(_unfinished(run) for run in runs if run.state != "finished"),
+        *(Verdict(Result.UNSURE, f"{name} has not started.") for name in unstarted),
         *_mismatches([run for run in runs if run.series(ERROR)]),
         *judge_layouts(runs),
         *_collapses(rewarded),
@@ -84,25 +85,37 @@ def _drift(run: Run) -> str | None:
 def _collapses(runs: Sequence[Run]) -> Iterator[Verdict]:
     for run in runs:
         score, start = final_score([run]), first_score(run)
-        forced = run.config.get(_TIE) is True
-        kin = [
-            r
-            for r in runs
-            if forced and not r.config.get(_TIE) and intent(r, _TIE) == intent(run, _TIE)
-        ]
-        loose = final_score(kin[:1]) if kin else None
-        if loose and score.value < loose.value / 2 and (loose - score).excludes_zero:
+        # Forcing the tie of a model that was tied anyway discards nothing.
+        forced = run.config.get(_TIE) is True and run.status.get("head_discarded", True)
+        if forced and (evidence := _after_forced_tie(run, runs)):
             fine = run.worst_error and run.worst_error[1] <= _threshold(run)
             yield Verdict(
                 Result.FAIL,
-                f"{run.name}: reward collapsed after a forced tie, to {score} against {loose} for "
-                f"{kin[0].name}. The tie threw the trained head away"
+                f"{run.name}: reward collapsed after a forced tie, {evidence}. The tie threw the "
+                "trained head away"
                 + (" on both sides, so token_mult_prob_error cannot show it." if fine else "."),
             )
         elif start > 0 and score.value + score.margin < start / 2:
-            yield Verdict(
-                Result.WARN, f"{run.name}: reward collapsed, from {start:.3f} to {score}."
+            text = f"reward collapsed, from {start:.3f} to {score}."
+            yield Verdict(Result.WARN, f"{run.name}: {text}")
+        elif run.status.get("head_discarded"):
+            text = "a forced tie threw the trained head away, so this is not the released model."
+            yield Verdict(Result.WARN, f"{run.name}: {text}")
+
+
+def _after_forced_tie(run: Run, runs: Sequence[Run]) -> str | None:
+    score = final_score([run])
+    for other in runs:
+        alike = (
+            intent(other, _TIE) == intent(run, _TIE) and other.status["step"] == run.status["step"]
+        )
+        if alike and not other.config.get(_TIE):
+            loose = final_score([other])
+            fallen = (
+                score.value < loose.value - abs(loose.value) / 2 and (loose - score).excludes_zero
             )
+            return f"to {score} against {loose} for {other.name}" if fallen else None
+    return f"to {score}" if abs(score.value) < _NO_REWARD else None
 
 
 def _truncation(runs: Sequence[Run]) -> Iterator[Verdict]:

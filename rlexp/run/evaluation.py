@@ -5,23 +5,25 @@ from pathlib import Path
 
 from rlexp import console
 from rlexp.checkpoints.folder import (
-    CHECKPOINTS,
     MODEL,
+    SOURCE,
     WEIGHTS,
     Checkpoint,
     is_checkpoint,
     newest_whole,
+    saved_steps,
 )
-from rlexp.checkpoints.source import SourceRecord
 from rlexp.config.schema import Config
 from rlexp.errors import UsageError
+from rlexp.tracking.folder import read_object
 from rlexp.types import Metrics
+
+_SPLIT = ("eval_path", "eval_split", "eval_size")
 
 
 def with_source_model(config: Config, notes: list[str]) -> tuple[Config, Checkpoint | None]:
     """Where `model.name` is a run or a checkpoint: that, and the model to load its weights into."""
-    path = Path(config.model.name).expanduser().resolve()
-    if not (is_checkpoint(path) or (path / CHECKPOINTS).is_dir()):
+    if (path := _saved_path(config)) is None:
         return config, None
     if config.train.steps:
         raise UsageError(
@@ -30,11 +32,31 @@ def with_source_model(config: Config, notes: list[str]) -> tuple[Config, Checkpo
         )
     if not (checkpoint := newest_whole(path, notes, check=(WEIGHTS, MODEL))):
         raise UsageError(f"There is no checkpoint in {path}.")
-    name, saved = SourceRecord.read(checkpoint.path / MODEL).name, checkpoint.manifest.config
+    name = read_object(checkpoint.path / MODEL / SOURCE)["name"]
+    saved = checkpoint.manifest.config
     tying = saved["model"]["tie_word_embeddings"]
-    return replace(
-        config, model=replace(config.model, name=name, tie_word_embeddings=tying)
-    ), checkpoint
+    split = saved["eval"]["every"] and all(
+        saved["dataset"][k] == getattr(config.dataset, k) for k in _SPLIT
+    )
+    if scores_own_data(config) and not split:
+        notes.append("The run did not hold out these same rows, so it may have trained on them.")
+    model = replace(config.model, name=name, tie_word_embeddings=tying)
+    return replace(config, model=model), checkpoint
+
+
+def scores_own_data(config: Config) -> bool:
+    """Whether a saved run is scored on the dataset that it was trained on."""
+    path = _saved_path(config)
+    if not (path and (checkpoint := newest_whole(path, [], check=()))):
+        return False
+    saved, dataset = checkpoint.manifest.config["dataset"], config.dataset
+    names = [Path(name or "").name for name in (saved["path"], dataset.path)]  # from any folder
+    return names[0] == names[1] and saved["generate"] == dataset.generate
+
+
+def _saved_path(config: Config) -> Path | None:
+    path = Path(config.model.name).expanduser().resolve()
+    return path if is_checkpoint(path) or saved_steps(path) else None
 
 
 def show_score(metrics: Metrics, prompts: int) -> None:

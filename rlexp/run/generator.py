@@ -20,8 +20,9 @@ def generator_layout(
         tp_size = _vllm_tp_size(config, model, notes)
     else:
         tp_size = backend.tp_size or trainer.tp_size
+        chosen = backend.tp_size or backend.replicas
         same = tp_size == trainer.tp_size and backend.replicas in (None, trainer.ranks // tp_size)
-        if backend.colocated and same and (trainer.pp_size == 1 or not backend.tp_size):
+        if backend.colocated and same and (trainer.pp_size == 1 or not chosen):
             return None
         if tp_size > 1 and (fault := layout_fault(model, config, tp_size=tp_size)):
             raise UsageError(
@@ -46,6 +47,8 @@ def generator_dtype(config: Config, trainer_dtype: str) -> str:
 def _vllm_tp_size(config: Config, model: PreTrainedConfig, notes: list[str]) -> int:
     if config.model.tie_word_embeddings is False and model.model_type in ALWAYS_TIED:
         refuse_untied(config.model.name, model)
+    if any(0 < t < 0.01 for t in (config.sampling.temperature, config.eval.temperature)):
+        raise UsageError("vLLM raises a temperature below 0.01 to that. Use at least 0.01.")
     wanted, trainer = config.backend.tp_size, config.parallelism
     if wanted is not None:
         if not takes_tp_size(model, wanted):

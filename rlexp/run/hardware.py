@@ -22,7 +22,14 @@ def find_nodes(config: Config) -> list[Node]:
 def pick_device(config: Config, nodes: list[Node]) -> str:
     if config.cluster.device != "auto":
         return config.cluster.device
-    return "cuda" if any(node.gpus for node in nodes) else "cpu"
+    if any(node.gpus for node in nodes):
+        return "cuda"
+    if config.cluster.address and config.cluster.wait:
+        raise UsageError(
+            "The cluster has no GPU yet, and an autoscaler may add some. Say which to wait for: "
+            "cluster.device=cuda or cluster.device=cpu."
+        )
+    return "cpu"
 
 
 def compute_dtype(config: Config, device: str) -> str:

@@ -15,7 +15,7 @@ from rlexp.algorithms.mismatch import error_threshold
 from rlexp.algorithms.reference_cache import ReferenceCache
 from rlexp.algorithms.rollouts import Sampler
 from rlexp.algorithms.sft import Sft
-from rlexp.checkpoints.folder import Checkpoint, newest_whole, prune, saved_steps, step_of
+from rlexp.checkpoints.folder import Checkpoint, newest_whole, prune, run_of, saved_steps, step_of
 from rlexp.config.schema import Config, DpoConfig, GrpoConfig
 from rlexp.errors import WorkerLostError
 from rlexp.modeling.source import fetch_weights
@@ -50,6 +50,8 @@ def run_job(config: Config, path: Path, name: str, group: str | None = None) -> 
         with open_run_folder(path, settings, name, group) as folder:
             plan = plan or make_plan(config, read_texts(config))
             _announce(plan, resumption)
+            if start and run_of(start.path) != path:  # until it has a checkpoint of its own
+                folder.update_status(origin=str(start.path))
             if resumption and resumption.run:
                 folder.take_over(resumption.run)
             _rewind(folder, start)
@@ -99,7 +101,8 @@ class _Job:
         with start_policy(plan.worker_spec, plan.placement, plan.generator_spec, shared) as policy:
             if policy.team and config.cluster.address:
                 show_nodes(policy.team)
-            for note in policy.notes:
+            self.folder.update_status(head_discarded=policy.tying.head_discarded)
+            for note in policy.tying.notes:
                 console.warn(note)
             if saved := start or plan.weights:
                 policy.restore(saved)
@@ -147,7 +150,7 @@ def _rewind(folder: RunFolder, start: Checkpoint | None) -> None:
     step = start.manifest.step if start else None
     later = [path for path in saved_steps(folder.path) if (step_of(path) or 0) > (step or 0)]
     if aside := folder.rewind(step, later):
-        console.warn(f"Later checkpoints, and the logs that led to them, are moved to {aside}.")
+        console.warn(f"What the run had done past this point is kept in {aside}.")
     prune(folder.path, None)
 
 

@@ -55,6 +55,8 @@ def show_layout(
         spans = map(_span, (each.layers, *heads))
         rows.append([f"  {_span(each.ranks)}", *spans, _size(each.state), _size(each.peak)])
     console.table(rows)
+    if layout.cpu_offload:
+        console.say("Weights and optimizer are in host memory, at 16 bytes per parameter.")
     if own := placement.generator:
         where = "the trainer's devices" if own.colocated else "devices of its own"
         console.say(

@@ -12,7 +12,7 @@ from rlexp.config.schema import Config, GrpoConfig
 from rlexp.errors import UsageError
 from rlexp.run.resume import find_resumption
 from rlexp.run.texts import read_texts
-from rlexp.tracking.folder import STATUS
+from rlexp.tracking.folder import RUN_FILES, STATUS
 from rlexp.tracking.lock import busy_error, is_locked
 
 
@@ -29,6 +29,8 @@ def check_folder(folder: Path, key: str) -> None:
         raise UsageError(
             f"{folder} already holds a run. Choose another {key}, or go on with resume={folder}."
         )
+    for name in (name for name in RUN_FILES if (folder / name).exists()):
+        raise UsageError(f"A run would overwrite {folder / name}. Choose another {key}.")
     nearest = next(path for path in (folder, *folder.absolute().parents) if path.exists())
     if not nearest.is_dir() or not os.access(nearest, os.W_OK):
         raise UsageError(f"Cannot write to {nearest}. Choose another {key}.")

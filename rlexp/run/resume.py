@@ -44,10 +44,16 @@ def find_resumption(config: Config, *, verify: bool) -> Resumption | None:
     before, after = flatten(saved_settings(path)), flatten(json.loads(json.dumps(asdict(config))))
     changes = {key: (old, after[key]) for key, old in before.items() if after.get(key, old) != old}
     changes.pop("resume", None)
-    checkpoint = newest_whole(path, notes, check=("",) if verify else ())
+    check = ("",) if verify else ()
+    status = read_object(path / STATUS) if (path / STATUS).exists() else {}
+    checkpoint = newest_whole(path, notes, check=check)
+    if checkpoint is None and status.get("state") == "finished":
+        raise UsageError(f"{path} finished with no checkpoint, so there is nothing to resume.")
+    if checkpoint is None and (origin := status.get("origin")):
+        checkpoint = newest_whole(Path(origin), notes, check=check)
+        if checkpoint is None:
+            raise UsageError(f"{path} has no checkpoint, and {origin}, where it began, is gone.")
     if checkpoint is None:
-        if (path / STATUS).exists() and read_object(path / STATUS).get("state") == "finished":
-            raise UsageError(f"{path} finished with no checkpoint, so there is nothing to resume.")
         notes.append(f"{path} has no checkpoint, so it starts again from the first step.")
         return Resumption(None, path, changes, notes)
     for key in (key for key in _FIXED if key in changes):

@@ -41,7 +41,9 @@ class Saver:
                 write_model_files(draft / MODEL, plan.policy.source, self._source)
                 digests, progress = policy.save(draft)
                 drawn, settings = plan.dataset.rows_drawn(step), asdict(plan.config)
-                manifest = Manifest(step, drawn, progress, policy.tied, self.identity, settings)
+                manifest = Manifest(
+                    step, drawn, progress, policy.tying.tied, self.identity, settings
+                )
                 saved = publish(draft, manifest, digests)
         except Exception as error:
             if "No space left" not in str(error) and not isinstance(error, OSError):

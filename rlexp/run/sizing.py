@@ -112,7 +112,9 @@ def _generation(
         return 0
     layout = config.parallelism
     sharers = layout.dp_size * layout.cp_size
-    gathered = _FLOAT32 * (sharers > 1 or layout.cpu_offload) + width * (width < _FLOAT32)
+    copies = width * (width < _FLOAT32) * counts.total  # autocast's
+    if sharers > 1 or layout.cpu_offload:  # layers are gathered in the compute dtype, and need none
+        copies += _FLOAT32 * (counts.total - counts.in_layers * (width < _FLOAT32))
     per_token = kv_bytes_per_token(model, layout.tp_size) * width // layout.pp_size
     freed = _FLOAT32 * counts.total // sharers * (not layout.cpu_offload)
-    return gathered * counts.total + config.backend.cache_tokens * per_token - freed
+    return copies + config.backend.cache_tokens * per_token - freed

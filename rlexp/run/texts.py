@@ -9,14 +9,15 @@ from rlexp.data.forms import Forms, Item
 from rlexp.data.rows import Row
 from rlexp.rewards.grader import start_grader
 from rlexp.rewards.recipe import Recipe, read_recipe
+from rlexp.run.evaluation import scores_own_data
 
 
 def read_texts(config: Config) -> Corpus:
     if config.train.steps:
         return _read(config, hold_out=config.eval.every > 0)
-    # With nothing to train on, all rows are scored unless some are named as held out.
+    # With nothing to train on, all rows are scored unless some are held out.
     dataset = config.dataset
-    if dataset.eval_path or dataset.eval_split or dataset.eval_size:
+    if dataset.eval_path or dataset.eval_split or dataset.eval_size or scores_own_data(config):
         return _read(config, hold_out=True)
     corpus = _read(config, hold_out=False)
     return replace(corpus, held_out=corpus.train)

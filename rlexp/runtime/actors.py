@@ -9,7 +9,7 @@ from typing import Any
 
 import torch.distributed as dist
 
-from rlexp.errors import RunError, UsageError, WorkerLostError, first_line
+from rlexp.errors import RunError, UsageError, WorkerLostError
 from rlexp.parallel.groups import Group
 from rlexp.runtime.memory import TRAINING_ADVICE
 from rlexp.runtime.placement import Node
@@ -99,11 +99,11 @@ class Actors:
                 "(cluster.timeout)."
             )
         name, error = next(iter(failures.items()))
-        return WorkerLostError(
-            f"{name} lost its peers. {first_line(getattr(error, 'cause', error))}"
-        )
+        return WorkerLostError(f"{name} lost its peers. {getattr(error, 'cause', error)}")
 
 
 def _is_echo(error: BaseException) -> bool:
     """Whether a rank failed only because it was waiting for another."""
+    if isinstance(error, dist.DistBackendError):  # or NCCL has failed for a reason of its own
+        return bool(re.search("(?i)remote|time.{0,2}out|aborted|closed|reset by peer", str(error)))
     return isinstance(error, dist.DistError) or "gloo/transport" in str(error)

@@ -16,6 +16,14 @@ from rlexp.runtime.memory import tune_process
 from rlexp.runtime.placement import GeneratorLayout
 from rlexp.types import Completion, Request, Sampling
 
+_VLLM_DEFAULTS = {
+    "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+    "TRITON_F32_DEFAULT": "ieee",  # or its float32 attention on a GPU has 10 bits
+    # These reach into the other ranks' GPUs, and a rank sees only its own.
+    "VLLM_ALLREDUCE_USE_SYMM_MEM": "0",
+    "VLLM_ALLREDUCE_USE_FLASHINFER": "0",
+}
+
 
 class Generators:
     def __init__(self, team: Team, layout: GeneratorLayout, spec: GeneratorSpec) -> None:
@@ -24,7 +32,9 @@ class Generators:
         self._awake = True
         self.version: int | None = None  # of the weights that it holds
         self._ranks.host(partial(build_generator, spec))
-        self._trainer.call("start_sender", spec.model.dtype, spec.backend.bucket_mb * 2**20)
+        # The built-in generator keeps float32 weights, as the trainer does.
+        dtype = spec.model.dtype if spec.backend.name == "vllm" else "float32"
+        self._trainer.call("start_sender", dtype, spec.backend.bucket_mb * 2**20)
 
     def connect(self) -> None:
         if self._layout.colocated:
@@ -50,6 +60,7 @@ class Generators:
             ranks.finish(ranks.start("receive", entries) | sending)
         ranks.call("finish_update", version)
         trainer.call("sender.finish_update")
+        ranks.call("wake")  # only now is the bucket's memory free
         self.version, self._awake = version, True
 
     def sleep(self) -> None:
@@ -77,7 +88,8 @@ def build_generator(spec: GeneratorSpec, group: Group) -> Receiver:
     if spec.backend.name == "torch":
         return TorchGenerator(spec, group)
     os.environ.update(VLLM_NO_USAGE_STATS="1", DO_NOT_TRACK="1", VLLM_ENABLE_V1_MULTIPROCESSING="0")
-    os.environ.setdefault("VLLM_CPU_OMP_THREADS_BIND", "nobind")
+    for name, value in _VLLM_DEFAULTS.items():
+        os.environ.setdefault(name, value)
     chosen = getattr(spec.backend, "engine_args", None) or {}
     if spec.device == "cpu" and chosen.get("enforce_eager", True):
         os.environ.setdefault("TORCHDYNAMO_DISABLE", "1")  # or its sampler needs a C++ compiler

@@ -3,6 +3,7 @@
 import ctypes
 import gc
 import platform
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -27,7 +28,7 @@ def explained_exhaustion(activity: str) -> Iterator[None]:
         yield
     except (MemoryError, RuntimeError) as error:
         exhausted = isinstance(error, MemoryError | torch.OutOfMemoryError)
-        if not (exhausted or "can't allocate memory" in str(error)):
+        if not (exhausted or re.search("can't allocate memory|out of memory", str(error))):
             raise
         advice = _ADVICE.get(activity, TRAINING_ADVICE)
         raise RunError(f"Out of memory in `{activity}`. {advice}\n{first_line(error)}") from None

@@ -10,6 +10,7 @@ from typing import Any
 from rlexp.checkpoints.folder import Checkpoint
 from rlexp.errors import RunError
 from rlexp.generation.receiver import GeneratorSpec
+from rlexp.modeling.tying import Tying
 from rlexp.parallel.groups import Alone
 from rlexp.runtime.generators import Generators
 from rlexp.runtime.host import invoke
@@ -36,7 +37,7 @@ class Policy:
     def __init__(self, call: Callable[..., Any], team: Team | None = None) -> None:
         self._call, self.team = call, team
         self.generators: Generators | None = None  # None where the trainer generates
-        self.tied, self.notes = call("describe")
+        self.tying: Tying = call("tying")
 
     def refit(self) -> None:
         """Brings the generator's weights up to date."""
@@ -109,7 +110,7 @@ def start_policy(
         policy = Policy(team.trainer.call, team)
         if generator and placement.generator:
             # The checkpoint's tensors have a say in tying, and only the trainer has read them.
-            model = replace(generator.model, tie_word_embeddings=policy.tied)
+            model = replace(generator.model, tie_word_embeddings=policy.tying.tied)
             policy.generators = Generators(
                 team, placement.generator, replace(generator, model=model)
             )

@@ -104,7 +104,8 @@ def free_resources(ray: Any) -> str:
 
 
 def _connect(ray: Any, **options: Any) -> None:
+    verbose = "NCCL_DEBUG" in os.environ or "VLLM_LOGGING_LEVEL" in os.environ
     on_sigterm = signal.getsignal(signal.SIGTERM)
     with warnings.catch_warnings(action="ignore"):
-        ray.init(log_to_driver=False, logging_level=logging.ERROR, **options)
+        ray.init(log_to_driver=verbose, logging_level=logging.ERROR, **options)
     signal.signal(signal.SIGTERM, on_sigterm)  # Ray's own handler aborts the process

@@ -13,6 +13,7 @@ from rlexp.generation.sender import Sender
 from rlexp.modeling.base import LanguageModel
 from rlexp.modeling.loading import ModelSpec, checkpoint_activations, load_model
 from rlexp.modeling.source import silence_libraries
+from rlexp.modeling.tying import Tying
 from rlexp.parallel.groups import Group
 from rlexp.parallel.mesh import Mesh
 from rlexp.runtime.memory import release_memory, tune_process
@@ -59,9 +60,8 @@ class Worker:
             self._reference, _ = load_model(reference, mesh)
         tune_process(spec.device)
 
-    def describe(self) -> tuple[bool, list[str]]:
-        """Whether the head is tied, and what loading found that the user should know."""
-        return self._tying.tied, self._tying.notes
+    def tying(self) -> Tying:
+        return self._tying
 
     def version(self) -> int:
         return self.trainer.progress.updates

@@ -24,6 +24,7 @@ STATUS, CONFIG = "status.json", "config.json"
 METRICS, SAMPLES, REFERENCE = "metrics.jsonl", "samples.jsonl", "reference_logprobs.jsonl"
 MISMATCHES, SWEEP = "mismatches.jsonl", "sweep.json"
 _LOGS = METRICS, SAMPLES, MISMATCHES
+RUN_FILES = (CONFIG, REFERENCE, *_LOGS, "checkpoints")
 _LIBRARIES = ("rlexp", "torch", "transformers", "ray", "vllm", "hydra-core", "wandb")
 
 
@@ -52,6 +53,10 @@ class RunFolder:
         self._status |= changes
         _replace(self.path / STATUS, self._status)
 
+    def fail(self, error: BaseException) -> None:
+        explained = isinstance(error, UsageError | RunError)
+        self.update_status(state="failed", error=str(error) if explained else first_line(error))
+
     def log(self, step: int, metrics: Metrics, samples: Iterable[Sample]) -> None:
         self._append(SAMPLES, step, map(asdict, samples))
         self._append(METRICS, step, [metrics])
@@ -72,10 +77,10 @@ class RunFolder:
                 shutil.copyfile(other / name, self.path / name)
 
     def rewind(self, step: int | None, later: Sequence[Path]) -> Path | None:
-        """Forgets what came after `step`, or everything. If there are `later` checkpoints, they
-        and a copy of the logs are kept in the folder that it returns."""
+        """Forgets what came after `step`, or everything. What will not simply be done again
+        is kept in the folder that it returns: `later` checkpoints, or logs with no checkpoint."""
         aside = None
-        if later:
+        if later or (step is None and self._logs()):
             (self.path / "superseded").mkdir(exist_ok=True)
             aside = self.path / "superseded" / str(len(list(self.path.glob("superseded/*"))) + 1)
             aside.mkdir()
@@ -123,9 +128,8 @@ def open_run_folder(
                 f"The disk is full ({first_line(error)}). Saved checkpoints are whole. Make room, "
                 f"then: rlexp resume={path}"
             )
-        cause = str(failure) if isinstance(failure, UsageError | RunError) else first_line(failure)
         with suppress(OSError):  # there may be no room even for this
-            folder.update_status(state="failed", error=cause)
+            folder.fail(failure)
         if failure is error:
             raise
         raise failure from None

@@ -108,9 +108,8 @@ def test_a_config_that_says_tied_over_a_head_of_its_own_is_reported(model_folder
     folder = Path(shutil.copytree(model_folder("llama_untied"), tmp_path / "model"))
     edit(folder / "config.json", tie_word_embeddings=True)
     worker = OpenWorker(worker_spec(str(folder)))
-    tied, (note,) = worker.describe()
-    assert not tied
-    assert "has a head that differs" in note
+    assert not worker.tying().tied
+    assert "has a head that differs" in worker.tying().notes[0]
     head = load_file(folder / "model.safetensors")["lm_head.weight"]
     assert torch.equal(worker.weights()["lm_head.weight"], head)
 
@@ -121,7 +120,7 @@ def test_a_config_that_says_untied_over_a_missing_head_is_refused_until_settled(
         UsageError, match="not tied, but the checkpoint has only model.embed_tokens"
     ):
         OpenWorker(worker_spec(str(copied)))
-    assert OpenWorker(worker_spec(str(copied), tie_word_embeddings=True)).describe() == (True, [])
+    assert OpenWorker(worker_spec(str(copied), tie_word_embeddings=True)).tying().tied
 
 
 @pytest.mark.parametrize("form", ["sharded", "bfloat16", "pickled"])

@@ -45,6 +45,7 @@ def test_thinning_never_hides_a_spike(tmp_path):
         {"step": n, "train/reward": n % 7, "train/token_mult_prob_error": 1} for n in range(10_001)
     ]
     steps[4321]["train/reward"], steps[9999]["train/reward"] = 50, -50
+    steps[4322]["train/reward"] = None
     steps[777]["train/token_mult_prob_error"] = None
     (tmp_path / "metrics.jsonl").write_text("\n".join(map(json.dumps, steps)))
     reward, error = (chart.panels[0].training[0] for chart in charts_of(tmp_path).values())

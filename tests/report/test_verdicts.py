@@ -5,7 +5,7 @@ import pytest
 
 from rlexp.report.runs import read_runs
 from rlexp.report.verdicts import judge
-from rlexp.tracking.folder import open_run_folder
+from rlexp.tracking.folder import RunFolder, open_run_folder
 from tests.commands import rlexp
 from tests.report.recorded import RISING, noisy, record
 
@@ -61,6 +61,7 @@ def test_two_runs(tmp_path, second, result, words):
     [
         ((0.69, 0.73, 0.66), "pass", "over 3 paired seeds"),
         ((0.5, 0.52, 0.49), "fail", "Chance does not explain that"),
+        ((0.685, 0.705, 0.665), "pass", "a gap of -0.015 ± 0.048"),  # equal gaps, but tiny
         ((0.3, 0.95, 0.55), "cannot tell", "too noisy to tell: sweep more seeds"),
     ],
 )
@@ -72,6 +73,19 @@ def test_layouts_are_judged_against_the_spread_between_seeds(tmp_path, ends, res
     assert (found, words in text) == (result, True), text
     assert "tp_size=2 against tp_size=1" in text
     assert rlexp("report", tmp_path, "--check").returncode == (result == "fail")
+
+
+@pytest.mark.parametrize(("discarded", "result"), [(True, "fail"), (False, "pass")])
+def test_a_forced_tie_with_no_reward_is_judged_even_alone(tmp_path, discarded, result):
+    record(tmp_path, FLAT, held_out=(0, 0), model__tie_word_embeddings=True)
+    RunFolder(tmp_path).update_status(head_discarded=discarded)
+    assert gravest(tmp_path)[0] == result
+
+
+def test_two_backends_that_score_the_same_weights_differently_fail(tmp_path):
+    for name, score in (("1", 0.6), ("2", 0.0)):
+        record(tmp_path / name, (), held_out=(score,), train__steps=0)
+    assert gravest(tmp_path)[0] == "fail"
 
 
 def test_runs_that_were_meant_to_differ_are_ranked_and_not_failed(tmp_path):

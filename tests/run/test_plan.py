@@ -96,3 +96,9 @@ def test_a_70b_run_is_sized_from_a_config_alone(tmp_path):
     # 70.55 billion parameters at 16 bytes each, over 64 ranks
     assert " ".join(lines[-2].split()).startswith("35, 39, ..., 63 40-79 48-63 6-7 16.4 GiB")
     assert lines[-1] == "Needs 64 GPUs: 8 nodes of 8."
+
+
+def test_replicas_give_a_pipeline_a_generator_of_its_own(model_folder):
+    assert plan(*small(model_folder(), "parallelism=pp2")).placement.generator is None
+    found = plan(*small(model_folder(), "parallelism=pp2", "backend.replicas=2"))
+    assert found.placement.generator.replicas == 2

@@ -15,7 +15,7 @@ from rlexp.checkpoints.folder import saved_steps
 from rlexp.cli.app import compose_config
 from rlexp.errors import RunError, UsageError
 from rlexp.report.runs import read_runs
-from rlexp.run.preflight import Job, check_jobs
+from rlexp.run.preflight import Job, check_folder, check_jobs
 from rlexp.runtime.worker import Worker
 from rlexp.tracking.lock import locked
 from tests import tiny
@@ -208,3 +208,43 @@ def test_running_out_of_memory_names_the_keys_to_lower(options, tmp_path, monkey
     monkeypatch.setattr(Worker, method, lambda *_: torch.empty(2**55))
     with pytest.raises(RunError, match=f"Out of memory.* {key}"):
         train(tmp_path / "run", *options())
+
+
+def test_a_fork_with_no_checkpoint_yet_goes_back_to_its_origin(finished, tmp_path, monkeypatch):
+    fork, origin = tmp_path / "checkpoints" / "fork", f"resume={finished}/checkpoints/step_4"
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(Worker, "train", lambda *_: 1 / 0)
+        train(fork, origin)
+    train(fork, f"resume={fork}")
+    assert results(fork) == results(finished)
+    assert not (fork / "superseded").exists()
+
+
+def test_logs_with_no_checkpoint_are_kept_when_the_run_starts_again(finished):
+    before = (finished / "metrics.jsonl").read_text()
+    shutil.rmtree(finished / "checkpoints")
+    (finished / "status.json").write_text(json.dumps(status(finished) | {"state": "failed"}))
+    train(finished, f"resume={finished}", "train.steps=1")
+    assert (finished / "superseded/1/metrics.jsonl").read_text() == before
+
+
+def test_a_new_run_leaves_a_users_own_files_alone(tmp_path):
+    write_lines(tmp_path / "samples.jsonl", ROWS)
+    with pytest.raises(UsageError, match="would overwrite .*samples.jsonl"):
+        check_folder(tmp_path, "hydra.run.dir")
+
+
+def test_a_run_is_scored_on_the_rows_that_it_held_out(model_folder, tmp_path):
+    data = write_lines(tmp_path / "rows.jsonl", [{"prompt": f"Row {n}"} for n in range(40)])
+    options = (
+        "dataset=file",
+        f"dataset.path={data}",
+        "dataset.eval_size=null",
+        "sampling.max_new_tokens=4",
+    )
+    train(tmp_path / "run", *small(model_folder(), *options))
+    train(tmp_path / "scored", *small(tmp_path / "run", *options, "train.steps=0"))
+    trained, scored = (
+        {s["prompt"] for s in read_lines(tmp_path / f / "samples.jsonl")} for f in ("run", "scored")
+    )
+    assert (len(scored), scored & trained) == (4, set())

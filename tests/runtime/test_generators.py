@@ -47,6 +47,8 @@ class Saboteur(OpenWorker):
         for entry in (entry for entry in entries if entry.name == K_PROJ):
             if fault == "corrupt":
                 self.sender._memory[entry.span.start + 5] ^= 1
+            if fault == "shuffle":
+                entry.view(self.sender._memory).copy_(entry.view(self.sender._memory).roll(1, 0))
             if fault == "rename":
                 return [replace(e, name="model.stray") if e is entry else e for e in entries]
             if fault == "skip":
@@ -99,6 +101,7 @@ def ids_of(groups):
         case("backend.colocated=false parallelism=fsdp cluster.device=cuda"),
         case("parallelism=pp2 backend.tp_size=2 cluster.device=cuda"),
         case("backend=vllm cluster.device=cuda"),
+        case("backend=vllm parallelism=tp2 cluster.device=cuda"),
         case("backend=vllm backend.colocated=false cluster.device=cuda"),
     ],
 )
@@ -146,6 +149,7 @@ def test_a_skipped_update_is_caught(run):
     [
         ("skip", f"never received {K_PROJ}"),
         ("corrupt", f"{K_PROJ} reached the generator corrupted"),
+        ("shuffle", f"{K_PROJ} reached the generator corrupted"),
         ("rename", "no place for model.stray"),
     ],
 )
