@@ -78,6 +78,7 @@ def test_every_suggested_layout_works(layout):
 
 def test_the_reference_page_lists_every_setting():
     page = (Path(__file__).parents[2] / "docs" / "configuration.md").read_text()
+    page = page.partition("## Settings")[2]
     documented = set(re.findall(r"^\| `([a-z_.]+)` \|", page, re.MULTILINE))
     keys = all_keys()
     assert documented == {key for key in keys if not any(k.startswith(f"{key}.") for k in keys)}

@@ -151,6 +151,6 @@ def test_draws_follow_the_probabilities():
 @pytest.mark.parametrize("cut", [Distribution(top_k=2), Distribution(top_p=0.6)])
 def test_with_no_record_of_the_set_a_token_outside_it_is_forced_in_and_counted(cut):
     logits = torch.tensor([[0.5, 0.3, 0.15, 0.05]] * 2).log()
-    sampled, _, forced = target_logprobs(logits, torch.tensor([1, 3]), None, cut, Alone())
+    sampled, _, forced, _ = target_logprobs(logits, torch.tensor([1, 3]), None, cut, Alone())
     assert sampled.exp().tolist() == pytest.approx([0.3 / 0.8, 0.05 / 0.85])
     assert forced.tolist() == [0, 1]
