@@ -10,7 +10,7 @@ run: $(INSTALLED)
 		'import torch; print("cluster.device=cpu" * (torch.cuda.device_count() < 2))') $(ARGS)
 
 test: $(INSTALLED)
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest -m 'not slow' $(ARGS)
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

@@ -164,6 +164,7 @@ def test_training_goes_on_when_wandb_fails(model_folder, tmp_path):
     assert (result.returncode, status(tmp_path)["state"]) == (0, "finished")
 
 
+@pytest.mark.slow
 def test_a_job_that_fails_on_ray_is_shown_and_the_rest_still_run(model_folder, tmp_path):
     broken = shutil.copytree(model_folder(), tmp_path / "broken")
     (broken / "model.safetensors").write_bytes(b"cut off")

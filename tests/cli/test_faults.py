@@ -66,6 +66,7 @@ def press_ctrl_c(process):
     time.sleep(0.5)
 
 
+@pytest.mark.slow
 def test_a_run_outlives_a_dead_rank_and_a_hung_one(disturbed, tmp_path):
     options = ("parallelism=tp2", "checkpoint.every=2", "cluster.timeout=20")
     actions = {2: to_last_rank(signal.SIGKILL), 4: to_last_rank(signal.SIGSTOP)}
@@ -98,6 +99,7 @@ def test_a_second_ctrl_c_stops_at_once(disturbed, tmp_path):
     assert status(tmp_path / "run").items() >= {"state": "interrupted", "step": 1}.items()
 
 
+@pytest.mark.slow
 def test_a_terminated_sweep_resumes_with_the_jobs_that_are_left(disturbed, tmp_path):
     sweep, jobs = tmp_path / "sweep", ("train.steps=2,4,3", "--multirun")
     disturbed({3: lambda process: process.terminate()}, f"hydra.sweep.dir={sweep}", *jobs)

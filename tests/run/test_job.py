@@ -131,7 +131,7 @@ def test_a_model_with_no_template_and_no_pad_token_trains(tmp_path):
 
 
 @pytest.mark.hub
-@pytest.mark.parametrize("tp_size", [1, 2])
+@pytest.mark.parametrize("tp_size", [1, pytest.param(2, marks=pytest.mark.slow)])
 def test_smollm2_samples_what_stock_transformers_scores(tmp_path, tp_size):
     sizes = ("train.steps=3", "train.batch_size=2", "algorithm.group_size=4", "eval.every=0")
     options = ("dataset.reward=number+length", "cluster.device=cpu", "logger=none")

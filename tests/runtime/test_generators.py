@@ -27,8 +27,9 @@ DISTRIBUTIONS = [
 K_PROJ = "model.layers.1.self_attn.k_proj.weight"
 
 
-def case(overrides, family="llama"):
+def case(overrides, family="llama", *, slow=False):
     marks = [pytest.mark.vllm] * ("vllm" in overrides) + [pytest.mark.gpu] * ("cuda" in overrides)
+    marks += [pytest.mark.slow] * slow
     return pytest.param((family, overrides), id=f"{family} {overrides}", marks=marks)
 
 
@@ -93,7 +94,7 @@ def ids_of(groups):
     scope="module",
     params=[
         case("backend.colocated=false parallelism=pp2 backend.tp_size=2"),
-        case("parallelism=fsdp backend.tp_size=2 model.tie_word_embeddings=false"),
+        case("parallelism=fsdp backend.tp_size=2 model.tie_word_embeddings=false", slow=True),
         case("backend=vllm"),
         case("backend=vllm backend.colocated=false parallelism=pp2 backend.replicas=2", "gemma3"),
         case("backend=vllm parallelism=tp2 model.tie_word_embeddings=false", "qwen3"),
