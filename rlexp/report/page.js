@@ -19,7 +19,7 @@ const plain = (text) => text.replace(/[&<>%]/g, (mark) => `&#${mark.charCodeAt(0
 const colourOf = (curve) => data.colours[curve.look % data.colours.length];
 
 function traces(curve, isError) {
-  const turn = curve.look % 4;
+  const turn = curve.look && 1 + ((curve.look - 1) % 3);
   const common = { x: curve.steps, legendgroup: String(curve.look), type: "scatter" };
   const band = curve.band.map((y, edge) => ({
     ...common, y, mode: "lines", line: { width: 0 }, hoverinfo: "skip",
