@@ -1,0 +1,42 @@
+"""What can go wrong on vLLM's own side. Each test starts an engine, and so a Ray, of its own."""
+
+from functools import partial
+
+import pytest
+
+from rlexp.errors import RunError, UsageError
+from tests import tiny
+from tests.runtime.test_generators import EVEN, abandon_update, started
+
+
+def lose_a_weight(model, how):
+    """Makes vLLM's loader go wrong on its own side, after the tensors have been checked."""
+    load = type(model).load_weights
+
+    def faulty(weights):
+        ((name, tensor),) = weights
+        if name != "model.norm.weight":
+            return load(model, weights)
+        return set() if how == "ignore" else load(model, [(name, tensor + 1)])
+
+    model.load_weights = faulty
+
+
+@pytest.mark.vllm
+def test_what_vllm_does_with_a_tensor_is_checked_too(model_folder):
+    with started(model_folder(**EVEN), "backend=vllm") as policy:
+        for how, message in (("ignore", "vLLM ignored"), ("alter", "other values than were sent")):
+            policy.team.generator.call("_llm.apply_model", partial(lose_a_weight, how=how))
+            with pytest.raises(RunError, match=f"{message}.* model.norm.weight"):
+                policy.refit()
+            policy.team.generator.call("_llm.collective_rpc", abandon_update)
+
+
+@pytest.mark.vllm
+def test_a_head_that_vllm_cannot_untie_is_refused(tmp_path):
+    folder = tiny.save(tmp_path, "gemma2", **EVEN, tie_word_embeddings=False)
+    with (
+        pytest.raises(UsageError, match=r"\(gemma2\) with an untied head"),
+        started(folder, "backend=vllm"),
+    ):
+        pass
