@@ -1,6 +1,7 @@
 """The entry point: picks the command."""
 
 import argparse
+import io
 import os
 import signal
 import sys
@@ -15,6 +16,8 @@ from rlexp.errors import UsageError
 def main() -> None:
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # to clean up as after Ctrl-C
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # for a console that has only ASCII
     with exit_on_error():
         commands = {
             "report": _report,

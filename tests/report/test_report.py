@@ -12,6 +12,7 @@ from rlexp.report.plots import figure_of
 from rlexp.report.runs import read_runs
 from rlexp.tracking.folder import open_run_folder
 from rlexp.tracking.names import distinguishing_names
+from tests.commands import rlexp
 from tests.report.recorded import record
 
 
@@ -109,3 +110,10 @@ def test_runs_are_named_by_what_differs():
     runs = [["a.x=1", "model.name=m", "seed=0"], ["a.x=2", "model.name=n", "seed=0"]]
     assert distinguishing_names(runs) == ["x=1 model.name=m", "x=2 model.name=n"]
     assert distinguishing_names([["seed=0"]] * 2) == ["#0", "#1"]
+
+
+def test_a_console_that_has_only_ascii_still_gets_the_verdict(tmp_path, monkeypatch):
+    for lr in (1, 2):
+        record(tmp_path / f"1-{lr}", train__lr=lr)
+    monkeypatch.setenv("PYTHONIOENCODING", "ascii")
+    assert r"0.700 \xb1 0.059" in rlexp("report", tmp_path).stdout
