@@ -39,6 +39,7 @@ train:
   micro_batch_tokens: 2048  # tokens in one forward pass; changes memory and speed, not the result
   max_length: null  # prompt plus completion, in tokens; null is the model's context
   activation_checkpointing: false  # recompute each layer in the backward pass, to save memory
+  compile: false  # torch.compile for norms and feed-forward blocks; on a CPU it needs a C++ compiler
   max_skipped_updates: 3  # in a row, for a loss or gradient that is not finite; one more stops the run
 
 checkpoint:

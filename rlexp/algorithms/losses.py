@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from rlexp.config.schema import DpoConfig
+from rlexp.kernels.transfer import to_device
 from rlexp.types import Distribution, Example, TokenLogprobs, continuations_of
 
 _TIE = 1e-3  # nats; against its own starting weights, a policy's margins are only rounding
@@ -40,10 +41,10 @@ class DpoLoss:
         policy = torch.stack([t.sum() for t in logprobs.sampled.double().split(lengths)]).view(
             -1, 2
         )
-        reference = policy.new_tensor([sum(r.ref_logprobs or ()) for r in responses]).view(-1, 2)
+        reference = flat(([sum(r.ref_logprobs or ())] for r in responses), policy).view(-1, 2)
         ratios = policy - reference
         if self.config.length_average:  # one length for both models, whatever their tokenizers
-            ratios = ratios / policy.new_tensor(lengths).view(-1, 2)
+            ratios = ratios / flat([lengths], policy).view(-1, 2)
         lead = ratios[:, 0] - ratios[:, 1]
         terms = {
             "preference_loss": self._preference(lead),
@@ -92,4 +93,4 @@ def trained_tokens(examples: Sequence[Example]) -> int:
 
 
 def flat(sequences: Iterable[Sequence[float]], like: Tensor) -> Tensor:
-    return like.new_tensor([value for sequence in sequences for value in sequence])
+    return to_device([value for each in sequences for value in each], like.device, like.dtype)

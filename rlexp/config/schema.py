@@ -174,6 +174,7 @@ class TrainConfig:
     max_length: Annotated[int, Field(ge=2)] | None
     activation_checkpointing: bool
     max_skipped_updates: Natural
+    compile: bool = False
 
 
 @dataclass(frozen=True)

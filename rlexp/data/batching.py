@@ -3,6 +3,7 @@
 import heapq
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 from rlexp.types import Continuation, Example
 
@@ -21,6 +22,8 @@ def deal(
     `at_least` asks for smaller ones where there would be too few to keep a pipeline busy.
     """
     parts = [p for e in examples for p in (_parts(e, budget) if split else [e])]
+    if split:
+        parts = min(parts, _evened(parts, ranks), key=partial(_heaviest, ranks))
     places: list[range] = []
     for part in parts:
         start = places[-1].stop if places else 0
@@ -78,3 +81,19 @@ def _parts(example: Example, budget: int) -> Iterator[Example]:
             start, size = index, len(example.prompt)
         size += len(continuation.ids)
     yield replace(example, continuations=example.continuations[start:])
+
+
+def _evened(parts: list[Example], ranks: int) -> list[Example]:
+    """Cuts those that are left over, once each rank has equally many, into a piece for each."""
+    whole = len(parts) - len(parts) % ranks
+    pieces = []
+    for part in parts[whole:]:
+        size = -(-len(part.continuations) // ranks)
+        starts = range(0, len(part.continuations), size)
+        pieces += [replace(part, continuations=part.continuations[i : i + size]) for i in starts]
+    return parts[:whole] + pieces
+
+
+def _heaviest(ranks: int, parts: Sequence[Example]) -> int:
+    costs = [token_count(part) for part in parts]
+    return max(sum(costs[index] for index in hand) for hand in balance(costs, ranks))

@@ -1,11 +1,12 @@
 """Lays examples out as one flat row of tokens in which nothing is computed twice."""
 
 import itertools
-import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from rlexp.types import Example, Tokens
+
+_ROOT = -1  # the row before every first token
 
 
 @dataclass(frozen=True)
@@ -13,7 +14,7 @@ class Segment:
     """Consecutive tokens of a pack, and the earlier ones that they see."""
 
     rows: range
-    context: tuple[range, ...]
+    context: tuple[Sequence[int], ...]
     shift: int = 0  # how many of the pack's earlier rows are on other context-parallel ranks
 
     @property
@@ -36,7 +37,7 @@ class Segment:
 
 @dataclass(frozen=True)
 class Pack:
-    """A tree in a row: the start that all prompts share, each prompt's rest, its continuations."""
+    """A tree in a row: sequences share their rows for as long as they have the same tokens."""
 
     ids: list[int]
     positions: list[int]
@@ -48,23 +49,30 @@ class Pack:
 
 def pack(examples: Sequence[Example]) -> Pack:
     result = Pack([], [], [], [], [], [])
+    following: dict[tuple[int, int], int] = {}  # a row and a token, to that token's row after it
 
-    def append(tokens: Tokens, *context: range) -> Segment:
-        segment = Segment(range(len(result.ids), len(result.ids) + len(tokens)), context)
-        if tokens:
-            result.ids.extend(tokens)
+    def extend(start: Sequence[int], tokens: Tokens) -> list[int]:
+        """The rows of a sequence that goes on from `start` with `tokens`."""
+        rows = [_ROOT, *start]
+        for token in tokens:
+            if (rows[-1], token) not in following:
+                break
+            rows.append(following[rows[-1], token])
+        rest = tokens[len(rows) - 1 - len(start) :]
+        segment = Segment(range(len(result.ids), len(result.ids) + len(rest)), (rows[1:],))
+        if rest:
+            result.ids.extend(rest)
             result.positions.extend(range(segment.first_position, segment.end_position))
             result.segments.append(segment)
-        return segment
+            steps = zip([rows[-1], *segment.rows[:-1]], rest, strict=True)
+            following.update(zip(steps, segment.rows, strict=True))
+        return segment.visible
 
-    common = tuple(os.path.commonprefix([example.prompt for example in examples]))
-    root = append(common)
     for example in examples:
-        prompt = append(example.prompt[len(common) :], root.rows)
-        result.prompt_rows.append(prompt.visible)
+        prompt = extend((), example.prompt)
+        result.prompt_rows.append(prompt)
         for continuation in example.continuations:
             # The one place where tokens are shifted. The last token predicts nothing.
-            fed = append(continuation.ids[:-1], root.rows, prompt.rows)
-            result.predicting_rows.extend([result.prompt_rows[-1][-1], *fed.rows])
+            result.predicting_rows.extend(extend(prompt, continuation.ids[:-1])[len(prompt) - 1 :])
             result.targets.extend(continuation.ids)
     return result

@@ -12,6 +12,7 @@ from transformers import PreTrainedModel
 
 from rlexp.data.batching import MicroBatch, deal
 from rlexp.data.packing import pack
+from rlexp.kernels.linear import speed_up_linears
 from rlexp.modeling.context import portion_size
 from rlexp.parallel.distribute import distribute
 from rlexp.parallel.mesh import Mesh
@@ -32,6 +33,7 @@ class LanguageModel(ABC):
         self.device = mesh.device
         self._width = module.get_input_embeddings().weight.shape[1]
         module.eval()  # for good: with dropout the trainer would not score what was sampled
+        speed_up_linears(module)
         distributed = distribute(module, mesh, compute_dtype)
         self.sharding = distributed.sharding
         self._root, self._inlet = distributed.root, distributed.inlet

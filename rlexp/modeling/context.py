@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from rlexp.data.packing import Pack, Segment
+from rlexp.kernels.transfer import to_device
 from rlexp.modeling.attention import Attend, Layer
 from rlexp.modeling.pack_attention import PackAttention
 from rlexp.parallel.collectives import gather_rows
@@ -65,7 +66,7 @@ class _Gathering:
     def __init__(self, attend: Attend, count: int, group: Group, device: torch.device) -> None:
         self._attend, self._group = attend, group
         chunks = [chunk for rank in range(group.size) for chunk in _chunks(count, rank, group.size)]
-        self._order = torch.tensor([row for c in chunks for row in c], device=device).argsort()
+        self._order = to_device([row for chunk in chunks for row in chunk], device).argsort()
 
     def __call__(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         both = gather_rows(torch.cat([key, value], -1), self._group).index_select(0, self._order)

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
+from rlexp.kernels.transfer import to_device
 from rlexp.modeling.attention import Attend, Layer, additive_mask, masked_attention
 
 
@@ -17,7 +18,7 @@ class KVCache:
     ) -> None:
         self._length = max(prompt_lengths)  # columns in use
         self._shape = len(prompt_lengths), self._length + new_tokens
-        self._starts = self._length - torch.tensor(prompt_lengths, device=device)
+        self._starts = self._length - to_device(prompt_lengths, device)
         self._layers: dict[nn.Module, list[Tensor]] = {}  # [slots, kv heads, columns, head_dim]
         self._mask: Tensor | None = None
 
@@ -25,7 +26,7 @@ class KVCache:
         """Wraps a prefill so that its `rows[i]` become the prompt of slot `first_slot + i`."""
         width = max(map(len, rows))
         padded = [[0] * (width - len(prompt)) + list(prompt) for prompt in rows]
-        index = torch.tensor(padded, device=self._starts.device)
+        index = to_device(padded, self._starts.device)
         slots = slice(first_slot, first_slot + len(rows))
         columns = slice(self._length - width, self._length)
 
@@ -42,7 +43,7 @@ class KVCache:
         holes = [slot for slot in range(count) if slot not in staying]
         movers = [slot for slot in slots if slot >= count]
         if holes:
-            to, source = torch.tensor([holes, movers], device=self._starts.device)
+            to, source = to_device([holes, movers], self._starts.device)
             self._starts[to] = self._starts[source]
             for stores in self._layers.values():
                 for store in stores:

@@ -87,6 +87,13 @@ def checkpoint_activations(module: PreTrainedModel) -> None:
         layer.forward = partial(_recomputed, layer.forward)
 
 
+def compile_blocks(module: PreTrainedModel) -> None:
+    """Not attention, whose layout differs in every pass. The layers share what is compiled."""
+    for part in module.modules():
+        if type(part).__name__.endswith(("MLP", "RMSNorm")):
+            part.compile(dynamic=True)
+
+
 def _recomputed(forward: Any, *args: Any, **kwargs: Any) -> Any:
     if not torch.is_grad_enabled():
         return forward(*args, **kwargs)

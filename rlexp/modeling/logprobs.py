@@ -1,11 +1,13 @@
 """Log-probabilities of given tokens, from logits that may be split over ranks by vocabulary."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from rlexp.kernels.transfer import to_device
 from rlexp.parallel.collectives import join_parts
 from rlexp.parallel.groups import Group
 from rlexp.types import Distribution
@@ -35,8 +37,8 @@ def target_logprobs(
 ) -> Tensor:
     """[4, rows]: the fields of TokenLogprobs."""
     here = (targets >= 0) & (targets < logits.shape[-1])
-    own = logits.gather(-1, (targets * here)[:, None]) * here[:, None]
-    parts = join_parts(torch.stack([own, logits.logsumexp(-1, keepdim=True)]), group)
+    own, total = _PickAndTotal.apply(logits, (targets * here)[:, None])
+    parts = join_parts(torch.stack([own * here[:, None], total]), group)
     chosen = parts[0].sum(-1)
     untruncated = chosen - parts[1].logsumexp(-1)
     forced = entropy = torch.zeros_like(chosen)
@@ -53,7 +55,7 @@ def target_logprobs(
     # sampled token and as many of the likeliest others as the generator kept.
     is_target = torch.arange(logits.shape[-1], device=logits.device) == targets[:, None]
     rivals = _largest(logits.masked_fill(is_target, EXCLUDED), max(kept), group)
-    counts = torch.tensor(kept, device=logits.device)[:, None] - 1
+    counts = to_device(kept, logits.device)[:, None] - 1
     rivals = rivals.masked_fill(torch.arange(max(kept), device=logits.device) >= counts, EXCLUDED)
     total = torch.cat([chosen[:, None], rivals], dim=-1).logsumexp(-1)
     return torch.stack([chosen - total, untruncated, forced, entropy])
@@ -82,3 +84,19 @@ def _largest(logits: Tensor, count: int, group: Group) -> Tensor:
     local = logits.topk(min(count, logits.shape[-1])).values
     local = F.pad(local, (0, count - local.shape[-1]), value=EXCLUDED)
     return local if group.size == 1 else join_parts(local, group).topk(count).values
+
+
+class _PickAndTotal(torch.autograd.Function):
+    """`gather` and `logsumexp`, in a third of the passes that those make over the logits."""
+
+    @staticmethod
+    def forward(ctx: Any, logits: Tensor, columns: Tensor) -> tuple[Tensor, Tensor]:
+        shares = logits.softmax(-1)
+        ctx.save_for_backward(shares, columns)
+        total = logits.amax(-1, keepdim=True) - shares.amax(-1, keepdim=True).log()
+        return logits.gather(-1, columns), total
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, None]:
+        shares, columns = ctx.saved_tensors
+        return (shares * grads[1]).scatter_add_(-1, columns, grads[0]), None

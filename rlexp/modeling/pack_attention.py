@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.nn.attention.varlen import varlen_attn
 
 from rlexp.data.packing import Segment
+from rlexp.kernels.transfer import to_device
 from rlexp.modeling.attention import Layer, additive_mask, masked_attention
 
 # A bucket may pad its scores by half, plus about what one more kernel call would cost.
@@ -49,11 +50,11 @@ class _Flash:
     """One fused kernel with no mask and no padding."""
 
     def __init__(self, segments: Sequence[Segment], device: torch.device) -> None:
-        self._visible = torch.tensor([row for s in segments for row in s.visible], device=device)
+        self._visible = to_device([row for s in segments for row in s.visible], device)
         lengths = [len(s.rows) for s in segments], [s.end_position for s in segments]
         self._longest = max(lengths[0]), max(lengths[1])
         bounds = [[0, *itertools.accumulate(each)] for each in lengths]
-        self._bounds = torch.tensor(bounds, dtype=torch.int32, device=device)
+        self._bounds = to_device(bounds, device, torch.int32)
 
     def __call__(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         # The kernel aligns the last query with the last key, so the context comes out as earlier.
@@ -84,7 +85,7 @@ class _Padded:
             for segment in bucket:
                 sources.update(zip(segment.local_rows, itertools.count(offset), strict=False))
                 offset += len(bucket[0].rows)
-        self._sources = torch.tensor([sources[row] for row in sorted(sources)], device=device)
+        self._sources = to_device([sources[row] for row in sorted(sources)], device)
 
     def __call__(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         outputs = [bucket(layer, query, key, value) for bucket in self._buckets]
@@ -96,7 +97,7 @@ class _Bucket:
         def padded(rows: Sequence[Sequence[int]]) -> Tensor:
             # Repeating the last entry leaves no query without a key, and the mask hides the rest.
             width = max(map(len, rows))
-            return torch.tensor([[*r, *[r[-1]] * (width - len(r))] for r in rows], device=device)
+            return to_device([[*r, *[r[-1]] * (width - len(r))] for r in rows], device)
 
         self._queries = padded([s.local_rows for s in segments])
         self._keys = padded([s.visible for s in segments])

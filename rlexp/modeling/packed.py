@@ -11,6 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 from rlexp.data.batching import micro_batches
 from rlexp.data.packing import pack
+from rlexp.kernels.transfer import to_device
 from rlexp.modeling.attention import Attend
 from rlexp.modeling.base import Choose, LanguageModel
 from rlexp.modeling.context import portion_of
@@ -71,7 +72,7 @@ class PackedModel(LanguageModel):
             attend: Attend = PackAttention(tokens.segments, self.device)
             attend = cache.recording(attend, sum(map(len, last)), rows)
             hidden = self._relay(tokens.ids, self._tensor(tokens.positions), attend)
-            last.append(hidden[[prompt[-1] for prompt in rows]])
+            last.append(hidden[self._tensor([prompt[-1] for prompt in rows])])
         return torch.cat(last)
 
     def _relay(self, ids: Sequence[int], positions: Tensor, attend: Attend) -> Tensor:
@@ -109,7 +110,7 @@ class PackedModel(LanguageModel):
     def _score(
         self, hidden: Tensor, targets: Tensor, kept: list[int], distribution: Distribution
     ) -> Tensor:
-        """[4, rows], in chunks whose logits are made again for the backward pass."""
+        """[4, rows], in chunks. The backward pass makes the logits of all but the last again."""
         group, first_id = self.mesh.tp, self._vocabulary(self.mesh.tp.rank).start
 
         def score(hidden: Tensor, rows: slice) -> Tensor:
@@ -119,13 +120,10 @@ class PackedModel(LanguageModel):
 
         hidden = fan_out(hidden, group)
         size = max(1, LOGITS_PER_CHUNK // len(self._vocabulary(0)))
-        if len(hidden) <= size:
-            return score(hidden, slice(None))
-        chunks = [
-            checkpoint(score, chunk, slice(i * size, (i + 1) * size), use_reentrant=False)
-            for i, chunk in enumerate(hidden.split(size))
-        ]
-        return torch.cat(chunks, dim=1)
+        last = slice(max(0, len(hidden) - size), None)
+        earlier = [slice(row, min(row + size, last.start)) for row in range(0, last.start, size)]
+        chunks = [checkpoint(score, hidden[rows], rows, use_reentrant=False) for rows in earlier]
+        return torch.cat([*chunks, score(hidden[last], last)], dim=1)
 
     def _logits(self, hidden: Tensor) -> Tensor:
         """This rank's logits. What models do after the head is redone here; the probe checks it."""
@@ -155,4 +153,4 @@ class PackedModel(LanguageModel):
         return self.module.get_output_embeddings()
 
     def _tensor(self, values: Sequence[int]) -> Tensor:
-        return torch.tensor(values, dtype=torch.long, device=self.device)
+        return to_device(values, self.device)

@@ -1,11 +1,12 @@
 """Data parallelism: FSDP2 shares out what tensor and pipeline parallelism leave on a rank."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import (
     CPUOffloadPolicy,
@@ -18,6 +19,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 from rlexp.parallel.groups import Processes
 from rlexp.parallel.mesh import Mesh
+from rlexp.parallel.shared_memory import Neighbours
 
 
 class Root(nn.Module):
@@ -75,3 +77,19 @@ def share_out(root: Root, mesh: Mesh, compute_dtype: torch.dtype) -> None:
         # A loss is already divided by the whole step's count, so gradients are summed.
         unit.set_gradient_divide_factor(1.0)
         unit.set_force_sum_reduction_for_comms(True)  # gloo has no scaled sum
+        if isinstance(mesh.fsdp, Neighbours) and mesh.device.type == "cpu":
+            unit.set_custom_all_gather(_Collective(mesh.fsdp.gather_into))  # type: ignore[arg-type]
+            unit.set_custom_reduce_scatter(_Collective(mesh.fsdp.sum_into))  # type: ignore[arg-type]
+
+
+@dataclass(frozen=True)
+class _Collective:
+    """What FSDP takes in place of one of its own."""
+
+    perform: Callable[[Tensor, Tensor], None]
+
+    def allocate(self, size: Sequence[int], **options: Any) -> Tensor:
+        return torch.empty(*size, **options)
+
+    def __call__(self, output_tensor: Tensor, input_tensor: Tensor, **_: Any) -> None:
+        self.perform(output_tensor, input_tensor)

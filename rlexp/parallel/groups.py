@@ -99,4 +99,7 @@ class Processes:
         if len(parts) == self.size:
             return Alone()
         lists = [list(part) for part in parts]
-        return Processes(dist.new_subgroups_by_enumeration(lists, self._timeout)[0])
+        return self._subgroup(dist.new_subgroups_by_enumeration(lists, self._timeout)[0])
+
+    def _subgroup(self, handle: Any) -> "Processes":
+        return Processes(handle)

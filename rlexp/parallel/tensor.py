@@ -11,10 +11,10 @@ from functools import partial
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
+from rlexp.kernels.linear import linear
 from rlexp.parallel.collectives import fan_out, sum_parts
 from rlexp.parallel.groups import Group
 from rlexp.parallel.sharding import Shard
@@ -119,9 +119,9 @@ def _fan_out_input(
     return args, kwargs | {"hidden_states": fan_out(kwargs["hidden_states"], group)}
 
 
-def _row_linear(linear: nn.Linear, group: Group, features: Tensor) -> Tensor:
-    total = sum_parts(F.linear(features, linear.weight), group)
-    return total if linear.bias is None else total + linear.bias
+def _row_linear(layer: nn.Linear, group: Group, features: Tensor) -> Tensor:
+    total = sum_parts(linear(features, layer.weight), group)
+    return total if layer.bias is None else total + layer.bias
 
 
 def _embed(lookup: Callable[[Tensor], Tensor], held: range, group: Group, ids: Tensor) -> Tensor:

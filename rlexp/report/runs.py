@@ -24,6 +24,7 @@ LAYOUT = (
     "logger",
     "train.micro_batch_tokens",
     "train.activation_checkpointing",
+    "train.compile",
 )
 
 

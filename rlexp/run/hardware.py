@@ -2,6 +2,7 @@
 
 import math
 import os
+import shutil
 
 import torch
 
@@ -44,6 +45,9 @@ def place(config: Config, device: str, generator: GeneratorLayout | None, cores:
         raise UsageError(
             "parallelism.cpu_offload applies only on CUDA, and this run is on the CPU."
         )
+    compiler = shutil.which(os.environ.get("CXX", "g++"))
+    if config.train.compile and device == "cpu" and not (compiler or cluster.address):
+        raise UsageError("train.compile needs g++ on a CPU. Install it, or name another in CXX.")
     # Tensor-parallel ranks talk several times per layer, so they share a node.
     together = math.lcm(
         layout.tp_size, generator.tp_size if generator and generator.colocated else 1

@@ -109,7 +109,7 @@ class _Job:
             done, drawn = (start.manifest.step, start.manifest.rows_drawn) if start else (0, 0)
             plan.dataset.seek(done, drawn)
             with (
-                _start_algorithm(plan, policy, self.folder.path) as algorithm,
+                start_algorithm(plan, policy, self.folder.path) as algorithm,
                 deferred_interrupts(enabled=saves) as stop,
             ):
                 evaluates = bool(plan.dataset.held_out)
@@ -155,7 +155,7 @@ def _rewind(folder: RunFolder, start: Checkpoint | None) -> None:
 
 
 @contextmanager
-def _start_algorithm(plan: Plan, policy: Policy, path: Path) -> Iterator[Algorithm]:
+def start_algorithm(plan: Plan, policy: Policy, path: Path) -> Iterator[Algorithm]:
     config, settings = plan.config, plan.config.algorithm
     if isinstance(settings, GrpoConfig):
         with start_grader(reward_recipe(config), config.train.steps) as grader:

@@ -13,9 +13,10 @@ import psutil
 import torch
 import torch.distributed as dist
 
-from rlexp.parallel.groups import Group, Processes
+from rlexp.parallel.groups import Group
 from rlexp.parallel.meeting import Meeting, serve_store
 from rlexp.parallel.nccl_environment import apply_variables
+from rlexp.parallel.shared_memory import connect
 from rlexp.runtime.memory import explained_exhaustion
 
 
@@ -56,7 +57,7 @@ class Host:
     def host(self, build: Callable[[Group], Any]) -> None:
         self._hosted = None  # the old one's memory first
         with explained_exhaustion("load"):
-            self._hosted = build(Processes(timeout=self._timeout))
+            self._hosted = build(connect(timeout=self._timeout))
 
     def call(self, method: str, arguments: tuple[Any, ...], answers: bool) -> Any:
         result = invoke(self._hosted, method, *arguments)

@@ -11,7 +11,7 @@ from rlexp.config.schema import BackendConfig, ParallelismConfig, TrainConfig
 from rlexp.generation.engine import Engine
 from rlexp.generation.sender import Sender
 from rlexp.modeling.base import LanguageModel
-from rlexp.modeling.loading import ModelSpec, checkpoint_activations, load_model
+from rlexp.modeling.loading import ModelSpec, checkpoint_activations, compile_blocks, load_model
 from rlexp.modeling.source import silence_libraries
 from rlexp.modeling.tying import Tying
 from rlexp.parallel.groups import Group
@@ -50,6 +50,8 @@ class Worker:
         model, self._tying = load_model(spec.policy, mesh)
         if spec.train.activation_checkpointing:
             checkpoint_activations(model.module)
+        if spec.train.compile:
+            compile_blocks(model.module)
         self.trainer = Trainer(model, spec.train)
         self.engine = Engine(model, spec.backend, spec.train.micro_batch_tokens)
         self._reference: LanguageModel | None = None

@@ -1,8 +1,9 @@
 """Passes over a batch in micro-batches, and the optimizer step."""
 
 import math
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Sequence
+from itertools import islice
 
 import torch
 from torch import Tensor
@@ -117,12 +118,14 @@ class Trainer:
         return Outcome(self._totals(shares), ordered)
 
     def _totals(self, shares: Sequence[dict[str, Tensor]]) -> Metrics:
-        mesh, totals = self.model.mesh, Counter[str]()
-        own = [{name: value.item() for name, value in share.items()} for share in shares]
+        """`fsum` makes them independent of how micro-batches were dealt to ranks."""
+        mesh, parts = self.model.mesh, defaultdict[str, list[float]](list)
+        values = iter(_fetched([value for share in shares for value in share.values()]))
+        own = [(name, next(values)) for share in shares for name in share]
         for replica in mesh.merge({mesh.dp_rank: own}).values():
-            for share in replica:
-                totals.update(share)
-        return dict(totals)
+            for name, value in replica:
+                parts[name].append(value)
+        return {name: _total(values) for name, values in parts.items()}
 
 
 @torch.no_grad()
@@ -147,5 +150,16 @@ def _by_place(batch: MicroBatch, flat: Tensor) -> dict[int, Tensor]:
 
 
 def _in_order(model: LanguageModel, scored: dict[int, Tensor]) -> list[Logprobs]:
-    merged = model.mesh.merge({place: tuple(each.tolist()) for place, each in scored.items()})
+    values = iter(_fetched(list(scored.values())))
+    own = {place: tuple(islice(values, len(each))) for place, each in scored.items()}
+    merged = model.mesh.merge(own)
     return [merged[place] for place in range(len(merged))]
+
+
+def _fetched(tensors: Sequence[Tensor]) -> list[float]:
+    """All their values, for one wait on the device."""
+    return torch.cat([tensor.flatten() for tensor in tensors]).tolist() if tensors else []
+
+
+def _total(values: Sequence[float]) -> float:
+    return math.fsum(values) if all(map(math.isfinite, values)) else sum(values)

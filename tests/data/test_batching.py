@@ -27,3 +27,9 @@ def test_ranks_are_balanced_by_tokens_and_not_by_rows():
     rows = [Example((1,) * (size - 1), (Continuation((2,)),)) for size in (10, 10, 40, 10, 10)]
     hands = deal(rows, 100, split=True, ranks=2)
     assert [[token_count(e) for e in hand[0].examples] for hand in hands] == [[40], [10] * 4]
+
+
+def test_a_group_that_is_left_over_is_shared_between_ranks():
+    group = Example((1,) * 5, (Continuation((2,) * 10),) * 4)
+    hands = deal([group] * 3, 1000, split=True, ranks=2)
+    assert [[token_count(e) for e in hand[0].examples] for hand in hands] == [[45, 25]] * 2

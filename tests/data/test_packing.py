@@ -39,13 +39,11 @@ def test_micro_batches_keep_everything_in_order_and_within_the_budget(examples, 
 
 def test_a_prompt_and_a_shared_start_are_laid_out_once():
     group = (Continuation((7, 8)), Continuation((9, 9, 9)))
-    assert pack([Example((1, 2, 3), group), Example((1, 2, 4), group[:1])]).ids == [
-        1,
-        2,
-        3,
-        7,
-        9,
-        9,
-        4,
-        7,
-    ]
+    packed = pack([Example((1, 2, 3), group), Example((1, 2, 4), group[:1])])
+    assert packed.ids == [1, 2, 3, 7, 9, 9, 4, 7]
+
+
+@given(batches)
+def test_no_history_is_computed_twice(examples):
+    fed = [prompt + ids[:-1] for prompt, ids in sequences(examples)]
+    assert len(pack(examples).ids) == len({each[: i + 1] for each in fed for i in range(len(each))})

@@ -40,7 +40,7 @@ def gradients_on_threads(spec, tp_size):
 
 
 @pytest.mark.parametrize("family", tiny.SHARDABLE)
-def test_gradients_over_gloo_match_stock(actors, model_folder, family):
+def test_gradients_across_processes_match_stock(actors, model_folder, family):
     actors.host(partial(OpenWorker, worker_spec(model_folder(family))))
     assert_matches_stock(
         model_folder(family), actors.call("gradients", oracle.random_groups(), LOSS)

@@ -120,3 +120,18 @@ def test_layouts_in_bfloat16_and_with_offloading(
     assert two_ranks.call("replicas_agree")
     assert not any(torch.equal(start[name], now) for name, now in two_ranks.call("weights").items())
     assert two_ranks.call("save", tmp_path)[0]
+
+
+def test_no_micro_batch_waits_for_the_device(model_folder):
+    worker = OpenWorker(cuda_spec(model_folder(), "llama", dtype="bfloat16"))
+    loss, model = grpo_loss(), worker.model
+
+    def total(batch, logprobs):
+        return loss.sums(batch.examples, logprobs)["policy_loss"]
+
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        model.run(oracle.random_groups(), Distribution(), total, budget=30, split=True)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert model.sharding.norm(model.sharding.take_gradients()) > 0

@@ -1,0 +1,128 @@
+"""Sums and gathers between CPU ranks on one machine, through memory that they all map.
+
+Decoding under tensor parallelism sums twice in every layer, and gloo's sockets take as long for
+that as the layer's own work.
+"""
+
+import mmap
+import os
+import platform
+import secrets
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from rlexp.parallel.groups import Processes
+
+_FOLDER = Path("/dev/shm")
+_SLOT_BYTES = 2**19  # small enough to stay in the cache between a write and its reads
+_LINE = 64  # bytes; each rank's counter has a cache line to itself
+_MOST_RANKS = 8  # each reads what all others wrote
+_SPIN_SECONDS = 0.02  # after which a waiting rank sleeps between looks
+
+
+def connect(handle: Any = None, timeout: timedelta | None = None) -> Processes:
+    """All ranks of a torch.distributed group call it together."""
+    plain = Processes(handle, timeout)
+    if dist.get_backend(plain.handle) != "gloo" or not 1 < plain.size <= _MOST_RANKS:
+        return plain
+    memory = _map(plain)
+    return Neighbours(handle, timeout, memory) if memory else plain
+
+
+class Neighbours(Processes):
+    def __init__(self, handle: Any, timeout: timedelta | None, memory: mmap.mmap) -> None:
+        super().__init__(handle, timeout)
+        header = self.size * _LINE
+        self._turns = memoryview(memory)[:header].cast("q")[:: _LINE // 8]
+        slots = torch.frombuffer(memory, dtype=torch.uint8, offset=header)
+        # Two sets take turns, so that no rank writes to the one that another still reads.
+        self._slots = slots.view(2, self.size, _SLOT_BYTES)
+
+    def sum_(self, tensor: Tensor) -> Tensor:
+        if not tensor.is_cpu:
+            return super().sum_(tensor)
+        flat = tensor.detach().view(1, -1)
+        for columns, posted in self._post(flat):
+            _add_up(posted[:, 0], flat[0, columns])
+        return tensor
+
+    def stack(self, tensor: Tensor) -> Tensor:
+        if not tensor.is_cpu:
+            return super().stack(tensor)
+        stacked = tensor.new_empty(self.size, *tensor.shape)
+        self.gather_into(stacked, tensor)
+        return stacked
+
+    def gather_into(self, whole: Tensor, part: Tensor) -> None:
+        rows = whole.view(self.size, part.numel())
+        for columns, posted in self._post(part.detach().reshape(1, -1)):
+            rows[:, columns] = posted[:, 0]
+
+    def sum_into(self, part: Tensor, whole: Tensor) -> None:
+        """Leaves each rank with its own part of the sum."""
+        for columns, posted in self._post(whole.view(self.size, part.numel())):
+            _add_up(posted[:, self.rank], part.view(-1)[columns])
+
+    def _subgroup(self, handle: Any) -> Processes:
+        return connect(handle, self._timeout)
+
+    def _post(self, rows: Tensor) -> Iterator[tuple[slice, Tensor]]:
+        """Some columns at a time, with every rank's values of them: [ranks, rows, columns]."""
+        width = _SLOT_BYTES // (len(rows) * rows.element_size())
+        for start in range(0, rows.shape[1], width):
+            piece, turn = rows[:, start : start + width], self._turns[self.rank] + 1
+            slots = self._slots[turn % 2, :, : piece.nbytes].view(rows.dtype)
+            posted = slots.unflatten(1, piece.shape)
+            posted[self.rank] = piece
+            self._turns[self.rank] = turn
+            self._wait(turn)
+            yield slice(start, start + width), posted
+
+    def _wait(self, turn: int) -> None:
+        start, limit = time.monotonic(), self._timeout or dist.default_pg_timeout
+        while min(self._turns) < turn:
+            waited = time.monotonic() - start
+            if waited < _SPIN_SECONDS:
+                os.sched_yield()
+            elif waited < limit.total_seconds():
+                time.sleep(0.0005)
+            else:
+                raise dist.DistError(f"Another rank did not come within {waited:.0f} seconds.")
+
+
+def _add_up(parts: Tensor, total: Tensor) -> None:
+    """In the order of the ranks, so that all get the same bits."""
+    torch.add(parts[0], parts[1], out=total)
+    for part in parts[2:]:
+        total += part
+
+
+def _map(group: Processes) -> mmap.mmap | None:
+    """None unless every rank could. The file is unlinked at once, and goes with the last rank."""
+    size, memory = group.size * (_LINE + 2 * _SLOT_BYTES), None
+    path = _FOLDER / group.collect(f"rlexp-{secrets.token_hex(16)}")[0]
+    try:
+        if group.rank == 0:
+            with suppress(OSError), open(path, "xb", opener=_private) as file:
+                os.posix_fallocate(file.fileno(), 0, size)  # or a full disk would be a SIGBUS
+        group.collect(None)
+        # Only x86 promises that a rank which sees a counter also sees what was written before it.
+        if platform.machine() == "x86_64":
+            with suppress(OSError, ValueError), path.open("r+b") as file:
+                memory = mmap.mmap(file.fileno(), size)
+        return memory if all(group.collect(memory is not None)) else None
+    finally:
+        with suppress(OSError):
+            path.unlink()
+
+
+def _private(path: str, flags: int) -> int:
+    return os.open(path, flags, 0o600)
