@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: run test lint install
+.PHONY: run test bench lint install
 
 # tp_size 2 needs two GPUs, and both jobs must run on the same kind of device.
 run: $(INSTALLED)
@@ -11,6 +11,10 @@ run: $(INSTALLED)
 
 test: $(INSTALLED)
 	$(BIN)/pytest -m 'not slow' $(ARGS)
+
+bench: $(INSTALLED)
+	@$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[bench]'
+	@$(BIN)/python -m benchmarks $(ARGS)
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

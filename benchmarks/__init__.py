@@ -1,0 +1,1 @@
+"""Times rlexp against TRL, transformers and vLLM. `make bench` runs it."""

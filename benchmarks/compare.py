@@ -1,0 +1,109 @@
+"""Runs each workload's contenders in turn, and prints a table for each."""
+
+import argparse
+import importlib
+import importlib.util
+import multiprocessing
+import os
+import tempfile
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from benchmarks.figures import HEADER, Result, Yardstick
+from benchmarks.trial import Meter, Trial, peak_bytes
+from benchmarks.workloads import WORKLOADS, read_rows, write_rows
+from rlexp import console
+from rlexp.cli.exits import exit_on_error
+from rlexp.errors import UsageError
+from rlexp.modeling.source import silence_libraries
+
+Contenders = dict[str, tuple[str, dict[str, Any]]]  # a function, and its changes to the trial
+
+
+def contenders(workload: str, device: str) -> Contenders:
+    """The first is the baseline."""
+    if workload == "generation":
+        found: Contenders = {"transformers": ("peers.generate", {}), "rlexp": ("ours.generate", {})}
+        if importlib.util.find_spec("vllm"):
+            found["vLLM"] = "ours.generate", {"overrides": ("backend=vllm",)}
+        return found
+    found = {"TRL": ("peers.train", {})}
+    if workload == "short" and device == "cpu":
+        found["TRL, rlexp's allocator settings"] = "peers.train", {"tuned_allocator": True}
+    found["rlexp"] = "ours.train", {}
+    if workload != "pairs":
+        found["rlexp, signal in every group"] = "ours.train", {"reward": "never_flat"}
+    if workload == "short" and (device == "cpu" or torch.cuda.device_count() > 1):
+        found["rlexp, tp 2"] = "ours.train", {"overrides": ("parallelism.tp_size=2",)}
+        found["rlexp, dp 2"] = "ours.train", {"overrides": ("parallelism.world_size=2",)}
+    return found
+
+
+def run(function: str, trial: Trial) -> Result:
+    silence_libraries()
+    if function.startswith("peers"):  # or transformers' Trainer would take every GPU
+        visible = os.environ.get("CUDA_VISIBLE_DEVICES", "0")
+        os.environ["CUDA_VISIBLE_DEVICES"] = visible.partition(",")[0]
+    module, name = function.split(".")
+    meter = Meter()
+    meter.count_positions()
+    getattr(importlib.import_module(f"benchmarks.{module}"), name)(trial, meter)
+    return Result(meter.steps[1:], peak_bytes(trial.device))
+
+
+def compare(workload: str, options: argparse.Namespace, yardstick: Yardstick, folder: Path) -> None:
+    rows, steps = folder / "rows.jsonl", 1 + options.steps
+    write_rows(WORKLOADS[workload], steps, rows)
+    if workload == "pairs" and options.pairs:
+        rows = options.pairs.resolve()
+    trial = Trial(workload, options.model, str(rows), steps, options.device, str(folder))
+    trial, results = replace(trial, trl_micro_batch=options.trl_micro_batch), {}
+    entries = contenders(workload, options.device).items()
+    for name, (function, changes) in console.progress(workload, "trial", entries):
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+            results[name] = process.submit(run, function, replace(trial, **changes)).result()
+    baseline, trains = next(iter(results.values())), workload != "generation"
+    table = [yardstick.row(name, each, baseline, trains=trains) for name, each in results.items()]
+    console.say()
+    console.table([[workload, *HEADER[1:]], *table])
+
+
+def parse() -> argparse.Namespace:
+    parser = argparse.ArgumentParser("make bench ARGS=", description=__doc__)
+    parser.add_argument("workloads", nargs="*", help=f"some of {', '.join(WORKLOADS)} (all)")
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--steps", type=int, default=3, help="timed, after one to warm up (3)")
+    parser.add_argument("--pairs", type=Path, help="JSONL: prompt, chosen, rejected (generated)")
+    parser.add_argument("--trl-micro-batch", type=int, choices=[1, 2, 4, 8, 16, 32])
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    parser.add_argument("--device", choices=["cpu", "cuda"], default=device)
+    options = parser.parse_args()
+    if unknown := set(options.workloads) - set(WORKLOADS):
+        raise UsageError(f"There is no workload {min(unknown)}. Options: {', '.join(WORKLOADS)}.")
+    if options.steps < 1:
+        raise UsageError("--steps must be at least 1.")
+    if not importlib.util.find_spec("trl"):
+        raise UsageError("The benchmark needs TRL. In a clone of rlexp: pip install '.[bench]'")
+    needed = (1 + options.steps) * WORKLOADS["pairs"].batch_size
+    if options.pairs and not (options.pairs.is_file() and len(read_rows(options.pairs)) >= needed):
+        raise UsageError(f"--pairs needs a JSONL file of at least {needed} rows.")
+    return options
+
+
+def main() -> None:
+    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+    os.environ.setdefault("HF_DATASETS_DISABLE_PROGRESS_BARS", "1")
+    with exit_on_error():
+        options = parse()
+        yardstick = Yardstick.measure(options.model, options.device)
+        console.say(
+            f"{options.model} on {options.device}, {torch.get_num_threads()} threads. "
+            f"The best matrix product reaches {yardstick.peak / 1e9:,.0f} GFLOP/s."
+        )
+        for workload in options.workloads or WORKLOADS:
+            with tempfile.TemporaryDirectory() as folder:
+                compare(workload, options, yardstick, Path(folder))

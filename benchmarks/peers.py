@@ -1,0 +1,114 @@
+"""The trials of TRL and of transformers' `generate`."""
+
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from datasets import Dataset
+from transformers import AutoModelForCausalLM, AutoTokenizer, PrinterCallback, TrainerCallback
+from trl import DPOConfig, DPOTrainer, GRPOConfig, GRPOTrainer
+
+from benchmarks import workloads
+from benchmarks.trial import Meter, Trial
+from rlexp.runtime.memory import tune_process
+
+_ROLES = {"prompt": "user", "chosen": "assistant", "rejected": "assistant"}
+
+
+def train(trial: Trial, meter: Meter) -> None:
+    if trial.tuned_allocator:
+        tune_process("cpu")
+    trainer = (_grpo if trial.workload.new_tokens else _dpo)(trial, meter)
+    trainer.remove_callback(PrinterCallback)
+    trainer.add_callback(_Timing(meter))
+    trainer.train()
+    if not trial.workload.new_tokens:
+        rows = trainer.train_dataset.iter(trial.workload.batch_size)
+        for step, batch in zip(meter.steps, rows, strict=True):
+            step.tokens = sum(map(len, batch["chosen_ids"] + batch["rejected_ids"]))
+
+
+def generate(trial: Trial, meter: Meter) -> None:
+    dtype = torch.bfloat16 if trial.device == "cuda" else torch.float32
+    model = _model(trial).to(trial.device, dtype)
+    tokenizer = AutoTokenizer.from_pretrained(trial.model, padding_side="left")
+    for index, batch in enumerate(_dataset(trial).iter(trial.workload.batch_size)):
+        prompts = tokenizer.apply_chat_template(
+            batch["prompt"], add_generation_prompt=True, padding=True, return_tensors="pt"
+        ).to(trial.device)
+        with meter.timing(index) as step:
+            output = model.generate(
+                **prompts,
+                do_sample=True,
+                top_k=0,
+                num_return_sequences=workloads.GROUP_SIZE,
+                min_new_tokens=trial.workload.new_tokens,
+                max_new_tokens=trial.workload.new_tokens,
+            )
+        step.tokens = output[:, prompts["input_ids"].shape[1] :].numel()
+
+
+def _grpo(trial: Trial, meter: Meter) -> GRPOTrainer:
+    def reward(completion_ids: list[list[int]], **columns: Any) -> list[float]:
+        meter.current.tokens += sum(map(len, completion_ids))
+        return getattr(workloads, trial.reward)(**columns)
+
+    config = GRPOConfig(
+        **_settings(trial, trial.workload.batch_size * workloads.GROUP_SIZE),
+        num_generations=workloads.GROUP_SIZE,
+        max_completion_length=trial.workload.new_tokens,
+        beta=0,
+        loss_type="dapo",
+        shuffle_dataset=False,
+    )
+    return GRPOTrainer(_model(trial), reward, config, train_dataset=_dataset(trial))
+
+
+def _dpo(trial: Trial, _: Meter) -> DPOTrainer:
+    settings = _settings(trial, trial.workload.batch_size)
+    config = DPOConfig(**settings, max_length=None, train_sampling_strategy="sequential")
+    return DPOTrainer(_model(trial), _model(trial), config, train_dataset=_dataset(trial))
+
+
+def _settings(trial: Trial, rows: int) -> dict[str, Any]:
+    cuda = trial.device == "cuda"
+    micro_batch = trial.trl_micro_batch or (rows if cuda else trial.workload.trl_micro_batch)
+    return {
+        "output_dir": trial.folder,
+        "use_cpu": not cuda,
+        "bf16": cuda,  # as rlexp's model.dtype=auto
+        "gradient_checkpointing": False,
+        "optim": "adamw_torch_fused",
+        "per_device_train_batch_size": micro_batch,
+        "gradient_accumulation_steps": rows // micro_batch,
+        "learning_rate": workloads.LEARNING_RATE,
+        "max_steps": trial.steps,
+        "save_strategy": "no",
+        "report_to": "none",
+        "disable_tqdm": True,
+    }
+
+
+def _model(trial: Trial) -> Any:
+    return AutoModelForCausalLM.from_pretrained(trial.model, dtype=torch.float32)
+
+
+def _dataset(trial: Trial) -> Dataset:
+    rows = workloads.read_rows(trial.rows)[: trial.steps * trial.workload.batch_size]
+    return Dataset.from_list(
+        [
+            row | {k: [{"role": role, "content": row[k]}] for k, role in _ROLES.items() if k in row}
+            for row in rows
+        ]
+    )
+
+
+class _Timing(TrainerCallback):
+    def __init__(self, meter: Meter) -> None:
+        self._meter, self._open = meter, ExitStack()
+
+    def on_step_begin(self, *_: Any, **__: Any) -> None:
+        self._open.enter_context(self._meter.timing(len(self._meter.steps)))
+
+    def on_step_end(self, *_: Any, **__: Any) -> None:
+        self._open.close()

@@ -1,0 +1,77 @@
+"""The work that every contender is given."""
+
+import json
+import random
+import zlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from rlexp.rewards.numbers import final_number
+
+GROUP_SIZE = 8
+LEARNING_RATE = 1e-6  # so low that no contender changes how much its model writes
+
+
+@dataclass(frozen=True)
+class Workload:
+    batch_size: int
+    new_tokens: int  # 0 for DPO
+    trl_micro_batch: int  # sequences or pairs in one pass: the fastest found on a CPU
+    sentences: int = 0  # put before each question
+
+
+WORKLOADS = {
+    "short": Workload(4, 24, trl_micro_batch=8),
+    "long": Workload(4, 24, trl_micro_batch=4, sentences=33),
+    "pairs": Workload(8, 0, trl_micro_batch=1),
+    "generation": Workload(4, 64, trl_micro_batch=0),
+}
+
+
+def write_rows(workload: Workload, steps: int, file: Path) -> None:
+    rng = random.Random(0)
+    make = _problem if workload.new_tokens else _pair
+    rows = (make(rng, workload) for _ in range(steps * workload.batch_size))
+    file.write_text("".join(json.dumps(row) + "\n" for row in rows))
+
+
+def read_rows(file: str) -> list[dict[str, Any]]:
+    with open(file, encoding="utf-8") as lines:
+        return [json.loads(line) for line in lines if line.strip()]
+
+
+def is_right(completions: list[Any], answer: list[str], **_: Any) -> list[float]:
+    pairs = zip(_texts(completions), answer, strict=True)
+    return [float(final_number(text) == final_number(right)) for text, right in pairs]
+
+
+def never_flat(completions: list[Any], **_: Any) -> list[float]:
+    """Differs within every group, so that no backward pass can be saved."""
+    return [zlib.crc32(text.encode()) / 2**32 for text in _texts(completions)]
+
+
+def _texts(completions: list[Any]) -> Iterator[str]:
+    return (each if isinstance(each, str) else each[-1]["content"] for each in completions)
+
+
+def _problem(rng: random.Random, workload: Workload) -> dict[str, str]:
+    a, b = rng.randint(1, 20), rng.randint(1, 20)
+    prompt = f"{_prose(rng, workload.sentences)} What is {a} + {b}?".strip()
+    return {"prompt": prompt, "answer": str(a + b)}
+
+
+def _pair(rng: random.Random, _: Workload) -> dict[str, str]:
+    chosen, rejected = (_prose(rng, rng.randint(6, 20)) for _ in range(2))
+    return {"prompt": f"{_prose(rng, 1)} What else?", "chosen": chosen, "rejected": rejected}
+
+
+def _prose(rng: random.Random, sentences: int) -> str:
+    """Ten tokens a sentence. Two texts part in their first, so they share no start."""
+    places, things = ("Room", "Box", "Table", "Car", "Bag"), ("cups", "books", "keys", "coins")
+    return " ".join(
+        f"{rng.choice(places)} {rng.randint(10, 99)} holds {rng.randint(10, 99)} "
+        f"{rng.choice(things)}."
+        for _ in range(sentences)
+    )
