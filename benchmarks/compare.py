@@ -37,6 +37,8 @@ def contenders(workload: str, device: str) -> Contenders:
     found["rlexp"] = "ours.train", {}
     if workload != "pairs":
         found["rlexp, signal in every group"] = "ours.train", {"reward": "never_flat"}
+    if workload == "short":
+        found["rlexp, numerics=exact"] = "ours.train", {"overrides": ("numerics=exact",)}
     if workload == "short" and (device == "cpu" or torch.cuda.device_count() > 1):
         found["rlexp, tp 2"] = "ours.train", {"overrides": ("parallelism.tp_size=2",)}
         found["rlexp, dp 2"] = "ours.train", {"overrides": ("parallelism.world_size=2",)}

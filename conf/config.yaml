@@ -10,6 +10,7 @@ defaults:
   - override hydra/hydra_logging: none
 
 seed: 0  # orders the data and keys the sampling
+numerics: fast  # exact gives the same bits under any tp, dp and pp size, and costs time and memory
 resume: null  # a run folder, checkpoint or sweep folder to go on with
 
 cluster:
@@ -76,6 +77,7 @@ hydra:
         rlexp export RUN OUT [--dtype D]           a Hugging Face model folder
         rlexp eval [KEY=VALUE ...]                 score a model, an export or a checkpoint
         rlexp dashboard ENTITY                     publish a wandb dashboard
+        rlexp doctor [KEY=VALUE ...]               check a model, layout and backend; say where they go wrong
         rlexp plan [KEY=VALUE ...]                 the layout and its memory, with no run
 
       == Groups: choose with GROUP=OPTION ==

@@ -75,7 +75,7 @@ class OpenWorker(Worker):
     def gradients(self, examples, objective):
         """The outcome, every parameter's whole gradient, and the norm."""
         outcome, parts = self.trainer.gradients(examples, objective)
-        return outcome, self._whole(parts), self.sharding.norm(parts).item()
+        return outcome, self._whole(parts), self.model.norm(parts).item()
 
     def weights(self):
         return self._whole(self.sharding.weights())

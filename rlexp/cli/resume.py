@@ -10,7 +10,7 @@ from rlexp.checkpoints.folder import run_of
 from rlexp.config.paths import anchored
 from rlexp.run.preflight import Job
 from rlexp.run.resume import saved_settings
-from rlexp.tracking.folder import STATUS, SWEEP, read_object
+from rlexp.tracking.folder import SWEEP, read_status
 
 
 def resumed_path(arguments: Sequence[str]) -> Path | None:
@@ -20,7 +20,7 @@ def resumed_path(arguments: Sequence[str]) -> Path | None:
 
 def starting_settings(path: Path) -> dict[str, Any]:
     run = run_of(path)
-    status = read_object(run / STATUS) if run and (run / STATUS).exists() else {}
+    status = read_status(run) if run else {}
     return relocated(saved_settings(path), status.get("cwd"))
 
 

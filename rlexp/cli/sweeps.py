@@ -12,7 +12,7 @@ from rlexp.cli.exits import show_error
 from rlexp.cli.resume import relocated, starting_settings
 from rlexp.config.schema import Config, LoggerConfig
 from rlexp.run.preflight import Job, check_jobs, job_named
-from rlexp.tracking.folder import CONFIG, STATUS, SWEEP, RunFolder, read_object
+from rlexp.tracking.folder import CONFIG, SWEEP, RunFolder, read_object, read_status
 from rlexp.tracking.lock import is_locked, locked
 
 
@@ -58,12 +58,12 @@ def resume_sweep(folder: Path, compose: Callable[[dict[str, Any]], Config]) -> N
         record, jobs = read_object(folder / SWEEP), {}
         for number, entry in enumerate(record["jobs"]):
             run = folder / str(number)
-            started = (run / CONFIG).exists() and (run / STATUS).exists()
+            status = read_status(run) if (run / CONFIG).exists() else {}
+            started = bool(status)
             with job_named(entry["name"]):
                 config = compose(
                     starting_settings(run) if started else relocated(entry["config"], record["cwd"])
                 )
-            status = read_object(run / STATUS) if started else {}
             if status.get("state") == "finished" and status["step"] >= config.train.steps:
                 console.say(f"Job {number + 1}, {entry['name']}, has finished.")
             else:

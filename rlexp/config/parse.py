@@ -29,6 +29,8 @@ def parse_config(settings: Mapping[str, Any]) -> Config:
         raise UsageError("\n".join(dict.fromkeys(map(_explain, error.errors())))) from None
     check_layout(config.parallelism)
     _check_algorithm(config)
+    if config.numerics == "exact":
+        _check_exact(config)
     return config
 
 
@@ -69,7 +71,7 @@ def _explain(problem: Mapping[str, Any]) -> str:
         return f"{key} has no value. Set it with +{key}=VALUE."
     rule = problem["msg"].replace("Input should", "it must")
     reason = _REASONS.get(key, "")
-    if problem["type"] == "string_pattern_mismatch":
+    if problem["type"] == "string_pattern_mismatch" and key == "cluster.address":
         rule = "that is no address"
     if problem["type"] == "string_type":
         reason = f"Quote it: {key}=\"'...'\"."
@@ -97,3 +99,16 @@ def _check_algorithm(config: Config) -> None:
             f"sampling.max_new_tokens={new} leaves no room for a prompt in "
             f"train.max_length={total}. Lower the first or raise the second."
         )
+
+
+def _check_exact(config: Config) -> None:
+    vllm = isinstance(config.algorithm, GrpoConfig) and config.backend.name == "vllm"
+    cp = config.parallelism.cp_size > 1
+    obstacles = {
+        "vLLM has kernels of its own. Set backend=torch": vllm,
+        "It computes in float32. Set model.dtype=float32": config.model.dtype == "bfloat16",
+        "Context parallelism cuts a sequence's sums. Set parallelism.cp_size=1": cp,
+        "A compiler fuses operations. Set train.compile=false": config.train.compile,
+    }
+    for reason in (reason for reason, found in obstacles.items() if found):
+        raise UsageError(f"numerics=exact does not cover this run. {reason}, or numerics=fast.")

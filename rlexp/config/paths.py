@@ -18,3 +18,7 @@ def anchored(settings: dict[str, Any], cwd: str) -> dict[str, Any]:
             pattern = r"[^\s+*:]+\.py(?=:)" if key == "reward" else ".+"
             settings[section][key] = re.sub(pattern, absolute, value)
     return settings
+
+
+def nearest_existing(folder: Path) -> Path:
+    return next(path for path in (folder, *folder.absolute().parents) if path.exists())

@@ -216,3 +216,4 @@ class Config:
     logger: LoggerConfig
     resume: Name | None
     seed: Annotated[int, Field(ge=0, lt=2**32)]
+    numerics: Literal["fast", "exact"] = "fast"

@@ -21,7 +21,7 @@ def deal(
 
     `at_least` asks for smaller ones where there would be too few to keep a pipeline busy.
     """
-    parts = [p for e in examples for p in (_parts(e, budget) if split else [e])]
+    parts = parts_of(examples, budget, split=split)
     if split:
         parts = min(parts, _evened(parts, ranks), key=partial(_heaviest, ranks))
     places: list[range] = []
@@ -59,14 +59,18 @@ def micro_batches(examples: Sequence[Example], budget: int, *, split: bool) -> l
     """Fills batches of up to `budget` tokens in order. What cannot be split may exceed it."""
     batches: list[list[Example]] = []
     room = 0
-    for example in examples:
-        for part in _parts(example, budget) if split else [example]:
-            if token_count(part) > room:
-                batches.append([])
-                room = budget
-            batches[-1].append(part)
-            room -= token_count(part)
+    for part in parts_of(examples, budget, split=split):
+        if token_count(part) > room:
+            batches.append([])
+            room = budget
+        batches[-1].append(part)
+        room -= token_count(part)
     return batches
+
+
+def parts_of(examples: Sequence[Example], budget: int, *, split: bool) -> list[Example]:
+    """Where `split` allows, an example over the budget is cut between its continuations."""
+    return [part for each in examples for part in (_parts(each, budget) if split else [each])]
 
 
 def token_count(example: Example) -> int:

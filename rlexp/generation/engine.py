@@ -95,7 +95,7 @@ class Engine:
             logits, kept = truncate(logits, distribution)
             for draft, size in zip(drafts, kept.tolist(), strict=True):
                 draft.kept.append(size)
-        logprobs = logits.log_softmax(-1)
+        logprobs = self.model.log_softmax(logits)
         if distribution.temperature == 0:
             tokens = logprobs.argmax(-1)
         else:

@@ -97,11 +97,12 @@ class TorchGenerator(Receiver):
     def __init__(self, spec: GeneratorSpec, group: Group) -> None:
         super().__init__(spec)
         mesh = Mesh.of(group, ParallelismConfig.of(tp=group.size), spec.device)
-        model = wrap(self.skeleton, mesh, packed=spec.model.packed, dtype=spec.model.torch_dtype)
-        self._engine, self._sharding = (
-            Engine(model, spec.backend, spec.prefill_tokens),
-            model.sharding,
+        kind = spec.model
+        model = wrap(
+            self.skeleton, mesh, packed=kind.packed, dtype=kind.torch_dtype, exact=kind.exact
         )
+        self._engine = Engine(model, spec.backend, spec.prefill_tokens)
+        self._sharding = model.sharding
         self._weights = self._sharding.weights()
         self._version = -1
 

@@ -140,6 +140,7 @@ class VllmGenerator(Receiver):
             seed=int(np.random.default_rng(key).integers(2**63)),
             max_tokens=sampling.max_new_tokens,
             stop_token_ids=sorted(sampling.stop_ids),
+            ignore_eos=True,  # only the tokens above stop it, as they do the built-in generator
             logprobs=0,
             detokenize=False,
         )

@@ -4,6 +4,7 @@ A model's forward pass hands it the keyword `attend`, which knows how the flat r
 laid out: as a pack, or as one new token for each sequence in a cache.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -24,6 +25,7 @@ class Layer:
     scale: float
     softcap: float | None
     window: int | None  # a query sees this many positions, its own included
+    kernel: Callable[..., Tensor] | None = None  # in place of `masked_attention`
 
 
 class Attend(Protocol):
@@ -35,6 +37,8 @@ def masked_attention(
     layer: Layer, query: Tensor, key: Tensor, value: Tensor, mask: Tensor
 ) -> Tensor:
     """Tensors are [batch, heads, length, head_dim], and `mask` is added to the scores."""
+    if layer.kernel:
+        return layer.kernel(layer, query, key, value, mask)
     if layer.softcap is None:
         grouped = query.shape[1] != key.shape[1]
         return F.scaled_dot_product_attention(

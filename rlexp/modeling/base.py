@@ -17,6 +17,7 @@ from rlexp.modeling.context import portion_size
 from rlexp.parallel.distribute import distribute
 from rlexp.parallel.mesh import Mesh
 from rlexp.parallel.schedule import run_schedule
+from rlexp.parallel.sharding import Tensors
 from rlexp.types import Distribution, Example, TokenLogprobs, Tokens
 
 # Takes the indices of the live sequences and their next-token logits, [sequences, vocabulary].
@@ -27,6 +28,8 @@ Loss = Callable[[MicroBatch, TokenLogprobs], Tensor]
 
 class LanguageModel(ABC):
     """One rank's part of a model. Its weights are float32 whatever the arithmetic is."""
+
+    optimizer: type[torch.optim.AdamW] = torch.optim.AdamW
 
     def __init__(self, module: PreTrainedModel, mesh: Mesh, compute_dtype: torch.dtype) -> None:
         self.module, self.mesh, self.compute_dtype = module, mesh, compute_dtype
@@ -49,15 +52,7 @@ class LanguageModel(ABC):
     ) -> None:
         """Scores this rank's share of the examples. `loss` is called on the last stage, and if
         gradients are on, what it returns is differentiated."""
-        stages = self.mesh.pp
-        hands = deal(
-            examples,
-            self._budget(budget),
-            split=split,
-            ranks=self.mesh.dp_size,
-            at_least=2 * stages.size - 1,
-        )
-        batches = hands[self.mesh.dp_rank]
+        batches = self._deal(examples, budget, split=split)[self.mesh.dp_rank]
 
         def forward(index: int, received: Tensor | None) -> Tensor:
             batch = batches[index]
@@ -70,8 +65,19 @@ class LanguageModel(ABC):
             tokens = len(pack(batches[index].examples).ids)
             return self._blank_input(portion_size(tokens, self.mesh.cp.size))
 
-        run_schedule(stages, len(batches), forward, blank_input)
+        run_schedule(self.mesh.pp, len(batches), forward, blank_input)
         self._root.scatter()
+
+    def take_gradients(self) -> dict[str, Tensor]:
+        """This rank's part of what the passes since the last call add up to."""
+        return self.sharding.take_gradients()
+
+    def norm(self, parts: Tensors) -> Tensor:
+        return self.sharding.norm(parts)
+
+    @staticmethod
+    def log_softmax(logits: Tensor) -> Tensor:
+        return logits.log_softmax(-1)
 
     def decoding(self) -> AbstractContextManager[None]:
         """All ranks enter it together. Inside, each replica may call `decode` as it likes."""
@@ -99,8 +105,11 @@ class LanguageModel(ABC):
         self, prompts: Sequence[Tokens], max_new_tokens: int, choose: Choose, prefill_tokens: int
     ) -> None: ...
 
-    def _budget(self, tokens: int) -> int:
-        return tokens
+    def _deal(
+        self, examples: Sequence[Example], budget: int, *, split: bool
+    ) -> list[list[MicroBatch]]:
+        in_flight = 2 * self.mesh.pp.size - 1
+        return deal(examples, budget, split=split, ranks=self.mesh.dp_size, at_least=in_flight)
 
     def _call(self, work: Callable[..., Any], *args: Any) -> Any:
         lowered = self.compute_dtype != torch.float32

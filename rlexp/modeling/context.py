@@ -56,6 +56,14 @@ def portion_size(count: int, ranks: int) -> int:
     return count if ranks == 1 else 2 * -(-count // (2 * ranks))
 
 
+def portion_rows(count: int, rank: int, ranks: int) -> list[int]:
+    """Which of a pack's rows a rank computes. Those from `count` up are padding."""
+    if ranks == 1:
+        return list(range(count))
+    chunks = _chunks(portion_size(count, ranks) * ranks, rank, ranks)
+    return [row for chunk in chunks for row in chunk]
+
+
 def _chunks(count: int, rank: int, ranks: int) -> list[range]:
     """An early chunk and a late one, since late tokens have more to attend to."""
     size = count // (2 * ranks)
@@ -65,8 +73,8 @@ def _chunks(count: int, rank: int, ranks: int) -> list[range]:
 class _Gathering:
     def __init__(self, attend: Attend, count: int, group: Group, device: torch.device) -> None:
         self._attend, self._group = attend, group
-        chunks = [chunk for rank in range(group.size) for chunk in _chunks(count, rank, group.size)]
-        self._order = to_device([row for chunk in chunks for row in chunk], device).argsort()
+        rows = [row for rank in range(group.size) for row in portion_rows(count, rank, group.size)]
+        self._order = to_device(rows, device).argsort()
 
     def __call__(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         both = gather_rows(torch.cat([key, value], -1), self._group).index_select(0, self._order)

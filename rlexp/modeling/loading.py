@@ -13,6 +13,8 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from rlexp.errors import UsageError
 from rlexp.modeling.attention import IMPLEMENTATION
 from rlexp.modeling.base import LanguageModel
+from rlexp.modeling.exact.model import ExactModel
+from rlexp.modeling.miniature import keep_layers
 from rlexp.modeling.packed import PackedModel
 from rlexp.modeling.source import fetch_weights, read_config
 from rlexp.modeling.stock import StockModel
@@ -30,6 +32,8 @@ class ModelSpec:
     dtype: str = "float32"
     tie_word_embeddings: bool | None = None
     trust_remote_code: bool = False
+    exact: bool = False
+    layers: int | None = None  # only the first so many
 
     @property
     def torch_dtype(self) -> torch.dtype:
@@ -41,7 +45,7 @@ def load_model(spec: ModelSpec, mesh: Mesh) -> tuple[LanguageModel, Tying]:
     stored = StoredWeights(fetch_weights(spec.name), module)
     tying = settle_tying(module, stored, spec.name, spec.tie_word_embeddings)
     sources = _sources(module, stored, tying, spec.name)
-    model = wrap(module, mesh, packed=spec.packed, dtype=spec.torch_dtype)
+    model = wrap(module, mesh, packed=spec.packed, dtype=spec.torch_dtype, exact=spec.exact)
     for name, part in model.sharding.weights().items():
         part.copy_(stored.read(sources[name], model.sharding.shards[name].held))
     return model, tying
@@ -50,9 +54,12 @@ def load_model(spec: ModelSpec, mesh: Mesh) -> tuple[LanguageModel, Tying]:
 def skeleton(spec: ModelSpec, config: PreTrainedConfig | None = None) -> PreTrainedModel:
     """The whole model, with no memory for its weights."""
     trust = {"trust_remote_code": spec.trust_remote_code}
+    config = copy.deepcopy(config) if config else read_config(spec.name, **trust)
+    if spec.layers:
+        keep_layers(config.get_text_config(), spec.layers)
     with torch.device("meta"):
         module = AutoModelForCausalLM.from_config(
-            copy.deepcopy(config) if config else read_config(spec.name, **trust),
+            config,
             dtype=torch.float32,
             attn_implementation="eager",  # the only one with all features, such as soft caps
             **trust,
@@ -68,11 +75,16 @@ def skeleton(spec: ModelSpec, config: PreTrainedConfig | None = None) -> PreTrai
 
 
 def wrap(
-    module: PreTrainedModel, mesh: Mesh, *, packed: bool, dtype: torch.dtype = torch.float32
+    module: PreTrainedModel,
+    mesh: Mesh,
+    *,
+    packed: bool,
+    dtype: torch.dtype = torch.float32,
+    exact: bool = False,
 ) -> LanguageModel:
     if packed:
         module.set_attn_implementation(IMPLEMENTATION)
-    return (PackedModel if packed else StockModel)(module, mesh, dtype)
+    return (ExactModel if exact else PackedModel if packed else StockModel)(module, mesh, dtype)
 
 
 def checkpoint_activations(module: PreTrainedModel) -> None:

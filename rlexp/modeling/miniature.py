@@ -77,13 +77,22 @@ def _narrow(text: Any) -> None:
 
 def _shorten(text: Any) -> None:
     """Keeps the first layers, up to where each per-layer setting has shown all its values."""
-    depth_key = text.attribute_map.get("num_hidden_layers", "num_hidden_layers")
-    depth = vars(text).get(depth_key, 0)
-    lists = {key: v for key, v in vars(text).items() if isinstance(v, list) and len(v) == depth}
+    depth, lists = _per_layer(text)
     needed = max([_MIN_LAYERS, *(v.index(kind) + 1 for v in lists.values() for kind in v)])
     # Without a list of layer types, a hybrid's pattern follows from rules that are not known here.
     if needed < depth and ("layer_types" in lists or not _has_layer_rules(text)):
-        vars(text).update({key: v[:needed] for key, v in lists.items()} | {depth_key: needed})
+        keep_layers(text, needed)
+
+
+def keep_layers(text: Any, count: int) -> None:
+    vars(text).update({key: values[:count] for key, values in _per_layer(text)[1].items()})
+    text.num_hidden_layers = count
+
+
+def _per_layer(text: Any) -> tuple[int, dict[str, list[Any]]]:
+    """The number of layers, and the settings that have a value for each."""
+    depth = vars(text).get(text.attribute_map.get("num_hidden_layers", "num_hidden_layers"), 0)
+    return depth, {k: v for k, v in vars(text).items() if isinstance(v, list) and len(v) == depth}
 
 
 def _has_layer_rules(text: Any) -> bool:

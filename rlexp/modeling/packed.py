@@ -18,7 +18,7 @@ from rlexp.modeling.context import portion_of
 from rlexp.modeling.kv_cache import KVCache
 from rlexp.modeling.logprobs import target_logprobs, tempered
 from rlexp.modeling.pack_attention import PackAttention
-from rlexp.parallel.collectives import fan_out, sum_parts
+from rlexp.parallel.collectives import fan_out, join_parts, sum_parts
 from rlexp.parallel.shares import share
 from rlexp.types import Distribution, Example, Tokens, continuations_of
 
@@ -111,19 +111,26 @@ class PackedModel(LanguageModel):
         self, hidden: Tensor, targets: Tensor, kept: list[int], distribution: Distribution
     ) -> Tensor:
         """[4, rows], in chunks. The backward pass makes the logits of all but the last again."""
-        group, first_id = self.mesh.tp, self._vocabulary(self.mesh.tp.rank).start
 
         def score(hidden: Tensor, rows: slice) -> Tensor:
-            logits = tempered(self._logits(hidden), distribution, first_id)
-            ids, sizes = targets[rows] - first_id, kept[rows] or None
-            return target_logprobs(logits, ids, sizes, distribution, group)
+            return self._score_chunk(hidden, targets[rows], kept[rows] or None, distribution)
 
-        hidden = fan_out(hidden, group)
-        size = max(1, LOGITS_PER_CHUNK // len(self._vocabulary(0)))
+        hidden = fan_out(hidden, self.mesh.tp)
+        size = max(1, LOGITS_PER_CHUNK // self._logits_per_row())
         last = slice(max(0, len(hidden) - size), None)
         earlier = [slice(row, min(row + size, last.start)) for row in range(0, last.start, size)]
         chunks = [checkpoint(score, hidden[rows], rows, use_reentrant=False) for rows in earlier]
         return torch.cat([*chunks, score(hidden[last], last)], dim=1)
+
+    def _logits_per_row(self) -> int:
+        return len(self._vocabulary(0))
+
+    def _score_chunk(
+        self, hidden: Tensor, targets: Tensor, kept: list[int] | None, distribution: Distribution
+    ) -> Tensor:
+        first_id = self._vocabulary(self.mesh.tp.rank).start
+        logits = tempered(self._logits(hidden), distribution, first_id)
+        return target_logprobs(logits, targets - first_id, kept, distribution, self.mesh.tp)
 
     def _logits(self, hidden: Tensor) -> Tensor:
         """This rank's logits. What models do after the head is redone here; the probe checks it."""
@@ -134,15 +141,21 @@ class PackedModel(LanguageModel):
         if divisor := getattr(config, "logits_scaling", None):
             logits = logits / divisor
         if cap := getattr(config, "final_logit_softcapping", None):
-            logits = torch.tanh(logits / cap) * cap
+            logits = self._tanh(logits / cap) * cap
         return logits
+
+    @staticmethod
+    def _tanh(values: Tensor) -> Tensor:
+        return values.tanh()
 
     def _whole_logits(self, hidden: Tensor) -> Tensor:
         logits, group = self._logits(hidden), self.mesh.tp
         if group.size == 1:
             return logits
         widths = [len(self._vocabulary(rank)) for rank in range(group.size)]
-        parts = group.stack(F.pad(logits, (0, widths[0] - logits.shape[1])))
+        parts = join_parts(F.pad(logits, (0, widths[0] - logits.shape[1])), group).split(
+            widths[0], 1
+        )
         return torch.cat([part[:, :width] for part, width in zip(parts, widths, strict=True)], 1)
 
     def _vocabulary(self, rank: int) -> range:

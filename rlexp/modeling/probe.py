@@ -18,6 +18,8 @@ from rlexp.config.schema import ParallelismConfig
 from rlexp.data.batching import MicroBatch
 from rlexp.errors import first_line
 from rlexp.modeling.base import LanguageModel
+from rlexp.modeling.exact.audit import Audit
+from rlexp.modeling.exact.layers import uncovered
 from rlexp.modeling.loading import wrap
 from rlexp.modeling.miniature import miniature
 from rlexp.parallel.groups import Alone, Group
@@ -37,9 +39,14 @@ class _Result:
 
 
 def find_fault(
-    config: PreTrainedConfig, tp_size: int = 1, pp_size: int = 1, *, trust_remote_code: bool
+    config: PreTrainedConfig,
+    tp_size: int = 1,
+    pp_size: int = 1,
+    *,
+    trust_remote_code: bool,
+    exact: bool = False,
 ) -> str | None:
-    """Why the model cannot run packed at these sizes, or None if it can.
+    """Why the model cannot run packed at these sizes, and exactly if asked, or None if it can.
 
     A model that can be packed mixes tokens only in attention, so it takes context parallelism too.
     """
@@ -47,7 +54,8 @@ def find_fault(
         with warnings.catch_warnings(action="ignore"):
             module = miniature(config, trust_remote_code=trust_remote_code)
             depth = module.config.get_text_config().num_hidden_layers if pp_size > 1 else 1
-            return _compare(module, ParallelismConfig.of(tp=tp_size, pp=min(pp_size, depth)))
+            layout = ParallelismConfig.of(tp=tp_size, pp=min(pp_size, depth))
+            return (_compare_exactly if exact else _compare)(module, layout)
     except UnsupportedPlanError as error:
         return str(error)
     except Exception as error:  # noqa: BLE001 - an unknown architecture can fail in any way
@@ -62,6 +70,30 @@ def _compare(module: PreTrainedModel, layout: ParallelismConfig) -> str | None:
     def rank(group: Group) -> str | None:
         model = wrap(copy.deepcopy(module), Mesh.of(group, layout), packed=True)
         return _difference(stock, _run(model, examples), _decoded(model, examples))
+
+    return next(filter(None, on_threads(layout.ranks, rank)), None)
+
+
+def _compare_exactly(module: PreTrainedModel, layout: ParallelismConfig) -> str | None:
+    if stranger := uncovered(module):
+        return f"its {stranger} has no exact form"
+    examples = _examples(module.get_input_embeddings().num_embeddings)
+    alone = Mesh.of(Alone(), ParallelismConfig.of())
+    stock = _run(wrap(copy.deepcopy(module), alone, packed=False), examples)
+    exact = wrap(copy.deepcopy(module), alone, packed=True, exact=True)
+    with torch.no_grad(), Audit() as audit:
+        exact.run(examples, Distribution(), lambda _, found: found.sampled, budget=64, split=False)
+    if audit.strangers:
+        return f"it uses {audit.strangers[0]}, which has no exact form"
+    single = _run(exact, examples)
+
+    def rank(group: Group) -> str | None:
+        model = wrap(copy.deepcopy(module), Mesh.of(group, layout), packed=True, exact=True)
+        ours, decoded = _run(model, examples), _decoded(model, examples)
+        pairs = {"decoded log-probabilities": (decoded, single.logprobs)}
+        pairs |= {f"gradients of {n}": (g, single.gradients[n]) for n, g in ours.gradients.items()}
+        unequal = (f"its {n} differ in their bits" for n, p in pairs.items() if not torch.equal(*p))
+        return _difference(stock, ours, decoded) or next(unequal, None)
 
     return next(filter(None, on_threads(layout.ranks, rank)), None)
 
@@ -101,7 +133,7 @@ def _run(model: LanguageModel, examples: Sequence[Example]) -> _Result:
         return logprobs.sampled.sum()
 
     model.run(examples, Distribution(), total, budget=64, split=False)
-    sharding, parts = model.sharding, model.sharding.take_gradients()
+    sharding, parts = model.sharding, model.take_gradients()
     gradients = {name: sharding.whole(name, parts).float() for name in sharding.catalogue}
     return _Result(torch.cat(list(model.mesh.merge(found).values())), gradients)
 
@@ -114,7 +146,7 @@ def _decoded(model: LanguageModel, examples: Sequence[Example]) -> Tensor:
 
     def follow(live: Sequence[int], logits: Tensor) -> list[int | None]:
         tokens: list[int | None] = []
-        for index, row in zip(live, logits.log_softmax(-1), strict=True):
+        for index, row in zip(live, model.log_softmax(logits), strict=True):
             token = scripts[index][len(found[index])]
             found[index].append(row[token])
             tokens.append(token if len(found[index]) < len(scripts[index]) else None)

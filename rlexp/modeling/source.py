@@ -27,15 +27,19 @@ class ModelSource:
 
     @property
     def context_length(self) -> int:
-        text = self.config.get_text_config()
-        stated = (getattr(text, key, None) for key in _CONTEXT_KEYS)
-        length = next((n for n in stated if n and n > 0), _UNSTATED_CONTEXT)
-        # Past this length, longrope rescales every position by the longest sequence in the batch.
-        rope = getattr(text, "rope_parameters", None) or {}
-        for kind in (rope, *rope.values()):
-            if isinstance(kind, dict) and kind.get("rope_type") == "longrope":
-                length = min(length, kind["original_max_position_embeddings"])
-        return length
+        return context_length(self.config)
+
+
+def context_length(config: PreTrainedConfig) -> int:
+    text = config.get_text_config()
+    stated = (getattr(text, key, None) for key in _CONTEXT_KEYS)
+    length = next((n for n in stated if n and n > 0), _UNSTATED_CONTEXT)
+    # Past this length, longrope rescales every position by the longest sequence in the batch.
+    rope = getattr(text, "rope_parameters", None) or {}
+    for kind in (rope, *rope.values()):
+        if isinstance(kind, dict) and kind.get("rope_type") == "longrope":
+            length = min(length, kind["original_max_position_embeddings"])
+    return length
 
 
 def silence_libraries() -> None:

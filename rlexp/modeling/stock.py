@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from transformers import GenerationConfig, LogitsProcessorList
 
+from rlexp.data.batching import MicroBatch
 from rlexp.data.packing import pack
 from rlexp.modeling.base import Choose, LanguageModel
 from rlexp.modeling.logprobs import target_logprobs, tempered
@@ -21,9 +22,11 @@ class StockModel(LanguageModel):
         singles = [Example(e.prompt, (c,)) for e in examples for c in e.continuations]
         return torch.cat([self._score(single, distribution) for single in singles], dim=1)
 
-    def _budget(self, tokens: int) -> int:
+    def _deal(
+        self, examples: Sequence[Example], budget: int, *, split: bool
+    ) -> list[list[MicroBatch]]:
         """Each sequence is a pass of its own, and data-parallel ranks must make equally many."""
-        return 1
+        return super()._deal(examples, 1, split=split)
 
     def _decode(
         self, prompts: Sequence[Tokens], max_new_tokens: int, choose: Choose, prefill_tokens: int

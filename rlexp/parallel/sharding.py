@@ -1,5 +1,6 @@
 """What each rank holds of each tensor, and the sums over ranks that follow from it."""
 
+import hashlib
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
@@ -67,17 +68,23 @@ class Sharding:
         return {name: _local(tensor) for name, tensor in self.tensors.items()}
 
     def take_gradients(self) -> dict[str, Tensor]:
-        """Moves the gradients off the module, and completes those that several ranks add to."""
+        """Moves the gradients off the module."""
         gradients = {}
         for name, parameter in self.tensors.items():
             if parameter.requires_grad:
                 # With no gradient AdamW would skip it, and the update would depend on which
                 # backward passes were saved.
                 found, parameter.grad = parameter.grad, None
-                missing = found is None
-                gradients[name] = torch.zeros_like(_local(parameter)) if missing else _local(found)
-                if self.shards[name].partial:
-                    self._sum_partial(name, gradients[name])
+                gradients[name] = (
+                    torch.zeros_like(_local(parameter)) if found is None else _local(found)
+                )
+        return self.completed(gradients)
+
+    def completed(self, gradients: dict[str, Tensor]) -> dict[str, Tensor]:
+        """Adds, in place, what other tensor-parallel ranks and stages found for these weights."""
+        for name, gradient in gradients.items():
+            if self.shards[name].partial:
+                self._sum_partial(name, gradient)
         if self.bridged is not None and self.bridged in gradients:
             self._sum_bridged(gradients[self.bridged])
         return gradients
@@ -102,15 +109,21 @@ class Sharding:
 
     def whole(self, name: str, parts: Tensors) -> Tensor:
         """Gathers a weight or its gradient into its true shape, on every rank."""
-        whole = self._blank(name)
+        whole = torch.zeros_like(self.catalogue[name], device=self.mesh.device)
         self.contribute(name, parts, whole)
         return self.mesh.world.sum_(whole)
 
-    def _blank(self, name: str) -> Tensor:
-        return torch.zeros_like(self.catalogue[name], device=self.mesh.device)
+    def digest(self) -> str:
+        """Of all weights in their true shapes, and so the same under any layout."""
+        weights, digest = self.weights(), hashlib.sha256()
+        for name in self.catalogue:
+            # Summing over ranks turns -0 into 0, and so does adding 0.
+            digest.update((self.whole(name, weights) + 0).cpu().numpy().data)
+        return digest.hexdigest()
 
     def _sum_partial(self, name: str, gradient: Tensor) -> None:
-        whole, shard = self._blank(name), self.shards[name]
+        shard, shape = self.shards[name], self.catalogue[name].shape
+        whole = gradient.new_zeros(shape, device=self.mesh.device)
         shard.held_part(whole).copy_(gradient)
         gradient.copy_(shard.held_part(self.mesh.stage.sum_(whole)))
 

@@ -21,6 +21,9 @@ class Result(StrEnum):
     NOTE = "note"
 
 
+Finding = tuple[Result, str]
+
+
 @dataclass(frozen=True)
 class Verdict:
     result: Result

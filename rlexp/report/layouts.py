@@ -6,8 +6,10 @@ from statistics import fmean, stdev
 
 import numpy as np
 
+from rlexp.report.bits import compare_bits
 from rlexp.report.findings import (
     Estimate,
+    Finding,
     Result,
     Verdict,
     final_score,
@@ -23,8 +25,6 @@ _TOLERANCE = {"float32": (1e-3, 0.02), "bfloat16": (0.05, 0.2)}
 # Figures that are all equal only if two steps sampled the same tokens.
 _SAMPLE_TRACES = ("reward", "mean_gen_tokens_per_sample", "approx_entropy")
 
-Finding = tuple[Result, str]
-
 
 def judge_layouts(runs: Sequence[Run]) -> Iterator[Verdict]:
     """Each layout, with all its seeds, against the first."""
@@ -34,7 +34,7 @@ def judge_layouts(runs: Sequence[Run]) -> Iterator[Verdict]:
             compare = _rewards if base[0].series("train/reward") else _all_losses
             if not base[0].series("train/loss"):
                 compare = _scores
-            if finding := compare(base, other):
+            if finding := compare_bits(_pairs(base, other)) or compare(base, other):
                 yield Verdict(finding[0], f"{title(other)} against {title(base)}: {finding[1]}")
 
 

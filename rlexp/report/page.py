@@ -76,7 +76,7 @@ def _data(report: Report) -> dict[str, Any]:
     runs = [
         {
             "name": run.name,
-            "threshold": run.status.get("error_threshold", 1.05),
+            "threshold": run.error_threshold,
             "phases": phase_seconds(run),
             "samples": pick_samples(run, min(_SAMPLE_BYTES // len(report.runs), 1_500_000)),
         }

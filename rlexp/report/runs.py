@@ -42,6 +42,14 @@ class Run:
         return self.status["state"]
 
     @property
+    def error_threshold(self) -> float:
+        return self.status.get("error_threshold", 1.05)
+
+    @property
+    def is_exact(self) -> bool:
+        return self.config.get("numerics") == "exact"
+
+    @property
     def samples_completions(self) -> bool:
         return self.config.get("algorithm.name") not in ("dpo", "sft")
 
@@ -132,6 +140,6 @@ def _read(folder: Path) -> Run:
 
 
 def _config(folder: Path, cwd: str | None = None) -> dict[str, Any]:
-    settings = read_object(folder / CONFIG)
+    settings = {"numerics": "fast"} | read_object(folder / CONFIG)  # older runs do not say
     settings.pop("resume", None)  # where it went on from is no part of what it is
     return flatten(anchored(settings, cwd) if cwd else settings)

@@ -41,7 +41,7 @@ def _mismatches(runs: Sequence[Run]) -> Iterator[Verdict]:
     sound = []
     for run in runs:
         assert run.worst_error is not None
-        (step, worst), threshold, drift = run.worst_error, _threshold(run), _drift(run)
+        (step, worst), threshold, drift = run.worst_error, run.error_threshold, _drift(run)
         if not worst <= threshold:
             yield Verdict(
                 Result.FAIL,
@@ -50,25 +50,23 @@ def _mismatches(runs: Sequence[Run]) -> Iterator[Verdict]:
                 + f" It drifts upward, {drift}, as when the generator's weights are stale."
                 * bool(drift),
             )
+        elif run.is_exact and worst != 1:
+            text = f"token_mult_prob_error is {worst!r} at step {step}, and must be exactly 1."
+            yield Verdict(Result.FAIL, f"{run.name}: with numerics=exact, {text}")
         elif drift:
             text = f"token_mult_prob_error is within {threshold}, but drifts upward, {drift}."
             yield Verdict(Result.WARN, f"{run.name}: {text}")
         else:
             sound.append(run)
-    for alike in grouped(sound, _threshold):
+    for alike in grouped(sound, lambda run: (run.error_threshold, run.is_exact)):
         worst = max(run.series(ERROR).values.max() for run in alike)
         which = alike[0].name if len(alike) == 1 else f"{len(alike)} runs"
         enough = all(len(run.series(ERROR)) >= _DRIFT_STEPS for run in alike)
-        yield Verdict(
-            Result.PASS,
-            f"{which}: generator and trainer agree. token_mult_prob_error is at most {worst:.6f}, "
-            f"within {_threshold(alike[0])}"
-            + (", and does not drift." if enough else ". There are too few steps to see a drift."),
-        )
-
-
-def _threshold(run: Run) -> float:
-    return run.status.get("error_threshold", 1.05)
+        trend = ", and does not drift" if enough else ". There are too few steps to see a drift"
+        figure = f"at most {worst:.6f}, within {alike[0].error_threshold}{trend}"
+        figure = "exactly 1 at every step" if worst == 1 else figure
+        text = f"generator and trainer agree. token_mult_prob_error is {figure}."
+        yield Verdict(Result.PASS, f"{which}: {text}")
 
 
 def _drift(run: Run) -> str | None:
@@ -77,7 +75,7 @@ def _drift(run: Run) -> str | None:
     if len(errors) < _DRIFT_STEPS:
         return None
     early, middle, late = (np.median(third) - 1 for third in np.array_split(errors, 3))
-    if early <= middle <= late and late > max(2 * early, (_threshold(run) - 1) / 10):
+    if early <= middle <= late and late > max(2 * early, (run.error_threshold - 1) / 10):
         return f"from {1 + early:.6f} in the first third to {1 + late:.6f} in the last"
     return None
 
@@ -88,7 +86,7 @@ def _collapses(runs: Sequence[Run]) -> Iterator[Verdict]:
         # Forcing the tie of a model that was tied anyway discards nothing.
         forced = run.config.get(_TIE) is True and run.status.get("head_discarded", True)
         if forced and (evidence := _after_forced_tie(run, runs)):
-            fine = run.worst_error and run.worst_error[1] <= _threshold(run)
+            fine = run.worst_error and run.worst_error[1] <= run.error_threshold
             yield Verdict(
                 Result.FAIL,
                 f"{run.name}: reward collapsed after a forced tie, {evidence}. The tie threw the "

@@ -36,7 +36,7 @@ def pick_device(config: Config, nodes: list[Node]) -> str:
 def compute_dtype(config: Config, device: str) -> str:
     if config.model.dtype != "auto":
         return config.model.dtype
-    return "bfloat16" if device == "cuda" else "float32"
+    return "bfloat16" if device == "cuda" and config.numerics == "fast" else "float32"
 
 
 def place(config: Config, device: str, generator: GeneratorLayout | None, cores: int) -> Placement:

@@ -115,6 +115,8 @@ class _Job:
                 evaluates = bool(plan.dataset.held_out)
                 for step, log in train(algorithm, config, evaluates=evaluates, done=done):
                     self._record(step, log)
+                    if config.numerics == "exact" and step == config.train.steps:
+                        self.folder.update_status(weights={"step": step, "sha256": policy.digest()})
                     # Read once: a signal between the two uses would stop the run unsaved.
                     stopping = stop.is_set()
                     if saving := self.saver.is_due(step) or (stopping and step > 0):

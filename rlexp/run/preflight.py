@@ -8,11 +8,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from rlexp import console
+from rlexp.config.paths import nearest_existing
 from rlexp.config.schema import Config, GrpoConfig
 from rlexp.errors import UsageError
 from rlexp.run.resume import find_resumption
 from rlexp.run.texts import read_texts
-from rlexp.tracking.folder import RUN_FILES, STATUS
+from rlexp.tracking.folder import RUN_FILES, STATUS, SWEEP
 from rlexp.tracking.lock import busy_error, is_locked
 
 
@@ -24,14 +25,14 @@ class Job:
 
 
 def check_folder(folder: Path, key: str) -> None:
-    traces = (STATUS, ".hydra", "sweep.json", f"*/{STATUS}")
+    traces = (STATUS, ".hydra", SWEEP, f"*/{STATUS}")
     if any(any(folder.glob(trace)) for trace in traces):
         raise UsageError(
             f"{folder} already holds a run. Choose another {key}, or go on with resume={folder}."
         )
     for name in (name for name in RUN_FILES if (folder / name).exists()):
         raise UsageError(f"A run would overwrite {folder / name}. Choose another {key}.")
-    nearest = next(path for path in (folder, *folder.absolute().parents) if path.exists())
+    nearest = nearest_existing(folder)
     if not nearest.is_dir() or not os.access(nearest, os.W_OK):
         raise UsageError(f"Cannot write to {nearest}. Choose another {key}.")
 
@@ -44,7 +45,7 @@ def check_jobs(jobs: Sequence[Job]) -> None:
         with job_named(job.name):
             if is_locked(job.folder):
                 raise busy_error(job.folder)
-            _check_vllm(job.config)
+            check_vllm(job.config)
             resumption = find_resumption(job.config, verify=False)
             corpus = read_texts(job.config)
             # These import torch, so a bad file is reported first.
@@ -59,7 +60,7 @@ def check_jobs(jobs: Sequence[Job]) -> None:
         check_disk(needs, job.folder)
 
 
-def _check_vllm(config: Config) -> None:
+def check_vllm(config: Config) -> None:
     """A cluster's driver needs none. There the generator's ranks say if they lack it."""
     wanted = config.backend.name == "vllm" and isinstance(config.algorithm, GrpoConfig)
     if wanted and not config.cluster.address and not importlib.util.find_spec("vllm"):

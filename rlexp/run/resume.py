@@ -8,7 +8,7 @@ from typing import Any
 from rlexp.checkpoints.folder import Checkpoint, is_checkpoint, newest_whole, run_of
 from rlexp.config.schema import Config
 from rlexp.errors import UsageError
-from rlexp.tracking.folder import CONFIG, STATUS, flatten, read_object
+from rlexp.tracking.folder import CONFIG, flatten, read_object, read_status
 
 # Another value would make the saved weights, optimizer state or reference those of another run.
 _FIXED = ("algorithm.name", "model.tie_word_embeddings")
@@ -45,7 +45,7 @@ def find_resumption(config: Config, *, verify: bool) -> Resumption | None:
     changes = {key: (old, after[key]) for key, old in before.items() if after.get(key, old) != old}
     changes.pop("resume", None)
     check = ("",) if verify else ()
-    status = read_object(path / STATUS) if (path / STATUS).exists() else {}
+    status = read_status(path)
     checkpoint = newest_whole(path, notes, check=check)
     if checkpoint is None and status.get("state") == "finished":
         raise UsageError(f"{path} finished with no checkpoint, so there is nothing to resume.")

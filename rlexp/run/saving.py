@@ -18,6 +18,7 @@ from rlexp.checkpoints.folder import (
     saved_steps,
 )
 from rlexp.checkpoints.source import SourceRecord, describe_source, fingerprint, write_model_files
+from rlexp.config.paths import nearest_existing
 from rlexp.errors import RunError, UsageError, first_line
 from rlexp.modeling.loading import skeleton
 from rlexp.run.plan import Plan
@@ -106,7 +107,7 @@ def disk_needs(plan: Plan, run: Path) -> tuple[int, int]:
 
 def check_disk(needs: Sequence[tuple[int, int]], folder: Path) -> None:
     needed = sum(kept for kept, _ in needs) + max((spare for _, spare in needs), default=0)
-    nearest = next(path for path in (folder, *folder.absolute().parents) if path.exists())
+    nearest = nearest_existing(folder)
     if needed > (free := shutil.disk_usage(nearest).free):
         raise UsageError(
             f"The checkpoints need {needed / 2**20:,.1f} MiB, and {nearest} has "

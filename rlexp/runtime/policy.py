@@ -72,6 +72,13 @@ class Policy:
     def release_reference(self) -> None:
         self._call("release_reference")
 
+    def digest(self) -> str:
+        return self._work("digest")
+
+    def ask(self, method: str, *arguments: Any) -> Any:
+        """For what only a subclass of Worker can do."""
+        return self._work(method, *arguments)
+
     def save(self, folder: Path) -> tuple[dict[str, str], Progress]:
         """Returns the digests of the files written."""
         return self._call("save", folder)
@@ -92,11 +99,12 @@ def start_policy(
     placement: Placement,
     generator: GeneratorSpec | None = None,
     shared: Path | None = None,
+    worker: type[Worker] = Worker,
 ) -> Iterator[Policy]:
     """`shared` is a folder that every trainer rank must see."""
     if placement.in_process:
         with explained_exhaustion("load"):
-            workers = [Worker(spec, Alone())]
+            workers = [worker(spec, Alone())]
         try:
             yield Policy(lambda method, *args: invoke(workers[0], method, *args))
         finally:
@@ -106,7 +114,7 @@ def start_policy(
     with launch(placement) as team:
         if shared:
             team.check_shared(shared)
-        team.trainer.host(partial(Worker, spec))
+        team.trainer.host(partial(worker, spec))
         policy = Policy(team.trainer.call, team)
         if generator and placement.generator:
             # The checkpoint's tensors have a say in tying, and only the trainer has read them.

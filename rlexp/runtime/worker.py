@@ -68,6 +68,9 @@ class Worker:
     def version(self) -> int:
         return self.trainer.progress.updates
 
+    def digest(self) -> str:
+        return self.trainer.model.sharding.digest()
+
     def start_sender(self, dtype: str, limit: int) -> None:
         self.sender = Sender(self.trainer.model.sharding, getattr(torch, dtype), limit)
 

@@ -32,7 +32,7 @@ class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
         # A resumed run keeps what it had, such as its name and its wandb run.
-        earlier = read_object(path / STATUS) if (path / STATUS).exists() else {}
+        earlier = read_status(path)
         self._status: dict[str, Any] = {"step": 0, **earlier, "format": FORMAT, "error": None}
 
     @property
@@ -134,6 +134,11 @@ def open_run_folder(
             raise
         raise failure from None
     folder.update_status(state="finished")
+
+
+def read_status(run: Path) -> dict[str, Any]:
+    """Empty before the run has started."""
+    return read_object(run / STATUS) if (run / STATUS).exists() else {}
 
 
 def read_object(file: Path) -> dict[str, Any]:

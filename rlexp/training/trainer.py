@@ -38,7 +38,7 @@ class Trainer:
             for name, part in sharding.weights().items()
             if sharding.tensors[name].requires_grad and part.numel()
         }
-        self.optimizer = torch.optim.AdamW(
+        self.optimizer = model.optimizer(
             self.weights.values(),
             betas=config.betas,
             eps=config.eps,
@@ -48,7 +48,7 @@ class Trainer:
 
     def step(self, examples: Sequence[Example], objective: Objective, lr: float) -> Outcome:
         outcome, gradients = self.gradients(examples, objective)
-        norm = self.model.sharding.norm(gradients)
+        norm = self.model.norm(gradients)
         # Both figures are the same on all ranks, so all take the same branch.
         if norm.isfinite() and math.isfinite(outcome.metrics["loss"]):
             self._update(gradients, norm, lr)
@@ -63,7 +63,7 @@ class Trainer:
     ) -> tuple[Outcome, dict[str, Tensor]]:
         """With this rank's part of the gradient of the step's loss."""
         outcome = self._passes(examples, objective, [objective.has_gradient(e) for e in examples])
-        return outcome, self.model.sharding.take_gradients()
+        return outcome, self.model.take_gradients()
 
     def measure(self, examples: Sequence[Example], objective: Objective) -> Outcome:
         return self._passes(examples, objective, [False] * len(examples))

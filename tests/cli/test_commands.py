@@ -13,6 +13,8 @@ from types import SimpleNamespace
 import pytest
 from wandb.proto.wandb_internal_pb2 import Record
 
+from rlexp.checkpoints.export import ExportOptions, export
+from rlexp.checkpoints.folder import newest_whole
 from tests.commands import command, read_lines, rlexp, small, status, watch
 
 ROOT = Path(__file__).parents[2]
@@ -245,3 +247,15 @@ def test_a_wheel_runs_from_any_folder(model_folder, tmp_path):
     (saved,) = tmp_path.glob("outputs/*/*/multirun.yaml")
     assert str(tmp_path / "site" / "rlexp" / "conf") in saved.read_text()
     assert saved.with_name("report.html").exists()
+
+
+@pytest.mark.slow
+def test_the_exact_sweep_is_bit_identical_and_so_are_its_exports(model_folder, tmp_path):
+    folder = tmp_path / "sweep"
+    result = rlexp(*small(model_folder("qwen3"), "+sweeps=exact", f"hydra.sweep.dir={folder}"))
+    assert result.returncode == 0 and result.stdout.count("bit-identical") == 2, result.stdout
+    exports = []
+    for job in "012":
+        export(newest_whole(folder / job, []), tmp_path / job, ExportOptions("float32"))
+        exports.append([file.read_bytes() for file in (tmp_path / job).glob("*.safetensors")])
+    assert exports[0] and exports[0] == exports[1] == exports[2]

@@ -12,6 +12,9 @@ from transformers import AutoTokenizer
 
 from rlexp.errors import RunError
 from rlexp.modeling.logprobs import tempered
+from rlexp.report.findings import Result
+from rlexp.report.runs import read_runs
+from rlexp.report.verdicts import judge
 from rlexp.runtime.worker import Worker
 from tests import oracle, tiny
 from tests.commands import DIGITS, read_lines, small, train, write_lines
@@ -258,3 +261,12 @@ def test_tensorboard_gets_the_metrics(model_folder, tmp_path):
         logged |= {(value.tag, event.step): value.simple_value for value in event.summary.value}
     found = [logged["train/reward", step] for step in (1, 2, 3)]
     assert found == pytest.approx(column(metrics, "train/reward"))
+
+
+@pytest.mark.parametrize("algorithm", ["grpo", "dpo", "sft"])
+def test_exact_runs_are_reported_as_bit_identical(model_folder, tmp_path, algorithm):
+    for budget in (20, 2000):
+        exact = ("numerics=exact", f"algorithm={algorithm}", f"train.micro_batch_tokens={budget}")
+        train(tmp_path / str(budget), *small(model_folder(), *exact, "dataset.eval_size=4"))
+    passed = [v.text for v in judge(read_runs([tmp_path])) if v.result is Result.PASS]
+    assert any("bit-identical" in text for text in passed)

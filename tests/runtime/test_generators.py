@@ -59,11 +59,10 @@ class Saboteur(OpenWorker):
 
 @contextmanager
 def started(folder, overrides):
-    with pytest.MonkeyPatch.context() as patch, enough_gpus(3 * ("cuda" in overrides)):
+    with enough_gpus(3 * ("cuda" in overrides)):
         found = plan(*small(folder, "model.dtype=float32", *overrides.split()))
-        patch.setattr("rlexp.runtime.policy.Worker", Saboteur)
         generator = replace(found.generator_spec, max_length=400)
-        with start_policy(found.worker_spec, found.placement, generator) as policy:
+        with start_policy(found.worker_spec, found.placement, generator, worker=Saboteur) as policy:
             yield policy
 
 

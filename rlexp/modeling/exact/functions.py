@@ -1,0 +1,113 @@
+"""Activations and log-probabilities, with their backward passes."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rlexp.kernels.transfer import to_device
+from rlexp.modeling.exact.arithmetic import on_grid, total
+from rlexp.modeling.logprobs import EXCLUDED
+from rlexp.types import Distribution
+
+
+def tanh(values: Tensor) -> Tensor:
+    return _Tanh.apply(values)
+
+
+def silu(values: Tensor) -> Tensor:
+    return values * _Sigmoid.apply(values)
+
+
+def gelu(values: Tensor) -> Tensor:
+    """The approximation by tanh, which is a sigmoid of twice the argument."""
+    inner = values * (values * values * 0.044715 + 1)
+    return values * _Sigmoid.apply(inner * math.sqrt(8 / math.pi))
+
+
+def log_softmax(logits: Tensor) -> Tensor:
+    return _LogSoftmax.apply(logits)
+
+
+def narrowed(values: Tensor) -> Tensor:
+    """To float32. On the way back, gradients of copies of one row add up exactly."""
+    return _Narrowed.apply(values) if values.dtype == torch.float64 else values
+
+
+def token_logprobs(
+    logits: Tensor, targets: Tensor, kept: Sequence[int] | None, distribution: Distribution
+) -> Tensor:
+    """[4, rows]: the fields of TokenLogprobs, from the whole vocabulary as the sampler has it."""
+    logprobs, columns = log_softmax(logits), targets[:, None]
+    sampled = untruncated = logprobs.gather(-1, columns)
+    forced = entropy = torch.zeros_like(sampled)
+    if distribution.with_entropy:
+        entropy = -_Total.apply(logprobs.exp() * logprobs)
+    if distribution.truncates and kept:
+        rivals = logits.detach().scatter(-1, columns, EXCLUDED).topk(max(kept)).indices
+        places = torch.arange(1, max(kept) + 1, device=logits.device)
+        inside = places < to_device(kept, logits.device)[:, None]
+        allowed = torch.zeros_like(logits, dtype=torch.bool).scatter_(-1, rivals, inside)
+        allowed.scatter_(-1, columns, True)
+        sampled = log_softmax(logits.masked_fill(~allowed, EXCLUDED)).gather(-1, columns)
+    return torch.stack([sampled, untruncated, forced, entropy])[..., 0]
+
+
+class _Tanh(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, values: Tensor) -> Tensor:
+        ctx.save_for_backward(result := values.tanh())
+        return result
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> Tensor:
+        (result,) = ctx.saved_tensors
+        return (1 - result * result).mul_(grads[0])
+
+
+class _Sigmoid(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, values: Tensor) -> Tensor:
+        ctx.save_for_backward(result := values.neg().exp_().add_(1).reciprocal_())
+        return result
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> Tensor:
+        (result,) = ctx.saved_tensors
+        return (1 - result).mul_(result).mul_(grads[0])
+
+
+class _LogSoftmax(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, logits: Tensor) -> Tensor:
+        result = logits - logits.amax(-1, keepdim=True)
+        ctx.save_for_backward(result.sub_(total(result.exp()).log_()))
+        return result
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> Tensor:
+        (result,) = ctx.saved_tensors
+        return grads[0] - result.exp().mul_(total(grads[0]))
+
+
+class _Total(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, values: Tensor) -> Tensor:
+        ctx.shape = values.shape
+        return total(values)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> Tensor:
+        return grads[0].expand(ctx.shape)
+
+
+class _Narrowed(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, values: Tensor) -> Tensor:
+        return values.float()
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> Tensor:
+        return on_grid(grads[0])

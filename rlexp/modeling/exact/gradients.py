@@ -1,0 +1,60 @@
+"""Each weight's gradient over a step, and their norm."""
+
+import math
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+
+from rlexp.modeling.exact.arithmetic import scale_of
+from rlexp.parallel.sharding import Sharding, Tensors
+
+_BITS, _BLOCK = 21, 2048  # so many squares of so many bits fit in a float64
+
+
+class Ledger:
+    """Takes gradients past autograd, which would add them up in float32.
+
+    Entries are on the grid, so it makes no difference which rank or pass brought them.
+    """
+
+    def __init__(self, sharding: Sharding) -> None:
+        self._sharding = sharding
+        self._accounts: dict[str, Tensor] = {}
+
+    def account(self, name: str) -> Tensor:
+        """As large as this rank's tensor-parallel part, whatever FSDP leaves of that."""
+        if name not in self._accounts:
+            shape, device = self._sharding.tensors[name].shape, self._sharding.mesh.device
+            self._accounts[name] = torch.zeros(shape, dtype=torch.float64, device=device)
+        return self._accounts[name]
+
+    def close(self) -> dict[str, Tensor]:
+        sharding, sharers, gradients = self._sharding, self._sharding.mesh.fsdp, {}
+        weights = sharding.weights()
+        for name, weight in weights.items():
+            if sharding.tensors[name].requires_grad:
+                gradient = sharers.sum_(self.account(name))
+                del self._accounts[name]
+                if isinstance(sharding.tensors[name], DTensor):
+                    start = sharers.rank * -(-len(gradient) // sharers.size)
+                    gradient = gradient[start : start + len(weight)]
+                gradients[name] = gradient
+        sharding.completed(gradients)
+        return {name: gradients.pop(name).to(weights[name]) for name in list(gradients)}
+
+
+def norm(sharding: Sharding, gradients: Tensors) -> Tensor:
+    """Rounds all elements to one scale, and adds up their squares as integers."""
+    mesh, owned = sharding.mesh, [g for g in sharding.owned(gradients).values() if g.numel()]
+    peaks = [part.abs().max().to(mesh.device) for part in owned]
+    peaks.append(torch.zeros((), device=mesh.device))
+    unit = scale_of(torch.stack(peaks), mesh.world).item() * 2.0 ** (1 - _BITS)
+    if not math.isfinite(unit):
+        return torch.tensor(math.nan, device=mesh.device)
+    squares = 0
+    for part in owned:
+        integers = F.pad((part.flatten() / unit).round_(), (0, -part.numel() % _BLOCK)).double()
+        squares += sum(integers.mul_(integers).view(-1, _BLOCK).sum(-1).long().tolist())
+    return torch.tensor(math.sqrt(sum(mesh.world.collect(squares))) * unit, device=mesh.device)

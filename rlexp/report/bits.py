@@ -1,0 +1,89 @@
+"""Runs with exact numerics must be the same in every bit."""
+
+import json
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+
+from rlexp.report.findings import Finding, Result
+from rlexp.report.runs import Run
+from rlexp.tracking.folder import SAMPLES
+
+_LEARNED = ("train/", "validation/")
+_SAMPLE_FIELDS = ("completion_ids", "reward", "logprobs", "trainer_logprobs")
+
+
+def compare_bits(pairs: Sequence[tuple[Run, Run]]) -> Finding | None:
+    """None where equal bits are not promised."""
+    if not pairs or not all(a.is_exact and _platform(a) == _platform(b) for a, b in pairs):
+        return None
+    for a, b in pairs:
+        found = [*_metric_gaps(a, b), *_sample_gaps(a, b), *_weight_gaps(a, b)]
+        if found:
+            step, what = min(found, key=lambda gap: gap[0])
+            return (
+                Result.FAIL,
+                f"the runs must be the same in every bit, but at step {step} {what}.",
+            )
+    runs = [run for pair in pairs for run in pair]
+    steps = min(run.status["step"] for run in runs)
+    if not steps:
+        return None
+    if not all(_weights(run) and run.status["step"] == steps for run in runs):
+        return Result.UNSURE, f"no bit differs in {steps} steps, but the runs do not end together."
+    if not all(run.series("train/grad_norm").values.any() for run in runs):
+        return Result.UNSURE, "every gradient was zero, so the weights could not have differed."
+    sampled = all(next(_samples(run), None) for run in runs)
+    return Result.PASS, (
+        f"bit-identical. Every metric{' and saved sample' * sampled} of {steps} steps is the same, "
+        f"and so are the final weights (SHA-256 {_weights(runs[0]):.12})."
+    )
+
+
+def _platform(run: Run) -> tuple[Any, ...]:
+    """Another kind of device, or another torch, has another `exp`."""
+    return run.status.get("device"), run.status.get("versions", {}).get("torch")
+
+
+def _metric_gaps(a: Run, b: Run) -> Iterator[tuple[int, str]]:
+    for name in (name for name in a.metrics if name.startswith(_LEARNED)):
+        steps, ours, theirs = a.series(name).beside(b.series(name))
+        for at in np.flatnonzero((ours != theirs) & ~(np.isnan(ours) & np.isnan(theirs)))[:1]:
+            yield int(steps[at]), f"{name} is {float(theirs[at])!r} against {float(ours[at])!r}"
+
+
+def _sample_gaps(a: Run, b: Run) -> Iterator[tuple[int, str]]:
+    """The runs may have saved different numbers of each step's samples."""
+    others = _samples(b)
+    other = next(others, None)
+    for place, sample in _samples(a):
+        while other and other[0] < place:
+            other = next(others, None)
+        for name in _SAMPLE_FIELDS if other and other[0] == place else ():
+            if other and json.dumps(sample.get(name)) != json.dumps(other[1].get(name)):
+                yield place[0], f"sample {place[1] + 1} has other {name}"
+                return
+
+
+def _samples(run: Run) -> Iterator[tuple[tuple[int, int], dict[str, Any]]]:
+    """Each with its step, and its number in that step."""
+    step = index = -1
+    # A ValueError is a line that is torn, or being written.
+    with suppress(FileNotFoundError, ValueError), (run.folder / SAMPLES).open("rb") as lines:
+        for sample in map(json.loads, lines):
+            step, index = sample["step"], index + 1 if sample["step"] == step else 0
+            yield (step, index), sample
+
+
+def _weight_gaps(a: Run, b: Run) -> Iterator[tuple[int, str]]:
+    ours, theirs = _weights(a), _weights(b)
+    if ours and theirs and a.status["step"] == b.status["step"] and ours != theirs:
+        yield a.status["step"], "the weights differ"
+
+
+def _weights(run: Run) -> str | None:
+    """Their digest, unless the run has gone on since that was taken."""
+    noted = run.status.get("weights") or {}
+    return noted["sha256"] if noted.get("step") == run.status["step"] else None

@@ -1,0 +1,135 @@
+"""Exact numerics against stock transformers, and against themselves in every bit."""
+
+import pytest
+import torch
+from torch.nn.utils import parameters_to_vector
+
+from rlexp.algorithms.grpo_loss import GrpoLoss
+from rlexp.errors import UsageError
+from rlexp.parallel.threads import on_threads
+from rlexp.types import Distribution, Request, Sampling
+from tests import oracle, tiny
+from tests.commands import plan, small
+from tests.parallel.test_tensor import assert_matches_stock
+from tests.ranks import OpenWorker, grpo_loss, settings, worker_spec
+
+REQUESTS = [Request(e.prompt, (i,), 4) for i, e in enumerate(oracle.random_groups())]
+CUT = Distribution(0.7, top_p=0.9, top_k=20, vocab_size=77, with_entropy=True)
+
+
+def history(worker, distribution=None):
+    """All that two steps of GRPO produce. `worker` calls a method by its name."""
+    distribution, found = distribution or Distribution(), []
+    bonus = [f"algorithm.entropy_coef={0.1 * distribution.with_entropy}"]
+    loss = GrpoLoss(settings(*bonus).algorithm, distribution)
+    for _ in range(2):
+        groups = worker("generate", REQUESTS, Sampling(distribution, 9, frozenset(range(5))))
+        outcome = worker("train", oracle.as_examples(REQUESTS, groups), loss, 1e-2)
+        assert outcome.logprobs == [c.logprobs for group in groups for c in group]
+        assert outcome.metrics["grad_norm"] > 0.1
+        found += [groups, outcome, worker("digest")]
+    assert found[2] != found[5]
+    return found
+
+
+def history_on_threads(spec, tp_size=1, distribution=None):
+    def rank(group):
+        worker = OpenWorker(spec, group)
+        return history(lambda method, *args: getattr(worker, method)(*args), distribution)
+
+    return on_threads(tp_size, rank)[0]
+
+
+@pytest.mark.parametrize("family", tiny.SHARDABLE)
+def test_gradients_match_stock(model_folder, family):
+    worker = OpenWorker(worker_spec(model_folder(family), exact=True))
+    found = worker.gradients(oracle.random_groups(), grpo_loss())
+    assert_matches_stock(model_folder(family), found)
+
+
+def test_cut_distributions_entropy_and_updates_match_fast_numerics(model_folder):
+    loss = GrpoLoss(settings("algorithm.entropy_coef=0.1").algorithm, CUT)
+    fast, exact = (
+        OpenWorker(worker_spec(model_folder(), "train.weight_decay=0.1", exact=exact))
+        for exact in (False, True)
+    )
+    start = parameters_to_vector(fast.weights().values())
+    for _ in range(3):
+        groups = fast.generate(REQUESTS, Sampling(CUT, 6, frozenset()))
+        ours, theirs = (
+            w.train(oracle.as_examples(REQUESTS, groups), loss, 1e-3) for w in (exact, fast)
+        )
+        assert ours.metrics == pytest.approx(theirs.metrics, rel=1e-4, abs=1e-5)
+    moves = (parameters_to_vector(w.weights().values()) - start for w in (exact, fast))
+    assert oracle.relative_error(*moves) < 1e-3
+
+
+@pytest.mark.parametrize(
+    ("family", "distribution"),
+    [("llama", CUT), ("llama_untied", None), ("qwen3", None), ("gemma2", None), ("gemma3", CUT)],
+)
+def test_every_tp_size_gives_the_same_bits(model_folder, monkeypatch, family, distribution):
+    monkeypatch.setattr("rlexp.modeling.packed.LOGITS_PER_CHUNK", 1500)
+    spec = worker_spec(model_folder(family), exact=True)
+    first, *others = (history_on_threads(spec, size, distribution) for size in (1, 2, 3, 4))
+    assert all(other == first for other in others)
+
+
+def test_fast_numerics_do_not(model_folder):
+    with pytest.raises(AssertionError):
+        history_on_threads(worker_spec(model_folder()))
+
+
+@pytest.mark.parametrize(
+    "override",
+    [
+        "train.micro_batch_tokens=7",
+        "backend.max_sequences=3",
+        "train.activation_checkpointing=true",
+    ],
+)
+def test_batches_change_no_bit(model_folder, override):
+    first, second = (
+        history_on_threads(worker_spec(model_folder("gemma2"), each, exact=True))
+        for each in ("train.micro_batch_tokens=999", override)
+    )
+    assert first == second
+
+
+def test_threads_change_no_bit(model_folder):
+    """Wide enough for torch to share its loops out."""
+    folder = model_folder(intermediate_size=1501, vocab_size=4001)
+    found = []
+    try:
+        for threads in (1, 3):
+            torch.set_num_threads(threads)
+            worker = OpenWorker(worker_spec(folder, exact=True))
+            found.append(history(lambda method, *args, w=worker: getattr(w, method)(*args)))
+    finally:
+        torch.set_num_threads(1)
+    assert found[0] == found[1]
+
+
+@pytest.mark.parametrize(
+    ("family", "override", "cause"),
+    [
+        ("gpt2", "seed=0", "transformer.h.0.ln_1, a LayerNorm, has no exact form"),
+        ("mixtral", "seed=0", "model.layers.0.mlp.gate"),
+        ("llama", "backend=vllm", "vLLM has kernels of its own"),
+        ("llama", "model.dtype=bfloat16", "float32"),
+        ("llama", "parallelism.cp_size=2", "cp_size=1"),
+        ("llama", "train.compile=true", "train.compile=false"),
+    ],
+)
+def test_what_is_not_covered_is_refused(model_folder, family, override, cause):
+    with pytest.raises(UsageError, match=f"numerics=exact does not cover.*{cause}"):
+        plan(*small(model_folder(family), "numerics=exact", override))
+
+
+def test_an_operation_outside_any_module_is_caught_by_the_probe(model_folder, monkeypatch):
+    def mlp(self, x):
+        return self.down_proj(torch.nn.functional.silu(self.gate_proj(x)) * self.up_proj(x))
+
+    monkeypatch.setattr("transformers.models.llama.modeling_llama.LlamaMLP.forward", mlp)
+    with pytest.raises(UsageError, match="it uses silu, which has no exact form"):
+        plan(*small(model_folder(), "numerics=exact"))
