@@ -22,6 +22,7 @@ def main() -> None:
         commands = {
             "report": _report,
             "plan": _plan,
+            "doctor": _doctor,
             "export": _export,
             "eval": _eval,
             "dashboard": _dashboard,
@@ -64,6 +65,30 @@ def _plan(arguments: list[str]) -> None:
     from rlexp.run.overview import show_plan
 
     show_plan(config, options.gpus_per_node)
+
+
+def _doctor(arguments: list[str]) -> None:
+    parser = argparse.ArgumentParser(
+        "rlexp doctor", description="Checks a model, layout and backend against stock transformers."
+    )
+    parser.add_argument("overrides", metavar="KEY=VALUE", nargs="*", help="as for a run")
+    parser.add_argument(
+        "--layers",
+        metavar="N",
+        type=int,
+        help="compare gradients on the first N (all, if they fit)",
+    )
+    parser.add_argument("--config-dir", metavar="DIR", type=Path, help="options of your own")
+    options = parser.parse_intermixed_args(arguments)
+
+    from rlexp.cli.app import compose_config
+
+    config = compose_config(options.overrides, options.config_dir)
+
+    from rlexp.doctor.visit import show_checks
+
+    if not show_checks(config, options.layers):
+        sys.exit(1)
 
 
 def _export(arguments: list[str]) -> None:

@@ -1,0 +1,52 @@
+"""What the doctor feeds a model."""
+
+from dataclasses import dataclass
+
+from rlexp.algorithms.losses import SftLoss
+from rlexp.data.forms import Prompt
+from rlexp.run.plan import Plan
+from rlexp.types import Continuation, Distribution, Example, Request
+
+NEW_TOKENS = 12
+_LONG_PROMPT = 160  # vLLM caches a prefix only in blocks, of up to 128 tokens
+_REPLIES = ("The answer is 12, since 7 + 5 = 12.", "The question has no answer, I think.")
+_MOST_EXAMPLES = 8
+
+
+@dataclass(frozen=True)
+class Likelihood(SftLoss):
+    distribution: Distribution
+
+
+def prompts(plan: Plan) -> list[Prompt]:
+    """The run's own, and enough for every data-parallel rank to have one."""
+    count = min(max(2, plan.config.parallelism.dp_size), _MOST_EXAMPLES)
+    return [item.prompt for item in plan.corpus.train[:count]]
+
+
+def distribution(plan: Plan) -> Distribution:
+    """At temperature 1, a side that ignored the temperature would pass."""
+    temperature = plan.config.sampling.temperature
+    vocab_size = plan.policy.reader.chat.vocab_size
+    return Distribution(0.7 if temperature == 1 else temperature, vocab_size=vocab_size)
+
+
+def prompt_length(plan: Plan) -> int:
+    return max(1, min(_LONG_PROMPT, plan.policy.source.context_length - NEW_TOKENS))
+
+
+def examples(plan: Plan) -> list[Example]:
+    chat = plan.policy.reader.chat
+
+    def example(prompt: Prompt) -> Example:
+        replies = (chat.reply_ids(prompt, {"role": "assistant", "content": r}) for r in _REPLIES)
+        continuations = tuple(Continuation(ids[:NEW_TOKENS]) for ids in replies)
+        return Example(chat.prompt_ids(prompt)[-prompt_length(plan) :], continuations)
+
+    return list(map(example, prompts(plan)))
+
+
+def requests(plan: Plan) -> list[Request]:
+    own, length = [example.prompt for example in examples(plan)], prompt_length(plan)
+    long = (own[0] * length)[-length:]
+    return [Request(ids, (plan.config.seed, i), 3) for i, ids in enumerate([long, *own[1:]])]

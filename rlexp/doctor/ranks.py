@@ -1,0 +1,38 @@
+"""Do the ranks run alike, and hold what they should?"""
+
+from rlexp.doctor.check import Check
+from rlexp.runtime.policy import Policy
+
+
+def check_environment(policy: Policy, dtype: str) -> Check:
+    ranks: list[dict[str, str]] = policy.ask("environment")
+    faults = []
+    for name in dict.fromkeys(name for rank in ranks for name in rank):
+        values = [rank.get(name, "unset") for rank in ranks]
+        if other := next((i for i, value in enumerate(values) if value != values[0]), None):
+            faults.append(f"{name} is {values[0]} on rank 0, but {values[other]} on rank {other}.")
+    if dtype == "float32" and any(rank["TF32"] == "True" for rank in ranks):
+        faults.append("TF32 is on, so a GPU's float32 products keep only 10 bits.")
+    return Check("the ranks' environment", "faults", len(faults), 0, " ".join(faults))
+
+
+def check_tie(policy: Policy, when: str) -> Check:
+    """Across pipeline stages a tie is two copies, which `check_replicas` compares."""
+    tied = policy.tying.tied
+    wrong = sum(found != tied for found in policy.ask("ties"))
+    cause = (
+        "The tie is lost: head and embedding are two parameters, so they train apart."
+        if tied
+        else "Head and embedding are one parameter, and should be two."
+    )
+    return Check(f"head {'tied' if tied else 'untied'} {when}", "ranks wrong", wrong, 0, cause)
+
+
+def check_replicas(policy: Policy) -> Check:
+    gaps: dict[str, float] = policy.ask("replica_gaps")
+    name = next((name for name, gap in gaps.items() if gap != 0), "")
+    cause = (
+        f"The copies of {name} have drifted apart. Each rank's gradient for it is only a part, "
+        "and the sum over ranks is missing."
+    )
+    return Check("replicas after an update", "gap", gaps.get(name, 0), 0, cause)

@@ -1,0 +1,88 @@
+"""The independent side: stock transformers, unsharded, in float32, one sequence at a time."""
+
+import copy
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from transformers import AutoModelForCausalLM
+
+from rlexp.doctor.patient import tracing
+from rlexp.modeling.miniature import keep_layers
+from rlexp.modeling.tying import set_tying
+from rlexp.run.models import Model
+from rlexp.types import Distribution, Example, Logprobs
+
+_SEARCH_STEPS = 40
+
+
+class Stock:
+    def __init__(self, policy: Model, *, tied: bool, layers: int | None) -> None:
+        config = copy.deepcopy(policy.source.config)
+        if layers:
+            keep_layers(config.get_text_config(), layers)
+        self._model = AutoModelForCausalLM.from_pretrained(
+            policy.source.name,
+            config=config,
+            dtype=torch.float32,
+            attn_implementation="eager",
+            trust_remote_code=policy.spec.trust_remote_code,
+        ).eval()
+        if policy.spec.tie_word_embeddings is not None:
+            set_tying(self._model, tied=tied)
+
+    def logprobs(self, examples: Sequence[Example], distribution: Distribution) -> list[Tensor]:
+        return [
+            _pick(self._logits(one, distribution), one, distribution.temperature)
+            for one in singles(examples)
+        ]
+
+    def gradients(
+        self, examples: Sequence[Example], distribution: Distribution
+    ) -> dict[str, Tensor]:
+        """Of the mean negative log-probability, in the model's order."""
+        count = sum(len(one.continuations[0].ids) for one in singles(examples))
+        for one in singles(examples):
+            (-self.logprobs([one], distribution)[0].sum() / count).backward()
+        trained = {n: p for n, p in self._model.named_parameters() if p.requires_grad}
+        found = {n: torch.zeros_like(p) if p.grad is None else p.grad for n, p in trained.items()}
+        self._model.zero_grad()
+        return found
+
+    @torch.no_grad()
+    def trace(self, single: Example) -> dict[str, Tensor]:
+        with tracing(self._model) as outputs:
+            self._logits(single, Distribution())
+        return outputs
+
+    @torch.no_grad()
+    def other_temperature(
+        self, examples: Sequence[Example], found: Sequence[Logprobs], wanted: Distribution
+    ) -> float | None:
+        """The temperature that gives these log-probabilities, if it is not the one wanted."""
+        ones = singles(examples)[:2]
+        logits = [self._logits(one, wanted) for one in ones]
+        target = torch.tensor([value for sequence in found[:2] for value in sequence])
+
+        def misfit(temperature: float) -> float:
+            picked = [_pick(rows, one, temperature) for rows, one in zip(logits, ones, strict=True)]
+            return (torch.cat(picked) - target).square().mean().item()
+
+        best, factor = wanted.temperature, 2.0
+        for _ in range(_SEARCH_STEPS):
+            best, factor = min((best, best * factor, best / factor), key=misfit), factor**0.8
+        return best if misfit(best) < misfit(wanted.temperature) / 100 else None
+
+    def _logits(self, single: Example, distribution: Distribution) -> Tensor:
+        ids = torch.tensor([[*single.prompt, *single.continuations[0].ids[:-1]]])
+        logits = self._model(ids, attention_mask=torch.ones_like(ids), use_cache=False).logits
+        return logits[0, len(single.prompt) - 1 :, : distribution.vocab_size]
+
+
+def singles(examples: Sequence[Example]) -> list[Example]:
+    return [Example(e.prompt, (c,)) for e in examples for c in e.continuations]
+
+
+def _pick(logits: Tensor, single: Example, temperature: float) -> Tensor:
+    ids = torch.tensor(single.continuations[0].ids)
+    return (logits / temperature).log_softmax(-1).gather(-1, ids[:, None])[:, 0]

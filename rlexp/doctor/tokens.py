@@ -1,0 +1,64 @@
+"""Are the ids what the model's own tokenizer would make, and do the right ones end a turn?"""
+
+import itertools
+from collections.abc import Iterator
+from contextlib import suppress
+
+from transformers import GenerationConfig
+
+from rlexp.data.forms import Prompt
+from rlexp.doctor import probes
+from rlexp.doctor.check import Check
+from rlexp.run.plan import Plan
+
+_EXCHANGE = [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": "Marker"}]
+
+
+def check_tokens(plan: Plan) -> Iterator[Check]:
+    tokenizer, chat = plan.policy.source.tokenizer, plan.policy.reader.chat
+    prompt = probes.prompts(plan)[0]
+    ids = chat.prompt_ids(prompt)
+    starts = len(list(itertools.takewhile(lambda token: token == tokenizer.bos_token_id, ids)))
+    cause = (
+        f"BOS is doubled: a prompt starts with {starts} of {tokenizer.bos_token!r}. Two of the "
+        "chat template, the tokenizer and the dataset's text each add one."
+    )
+    yield Check("BOS", "at the start", starts, 1, cause)
+    if chat.has_template and not prompt.verbatim:
+        yield _template(plan, prompt)
+    missing = sorted(_ends(plan) - chat.stop_ids)
+    cause = "The model names no end token, so every completion runs to the limit."
+    if missing:
+        cause = f"{tokenizer.convert_ids_to_tokens(missing)} end a turn, but stop no completion."
+    yield Check("stop tokens", "missing", len(missing) or not chat.stop_ids, 0, cause)
+
+
+def _template(plan: Plan, prompt: Prompt) -> Check:
+    tokenizer, ours = plan.policy.source.tokenizer, plan.policy.reader.chat.prompt_ids(prompt)
+    options = plan.config.dataset.chat_template_kwargs or {}
+    theirs = tokenizer.apply_chat_template(
+        prompt.messages, add_generation_prompt=True, return_dict=False, **options
+    )
+    wrong = [i for i, (a, b) in enumerate(itertools.zip_longest(ours, theirs)) if a != b]
+
+    def explain() -> str:
+        a, b = (tokenizer.decode(list(ids[wrong[0] :][:6])) for ids in (ours, theirs))
+        return f"From token {wrong[0]} the prompt reads {a!r}, and apply_chat_template's {b!r}."
+
+    return Check.of("chat template", "tokens that differ", len(wrong), 0, explain)
+
+
+def _ends(plan: Plan) -> set[int]:
+    """The generation config's, and the special token that follows an assistant's words."""
+    source, ends = plan.policy.source, []
+    with suppress(OSError):  # the file is optional
+        listed = GenerationConfig.from_pretrained(source.name).eos_token_id
+        ends += listed if isinstance(listed, list) else [listed]
+    if plan.policy.reader.chat.has_template:
+        options = plan.config.dataset.chat_template_kwargs or {}
+        text = source.tokenizer.apply_chat_template(_EXCHANGE, tokenize=False, **options)
+        after = source.tokenizer.encode(
+            text.rpartition("Marker")[2].lstrip(), add_special_tokens=False
+        )
+        ends += [token for token in after[:1] if token in source.tokenizer.added_tokens_decoder]
+    return {end for end in ends if end is not None}

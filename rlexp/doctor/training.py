@@ -1,0 +1,138 @@
+"""The trainer against stock transformers. A fault that it shares with the generator shows only
+here, since token_mult_prob_error stays at 1."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from rlexp.doctor.check import Check
+from rlexp.doctor.patient import Trace
+from rlexp.doctor.probes import Likelihood
+from rlexp.doctor.stock import Stock, singles
+from rlexp.runtime.policy import Policy
+from rlexp.types import Example, Logprobs
+
+
+@dataclass(frozen=True)
+class Tolerance:
+    logprobs: float  # the largest gap in float32, and the mean gap in 16 bits
+    relative: float  # of a gradient or a module's output, by L2 norm
+    norm: float
+
+
+TOLERANCES = {"float32": Tolerance(1e-3, 1e-3, 1e-3), "bfloat16": Tolerance(0.1, 0.25, 0.05)}
+
+
+@dataclass(frozen=True)
+class Comparison:
+    policy: Policy
+    stock: Stock
+    examples: Sequence[Example]
+    objective: Likelihood
+    dtype: str
+    layers: int | None  # that both models are cut to
+
+    @torch.no_grad()
+    def check_logprobs(self) -> Check:
+        ours: list[Logprobs] = self.policy.ask("logprobs", self.examples, self.objective)
+        theirs = self.stock.logprobs(self.examples, self.objective.distribution)
+        gaps = [(torch.tensor(a) - b).abs() for a, b in zip(ours, theirs, strict=True)]
+        worst = singles(self.examples)[int(torch.stack([gap.max() for gap in gaps]).argmax())]
+        measure, figure = "largest gap", torch.cat(gaps).max()
+        if self.dtype != "float32":
+            measure, figure = "mean gap", torch.cat(gaps).mean()
+
+        def explain() -> str:
+            wanted = self.objective.distribution
+            if used := self.stock.other_temperature(self.examples, ours, wanted):
+                return f"The trainer scores at temperature {used:.3g}, not {wanted.temperature:g}."
+            return self._first_divergence(worst)
+
+        tolerance = TOLERANCES[self.dtype].logprobs
+        return Check.of(
+            self._named("log-probabilities"), measure, figure.item(), tolerance, explain
+        )
+
+    def check_gradients(self, *, forward_agrees: bool) -> Iterator[Check]:
+        tolerance = TOLERANCES[self.dtype]
+        theirs = self.stock.gradients(self.examples, self.objective.distribution)
+        norm: float = self.policy.ask("differentiate", self.examples, self.objective)
+        sizes = {name: _norm(gradient) for name, gradient in theirs.items()}
+        # Some gradients are zero but for rounding, such as that of a bias on the keys.
+        floor, errors, ratios = 1e-3 * max(sizes.values()), {}, {}
+        for name in reversed(theirs):  # as the backward pass goes
+            ours = self.policy.ask("gradient", name)
+            errors[name] = _norm(ours - theirs[name]) / (sizes[name] + floor)
+            ratios[name] = _norm(ours) / (sizes[name] or 1)
+        wrong = [name for name, error in errors.items() if not error <= tolerance.relative]
+
+        def explain() -> str:
+            if not forward_agrees:
+                return "That follows from the forward pass."
+            first = (
+                f"The first to diverge in the backward pass is {wrong[0]}, with "
+                f"{ratios[wrong[0]]:.3g} times stock's norm; {len(wrong)} of {len(errors)} do. "
+            )
+            if self.policy.tying.tied and not all(self.policy.ask("ties")):
+                return f"{first}The tie is lost, so it lacks the head's part."
+            if self.policy.team and len(self.policy.team.trainer.ranks) > 1:
+                return f"{first}Likely a sum over ranks (all-reduce) is missing or done twice."
+            return f"{first}The backward pass of that module, or of the one after it, is wrong."
+
+        worst = torch.tensor(list(errors.values())).max().item()
+        yield Check.of(self._named("gradients"), "worst error", worst, tolerance.relative, explain)
+        expected = math.hypot(*sizes.values())
+        cause = f"It is {norm:.6g} against {expected:.6g}. " + (
+            "That follows from the gradients."
+            if wrong
+            else "The gradients are right, so a weight that several ranks hold is counted wrongly."
+        )
+        error = abs(norm - expected) / expected
+        yield Check(self._named("gradient norm"), "error", error, tolerance.norm, cause)
+
+    def _named(self, what: str) -> str:
+        return f"{what} against stock" + (f", {self.layers} layers" if self.layers else "")
+
+    def _first_divergence(self, single: Example) -> str:
+        theirs, limit = self.stock.trace(single), TOLERANCES[self.dtype].relative
+        widths = {name: output.shape[1] for name, output in theirs.items()}
+        traces: list[Trace] = self.policy.ask("trace", single, self.objective, widths)
+        for name, expected in theirs.items():
+            holders = [trace for trace in traces if name in trace.outputs]
+            errors = [_error(trace, name, expected) for trace in holders]
+            if wrong := [error for error in errors if not error <= limit]:
+                start = f"The first to diverge is {name}, by {wrong[0]:.1%}."
+                return f"{start} {_likely_cause(name, holders)}"
+        return (
+            "Every layer agrees on a sequence by itself. So either sequences in a pack see each "
+            "other, or the fault is in the head or in which token each row predicts."
+        )
+
+
+def _likely_cause(name: str, holders: Sequence[Trace]) -> str:
+    first, last = holders[0], name.rpartition(".")[2]
+    twins = (trace.outputs[name] for trace in holders[1:] if trace.rows == first.rows)
+    if not first.outputs[name].isfinite().all():
+        return "Its output is not finite."
+    if not all(torch.allclose(twin, first.outputs[name]) for twin in twins):
+        return "Tensor-parallel ranks disagree on it: the sum over ranks (all-reduce) is missing."
+    if any(word in last for word in ("rotary", "position", "wpe")):
+        return "It depends only on the positions, so those are shifted."
+    if any(word in name for word in ("attn", "attention")):
+        return "Suspect its weights, the positions, or which keys a token sees."
+    return "Its input agrees, so suspect its weights or how they are cut."
+
+
+def _error(trace: Trace, name: str, expected: Tensor) -> float:
+    """Row by row, or a first token's huge activations would hide all the others."""
+    real = [index for index, row in enumerate(trace.rows) if row < len(expected)]
+    ours, theirs = trace.outputs[name][real], expected[[trace.rows[index] for index in real]]
+    errors = (ours - theirs).norm(dim=-1) / theirs.norm(dim=-1).clamp(min=1e-6)
+    return errors.max().item() if real else 0
+
+
+def _norm(tensor: Tensor) -> float:
+    return torch.linalg.vector_norm(tensor, dtype=torch.float64).item()

@@ -1,0 +1,108 @@
+"""Starts a run's ranks, and puts them through the checks."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+import psutil
+
+from rlexp import console
+from rlexp.algorithms.mismatch import error_threshold
+from rlexp.config.schema import Config
+from rlexp.doctor import probes
+from rlexp.doctor.check import Check
+from rlexp.doctor.generation import Sampler
+from rlexp.doctor.patient import Patient
+from rlexp.doctor.ranks import check_environment, check_replicas, check_tie
+from rlexp.doctor.stock import Stock
+from rlexp.doctor.tokens import check_tokens
+from rlexp.doctor.training import Comparison
+from rlexp.errors import UsageError
+from rlexp.modeling.loading import skeleton
+from rlexp.modeling.source import fetch_weights
+from rlexp.run.generator import generator_dtype
+from rlexp.run.overview import show_layout
+from rlexp.run.plan import Plan, make_plan
+from rlexp.run.preflight import check_vllm
+from rlexp.run.texts import read_texts
+from rlexp.runtime.policy import Policy, start_policy
+
+_FEW_LAYERS = 4
+
+
+def show_checks(config: Config, layers: int | None) -> bool:
+    """Prints each check as it ends. Returns whether all passed."""
+    if not config.train.steps:
+        raise UsageError("The doctor examines a training run, so train.steps cannot be 0.")
+    check_vllm(config)
+    plan, checks = make_plan(config, read_texts(config)), []
+    console.say(f"Examining {config.model.name}, in {plan.policy.spec.dtype}")
+    show_layout(config, plan.policy.source.config, plan.policy.spec, plan.placement)
+    for note in plan.notes:
+        console.warn(note)
+    for check in examine(plan, layers):
+        console.say(str(check))
+        checks.append(check)
+    if failed := [check for check in checks if not check.passed]:
+        first = f"Start with {failed[0].name}: {failed[0].cause}"
+        console.say(f"{len(failed)} of {len(checks)} checks failed. {first}")
+    else:
+        console.say(f"All {len(checks)} checks passed.")
+    return not failed
+
+
+def examine(
+    plan: Plan, layers: int | None = None, patient: type[Patient] = Patient
+) -> Iterator[Check]:
+    """A cause comes before what follows from it."""
+    forward_layers, backward_layers = _depths(plan, layers)
+    yield from check_tokens(plan)
+    fetch_weights(plan.policy.source.name)
+    spec, generator = replace(plan.worker_spec, reference=None), plan.generator_spec
+    if generator:
+        longest = max(generator.max_length, probes.prompt_length(plan) + probes.NEW_TOKENS)
+        generator = replace(generator, max_length=longest)
+    with start_policy(spec, plan.placement, generator, worker=patient) as policy:
+        yield check_environment(policy, plan.policy.spec.dtype)
+        yield check_tie(policy, "after loading")
+        forward = backward = _comparison(plan, policy, forward_layers)
+        yield (logprobs := forward.check_logprobs())
+        if backward_layers != forward_layers:
+            backward = _comparison(plan, policy, backward_layers)
+        yield from backward.check_gradients(forward_agrees=logprobs.passed)
+        policy.ask("shorten", None)
+        yield from _check_generation(plan, policy, None if forward_layers else forward.stock)
+        yield check_tie(policy, "after an update")
+        yield check_replicas(policy)
+
+
+def _comparison(plan: Plan, policy: Policy, layers: int | None) -> Comparison:
+    policy.ask("shorten", layers)
+    stock = Stock(plan.policy, tied=policy.tying.tied, layers=layers)
+    objective, dtype = probes.Likelihood(probes.distribution(plan)), plan.policy.spec.dtype
+    return Comparison(policy, stock, probes.examples(plan), objective, dtype, layers)
+
+
+def _check_generation(plan: Plan, policy: Policy, stock: Stock | None) -> Iterator[Check]:
+    config, dtype = plan.config, plan.policy.spec.dtype
+    cut = {"top_p": config.sampling.top_p, "top_k": config.sampling.top_k}
+    distribution = replace(probes.distribution(plan), **cut)  # type: ignore[arg-type]
+    sampler = Sampler(policy, stock, probes.requests(plan), distribution)
+    thresholds = error_threshold(dtype), error_threshold(dtype, generator_dtype(config, dtype))
+    own, generator = (1, 1) if plan.policy.spec.exact else thresholds
+    yield sampler.check_decoding(own)
+    yield from sampler.check_generator(generator)
+
+
+def _depths(plan: Plan, asked: int | None) -> tuple[int | None, int | None]:
+    """How many layers stock transformers gets for log-probabilities and gradients. None is all."""
+    model, stages = plan.policy.source.config, plan.config.parallelism.pp_size
+    depth = model.get_text_config().num_hidden_layers
+    if asked is not None and not stages <= asked <= depth:
+        raise UsageError(f"--layers can be {stages} to {depth} for this model and layout.")
+    copies = (
+        psutil.virtual_memory().available / 4 / skeleton(plan.policy.spec, model).num_parameters()
+    )
+    if plan.placement.device == "cpu" and not plan.placement.address:
+        copies -= 4  # the ranks' weights, gradients and optimizer state
+    few = asked or min(depth, max(_FEW_LAYERS, stages))
+    return None if copies > 1.5 else few, asked or (None if copies > 3 else few)

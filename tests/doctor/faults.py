@@ -1,0 +1,106 @@
+"""Ranks with a fault planted in them."""
+
+from dataclasses import replace
+from functools import partial
+
+import torch
+import torch.nn.functional as F
+
+from rlexp.doctor.patient import Patient
+from rlexp.generation.engine import Engine
+from rlexp.modeling.loading import load_model
+from rlexp.modeling.tying import set_tying
+
+
+class Faulty(Patient):
+    def __init__(self, spec, group):
+        super().__init__(spec, group)
+        self.model = self.trainer.model
+        self.plant(self.model.module)
+
+    def plant(self, module):
+        pass
+
+
+class LostTie(Faulty):
+    def plant(self, module):
+        set_tying(module, tied=False)
+
+
+class MissingSum(Faulty):
+    def plant(self, module):
+        down = module.model.layers[1].mlp.down_proj
+        down.forward = lambda features: F.linear(features, down.weight)
+
+
+class MissingBackwardSum(Faulty):
+    def plant(self, module):
+        module.model.layers[1].mlp._forward_pre_hooks.clear()
+
+
+class UnsummedReplicas(Faulty):
+    def plant(self, module):
+        shards, name = self.model.sharding.shards, "model.layers.0.self_attn.q_norm.weight"
+        shards[name] = replace(shards[name], partial=False)
+
+
+class NormCountsCopies(Faulty):
+    def plant(self, module):
+        def norm(parts):
+            squares = sum(part.square().sum() for part in parts.values())
+            return self.model.mesh.world.sum_(squares).sqrt()
+
+        self.model.norm = norm
+
+
+class OtherEnvironment(Faulty):
+    def environment(self):
+        first, second = super().environment()
+        return [first, second | {"transformers": "4.0"}]
+
+
+class StaleGenerator(Faulty):
+    def plant(self, module):
+        frozen, _ = load_model(self._spec.policy, self.model.mesh)
+        self.engine = Engine(frozen, self.engine.config, self.engine.prefill_tokens)
+
+
+class GeneratorIgnoresTemperature(Faulty):
+    def generate(self, requests, sampling):
+        raw = replace(sampling.distribution, temperature=1.0)
+        return super().generate(requests, replace(sampling, distribution=raw))
+
+
+class BothApplyTemperatureTwice(Faulty):
+    def plant(self, module):
+        logits = self.model._logits
+        self.model._logits = lambda hidden: logits(hidden) / 0.7
+
+
+class GeneratorNeverStops(Faulty):
+    def generate(self, requests, sampling):
+        return super().generate(requests, replace(sampling, stop_ids=frozenset()))
+
+
+class ShiftedPositions(Faulty):
+    def plant(self, module):
+        self.model._hidden = partial(self.shifted, self.model._hidden)
+
+    def shifted(self, hidden, ids, positions, attend, received):
+        return hidden(ids, positions + (positions > 9), attend, received)
+
+
+class ShiftedInTheCache(ShiftedPositions):
+    def shifted(self, hidden, ids, positions, attend, received):
+        return hidden(ids, positions + (type(attend).__name__ == "KVCache"), attend, received)
+
+
+class WrongWeight(Faulty):
+    def plant(self, module):
+        name = "model.layers.1.post_attention_layernorm.weight"
+        self.model.sharding.weights().get(name, torch.ones(1)).mul_(1.1)
+
+
+class FrozenWeights(Faulty):
+    def plant(self, module):
+        self.trainer.optimizer.step = lambda: None

@@ -1,0 +1,96 @@
+"""Each planted fault must be the first failure, and be named."""
+
+from types import SimpleNamespace
+
+import pytest
+
+from rlexp.data.chat import ChatFormat
+from rlexp.doctor.patient import Patient
+from rlexp.doctor.visit import examine
+from rlexp.errors import UsageError
+from tests import tiny
+from tests.commands import plan, rlexp, small
+from tests.doctor import faults
+
+
+def failures(folder, *overrides, patient=Patient, layers=None):
+    checks = list(examine(plan(*small(folder, *overrides)), layers, patient))
+    assert len(checks) == 15
+    return [check for check in checks if not check.passed]
+
+
+@pytest.mark.parametrize(
+    ("family", "override"),
+    [
+        ("llama", "numerics=exact"),
+        ("llama", "model.tie_word_embeddings=false"),
+        ("llama", "algorithm=dpo"),
+        ("gemma2", "sampling.top_p=0.8"),
+        ("gpt2", "sampling.temperature=1.3"),
+        ("mixtral", "train.activation_checkpointing=true"),
+        ("lfm2", "seed=1"),
+    ],
+)
+def test_a_sound_model_passes(model_folder, family, override):
+    assert failures(model_folder(family), override) == []
+
+
+@pytest.mark.parametrize(
+    ("patient", "check", "cause"),
+    [
+        (faults.LostTie, "head tied after loading", "The tie is lost"),
+        (faults.StaleGenerator, "generator after an update", "The generator is stale"),
+        (
+            faults.GeneratorIgnoresTemperature,
+            "decoding",
+            "generator samples at temperature 1, not 0.7",
+        ),
+        (
+            faults.BothApplyTemperatureTwice,
+            "log-prob",
+            "trainer scores at temperature 0.49, not 0.7",
+        ),
+        (faults.GeneratorNeverStops, "generator stops", "past a stop token"),
+        (faults.ShiftedPositions, "log-prob", "positions, so those are shifted"),
+        (faults.ShiftedInTheCache, "decoding", "part at new token 2. Suspect shifted positions"),
+        (faults.WrongWeight, "log-prob", "is model.layers.1.post_attention_layernorm, by 10.0%"),
+        (faults.FrozenWeights, "the update", "do not reach the weights"),
+    ],
+)
+def test_a_fault_in_the_model_is_named(model_folder, patient, check, cause):
+    first, *_ = failures(model_folder(), patient=patient)
+    assert first.name.startswith(check) and cause in first.cause
+
+
+def test_a_doubled_bos_is_named_wherever_it_comes_from(model_folder, monkeypatch, tmp_path):
+    words = tiny.tokenizer("{{ bos_token }}" + tiny.TEMPLATE)
+    (found,) = failures(tiny.save(tmp_path, "llama", words=words))
+    assert "BOS is doubled" in found.cause
+    monkeypatch.setattr(ChatFormat, "_encode_start", lambda s, _, t: tuple(s._tokenizer.encode(t)))
+    first, second = failures(model_folder())
+    assert "BOS is doubled" in first.cause and "From token 1" in second.cause
+
+
+def test_a_lost_end_of_turn_is_named(model_folder, monkeypatch):
+    monkeypatch.setattr(ChatFormat, "_find_end_of_turn", lambda _: 0)
+    (found,) = failures(model_folder())
+    assert "['<end>'] end a turn" in found.cause
+
+
+def test_a_model_that_does_not_fit_is_compared_on_a_few_layers(model_folder, monkeypatch):
+    folder = model_folder("gemma2", layers=6)
+    names = [check.name for check in examine(plan(*small(folder)), 2) if check.passed]
+    assert {"log-probabilities against stock", "gradients against stock, 2 layers"} < set(names)
+    monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(available=0))
+    names = [check.name for check in examine(plan(*small(folder))) if check.passed]
+    assert len(names) == 15 and "log-probabilities against stock, 4 layers" in names
+    with pytest.raises(UsageError, match="--layers can be 1 to 6"):
+        failures(folder, layers=7)
+
+
+def test_the_command_exits_1_on_a_failure(tmp_path):
+    folder = tiny.save(tmp_path, "llama", words=tiny.tokenizer("{{ bos_token }}" + tiny.TEMPLATE))
+    result = rlexp("doctor", *small(folder), cwd=tmp_path)
+    assert result.returncode == 1, result.stderr
+    assert result.stdout.count("\nPASS") == 14
+    assert "1 of 15 checks failed. Start with BOS: BOS is doubled" in result.stdout

@@ -1,0 +1,55 @@
+"""The doctor on several ranks."""
+
+from contextlib import nullcontext
+from functools import partial
+from types import SimpleNamespace
+
+import pytest
+
+from rlexp.runtime.policy import Policy
+from tests.doctor import faults
+from tests.doctor.test_doctor import failures
+from tests.parallel.conftest import parse
+
+
+@pytest.fixture
+def found(ranks_of, model_folder, monkeypatch, layout):
+    """On ranks that are running already."""
+    sizes = parse(layout)
+
+    def start_policy(spec, *_, worker):
+        actors = ranks_of(sizes.ranks)
+        actors.host(partial(worker, spec))
+        return nullcontext(Policy(actors.call, SimpleNamespace(trainer=actors)))
+
+    monkeypatch.setattr("rlexp.doctor.visit.start_policy", start_policy)
+    keys = ("tp_size", "cp_size", "pp_size", "world_size")
+    overrides = [f"parallelism.{key}={getattr(sizes, key)}" for key in keys]
+    return lambda patient: failures(model_folder("qwen3"), *overrides, patient=patient)
+
+
+@pytest.mark.parametrize("layout", ["tp2", "dp2", "cp2", "pp2"])
+def test_a_sound_layout_passes_and_a_wrong_weight_is_found_in_it(found):
+    assert found(faults.Faulty) == []
+    assert "is model.layers.1.post_attention_layernorm," in found(faults.WrongWeight)[0].cause
+
+
+@pytest.mark.parametrize("layout", ["tp2"])
+@pytest.mark.parametrize(
+    ("patient", "causes"),
+    [
+        (faults.MissingSum, ["is model.layers.1.mlp.down_proj,", "(all-reduce) is missing"]),
+        (faults.MissingBackwardSum, ["is model.layers.1.post_attention_layernorm.", "all-reduce"]),
+        (faults.NormCountsCopies, ["several ranks hold is counted wrongly"]),
+        (faults.OtherEnvironment, ["but 4.0 on rank 1"]),
+    ],
+)
+def test_a_fault_between_ranks_is_named(found, patient, causes):
+    first, *_ = found(patient)
+    assert [cause for cause in causes if cause not in first.cause] == [], first.cause
+
+
+@pytest.mark.parametrize("layout", ["tp2"])
+def test_replicas_that_drift_are_named(found):
+    last = found(faults.UnsummedReplicas)[-1]
+    assert "copies of model.layers.0.self_attn.q_norm.weight have drifted" in last.cause
