@@ -67,11 +67,16 @@ def compare(workload: str, options: argparse.Namespace, yardstick: Yardstick, fo
     entries = contenders(workload, options.device).items()
     for name, (function, changes) in console.progress(workload, "trial", entries):
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-            results[name] = process.submit(run, function, replace(trial, **changes)).result()
+            try:
+                results[name] = process.submit(run, function, replace(trial, **changes)).result()
+            except UsageError as error:
+                if "overrides" not in changes:
+                    raise
+                console.warn(f"Left out {name}: {error}")
     baseline, trains = next(iter(results.values())), workload != "generation"
     table = [yardstick.row(name, each, baseline, trains=trains) for name, each in results.items()]
     console.say()
-    console.table([[workload, *HEADER[1:]], *table])
+    console.table([[workload, *HEADER], *table])
 
 
 def parse() -> argparse.Namespace:

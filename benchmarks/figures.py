@@ -11,7 +11,7 @@ from benchmarks.trial import Step
 from rlexp.kernels.linear import linear
 from rlexp.modeling.loading import ModelSpec, skeleton
 
-HEADER = ["", "median s", "range", "speed", "tokens", "positions", "peak GiB", "of peak"]
+HEADER = ["median s", "range", "speed", "tokens", "positions", "peak GiB", "of peak"]
 
 
 @dataclass(frozen=True)

@@ -73,6 +73,7 @@ def _dpo(trial: Trial, _: Meter) -> DPOTrainer:
 def _settings(trial: Trial, rows: int) -> dict[str, Any]:
     cuda = trial.device == "cuda"
     micro_batch = trial.trl_micro_batch or (rows if cuda else trial.workload.trl_micro_batch)
+    micro_batch = min(micro_batch, rows)
     return {
         "output_dir": trial.folder,
         "use_cpu": not cuda,

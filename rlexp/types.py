@@ -95,6 +95,11 @@ class Example:
     continuations: tuple[Continuation, ...]
 
 
+def singles(examples: Sequence[Example]) -> list[Example]:
+    """One example for each continuation."""
+    return [Example(e.prompt, (c,)) for e in examples for c in e.continuations]
+
+
 def continuations_of(examples: Sequence[Example]) -> list[Continuation]:
     return [continuation for example in examples for continuation in example.continuations]
 

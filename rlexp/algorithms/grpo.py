@@ -50,6 +50,8 @@ class Grpo:
         settings, problems = self.config.eval, self.dataset.held_out
         rollout = self.sampler.begin((_EVALUATION, 0), settings.samples, settings.temperature)
         size = max(1, self.config.backend.max_sequences // settings.samples)
+        if self.config.numerics == "exact":  # a mean of batches' means rounds by their size
+            size = max(1, len(problems))
         self.policy.refit()
         with console.progress("evaluating", "prompt", total=len(problems)) as bar:
             for start in range(0, len(problems), size):

@@ -49,13 +49,16 @@ def _report(arguments: list[str]) -> None:
         sys.exit(1)
 
 
-def _plan(arguments: list[str]) -> None:
-    parser = argparse.ArgumentParser(
-        "rlexp plan", description="Prints a layout and its memory, from the model's config alone."
-    )
+def _settings_parser(command: str, description: str) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(f"rlexp {command}", description=description)
     parser.add_argument("overrides", metavar="KEY=VALUE", nargs="*", help="as for a run")
-    parser.add_argument("--gpus-per-node", metavar="N", type=int, default=8, help="(8)")
     parser.add_argument("--config-dir", metavar="DIR", type=Path, help="options of your own")
+    return parser
+
+
+def _plan(arguments: list[str]) -> None:
+    parser = _settings_parser("plan", "Prints a layout and its memory, from the model's config.")
+    parser.add_argument("--gpus-per-node", metavar="N", type=int, default=8, help="(8)")
     options = parser.parse_intermixed_args(arguments)
 
     from rlexp.cli.app import compose_config
@@ -68,17 +71,10 @@ def _plan(arguments: list[str]) -> None:
 
 
 def _doctor(arguments: list[str]) -> None:
-    parser = argparse.ArgumentParser(
-        "rlexp doctor", description="Checks a model, layout and backend against stock transformers."
-    )
-    parser.add_argument("overrides", metavar="KEY=VALUE", nargs="*", help="as for a run")
+    parser = _settings_parser("doctor", "Checks a model, layout and backend against transformers.")
     parser.add_argument(
-        "--layers",
-        metavar="N",
-        type=int,
-        help="compare gradients on the first N (all, if they fit)",
+        "--layers", metavar="N", type=int, help="compare gradients on the first N (all that fit)"
     )
-    parser.add_argument("--config-dir", metavar="DIR", type=Path, help="options of your own")
     options = parser.parse_intermixed_args(arguments)
 
     from rlexp.cli.app import compose_config

@@ -7,7 +7,7 @@ import numpy as np
 
 from rlexp.algorithms.mismatch import mismatch_metrics
 from rlexp.doctor.check import Check
-from rlexp.doctor.probes import NEW_TOKENS, Likelihood
+from rlexp.doctor.probes import NEW_TOKENS, Likelihood, Unlikelihood
 from rlexp.doctor.stock import Stock
 from rlexp.runtime.policy import Policy
 from rlexp.types import Completion, Continuation, Distribution, Example, Logprobs, Request, Sampling
@@ -15,7 +15,7 @@ from rlexp.types import Completion, Continuation, Distribution, Example, Logprob
 Groups = list[list[Completion]]
 
 _MEASURE = "token_mult_prob_error"
-_RATES = (1e-5, 1e-4, 1e-3, 1e-2)
+RATES = (1e-5, 1e-4, 1e-3, 1e-2)
 _VISIBLE = 1.25  # the error that a generator which missed the update would have, at least
 
 
@@ -97,9 +97,9 @@ class Sampler:
 
     def _update(self, drawn: Drawn) -> Check:
         """Steps that grow until a generator that missed them could not pass."""
-        objective = Likelihood(replace(self.distribution, top_p=1, top_k=None))
+        objective = Unlikelihood(replace(self.distribution, top_p=1, top_k=None))
         start = self.policy.measure(drawn.examples, objective).logprobs
-        for rate in _RATES:
+        for rate in RATES:
             self.policy.train(drawn.examples, objective, rate)
             moved = self.policy.measure(drawn.examples, objective).logprobs
             if (shift := mismatch_metrics(start, moved)[_MEASURE]) > _VISIBLE:

@@ -11,12 +11,10 @@ import transformers
 from torch import Tensor, nn
 
 from rlexp.modeling.context import portion_rows
-from rlexp.modeling.loading import checkpoint_activations, load_model
 from rlexp.parallel.groups import Group
 from rlexp.parallel.nccl_environment import seen_variables
 from rlexp.parallel.stages import StandIn
-from rlexp.runtime.worker import Worker, WorkerSpec
-from rlexp.training.trainer import Trainer
+from rlexp.runtime.worker import Worker, WorkerSpec, load_trainer
 from rlexp.types import Example, Objective
 
 
@@ -31,7 +29,9 @@ def tracing(model: nn.Module) -> Iterator[dict[str, Tensor]]:
     """Each module's output for one sequence, [tokens, width], in the order in which they end."""
     outputs: dict[str, Tensor] = {}
 
-    def note(name: str, _module: nn.Module, _args: Any, output: Any) -> None:
+    def note(name: str, _module: nn.Module, args: Any, output: Any) -> None:
+        # Gemma 3 calls one module for each kind of layer, in an order that differs by process.
+        name += "".join(f"({argument})" for argument in args if isinstance(argument, str))
         first = output[0] if isinstance(output, tuple) else output
         if isinstance(first, Tensor) and first.ndim == 3 and len(first) == 1:
             outputs.setdefault(name, first[0].detach().float().cpu().clone())
@@ -57,12 +57,13 @@ class Patient(Worker):
         return self._world.collect(found | seen_variables())
 
     def ties(self) -> list[bool]:
-        """Whether head and embedding are one parameter, on the ranks that have both."""
-        module = self.trainer.model.module
-        ends = module.get_input_embeddings(), module.get_output_embeddings()
-        both = not any(isinstance(end, StandIn) for end in ends)
-        found = self._world.collect(ends[0].weight is ends[1].weight if both else None)
-        return [tied for tied in found if tied is not None]
+        """For each rank with a head, whether that is trained as the embedding's parameter."""
+        model = self.trainer.model
+        names = {tensor: name for name, tensor in model.sharding.tensors.items()}
+        ends = model.module.get_input_embeddings(), model.module.get_output_embeddings()
+        own = [None if isinstance(end, StandIn) else names.get(end.weight, "") for end in ends]
+        embeddings, heads = zip(*self._world.collect(own), strict=True)
+        return [head == embeddings[0] for head in heads if head is not None]
 
     def replica_gaps(self) -> dict[str, float]:
         """For each weight, how far any copy of an element is from its owner's."""
@@ -80,11 +81,8 @@ class Patient(Worker):
         """From now on, compares a model of only its first layers; or for None, the whole."""
         self._subject = self.trainer
         if layers:
-            spec = self._spec
-            model, _ = load_model(replace(spec.policy, layers=layers), self.trainer.model.mesh)
-            if spec.train.activation_checkpointing:
-                checkpoint_activations(model.module)
-            self._subject = Trainer(model, spec.train)
+            short = replace(self._spec.policy, layers=layers)
+            self._subject, _ = load_trainer(short, self._spec.train, self.trainer.model.mesh)
 
     def logprobs(self, examples: Sequence[Example], objective: Objective) -> Any:
         return self._subject.measure(examples, objective).logprobs

@@ -1,9 +1,9 @@
 """What the doctor feeds a model."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from rlexp.algorithms.losses import SftLoss
-from rlexp.data.forms import Prompt
+from rlexp.data.forms import Item, Prompt
 from rlexp.run.plan import Plan
 from rlexp.types import Continuation, Distribution, Example, Request
 
@@ -18,10 +18,25 @@ class Likelihood(SftLoss):
     distribution: Distribution
 
 
+class Unlikelihood(Likelihood):
+    """A confident model's own samples cannot get much likelier, but they can get less likely."""
+
+    @property
+    def weights(self) -> dict[str, float]:
+        return {name: -weight for name, weight in super().weights.items()}
+
+
 def prompts(plan: Plan) -> list[Prompt]:
     """The run's own, and enough for every data-parallel rank to have one."""
     count = min(max(2, plan.config.parallelism.dp_size), _MOST_EXAMPLES)
-    return [item.prompt for item in plan.corpus.train[:count]]
+    return list(map(_prompt, plan.corpus.train[:count]))
+
+
+def _prompt(item: Item) -> Prompt:
+    """A plain text has none, so it stands in for one."""
+    if item.prompt.messages or not item.turns:
+        return item.prompt
+    return replace(item.prompt, messages=[{"role": "user", "content": item.turns[0]["content"]}])
 
 
 def distribution(plan: Plan) -> Distribution:

@@ -17,7 +17,7 @@ def check_environment(policy: Policy, dtype: str) -> Check:
 
 
 def check_tie(policy: Policy, when: str) -> Check:
-    """Across pipeline stages a tie is two copies, which `check_replicas` compares."""
+    """Across pipeline stages a tie is two copies of one name, which `check_replicas` compares."""
     tied = policy.tying.tied
     wrong = sum(found != tied for found in policy.ask("ties"))
     cause = (

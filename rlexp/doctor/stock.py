@@ -11,7 +11,7 @@ from rlexp.doctor.patient import tracing
 from rlexp.modeling.miniature import keep_layers
 from rlexp.modeling.tying import set_tying
 from rlexp.run.models import Model
-from rlexp.types import Distribution, Example, Logprobs
+from rlexp.types import Distribution, Example, Logprobs, singles
 
 _SEARCH_STEPS = 40
 
@@ -77,10 +77,6 @@ class Stock:
         ids = torch.tensor([[*single.prompt, *single.continuations[0].ids[:-1]]])
         logits = self._model(ids, attention_mask=torch.ones_like(ids), use_cache=False).logits
         return logits[0, len(single.prompt) - 1 :, : distribution.vocab_size]
-
-
-def singles(examples: Sequence[Example]) -> list[Example]:
-    return [Example(e.prompt, (c,)) for e in examples for c in e.continuations]
 
 
 def _pick(logits: Tensor, single: Example, temperature: float) -> Tensor:

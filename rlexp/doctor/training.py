@@ -11,9 +11,9 @@ from torch import Tensor
 from rlexp.doctor.check import Check
 from rlexp.doctor.patient import Trace
 from rlexp.doctor.probes import Likelihood
-from rlexp.doctor.stock import Stock, singles
+from rlexp.doctor.stock import Stock
 from rlexp.runtime.policy import Policy
-from rlexp.types import Example, Logprobs
+from rlexp.types import Example, Logprobs, singles
 
 
 @dataclass(frozen=True)

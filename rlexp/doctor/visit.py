@@ -10,7 +10,7 @@ from rlexp.algorithms.mismatch import error_threshold
 from rlexp.config.schema import Config
 from rlexp.doctor import probes
 from rlexp.doctor.check import Check
-from rlexp.doctor.generation import Sampler
+from rlexp.doctor.generation import RATES, Sampler
 from rlexp.doctor.patient import Patient
 from rlexp.doctor.ranks import check_environment, check_replicas, check_tie
 from rlexp.doctor.stock import Stock
@@ -39,6 +39,11 @@ def show_checks(config: Config, layers: int | None) -> bool:
     show_layout(config, plan.policy.source.config, plan.policy.spec, plan.placement)
     for note in plan.notes:
         console.warn(note)
+    if config.resume:
+        console.warn(
+            "These are that run's settings, on its starting weights. For the trained ones, "
+            "`rlexp export` them and give the folder as model.name."
+        )
     for check in examine(plan, layers):
         console.say(str(check))
         checks.append(check)
@@ -57,7 +62,9 @@ def examine(
     forward_layers, backward_layers = _depths(plan, layers)
     yield from check_tokens(plan)
     fetch_weights(plan.policy.source.name)
-    spec, generator = replace(plan.worker_spec, reference=None), plan.generator_spec
+    train = replace(plan.config.train, max_skipped_updates=len(RATES))  # a check reports them
+    spec = replace(plan.worker_spec, reference=None, train=train)
+    generator = plan.generator_spec
     if generator:
         longest = max(generator.max_length, probes.prompt_length(plan) + probes.NEW_TOKENS)
         generator = replace(generator, max_length=longest)
@@ -103,6 +110,6 @@ def _depths(plan: Plan, asked: int | None) -> tuple[int | None, int | None]:
         psutil.virtual_memory().available / 4 / skeleton(plan.policy.spec, model).num_parameters()
     )
     if plan.placement.device == "cpu" and not plan.placement.address:
-        copies -= 4  # the ranks' weights, gradients and optimizer state
+        copies -= 8 if plan.policy.spec.exact else 4  # the ranks' weights, gradients and optimizer
     few = asked or min(depth, max(_FEW_LAYERS, stages))
     return None if copies > 1.5 else few, asked or (None if copies > 3 else few)

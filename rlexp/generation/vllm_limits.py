@@ -12,8 +12,7 @@ _VOCABULARY_PADDING = 64
 def takes_tp_size(config: Any, size: int) -> bool:
     """vLLM cuts everything evenly, and replicates kv heads only where that comes out even too."""
     text = config.get_text_config()
-    heads = getattr(text, "num_attention_heads", 1)
-    kv_heads = getattr(text, "num_key_value_heads", None) or heads
+    heads, kv_heads = _heads(text)
     padded = text.vocab_size + -text.vocab_size % _VOCABULARY_PADDING
     widths = (getattr(text, key, None) for key in ("intermediate_size", "moe_intermediate_size"))
     even = [heads, padded, *(width for width in widths if isinstance(width, int))]
@@ -23,10 +22,14 @@ def takes_tp_size(config: Any, size: int) -> bool:
 def kv_bytes_per_token(config: Any, tp_size: int) -> int:
     """On one rank, for each byte of the dtype."""
     text = config.get_text_config()
-    heads = getattr(text, "num_attention_heads", 1)
-    kv_heads = getattr(text, "num_key_value_heads", None) or heads
+    heads, kv_heads = _heads(text)
     width = getattr(text, "head_dim", None) or text.hidden_size // heads
     return 2 * text.num_hidden_layers * -(-kv_heads // tp_size) * width
+
+
+def _heads(text: Any) -> tuple[int, int]:
+    heads = getattr(text, "num_attention_heads", 1)
+    return heads, getattr(text, "num_key_value_heads", None) or heads
 
 
 def refuse_untied(name: str, config: Any) -> NoReturn:

@@ -55,47 +55,47 @@ def find_fault(
             module = miniature(config, trust_remote_code=trust_remote_code)
             depth = module.config.get_text_config().num_hidden_layers if pp_size > 1 else 1
             layout = ParallelismConfig.of(tp=tp_size, pp=min(pp_size, depth))
-            return (_compare_exactly if exact else _compare)(module, layout)
+            return _compare(module, layout, exact)
     except UnsupportedPlanError as error:
         return str(error)
     except Exception as error:  # noqa: BLE001 - an unknown architecture can fail in any way
         return f"a trial on a miniature of it failed with {first_line(error)}"
 
 
-def _compare(module: PreTrainedModel, layout: ParallelismConfig) -> str | None:
+def _compare(module: PreTrainedModel, layout: ParallelismConfig, exact: bool) -> str | None:
     examples = _examples(module.get_input_embeddings().num_embeddings)
     alone = Mesh.of(Alone(), ParallelismConfig.of())
+
+    def packed(mesh: Mesh) -> LanguageModel:
+        return wrap(copy.deepcopy(module), mesh, packed=True, exact=exact)
+
+    if exact and (part := uncovered(module)):
+        return f"its {part} has no exact form"
+    if exact and (operations := _unknown_operations(packed(alone), examples)):
+        return f"it uses {operations[0]}, which has no exact form"
     stock = _run(wrap(copy.deepcopy(module), alone, packed=False), examples)
+    single = _run(packed(alone), examples) if exact else None
 
     def rank(group: Group) -> str | None:
-        model = wrap(copy.deepcopy(module), Mesh.of(group, layout), packed=True)
-        return _difference(stock, _run(model, examples), _decoded(model, examples))
-
-    return next(filter(None, on_threads(layout.ranks, rank)), None)
-
-
-def _compare_exactly(module: PreTrainedModel, layout: ParallelismConfig) -> str | None:
-    if stranger := uncovered(module):
-        return f"its {stranger} has no exact form"
-    examples = _examples(module.get_input_embeddings().num_embeddings)
-    alone = Mesh.of(Alone(), ParallelismConfig.of())
-    stock = _run(wrap(copy.deepcopy(module), alone, packed=False), examples)
-    exact = wrap(copy.deepcopy(module), alone, packed=True, exact=True)
-    with torch.no_grad(), Audit() as audit:
-        exact.run(examples, Distribution(), lambda _, found: found.sampled, budget=64, split=False)
-    if audit.strangers:
-        return f"it uses {audit.strangers[0]}, which has no exact form"
-    single = _run(exact, examples)
-
-    def rank(group: Group) -> str | None:
-        model = wrap(copy.deepcopy(module), Mesh.of(group, layout), packed=True, exact=True)
+        model = packed(Mesh.of(group, layout))
         ours, decoded = _run(model, examples), _decoded(model, examples)
-        pairs = {"decoded log-probabilities": (decoded, single.logprobs)}
-        pairs |= {f"gradients of {n}": (g, single.gradients[n]) for n, g in ours.gradients.items()}
-        unequal = (f"its {n} differ in their bits" for n, p in pairs.items() if not torch.equal(*p))
-        return _difference(stock, ours, decoded) or next(unequal, None)
+        unequal = _unequal(single, ours, decoded) if single else None
+        return _difference(stock, ours, decoded) or unequal
 
     return next(filter(None, on_threads(layout.ranks, rank)), None)
+
+
+def _unknown_operations(model: LanguageModel, examples: Sequence[Example]) -> list[str]:
+    with torch.no_grad(), Audit() as audit:
+        model.run(examples, Distribution(), lambda _, found: found.sampled, budget=64, split=False)
+    return audit.strangers
+
+
+def _unequal(single: _Result, ours: _Result, decoded: Tensor) -> str | None:
+    pairs = {"decoded log-probabilities": (decoded, single.logprobs)}
+    pairs |= {f"gradients of {n}": (g, single.gradients[n]) for n, g in ours.gradients.items()}
+    unequal = (name for name, pair in pairs.items() if not torch.equal(*pair))
+    return next((f"its {name} differ in their bits" for name in unequal), None)
 
 
 def _difference(stock: _Result, ours: _Result, decoded: Tensor) -> str | None:

@@ -12,15 +12,14 @@ from rlexp.data.batching import MicroBatch
 from rlexp.data.packing import pack
 from rlexp.modeling.base import Choose, LanguageModel
 from rlexp.modeling.logprobs import target_logprobs, tempered
-from rlexp.types import Distribution, Example, Tokens
+from rlexp.types import Distribution, Example, Tokens, singles
 
 
 class StockModel(LanguageModel):
     def _forward(
         self, examples: Sequence[Example], distribution: Distribution, received: Tensor | None
     ) -> Tensor:
-        singles = [Example(e.prompt, (c,)) for e in examples for c in e.continuations]
-        return torch.cat([self._score(single, distribution) for single in singles], dim=1)
+        return torch.cat([self._score(each, distribution) for each in singles(examples)], dim=1)
 
     def _deal(
         self, examples: Sequence[Example], budget: int, *, split: bool

@@ -22,7 +22,7 @@ from transformers.core_model_loading import (
 )
 
 from rlexp.errors import UsageError, first_line
-from rlexp.parallel.sharding import Box
+from rlexp.parallel.sharding import Box, part_of
 
 
 class TensorFiles:
@@ -68,7 +68,7 @@ class StoredWeights:
 
     def read(self, name: str, box: Box | None = None) -> Tensor:
         whole = self._whole(name, self.files.read)
-        return whole if box is None else whole[tuple(slice(r.start, r.stop) for r in box)]
+        return whole if box is None else part_of(whole, box)
 
     def _whole(self, name: str, read: Any) -> Tensor:
         origin = self.origins[name]

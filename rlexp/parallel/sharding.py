@@ -15,6 +15,10 @@ Box = tuple[range, ...]  # one range for each dimension of a tensor's true shape
 Tensors = Mapping[str, Tensor]
 
 
+def part_of(whole: Tensor, box: Box) -> Tensor:
+    return whole[tuple(slice(r.start, r.stop) for r in box)]
+
+
 @dataclass(frozen=True)
 class Shard:
     """A rank's part of a tensor. Several ranks may hold an element, and exactly one owns it."""
@@ -45,7 +49,7 @@ class Shard:
         return replace(self, held=held, owned=(owned, *self.owned[1:]) if owned else None)
 
     def held_part(self, whole: Tensor) -> Tensor:
-        return whole[tuple(slice(r.start, r.stop) for r in self.held)]
+        return part_of(whole, self.held)
 
     def owned_part(self, local: Tensor) -> Tensor:
         assert self.owned is not None

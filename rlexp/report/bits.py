@@ -43,8 +43,9 @@ def compare_bits(pairs: Sequence[tuple[Run, Run]]) -> Finding | None:
 
 
 def _platform(run: Run) -> tuple[Any, ...]:
-    """Another kind of device, or another torch, has another `exp`."""
-    return run.status.get("device"), run.status.get("versions", {}).get("torch")
+    """Another kind of device, or another torch, rounds `exp` and the optimizer's step otherwise."""
+    torch = run.status.get("versions", {}).get("torch")
+    return run.status.get("device"), run.config.get("parallelism.cpu_offload", False), torch
 
 
 def _metric_gaps(a: Run, b: Run) -> Iterator[tuple[int, str]]:

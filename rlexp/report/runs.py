@@ -11,7 +11,16 @@ import numpy as np
 from rlexp.config.paths import anchored
 from rlexp.errors import UsageError
 from rlexp.report.metrics import ERROR, Series, read_metrics
-from rlexp.tracking.folder import CONFIG, FORMAT, METRICS, STATUS, SWEEP, flatten, read_object
+from rlexp.tracking.folder import (
+    CONFIG,
+    FORMAT,
+    IMPLIED_SETTINGS,
+    METRICS,
+    STATUS,
+    SWEEP,
+    flatten,
+    read_object,
+)
 from rlexp.tracking.lock import is_locked
 from rlexp.tracking.names import distinguishing_names, varied_settings
 
@@ -140,6 +149,6 @@ def _read(folder: Path) -> Run:
 
 
 def _config(folder: Path, cwd: str | None = None) -> dict[str, Any]:
-    settings = {"numerics": "fast"} | read_object(folder / CONFIG)  # older runs do not say
+    settings = read_object(folder / CONFIG)
     settings.pop("resume", None)  # where it went on from is no part of what it is
-    return flatten(anchored(settings, cwd) if cwd else settings)
+    return IMPLIED_SETTINGS | flatten(anchored(settings, cwd) if cwd else settings)

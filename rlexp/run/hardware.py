@@ -70,7 +70,7 @@ def check_fit(placement: Placement, nodes: list[Node], notes: list[str]) -> None
     needed = sum(placement.blocks) * cuda
     if placement.address:
         room = [min(node.cpus, node.gpus) if cuda else node.cpus for node in nodes]
-        if not (placement.wait or _fits(placement.blocks, room)):
+        if not (placement.wait or fits(placement.blocks, room)):
             raise UsageError(
                 f"This run needs {placement.describe_needs()}{', and a CPU for each' * cuda}. "
                 f"The cluster has:{describe_nodes(nodes)}\n"
@@ -87,7 +87,8 @@ def check_fit(placement: Placement, nodes: list[Node], notes: list[str]) -> None
         notes.append(f"This run leaves {gpus - needed} of {whose} {gpus} GPUs idle.")
 
 
-def _fits(blocks: list[int], room: list[int]) -> bool:
+def fits(blocks: list[int], room: list[int]) -> bool:
+    """Whether each block of ranks finds one node with room for it."""
     for block in sorted(blocks, reverse=True):
         if not (fitting := [free for free in room if free >= block]):
             return False

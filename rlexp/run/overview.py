@@ -10,7 +10,7 @@ from rlexp.config.schema import Config
 from rlexp.modeling.loading import ModelSpec
 from rlexp.modeling.source import read_config, silence_libraries
 from rlexp.run.generator import generator_layout
-from rlexp.run.hardware import compute_dtype, place
+from rlexp.run.hardware import compute_dtype, fits, place
 from rlexp.run.models import policy_spec
 from rlexp.run.sizing import holdings
 from rlexp.runtime.launch import Team
@@ -34,7 +34,7 @@ def show_plan(config: Config, gpus_per_node: int) -> None:
             f"{max(placement.blocks)} ranks must share a node, and one has {gpus_per_node}."
         )
     else:
-        nodes = _count_nodes(placement.blocks, gpus_per_node)
+        nodes = next(n for n in itertools.count(1) if fits(placement.blocks, [gpus_per_node] * n))
         plural = "s" * (nodes > 1)
         console.say(f"Needs {placement.describe_needs()}: {nodes} node{plural} of {gpus_per_node}.")
     for note in notes:
@@ -69,15 +69,6 @@ def show_nodes(team: Team) -> None:
     for role, actors in (("trainer", team.trainer), ("generator", team.generator)):
         for node, run in itertools.groupby(enumerate(actors.ranks), lambda pair: pair[1].node):
             console.say(f"Node {node}: {role} ranks {_span([index for index, _ in run])}")
-
-
-def _count_nodes(blocks: Sequence[int], size: int) -> int:
-    room: list[int] = []
-    for block in sorted(blocks, reverse=True):
-        if all(free < block for free in room):
-            room.append(size)
-        room[next(index for index, free in enumerate(room) if free >= block)] -= block
-    return len(room)
 
 
 def _span(numbers: Sequence[int]) -> str:

@@ -8,10 +8,11 @@ from typing import Any
 from rlexp.checkpoints.folder import Checkpoint, is_checkpoint, newest_whole, run_of
 from rlexp.config.schema import Config
 from rlexp.errors import UsageError
-from rlexp.tracking.folder import CONFIG, flatten, read_object, read_status
+from rlexp.tracking.folder import CONFIG, IMPLIED_SETTINGS, flatten, read_object, read_status
 
-# Another value would make the saved weights, optimizer state or reference those of another run.
-_FIXED = ("algorithm.name", "model.tie_word_embeddings")
+# Another value would make the saved weights, optimizer state or reference those of another run,
+# or have the report judge the steps so far by the wrong standard.
+_FIXED = ("algorithm.name", "model.tie_word_embeddings", "numerics")
 
 
 @dataclass(frozen=True)
@@ -41,7 +42,8 @@ def find_resumption(config: Config, *, verify: bool) -> Resumption | None:
     if config.resume is None:
         return None
     path, notes = Path(config.resume).expanduser().resolve(), list[str]()
-    before, after = flatten(saved_settings(path)), flatten(json.loads(json.dumps(asdict(config))))
+    before = IMPLIED_SETTINGS | flatten(saved_settings(path))
+    after = flatten(json.loads(json.dumps(asdict(config))))
     changes = {key: (old, after[key]) for key, old in before.items() if after.get(key, old) != old}
     changes.pop("resume", None)
     check = ("",) if verify else ()

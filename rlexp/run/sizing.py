@@ -78,7 +78,9 @@ def _state(config: Config, counts: _Counts) -> int:
     layout, algorithm = config.parallelism, config.algorithm
     copies = 4 + (isinstance(algorithm, GrpoConfig) and algorithm.kl_coef > 0)
     on_device = not layout.cpu_offload
-    return on_device * copies * _FLOAT32 * counts.total // (layout.dp_size * layout.cp_size)
+    shared = on_device * copies * _FLOAT32 * counts.total // (layout.dp_size * layout.cp_size)
+    # Exact numerics keep rounded weights and gradient sums, whole and in float64.
+    return shared + (config.numerics == "exact") * 4 * _FLOAT32 * counts.total
 
 
 def _training(

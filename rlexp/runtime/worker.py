@@ -42,18 +42,22 @@ class WorkerSpec:
     device: str
 
 
+def load_trainer(spec: ModelSpec, config: TrainConfig, mesh: Mesh) -> tuple[Trainer, Tying]:
+    model, tying = load_model(spec, mesh)
+    if config.activation_checkpointing:
+        checkpoint_activations(model.module)
+    if config.compile:
+        compile_blocks(model.module)
+    return Trainer(model, config), tying
+
+
 class Worker:
     def __init__(self, spec: WorkerSpec, group: Group) -> None:
         silence_libraries()
         self._spec = spec
         mesh = Mesh.of(group, spec.parallelism, spec.device)
-        model, self._tying = load_model(spec.policy, mesh)
-        if spec.train.activation_checkpointing:
-            checkpoint_activations(model.module)
-        if spec.train.compile:
-            compile_blocks(model.module)
-        self.trainer = Trainer(model, spec.train)
-        self.engine = Engine(model, spec.backend, spec.train.micro_batch_tokens)
+        self.trainer, self._tying = load_trainer(spec.policy, spec.train, mesh)
+        self.engine = Engine(self.trainer.model, spec.backend, spec.train.micro_batch_tokens)
         self._reference: LanguageModel | None = None
         if reference := spec.reference:
             if not reference.sharded:

@@ -16,6 +16,7 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
+from rlexp.checkpoints.folder import CHECKPOINTS
 from rlexp.errors import RunError, UsageError, first_line
 from rlexp.types import Metrics, Sample
 
@@ -24,7 +25,9 @@ STATUS, CONFIG = "status.json", "config.json"
 METRICS, SAMPLES, REFERENCE = "metrics.jsonl", "samples.jsonl", "reference_logprobs.jsonl"
 MISMATCHES, SWEEP = "mismatches.jsonl", "sweep.json"
 _LOGS = METRICS, SAMPLES, MISMATCHES
-RUN_FILES = (CONFIG, REFERENCE, *_LOGS, "checkpoints")
+RUN_FILES = (CONFIG, REFERENCE, *_LOGS, CHECKPOINTS)
+# What a run had, if it is older than the key.
+IMPLIED_SETTINGS = {"numerics": "fast", "train.compile": False}
 _LIBRARIES = ("rlexp", "torch", "transformers", "ray", "vllm", "hydra-core", "wandb")
 
 

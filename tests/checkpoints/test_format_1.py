@@ -9,6 +9,7 @@ from safetensors.torch import load_file
 
 from rlexp.checkpoints.export import ExportOptions, export
 from rlexp.checkpoints.folder import newest_whole
+from rlexp.errors import UsageError
 from rlexp.report.build import write_report
 from tests.commands import read_lines, train
 
@@ -31,6 +32,11 @@ def test_it_resumes_as_it_did(run):
         assert [s[name] for s in found[3:]] == pytest.approx(
             [s[name] for s in expected[3:]], rel=1e-3
         )
+
+
+def test_it_counts_as_a_run_with_fast_numerics(run):
+    with pytest.raises(UsageError, match='numerics was "fast" and cannot change'):
+        train(run, "resume=run", "train.steps=4", "numerics=exact")
 
 
 def test_it_exports_as_it_did(run):

@@ -27,6 +27,12 @@ class LostTie(Faulty):
         set_tying(module, tied=False)
 
 
+class HeadOfItsOwn(Faulty):
+    def plant(self, module):
+        if self.model.mesh.is_last_stage:
+            module.lm_head.weight = torch.nn.Parameter(module.lm_head.weight.detach().clone())
+
+
 class MissingSum(Faulty):
     def plant(self, module):
         down = module.model.layers[1].mlp.down_proj
@@ -99,6 +105,11 @@ class WrongWeight(Faulty):
     def plant(self, module):
         name = "model.layers.1.post_attention_layernorm.weight"
         self.model.sharding.weights().get(name, torch.ones(1)).mul_(1.1)
+
+
+class GradientsNotFinite(Faulty):
+    def plant(self, module):
+        self.model.norm = lambda parts: torch.tensor(torch.nan)
 
 
 class FrozenWeights(Faulty):

@@ -3,13 +3,14 @@
 from types import SimpleNamespace
 
 import pytest
+import torch
 
 from rlexp.data.chat import ChatFormat
-from rlexp.doctor.patient import Patient
+from rlexp.doctor.patient import Patient, tracing
 from rlexp.doctor.visit import examine
 from rlexp.errors import UsageError
-from tests import tiny
-from tests.commands import plan, rlexp, small
+from tests import oracle, tiny
+from tests.commands import plan, rlexp, small, write_lines
 from tests.doctor import faults
 
 
@@ -60,6 +61,28 @@ def test_a_sound_model_passes(model_folder, family, override):
 def test_a_fault_in_the_model_is_named(model_folder, patient, check, cause):
     first, *_ = failures(model_folder(), patient=patient)
     assert first.name.startswith(check) and cause in first.cause
+
+
+def test_gradients_that_are_not_finite_do_not_end_the_visit(model_folder):
+    *_, last = failures(model_folder(), patient=faults.GradientsNotFinite)
+    assert "skipped as not finite" in last.cause
+
+
+def test_plain_texts_serve_as_prompts(tmp_path):
+    words = tiny.tokenizer()
+    words.backend_tokenizer.post_processor = None  # no BOS, so nothing comes before a text
+    rows = write_lines(tmp_path / "rows.jsonl", [{"text": f"{n} and {n}"} for n in range(9)])
+    data = ("algorithm=sft", "dataset=file", f"dataset.path={rows}", "eval.every=0")
+    found = plan(*small(tiny.save(tmp_path / "model", "llama", words=words), *data))
+    assert found.policy.reader.chat.prompt_ids(found.corpus.train[0].prompt) == ()
+    assert [check.passed for check in examine(found)] == [True] * 14
+
+
+def test_a_module_that_serves_two_kinds_of_layer_is_traced_for_each(model_folder):
+    model = oracle.stock_model(model_folder("gemma3"))
+    with tracing(model) as outputs:
+        model(torch.tensor([[5, 6, 7]]))
+    assert {f"model.rotary_emb({kind}_attention)" for kind in ("full", "sliding")} < set(outputs)
 
 
 def test_a_doubled_bos_is_named_wherever_it_comes_from(model_folder, monkeypatch, tmp_path):

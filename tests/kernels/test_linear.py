@@ -20,6 +20,7 @@ def test_a_product_and_its_gradients_match_float64(rows, shape):
         features, weight, bias = leaves = [t.to(dtype, copy=True).requires_grad_() for t in inputs]
         output = function(features[..., ::2], weight, bias)
         assert output.is_contiguous()
+        output = output + function(features[..., ::2], weight).mul_(2)
         return output.detach(), *torch.autograd.grad(output.square().sum() + output.sum(), leaves)
 
     assert kernel._applies(inputs[0], inputs[1])

@@ -49,6 +49,11 @@ def test_a_fault_between_ranks_is_named(found, patient, causes):
     assert [cause for cause in causes if cause not in first.cause] == [], first.cause
 
 
+@pytest.mark.parametrize("layout", ["pp2"])
+def test_a_tie_lost_between_stages_is_named(found):
+    assert "The tie is lost" in found(faults.HeadOfItsOwn)[0].cause
+
+
 @pytest.mark.parametrize("layout", ["tp2"])
 def test_replicas_that_drift_are_named(found):
     last = found(faults.UnsummedReplicas)[-1]

@@ -44,14 +44,23 @@ def test_the_smallest_difference_fails(tmp_path, changes, text):
     assert not any("bit-identical" in verdict.text for verdict in found)
 
 
-@pytest.mark.parametrize("changes", [{"rewards": RISING[:5]}, {"device": "cuda", "digest": "cd"}])
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"rewards": RISING[:5]},
+        {"device": "cuda", "digest": "cd"},
+        {"parallelism__cpu_offload": True, "digest": "cd"},
+    ],
+)
 def test_nothing_is_claimed_of_a_shorter_run_or_another_device(tmp_path, changes):
     found = verdicts(tmp_path, **changes)
     assert not any(v.result is Result.FAIL or "bit-identical" in v.text for v in found)
 
 
-def test_a_run_that_names_no_numerics_is_compared_with_a_fast_one(tmp_path):
+def test_a_run_older_than_a_setting_is_compared_with_one_that_has_its_default(tmp_path):
     record(tmp_path / "1")
-    record(tmp_path / "2", numerics="fast")
+    record(tmp_path / "2", numerics="fast", train__compile=False)
     assert "numerics" not in json.loads((tmp_path / "1" / "config.json").read_text())
-    assert any("the same reward" in verdict.text for verdict in judge(read_runs([tmp_path])))
+    runs = read_runs([tmp_path])
+    assert [list(run.varied) for run in runs] == [["parallelism.tp_size"]] * 2
+    assert any("the same reward" in verdict.text for verdict in judge(runs))

@@ -267,6 +267,7 @@ def test_tensorboard_gets_the_metrics(model_folder, tmp_path):
 def test_exact_runs_are_reported_as_bit_identical(model_folder, tmp_path, algorithm):
     for budget in (20, 2000):
         exact = ("numerics=exact", f"algorithm={algorithm}", f"train.micro_batch_tokens={budget}")
-        train(tmp_path / str(budget), *small(model_folder(), *exact, "dataset.eval_size=4"))
+        sizes = ("dataset.eval_size=7", f"backend.max_sequences={budget // 7}")
+        train(tmp_path / str(budget), *small(model_folder(), *exact, *sizes))
     passed = [v.text for v in judge(read_runs([tmp_path])) if v.result is Result.PASS]
     assert any("bit-identical" in text for text in passed)

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from rlexp.errors import UsageError
+from rlexp.run.sizing import holdings
 from tests import tiny
 from tests.commands import plan, rlexp, small, write_lines
 
@@ -96,6 +97,15 @@ def test_a_70b_run_is_sized_from_a_config_alone(tmp_path):
     # 70.55 billion parameters at 16 bytes each, over 64 ranks
     assert " ".join(lines[-2].split()).startswith("35, 39, ..., 63 40-79 48-63 6-7 16.4 GiB")
     assert lines[-1] == "Needs 64 GPUs: 8 nodes of 8."
+
+
+def test_exact_numerics_add_16_bytes_that_no_replica_shares(model_folder):
+    def state(numerics):
+        found = plan(*small(model_folder(), "parallelism.world_size=4", f"numerics={numerics}"))
+        model = found.policy
+        return holdings(found.config, model.source.config, model.spec, found.placement)[0].state
+
+    assert state("exact") == 5 * state("fast")
 
 
 def test_replicas_give_a_pipeline_a_generator_of_its_own(model_folder):

@@ -94,6 +94,7 @@ def ids_of(groups):
     params=[
         case("backend.colocated=false parallelism=pp2 backend.tp_size=2"),
         case("parallelism=fsdp backend.tp_size=2 model.tie_word_embeddings=false", slow=True),
+        case("numerics=exact backend.colocated=false backend.tp_size=2", slow=True),
         case("backend=vllm"),
         case("backend=vllm backend.colocated=false parallelism=pp2 backend.replicas=2", "gemma3"),
         case("backend=vllm parallelism=tp2 model.tie_word_embeddings=false", "qwen3"),
@@ -129,11 +130,11 @@ def test_the_first_completions_are_the_starting_models(run):
         assert ids_of(groups) == ids_of(sample(OpenWorker(worker_spec(folder))))
 
 
-def test_every_update_reaches_the_generator(run):
+def test_every_update_reaches_the_generator(run, request):
     policy, versions = run[0], []
     for distribution in DISTRIBUTIONS + DISTRIBUTIONS[:2]:
         groups, error = step(policy, distribution)
-        assert error < 1.0001
+        assert error == 1 if "numerics=exact" in request.node.name else error < 1.0001
         versions += {completion.version for group in groups for completion in group}
     assert versions == list(range(versions[0], versions[0] + 6))
 

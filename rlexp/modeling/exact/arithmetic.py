@@ -19,7 +19,7 @@ _FLOAT64_BITS = 53
 _BITS = 21  # that a factor keeps, below the largest in its row
 _FEWEST_BITS = 18  # where a sum is too long to leave that many, its factors go in several slices
 _SMALLEST = 2.0**-100  # a row's scale stays clear of the subnormal numbers
-_GRID = 2.0**-42  # sums on it are exact up to 2,048
+_GRID = 2.0**-42  # terms below 512 land on it, and their sums are exact up to 2,048
 _ALONE = Alone()
 
 
