@@ -60,8 +60,8 @@ def _plan(trial: Trial) -> Plan:
         "train.batch_size": workload.batch_size,
         "eval.every": 0,
     }
-    if trial.device == "cpu":  # as fast as the default there, in less memory
-        settings["train.micro_batch_tokens"] = 1024
+    if trial.device == "cpu":
+        settings["train.micro_batch_tokens"] = workload.cpu_budget
     if workload.new_tokens:
         settings["dataset.reward"] = f"{workloads.__file__}:{trial.reward}"
         settings["algorithm.group_size"] = workloads.GROUP_SIZE

@@ -20,12 +20,13 @@ class Workload:
     new_tokens: int  # 0 for DPO
     trl_micro_batch: int  # sequences or pairs in one pass: the fastest found on a CPU
     sentences: int = 0  # put before each question
+    cpu_budget: int = 1024  # rlexp's train.micro_batch_tokens: as fast as more, in less memory
 
 
 WORKLOADS = {
     "short": Workload(4, 24, trl_micro_batch=8),
     "long": Workload(4, 24, trl_micro_batch=4, sentences=33),
-    "pairs": Workload(8, 0, trl_micro_batch=1),
+    "pairs": Workload(8, 0, trl_micro_batch=1, cpu_budget=768),
     "generation": Workload(4, 64, trl_micro_batch=0),
 }
 

@@ -1,9 +1,12 @@
 """Linear layers on the CPU through oneDNN, which torch ships but does not use in float32.
 
-The default BLAS takes up to 1.5 times as long on a pack, and twice as long on the few rows of a
-decoding step.
+It is used where it beats the default BLAS: on the few rows of a decoding step, and on any number
+of rows with AVX-512. The choice never depends on a timing, since a resumed run must round alike.
 """
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import partial
 from typing import Any
 
@@ -12,7 +15,36 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 SMALLEST_WEIGHT = 2**15  # below it, building a kernel for each new shape costs more than it saves
-_FEW_ROWS = 128
+COPIED_BYTES = 2**31
+HAS_AVX512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
+
+
+class _Copies:
+    """Weights in oneDNN's own layout, which it would otherwise make anew for every product."""
+
+    def __init__(self) -> None:
+        self._made: dict[Tensor, Tensor] = {}
+        self._room = COPIED_BYTES
+
+    def of(self, weight: Tensor) -> Tensor:
+        if weight not in self._made and weight.nbytes <= self._room:
+            self._made[weight] = torch.ops.mkldnn._reorder_linear_weight(weight, 32)
+            self._room -= weight.nbytes
+        return self._made.get(weight, weight)
+
+
+_copies: ContextVar[_Copies | None] = ContextVar("copies", default=None)
+
+
+@contextmanager
+def fixed_weights() -> Iterator[None]:
+    """Inside, no weight changes and no gradient is taken."""
+    token = _copies.set(_Copies())
+    try:
+        with torch.no_grad():
+            yield
+    finally:
+        _copies.reset(token)
 
 
 def speed_up_linears(model: nn.Module) -> None:
@@ -24,8 +56,8 @@ def speed_up_linears(model: nn.Module) -> None:
 def linear(features: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     if not _applies(features, weight):
         return F.linear(features, weight, bias)
-    rows = features.flatten(0, -2)
-    product = _Linear.apply(rows, weight) if torch.is_grad_enabled() else _times(rows, weight)
+    rows, copies = features.flatten(0, -2), _copies.get()
+    product = _onednn(rows, copies.of(weight)) if copies else _Linear.apply(rows, weight)
     return (product if bias is None else product + bias).unflatten(0, features.shape[:-1])
 
 
@@ -35,26 +67,20 @@ def _forward(module: nn.Linear, features: Tensor) -> Tensor:
 
 def _applies(features: Tensor, weight: Tensor) -> bool:
     return (
-        features.is_cpu
+        not torch.compiler.is_compiling()
+        and features.is_cpu
+        and (HAS_AVX512 or _copies.get() is not None)
         and features.dtype == weight.dtype == torch.float32
         and weight.numel() >= SMALLEST_WEIGHT
         and features.numel() > 0
         and features.ndim > 1
         and not torch.is_autocast_enabled("cpu")
-        and not torch.compiler.is_compiling()
         and torch.backends.mkldnn.is_available()
     )
 
 
-def _times(left: Tensor, right: Tensor) -> Tensor:
-    """left @ right.T. oneDNN repacks its second operand, so a much smaller one goes there."""
-    if len(left) <= _FEW_ROWS < len(right) and right.is_contiguous():
-        # As a 3-D tensor, the transposition is copied on all threads.
-        return _onednn(right, left.contiguous()).T[None].contiguous()[0]
-    return _onednn(left, right)
-
-
 def _onednn(left: Tensor, right: Tensor) -> Tensor:
+    """left @ right.T"""
     return torch.ops.mkldnn._linear_pointwise(left, right, None, "none", [], "")
 
 
@@ -62,7 +88,7 @@ class _Linear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, rows: Tensor, weight: Tensor) -> Tensor:
         ctx.save_for_backward(rows, weight)
-        return _times(rows, weight).detach()  # a model may change it in place, so it is no view
+        return _onednn(rows, weight)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, Tensor]:

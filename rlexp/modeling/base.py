@@ -12,7 +12,7 @@ from transformers import PreTrainedModel
 
 from rlexp.data.batching import MicroBatch, deal
 from rlexp.data.packing import pack
-from rlexp.kernels.linear import speed_up_linears
+from rlexp.kernels.linear import fixed_weights, speed_up_linears
 from rlexp.modeling.context import portion_size
 from rlexp.parallel.distribute import distribute
 from rlexp.parallel.mesh import Mesh
@@ -83,7 +83,7 @@ class LanguageModel(ABC):
         """All ranks enter it together. Inside, each replica may call `decode` as it likes."""
         return self._root.gathered()
 
-    @torch.no_grad()
+    @fixed_weights()
     def decode(
         self, prompts: Sequence[Tokens], max_new_tokens: int, choose: Choose, prefill_tokens: int
     ) -> None:

@@ -99,4 +99,4 @@ class _PickAndTotal(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, None]:
         shares, columns = ctx.saved_tensors
-        return (shares * grads[1]).scatter_add_(-1, columns, grads[0]), None
+        return shares.mul_(grads[1]).scatter_add_(-1, columns, grads[0]), None

@@ -4,10 +4,17 @@ import torch.nn.functional as F
 
 from rlexp.kernels import linear as kernel
 from tests import oracle
+from tests.generation.test_engine import PLAIN, REQUESTS
 from tests.parallel.test_tensor import assert_matches_stock, gradients_on_threads
-from tests.ranks import worker_spec
+from tests.ranks import OpenWorker, grpo_loss, worker_spec
 
 pytestmark = pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
+
+
+@pytest.fixture(autouse=True)
+def on_any_processor_and_size(monkeypatch):
+    monkeypatch.setattr(kernel, "HAS_AVX512", True)
+    monkeypatch.setattr(kernel, "SMALLEST_WEIGHT", 0)
 
 
 @pytest.mark.parametrize("rows", [1, 32, 200])
@@ -29,8 +36,29 @@ def test_a_product_and_its_gradients_match_float64(rows, shape):
 
 
 @pytest.mark.parametrize(("family", "tp_size"), [("llama", 1), ("llama_untied", 2)])
-def test_a_model_trains_the_same_through_it(model_folder, monkeypatch, family, tp_size):
-    monkeypatch.setattr(kernel, "SMALLEST_WEIGHT", 0)
-    monkeypatch.setattr(kernel, "_FEW_ROWS", 30)
+def test_a_model_trains_the_same_through_it(model_folder, family, tp_size):
     folder = model_folder(family)
     assert_matches_stock(folder, gradients_on_threads(worker_spec(folder), tp_size))
+
+
+@pytest.mark.parametrize("room", [2**14, 2**31])
+def test_decoding_copies_what_fits_and_never_uses_a_stale_copy(model_folder, monkeypatch, room):
+    monkeypatch.setattr(kernel, "COPIED_BYTES", room)
+    product, copies = kernel._onednn, {}
+
+    def watched(rows, weight):
+        if weight.is_mkldnn:
+            copies[weight] = weight.numel() * 4
+        return product(rows, weight)
+
+    monkeypatch.setattr(kernel, "_onednn", watched)
+    worker = OpenWorker(worker_spec(model_folder("llama")))
+    before = worker.generate(REQUESTS, PLAIN)
+    assert 0 < sum(copies.values()) <= room
+
+    objective = grpo_loss(PLAIN.distribution)
+    worker.train(oracle.as_examples(REQUESTS, before), objective, 0.01)
+    after = worker.generate(REQUESTS, PLAIN)
+    for groups, current in ((before, False), (after, True)):
+        outcome = worker.measure(oracle.as_examples(REQUESTS, groups), objective)
+        assert (oracle.prob_error(groups, outcome) < 1.0001) == current
