@@ -1,10 +1,13 @@
 """The independent side: stock transformers, unsharded, in float32, one sequence at a time."""
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 from transformers import AutoModelForCausalLM
 
 from rlexp.doctor.patient import tracing
@@ -14,6 +17,21 @@ from rlexp.run.models import Model
 from rlexp.types import Distribution, Example, Logprobs, singles
 
 _SEARCH_STEPS = 40
+
+
+class Bfloat16Products(TorchFunctionMode):
+    """Rounds as autocast does, but multiplies in float32, which most CPUs do far faster."""
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        if func in (F.linear, torch.addmm, torch.matmul):
+            return _rounded(func(*map(_rounded, args), **(kwargs or {})))
+        return func(*args, **(kwargs or {}))
+
+
+def _rounded(value: Tensor | None) -> Tensor | None:
+    return None if value is None else value.bfloat16().float()
 
 
 class Stock:

@@ -2,7 +2,7 @@
 here, since token_mult_prob_error stays at 1."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -11,7 +11,7 @@ from torch import Tensor
 from rlexp.doctor.check import Check
 from rlexp.doctor.patient import Trace
 from rlexp.doctor.probes import Likelihood
-from rlexp.doctor.stock import Stock
+from rlexp.doctor.stock import Bfloat16Products, Stock
 from rlexp.runtime.policy import Policy
 from rlexp.types import Example, Logprobs, singles
 
@@ -24,6 +24,7 @@ class Tolerance:
 
 
 TOLERANCES = {"float32": Tolerance(1e-3, 1e-3, 1e-3), "bfloat16": Tolerance(0.1, 0.25, 0.05)}
+_MARGIN = 1.5  # two sound ways to round do not err by quite the same amount
 
 
 @dataclass(frozen=True)
@@ -51,7 +52,11 @@ class Comparison:
                 return f"The trainer scores at temperature {used:.3g}, not {wanted.temperature:g}."
             return self._first_divergence(worst)
 
-        tolerance = TOLERANCES[self.dtype].logprobs
+        def stocks_own() -> float:
+            rounded = self.stock.logprobs(self.examples, self.objective.distribution)
+            return (torch.cat(rounded) - torch.cat(theirs)).abs().mean().item()
+
+        tolerance = self._allowed(figure.item(), TOLERANCES[self.dtype].logprobs, stocks_own)
         return Check.of(
             self._named("log-probabilities"), measure, figure.item(), tolerance, explain
         )
@@ -63,11 +68,21 @@ class Comparison:
         sizes = {name: _norm(gradient) for name, gradient in theirs.items()}
         # Some gradients are zero but for rounding, such as that of a bias on the keys.
         floor, errors, ratios = 1e-3 * max(sizes.values()), {}, {}
+
+        def error_of(name: str, gradient: Tensor) -> float:
+            return _norm(gradient - theirs[name]) / (sizes[name] + floor)
+
+        def stocks_own() -> float:
+            rounded = self.stock.gradients(self.examples, self.objective.distribution)
+            return max(error_of(name, gradient) for name, gradient in rounded.items())
+
         for name in reversed(theirs):  # as the backward pass goes
             ours = self.policy.ask("gradient", name)
-            errors[name] = _norm(ours - theirs[name]) / (sizes[name] + floor)
+            errors[name] = error_of(name, ours)
             ratios[name] = _norm(ours) / (sizes[name] or 1)
-        wrong = [name for name, error in errors.items() if not error <= tolerance.relative]
+        worst = torch.tensor(list(errors.values())).max().item()
+        allowed = self._allowed(worst, tolerance.relative, stocks_own)
+        wrong = [name for name, error in errors.items() if not error <= allowed]
 
         def explain() -> str:
             if not forward_agrees:
@@ -82,8 +97,7 @@ class Comparison:
                 return f"{first}Likely a sum over ranks (all-reduce) is missing or done twice."
             return f"{first}The backward pass of that module, or of the one after it, is wrong."
 
-        worst = torch.tensor(list(errors.values())).max().item()
-        yield Check.of(self._named("gradients"), "worst error", worst, tolerance.relative, explain)
+        yield Check.of(self._named("gradients"), "worst error", worst, allowed, explain)
         expected = math.hypot(*sizes.values())
         cause = f"It is {norm:.6g} against {expected:.6g}. " + (
             "That follows from the gradients."
@@ -92,6 +106,13 @@ class Comparison:
         )
         error = abs(norm - expected) / expected
         yield Check(self._named("gradient norm"), "error", error, tolerance.norm, cause)
+
+    def _allowed(self, figure: float, tolerance: float, stocks_own: Callable[[], float]) -> float:
+        """How much 16 bits cost depends on the model, and stock's own error tells."""
+        if self.dtype == "float32" or figure <= tolerance:
+            return tolerance
+        with Bfloat16Products():
+            return max(tolerance, _MARGIN * stocks_own())
 
     def _named(self, what: str) -> str:
         return f"{what} against stock" + (f", {self.layers} layers" if self.layers else "")

@@ -112,4 +112,5 @@ def _depths(plan: Plan, asked: int | None) -> tuple[int | None, int | None]:
     if plan.placement.device == "cpu" and not plan.placement.address:
         copies -= 8 if plan.policy.spec.exact else 4  # the ranks' weights, gradients and optimizer
     few = asked or min(depth, max(_FEW_LAYERS, stages))
-    return None if copies > 1.5 else few, asked or (None if copies > 3 else few)
+    needed = 3 if plan.policy.spec.dtype == "float32" else 5  # rounded weights, and their gradients
+    return None if copies > 1.5 else few, asked or (None if copies > needed else few)

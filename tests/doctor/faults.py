@@ -115,3 +115,8 @@ class GradientsNotFinite(Faulty):
 class FrozenWeights(Faulty):
     def plant(self, module):
         self.trainer.optimizer.step = lambda: None
+
+
+class HalvedGradient(Faulty):
+    def plant(self, module):
+        module.model.layers[1].mlp.up_proj.weight.register_hook(lambda gradient: gradient / 2)

@@ -1,5 +1,6 @@
 """Each planted fault must be the first failure, and be named."""
 
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
@@ -7,6 +8,8 @@ import torch
 
 from rlexp.data.chat import ChatFormat
 from rlexp.doctor.patient import Patient, tracing
+from rlexp.doctor.stock import Bfloat16Products
+from rlexp.doctor.training import TOLERANCES, Tolerance
 from rlexp.doctor.visit import examine
 from rlexp.errors import UsageError
 from tests import oracle, tiny
@@ -117,3 +120,24 @@ def test_the_command_exits_1_on_a_failure(tmp_path):
     assert result.returncode == 1, result.stderr
     assert result.stdout.count("\nPASS") == 14
     assert "1 of 15 checks failed. Start with BOS: BOS is doubled" in result.stdout
+
+
+def test_bfloat16_may_err_about_as_much_as_stock_does_and_no_more(model_folder, monkeypatch):
+    monkeypatch.setitem(TOLERANCES, "bfloat16", Tolerance(1e-6, 1e-6, 0.05))
+    found = partial(failures, model_folder(), "model.dtype=bfloat16")
+    assert found() == []
+    assert found(patient=faults.WrongWeight)[0].name == "log-probabilities against stock"
+    assert "up_proj.weight, with 0.5" in found(patient=faults.HalvedGradient)[0].cause
+
+
+@torch.no_grad()
+def test_rounded_products_are_those_of_autocast():
+    torch.manual_seed(0)
+    layer, rows = torch.nn.Linear(64, 64, bias=False), torch.randn(8, 64)
+    with torch.autocast("cpu", torch.bfloat16):
+        expected = layer(rows).float()
+    with Bfloat16Products():
+        actual = layer(rows)
+    assert (
+        oracle.relative_error(actual, expected) < oracle.relative_error(layer(rows), expected) / 10
+    )
