@@ -18,7 +18,7 @@ from rlexp.modeling.context import portion_of
 from rlexp.modeling.kv_cache import KVCache
 from rlexp.modeling.logprobs import target_logprobs, tempered
 from rlexp.modeling.pack_attention import PackAttention
-from rlexp.parallel.collectives import fan_out, join_parts, sum_parts
+from rlexp.parallel.collectives import fan_out, stack_parts, sum_parts
 from rlexp.parallel.shares import share
 from rlexp.types import Distribution, Example, Tokens, continuations_of
 
@@ -153,9 +153,7 @@ class PackedModel(LanguageModel):
         if group.size == 1:
             return logits
         widths = [len(self._vocabulary(rank)) for rank in range(group.size)]
-        parts = join_parts(F.pad(logits, (0, widths[0] - logits.shape[1])), group).split(
-            widths[0], 1
-        )
+        parts = stack_parts(F.pad(logits, (0, widths[0] - logits.shape[1])), group)
         return torch.cat([part[:, :width] for part, width in zip(parts, widths, strict=True)], 1)
 
     def _vocabulary(self, rank: int) -> range:

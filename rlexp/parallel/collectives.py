@@ -21,14 +21,19 @@ def sum_parts(part: Tensor, group: Group) -> Tensor:
     return part if group.size == 1 else _SumParts.apply(part, group)
 
 
+def stack_parts(part: Tensor, group: Group) -> Tensor:
+    """The ranks' equally shaped parts, along a new first dimension."""
+    return _StackParts.apply(part, group)
+
+
 def join_parts(part: Tensor, group: Group) -> Tensor:
     """Concatenates the ranks' equally shaped parts along the last dimension."""
-    return part if group.size == 1 else torch.cat(_StackParts.apply(part, group).unbind(), dim=-1)
+    return part if group.size == 1 else torch.cat(stack_parts(part, group).unbind(), dim=-1)
 
 
 def gather_rows(part: Tensor, group: Group) -> Tensor:
     """Concatenates the ranks' equally many rows, for each rank to use in its own way."""
-    return fan_out(_StackParts.apply(part, group), group).flatten(0, 1)
+    return fan_out(stack_parts(part, group), group).flatten(0, 1)
 
 
 def _summed(tensor: Tensor, group: Group) -> Tensor:

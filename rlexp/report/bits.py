@@ -62,8 +62,10 @@ def _sample_gaps(a: Run, b: Run) -> Iterator[tuple[int, str]]:
     for place, sample in _samples(a):
         while other and other[0] < place:
             other = next(others, None)
-        for name in _SAMPLE_FIELDS if other and other[0] == place else ():
-            if other and json.dumps(sample.get(name)) != json.dumps(other[1].get(name)):
+        if not other or other[0] != place:
+            continue
+        for name in _SAMPLE_FIELDS:
+            if json.dumps(sample.get(name)) != json.dumps(other[1].get(name)):
                 yield place[0], f"sample {place[1] + 1} has other {name}"
                 return
 

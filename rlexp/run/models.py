@@ -37,8 +37,10 @@ def policy_spec(
     title = f"{name} ({model.model_type})"
     if refusal := _refusal(model, config):
         raise UsageError(f"{title} {refusal} Data parallelism takes any model.")
-    exact = _check_exact(title, model, config, config.parallelism)
-    if fault := not exact and _packing_fault(model, config):
+    exact, fault = config.numerics == "exact", None
+    if exact:
+        _check_exact(title, model, config, config.parallelism)
+    elif fault := _packing_fault(model, config):
         notes.append(f"{title} runs one sequence at a time, with its own cache: {fault}")
     return ModelSpec(
         name,
@@ -68,22 +70,19 @@ def check_reference(config: Config, policy: Model, notes: list[str]) -> Model | 
         spec = replace(spec, sharded=False, packed=not layout_fault(source.config, config))
     else:
         spec = replace(spec, packed=not _packing_fault(source.config, config))
-    layout = config.parallelism if spec.sharded else ParallelismConfig.of()
-    _check_exact(f"the reference {source.name}", source.config, config, layout)
+    if spec.exact:
+        layout = config.parallelism if spec.sharded else ParallelismConfig.of()
+        _check_exact(f"the reference {source.name}", source.config, config, layout)
     return Model(source, spec, Reader(_chat(source, config), source.context_length))
 
 
 def _check_exact(
     title: str, model: PreTrainedConfig, config: Config, layout: ParallelismConfig
-) -> bool:
-    """Whether the run is exact. It is refused if the model cannot be."""
-    if config.numerics != "exact":
-        return False
+) -> None:
     trust = config.model.trust_remote_code
     sizes = layout.tp_size, layout.pp_size
     if fault := find_fault(model, *sizes, trust_remote_code=trust, exact=True):
         raise UsageError(f"numerics=exact does not cover {title}: {fault}. Set numerics=fast.")
-    return True
 
 
 def _check_same_tokens(policy: Model, reference: ModelSource) -> None:

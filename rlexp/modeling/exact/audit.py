@@ -9,6 +9,7 @@ _MOVES = """_to_copy _unsafe_view cat clone constant_pad_nd copy empty fill full
 index_copy index_select lift_fresh masked_fill new_zeros ones stack where zeros zeros_like"""
 # Their result for an element does not depend on its place, or on any order.
 _COMPUTES = "abs add amax clamp cos div exp log mul neg reciprocal relu sin sqrt sub tanh"
+_SAFE = frozenset(f"{_MOVES} {_COMPUTES}".split())
 
 
 class Audit(TorchDispatchMode):
@@ -21,7 +22,7 @@ class Audit(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result, name = func(*args, **kwargs or {}), func.overloadpacket.__name__.removesuffix("_")
         outer_product = name == "bmm" and args[0].shape[-1] == 1  # as of rotary angles
-        safe = func.is_view or outer_product or name in f"{_MOVES} {_COMPUTES}".split()
+        safe = func.is_view or outer_product or name in _SAFE
         first = result[0] if isinstance(result, tuple) else result
         if not safe and getattr(first, "dtype", None) == torch.float32:
             self.strangers.append(name)

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from rlexp.modeling.exact.arithmetic import scale_of
-from rlexp.parallel.sharding import Sharding, Tensors
+from rlexp.parallel.sharding import Shard, Sharding, Tensors
 
 _BITS, _BLOCK = 21, 2048  # so many squares of so many bits fit in a float64
 
@@ -33,13 +33,13 @@ class Ledger:
     def close(self) -> dict[str, Tensor]:
         sharding, sharers, gradients = self._sharding, self._sharding.mesh.fsdp, {}
         weights = sharding.weights()
-        for name, weight in weights.items():
+        for name in weights:
             if sharding.tensors[name].requires_grad:
                 gradient = sharers.sum_(self.account(name))
                 del self._accounts[name]
                 if isinstance(sharding.tensors[name], DTensor):
-                    start = sharers.rank * -(-len(gradient) // sharers.size)
-                    gradient = gradient[start : start + len(weight)]
+                    whole = Shard.whole(gradient.shape, owned=True)
+                    gradient = whole.chunk(sharers.rank, sharers.size).held_part(gradient)
                 gradients[name] = gradient
         sharding.completed(gradients)
         return {name: gradients.pop(name).to(weights[name]) for name in list(gradients)}

@@ -55,8 +55,8 @@ def make_exact(
             by_output = (
                 outputs < module.out_features or sharding.shards[names[module.weight]].partial
             )
-            groups = (tp if cut else Alone() for cut in (inputs < module.in_features, by_output))
-            forward = _Linear(module, accounts, cache, next(groups), next(groups))
+            input_ranks = tp if inputs < module.in_features else Alone()
+            forward = _Linear(module, accounts, cache, input_ranks, tp if by_output else Alone())
         elif isinstance(module, nn.Embedding):
             forward = partial(_embed, module.forward, accounts["weight"])
         elif _is_norm(module):
