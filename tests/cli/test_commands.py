@@ -250,12 +250,14 @@ def test_a_wheel_runs_from_any_folder(model_folder, tmp_path):
 
 
 @pytest.mark.slow
-def test_the_exact_sweep_is_bit_identical_and_so_are_its_exports(model_folder, tmp_path):
+@pytest.mark.parametrize("family", ["llama", "qwen3", "gemma2"])
+def test_the_exact_sweep_is_bit_identical_and_so_are_its_exports(model_folder, tmp_path, family):
     folder = tmp_path / "sweep"
-    result = rlexp(*small(model_folder("qwen3"), "+sweeps=exact", f"hydra.sweep.dir={folder}"))
-    assert result.returncode == 0 and result.stdout.count("bit-identical") == 2, result.stdout
+    sweep = ("+sweeps=exact", "parallelism.tp_size=1,2,3,4", f"hydra.sweep.dir={folder}")
+    result = rlexp(*small(model_folder(family), *sweep, "train.steps=10"))
+    assert result.returncode == 0 and result.stdout.count("bit-identical") == 3, result.stdout
     exports = []
-    for job in "012":
+    for job in "0123":
         export(newest_whole(folder / job, []), tmp_path / job, ExportOptions("float32"))
         exports.append([file.read_bytes() for file in (tmp_path / job).glob("*.safetensors")])
-    assert exports[0] and exports[0] == exports[1] == exports[2]
+    assert exports[0] and all(other == exports[0] for other in exports[1:])
