@@ -1,6 +1,7 @@
 """Builds workers for tests, and looks inside them."""
 
 import os
+import threading
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cache
@@ -20,10 +21,13 @@ from rlexp.runtime.worker import Worker, WorkerSpec
 from rlexp.training.state import moments_of
 from rlexp.types import Distribution
 
+_COMPOSING = threading.Lock()  # Hydra is a singleton, and ranks may be threads
+
 
 @cache
 def settings(*overrides):
-    return compose_config(overrides)
+    with _COMPOSING:
+        return compose_config(overrides)
 
 
 class _GpuSharingHost(Host):
