@@ -123,6 +123,7 @@ main()
 """
 
 
+@pytest.mark.slow
 def test_a_driver_killed_while_saving_leaves_no_rank_and_no_half_checkpoint(
     model_folder, tmp_path, monkeypatch
 ):

@@ -20,7 +20,7 @@ LAYOUTS = [
     *("dp2", "cp2", "pp2"),
     *("dp3", "cp3", "pp3"),
     *("dp2 tp2", "cp2 tp2", "pp2 tp2", "dp2 cp2", "dp2 pp2", "cp2 pp2"),
-    "dp2 pp2 tp2",
+    pytest.param("dp2 pp2 tp2", marks=pytest.mark.slow),
     *(pytest.param(f"{name} cuda", marks=pytest.mark.gpu) for name in ("dp2", "cp2", "pp2", "tp2")),
     *(pytest.param(f"{name} cuda", marks=pytest.mark.gpu) for name in ("dp2 pp2", "cp2 tp2")),
 ]

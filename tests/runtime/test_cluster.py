@@ -5,6 +5,8 @@ import pytest
 from tests.commands import can_mount, command, read_lines, small, train
 from tests.runtime.cluster import two_nodes
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def unshared(tmp_path_factory):
