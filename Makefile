@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: run test bench lint install
+.PHONY: run test bench bench-transport lint install
 
 # tp_size 2 needs two GPUs, and both jobs must run on the same kind of device.
 run: $(INSTALLED)
@@ -10,11 +10,14 @@ run: $(INSTALLED)
 		'import torch; print("cluster.device=cpu" * (torch.cuda.device_count() < 2))') $(ARGS)
 
 test: $(INSTALLED)
-	$(BIN)/pytest -m 'not slow' $(ARGS)
+	$(BIN)/pytest -n 2 -m 'not slow' $(ARGS)
 
 bench: $(INSTALLED)
 	@$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[bench]'
 	@$(BIN)/python -m benchmarks $(ARGS)
+
+bench-transport: $(INSTALLED)
+	@$(BIN)/python -m benchmarks.transport $(ARGS)
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

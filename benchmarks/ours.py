@@ -2,33 +2,29 @@
 
 import itertools
 import json
+from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import Any
 
 from benchmarks import workloads
 from benchmarks.trial import Meter, Trial
+from rlexp import load_config
 from rlexp.algorithms.loop import StepLog
-from rlexp.cli.app import compose_config
-from rlexp.run.job import start_algorithm
-from rlexp.run.plan import Plan, make_plan
-from rlexp.run.texts import read_texts
-from rlexp.runtime.policy import start_policy
-from rlexp.types import Distribution, Request, Sampling, continuations_of
+from rlexp.data.batch import Batch
+from rlexp.run.job import open_algorithm
+from rlexp.run.plan import Plan, plan_training
+from rlexp.run.texts import read_training_rows
+from rlexp.runtime.clients import Clients, start_clients
+from rlexp.runtime.futures import Future
+from rlexp.runtime.worker import TrainerWorker
+from rlexp.types import Distribution, Request, Sampling
 
 
 def train(trial: Trial, meter: Meter) -> None:
-    plan, batches = _plan(trial), itertools.count()
-    with start_policy(plan.worker_spec, plan.placement, plan.generator_spec) as policy:
-        score = policy.score_reference
-
-        def timed_reference(examples: Any, distribution: Distribution) -> Any:
-            """DPO scores all its batches first. Each is charged to its step."""
-            with meter.timing(next(batches)) as step:
-                step.tokens = sum(len(c.ids) for c in continuations_of(examples))
-                return score(examples, distribution)
-
-        policy.score_reference = timed_reference
-        with start_algorithm(plan, policy, Path(trial.folder)) as algorithm:
+    plan = _plan(trial)
+    with _start(plan) as clients:
+        if plan.reference:
+            _time_reference(clients, meter)
+        with open_algorithm(plan, clients, Path(trial.folder)) as algorithm:
             for index in range(trial.steps):
                 with meter.timing(index) as step:
                     algorithm.step(index + 1, workloads.LEARNING_RATE, log := StepLog())
@@ -39,14 +35,30 @@ def train(trial: Trial, meter: Meter) -> None:
 def generate(trial: Trial, meter: Meter) -> None:
     plan = _plan(trial)
     sampling = Sampling(Distribution(), trial.workload.new_tokens, stop_ids=frozenset())
-    with start_policy(plan.worker_spec, plan.placement, plan.generator_spec) as policy:
-        policy.refit()
+    with _start(plan) as clients:
+        clients.weight_sync.push().result()
         for index in range(trial.steps):
             problems = enumerate(plan.dataset.batch(index + 1))
             requests = [Request(p.ids, (index, i), workloads.GROUP_SIZE) for i, p in problems]
             with meter.timing(index) as step:
-                groups = policy.generate(requests, sampling)
-            step.tokens = sum(len(completion.ids) for group in groups for completion in group)
+                batch = clients.generator.generate(requests, sampling).result()
+            step.tokens = len(batch.ids)
+
+
+def _time_reference(clients: Clients, meter: Meter) -> None:
+    """DPO scores all its batches first. Each is charged to its step."""
+    score, batches = clients.reference.logprobs, itertools.count()
+
+    def timed(batch: Batch, distribution: Distribution) -> Future:
+        with meter.timing(next(batches)) as step:
+            step.tokens = len(batch.ids)
+            return Future.of(score(batch, distribution).result())
+
+    clients.reference.logprobs = timed
+
+
+def _start(plan: Plan) -> AbstractContextManager[Clients]:
+    return start_clients(plan.worker_spec, plan.placement, plan.generator_spec, TrainerWorker)
 
 
 def _plan(trial: Trial) -> Plan:
@@ -68,5 +80,5 @@ def _plan(trial: Trial) -> Plan:
         settings["sampling.max_new_tokens"] = workload.new_tokens
     groups = ["dataset=file", f"algorithm={'grpo' if workload.new_tokens else 'dpo'}"]
     overrides = [f"{key}={json.dumps(value)}" for key, value in settings.items()]
-    config = compose_config([*groups, *overrides, *trial.overrides])
-    return make_plan(config, read_texts(config))
+    config = load_config(*groups, *overrides, *trial.overrides)
+    return plan_training(config, read_training_rows(config))

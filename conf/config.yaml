@@ -28,7 +28,9 @@ sampling:  # GRPO
 
 train:
   steps: 24  # 0 only scores the model, as `rlexp eval` does
+  epochs: null  # passes over the training rows, in place of steps
   batch_size: 4  # dataset rows per step
+  minibatches: 1  # GRPO: a step's groups are split into so many optimizer steps
   lr: 5.0e-6  # suits the small default model; a 1B to 7B model wants about 1e-6
   warmup_steps: 2  # the rate rises linearly over these
   schedule: constant  # after warm-up: constant, linear or cosine

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any, Protocol
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -27,6 +27,11 @@ class Distribution:
     @property
     def truncates(self) -> bool:
         return self.top_p < 1 or self.top_k is not None
+
+    @property
+    def untruncated(self) -> Distribution:
+        """The same temperature over the whole vocabulary."""
+        return Distribution(self.temperature, vocab_size=self.vocab_size)
 
 
 @dataclass(frozen=True)
@@ -89,14 +94,17 @@ class Continuation:
 
 @dataclass(frozen=True)
 class Example:
-    """A prompt with N continuations: a GRPO group, a DPO pair or an SFT row."""
+    """A prompt with N continuations: a GRPO group, a DPO pair or an SFT row.
+
+    Datasets hold examples. `Batch` is the same in arrays, for the way to the ranks and back.
+    """
 
     prompt: Tokens
     continuations: tuple[Continuation, ...]
 
 
 def singles(examples: Sequence[Example]) -> list[Example]:
-    """One example for each continuation."""
+    """Returns one example for each continuation."""
     return [Example(e.prompt, (c,)) for e in examples for c in e.continuations]
 
 
@@ -104,55 +112,14 @@ def continuations_of(examples: Sequence[Example]) -> list[Continuation]:
     return [continuation for example in examples for continuation in example.continuations]
 
 
-def annotate(examples: Sequence[Example], **columns: Sequence[Any]) -> list[Example]:
-    """Sets fields of the continuations, from one value for each in order."""
-    rows = (dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True))
-    return [
-        Example(example.prompt, tuple(replace(c, **next(rows)) for c in example.continuations))
-        for example in examples
-    ]
-
-
 @dataclass(frozen=True)
 class TokenLogprobs:
-    """One value for each continuation token of some examples, flat and in order."""
+    """The model's output for a micro-batch: one value for each of its `ids`, [tokens]."""
 
     sampled: Tensor  # under the distribution as top-p and top-k cut it
     untruncated: Tensor  # at the same temperature, over the whole vocabulary
     forced: Tensor | None = None  # 1 where the trainer's own cut would have left the token out
     entropy: Tensor | None = None  # of the untruncated distribution, if it was asked for
-
-
-class Objective(Protocol):
-    """A loss: a pure function from log-probabilities to sums, and what to divide them by."""
-
-    @property
-    def distribution(self) -> Distribution: ...
-
-    @property
-    def splits_examples(self) -> bool:
-        """Whether an example's continuations may go to different micro-batches."""
-
-    @property
-    def weights(self) -> dict[str, float]:
-        """The loss is the weighted total of these means. Other sums are only logged."""
-
-    def denominators(self, examples: Sequence[Example]) -> dict[str, int]:
-        """One for each sum, counted over the whole step so that no split can change a gradient."""
-
-    def has_gradient(self, example: Example) -> bool:
-        """False only if the example's gradient is exactly zero, which saves its backward pass."""
-
-    def sums(self, examples: Sequence[Example], logprobs: TokenLogprobs) -> dict[str, Tensor]:
-        """Over one micro-batch, by name."""
-
-
-@dataclass(frozen=True)
-class Outcome:
-    """What one pass over a batch found."""
-
-    metrics: Metrics
-    logprobs: list[Logprobs]  # per continuation, before any update
 
 
 @dataclass(frozen=True)

@@ -11,10 +11,9 @@ from types import SimpleNamespace
 
 import psutil
 
-from rlexp.cli.app import compose_config
-from rlexp.run.job import run_job
-from rlexp.run.plan import make_plan
-from rlexp.run.texts import read_texts
+from rlexp import api
+from rlexp.run.plan import plan_training
+from rlexp.run.texts import read_training_rows
 
 # A random model gets no sum right, so its reward is the share of digits in what it writes.
 DIGITS = f"dataset.reward={Path(__file__).parent}/fixtures/rewards.py:digits"
@@ -36,13 +35,12 @@ def rlexp(*arguments, cwd=None):
 
 
 def plan(*overrides):
-    config = compose_config(overrides)
-    return make_plan(config, read_texts(config))
+    config = api.load_config(*overrides)
+    return plan_training(config, read_training_rows(config))
 
 
-def train(out, *overrides):
-    run_job(compose_config(list(map(str, overrides))), out, "test")
-    return read_lines(out / "metrics.jsonl")
+def train(out, *overrides, **inputs):
+    return api.train(api.load_config(*map(str, overrides)), out=out, **inputs).metrics
 
 
 def read_lines(file):

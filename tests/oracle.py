@@ -1,6 +1,7 @@
 """Stock transformers, unsharded, one sequence at a time: what rlexp has to agree with."""
 
 import random
+from dataclasses import replace
 
 import torch
 from transformers import AutoModelForCausalLM
@@ -50,6 +51,15 @@ def random_groups(seed=0, vocabulary=77):
             ),
         )
         for index, prompt in enumerate(prompts)
+    ]
+
+
+def annotate(examples, **columns):
+    """Sets fields of the continuations, from one value for each in order."""
+    rows = (dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True))
+    return [
+        Example(example.prompt, tuple(replace(c, **next(rows)) for c in example.continuations))
+        for example in examples
     ]
 
 

@@ -1,25 +1,32 @@
-"""Builds workers for tests, and looks inside them."""
+"""Builds ranks for tests, drives them through the real clients, and looks inside them."""
 
 import os
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from dataclasses import replace
-from functools import cache
+from dataclasses import dataclass, replace
+from functools import cache, partial
 
 import pytest
 import torch
 
-from rlexp.algorithms.grpo_loss import GrpoLoss
-from rlexp.cli.app import compose_config
+from rlexp.algorithms.policy_loss import PolicyLoss
 from rlexp.config.schema import ParallelismConfig
+from rlexp.data.batch import Batch
+from rlexp.doctor.worker import InspectedWorker
 from rlexp.modeling.loading import ModelSpec
-from rlexp.parallel.groups import Alone
+from rlexp.parallel.groups import SingleGroup
+from rlexp.parallel.threads import on_threads
+from rlexp.run.compose import compose_config
+from rlexp.runtime.clients import Clients
+from rlexp.runtime.futures import Future
 from rlexp.runtime.host import Host
 from rlexp.runtime.launch import launch
 from rlexp.runtime.placement import Placement
-from rlexp.runtime.worker import Worker, WorkerSpec
+from rlexp.runtime.worker import WorkerSpec
+from rlexp.runtime.worker_group import LocalWorkerGroup, WorkerGroup
 from rlexp.training.state import moments_of
-from rlexp.types import Distribution
+from rlexp.types import Completion, Distribution
 
 _COMPOSING = threading.Lock()  # Hydra is a singleton, and ranks may be threads
 
@@ -53,11 +60,22 @@ def enough_gpus(count):
 def start_ranks(count, device="cpu"):
     placement = Placement(count, device, cores=1, timeout=120)
     with enough_gpus(count * (device == "cuda")), launch(placement) as team:
-        yield team.trainer
+        yield team
+
+
+def parse(layout):
+    """Reads a layout such as "dp2 tp2" or "tp2 cuda"."""
+    sizes = {part[:2]: int(part[2:]) for part in layout.split() if part != "cuda"}
+    return ParallelismConfig.of(**sizes)
+
+
+def layout_overrides(layout):
+    keys = ("tp_size", "cp_size", "pp_size", "world_size")
+    return [f"parallelism.{key}={getattr(parse(layout), key)}" for key in keys]
 
 
 def grpo_loss(distribution=None):
-    return GrpoLoss(settings().algorithm, distribution or Distribution())
+    return PolicyLoss(settings().algorithm, distribution or Distribution())
 
 
 def worker_spec(folder, *overrides, device="cpu", layout=None, **model):
@@ -66,35 +84,32 @@ def worker_spec(folder, *overrides, device="cpu", layout=None, **model):
     return WorkerSpec(policy, policy, config.train, config.backend, layout, device)
 
 
-class OpenWorker(Worker):
+class OpenWorker(InspectedWorker):
     """Given more ranks than its layout has, it is tensor-parallel over all of them."""
 
-    def __init__(self, spec, group=None):
-        group = group or Alone()
+    def __init__(self, spec, group):
         if spec.parallelism.ranks != group.size:
             spec = replace(spec, parallelism=ParallelismConfig.of(tp=group.size))
         super().__init__(spec, group)
         self.model, self.sharding = self.trainer.model, self.trainer.model.sharding
 
-    def gradients(self, examples, objective):
-        """The outcome, every parameter's whole gradient, and the norm."""
-        outcome, parts = self.trainer.gradients(examples, objective)
-        return outcome, self._whole(parts), self.model.norm(parts).item()
+    def whole_gradients(self):
+        return self._whole_tensors(self._gradients)
 
     def weights(self):
-        return self._whole(self.sharding.weights())
+        return self._whole_tensors(self.sharding.weights())
 
     def state(self):
         """The whole weights and optimizer moments."""
         parts = [moments_of(self.trainer, moment) for moment in ("exp_avg", "exp_avg_sq")]
-        return [self.weights(), *map(self._whole, parts)]
+        return [self.weights(), *map(self._whole_tensors, parts)]
 
     def replicas_agree(self):
         """Whether every rank's copy of every weight has its owner's bits."""
         whole, parts = self.weights(), self.sharding.weights()
         shards = {name: self.sharding.shards[name] for name in parts.keys() & whole.keys()}
         agree = all(torch.equal(s.held_part(whole[n]), parts[n].cpu()) for n, s in shards.items())
-        return all(self.model.mesh.world.collect(agree))
+        return all(self.model.mesh.world.all_gather_object(agree))
 
     def held_bytes(self):
         """Of weights and optimizer state, on the rank that has most."""
@@ -102,8 +117,8 @@ class OpenWorker(Worker):
         weights = [getattr(p, "_local_tensor", p) for p in self.model.module.parameters()]
         return self._most([*weights, *self.trainer.weights.values(), *state])
 
-    def saved_bytes(self, examples):
-        """Of the activations kept for the backward passes, on the rank that has most."""
+    def saved_bytes(self, share, loss):
+        """Counts the activations kept for the backward passes, on the rank that has most."""
         saved, weights = [], set()
 
         def note(tensor):
@@ -114,14 +129,131 @@ class OpenWorker(Worker):
             return tensor
 
         with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
-            self.trainer.gradients(examples, grpo_loss())
+            result = self.keep_gradients(share, loss)
         assert saved
-        return self._most(saved)
+        return replace(result, update={"saved_bytes": self._most(saved)})
 
     def _most(self, tensors):
         sizes = {t.untyped_storage().data_ptr(): t.untyped_storage().nbytes() for t in tensors}
-        return max(self.model.mesh.world.collect(sum(sizes.values())))
+        return max(self.model.mesh.world.all_gather_object(sum(sizes.values())))
 
-    def _whole(self, parts):
+    def _whole_tensors(self, parts):
         trained = [name for name, t in self.sharding.catalogue.items() if t.requires_grad]
         return {name: self.sharding.whole(name, parts).cpu() for name in trained}
+
+
+class ThreadWorkerGroup(WorkerGroup):
+    """Tensor-parallel ranks on threads, which start at once."""
+
+    def __init__(self, spec, size):
+        self._workers = on_threads(size, partial(OpenWorker, spec))
+
+    @property
+    def size(self):
+        return len(self._workers)
+
+    def scatter(self, work, shares, replicas, activity):
+        shares = list(shares)
+
+        def run(rank):
+            try:
+                return work(self._workers[rank], shares[replicas.of_rank(rank)])
+            except BaseException:
+                self._workers[rank].model.mesh.world._mail.closed.set()
+                raise
+
+        with ThreadPoolExecutor(self.size) as pool:
+            results = list(pool.map(run, range(self.size)))
+        return Future.of([results[rank] for rank in replicas.reporters])
+
+
+@dataclass(frozen=True)
+class Outcome:
+    metrics: dict
+    logprobs: list  # a tuple for each sequence
+
+
+def tuples(batch, column):
+    if column is None:
+        return [None] * len(batch.lengths)
+    return [tuple(values.tolist()) for values in batch.by_sequence(column)]
+
+
+class Rig:
+    """The clients of some ranks, behind blocking calls that take examples and return tuples."""
+
+    def __init__(self, clients):
+        self.clients = clients
+
+    @classmethod
+    def alone(cls, spec):
+        rig = cls(Clients(LocalWorkerGroup(worker := OpenWorker(spec, SingleGroup()))))
+        rig.worker, rig.model = worker, worker.model
+        return rig
+
+    @classmethod
+    def on_threads(cls, spec, tp_size):
+        return cls(Clients(ThreadWorkerGroup(spec, tp_size)))
+
+    @classmethod
+    def on(cls, workers, spec):
+        workers.host(partial(OpenWorker, spec))
+        return cls(Clients(workers))
+
+    def generate(self, requests, sampling):
+        batch = self.clients.generator.generate(requests, sampling).result()
+        columns = (tuples(batch, c) for c in (batch.ids, batch.generator_logprobs, batch.kept))
+        versions = map(min, tuples(batch, batch.weight_versions))
+        completions = list(map(Completion, *columns, batch.truncated.tolist(), versions))
+        return [completions[group.start : group.stop] for group in batch.groups]
+
+    def train(self, examples, loss, lr):
+        return self._outcome(examples, lambda batch: self.clients.trainer.train(batch, loss, lr))
+
+    def measure(self, examples, loss):
+        return self._outcome(examples, lambda batch: self.clients.trainer.measure(batch, loss))
+
+    def score_reference(self, examples, distribution):
+        batch = Batch.of(examples)
+        return tuples(batch, self.clients.reference.logprobs(batch, distribution).result())
+
+    def gradients(self, examples, loss):
+        """Returns the outcome, every parameter's whole gradient, and the norm."""
+        outcome = self._passes(OpenWorker.keep_gradients, examples, loss)
+        return outcome, self.ask(OpenWorker.whole_gradients), outcome.metrics.pop("grad_norm")
+
+    def saved_bytes(self, examples):
+        return self._passes(OpenWorker.saved_bytes, examples, grpo_loss()).metrics["saved_bytes"]
+
+    def ask(self, work):
+        return self.clients.workers.run(work).result()
+
+    def weights(self):
+        return self.ask(OpenWorker.weights)
+
+    def state(self):
+        return self.ask(OpenWorker.state)
+
+    def replicas_agree(self):
+        return self.ask(OpenWorker.replicas_agree)
+
+    def held_bytes(self):
+        return self.ask(OpenWorker.held_bytes)
+
+    def digest(self):
+        return self.clients.trainer.digest().result()
+
+    def save(self, folder):
+        return self.clients.trainer.save(folder).result()
+
+    def restore(self, checkpoint):
+        self.clients.trainer.restore(checkpoint).result()
+
+    def _passes(self, work, examples, loss):
+        dispatch = partial(self.clients.trainer.dispatch, partial(work, loss=loss), backward=True)
+        return self._outcome(examples, lambda batch: dispatch(batch, loss))
+
+    def _outcome(self, examples, submit):
+        batch = examples if isinstance(examples, Batch) else Batch.of(examples)
+        result = submit(batch).result()
+        return Outcome(result.metrics, tuples(batch, result.logprobs))

@@ -6,7 +6,7 @@ overlong_penalty: 1.0  # that penalty at the limit
 mask_truncated: false  # leave completions that reached the limit out of the loss
 baseline: mean  # of the group, or leave_one_out for the mean of the others
 scale_advantages: true  # divide by the group's standard deviation
-updates_per_rollout: 1  # optimizer steps on each batch; the clips act from the second on
+updates_per_rollout: 1  # passes over each step's mini-batches; the clips act from the second update on
 surrogate: clip  # clip is PPO's; cispo clips the weight and keeps every token's gradient
 ratio: token  # or a completion's: sequence_mean (geometric) or sequence_product
 clip_low: 0.2  # the probability ratio is clipped to [1 - clip_low, 1 + clip_high]
@@ -20,3 +20,5 @@ correction: none  # importance weights for the generator's mismatch: none, trunc
 correction_level: token  # a weight for each token, or one for each sequence
 correction_min: 0.0  # weights outside [correction_min, correction_max] are truncated or masked
 correction_max: 2.0
+custom_advantages: null  # FILE.py:FUNCTION, called as f(rewards=[...]) for each group
+custom_loss: null  # FILE.py:FUNCTION, f(logprobs=, old_logprobs=, advantages=), in place of the surrogate

@@ -2,6 +2,12 @@
 
 from collections.abc import Sequence
 from statistics import fmean, stdev
+from typing import Any
+
+import numpy as np
+
+from rlexp.algorithms.rollouts import Rollouts
+from rlexp.user_code import UserFunction
 
 _EPSILON = 1e-4  # as in TRL; it keeps a difference that is only rounding from being scaled up
 
@@ -9,8 +15,9 @@ _EPSILON = 1e-4  # as in TRL; it keeps a difference that is only rounding from b
 def group_advantages(
     rewards: Sequence[float | None], *, scale: bool, leave_one_out: bool = False
 ) -> list[float]:
-    """The deviation includes the completion itself, so a scaled advantage is bounded.
+    """Returns (reward - mean) / (standard deviation + 1e-4), or without `scale` only the first.
 
+    The deviation includes the completion itself, so a scaled advantage is bounded.
     A completion with no reward gets 0, and does not count for the others.
     """
     scored = [reward for reward in rewards if reward is not None]
@@ -23,5 +30,66 @@ def group_advantages(
 
 
 def overlong_penalty(length: int, limit: int, buffer: float) -> float:
-    """DAPO's: it rises from 0 to 1 over the last `buffer` share of the token limit."""
+    """DAPO's penalty rises from 0 to 1 over the last `buffer` share of the token limit."""
     return max(0, 1 - (limit - length) / (buffer * limit)) if buffer else 0
+
+
+def custom_advantages(
+    function: UserFunction, rollouts: Rollouts, rewards: Sequence[float | None]
+) -> np.ndarray:
+    """Calls `algorithm.custom_advantages` for each group, and returns each token's advantage.
+
+    As above, a completion with no reward gets 0, and the function never sees it.
+    """
+    batch = rollouts.batch
+    advantages = np.zeros(len(batch.ids), np.float32)
+    for example, group in enumerate(batch.groups):
+        if not (scored := [index for index in group if rewards[index] is not None]):
+            continue
+        returned = _call(function, rollouts, example, scored, rewards)
+        if isinstance(returned, str | dict) or not np.iterable(returned):
+            raise function.fault(f"returned {returned!r:.80}, not one value for each completion")
+        if len(values := list(returned)) != len(scored):
+            raise function.fault(f"returned {len(values)} values for {len(scored)} completions")
+        for index, value in zip(scored, values, strict=True):
+            advantages[batch.token_slices[index]] = _checked(function, value, batch.lengths[index])
+    return advantages
+
+
+def _call(
+    function: UserFunction,
+    rollouts: Rollouts,
+    example: int,
+    scored: Sequence[int],
+    rewards: Sequence[float | None],
+) -> Any:
+    batch = rollouts.batch
+
+    def lists(column: Any) -> list[Any]:
+        return [column[batch.token_slices[index]].tolist() for index in scored]
+
+    return function(
+        rewards=lambda: [rewards[index] for index in scored],
+        lengths=lambda: batch.lengths[scored].tolist(),
+        truncated=lambda: np.asarray(batch.truncated)[scored].tolist(),
+        completions=lambda: [rollouts.texts[index] for index in scored],
+        completion_ids=lambda: lists(batch.ids),
+        logprobs=lambda: lists(batch.generator_logprobs),
+        row=lambda: dict(rollouts.problems[example].item.row.columns),
+    )
+
+
+def _checked(function: UserFunction, value: Any, length: int) -> np.ndarray:
+    """A completion's advantage is one number, or one for each of its tokens."""
+    try:
+        numbers = np.asarray(value, np.float32)
+    except (TypeError, ValueError):
+        numbers = np.array(np.nan)
+    if not np.isfinite(numbers).all():
+        raise function.fault(f"returned {value!r:.80}, which is not a finite number")
+    if numbers.shape not in ((), (length,)):
+        raise function.fault(
+            f"returned the shape {numbers.shape} for a completion of {length} tokens. Give one "
+            "number for a completion, or one for each of its tokens"
+        )
+    return numbers

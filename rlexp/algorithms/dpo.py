@@ -1,40 +1,164 @@
-"""DPO: raise the chosen response over the rejected one, relative to a frozen reference."""
+"""DPO (Rafailov et al., 2023): raise the chosen response over the rejected one.
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+A response's log-ratio is its log-probability under the policy less that under a frozen reference.
+With `lead` the chosen response's log-ratio less the rejected one's, a pair's loss is
 
-from rlexp.algorithms.loop import Policy, StepLog
-from rlexp.algorithms.losses import DpoLoss
+    sigmoid  -log sigmoid(beta x lead)
+    ipo      (lead - 1 / (2 beta))^2      (Azar et al., 2023)
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Annotated, Literal
+
+import numpy as np
+from pydantic import Field
+
+from rlexp.algorithms.base import Algorithm, Context
+from rlexp.algorithms.loop import StepLog
 from rlexp.algorithms.reference_cache import ReferenceCache
-from rlexp.data.dataset import Dataset
-from rlexp.data.encoding import Pair
-from rlexp.types import Example, annotate
+from rlexp.config.schema import (
+    AlgorithmConfig,
+    Config,
+    Name,
+    Needs,
+    NonNegative,
+    Positive,
+    Reference,
+)
+from rlexp.data.batch import Batch
+from rlexp.data.corpus import Corpus
+from rlexp.data.encoding import Pair, Reader, encode_pair
+from rlexp.data.forms import Forms, Item
+from rlexp.data.rows import Row
+from rlexp.errors import UsageError
+from rlexp.tracking.folder import REFERENCE
+from rlexp.training.loss import Loss
+from rlexp.types import Sample
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from rlexp.training.scored import ScoredBatch
+
+_TIE = 1e-3  # In nats. Against its own starting weights, a policy's leads are only rounding.
+_PER_PAIR = (
+    *("preference_loss", "accuracy", "margin", "saturation"),
+    *("logp_chosen", "logp_rejected", "ref_logp_chosen", "ref_logp_rejected"),
+)
 
 
-@dataclass
-class Dpo:
-    loss: DpoLoss
-    dataset: Dataset[Pair]
-    policy: Policy
-    reference: ReferenceCache
+@dataclass(frozen=True)
+class DpoConfig(AlgorithmConfig):
+    name: Literal["dpo"]
+    loss: Literal["sigmoid", "ipo"]
+    beta: Positive
+    label_smoothing: Annotated[float, Field(ge=0, lt=0.5)]
+    sft_coef: NonNegative
+    length_average: bool
+    reference: Name | None
 
-    def score_reference(self, steps: range) -> None:
+    @property
+    def needs(self) -> Needs:
+        return Needs(reference=Reference(self.reference, per_token=False), sequences_per_pass=2)
+
+    def check(self) -> None:
+        if self.loss == "ipo" and self.label_smoothing:
+            raise UsageError("algorithm.label_smoothing applies only to algorithm.loss=sigmoid.")
+
+
+@dataclass(frozen=True)
+class PreferenceLoss(Loss):
+    """A mean over pairs, plus an optional mean over the chosen responses' tokens."""
+
+    config: DpoConfig
+    splits_examples = False
+
+    @property
+    def weights(self) -> Mapping[str, float]:
+        return {"preference_loss": 1, "sft_loss": self.config.sft_coef}
+
+    def count(self, batch: Batch) -> Mapping[str, int]:
+        chosen_tokens = int(batch.count_by_sequence(batch.loss_mask)[::2].sum())
+        return dict.fromkeys(_PER_PAIR, len(batch)) | {"sft_loss": chosen_tokens}
+
+    def compute(self, scored: "ScoredBatch") -> dict[str, "Tensor"]:
+        # These are [pairs, 2], in float64 because they are large sums whose small gaps matter.
+        policy = scored.sequence_sums(scored.logprobs.sampled.double()).view(-1, 2)
+        reference = scored.tensor(scored.batch.ref_totals, policy.dtype).view(-1, 2)
+        ratios = policy - reference
+        if self.config.length_average:  # Both models get one length, whatever their tokenizers.
+            ratios = ratios / scored.tensor(scored.trained_lengths, policy.dtype).view(-1, 2)
+        lead = ratios[:, 0] - ratios[:, 1]
+        terms = {
+            "preference_loss": self._preference(lead),
+            "sft_loss": -policy[:, 0],
+            "accuracy": lead > _TIE,
+            "margin": self.config.beta * lead,
+            "saturation": (self.config.beta * lead).abs() > 3,  # The sigmoid is past 95%.
+            "logp_chosen": policy[:, 0],
+            "logp_rejected": policy[:, 1],
+            "ref_logp_chosen": reference[:, 0],
+            "ref_logp_rejected": reference[:, 1],
+        }
+        return {name: term.double().sum() for name, term in terms.items()}
+
+    def _preference(self, lead: "Tensor") -> "Tensor":
+        from torch.nn.functional import logsigmoid
+
+        beta, flipped = self.config.beta, self.config.label_smoothing
+        if self.config.loss == "ipo":
+            return (lead - 1 / (2 * beta)).square()
+        return -(1 - flipped) * logsigmoid(beta * lead) - flipped * logsigmoid(-beta * lead)
+
+
+class DPO(Algorithm[DpoConfig, Pair]):
+    settings_type = DpoConfig
+    charts = ("loss", "accuracy", "margin")
+
+    def __init__(self, context: Context[Pair]) -> None:
+        super().__init__(context)
+        self.loss = PreferenceLoss(self.settings)
+        self.cache = ReferenceCache(context.folder / REFERENCE)
+
+    @staticmethod
+    def row_reader(config: Config) -> Callable[[Row], Item]:
+        return Forms(config.dataset).pair
+
+    @staticmethod
+    def encode(item: Item, config: Config, policy: Reader, reference: Reader | None) -> Pair:
+        assert reference is not None
+        return encode_pair(item, policy, reference)
+
+    @staticmethod
+    def data_notes(corpus: Corpus) -> list[str]:
+        if not (first := corpus.train[0].prompt).verbatim:
+            return []
+        return [
+            "There is no prompt column, so the prompt is the common start of chosen and rejected, "
+            f"such as {first.question[:80]!r}. If there is one, name it with dataset.prompt_key."
+        ]
+
+    def start(self) -> None:
         """Scores the pairs that the run will reach, and no others, then frees the reference."""
         held_out, size = self.dataset.held_out, self.dataset.batch_size
         batches = [held_out[start : start + size] for start in range(0, len(held_out), size)]
-        batches += map(self.dataset.batch, steps)
-        self.reference.fill([[pair.reference for pair in batch] for batch in batches], self.policy)
-        self.policy.release_reference()
+        batches += map(self.dataset.batch, self.context.steps)
+        scorer = self.clients.reference
+        self.cache.score([[pair.reference for pair in batch] for batch in batches], scorer)
+        scorer.release().result()
 
     def step(self, step: int, lr: float, log: StepLog) -> None:
+        batch = self._batch(self.dataset.batch(step))
         with log.timed("train"):
-            outcome = self.policy.train(self._examples(self.dataset.batch(step)), self.loss, lr)
-        log.add("train", outcome.metrics)
+            result = self.clients.trainer.train(batch, self.loss, lr).result()
+        log.add("train", result.metrics)
 
-    def evaluate(self, step: int, log: StepLog) -> None:
-        outcome = self.policy.measure(self._examples(self.dataset.held_out), self.loss)
-        log.add("validation", outcome.metrics)
+    def evaluate(self, step: int, log: StepLog) -> Sequence[Sample]:
+        result = self.clients.trainer.measure(self._batch(self.dataset.held_out), self.loss)
+        log.add("validation", result.result().metrics)
+        return ()
 
-    def _examples(self, pairs: Sequence[Pair]) -> list[Example]:
-        totals = [(total,) for pair in pairs for total in self.reference[pair.reference]]
-        return annotate([pair.policy for pair in pairs], ref_logprobs=totals)
+    def _batch(self, pairs: Sequence[Pair]) -> Batch:
+        totals = np.array([total for pair in pairs for total in self.cache[pair.reference]])
+        return replace(Batch.of([pair.policy for pair in pairs]), ref_totals=totals)

@@ -1,114 +1,189 @@
-"""GRPO: sample a group for each prompt, and push toward the completions that beat their group."""
+"""GRPO: sample a group for each prompt, and push toward the completions that beat their group.
 
-from collections.abc import Sequence
+From DeepSeekMath (Shao et al., 2024). DAPO, GSPO and the rest of the family are presets of these
+settings in conf/algorithm/. The loss is in policy_loss.py.
+"""
+
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from statistics import fmean
+from typing import Annotated, Literal
 
-from rlexp import console
-from rlexp.algorithms.advantages import group_advantages, overlong_penalty
-from rlexp.algorithms.grpo_loss import GrpoLoss
-from rlexp.algorithms.loop import Policy, StepLog
-from rlexp.algorithms.mismatch import mismatch_metrics
-from rlexp.algorithms.rollouts import Group, Rollout, Sampler
+import numpy as np
+from pydantic import Field
+
+from rlexp.algorithms.advantages import custom_advantages, group_advantages, overlong_penalty
+from rlexp.algorithms.base import Algorithm
+from rlexp.algorithms.loop import StepLog
+from rlexp.algorithms.mismatch import batch_mismatch
+from rlexp.algorithms.policy_loss import PolicyLoss
+from rlexp.algorithms.rollouts import Draw, Rollouts, Samples, problem_reader
 from rlexp.algorithms.scores import score_metrics
-from rlexp.config.schema import Config, GrpoConfig
-from rlexp.data.dataset import Dataset
-from rlexp.data.encoding import Problem
-from rlexp.types import Continuation, Distribution, Example, Outcome, annotate
+from rlexp.config.schema import (
+    AlgorithmConfig,
+    Config,
+    Count,
+    Name,
+    Needs,
+    NonNegative,
+    Reference,
+    Share,
+)
+from rlexp.data.batch import Batch
+from rlexp.data.encoding import Problem, Reader, encode_problem
+from rlexp.data.forms import Item
+from rlexp.data.rows import Row
+from rlexp.errors import UsageError
+from rlexp.training.shares import BatchResult
+from rlexp.types import Distribution, Metrics, Sample
 
 _TRAINING, _EVALUATION = 0, 1  # random streams
 
 
-@dataclass
-class Grpo:
-    config: Config
-    settings: GrpoConfig
-    dataset: Dataset[Problem]
-    policy: Policy
-    sampler: Sampler
+@dataclass(frozen=True)
+class GrpoConfig(AlgorithmConfig):
+    name: Literal["grpo", "dr_grpo", "dapo", "gspo", "rloo", "cispo"]
+    group_size: Annotated[int, Field(ge=2)]
+    max_rollouts: Count
+    overlong_buffer: Share
+    overlong_penalty: NonNegative
+    mask_truncated: bool
+    baseline: Literal["mean", "leave_one_out"]
+    scale_advantages: bool
+    updates_per_rollout: Count
+    surrogate: Literal["clip", "cispo"]
+    ratio: Literal["token", "sequence_mean", "sequence_product"]
+    clip_low: Share
+    clip_high: NonNegative
+    dual_clip: Annotated[float, Field(gt=1)] | None
+    average: Literal["token", "sequence", "max_tokens"]
+    entropy_coef: NonNegative
+    kl_coef: NonNegative
+    correction: Literal["none", "truncate", "mask"]
+    correction_level: Literal["token", "sequence"]
+    correction_min: Share
+    correction_max: Annotated[float, Field(ge=1)]
+    reference: Name | None
+    custom_advantages: Name | None = None
+    custom_loss: Name | None = None
+
+    @property
+    def needs(self) -> Needs:
+        return Needs(
+            group_size=self.group_size,
+            reference=Reference(self.reference, per_token=True) if self.kl_coef else None,
+            batches_per_step=self.max_rollouts,
+            minibatches=True,
+        )
+
+    def check(self) -> None:
+        if self.dual_clip and self.surrogate != "clip":
+            raise UsageError("algorithm.dual_clip applies only to algorithm.surrogate=clip.")
+        if self.reference and not self.kl_coef:
+            raise UsageError(
+                "algorithm.reference has no effect until algorithm.kl_coef is above 0."
+            )
+
+
+class GRPO(Algorithm[GrpoConfig, Problem]):
+    settings_type = GrpoConfig
+    charts = ("reward", "token_mult_prob_error")
+
+    @staticmethod
+    def row_reader(config: Config) -> Callable[[Row], Item]:
+        return problem_reader(config)
+
+    @staticmethod
+    def encode(item: Item, config: Config, policy: Reader, reference: Reader | None) -> Problem:
+        return encode_problem(item, policy, config.sampling.max_new_tokens)
 
     def step(self, step: int, lr: float, log: StepLog) -> None:
         with log.timed("refit"):
-            self.policy.refit()
-        rollout, groups = self._roll_out(step, log)
-        examples, distribution = list(map(self._example, groups)), rollout.sampling.distribution
+            self.clients.weight_sync.push().result()
+        rollouts = self._roll_out(step, log)
+        batch = replace(rollouts.batch, advantages=self._advantages(rollouts))
+        if self.settings.mask_truncated and batch.truncated is not None:
+            finished = ~batch.truncated.repeat(batch.lengths)
+            batch = replace(batch, loss_mask=batch.loss_mask & finished)
         if self.settings.kl_coef:
             with log.timed("reference"):
-                reference = self.policy.score_reference(examples, distribution)
-            examples = annotate(examples, ref_logprobs=reference)
+                scores = self.clients.reference.logprobs(batch, rollouts.distribution.untruncated)
+                batch = replace(batch, ref_logprobs=scores.result())
         with log.timed("train"):
-            outcome = self._update(examples, distribution, lr)
+            result = self._update(batch, rollouts.distribution, lr)
+        log.add("train", result.metrics | batch_mismatch(batch, result.logprobs))
+        log.samples = Samples(rollouts, result.logprobs)
 
-        generated = [c.logprobs for group in groups for c in group.completions]
-        log.add("train", outcome.metrics | rollout.metrics)
-        log.add("train", mismatch_metrics(generated, outcome.logprobs))
-        log.add("train", {"flat_groups": fmean(group.is_flat for group in rollout.groups)})
-        for index, group in enumerate(groups):
-            log.samples.extend(group.samples(outcome.logprobs[index * rollout.size :]))
+    def evaluate(self, step: int, log: StepLog) -> Sequence[Sample]:
+        settings = self.config.eval
+        self.clients.weight_sync.push().result()
+        draw = Draw((_EVALUATION, 0), settings.samples, settings.temperature)
+        rollouts = self.collector.collect_held_out(self.dataset.held_out, draw, step)
+        scores = score_metrics(rollouts.group_rewards, settings.pass_reward)
+        log.add("validation", rollouts.metrics | scores)
+        return Samples(rollouts)
 
-    def evaluate(self, step: int, log: StepLog) -> None:
-        settings, problems = self.config.eval, self.dataset.held_out
-        rollout = self.sampler.begin((_EVALUATION, 0), settings.samples, settings.temperature)
-        size = max(1, self.config.backend.max_sequences // settings.samples)
-        if self.config.numerics == "exact":  # a mean of batches' means rounds by their size
-            size = max(1, len(problems))
-        self.policy.refit()
-        with console.progress("evaluating", "prompt", total=len(problems)) as bar:
-            for start in range(0, len(problems), size):
-                self.sampler.extend(rollout, problems[start : start + size], step, StepLog())
-                bar.update(len(rollout.groups) - start)
-        rewards = [group.rewards for group in rollout.groups]
-        log.add("validation", rollout.metrics | score_metrics(rewards, settings.pass_reward))
-        if not self.config.train.steps:  # a training run's samples are those that it trained on
-            log.samples.extend(sample for group in rollout.groups for sample in group.samples())
+    def _roll_out(self, step: int, log: StepLog) -> Rollouts:
+        """Samples and grades this step's groups, and returns those to train on.
 
-    def _roll_out(self, step: int, log: StepLog) -> tuple[Rollout, list[Group]]:
-        """With the groups to train on. Dynamic sampling draws more in place of the flat ones."""
+        DAPO's dynamic sampling draws further rows in place of groups whose rewards are all equal.
+        """
         wanted, tries = self.config.train.batch_size, self.settings.max_rollouts
-        temperature = self.config.sampling.temperature
-        rollout = self.sampler.begin((_TRAINING, step), self.settings.group_size, temperature)
-        self.sampler.extend(rollout, self.dataset.batch(step), step - 1, log)
+        draw = Draw((_TRAINING, step), self.settings.group_size, self.config.sampling.temperature)
+        rollouts = self.collector.collect(self.dataset.batch(step), draw, step - 1, log)
+        while len(rollouts.varied) < wanted and len(rollouts.gradings) < tries:
+            rows, draw = self.dataset.another_batch(step), replace(draw, first=len(rollouts))
+            rollouts += self.collector.collect(rows, draw, step - 1, log)
+        flat = len(rollouts) - len(rollouts.varied)
+        log.add("train", rollouts.metrics | {"flat_groups": flat / len(rollouts)})
         if tries == 1:
-            return rollout, rollout.groups
-        while sum(not g.is_flat for g in rollout.groups) < wanted and len(rollout.graded) < tries:
-            self.sampler.extend(rollout, self.dataset.another_batch(step), step - 1, log)
-        log.add("train", {"rollouts": len(rollout.graded)})
-        return rollout, ([g for g in rollout.groups if not g.is_flat] or rollout.groups)[:wanted]
+            return rollouts
+        log.add("train", {"rollouts": len(rollouts.gradings)})
+        return rollouts.select((rollouts.varied or range(len(rollouts)))[:wanted])
 
-    def _example(self, group: Group) -> Example:
-        settings, limit = self.settings, self.config.sampling.max_new_tokens
-        penalties = (
-            settings.overlong_penalty
-            * overlong_penalty(len(c.ids), limit, settings.overlong_buffer)
-            for c in group.completions
-        )
-        advantages = group_advantages(
-            [None if r is None else r - p for r, p in zip(group.rewards, penalties, strict=True)],
-            scale=settings.scale_advantages,
-            leave_one_out=settings.baseline == "leave_one_out",
-        )
-        continuations = (
-            Continuation(
-                c.ids,
-                loss_mask=(False,) * len(c.ids)
-                if settings.mask_truncated and c.truncated
-                else None,
-                kept=c.kept,
-                advantage=advantage,
-                generator_logprobs=c.logprobs,
+    def _advantages(self, rollouts: Rollouts) -> np.ndarray:
+        """Returns each token's advantage, from the rewards less DAPO's penalty on length."""
+        settings, batch, limit = self.settings, rollouts.batch, self.config.sampling.max_new_tokens
+        shaped = list(rollouts.rewards)
+        for index, length in enumerate(batch.lengths.tolist()):
+            if (reward := shaped[index]) is not None:
+                excess = overlong_penalty(length, limit, settings.overlong_buffer)
+                shaped[index] = reward - settings.overlong_penalty * excess
+        if function := self.context.functions.get("custom_advantages"):
+            return custom_advantages(function, rollouts, shaped)
+        advantages: list[float] = []
+        for group in batch.groups:
+            advantages += group_advantages(
+                shaped[group.start : group.stop],
+                scale=settings.scale_advantages,
+                leave_one_out=settings.baseline == "leave_one_out",
             )
-            for c, advantage in zip(group.completions, advantages, strict=True)
-        )
-        return Example(group.problem.ids, tuple(continuations))
+        return np.array(advantages, np.float32).repeat(batch.lengths)
 
-    def _update(self, groups: Sequence[Example], distribution: Distribution, lr: float) -> Outcome:
-        """The updates' mean figures, with the log-probabilities from before the first."""
-        distribution = replace(distribution, with_entropy=self.settings.entropy_coef > 0)
-        loss = GrpoLoss(self.settings, distribution, self.config.sampling.max_new_tokens)
-        first = self.policy.train(groups, loss, lr)
-        groups = annotate(groups, old_logprobs=first.logprobs)
-        later = range(1, self.settings.updates_per_rollout)
-        updates = [first, *(self.policy.train(groups, loss, lr) for _ in later)]
-        means = {name: fmean(update.metrics[name] for update in updates) for name in first.metrics}
-        means["skipped_updates"] = updates[-1].metrics["skipped_updates"]  # a running count
-        return Outcome(means, first.logprobs)
+    def _update(self, batch: Batch, distribution: Distribution, lr: float) -> BatchResult:
+        """Goes over the mini-batches `updates_per_rollout` times, with an optimizer step on each.
+
+        Returns the updates' mean metrics, and the log-probabilities from before the first.
+        """
+        trainer, settings = self.clients.trainer, self.settings
+        loss = PolicyLoss(
+            settings,
+            replace(distribution, with_entropy=settings.entropy_coef > 0),
+            self.config.sampling.max_new_tokens,
+            self.context.functions.get("custom_loss"),
+        )
+        minibatches = batch.split(self.config.train.minibatches)
+        # The first update finds its own old log-probabilities. The others need a pass before it.
+        old = [trainer.logprobs(each, distribution).result() for each in minibatches[1:]]
+        first = trainer.train(minibatches[0], loss, lr).result()
+        old, metrics = [first.logprobs, *old], [first.metrics]
+
+        scored = [replace(b, old_logprobs=o) for b, o in zip(minibatches, old, strict=True)]
+        for minibatch in (scored * settings.updates_per_rollout)[1:]:
+            metrics.append(trainer.train(minibatch, loss, lr).result().metrics)
+        return BatchResult(np.concatenate(old), _mean(metrics) | {"tokens": batch.token_count})
+
+
+def _mean(updates: Sequence[Metrics]) -> Metrics:
+    means = {name: fmean(update[name] for update in updates) for name in updates[0]}
+    return means | {"skipped_updates": updates[-1]["skipped_updates"]}  # That is a running count.

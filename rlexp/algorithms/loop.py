@@ -1,50 +1,28 @@
-"""The loop that every algorithm runs in, and what it asks of its surroundings."""
+"""The loop that every algorithm runs in: its steps, its evaluations and its learning rate."""
+
+from __future__ import annotations
 
 import math
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import TYPE_CHECKING, Any
 
 from rlexp import console
 from rlexp.config.schema import Config, TrainConfig
-from rlexp.types import (
-    Completion,
-    Distribution,
-    Example,
-    Logprobs,
-    Metrics,
-    Objective,
-    Outcome,
-    Request,
-    Sample,
-    Sampling,
-)
+from rlexp.types import Metrics, Sample
+
+if TYPE_CHECKING:
+    from rlexp.algorithms.base import Algorithm
 
 
-class Policy(Protocol):
-    def refit(self) -> None: ...
-
-    def generate(
-        self, requests: Sequence[Request], sampling: Sampling
-    ) -> list[list[Completion]]: ...
-
-    def train(self, examples: Sequence[Example], objective: Objective, lr: float) -> Outcome: ...
-
-    def measure(self, examples: Sequence[Example], objective: Objective) -> Outcome: ...
-
-    def score_reference(
-        self, examples: Sequence[Example], distribution: Distribution
-    ) -> list[Logprobs]: ...
-
-    def release_reference(self) -> None: ...
-
-
-@dataclass(frozen=True)
+@dataclass
 class StepLog:
+    """What an algorithm has to say about one step."""
+
     metrics: Metrics = field(default_factory=dict)
-    samples: list[Sample] = field(default_factory=list)
+    samples: Sequence[Sample] = field(default_factory=list)
 
     def add(self, section: str, metrics: Metrics) -> None:
         self.metrics.update({f"{section}/{name}": value for name, value in metrics.items()})
@@ -57,14 +35,8 @@ class StepLog:
         self.add("timing", {phase: earlier + time.perf_counter() - start})
 
 
-class Algorithm(Protocol):
-    def step(self, step: int, lr: float, log: StepLog) -> None: ...
-
-    def evaluate(self, step: int, log: StepLog) -> None: ...
-
-
 def train(
-    algorithm: Algorithm, config: Config, *, evaluates: bool, done: int = 0
+    algorithm: Algorithm[Any, Any], config: Config, *, evaluates: bool, done: int = 0
 ) -> Iterator[tuple[int, StepLog]]:
     """Yields each step as it ends. Step 0 is the evaluation before training."""
     steps, first = config.train.steps, 0 if evaluates and not done else done + 1

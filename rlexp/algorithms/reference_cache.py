@@ -5,10 +5,16 @@ import json
 import os
 from collections.abc import Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
 
 from rlexp import console
-from rlexp.algorithms.loop import Policy
+from rlexp.data.batch import Batch
 from rlexp.types import Distribution, Example
+
+if TYPE_CHECKING:
+    from rlexp.runtime.trainer_client import ScorerClient
 
 
 class ReferenceCache:
@@ -26,16 +32,17 @@ class ReferenceCache:
     def __getitem__(self, example: Example) -> list[float]:
         return self._totals[_key(example)]
 
-    def fill(self, batches: Sequence[Sequence[Example]], policy: Policy) -> None:
+    def score(self, batches: Sequence[Sequence[Example]], scorer: "ScorerClient") -> None:
         """A batch is scored as a whole, so that no sum's last bits depend on the run's length."""
         with self._file.open("a") as file:
-            for batch in console.progress("reference", "batch", batches):
-                distinct = {_key(example): example for example in batch}
+            for examples in console.progress("reference", "batch", batches):
+                distinct = {_key(example): example for example in examples}
                 if distinct.keys() <= self._totals.keys():
                     continue
-                scored = iter(policy.score_reference(list(distinct.values()), Distribution()))
-                for key, example in distinct.items():
-                    totals = [sum(next(scored)) for _ in example.continuations]
+                batch = Batch.of(list(distinct.values()))
+                logprobs = batch.by_sequence(scorer.logprobs(batch, Distribution()).result())
+                for key, pair in zip(distinct, batch.groups, strict=True):
+                    totals = [float(logprobs[i].cumsum(dtype=np.float64)[-1]) for i in pair]
                     if self._totals.setdefault(key, totals) is totals:
                         print(json.dumps({"key": key, "logprobs": totals}), file=file)
 

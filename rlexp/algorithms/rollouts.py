@@ -1,117 +1,204 @@
-"""Samples completions for prompts, and has them graded."""
+"""Rollouts: completions that are sampled for prompts, and then graded."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
 from statistics import fmean
+from typing import TYPE_CHECKING, Any
 
-from rlexp.algorithms.loop import Policy, StepLog
+import numpy as np
+
+from rlexp import console
+from rlexp.algorithms.loop import StepLog
 from rlexp.config.schema import Config
+from rlexp.data.batch import Batch
 from rlexp.data.chat import ChatFormat
 from rlexp.data.encoding import Problem
+from rlexp.data.forms import Forms, Item
+from rlexp.data.rows import Row
 from rlexp.rewards.calling import Submission
 from rlexp.rewards.grader import Grader
-from rlexp.types import Completion, Distribution, Logprobs, Metrics, Request, Sample, Sampling
+from rlexp.rewards.recipe import read_recipe
+from rlexp.types import Distribution, Metrics, Request, Sample, Sampling
 
-_COUNTS = ("unscored", "reward_fallbacks")
+if TYPE_CHECKING:
+    from rlexp.runtime.generator_client import GeneratorClient
+
+_COUNTS = ("unscored", "reward_fallbacks")  # The other metrics of a grading are means.
+
+
+def problem_reader(config: Config) -> Callable[[Row], Item]:
+    """Returns a function that reads a row as a prompt, with the answer if the reward needs one."""
+    forms = Forms(config.dataset)
+    recipe = read_recipe(config.dataset, config.sampling.max_new_tokens)
+    needs_answer = recipe.needs_answer
+
+    def read(row: Row) -> Item:
+        item = forms.problem(row, needs_answer=needs_answer)
+        recipe.check_answer(item)
+        return item
+
+    return read
 
 
 @dataclass(frozen=True)
-class Group:
-    """One prompt's completions, graded."""
+class Draw:
+    """How to sample for some prompts. Prompt i is seeded by (seed, *occasion, first + i)."""
 
-    problem: Problem
-    completions: Sequence[Completion]
-    texts: Sequence[str]
-    rewards: Sequence[float | None]
-    extras: Sequence[dict[str, str]]
+    occasion: tuple[int, int]
+    group_size: int
+    temperature: float
+    first: int = 0
+
+
+@dataclass(frozen=True)
+class Rollouts:
+    """Graded groups of completions. Each group is one example of the batch."""
+
+    problems: list[Problem]  # one for each group
+    batch: Batch
+    distribution: Distribution  # that they were sampled from
+    texts: list[str]  # one for each completion, as are the next two
+    rewards: list[float | None]  # None where no reward applies
+    extras: list[dict[str, str]]  # what reward functions logged
+    gradings: list[tuple[int, Metrics]]  # each time's count of groups, and its metrics
+
+    def __len__(self) -> int:
+        return len(self.problems)
+
+    def __add__(self, later: Rollouts) -> Rollouts:
+        return Rollouts(
+            self.problems + later.problems,
+            Batch.concatenate([self.batch, later.batch]),
+            self.distribution,
+            self.texts + later.texts,
+            self.rewards + later.rewards,
+            self.extras + later.extras,
+            self.gradings + later.gradings,
+        )
+
+    def select(self, groups: Sequence[int]) -> Rollouts:
+        kept = [index for group in groups for index in self.batch.groups[group]]
+        return replace(
+            self,
+            problems=[self.problems[group] for group in groups],
+            batch=self.batch.select(groups),
+            texts=[self.texts[index] for index in kept],
+            rewards=[self.rewards[index] for index in kept],
+            extras=[self.extras[index] for index in kept],
+        )
 
     @property
-    def is_flat(self) -> bool:
-        return len(set(self.rewards) - {None}) < 2
+    def group_rewards(self) -> list[list[float | None]]:
+        return [self.rewards[group.start : group.stop] for group in self.batch.groups]
 
-    def samples(self, trainer_logprobs: Sequence[Logprobs] = ()) -> list[Sample]:
-        return [
-            Sample(
-                prompt=self.problem.item.prompt.question,
-                completion=self.texts[index],
-                reward=self.rewards[index],
-                prompt_ids=self.problem.ids,
-                completion_ids=completion.ids,
-                logprobs=completion.logprobs,
-                trainer_logprobs=trainer_logprobs[index] if trainer_logprobs else (),
-                weight_version=completion.version,
-                extras=self.extras[index],
-            )
-            for index, completion in enumerate(self.completions)
-        ]
-
-
-@dataclass(frozen=True)
-class Rollout:
-    """All that was sampled on one occasion, in one batch or several."""
-
-    key: tuple[int, ...]  # with a prompt's number, it seeds that prompt's samples
-    size: int  # of a group
-    sampling: Sampling
-    groups: list[Group] = field(default_factory=list)
-    graded: list[tuple[int, Metrics]] = field(default_factory=list)  # prompts, and their figures
+    @cached_property
+    def varied(self) -> list[int]:
+        """The groups whose rewards are not all equal. The others are flat, and teach nothing."""
+        return [i for i, rewards in enumerate(self.group_rewards) if len({*rewards} - {None}) > 1]
 
     @property
     def metrics(self) -> Metrics:
-        completions = [c for group in self.groups for c in group.completions]
+        assert self.batch.truncated is not None
         metrics = {
-            "truncation_rate": fmean(c.truncated for c in completions),
-            "mean_gen_tokens_per_sample": fmean(len(c.ids) for c in completions),
+            "truncation_rate": float(self.batch.truncated.mean()),
+            "mean_gen_tokens_per_sample": int(self.batch.loss_mask.sum()) / len(self.texts),
         }
-        for name in dict.fromkeys(name for _, figures in self.graded for name in figures):
-            sizes, values = zip(*((n, f[name]) for n, f in self.graded if name in f), strict=True)
+        for name in dict.fromkeys(name for _, found in self.gradings for name in found):
+            sizes, values = zip(*((n, m[name]) for n, m in self.gradings if name in m), strict=True)
             metrics[name] = sum(values) if name in _COUNTS else fmean(values, sizes)
-        if rewards := [r for group in self.groups for r in group.rewards if r is not None]:
+        if rewards := [reward for reward in self.rewards if reward is not None]:
             metrics["reward"] = fmean(rewards)
         return metrics
 
 
+@dataclass(frozen=True, eq=False)
+class Samples(Sequence[Sample]):
+    """Completions as they are logged. Most never are, so each is made only when it is read."""
+
+    rollouts: Rollouts
+    trainer_logprobs: np.ndarray | None = None
+
+    def __len__(self) -> int:
+        return len(self.rollouts.texts)
+
+    def __getitem__(self, index: Any) -> Any:
+        if isinstance(index, slice):
+            return [self[each] for each in range(len(self))[index]]
+        rollouts, batch = self.rollouts, self.rollouts.batch
+        tokens, problem = batch.token_slices[index], rollouts.problems[batch.example_of[index]]
+
+        def of_tokens(column: np.ndarray | None) -> tuple[Any, ...]:
+            return () if column is None else tuple(column[tokens].tolist())
+
+        return Sample(
+            prompt=problem.item.prompt.question,
+            completion=rollouts.texts[index],
+            reward=rollouts.rewards[index],
+            prompt_ids=problem.ids,
+            completion_ids=of_tokens(batch.ids),
+            logprobs=of_tokens(batch.generator_logprobs),
+            trainer_logprobs=of_tokens(self.trainer_logprobs),
+            weight_version=min(of_tokens(batch.weight_versions)),
+            extras=rollouts.extras[index],
+        )
+
+
 @dataclass(frozen=True)
-class Sampler:
+class RolloutCollector:
+    """In both methods, `done` counts the steps finished so far, for the reward functions."""
+
     config: Config
     chat: ChatFormat
-    policy: Policy
+    generator: GeneratorClient
     grader: Grader
 
-    def begin(self, occasion: tuple[int, int], size: int, temperature: float) -> Rollout:
+    def collect(self, problems: Sequence[Problem], draw: Draw, done: int, log: StepLog) -> Rollouts:
+        with log.timed("generate"):
+            batch = self._generate(problems, draw)
+        with log.timed("reward"):
+            return self._grade(problems, batch, draw, done)
+
+    def collect_held_out(self, problems: Sequence[Problem], draw: Draw, done: int) -> Rollouts:
+        """Generates in pieces, so that a progress bar can follow."""
+        size, batches = max(1, self.config.backend.max_sequences // draw.group_size), []
+        with console.progress("evaluating", "prompt", total=len(problems)) as bar:
+            for first in range(0, len(problems), size):
+                piece = problems[first : first + size]
+                batches.append(self._generate(piece, replace(draw, first=first)))
+                bar.update(len(piece))
+        return self._grade(problems, Batch.concatenate(batches), draw, done)
+
+    def sampling(self, temperature: float) -> Sampling:
         settings = self.config.sampling
         distribution = Distribution(temperature, vocab_size=self.chat.vocab_size)
         if temperature:
             distribution = replace(distribution, top_p=settings.top_p, top_k=settings.top_k)
-        sampling = Sampling(distribution, settings.max_new_tokens, self.chat.stop_ids)
-        return Rollout((self.config.seed, *occasion), size, sampling)
+        return Sampling(distribution, settings.max_new_tokens, self.chat.stop_ids)
 
-    def extend(
-        self, rollout: Rollout, problems: Sequence[Problem], done: int, log: StepLog
-    ) -> None:
-        """`done` counts the steps finished so far."""
+    def _generate(self, problems: Sequence[Problem], draw: Draw) -> Batch:
         requests = [
-            Request(problem.ids, (*rollout.key, index), rollout.size)
-            for index, problem in enumerate(problems, start=len(rollout.groups))
+            Request(problem.ids, (self.config.seed, *draw.occasion, index), draw.group_size)
+            for index, problem in enumerate(problems, start=draw.first)
         ]
-        with log.timed("generate"):
-            generated = self.policy.generate(requests, rollout.sampling)
-        with log.timed("reward"):
-            submissions = [
-                Submission(problem.item, self.chat.decode(c.ids), c.ids)
-                for problem, completions in zip(problems, generated, strict=True)
-                for c in completions
-            ]
-            grades = self.grader.grade(submissions, done, self._largest_call)
-        rollout.graded.append((len(problems), grades.metrics))
-        for index, (problem, completions) in enumerate(zip(problems, generated, strict=True)):
-            rows = slice(index * rollout.size, (index + 1) * rollout.size)
-            texts = [submission.text for submission in submissions[rows]]
-            rollout.groups.append(
-                Group(problem, completions, texts, grades.rewards[rows], grades.extras[rows])
-            )
+        return self.generator.generate(requests, self.sampling(draw.temperature)).result()
 
-    @property
-    def _largest_call(self) -> int:
-        """No call is larger than a training step's, so that one time limit suits all."""
-        return self.config.train.batch_size * getattr(self.config.algorithm, "group_size", 1)
+    def _grade(self, problems: Sequence[Problem], batch: Batch, draw: Draw, done: int) -> Rollouts:
+        submissions = [
+            Submission(problems[example].item, self.chat.decode(tuple(ids.tolist())), ids)
+            for example, ids in zip(batch.example_of, batch.by_sequence(batch.ids), strict=True)
+        ]
+        # No call is larger than a training step's, so that one time limit suits all.
+        largest = self.config.train.batch_size * self.config.algorithm.needs.group_size
+        grades = self.grader.grade(submissions, done, largest)
+        return Rollouts(
+            list(problems),
+            batch,
+            self.sampling(draw.temperature).distribution,
+            [submission.text for submission in submissions],
+            grades.rewards,
+            grades.extras,
+            [(len(problems), grades.metrics)],
+        )

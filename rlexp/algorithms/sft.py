@@ -1,29 +1,69 @@
-"""Supervised fine-tuning on assistant turns."""
+"""Supervised fine-tuning: the loss is the mean of -logprobs over the step's assistant tokens."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Literal
 
-from rlexp.algorithms.loop import Policy, StepLog
-from rlexp.algorithms.losses import SftLoss
-from rlexp.data.dataset import Dataset
-from rlexp.data.encoding import Demonstration
-from rlexp.types import Example
+from rlexp.algorithms.base import Algorithm
+from rlexp.algorithms.loop import StepLog
+from rlexp.config.schema import AlgorithmConfig, Config
+from rlexp.data.batch import Batch
+from rlexp.data.encoding import Demonstration, Reader, encode_demonstration
+from rlexp.data.forms import Forms, Item
+from rlexp.data.rows import Row
+from rlexp.training.loss import Loss
+from rlexp.types import Distribution, Sample
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from rlexp.training.scored import ScoredBatch
 
 
-@dataclass
-class Sft:
-    dataset: Dataset[Demonstration]
-    policy: Policy
+@dataclass(frozen=True)
+class SftConfig(AlgorithmConfig):
+    name: Literal["sft"]
+
+
+@dataclass(frozen=True)
+class CrossEntropyLoss(Loss):
+    distribution: Distribution = field(default_factory=Distribution)
+
+    @property
+    def weights(self) -> Mapping[str, float]:
+        return {"sft_loss": 1}
+
+    def count(self, batch: Batch) -> Mapping[str, int]:
+        return {"sft_loss": int(batch.loss_mask.sum())}
+
+    def compute(self, scored: "ScoredBatch") -> dict[str, "Tensor"]:
+        return {"sft_loss": -scored.masked(scored.logprobs.sampled).sum()}
+
+
+class SFT(Algorithm[SftConfig, Demonstration]):
+    settings_type = SftConfig
+
+    @staticmethod
+    def row_reader(config: Config) -> Callable[[Row], Item]:
+        return Forms(config.dataset).demonstration
+
+    @staticmethod
+    def encode(
+        item: Item, config: Config, policy: Reader, reference: Reader | None
+    ) -> Demonstration:
+        return encode_demonstration(item, policy)
 
     def step(self, step: int, lr: float, log: StepLog) -> None:
+        batch = _batch(self.dataset.batch(step))
         with log.timed("train"):
-            outcome = self.policy.train(_examples(self.dataset.batch(step)), SftLoss(), lr)
-        log.add("train", outcome.metrics)
+            result = self.clients.trainer.train(batch, CrossEntropyLoss(), lr).result()
+        log.add("train", result.metrics)
 
-    def evaluate(self, step: int, log: StepLog) -> None:
-        outcome = self.policy.measure(_examples(self.dataset.held_out), SftLoss())
-        log.add("validation", outcome.metrics)
+    def evaluate(self, step: int, log: StepLog) -> Sequence[Sample]:
+        result = self.clients.trainer.measure(_batch(self.dataset.held_out), CrossEntropyLoss())
+        log.add("validation", result.result().metrics)
+        return ()
 
 
-def _examples(rows: Sequence[Demonstration]) -> list[Example]:
-    return [example for row in rows for example in row.examples]
+def _batch(rows: Sequence[Demonstration]) -> Batch:
+    return Batch.of([example for row in rows for example in row.examples])

@@ -9,15 +9,15 @@ from pathlib import Path
 import torch
 from torch import Tensor
 from transformers import PreTrainedModel
-from transformers.core_model_loading import dot_natural_key, revert_weight_conversion
 
 from rlexp.checkpoints.folder import MODEL, WEIGHTS, Checkpoint
 from rlexp.checkpoints.source import SourceRecord, sample_hash
-from rlexp.checkpoints.tensors import Part, read_parts, stored_blanks
+from rlexp.checkpoints.tensors import TensorSlice, read_parts, stored_blanks
 from rlexp.errors import RunError, UsageError
 from rlexp.modeling.loading import ModelSpec, skeleton
 from rlexp.modeling.source import fetch_weights
 from rlexp.modeling.stored import TensorFiles
+from rlexp.transformers_internals import dot_natural_key, revert_weight_conversion
 
 
 @dataclass(frozen=True)
@@ -63,7 +63,7 @@ class Contents:
         values = {
             name: torch.empty_like(self._blanks[name], device="cpu") for name in stored.values()
         }
-        read_parts(self._path / WEIGHTS, {name: Part.whole(v) for name, v in values.items()})
+        read_parts(self._path / WEIGHTS, {name: TensorSlice.whole(v) for name, v in values.items()})
         named, first = {name: values[stored[name]] for name in stored}, next(iter(unit.dtypes))
         if first not in self.record.tensors or not self.record.tensors[first].converted:
             return {first: named[unit.names[0]]}

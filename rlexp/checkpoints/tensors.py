@@ -25,13 +25,13 @@ _VALUES_PER_FILE = 2**27  # the writer holds one whole file in memory
 
 
 @dataclass(frozen=True)
-class Part:
+class TensorSlice:
     values: Tensor
     box: Box
     shape: torch.Size  # of the whole tensor
 
     @classmethod
-    def whole(cls, values: Tensor) -> "Part":
+    def whole(cls, values: Tensor) -> "TensorSlice":
         return cls(values, tuple(map(range, values.shape)), values.shape)
 
     @property
@@ -39,7 +39,7 @@ class Part:
         return dcp.ChunkStorageMetadata(torch.Size(r.start for r in self.box), self.values.shape)
 
 
-def write_parts(folder: Path, parts: Mapping[str, Part], world: Group) -> list[Path]:
+def write_parts(folder: Path, parts: Mapping[str, TensorSlice], world: Group) -> list[Path]:
     """Every rank calls it, and the parts must cover each tensor once. Returns this rank's files."""
     writer = _Writer(str(folder), save_distributed=True)
     with _plain_errors():
@@ -47,7 +47,7 @@ def write_parts(folder: Path, parts: Mapping[str, Part], world: Group) -> list[P
     return sorted(folder.glob(f"shard-{world.rank + 1:05}-*"))
 
 
-def read_parts(folder: Path, parts: Mapping[str, Part]) -> None:
+def read_parts(folder: Path, parts: Mapping[str, TensorSlice]) -> None:
     """Fills the parts, however the tensors were cut when they were saved, with no other rank."""
     reader = dcp.HuggingFaceStorageReader(str(folder))
     with _plain_errors():
@@ -82,7 +82,7 @@ class _Writer(dcp.HuggingFaceStorageWriter):
 
 
 class _Saving(dcp.DefaultSavePlanner):
-    def __init__(self, parts: Mapping[str, Part]) -> None:
+    def __init__(self, parts: Mapping[str, TensorSlice]) -> None:
         super().__init__(flatten_state_dict=False)
         self._parts = parts
 
@@ -99,7 +99,7 @@ class _Saving(dcp.DefaultSavePlanner):
 
 
 class _Loading(dcp.DefaultLoadPlanner):
-    def __init__(self, parts: Mapping[str, Part]) -> None:
+    def __init__(self, parts: Mapping[str, TensorSlice]) -> None:
         super().__init__(flatten_state_dict=False)
         self._parts = parts
 

@@ -2,19 +2,17 @@
 
 import argparse
 import io
-import os
 import signal
 import sys
 from pathlib import Path
 
-from rlexp import console
-from rlexp.checkpoints.folder import CHECKPOINTS, MODEL, WEIGHTS, newest_whole
+from rlexp import api, console
 from rlexp.cli.exits import exit_on_error
 from rlexp.errors import UsageError
 
 
 def main() -> None:
-    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+    api.disable_telemetry()
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # to clean up as after Ctrl-C
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # for a console that has only ASCII
@@ -41,10 +39,7 @@ def _report(arguments: list[str]) -> None:
     parser.add_argument("--out", metavar="DIR", type=Path, help="where to write (the first DIR)")
     parser.add_argument("--check", action="store_true", help="exit 1 on a failed verdict or job")
     options = parser.parse_args(arguments)
-
-    from rlexp.report.build import write_report
-
-    report = write_report(options.folders, options.out or options.folders[0])
+    report = api.compare(options.folders, out=options.out)
     if options.check and report.failed:
         sys.exit(1)
 
@@ -60,10 +55,7 @@ def _plan(arguments: list[str]) -> None:
     parser = _settings_parser("plan", "Prints a layout and its memory, from the model's config.")
     parser.add_argument("--gpus-per-node", metavar="N", type=int, default=8, help="(8)")
     options = parser.parse_intermixed_args(arguments)
-
-    from rlexp.cli.app import compose_config
-
-    config = compose_config(options.overrides, options.config_dir)
+    config = api.load_config(*options.overrides, config_dir=options.config_dir)
 
     from rlexp.run.overview import show_plan
 
@@ -76,10 +68,7 @@ def _doctor(arguments: list[str]) -> None:
         "--layers", metavar="N", type=int, help="compare gradients on the first N (all that fit)"
     )
     options = parser.parse_intermixed_args(arguments)
-
-    from rlexp.cli.app import compose_config
-
-    config = compose_config(options.overrides, options.config_dir)
+    config = api.load_config(*options.overrides, config_dir=options.config_dir)
 
     from rlexp.doctor.visit import show_checks
 
@@ -98,22 +87,14 @@ def _export(arguments: list[str]) -> None:
     parser.add_argument("--source", metavar="DIR", type=Path, help="the source model, if it moved")
     parser.add_argument("--shard-mb", metavar="N", type=float, default=2048, help="(2048)")
     options = parser.parse_args(arguments)
-    saved, out, notes = options.saved.resolve(), options.out.resolve(), list[str]()
-    if out.exists() and (not out.is_dir() or any(out.iterdir())):
-        raise UsageError(f"{out} is in use. Choose a new or empty folder.")
-    if not (checkpoint := newest_whole(saved, notes, check=(WEIGHTS, MODEL))):
-        jobs = sorted(str(found.parent) for found in saved.glob(f"*/{CHECKPOINTS}"))
-        hint = (
-            f"Choose one of its runs: {', '.join(jobs)}." if jobs else "Give a run that saved one."
-        )
-        raise UsageError(f"There is no checkpoint at {saved}. {hint}")
-    for note in notes:
-        console.warn(note)
-
-    from rlexp.checkpoints.export import ExportOptions, export
-
-    chosen = ExportOptions(options.dtype, options.strict, options.source, options.shard_mb)
-    export(checkpoint, out, chosen)
+    api.export_model(
+        options.saved,
+        options.out,
+        dtype=options.dtype,
+        strict=options.strict,
+        source=options.source,
+        shard_mb=options.shard_mb,
+    )
 
 
 def _eval(arguments: list[str]) -> None:

@@ -1,28 +1,44 @@
 """Runs a sweep's jobs one by one, ends it with its report, and resumes it."""
 
+import json
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from rlexp import console
 from rlexp.cli.exits import show_error
-from rlexp.cli.resume import relocated, starting_settings
 from rlexp.config.schema import Config, LoggerConfig
-from rlexp.run.preflight import Job, check_jobs, job_named
+from rlexp.run.preflight import Job, job_named, plan_job, plan_sweep
+from rlexp.run.resume import relocated, starting_settings
 from rlexp.tracking.folder import CONFIG, SWEEP, RunFolder, read_object, read_status
 from rlexp.tracking.lock import is_locked, locked
 
+if TYPE_CHECKING:
+    from rlexp.run.job import PlannedRun
 
-def run_member(job: Job, number: int, count: int) -> None:
-    from rlexp.run.job import run_job
 
+def record_sweep(folder: Path, jobs: Sequence[Job], swept: Sequence[dict[str, str]]) -> None:
+    """Lists the jobs, so that those which never started can be resumed too."""
+    listed = [
+        {"name": job.name, "swept": values, "config": asdict(job.config)}
+        for job, values in zip(jobs, swept, strict=True)
+    ]
+    record = {"format": 1, "cwd": str(Path.cwd()), "jobs": listed}
+    (folder / SWEEP).write_text(json.dumps(record, indent=2) + "\n")
+
+
+def run_member(
+    job: Job, number: int, count: int, planned: "Callable[[], PlannedRun] | None" = None
+) -> None:
+    """Runs one job. `planned` fetches its plan, if the sweep has made one."""
     sweep = job.folder.resolve().parent
     console.say(f"\nJob {number + 1} of {count}: {job.name}")
     try:
-        run_job(job.config, job.folder, job.name, _group(sweep))
+        run = planned() if planned else plan_job(job)
+        run.execute(job.folder, job.name, _group(sweep))
     except KeyboardInterrupt:
         console.say(f"To go on: rlexp resume={sweep}")
         raise
@@ -64,14 +80,20 @@ def resume_sweep(folder: Path, compose: Callable[[dict[str, Any]], Config]) -> N
                 config = compose(
                     starting_settings(run) if started else relocated(entry["config"], record["cwd"])
                 )
-            if status.get("state") == "finished" and status["step"] >= config.train.steps:
+            if status.get("state") == "finished" and _is_done(run, status["step"], config):
                 console.say(f"Job {number + 1}, {entry['name']}, has finished.")
             else:
                 origin = entry["config"]["resume"]  # the sweep may itself go on from a run
                 origin = origin and str(Path(record["cwd"], Path(origin).expanduser()))
                 config = replace(config, resume=str(run) if started else origin)
                 jobs[number] = Job(entry["name"], config, run)
-        check_jobs(list(jobs.values()))
-        for number, job in jobs.items():
-            run_member(job, number, len(record["jobs"]))
+        with plan_sweep(list(jobs.values())) as plans:
+            for (number, job), planned in zip(jobs.items(), plans, strict=True):
+                run_member(job, number, len(record["jobs"]), planned)
     finish_sweep(folder)
+
+
+def _is_done(run: Path, step: int, config: Config) -> bool:
+    """Another count of epochs becomes a count of steps only once the job is planned."""
+    epochs = read_object(run / CONFIG)["train"].get("epochs")
+    return step >= config.train.steps and config.train.epochs in (None, epochs)

@@ -7,8 +7,9 @@ from typing import Any, get_args
 
 from pydantic import TypeAdapter, ValidationError
 
+from rlexp.config.algorithms import settings_types
 from rlexp.config.layout import check_layout
-from rlexp.config.schema import Config, DpoConfig, GrpoConfig
+from rlexp.config.schema import AlgorithmConfig, Config
 from rlexp.errors import UsageError, did_you_mean
 
 # Why a value that looks reasonable is out of range.
@@ -28,7 +29,12 @@ def parse_config(settings: Mapping[str, Any]) -> Config:
     except ValidationError as error:
         raise UsageError("\n".join(dict.fromkeys(map(_explain, error.errors())))) from None
     check_layout(config.parallelism)
-    _check_algorithm(config)
+    if config.train.epochs and not config.train.steps:
+        raise UsageError("train.steps=0 only scores the model, so train.epochs must be null.")
+    config.algorithm.check()
+    _check_minibatches(config)
+    if config.algorithm.needs.generator:
+        _check_sampling(config)
     if config.numerics == "exact":
         _check_exact(config)
     return config
@@ -51,6 +57,8 @@ def _keys(schema: Any, prefix: str) -> Iterator[str]:
     for field in fields(schema):
         yield prefix + field.name
         variants = get_args(get_args(field.type)[0]) if get_args(field.type) else ()
+        if get_args(field.type)[:1] == (AlgorithmConfig,):
+            variants = tuple(settings_types().values())
         for kind in (field.type, *variants):
             if is_dataclass(kind):
                 yield from _keys(kind, f"{prefix}{field.name}.")
@@ -78,21 +86,26 @@ def _explain(problem: Mapping[str, Any]) -> str:
     return f"{key}={json.dumps(value)}: {rule}. {reason}".strip()
 
 
-def _check_algorithm(config: Config) -> None:
-    algorithm = config.algorithm
-    if isinstance(algorithm, DpoConfig) and algorithm.loss == "ipo" and algorithm.label_smoothing:
-        raise UsageError("algorithm.label_smoothing applies only to algorithm.loss=sigmoid.")
-    if not isinstance(algorithm, GrpoConfig):
-        return
-    if algorithm.dual_clip and algorithm.surrogate != "clip":
-        raise UsageError("algorithm.dual_clip applies only to algorithm.surrogate=clip.")
+def _check_minibatches(config: Config) -> None:
+    count, rows = config.train.minibatches, config.train.batch_size
+    if count > 1 and not config.algorithm.needs.minibatches:
+        raise UsageError(
+            f"train.minibatches does not apply to algorithm={config.algorithm.name}, which makes "
+            "one update from each batch. Lower train.batch_size instead."
+        )
+    if count > rows:
+        raise UsageError(
+            f"train.minibatches={count} is more than the {rows} groups of a step "
+            "(train.batch_size). Each mini-batch needs at least one."
+        )
+
+
+def _check_sampling(config: Config) -> None:
     if config.eval.samples > 1 and not config.eval.temperature:
         raise UsageError(
             f"eval.samples={config.eval.samples} would all be the same at eval.temperature=0. "
             "Raise that, for example to 1."
         )
-    if algorithm.reference and not algorithm.kl_coef:
-        raise UsageError("algorithm.reference has no effect until algorithm.kl_coef is above 0.")
     total, new = config.train.max_length, config.sampling.max_new_tokens
     if total is not None and new >= total:
         raise UsageError(
@@ -102,7 +115,7 @@ def _check_algorithm(config: Config) -> None:
 
 
 def _check_exact(config: Config) -> None:
-    vllm = isinstance(config.algorithm, GrpoConfig) and config.backend.name == "vllm"
+    vllm = config.algorithm.needs.generator and config.backend.name == "vllm"
     cp = config.parallelism.cp_size > 1
     obstacles = {
         "vLLM has kernels of its own. Set backend=torch": vllm,
@@ -110,5 +123,5 @@ def _check_exact(config: Config) -> None:
         "Context parallelism cuts a sequence's sums. Set parallelism.cp_size=1": cp,
         "A compiler fuses operations. Set train.compile=false": config.train.compile,
     }
-    for reason in (reason for reason, found in obstacles.items() if found):
+    if reason := next((reason for reason, found in obstacles.items() if found), None):
         raise UsageError(f"numerics=exact does not cover this run. {reason}, or numerics=fast.")

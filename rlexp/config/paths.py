@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 from typing import Any
 
-_KEYS = ("model.name", "algorithm.reference", "dataset.path", "dataset.eval_path", "dataset.reward")
+_PATHS = ("model.name", "algorithm.reference", "dataset.path", "dataset.eval_path")
 
 
 def anchored(settings: dict[str, Any], cwd: str) -> dict[str, Any]:
@@ -13,10 +13,13 @@ def anchored(settings: dict[str, Any], cwd: str) -> dict[str, Any]:
     def absolute(match: re.Match[str]) -> str:
         return str(Path(cwd, match[0])) if Path(cwd, match[0]).exists() else match[0]
 
-    for section, key in (name.split(".") for name in _KEYS):
-        if value := settings.get(section, {}).get(key):
-            pattern = r"[^\s+*:]+\.py(?=:)" if key == "reward" else ".+"
-            settings[section][key] = re.sub(pattern, absolute, value)
+    for section, values in settings.items():
+        for key, value in values.items() if isinstance(values, dict) else ():
+            name = f"{section}.{key}"
+            if value and name in _PATHS:
+                values[key] = re.sub(".+", absolute, value)
+            elif value and (name == "dataset.reward" or name.startswith("algorithm.custom_")):
+                values[key] = re.sub(r"[^\s+*:]+\.py(?=:)", absolute, value)
     return settings
 
 

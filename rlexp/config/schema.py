@@ -1,9 +1,13 @@
 """The type and range of every setting. Defaults and explanations are in conf/."""
 
+import operator
 from dataclasses import dataclass
+from functools import reduce
 from typing import Annotated, Any, Literal
 
-from pydantic import ConfigDict, Field, with_config
+from pydantic import ConfigDict, Field, GetCoreSchemaHandler, GetPydanticSchema, with_config
+
+from rlexp.config.algorithms import settings_types
 
 Count = Annotated[int, Field(gt=0)]
 Natural = Annotated[int, Field(ge=0)]
@@ -109,45 +113,50 @@ class DatasetConfig:
 
 
 @dataclass(frozen=True)
-class GrpoConfig:
-    name: Literal["grpo", "dr_grpo", "dapo", "gspo", "rloo", "cispo"]
-    group_size: Annotated[int, Field(ge=2)]
-    max_rollouts: Count
-    overlong_buffer: Share
-    overlong_penalty: NonNegative
-    mask_truncated: bool
-    baseline: Literal["mean", "leave_one_out"]
-    scale_advantages: bool
-    updates_per_rollout: Count
-    surrogate: Literal["clip", "cispo"]
-    ratio: Literal["token", "sequence_mean", "sequence_product"]
-    clip_low: Share
-    clip_high: NonNegative
-    dual_clip: Annotated[float, Field(gt=1)] | None
-    average: Literal["token", "sequence", "max_tokens"]
-    entropy_coef: NonNegative
-    kl_coef: NonNegative
-    correction: Literal["none", "truncate", "mask"]
-    correction_level: Literal["token", "sequence"]
-    correction_min: Share
-    correction_max: Annotated[float, Field(ge=1)]
-    reference: Name | None
+class Reference:
+    """A frozen model that an algorithm compares the policy with."""
+
+    name: str | None  # None is the policy's starting weights
+    # If so, it scores each step's tokens, and must have the policy's tokenizer. If not, it scores
+    # the rows' text before the first step, and is then freed.
+    per_token: bool
 
 
 @dataclass(frozen=True)
-class DpoConfig:
-    name: Literal["dpo"]
-    loss: Literal["sigmoid", "ipo"]
-    beta: Positive
-    label_smoothing: Annotated[float, Field(ge=0, lt=0.5)]
-    sft_coef: NonNegative
-    length_average: bool
-    reference: Name | None
+class Needs:
+    """What an algorithm asks of a run. This is all that the rest of rlexp knows about it."""
+
+    group_size: int = 0  # completions that it samples and has graded for each row, if any
+    reference: Reference | None = None
+    batches_per_step: int = 1  # the most that a step draws from the dataset
+    sequences_per_pass: int = 1  # that its loss must see together
+    minibatches: bool = False  # whether it follows train.minibatches
+
+    @property
+    def generator(self) -> bool:
+        return self.group_size > 0
 
 
 @dataclass(frozen=True)
-class SftConfig:
-    name: Literal["sft"]
+class AlgorithmConfig:
+    """The base of each algorithm's settings, which stand in that algorithm's module.
+
+    A setting whose name starts with `custom_` names a function of the user's, and the run loads it.
+    """
+
+    name: str
+
+    @property
+    def needs(self) -> Needs:
+        return Needs()
+
+    def check(self) -> None:
+        """Raises UsageError if the settings contradict each other."""
+
+
+def _any_algorithm(_: Any, handler: GetCoreSchemaHandler) -> Any:
+    union = reduce(operator.or_, settings_types().values())
+    return handler.generate_schema(Annotated[union, Field(discriminator="name")])
 
 
 @dataclass(frozen=True)
@@ -175,6 +184,8 @@ class TrainConfig:
     activation_checkpointing: bool
     max_skipped_updates: Natural
     compile: bool = False
+    minibatches: Count = 1
+    epochs: Positive | None = None
 
 
 @dataclass(frozen=True)
@@ -208,7 +219,7 @@ class Config:
     backend: Annotated[TorchConfig | VllmConfig, Field(discriminator="name")]
     cluster: ClusterConfig
     dataset: DatasetConfig
-    algorithm: Annotated[GrpoConfig | DpoConfig | SftConfig, Field(discriminator="name")]
+    algorithm: Annotated[AlgorithmConfig, GetPydanticSchema(_any_algorithm)]
     sampling: SamplingConfig
     train: TrainConfig
     eval: EvalConfig

@@ -2,10 +2,13 @@
 
 import re
 from functools import lru_cache
+from typing import TYPE_CHECKING
 
-from rlexp.config.schema import DatasetConfig
 from rlexp.data.rows import Row
 from rlexp.errors import did_you_mean
+
+if TYPE_CHECKING:  # The grading process imports this module, and starts sooner without pydantic.
+    from rlexp.config.schema import DatasetConfig
 
 # The first name wins where a row has several; among the others, the user must choose.
 USUAL_NAMES = {
@@ -28,7 +31,7 @@ def plain_name(name: str) -> str:
 
 
 class Columns:
-    def __init__(self, config: DatasetConfig) -> None:
+    def __init__(self, config: "DatasetConfig") -> None:
         self._config = config
         self._found: dict[tuple[str, ...], str | None] = {}
 

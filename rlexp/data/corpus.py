@@ -13,10 +13,12 @@ from rlexp.data.columns import Columns
 from rlexp.data.forms import Item, UnusableRowError
 from rlexp.data.gym import gym_rows
 from rlexp.data.rows import Row
-from rlexp.data.sources import has_splits, read_rows
+from rlexp.data.sources import has_splits, numbered_rows, read_rows
 from rlexp.errors import UsageError
+from rlexp.user_code import NOTHING, PYTHON, Supplied, not_supplied
 
 _DEFAULT_HELD_OUT, _DEFAULT_HELD_OUT_SHARE = 64, 0.1
+_SUPPLIED_ROWS = "dataset="  # as messages call the Python API's argument
 
 
 @dataclass
@@ -43,19 +45,24 @@ class Corpus:
 
 
 def load_corpus(
-    config: DatasetConfig, understand: Callable[[Row], Item], *, hold_out: bool
+    config: DatasetConfig,
+    understand: Callable[[Row], Item],
+    *,
+    hold_out: bool,
+    supplied: Supplied = NOTHING,
 ) -> Corpus:
     skipped = Tally()
 
     def items(path: str | None, split: str) -> list[Item]:
         usable = []
-        for row in _rows(config, path, split):
+        for row in _rows(config, path, split, supplied):
             try:
                 usable.append(understand(row))
             except UnusableRowError as reason:
                 skipped.add(str(reason), row)
         if not usable:
-            raise UsageError(f"{path} has no usable row: {str(skipped) or 'it is empty'}.")
+            source = _SUPPLIED_ROWS if path and path.startswith(PYTHON) else path
+            raise UsageError(f"{source} has no usable row: {str(skipped) or 'it is empty'}.")
         return usable
 
     train = items(config.path, config.split)
@@ -72,7 +79,11 @@ def load_corpus(
     return Corpus(train, own, skipped, sum(_fingerprint(item) in trained for item in own))
 
 
-def _rows(config: DatasetConfig, path: str | None, split: str) -> Iterable[Row]:
+def _rows(config: DatasetConfig, path: str | None, split: str, supplied: Supplied) -> Iterable[Row]:
+    if path and path.startswith(PYTHON):
+        if supplied.rows is None:
+            raise not_supplied("dataset.path", "a list of rows")
+        return numbered_rows(supplied.rows, _SUPPLIED_ROWS)
     if path:
         names = Columns(config).known_names()
         return read_rows(path, split=split, subset=config.subset, known_names=names)

@@ -2,12 +2,15 @@
 
 import os
 from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
 
-from rlexp.config.schema import DatasetConfig
 from rlexp.data.columns import Columns
 from rlexp.data.messages import Conversation, Message, text_cell, text_or_conversation
 from rlexp.data.rows import Row
 from rlexp.data.template import Template
+
+if TYPE_CHECKING:  # The grading process imports this module, and starts sooner without pydantic.
+    from rlexp.config.schema import DatasetConfig
 
 
 class UnusableRowError(Exception):
@@ -35,7 +38,7 @@ class Item:
 
 
 class Forms:
-    def __init__(self, config: DatasetConfig) -> None:
+    def __init__(self, config: "DatasetConfig") -> None:
         self._config = config
         self._template = Template(config.template) if config.template else None
         self.columns = Columns(config)

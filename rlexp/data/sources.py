@@ -3,7 +3,7 @@
 import json
 import os
 import re
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -48,6 +48,25 @@ def read_rows(
         raise UsageError(
             f"There is no file or folder {path}.{did_you_mean(str(local), neighbours)}"
         )
+
+
+def python_rows(dataset: Any) -> list[dict[str, Any]]:
+    """Takes a list of dicts or a `datasets.Dataset`, as the Python API is given one."""
+    if isinstance(dataset, str | os.PathLike):
+        raise UsageError(f"dataset= takes rows. For a file, set dataset.path={dataset}.")
+    if isinstance(dataset, Mapping) or not isinstance(dataset, Iterable):
+        raise UsageError(
+            f"dataset= takes a list of dicts or a datasets.Dataset, not a {type(dataset).__name__}."
+            ' Of a DatasetDict, give one split, such as dataset["train"].'
+        )
+    # A transform of the user's is applied only when rows are read one by one.
+    if hasattr(dataset, "with_format") and getattr(dataset, "format", {}).get("type") != "custom":
+        return list(_dataset_records(dataset))
+    rows = list(dataset)
+    for number, row in enumerate(rows, start=1):
+        if not isinstance(row, Mapping) or not all(isinstance(name, str) for name in row):
+            raise UsageError(f"dataset=, row {number}: {row!r:.80} is not a dict of named columns.")
+    return [dict(row) for row in rows]
 
 
 def _is_hub_id(path: str) -> bool:
@@ -132,7 +151,9 @@ def _read_parquet(file: Path) -> Iterator[Row]:
 
     try:
         batches = pyarrow.parquet.ParquetFile(file).iter_batches()
-        yield from _numbered((row for batch in batches for row in _arrow_rows(batch)), str(file))
+        yield from numbered_rows(
+            (row for batch in batches for row in _arrow_rows(batch)), str(file)
+        )
     except pyarrow.ArrowException as error:
         raise UsageError(f"{file} is not a whole Parquet file. {first_line(error)}") from None
 
@@ -162,13 +183,15 @@ def _from_datasets(path: str, split: str, subset: str | None, *, saved: bool) ->
             "dataset.subset, dataset.split and the network, or give dataset.path a local copy.\n"
             + first_line(error)
         ) from None
-    tables = rows.with_format("arrow").iter(batch_size=10_000)
-    yield from _numbered(
-        (row for table in tables for row in _arrow_rows(table)), f"{path} ({split})"
-    )
+    yield from numbered_rows(_dataset_records(rows), f"{path} ({split})")
 
 
-def _numbered(records: Iterable[dict[str, Any]], source: str) -> Iterator[Row]:
+def _dataset_records(dataset: Any) -> Iterator[dict[str, Any]]:
+    for table in dataset.with_format("arrow").iter(batch_size=10_000):
+        yield from _arrow_rows(table)
+
+
+def numbered_rows(records: Iterable[dict[str, Any]], source: str) -> Iterator[Row]:
     for number, columns in enumerate(records, start=1):
         row = Row(columns, source, number, "row")
         check_size(row, sum(len(str(value)) for value in columns.values()))

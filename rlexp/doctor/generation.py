@@ -6,13 +6,14 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from rlexp.algorithms.mismatch import mismatch_metrics
+from rlexp.data.batch import Batch
 from rlexp.doctor.check import Check
-from rlexp.doctor.probes import NEW_TOKENS, Likelihood, Unlikelihood
+from rlexp.doctor.probes import NEW_TOKENS, UnlikelihoodLoss
 from rlexp.doctor.stock import Stock
-from rlexp.runtime.policy import Policy
-from rlexp.types import Completion, Continuation, Distribution, Example, Logprobs, Request, Sampling
-
-Groups = list[list[Completion]]
+from rlexp.doctor.training import as_tuples, trainer_logprobs
+from rlexp.doctor.worker import InspectedWorker
+from rlexp.runtime.clients import Clients
+from rlexp.types import Continuation, Distribution, Example, Logprobs, Request, Sampling
 
 _MEASURE = "token_mult_prob_error"
 RATES = (1e-5, 1e-4, 1e-3, 1e-2)
@@ -31,16 +32,16 @@ class Drawn:
 
 
 @dataclass(frozen=True)
-class Sampler:
-    policy: Policy
+class GeneratorChecks:
+    clients: Clients[InspectedWorker]
     stock: Stock | None  # if the whole model fits
     requests: Sequence[Request]
     distribution: Distribution
 
     def check_decoding(self, threshold: float) -> Check:
-        """By the trainer's own ranks, whatever the backend is."""
+        """Has the trainer's own ranks generate, whatever the backend is."""
         whole = replace(self, distribution=replace(self.distribution, top_p=1, top_k=None))
-        drawn = whole._draw(lambda *arguments: self.policy.ask("generate", *arguments))
+        drawn = whole._draw(self._generate_on_trainer)
 
         def explain() -> str:
             return whole._wrong_temperature(drawn) or _place_of_fault(drawn, threshold)
@@ -75,33 +76,39 @@ class Sampler:
 
         yield Check.of("generator after an update", _MEASURE, after.error, threshold, updated)
 
-    def _generate(self, requests: Sequence[Request], sampling: Sampling) -> Groups:
-        self.policy.refit()
-        return self.policy.generate(requests, sampling)
+    def _generate(self, sampling: Sampling) -> Batch:
+        self.clients.weight_sync.push().result()
+        return self.clients.generator.generate(self.requests, sampling).result()
 
-    def _draw(self, generate: Callable[[Sequence[Request], Sampling], Groups]) -> Drawn:
-        groups = generate(self.requests, Sampling(self.distribution, NEW_TOKENS, frozenset()))
+    def _generate_on_trainer(self, sampling: Sampling) -> Batch:
+        self.clients.weight_sync.free_devices()
+        return self.clients.trainer_as_generator.generate(self.requests, sampling).result()
+
+    def _draw(self, generate: Callable[[Sampling], Batch]) -> Drawn:
+        batch = generate(Sampling(self.distribution, NEW_TOKENS, frozenset()))
+        ids = as_tuples(batch, batch.ids)
+        kept = [None] * len(ids) if batch.kept is None else as_tuples(batch, batch.kept)
         examples = [
-            Example(request.prompt, tuple(Continuation(c.ids, kept=c.kept) for c in group))
-            for request, group in zip(self.requests, groups, strict=True)
+            Example(request.prompt, tuple(Continuation(ids[i], kept=kept[i]) for i in group))
+            for request, group in zip(self.requests, batch.groups, strict=True)
         ]
-        scored = self.policy.measure(examples, Likelihood(self.distribution)).logprobs
-        return Drawn(examples, [c.logprobs for group in groups for c in group], scored)
+        scored = trainer_logprobs(self.clients, examples, self.distribution)
+        return Drawn(examples, as_tuples(batch, batch.generator_logprobs), scored)
 
     def _check_stopping(self, drawn: Drawn) -> Check:
-        """The same samples again, with tokens that they are known to hold as stop tokens."""
+        """Draws the same samples again, and stops at tokens that they are known to hold."""
         stops = frozenset(c.ids[1] for example in drawn.examples for c in example.continuations)
-        groups = self._generate(self.requests, Sampling(self.distribution, 4, stops))
-        late = sum(not stops.isdisjoint(c.ids[:-1]) for group in groups for c in group)
+        batch = self._generate(Sampling(self.distribution, 4, stops))
+        late = sum(not stops.isdisjoint(ids[:-1]) for ids in as_tuples(batch, batch.ids))
         return Check("generator stops", "overruns", late, 0, "It goes on past a stop token.")
 
     def _update(self, drawn: Drawn) -> Check:
-        """Steps that grow until a generator that missed them could not pass."""
-        objective = Unlikelihood(replace(self.distribution, top_p=1, top_k=None))
-        start = self.policy.measure(drawn.examples, objective).logprobs
+        """Takes steps that grow until a generator that missed them could not pass."""
+        loss = UnlikelihoodLoss(self.distribution.untruncated)
+        start = trainer_logprobs(self.clients, drawn.examples, loss.distribution)
         for rate in RATES:
-            self.policy.train(drawn.examples, objective, rate)
-            moved = self.policy.measure(drawn.examples, objective).logprobs
+            self.clients.trainer.train(Batch.of(drawn.examples), loss, rate).result()
+            moved = trainer_logprobs(self.clients, drawn.examples, loss.distribution)
             if (shift := mismatch_metrics(start, moved)[_MEASURE]) > _VISIBLE:
                 break
         cause = "The optimizer's steps do not reach the weights, or are skipped as not finite."

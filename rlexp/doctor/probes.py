@@ -1,8 +1,8 @@
 """What the doctor feeds a model."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
-from rlexp.algorithms.losses import SftLoss
+from rlexp.algorithms.sft import CrossEntropyLoss
 from rlexp.data.forms import Item, Prompt
 from rlexp.run.plan import Plan
 from rlexp.types import Continuation, Distribution, Example, Request
@@ -13,12 +13,7 @@ _REPLIES = ("The answer is 12, since 7 + 5 = 12.", "The question has no answer, 
 _MOST_EXAMPLES = 8
 
 
-@dataclass(frozen=True)
-class Likelihood(SftLoss):
-    distribution: Distribution
-
-
-class Unlikelihood(Likelihood):
+class UnlikelihoodLoss(CrossEntropyLoss):
     """A confident model's own samples cannot get much likelier, but they can get less likely."""
 
     @property
@@ -27,7 +22,7 @@ class Unlikelihood(Likelihood):
 
 
 def prompts(plan: Plan) -> list[Prompt]:
-    """The run's own, and enough for every data-parallel rank to have one."""
+    """Returns some of the run's own prompts, enough for every data-parallel rank to have one."""
     count = min(max(2, plan.config.parallelism.dp_size), _MOST_EXAMPLES)
     return list(map(_prompt, plan.corpus.train[:count]))
 

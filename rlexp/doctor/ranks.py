@@ -1,11 +1,12 @@
 """Do the ranks run alike, and hold what they should?"""
 
 from rlexp.doctor.check import Check
-from rlexp.runtime.policy import Policy
+from rlexp.doctor.worker import InspectedWorker
+from rlexp.runtime.clients import Clients
 
 
-def check_environment(policy: Policy, dtype: str) -> Check:
-    ranks: list[dict[str, str]] = policy.ask("environment")
+def check_environment(clients: Clients[InspectedWorker], dtype: str) -> Check:
+    ranks = clients.workers.run(lambda worker: worker.environment()).result()
     faults = []
     for name in dict.fromkeys(name for rank in ranks for name in rank):
         values = [rank.get(name, "unset") for rank in ranks]
@@ -16,10 +17,11 @@ def check_environment(policy: Policy, dtype: str) -> Check:
     return Check("the ranks' environment", "faults", len(faults), 0, " ".join(faults))
 
 
-def check_tie(policy: Policy, when: str) -> Check:
+def check_tie(clients: Clients[InspectedWorker], when: str) -> Check:
     """Across pipeline stages a tie is two copies of one name, which `check_replicas` compares."""
-    tied = policy.tying.tied
-    wrong = sum(found != tied for found in policy.ask("ties"))
+    tied = clients.tying.tied
+    ties = clients.workers.run(lambda worker: worker.ties()).result()
+    wrong = sum(found != tied for found in ties)
     cause = (
         "The tie is lost: head and embedding are two parameters, so they train apart."
         if tied
@@ -28,8 +30,8 @@ def check_tie(policy: Policy, when: str) -> Check:
     return Check(f"head {'tied' if tied else 'untied'} {when}", "ranks wrong", wrong, 0, cause)
 
 
-def check_replicas(policy: Policy) -> Check:
-    gaps: dict[str, float] = policy.ask("replica_gaps")
+def check_replicas(clients: Clients[InspectedWorker]) -> Check:
+    gaps = clients.workers.run(lambda worker: worker.replica_gaps()).result()
     name = next((name for name, gap in gaps.items() if gap != 0), "")
     cause = (
         f"The copies of {name} have drifted apart. Each rank's gradient for it is only a part, "

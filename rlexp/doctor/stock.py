@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from transformers import AutoModelForCausalLM
 
-from rlexp.doctor.patient import tracing
+from rlexp.doctor.worker import tracing
 from rlexp.modeling.miniature import keep_layers
 from rlexp.modeling.tying import set_tying
 from rlexp.run.models import Model

@@ -4,16 +4,18 @@ here, since token_mult_prob_error stays at 1."""
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from rlexp.algorithms.sft import CrossEntropyLoss
+from rlexp.data.batch import Batch
 from rlexp.doctor.check import Check
-from rlexp.doctor.patient import Trace
-from rlexp.doctor.probes import Likelihood
 from rlexp.doctor.stock import Bfloat16Products, Stock
-from rlexp.runtime.policy import Policy
-from rlexp.types import Example, Logprobs, singles
+from rlexp.doctor.worker import InspectedWorker, Trace
+from rlexp.runtime.clients import Clients
+from rlexp.types import Distribution, Example, Logprobs, singles
 
 
 @dataclass(frozen=True)
@@ -29,16 +31,16 @@ _MARGIN = 1.5  # two sound ways to round do not err by quite the same amount
 
 @dataclass(frozen=True)
 class Comparison:
-    policy: Policy
+    clients: Clients[InspectedWorker]
     stock: Stock
     examples: Sequence[Example]
-    objective: Likelihood
+    objective: CrossEntropyLoss
     dtype: str
     layers: int | None  # that both models are cut to
 
     @torch.no_grad()
     def check_logprobs(self) -> Check:
-        ours: list[Logprobs] = self.policy.ask("logprobs", self.examples, self.objective)
+        ours = trainer_logprobs(self.clients, self.examples, self.objective.distribution)
         theirs = self.stock.logprobs(self.examples, self.objective.distribution)
         gaps = [(torch.tensor(a) - b).abs() for a, b in zip(ours, theirs, strict=True)]
         worst = singles(self.examples)[int(torch.stack([gap.max() for gap in gaps]).argmax())]
@@ -64,7 +66,7 @@ class Comparison:
     def check_gradients(self, *, forward_agrees: bool) -> Iterator[Check]:
         tolerance = TOLERANCES[self.dtype]
         theirs = self.stock.gradients(self.examples, self.objective.distribution)
-        norm: float = self.policy.ask("differentiate", self.examples, self.objective)
+        norm = self._differentiate()
         sizes = {name: _norm(gradient) for name, gradient in theirs.items()}
         # Some gradients are zero but for rounding, such as that of a bias on the keys.
         floor, errors, ratios = 1e-3 * max(sizes.values()), {}, {}
@@ -77,7 +79,7 @@ class Comparison:
             return max(error_of(name, gradient) for name, gradient in rounded.items())
 
         for name in reversed(theirs):  # as the backward pass goes
-            ours = self.policy.ask("gradient", name)
+            ours = self._gradient(name)
             errors[name] = error_of(name, ours)
             ratios[name] = _norm(ours) / (sizes[name] or 1)
         worst = torch.tensor(list(errors.values())).max().item()
@@ -91,9 +93,10 @@ class Comparison:
                 f"The first to diverge in the backward pass is {wrong[0]}, with "
                 f"{ratios[wrong[0]]:.3g} times stock's norm; {len(wrong)} of {len(errors)} do. "
             )
-            if self.policy.tying.tied and not all(self.policy.ask("ties")):
+            ties = self.clients.workers.run(lambda worker: worker.ties()).result()
+            if self.clients.tying.tied and not all(ties):
                 return f"{first}The tie is lost, so it lacks the head's part."
-            if self.policy.team and len(self.policy.team.trainer.ranks) > 1:
+            if self.clients.workers.size > 1:
                 return f"{first}Likely a sum over ranks (all-reduce) is missing or done twice."
             return f"{first}The backward pass of that module, or of the one after it, is wrong."
 
@@ -106,6 +109,17 @@ class Comparison:
         )
         error = abs(norm - expected) / expected
         yield Check(self._named("gradient norm"), "error", error, tolerance.norm, cause)
+
+    def _differentiate(self) -> float:
+        """Leaves the gradients on the ranks, and returns their norm."""
+        batch, loss = Batch.of(self.examples), self.objective
+        passes = self.clients.trainer.dispatch(
+            lambda worker, share: worker.keep_gradients(share, loss), batch, loss, backward=True
+        )
+        return passes.result().metrics["grad_norm"]
+
+    def _gradient(self, name: str) -> Tensor:
+        return self.clients.workers.run(lambda worker: worker.gradient(name)).result()
 
     def _allowed(self, figure: float, tolerance: float, stocks_own: Callable[[], float]) -> float:
         """How much 16 bits cost depends on the model, and stock's own error tells."""
@@ -120,7 +134,12 @@ class Comparison:
     def _first_divergence(self, single: Example) -> str:
         theirs, limit = self.stock.trace(single), TOLERANCES[self.dtype].relative
         widths = {name: output.shape[1] for name, output in theirs.items()}
-        traces: list[Trace] = self.policy.ask("trace", single, self.objective, widths)
+        batch, loss = Batch.of([single]), self.objective
+        rows = batch.token_count - 1
+        self.clients.trainer.dispatch(
+            lambda worker, share: worker.record_outputs(share, loss), batch, loss, backward=False
+        ).result()
+        traces = self.clients.workers.run(lambda worker: worker.traces(rows, widths)).result()
         for name, expected in theirs.items():
             holders = [trace for trace in traces if name in trace.outputs]
             errors = [_error(trace, name, expected) for trace in holders]
@@ -131,6 +150,18 @@ class Comparison:
             "Every layer agrees on a sequence by itself. So either sequences in a pack see each "
             "other, or the fault is in the head or in which token each row predicts."
         )
+
+
+def trainer_logprobs(
+    clients: Clients[InspectedWorker], examples: Sequence[Example], distribution: Distribution
+) -> list[Logprobs]:
+    batch = Batch.of(examples)
+    return as_tuples(batch, clients.trainer.logprobs(batch, distribution).result())
+
+
+def as_tuples(batch: Batch, column: Any) -> list[tuple[Any, ...]]:
+    """The doctor's batches are tiny, and stock transformers takes one sequence at a time."""
+    return [tuple(values.tolist()) for values in batch.by_sequence(column)]
 
 
 def _likely_cause(name: str, holders: Sequence[Trace]) -> str:

@@ -7,24 +7,25 @@ import psutil
 
 from rlexp import console
 from rlexp.algorithms.mismatch import error_threshold
+from rlexp.algorithms.sft import CrossEntropyLoss
 from rlexp.config.schema import Config
 from rlexp.doctor import probes
 from rlexp.doctor.check import Check
-from rlexp.doctor.generation import RATES, Sampler
-from rlexp.doctor.patient import Patient
+from rlexp.doctor.generation import RATES, GeneratorChecks
 from rlexp.doctor.ranks import check_environment, check_replicas, check_tie
 from rlexp.doctor.stock import Stock
 from rlexp.doctor.tokens import check_tokens
 from rlexp.doctor.training import Comparison
+from rlexp.doctor.worker import InspectedWorker
 from rlexp.errors import UsageError
 from rlexp.modeling.loading import skeleton
 from rlexp.modeling.source import fetch_weights
 from rlexp.run.generator import generator_dtype
 from rlexp.run.overview import show_layout
-from rlexp.run.plan import Plan, make_plan
+from rlexp.run.plan import Plan, plan_training
 from rlexp.run.preflight import check_vllm
-from rlexp.run.texts import read_texts
-from rlexp.runtime.policy import Policy, start_policy
+from rlexp.run.texts import read_training_rows
+from rlexp.runtime.clients import Clients, start_clients
 
 _FEW_LAYERS = 4
 
@@ -34,7 +35,7 @@ def show_checks(config: Config, layers: int | None) -> bool:
     if not config.train.steps:
         raise UsageError("The doctor examines a training run, so train.steps cannot be 0.")
     check_vllm(config)
-    plan, checks = make_plan(config, read_texts(config)), []
+    plan, checks = plan_training(config, read_training_rows(config)), []
     console.say(f"Examining {config.model.name}, in {plan.policy.spec.dtype}")
     show_layout(config, plan.policy.source.config, plan.policy.spec, plan.placement)
     for note in plan.notes:
@@ -56,9 +57,9 @@ def show_checks(config: Config, layers: int | None) -> bool:
 
 
 def examine(
-    plan: Plan, layers: int | None = None, patient: type[Patient] = Patient
+    plan: Plan, layers: int | None = None, worker: type[InspectedWorker] = InspectedWorker
 ) -> Iterator[Check]:
-    """A cause comes before what follows from it."""
+    """Yields the checks in an order in which a cause comes before what follows from it."""
     forward_layers, backward_layers = _depths(plan, layers)
     yield from check_tokens(plan)
     fetch_weights(plan.policy.source.name)
@@ -68,40 +69,42 @@ def examine(
     if generator:
         longest = max(generator.max_length, probes.prompt_length(plan) + probes.NEW_TOKENS)
         generator = replace(generator, max_length=longest)
-    with start_policy(spec, plan.placement, generator, worker=patient) as policy:
-        yield check_environment(policy, plan.policy.spec.dtype)
-        yield check_tie(policy, "after loading")
-        forward = backward = _comparison(plan, policy, forward_layers)
+    with start_clients(spec, plan.placement, generator, worker) as clients:
+        yield check_environment(clients, plan.policy.spec.dtype)
+        yield check_tie(clients, "after loading")
+        forward = backward = _comparison(plan, clients, forward_layers)
         yield (logprobs := forward.check_logprobs())
         if backward_layers != forward_layers:
-            backward = _comparison(plan, policy, backward_layers)
+            backward = _comparison(plan, clients, backward_layers)
         yield from backward.check_gradients(forward_agrees=logprobs.passed)
-        policy.ask("shorten", None)
-        yield from _check_generation(plan, policy, None if forward_layers else forward.stock)
-        yield check_tie(policy, "after an update")
-        yield check_replicas(policy)
+        clients.workers.run(lambda worker: worker.shorten(None)).result()
+        yield from _check_generation(plan, clients, None if forward_layers else forward.stock)
+        yield check_tie(clients, "after an update")
+        yield check_replicas(clients)
 
 
-def _comparison(plan: Plan, policy: Policy, layers: int | None) -> Comparison:
-    policy.ask("shorten", layers)
-    stock = Stock(plan.policy, tied=policy.tying.tied, layers=layers)
-    objective, dtype = probes.Likelihood(probes.distribution(plan)), plan.policy.spec.dtype
-    return Comparison(policy, stock, probes.examples(plan), objective, dtype, layers)
+def _comparison(plan: Plan, clients: Clients[InspectedWorker], layers: int | None) -> Comparison:
+    clients.workers.run(lambda worker: worker.shorten(layers), "load").result()
+    stock = Stock(plan.policy, tied=clients.tying.tied, layers=layers)
+    objective, dtype = CrossEntropyLoss(probes.distribution(plan)), plan.policy.spec.dtype
+    return Comparison(clients, stock, probes.examples(plan), objective, dtype, layers)
 
 
-def _check_generation(plan: Plan, policy: Policy, stock: Stock | None) -> Iterator[Check]:
+def _check_generation(
+    plan: Plan, clients: Clients[InspectedWorker], stock: Stock | None
+) -> Iterator[Check]:
     config, dtype = plan.config, plan.policy.spec.dtype
     cut = {"top_p": config.sampling.top_p, "top_k": config.sampling.top_k}
     distribution = replace(probes.distribution(plan), **cut)  # type: ignore[arg-type]
-    sampler = Sampler(policy, stock, probes.requests(plan), distribution)
+    checks = GeneratorChecks(clients, stock, probes.requests(plan), distribution)
     thresholds = error_threshold(dtype), error_threshold(dtype, generator_dtype(config, dtype))
     own, generator = (1, 1) if plan.policy.spec.exact else thresholds
-    yield sampler.check_decoding(own)
-    yield from sampler.check_generator(generator)
+    yield checks.check_decoding(own)
+    yield from checks.check_generator(generator)
 
 
 def _depths(plan: Plan, asked: int | None) -> tuple[int | None, int | None]:
-    """How many layers stock transformers gets for log-probabilities and gradients. None is all."""
+    """Returns how many layers stock gets for log-probabilities and for gradients. None is all."""
     model, stages = plan.policy.source.config, plan.config.parallelism.pp_size
     depth = model.get_text_config().num_hidden_layers
     if asked is not None and not stages <= asked <= depth:

@@ -55,8 +55,10 @@ def fill(bucket: Tensor, entries: Sequence[Entry], sharding: Sharding) -> list[E
         region = sharding.contribute(entry.name, weights, entry.view(bucket))
         box = sharding.shards[entry.name].owned if region.numel() else None
         sums.append(placed_checksum(region, box))
-    sharding.mesh.world.sum_(bucket.view(torch.int32))  # as integers, so that -0.0 stays itself
-    totals = sharding.mesh.world.sum_(torch.stack(sums)).tolist()
+    sharding.mesh.world.all_reduce(
+        bucket.view(torch.int32)
+    )  # as integers, so that -0.0 stays itself
+    totals = sharding.mesh.world.all_reduce(torch.stack(sums)).tolist()
     return [replace(e, checksum=total % 2**32) for e, total in zip(entries, totals, strict=True)]
 
 

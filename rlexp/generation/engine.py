@@ -8,7 +8,7 @@ import numpy as np
 from torch import Tensor
 
 from rlexp.config.schema import BackendConfig
-from rlexp.data.batching import balance
+from rlexp.data.micro_batches import balance
 from rlexp.errors import RunError
 from rlexp.generation.sampler import draw, truncate
 from rlexp.modeling.base import LanguageModel
@@ -33,6 +33,7 @@ class _Draft:
 def share_requests(
     requests: Sequence[Request], sampling: Sampling, replicas: int
 ) -> list[list[int]]:
+    """Returns the indices of each replica's requests, balanced by the tokens that they may take."""
     costs = [len(r.prompt) + r.samples * sampling.max_new_tokens for r in requests]
     return balance(costs, replicas)
 
@@ -48,27 +49,23 @@ class Engine:
     config: BackendConfig
     prefill_tokens: int
 
-    def generate(
+    def complete(
         self, requests: Sequence[Request], sampling: Sampling, version: int
     ) -> list[list[Completion]]:
-        """Data- and context-parallel ranks each take a share, and all return the whole."""
-        mesh = self.model.mesh
-        groups = {
-            index: _drafts(requests[index])
-            for index in share_requests(requests, sampling, mesh.fsdp.size)[mesh.fsdp.rank]
-        }
+        """Samples a group for each of this replica's requests. Only the last stage sees tokens.
+
+        All replicas must call it, even with no requests, since they gather the weights together.
+        """
+        groups = [_drafts(request) for request in requests]
         with self.model.decoding():
-            for wave in self._waves(list(groups.values()), sampling.max_new_tokens):
+            for wave in self._waves(groups, sampling.max_new_tokens):
                 prompts = [draft.prompt for draft in wave]
                 choose = partial(self._choose, wave, sampling)
                 self.model.decode(prompts, sampling.max_new_tokens, choose, self.prefill_tokens)
-        done = mesh.merge(
-            {i: [draft.finish(sampling, version) for draft in group] for i, group in groups.items()}
-        )
-        return [done[index] for index in range(len(requests))]
+        return [[draft.finish(sampling, version) for draft in group] for group in groups]
 
     def _waves(self, groups: Sequence[list[_Draft]], new_tokens: int) -> Iterator[list[_Draft]]:
-        """Batches that fit the cache. A group is split only if it alone does not fit."""
+        """Yields batches that fit the cache. A group is split only if it alone does not fit."""
         waiting = sorted(groups, key=lambda group: len(group[0].prompt), reverse=True)
         wave: list[_Draft] = []
         for group in waiting:
@@ -101,7 +98,7 @@ class Engine:
         else:
             tokens = draw(logprobs, [draft.stream for draft in drafts])
         # Ranks that disagreed once would go on to hang in different collectives.
-        tokens = self.model.mesh.tp.stack(tokens)[0]
+        tokens = self.model.mesh.tp.all_gather(tokens)[0]
         chosen = logprobs.gather(-1, tokens[:, None])[:, 0].tolist()
         if np.isnan(chosen).any():
             raise RunError("The model's logits are not finite. Try a lower train.lr.")

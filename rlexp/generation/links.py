@@ -1,6 +1,7 @@
-"""How a bucket gets from trainer to generator: by broadcast, or in memory that they share."""
+"""The links from trainer to generator: a channel for messages, and two ways to move a bucket."""
 
 import os
+import pickle
 import weakref
 from collections.abc import Callable
 from datetime import timedelta
@@ -9,23 +10,57 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+import torch.nn.functional as F
 from torch import Tensor
 from torch.multiprocessing.reductions import reduce_tensor
 
-from rlexp.parallel.meeting import Meeting
+from rlexp.parallel.rendezvous import Rendezvous
 
 Handle = Callable[[], Tensor]  # small to send; called in another process, it maps the memory
 
 
+class Channel:
+    """Carries small messages between all ranks of both sides.
+
+    It runs on gloo even beside GPUs, since NCCL refuses two ranks on one device.
+    """
+
+    def __init__(self, rendezvous: Rendezvous, rank: int) -> None:
+        self._size, timeout = len(rendezvous.members), timedelta(seconds=rendezvous.timeout)
+        self._group: Any = dist.ProcessGroupGloo(rendezvous.join(rank), rank, self._size, timeout)
+
+    def all_gather_object(self, value: object) -> list[Any]:
+        """torch's own function takes only the subgroups of a process's default group."""
+        message = torch.frombuffer(bytearray(pickle.dumps(value)), dtype=torch.uint8)
+        longest = max(int(size) for size in self._all_gather(torch.tensor([len(message)])))
+        padded = self._all_gather(F.pad(message, (0, longest - len(message))))
+        return [pickle.loads(each.numpy().tobytes()) for each in padded]
+
+    def all_succeeded(self) -> bool:
+        """Waits for all ranks, and says whether none has announced a failure instead."""
+        failures = torch.zeros(1)
+        self._group.allreduce([failures]).wait()
+        return not failures.item()
+
+    def announce_failure(self) -> None:
+        """Does not wait, so that the error reaches the driver even if another rank is stuck."""
+        self._announcement = self._group.allreduce([torch.ones(1)])
+
+    def _all_gather(self, tensor: Tensor) -> list[Tensor]:
+        gathered = [torch.empty_like(tensor) for _ in range(self._size)]
+        self._group.allgather([gathered], [tensor]).wait()
+        return gathered
+
+
 class Broadcast:
-    """From the first trainer rank to every generator rank: NCCL on CUDA, gloo on CPU.
+    """Sends from the first trainer rank to every generator rank: NCCL on CUDA, gloo on CPU.
 
     It is no subgroup, since trainer and generator each have a default group of their own.
     """
 
-    def __init__(self, meeting: Meeting, rank: int, device: torch.device) -> None:
-        arguments = meeting.attend(rank), rank, len(meeting.members)
-        timeout = timedelta(seconds=meeting.timeout)
+    def __init__(self, rendezvous: Rendezvous, rank: int, device: torch.device) -> None:
+        arguments = rendezvous.join(rank), rank, len(rendezvous.members)
+        timeout = timedelta(seconds=rendezvous.timeout)
         self._group: Any
         if device.type == "cuda":
             options = dist.ProcessGroupNCCL.Options()
@@ -40,7 +75,7 @@ class Broadcast:
 
 
 def shared_bytes(size: int, device: torch.device) -> tuple[Tensor, Handle]:
-    """For two processes on one device. NCCL refuses two ranks on one GPU."""
+    """Allocates memory for two processes on one device. NCCL refuses two ranks on one GPU."""
     if device.type == "cuda":
         memory = torch.empty(size, dtype=torch.uint8, device=device)
         rebuild, arguments = reduce_tensor(memory)

@@ -12,12 +12,13 @@ from rlexp.errors import RunError
 from rlexp.generation.buckets import Entry, bucket_bytes, unpack
 from rlexp.generation.engine import Engine
 from rlexp.generation.links import Broadcast, Handle
+from rlexp.generation.weight_sync import WeightSink
 from rlexp.modeling.loading import ModelSpec, skeleton, wrap
 from rlexp.modeling.source import silence_libraries
-from rlexp.parallel.distribute import catalogue_of
 from rlexp.parallel.groups import Group
-from rlexp.parallel.meeting import Meeting
 from rlexp.parallel.mesh import Mesh
+from rlexp.parallel.parallelize import catalogue_of
+from rlexp.parallel.rendezvous import Rendezvous
 from rlexp.types import Completion, Request, Sampling
 
 NamedTensors = Iterable[tuple[str, Tensor]]
@@ -35,6 +36,8 @@ class GeneratorSpec:
 class Receiver(ABC):
     """It reads no weights from disk, so the first update is as much on trial as any other."""
 
+    weight_sink: WeightSink  # set once the ranks of both sides have started
+
     def __init__(self, spec: GeneratorSpec) -> None:
         silence_libraries()
         self.spec, self.device = spec, torch.device(spec.device)
@@ -43,8 +46,8 @@ class Receiver(ABC):
         self._arrived: set[str] = set()
         self._shared: Tensor | None = None
 
-    def connect(self, meeting: Meeting, rank: int) -> None:
-        self._broadcast = Broadcast(meeting, rank, self.device)
+    def connect(self, rendezvous: Rendezvous, rank: int) -> None:
+        self._broadcast = Broadcast(rendezvous, rank, self.device)
 
     def start_update(self, handle: Handle | None) -> None:
         self._arrived, self._shared = set(), handle() if handle else None
@@ -69,7 +72,7 @@ class Receiver(ABC):
         self._close(version)
 
     @abstractmethod
-    def generate(
+    def complete(
         self, requests: Sequence[Request], sampling: Sampling
     ) -> list[list[Completion]]: ...
 
@@ -106,8 +109,8 @@ class TorchGenerator(Receiver):
         self._weights = self._sharding.weights()
         self._version = -1
 
-    def generate(self, requests: Sequence[Request], sampling: Sampling) -> list[list[Completion]]:
-        return self._engine.generate(requests, sampling, self._version)
+    def complete(self, requests: Sequence[Request], sampling: Sampling) -> list[list[Completion]]:
+        return self._engine.complete(requests, sampling, self._version)
 
     def sleep(self) -> None:
         for weight in self._weights.values():

@@ -1,10 +1,10 @@
-"""A trainer rank's side of a weight update."""
+"""A trainer rank's bucket: the memory in which it gathers weights for the generator."""
 
 import torch
 
 from rlexp.generation.buckets import Entry, bucket_bytes, fill, plan_buckets
 from rlexp.generation.links import Broadcast, Handle, shared_bytes
-from rlexp.parallel.meeting import Meeting
+from rlexp.parallel.rendezvous import Rendezvous
 from rlexp.parallel.sharding import Sharding
 
 
@@ -14,8 +14,8 @@ class Sender:
         self.buckets = plan_buckets(sharding.catalogue, dtype, limit)
         self._memory = torch.empty(0)
 
-    def connect(self, meeting: Meeting) -> None:
-        self._broadcast = Broadcast(meeting, 0, self._device)
+    def connect(self, rendezvous: Rendezvous) -> None:
+        self._broadcast = Broadcast(rendezvous, 0, self._device)
 
     def start_update(self, shared: bool) -> tuple[int, Handle | None]:
         """Returns the number of buckets, and how a generator on this device can read them."""

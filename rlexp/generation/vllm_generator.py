@@ -10,7 +10,6 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from transformers.core_model_loading import revert_weight_conversion
 from vllm import LLM, SamplingParams
 from vllm.platforms import current_platform
 from vllm.v1.executor.uniproc_executor import ExecutorWithExternalLauncher
@@ -23,6 +22,7 @@ from rlexp.generation.vllm_transfer import TRANSPORT
 from rlexp.modeling.logprobs import EXCLUDED
 from rlexp.modeling.tying import end_names
 from rlexp.parallel.groups import Group
+from rlexp.transformers_internals import revert_weight_conversion
 from rlexp.types import Completion, Request, Sampling
 
 
@@ -56,7 +56,7 @@ class VllmGenerator(Receiver):
         self._twins = {embedding: head} if tied and has_head else {}
         self._llm.init_weight_transfer_engine({"init_info": {"group": group}})
 
-    def generate(self, requests: Sequence[Request], sampling: Sampling) -> list[list[Completion]]:
+    def complete(self, requests: Sequence[Request], sampling: Sampling) -> list[list[Completion]]:
         # One vLLM request for each sample, so that each has its seed. They share a cached prefix.
         samples = [(request, index) for request in requests for index in range(request.samples)]
         outputs = self._llm.generate(
@@ -120,7 +120,7 @@ class VllmGenerator(Receiver):
         else:
             tokens = max(backend.cache_tokens, 2 * spec.max_length)
             per_token = kv_bytes_per_token(config, group.size) * spec.model.torch_dtype.itemsize
-            os.environ["RLEXP_ENGINE"] = group.collect(secrets.token_hex(8))[0]
+            os.environ["RLEXP_ENGINE"] = group.all_gather_object(secrets.token_hex(8))[0]
             options |= {
                 "enforce_eager": True,
                 "kv_cache_memory_bytes": tokens * per_token,

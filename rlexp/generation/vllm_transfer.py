@@ -66,7 +66,7 @@ class _AccountingEngine(WeightTransferEngine):
     def _differing(self, parameters: dict[str, Tensor]) -> list[str]:
         """Reads weights back. It passes over those that vLLM has repacked, cast or cut unevenly."""
         own = {name: (p.numel(), int(checksum(p))) for name, p in parameters.items()}
-        ranks, differing = self._group.collect(own), []
+        ranks, differing = self._group.all_gather_object(own), []
         for name, parameter in parameters.items():
             if (
                 not name.endswith((".weight", ".bias"))

@@ -7,12 +7,11 @@ of rows with AVX-512. The choice never depends on a timing, since a resumed run 
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from functools import partial
 from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
 SMALLEST_WEIGHT = 2**15  # below it, building a kernel for each new shape costs more than it saves
 COPIED_BYTES = 2**31
@@ -47,22 +46,12 @@ def fixed_weights() -> Iterator[None]:
         _copies.reset(token)
 
 
-def speed_up_linears(model: nn.Module) -> None:
-    for module in model.modules():
-        if type(module) is nn.Linear:
-            module.forward = partial(_forward, module)  # type: ignore[method-assign]
-
-
 def linear(features: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     if not _applies(features, weight):
         return F.linear(features, weight, bias)
     rows, copies = features.flatten(0, -2), _copies.get()
     product = _onednn(rows, copies.of(weight)) if copies else _Linear.apply(rows, weight)
     return (product if bias is None else product + bias).unflatten(0, features.shape[:-1])
-
-
-def _forward(module: nn.Linear, features: Tensor) -> Tensor:
-    return linear(features, module.weight, module.bias)
 
 
 def _applies(features: Tensor, weight: Tensor) -> bool:

@@ -1,9 +1,13 @@
-"""Python numbers onto a device."""
+"""Copies arrays and lists of numbers onto a device."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
+from numpy import ndarray
 from torch import Tensor
+
+Indices = Sequence[int] | ndarray
 
 
 def to_device(values: Any, device: torch.device, dtype: torch.dtype = torch.long) -> Tensor:

@@ -1,8 +1,8 @@
 """What the trainer and the generator ask of a model."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from typing import Any
 
@@ -10,20 +10,19 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from rlexp.data.batching import MicroBatch, deal
-from rlexp.data.packing import pack
-from rlexp.kernels.linear import fixed_weights, speed_up_linears
-from rlexp.modeling.context import portion_size
-from rlexp.parallel.distribute import distribute
+from rlexp.data.batch import Batch
+from rlexp.data.micro_batches import Batching
+from rlexp.data.packing import pack_batch
+from rlexp.kernels.linear import fixed_weights
+from rlexp.modeling.context import shard_size
 from rlexp.parallel.mesh import Mesh
-from rlexp.parallel.schedule import run_schedule
+from rlexp.parallel.parallelize import parallelize
 from rlexp.parallel.sharding import Tensors
-from rlexp.types import Distribution, Example, TokenLogprobs, Tokens
+from rlexp.types import Distribution, Tokens
 
 # Takes the indices of the live sequences and their next-token logits, [sequences, vocabulary].
 # Returns each one's next token, or None where the sequence has ended.
 Choose = Callable[[Sequence[int], Tensor], Sequence[int | None]]
-Loss = Callable[[MicroBatch, TokenLogprobs], Tensor]
 
 
 class LanguageModel(ABC):
@@ -35,41 +34,35 @@ class LanguageModel(ABC):
         self.module, self.mesh, self.compute_dtype = module, mesh, compute_dtype
         self.device = mesh.device
         self._width = module.get_input_embeddings().weight.shape[1]
-        module.eval()  # for good: with dropout the trainer would not score what was sampled
-        speed_up_linears(module)
-        distributed = distribute(module, mesh, compute_dtype)
-        self.sharding = distributed.sharding
-        self._root, self._inlet = distributed.root, distributed.inlet
+        module.eval()  # With dropout, the trainer would not score what was sampled.
+        parallelized = parallelize(module, mesh, compute_dtype)
+        self.sharding = parallelized.sharding
+        self._root, self._inlet = parallelized.root, parallelized.inlet
 
-    def run(
-        self,
-        examples: Sequence[Example],
-        distribution: Distribution,
-        loss: Loss,
-        *,
-        budget: int,
-        split: bool,
-    ) -> None:
-        """Scores this rank's share of the examples. `loss` is called on the last stage, and if
-        gradients are on, what it returns is differentiated."""
-        batches = self._deal(examples, budget, split=split)[self.mesh.dp_rank]
+    def batching(self, max_tokens: int) -> Batching:
+        """Says how batches must be split for this model and its layout."""
+        return Batching(max_tokens, self.mesh.dp_size, min_count=2 * self.mesh.pp.size - 1)
 
-        def forward(index: int, received: Tensor | None) -> Tensor:
-            batch = batches[index]
-            output = self._call(self._forward, batch.examples, distribution, received)
-            if not self.mesh.is_last_stage:
-                return output
-            return loss(batch, TokenLogprobs(*output)) if batch.places else 0 * output.sum()
+    @contextmanager
+    def scoring(self) -> Iterator[None]:
+        """Surrounds all calls of `forward`, and their backward passes, between two updates."""
+        yield
+        self._root.reshard()
 
-        def blank_input(index: int) -> Tensor:
-            tokens = len(pack(batches[index].examples).ids)
-            return self._blank_input(portion_size(tokens, self.mesh.cp.size))
+    def forward(self, batch: Batch, distribution: Distribution, received: Tensor | None) -> Tensor:
+        """Runs this pipeline stage on a micro-batch, given the previous stage's output.
 
-        run_schedule(self.mesh.pp, len(batches), forward, blank_input)
-        self._root.scatter()
+        The last stage returns the fields of TokenLogprobs, [4, tokens]. Any other returns its
+        hidden states, [rows, width].
+        """
+        return self._call(self._forward, batch, distribution, received)
+
+    def blank_input(self, batch: Batch) -> Tensor:
+        """Allocates room for the previous stage's output."""
+        return self._blank_input(shard_size(len(pack_batch(batch).ids), self.mesh.cp.size))
 
     def take_gradients(self) -> dict[str, Tensor]:
-        """This rank's part of what the passes since the last call add up to."""
+        """Returns this rank's part of the gradient of all passes since the last call."""
         return self.sharding.take_gradients()
 
     def norm(self, parts: Tensors) -> Tensor:
@@ -81,7 +74,7 @@ class LanguageModel(ABC):
 
     def decoding(self) -> AbstractContextManager[None]:
         """All ranks enter it together. Inside, each replica may call `decode` as it likes."""
-        return self._root.gathered()
+        return self._root.unsharded()
 
     @fixed_weights()
     def decode(
@@ -96,22 +89,16 @@ class LanguageModel(ABC):
 
     @abstractmethod
     def _forward(
-        self, examples: Sequence[Example], distribution: Distribution, received: Tensor | None
-    ) -> Tensor:
-        """The fields of TokenLogprobs, stacked; or before the last stage, the hidden states."""
+        self, batch: Batch, distribution: Distribution, received: Tensor | None
+    ) -> Tensor: ...
 
     @abstractmethod
     def _decode(
         self, prompts: Sequence[Tokens], max_new_tokens: int, choose: Choose, prefill_tokens: int
     ) -> None: ...
 
-    def _deal(
-        self, examples: Sequence[Example], budget: int, *, split: bool
-    ) -> list[list[MicroBatch]]:
-        in_flight = 2 * self.mesh.pp.size - 1
-        return deal(examples, budget, split=split, ranks=self.mesh.dp_size, at_least=in_flight)
-
     def _call(self, work: Callable[..., Any], *args: Any) -> Any:
+        """Runs the work under autocast and through FSDP's root, which gathers the outer weights."""
         lowered = self.compute_dtype != torch.float32
         with torch.autocast(self.device.type, torch.bfloat16, enabled=lowered):
             return self._root(partial(work, *args))

@@ -2,10 +2,11 @@
 
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
-from rlexp.kernels.transfer import to_device
+from rlexp.kernels.transfer import Indices, to_device
 from rlexp.modeling.attention import Attend, Layer, additive_mask, masked_attention
 
 
@@ -22,10 +23,10 @@ class KVCache:
         self._layers: dict[nn.Module, list[Tensor]] = {}  # [slots, kv heads, columns, head_dim]
         self._mask: Tensor | None = None
 
-    def recording(self, attend: Attend, first_slot: int, rows: Sequence[Sequence[int]]) -> Attend:
+    def recording(self, attend: Attend, first_slot: int, rows: Sequence[Indices]) -> Attend:
         """Wraps a prefill so that its `rows[i]` become the prompt of slot `first_slot + i`."""
         width = max(map(len, rows))
-        padded = [[0] * (width - len(prompt)) + list(prompt) for prompt in rows]
+        padded = np.stack([np.pad(prompt, (width - len(prompt), 0)) for prompt in rows])
         index = to_device(padded, self._starts.device)
         slots = slice(first_slot, first_slot + len(rows))
         columns = slice(self._length - width, self._length)

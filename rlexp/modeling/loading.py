@@ -8,7 +8,6 @@ from typing import Any
 import torch
 from torch.utils.checkpoint import checkpoint
 from transformers import AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
-from transformers.modeling_layers import GradientCheckpointingLayer
 
 from rlexp.errors import UsageError
 from rlexp.modeling.attention import IMPLEMENTATION
@@ -20,8 +19,9 @@ from rlexp.modeling.source import fetch_weights, read_config
 from rlexp.modeling.stock import StockModel
 from rlexp.modeling.stored import StoredWeights
 from rlexp.modeling.tying import Tying, set_tying, settle_tying
-from rlexp.parallel.distribute import first_names, stored_tensors
 from rlexp.parallel.mesh import Mesh
+from rlexp.parallel.parallelize import first_names, stored_tensors
+from rlexp.transformers_internals import GradientCheckpointingLayer
 
 
 @dataclass(frozen=True)

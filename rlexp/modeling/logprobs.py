@@ -1,13 +1,13 @@
 """Log-probabilities of given tokens, from logits that may be split over ranks by vocabulary."""
 
-from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from rlexp.kernels.transfer import to_device
+from rlexp.kernels.transfer import Indices, to_device
 from rlexp.parallel.collectives import join_parts
 from rlexp.parallel.groups import Group
 from rlexp.types import Distribution
@@ -31,11 +31,11 @@ def tempered(logits: Tensor, distribution: Distribution, first_id: int = 0) -> T
 def target_logprobs(
     logits: Tensor,  # [rows, this rank's vocabulary], tempered
     targets: Tensor,  # [rows], counted from this rank's first id
-    kept: Sequence[int] | None,
+    kept: Indices | None,
     distribution: Distribution,
     group: Group,
 ) -> Tensor:
-    """[4, rows]: the fields of TokenLogprobs."""
+    """Returns the fields of TokenLogprobs, [4, rows]."""
     here = (targets >= 0) & (targets < logits.shape[-1])
     own, total = _PickAndTotal.apply(logits, (targets * here)[:, None])
     parts = join_parts(torch.stack([own * here[:, None], total]), group)
@@ -49,14 +49,15 @@ def target_logprobs(
         return torch.stack([untruncated, untruncated, forced, entropy])
     if kept is None:
         sizes, forced = _own_cut(logits.detach(), chosen.detach(), distribution, group)
-        kept = (sizes + forced).int().tolist()
+        kept = (sizes + forced).int().cpu().numpy()
 
     # Rounding can move a token across the cut. So the set is not decided again here: it is the
     # sampled token and as many of the likeliest others as the generator kept.
     is_target = torch.arange(logits.shape[-1], device=logits.device) == targets[:, None]
-    rivals = _largest(logits.masked_fill(is_target, EXCLUDED), max(kept), group)
+    most = int(np.max(kept))
+    rivals = _largest(logits.masked_fill(is_target, EXCLUDED), most, group)
     counts = to_device(kept, logits.device)[:, None] - 1
-    rivals = rivals.masked_fill(torch.arange(max(kept), device=logits.device) >= counts, EXCLUDED)
+    rivals = rivals.masked_fill(torch.arange(most, device=logits.device) >= counts, EXCLUDED)
     total = torch.cat([chosen[:, None], rivals], dim=-1).logsumexp(-1)
     return torch.stack([chosen - total, untruncated, forced, entropy])
 
@@ -73,7 +74,7 @@ def _own_cut(
     allowed = logits > EXCLUDED
     if distribution.top_k:  # vLLM keeps all that tie with the last, as 16-bit logits often do
         allowed &= logits >= _largest(logits, distribution.top_k, group)[:, -1:]
-    sizes = group.sum_(allowed.sum(-1))
+    sizes = group.all_reduce(allowed.sum(-1))
     ranked = _largest(logits.masked_fill(~allowed, EXCLUDED), int(sizes.max()), group)
     if distribution.top_p < 1:
         sizes = sizes.minimum(nucleus_sizes(ranked, distribution.top_p))

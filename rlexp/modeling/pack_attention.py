@@ -5,11 +5,13 @@ import itertools
 from collections.abc import Iterator, Sequence
 from functools import cached_property
 
+import numpy as np
 import torch
+from numpy import ndarray
 from torch import Tensor
 from torch.nn.attention.varlen import varlen_attn
 
-from rlexp.data.packing import Segment
+from rlexp.data.packing import Segment, rows_of
 from rlexp.kernels.transfer import to_device
 from rlexp.modeling.attention import Layer, additive_mask, masked_attention
 
@@ -50,7 +52,7 @@ class _Flash:
     """One fused kernel with no mask and no padding."""
 
     def __init__(self, segments: Sequence[Segment], device: torch.device) -> None:
-        self._visible = to_device([row for s in segments for row in s.visible], device)
+        self._visible = to_device(np.concatenate([s.key_rows for s in segments]), device)
         lengths = [len(s.rows) for s in segments], [s.end_position for s in segments]
         self._longest = max(lengths[0]), max(lengths[1])
         bounds = [[0, *itertools.accumulate(each)] for each in lengths]
@@ -78,14 +80,14 @@ class _Padded:
 
     def __init__(self, segments: Sequence[Segment], device: torch.device) -> None:
         self._buckets = []
-        sources: dict[int, int] = {}  # where each row of the pack lands among the padded outputs
-        offset = 0
+        rows, places, offset = [], [], 0  # where each row lands among the padded outputs
         for bucket in _similar(segments):
             self._buckets.append(_Bucket(bucket, device))
             for segment in bucket:
-                sources.update(zip(segment.local_rows, itertools.count(offset), strict=False))
+                rows.append(segment.local_rows)
+                places.append(range(offset, offset + len(segment.rows)))
                 offset += len(bucket[0].rows)
-        self._sources = to_device([sources[row] for row in sorted(sources)], device)
+        self._sources = to_device(rows_of(places)[rows_of(rows).argsort()], device)
 
     def __call__(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         outputs = [bucket(layer, query, key, value) for bucket in self._buckets]
@@ -94,14 +96,14 @@ class _Padded:
 
 class _Bucket:
     def __init__(self, segments: Sequence[Segment], device: torch.device) -> None:
-        def padded(rows: Sequence[Sequence[int]]) -> Tensor:
+        def padded(rows: Sequence[ndarray]) -> Tensor:
             # Repeating the last entry leaves no query without a key, and the mask hides the rest.
-            width = max(map(len, rows))
-            return to_device([[*r, *[r[-1]] * (width - len(r))] for r in rows], device)
+            columns = np.arange(max(map(len, rows)))
+            return to_device(np.stack([row.take(columns, mode="clip") for row in rows]), device)
 
-        self._queries = padded([s.local_rows for s in segments])
-        self._keys = padded([s.visible for s in segments])
-        self._positions = padded([range(s.first_position, s.end_position) for s in segments])
+        self._queries = padded([rows_of([s.local_rows]) for s in segments])
+        self._keys = padded([s.key_rows for s in segments])
+        self._positions = padded([np.arange(s.first_position, s.end_position) for s in segments])
         self._masks: dict[int | None, Tensor] = {}  # by window; layers share them
 
     def __call__(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:

@@ -6,43 +6,41 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
+from numpy import ndarray
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from rlexp.data.batching import micro_batches
-from rlexp.data.packing import pack
-from rlexp.kernels.transfer import to_device
+from rlexp.data.batch import Batch
+from rlexp.data.micro_batches import fill
+from rlexp.data.packing import pack_batch
+from rlexp.kernels.transfer import Indices, to_device
 from rlexp.modeling.attention import Attend
 from rlexp.modeling.base import Choose, LanguageModel
-from rlexp.modeling.context import portion_of
+from rlexp.modeling.context import zigzag_shard
 from rlexp.modeling.kv_cache import KVCache
 from rlexp.modeling.logprobs import target_logprobs, tempered
 from rlexp.modeling.pack_attention import PackAttention
 from rlexp.parallel.collectives import fan_out, stack_parts, sum_parts
 from rlexp.parallel.shares import share
-from rlexp.types import Distribution, Example, Tokens, continuations_of
+from rlexp.types import Distribution, Example, Tokens
 
 LOGITS_PER_CHUNK = 2**25
 
 
 class PackedModel(LanguageModel):
-    def _forward(
-        self, examples: Sequence[Example], distribution: Distribution, received: Tensor | None
-    ) -> Tensor:
-        tokens = pack(examples)
-        own = portion_of(tokens, self.mesh.cp, self.device)
+    def _forward(self, batch: Batch, distribution: Distribution, received: Tensor | None) -> Tensor:
+        own = zigzag_shard(pack_batch(batch), self.mesh.cp, self.device)
         hidden = self._hidden(own.ids, self._tensor(own.positions), own.attend, received)
         if not self.mesh.is_last_stage:
             return hidden.to(torch.float32, copy=True)  # FSDP's hooks cannot go on a view
-        kept = [size for c in continuations_of(examples) for size in c.kept or ()]
         scored = self._score(
             hidden.index_select(0, self._tensor(own.predicting_rows)),
-            self._tensor([tokens.targets[index] for index in own.scored]),
-            kept and [kept[index] for index in own.scored],
+            self._tensor(batch.ids[own.scored]),
+            None if batch.kept is None else batch.kept[own.scored],
             distribution,
         )
         # A loss may need a whole sequence's sum, so each context-parallel rank gets all tokens.
-        whole = scored.new_zeros(len(scored), len(tokens.targets))
+        whole = scored.new_zeros(len(scored), len(batch.ids))
         return sum_parts(whole.index_copy(1, self._tensor(own.scored), scored), self.mesh.cp)
 
     def _decode(
@@ -53,7 +51,7 @@ class PackedModel(LanguageModel):
         hidden = self._prefill(prompts, cache, prefill_tokens)
         while True:
             chosen = choose(live, self._whole_logits(hidden)) if self.mesh.is_last_stage else []
-            chosen = self.mesh.pp.collect(chosen)[-1]
+            chosen = self.mesh.pp.all_gather_object(chosen)[-1]
             tokens = {slot: token for slot, token in enumerate(chosen) if token is not None}
             if not tokens:
                 return
@@ -66,8 +64,8 @@ class PackedModel(LanguageModel):
         groups = [(prompt, len(list(same))) for prompt, same in itertools.groupby(prompts)]
         sizes = (size for _, size in groups)
         last: list[Tensor] = []
-        for batch in micro_batches([Example(p, ()) for p, _ in groups], budget, split=False):
-            tokens = pack(batch)
+        for indices in fill([len(prompt) for prompt, _ in groups], budget):
+            tokens = pack_batch(Batch.of([Example(groups[index][0], ()) for index in indices]))
             rows = [copy for prompt in tokens.prompt_rows for copy in [prompt] * next(sizes)]
             attend: Attend = PackAttention(tokens.segments, self.device)
             attend = cache.recording(attend, sum(map(len, last)), rows)
@@ -75,21 +73,21 @@ class PackedModel(LanguageModel):
             last.append(hidden[self._tensor([prompt[-1] for prompt in rows])])
         return torch.cat(last)
 
-    def _relay(self, ids: Sequence[int], positions: Tensor, attend: Attend) -> Tensor:
-        """One pass through all stages, each in its turn."""
+    def _relay(self, ids: Indices, positions: Tensor, attend: Attend) -> Tensor:
+        """Makes one pass through all stages, each in its turn."""
         stages, received = self.mesh.pp, None
         if stages.rank > 0:
             received = self._blank_input(len(ids))
-            stages.exchange(receive=(received, stages.rank - 1))
+            stages.send_recv(receive=(received, stages.rank - 1))
         hidden = self._hidden(ids, positions, attend, received)
         if not self.mesh.is_last_stage:
-            stages.exchange(send=(hidden.float().contiguous(), stages.rank + 1))
+            stages.send_recv(send=(hidden.float().contiguous(), stages.rank + 1))
         return hidden
 
     def _hidden(
-        self, ids: Sequence[int], positions: Tensor, attend: Attend, received: Tensor | None
+        self, ids: Indices, positions: Tensor, attend: Attend, received: Tensor | None
     ) -> Tensor:
-        """[tokens, width]: what the model's own forward pass would feed its head."""
+        """Returns what the model's own forward pass would feed its head, [rows, width]."""
         self._inlet.received = None if received is None else received[None]
         taken: list[Tensor] = []
 
@@ -108,12 +106,16 @@ class PackedModel(LanguageModel):
         return taken[0]
 
     def _score(
-        self, hidden: Tensor, targets: Tensor, kept: list[int], distribution: Distribution
+        self, hidden: Tensor, targets: Tensor, kept: ndarray | None, distribution: Distribution
     ) -> Tensor:
-        """[4, rows], in chunks. The backward pass makes the logits of all but the last again."""
+        """Returns the fields of TokenLogprobs, [4, rows].
+
+        Logits are made in chunks, and the backward pass recomputes all chunks but the last.
+        """
 
         def score(hidden: Tensor, rows: slice) -> Tensor:
-            return self._score_chunk(hidden, targets[rows], kept[rows] or None, distribution)
+            sizes = None if kept is None else kept[rows]
+            return self._score_chunk(hidden, targets[rows], sizes, distribution)
 
         hidden = fan_out(hidden, self.mesh.tp)
         size = max(1, LOGITS_PER_CHUNK // self._logits_per_row())
@@ -126,7 +128,7 @@ class PackedModel(LanguageModel):
         return len(self._vocabulary(0))
 
     def _score_chunk(
-        self, hidden: Tensor, targets: Tensor, kept: list[int] | None, distribution: Distribution
+        self, hidden: Tensor, targets: Tensor, kept: ndarray | None, distribution: Distribution
     ) -> Tensor:
         first_id = self._vocabulary(self.mesh.tp.rank).start
         logits = tempered(self._logits(hidden), distribution, first_id)
@@ -163,5 +165,5 @@ class PackedModel(LanguageModel):
     def _head(self) -> nn.Linear:
         return self.module.get_output_embeddings()
 
-    def _tensor(self, values: Sequence[int]) -> Tensor:
+    def _tensor(self, values: Indices) -> Tensor:
         return to_device(values, self.device)

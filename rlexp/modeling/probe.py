@@ -8,25 +8,27 @@ import copy
 import random
 import warnings
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import lru_cache
 
 import torch
 from torch import Tensor
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from rlexp.config.schema import ParallelismConfig
-from rlexp.data.batching import MicroBatch
+from rlexp.data.batch import Batch
 from rlexp.errors import first_line
 from rlexp.modeling.base import LanguageModel
 from rlexp.modeling.exact.audit import Audit
 from rlexp.modeling.exact.layers import uncovered
 from rlexp.modeling.loading import wrap
 from rlexp.modeling.miniature import miniature
-from rlexp.parallel.groups import Alone, Group
+from rlexp.parallel.groups import Group, SingleGroup
 from rlexp.parallel.mesh import Mesh
+from rlexp.parallel.schedule import run_1f1b
 from rlexp.parallel.tensor import UnsupportedPlanError
 from rlexp.parallel.threads import on_threads
-from rlexp.types import Continuation, Distribution, Example, TokenLogprobs
+from rlexp.types import Continuation, Distribution, Example
 
 # Far above rounding, and far below what a wrong mask or a missing sum does to random weights.
 _TOLERANCE = 1e-3
@@ -38,6 +40,22 @@ class _Result:
     gradients: dict[str, Tensor]
 
 
+@dataclass(frozen=True)
+class _Architecture:
+    """A config as a cache key, which is equal for models that differ only in where they are."""
+
+    kind: type
+    settings: str
+    config: PreTrainedConfig = field(compare=False)
+
+    @classmethod
+    def of(cls, config: PreTrainedConfig, *, trust_remote_code: bool) -> "_Architecture":
+        settings = config.to_dict()
+        if not trust_remote_code:  # A model's own code is found through its path.
+            settings.pop("_name_or_path", None)
+        return cls(type(config), repr(settings), config)
+
+
 def find_fault(
     config: PreTrainedConfig,
     tp_size: int = 1,
@@ -46,13 +64,21 @@ def find_fault(
     trust_remote_code: bool,
     exact: bool = False,
 ) -> str | None:
-    """Why the model cannot run packed at these sizes, and exactly if asked, or None if it can.
+    """Says why the model cannot run packed at these sizes, or returns None if it can.
 
     A model that can be packed mixes tokens only in attention, so it takes context parallelism too.
     """
+    architecture = _Architecture.of(config, trust_remote_code=trust_remote_code)
+    return _probe(architecture, tp_size, pp_size, trust_remote_code, exact)
+
+
+@lru_cache(maxsize=256)  # The jobs of a sweep ask the same questions.
+def _probe(
+    architecture: _Architecture, tp_size: int, pp_size: int, trust_remote_code: bool, exact: bool
+) -> str | None:
     try:
         with warnings.catch_warnings(action="ignore"):
-            module = miniature(config, trust_remote_code=trust_remote_code)
+            module = miniature(architecture.config, trust_remote_code=trust_remote_code)
             depth = module.config.get_text_config().num_hidden_layers if pp_size > 1 else 1
             layout = ParallelismConfig.of(tp=tp_size, pp=min(pp_size, depth))
             return _compare(module, layout, exact)
@@ -64,7 +90,7 @@ def find_fault(
 
 def _compare(module: PreTrainedModel, layout: ParallelismConfig, exact: bool) -> str | None:
     examples = _examples(module.get_input_embeddings().num_embeddings)
-    alone = Mesh.of(Alone(), ParallelismConfig.of())
+    alone = Mesh.of(SingleGroup(), ParallelismConfig.of())
 
     def packed(mesh: Mesh) -> LanguageModel:
         return wrap(copy.deepcopy(module), mesh, packed=True, exact=exact)
@@ -86,8 +112,8 @@ def _compare(module: PreTrainedModel, layout: ParallelismConfig, exact: bool) ->
 
 
 def _unknown_operations(model: LanguageModel, examples: Sequence[Example]) -> list[str]:
-    with torch.no_grad(), Audit() as audit:
-        model.run(examples, Distribution(), lambda _, found: found.sampled, budget=64, split=False)
+    with torch.no_grad(), model.scoring(), Audit() as audit:
+        model.forward(Batch.of(examples), Distribution(), None)
     return audit.strangers
 
 
@@ -126,20 +152,27 @@ def _examples(vocab_size: int) -> list[Example]:
 
 
 def _run(model: LanguageModel, examples: Sequence[Example]) -> _Result:
-    found: dict[int, Tensor] = {}
+    """Differentiates the sum of all log-probabilities, in the passes that the model asks for."""
+    whole, found = Batch.of(examples), list[Tensor]()
+    (plan,) = model.batching(64).plan(whole, range(len(whole)), split=False)
+    batches = [whole.take(chunks) for chunks in plan]
 
-    def total(batch: MicroBatch, logprobs: TokenLogprobs) -> Tensor:
-        found[batch.places[0]] = logprobs.sampled.detach()
-        return logprobs.sampled.sum()
+    def forward(index: int, received: Tensor | None) -> Tensor:
+        output = model.forward(batches[index], Distribution(), received)
+        if not model.mesh.is_last_stage:
+            return output
+        found.append(output[0].detach())
+        return output[0].sum()
 
-    model.run(examples, Distribution(), total, budget=64, split=False)
+    with model.scoring():
+        run_1f1b(model.mesh.pp, len(batches), forward, lambda i: model.blank_input(batches[i]))
     sharding, parts = model.sharding, model.take_gradients()
     gradients = {name: sharding.whole(name, parts).float() for name in sharding.catalogue}
-    return _Result(torch.cat(list(model.mesh.merge(found).values())), gradients)
+    return _Result(torch.cat(model.mesh.pp.all_gather_object(found)[-1]), gradients)
 
 
 def _decoded(model: LanguageModel, examples: Sequence[Example]) -> Tensor:
-    """The same log-probabilities, token by token through the cache."""
+    """Returns the same log-probabilities, found token by token through the cache."""
     prompts = [example.prompt for example in examples for _ in example.continuations]
     scripts = [c.ids for example in examples for c in example.continuations]
     found: list[list[Tensor]] = [[] for _ in scripts]
@@ -153,5 +186,5 @@ def _decoded(model: LanguageModel, examples: Sequence[Example]) -> Tensor:
         return tokens
 
     model.decode(prompts, max(map(len, scripts)), follow, prefill_tokens=64)
-    found = model.mesh.pp.collect(found)[-1]
+    found = model.mesh.pp.all_gather_object(found)[-1]
     return torch.stack([logprob for sequence in found for logprob in sequence])

@@ -8,24 +8,23 @@ import torch.nn.functional as F
 from torch import Tensor
 from transformers import GenerationConfig, LogitsProcessorList
 
-from rlexp.data.batching import MicroBatch
-from rlexp.data.packing import pack
+from rlexp.data.batch import Batch
+from rlexp.data.micro_batches import Batching
+from rlexp.data.packing import pack_batch
+from rlexp.kernels.transfer import to_device
 from rlexp.modeling.base import Choose, LanguageModel
 from rlexp.modeling.logprobs import target_logprobs, tempered
-from rlexp.types import Distribution, Example, Tokens, singles
+from rlexp.types import Distribution, Tokens
 
 
 class StockModel(LanguageModel):
-    def _forward(
-        self, examples: Sequence[Example], distribution: Distribution, received: Tensor | None
-    ) -> Tensor:
-        return torch.cat([self._score(each, distribution) for each in singles(examples)], dim=1)
-
-    def _deal(
-        self, examples: Sequence[Example], budget: int, *, split: bool
-    ) -> list[list[MicroBatch]]:
+    def batching(self, max_tokens: int) -> Batching:
         """Each sequence is a pass of its own, and data-parallel ranks must make equally many."""
-        return super()._deal(examples, 1, split=split)
+        return super().batching(1)
+
+    def _forward(self, batch: Batch, distribution: Distribution, received: Tensor | None) -> Tensor:
+        singles = (batch.take([range(index, index + 1)]) for index in range(len(batch.lengths)))
+        return torch.cat([self._score(single, distribution) for single in singles], dim=1)
 
     def _decode(
         self, prompts: Sequence[Tokens], max_new_tokens: int, choose: Choose, prefill_tokens: int
@@ -34,14 +33,14 @@ class StockModel(LanguageModel):
         for prompt, same in itertools.groupby(range(len(prompts)), key=prompts.__getitem__):
             self._decode_group(prompt, list(same), max_new_tokens, choose)
 
-    def _score(self, single: Example, distribution: Distribution) -> Tensor:
-        tokens = pack([single])  # with one continuation, a pack is the plain sequence
-        ids = torch.tensor([tokens.ids], device=self.device)
-        output = self.module(input_ids=ids, attention_mask=torch.ones_like(ids), use_cache=False)
-        logits = tempered(output.logits[0, tokens.predicting_rows], distribution)
-        targets = torch.tensor(tokens.targets, device=self.device)
-        kept = single.continuations[0].kept
-        return target_logprobs(logits, targets, kept, distribution, self.mesh.tp)
+    def _score(self, single: Batch, distribution: Distribution) -> Tensor:
+        pack = pack_batch(single)  # The pack of one sequence is the plain sequence.
+        ids, rows = to_device(pack.ids, self.device), to_device(pack.predicting_rows, self.device)
+        mask = torch.ones_like(ids[None])
+        output = self.module(input_ids=ids[None], attention_mask=mask, use_cache=False)
+        logits = tempered(output.logits[0, rows], distribution)
+        targets = to_device(single.ids, self.device)
+        return target_logprobs(logits, targets, single.kept, distribution, self.mesh.tp)
 
     def _decode_group(
         self, prompt: Tokens, sequences: list[int], max_new_tokens: int, choose: Choose

@@ -37,7 +37,7 @@ def gather_rows(part: Tensor, group: Group) -> Tensor:
 
 
 def _summed(tensor: Tensor, group: Group) -> Tensor:
-    return group.sum_(tensor.clone(memory_format=torch.contiguous_format))
+    return group.all_reduce(tensor.clone(memory_format=torch.contiguous_format))
 
 
 class _FanOut(torch.autograd.Function):
@@ -65,7 +65,7 @@ class _StackParts(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, part: Tensor, group: Group) -> Tensor:
         ctx.rank = group.rank
-        return group.stack(part)
+        return group.all_gather(part)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, None]:

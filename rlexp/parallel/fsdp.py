@@ -15,11 +15,11 @@ from torch.distributed.fsdp import (
     OffloadPolicy,
     fully_shard,
 )
-from transformers.modeling_layers import GradientCheckpointingLayer
 
-from rlexp.parallel.groups import Processes
+from rlexp.parallel.groups import ProcessGroup
 from rlexp.parallel.mesh import Mesh
-from rlexp.parallel.shared_memory import Neighbours
+from rlexp.parallel.shared_memory import SharedMemoryGroup
+from rlexp.transformers_internals import GradientCheckpointingLayer
 
 
 class Root(nn.Module):
@@ -34,7 +34,7 @@ class Root(nn.Module):
         return work()
 
     @contextmanager
-    def gathered(self) -> Iterator[None]:
+    def unsharded(self) -> Iterator[None]:
         """Holds all weights at once, so that ranks can go their own pace."""
         layers = self._units()[1:]
         for unit in self._units():
@@ -44,9 +44,9 @@ class Root(nn.Module):
         yield
         for layer in layers:
             layer.set_reshard_after_forward(True)
-        self.scatter()
+        self.reshard()
 
-    def scatter(self) -> None:
+    def reshard(self) -> None:
         """A forward pass alone leaves the root's weights gathered, where they would go stale."""
         for unit in self._units():
             unit.reshard()
@@ -55,11 +55,11 @@ class Root(nn.Module):
         return [module for module in self.modules() if isinstance(module, FSDPModule)]
 
 
-def share_out(root: Root, mesh: Mesh, compute_dtype: torch.dtype) -> None:
+def apply_fsdp(root: Root, mesh: Mesh, compute_dtype: torch.dtype) -> None:
     if mesh.fsdp.size == 1 and not mesh.offloads:
         return
     group: Any
-    if isinstance(mesh.fsdp, Processes):
+    if isinstance(mesh.fsdp, ProcessGroup):
         group = mesh.fsdp.handle
     else:  # offloading alone
         group, _ = torch.distributed.new_subgroups(1)
@@ -77,9 +77,9 @@ def share_out(root: Root, mesh: Mesh, compute_dtype: torch.dtype) -> None:
         # A loss is already divided by the whole step's count, so gradients are summed.
         unit.set_gradient_divide_factor(1.0)
         unit.set_force_sum_reduction_for_comms(True)  # gloo has no scaled sum
-        if isinstance(mesh.fsdp, Neighbours) and mesh.device.type == "cpu":
-            unit.set_custom_all_gather(_Collective(mesh.fsdp.gather_into))  # type: ignore[arg-type]
-            unit.set_custom_reduce_scatter(_Collective(mesh.fsdp.sum_into))  # type: ignore[arg-type]
+        if isinstance(mesh.fsdp, SharedMemoryGroup) and mesh.device.type == "cpu":
+            unit.set_custom_all_gather(_Collective(mesh.fsdp.all_gather_into))  # type: ignore[arg-type]
+            unit.set_custom_reduce_scatter(_Collective(mesh.fsdp.reduce_scatter))  # type: ignore[arg-type]
 
 
 @dataclass(frozen=True)

@@ -2,15 +2,11 @@
 
 from dataclasses import dataclass
 from functools import cache
-from typing import TypeVar
 
 import torch
 
 from rlexp.config.schema import ParallelismConfig
 from rlexp.parallel.groups import Group
-
-K = TypeVar("K")
-V = TypeVar("V")
 
 
 @dataclass(frozen=True)
@@ -51,8 +47,7 @@ class Mesh:
     def is_last_stage(self) -> bool:
         return self.pp.rank == self.pp.size - 1
 
-    def merge(self, found: dict[K, V]) -> dict[K, V]:
-        """Gives every rank what all have found. Only the last stage sees a model's output."""
-        speaks = self.is_last_stage and self.tp.rank == 0
-        parts = self.world.collect(found if speaks else {})
-        return {key: value for part in parts for key, value in part.items()}
+    @property
+    def reports(self) -> bool:
+        """Whether this rank answers for its data-parallel replica. Its peers would say the same."""
+        return self.is_last_stage and self.tp.rank == 0 and self.cp.rank == 0

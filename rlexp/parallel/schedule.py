@@ -1,4 +1,6 @@
-"""Runs micro-batches through the stages: one forward pass, then one backward pass, in turn.
+"""The 1F1B pipeline schedule: once the pipeline is full, one forward pass, then one backward pass.
+
+With a single stage it is the plain loop of gradient accumulation.
 
 torch.distributed.pipelining needs one shape for all micro-batches, which would mean padding every
 pack to the longest. Here each stage works out the next shape for itself.
@@ -16,43 +18,43 @@ from rlexp.parallel.groups import Group
 Forward = Callable[[int, Tensor | None], Tensor]
 
 
-def run_schedule(
+def run_1f1b(
     stages: Group, count: int, forward: Forward, blank_input: Callable[[int], Tensor]
 ) -> None:
     """Backward passes run if gradients are on. At most one micro-batch per stage is in flight."""
     learns = torch.is_grad_enabled()
     first, last = stages.rank == 0, stages.rank == stages.size - 1
     before, after = stages.rank - 1, stages.rank + 1
-    lead = stages.size - 1 - stages.rank  # forward passes before the first backward pass
+    warmup = stages.size - 1 - stages.rank  # forward passes before the first backward pass
     in_flight: deque[tuple[Tensor | None, Tensor]] = deque()
 
-    def meet_earlier(gradient: Tensor | None, index: int) -> Tensor | None:
+    def swap_with_previous(gradient: Tensor | None, index: int) -> Tensor | None:
         given = None if first or index >= count else blank_input(index)
-        stages.exchange(_parcel(gradient, before), _parcel(given, before))
+        stages.send_recv(_transfer(gradient, before), _transfer(given, before))
         return given if given is None else given.requires_grad_(learns)
 
     def backward(unsent: Tensor | None) -> Tensor | None:
         given, output = in_flight.popleft()
         gradient = None if last else torch.empty_like(output)
-        stages.exchange(_parcel(unsent, after), _parcel(gradient, after))
+        stages.send_recv(_transfer(unsent, after), _transfer(gradient, after))
         output.backward(gradient)
         return None if given is None else given.grad
 
     gradient = None
     for index in range(count):
-        given = meet_earlier(gradient, index)
+        given = swap_with_previous(gradient, index)
         output = forward(index, given)
         unsent = None if last else output
         if learns:
             in_flight.append((given, output))
-        if len(in_flight) > lead:
+        if len(in_flight) > warmup:
             gradient = backward(unsent)
         else:
-            stages.exchange(_parcel(unsent, after))
-    meet_earlier(gradient, count)
+            stages.send_recv(_transfer(unsent, after))
+    swap_with_previous(gradient, count)
     while in_flight:
-        meet_earlier(backward(None), count)
+        swap_with_previous(backward(None), count)
 
 
-def _parcel(tensor: Tensor | None, peer: int) -> tuple[Tensor, int] | None:
+def _transfer(tensor: Tensor | None, peer: int) -> tuple[Tensor, int] | None:
     return None if tensor is None else (tensor.detach().contiguous(), peer)

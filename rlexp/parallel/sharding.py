@@ -99,7 +99,7 @@ class Sharding:
         for owned in self.owned(gradients).values():
             # Row by row, because one float32 sum over millions of terms loses digits.
             squares += torch.linalg.vector_norm(owned, dim=-1).double().square().sum()
-        return self.mesh.world.sum_(squares).sqrt().float()
+        return self.mesh.world.all_reduce(squares).sqrt().float()
 
     def owned(self, parts: Tensors) -> dict[str, Tensor]:
         shards = {name: self.shards[name] for name in parts}
@@ -115,7 +115,7 @@ class Sharding:
         """Gathers a weight or its gradient into its true shape, on every rank."""
         whole = torch.zeros_like(self.catalogue[name], device=self.mesh.device)
         self.contribute(name, parts, whole)
-        return self.mesh.world.sum_(whole)
+        return self.mesh.world.all_reduce(whole)
 
     def digest(self) -> str:
         """Of all weights in their true shapes, and so the same under any layout."""
@@ -129,13 +129,13 @@ class Sharding:
         shard, shape = self.shards[name], self.catalogue[name].shape
         whole = gradient.new_zeros(shape, device=self.mesh.device)
         shard.held_part(whole).copy_(gradient)
-        gradient.copy_(shard.held_part(self.mesh.stage.sum_(whole)))
+        gradient.copy_(shard.held_part(self.mesh.stage.all_reduce(whole)))
 
     def _sum_bridged(self, gradient: Tensor) -> None:
         """a + b and b + a have the same bits, so the copies stay identical."""
         ours, twin = gradient.to(self.mesh.device), self.mesh.pp.size - 1 - self.mesh.pp.rank
         theirs = torch.empty_like(ours)
-        self.mesh.pp.exchange((ours, twin), (theirs, twin))
+        self.mesh.pp.send_recv((ours, twin), (theirs, twin))
         gradient += theirs.to(gradient.device)
 
 

@@ -19,7 +19,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from rlexp.parallel.groups import Processes
+from rlexp.parallel.groups import ProcessGroup
 
 _FOLDER = Path("/dev/shm")
 _SLOT_BYTES = 2**19  # small enough to stay in the cache between a write and its reads
@@ -28,16 +28,16 @@ _MOST_RANKS = 8  # each reads what all others wrote
 _SPIN_SECONDS = 0.02  # after which a waiting rank sleeps between looks
 
 
-def connect(handle: Any = None, timeout: timedelta | None = None) -> Processes:
+def connect(handle: Any = None, timeout: timedelta | None = None) -> ProcessGroup:
     """All ranks of a torch.distributed group call it together."""
-    plain = Processes(handle, timeout)
+    plain = ProcessGroup(handle, timeout)
     if dist.get_backend(plain.handle) != "gloo" or not 1 < plain.size <= _MOST_RANKS:
         return plain
     memory = _map(plain)
-    return Neighbours(handle, timeout, memory) if memory else plain
+    return SharedMemoryGroup(handle, timeout, memory) if memory else plain
 
 
-class Neighbours(Processes):
+class SharedMemoryGroup(ProcessGroup):
     def __init__(self, handle: Any, timeout: timedelta | None, memory: mmap.mmap) -> None:
         super().__init__(handle, timeout)
         header = self.size * _LINE
@@ -46,32 +46,32 @@ class Neighbours(Processes):
         # Two sets take turns, so that no rank writes to the one that another still reads.
         self._slots = slots.view(2, self.size, _SLOT_BYTES)
 
-    def sum_(self, tensor: Tensor) -> Tensor:
+    def all_reduce(self, tensor: Tensor) -> Tensor:
         if not tensor.is_cpu:
-            return super().sum_(tensor)
+            return super().all_reduce(tensor)
         flat = tensor.detach().view(1, -1)
         for columns, posted in self._post(flat):
             _add_up(posted[:, 0], flat[0, columns])
         return tensor
 
-    def stack(self, tensor: Tensor) -> Tensor:
+    def all_gather(self, tensor: Tensor) -> Tensor:
         if not tensor.is_cpu:
-            return super().stack(tensor)
+            return super().all_gather(tensor)
         stacked = tensor.new_empty(self.size, *tensor.shape)
-        self.gather_into(stacked, tensor)
+        self.all_gather_into(stacked, tensor)
         return stacked
 
-    def gather_into(self, whole: Tensor, part: Tensor) -> None:
+    def all_gather_into(self, whole: Tensor, part: Tensor) -> None:
         rows = whole.view(self.size, part.numel())
         for columns, posted in self._post(part.detach().reshape(1, -1)):
             rows[:, columns] = posted[:, 0]
 
-    def sum_into(self, part: Tensor, whole: Tensor) -> None:
+    def reduce_scatter(self, part: Tensor, whole: Tensor) -> None:
         """Leaves each rank with its own part of the sum."""
         for columns, posted in self._post(whole.view(self.size, part.numel())):
             _add_up(posted[:, self.rank], part.view(-1)[columns])
 
-    def _subgroup(self, handle: Any) -> Processes:
+    def _subgroup(self, handle: Any) -> ProcessGroup:
         return connect(handle, self._timeout)
 
     def _post(self, rows: Tensor) -> Iterator[tuple[slice, Tensor]]:
@@ -105,20 +105,20 @@ def _add_up(parts: Tensor, total: Tensor) -> None:
         total += part
 
 
-def _map(group: Processes) -> mmap.mmap | None:
+def _map(group: ProcessGroup) -> mmap.mmap | None:
     """None unless every rank could. The file is unlinked at once, and goes with the last rank."""
     size, memory = group.size * (_LINE + 2 * _SLOT_BYTES), None
-    path = _FOLDER / group.collect(f"rlexp-{secrets.token_hex(16)}")[0]
+    path = _FOLDER / group.all_gather_object(f"rlexp-{secrets.token_hex(16)}")[0]
     try:
         if group.rank == 0:
             with suppress(OSError), open(path, "xb", opener=_private) as file:
                 os.posix_fallocate(file.fileno(), 0, size)  # or a full disk would be a SIGBUS
-        group.collect(None)
+        group.all_gather_object(None)
         # Only x86 promises that a rank which sees a counter also sees what was written before it.
         if platform.machine() == "x86_64":
             with suppress(OSError, ValueError), path.open("r+b") as file:
                 memory = mmap.mmap(file.fileno(), size)
-        return memory if all(group.collect(memory is not None)) else None
+        return memory if all(group.all_gather_object(memory is not None)) else None
     finally:
         with suppress(OSError):
             path.unlink()

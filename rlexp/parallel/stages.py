@@ -22,7 +22,7 @@ class StandIn(nn.Module):
         return hidden_states if self.received is None else self.received
 
 
-def keep_stage(model: PreTrainedModel, stages: Group) -> StandIn:
+def apply_pp(model: PreTrainedModel, stages: Group) -> StandIn:
     """Drops the other stages' modules. Returns the stand-in for the earlier ones."""
     earlier, later = StandIn(), StandIn()
     if stages.size == 1:

@@ -14,9 +14,9 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from rlexp.kernels.linear import linear
 from rlexp.parallel.collectives import fan_out, sum_parts
 from rlexp.parallel.groups import Group
+from rlexp.parallel.linear import ParallelLinear, convert_linears
 from rlexp.parallel.sharding import Shard
 from rlexp.parallel.shares import Cut, HeadShare
 
@@ -29,8 +29,9 @@ class UnsupportedPlanError(Exception):
     """The model's tp or pp plan is missing, or asks for a cut that rlexp does not make."""
 
 
-def cut_tensors(model: PreTrainedModel, group: Group) -> dict[Tensor, Shard]:
+def apply_tp(model: PreTrainedModel, group: Group) -> dict[Tensor, Shard]:
     """Returns what is left of each parameter that is not simply whole on every rank."""
+    convert_linears(model)
     shards: dict[Tensor, Shard] = {}
     if group.size > 1:
         for block, styles in _planned_blocks(model).items():
@@ -47,7 +48,7 @@ def head_share(config: Any, rank: int, ranks: int) -> HeadShare:
 
 
 def _planned_blocks(model: PreTrainedModel) -> dict[nn.Module, dict[str, str]]:
-    """Each attention or feed-forward block, with the style of its linear layers by name."""
+    """Returns each attention or feed-forward block, with its linear layers' styles by name."""
     plan = model.config.get_text_config().base_model_tp_plan
     if not plan:
         raise UnsupportedPlanError("transformers gives it no tp plan")
@@ -79,17 +80,22 @@ def _cut_block(
             for parameter in child.parameters():
                 whole = Shard.whole(parameter.shape, owned=group.rank == 0)
                 shards[parameter] = replace(whole, partial=True)
+            for layer in child.modules():
+                if isinstance(layer, ParallelLinear):
+                    layer.output_group = group
             continue
         dim = 0 if styles[name] == "colwise" else 1
-        if type(child) is not nn.Linear:
+        if not isinstance(child, ParallelLinear):
             raise UnsupportedPlanError(f"its {name} is not a plain linear layer")
         cut = Cut.even(child.weight.shape[dim], group.rank, group.size)
         if heads:
             cut = heads.key_value if name in ("k_proj", "v_proj") else heads.query
         shards[child.weight] = _cut(child.weight, dim, cut)
         if dim == 1:
-            child.forward = partial(_row_linear, child, group)  # type: ignore[method-assign]
-        elif child.bias is not None:
+            child.input_group = group
+            continue
+        child.output_group = group
+        if child.bias is not None:
             shards[child.bias] = _cut(child.bias, 0, cut)
     block.register_forward_pre_hook(partial(_fan_out_input, group), with_kwargs=True)
     return shards
@@ -100,6 +106,7 @@ def _cut_vocabulary(embedding: Any, head: Any, group: Group) -> dict[Tensor, Sha
     padding = embedding.padding_idx
     embedding.padding_idx = padding - cut.held.start if padding in cut.held else None
     embedding.forward = partial(_embed, embedding.forward, cut.held, group)
+    head.output_group = group
     # A tied weight appears twice here, and is cut once.
     return {p: _cut(p, 0, cut) for p in dict.fromkeys([embedding.weight, *head.parameters()])}
 
@@ -117,11 +124,6 @@ def _fan_out_input(
     if args:
         return (fan_out(args[0], group), *args[1:]), kwargs
     return args, kwargs | {"hidden_states": fan_out(kwargs["hidden_states"], group)}
-
-
-def _row_linear(layer: nn.Linear, group: Group, features: Tensor) -> Tensor:
-    total = sum_parts(linear(features, layer.weight), group)
-    return total if layer.bias is None else total + layer.bias
 
 
 def _embed(lookup: Callable[[Tensor], Tensor], held: range, group: Group, ids: Tensor) -> Tensor:

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from rlexp.parallel.groups import Group, Parcel
+from rlexp.parallel.groups import Group, Transfer
 
 T = TypeVar("T")
 
@@ -57,19 +57,19 @@ class _Threads:
         self.rank, self.size = rank, len(members)
         self._members, self._mail = members, mail
 
-    def sum_(self, tensor: Tensor) -> Tensor:
-        return tensor.copy_(self.stack(tensor).sum(0))
+    def all_reduce(self, tensor: Tensor) -> Tensor:
+        return tensor.copy_(self.all_gather(tensor).sum(0))
 
-    def stack(self, tensor: Tensor) -> Tensor:
-        return torch.stack(self.collect(tensor.detach()))
+    def all_gather(self, tensor: Tensor) -> Tensor:
+        return torch.stack(self.all_gather_object(tensor.detach()))
 
-    def collect(self, value: T) -> list[T]:
+    def all_gather_object(self, value: T) -> list[T]:
         value = copy.deepcopy(value)
         for other in range(self.size):
             self._mail.put((self._members, self.rank, other), value)
         return [self._mail.take((self._members, other, self.rank)) for other in range(self.size)]
 
-    def exchange(self, send: Parcel | None = None, receive: Parcel | None = None) -> None:
+    def send_recv(self, send: Transfer | None = None, receive: Transfer | None = None) -> None:
         if send:
             self._mail.put((self._members, self.rank, send[1]), send[0].clone())
         if receive:

@@ -13,6 +13,7 @@ from rlexp.tracking.names import label
 COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00", "#555555", "#8c6d31")
 _BUCKETS = 200
 _MOST_PANELS = 12
+_FIRST = ("reward", "token_mult_prob_error")
 _DETAILS = ("grad_norm", "truncation_rate", "mean_gen_tokens_per_sample", "approx_entropy")
 
 
@@ -54,11 +55,9 @@ class Chart:
 
 
 def make_charts(runs: Sequence[Run]) -> list[Chart]:
-    online = [run for run in runs if run.samples_completions]
-    offline = [run for run in runs if not run.samples_completions]
-    paired = [run for run in offline if run.config["algorithm.name"] == "dpo"]
-    wanted = {"reward": online, "token_mult_prob_error": online, "loss": offline}
-    wanted |= {"accuracy": paired, "margin": paired}
+    leading = [name for run in runs for name in run.charts]
+    order = dict.fromkeys([*_FIRST, *leading])
+    wanted = {name: [run for run in runs if name in run.charts] for name in order}
     wanted |= {name: [run for run in runs if run.series(f"train/{name}")] for name in _DETAILS}
     line_key = _line_key(runs)
     looks = {

@@ -13,6 +13,10 @@ from rlexp.tracking.names import label
 _T = (12.71, 4.30, 3.18, 2.78, 2.57, 2.45, 2.36, 2.31, 2.26, 2.23)
 
 
+# A run is ranked by the first of these that it has. The sign says which way is better.
+RANKED = {"reward": 1, "accuracy": 1, "loss": -1}
+
+
 class Result(StrEnum):
     FAIL = "fail"
     UNSURE = "cannot tell"
@@ -60,6 +64,13 @@ class Estimate:
     @property
     def excludes_zero(self) -> bool:
         return abs(self.value) > self.margin
+
+
+def ranking_metric(run: Run) -> str | None:
+    logged = (
+        name for name in RANKED if run.series(f"train/{name}") or run.series(f"validation/{name}")
+    )
+    return next(logged, None)
 
 
 def final_score(runs: Sequence[Run], metric: str = "reward") -> Estimate:

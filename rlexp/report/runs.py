@@ -3,11 +3,14 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from rlexp.algorithms.base import algorithm_of
+from rlexp.config.algorithms import settings_types
 from rlexp.config.paths import anchored
 from rlexp.errors import UsageError
 from rlexp.report.metrics import ERROR, Series, read_metrics
@@ -58,9 +61,13 @@ class Run:
     def is_exact(self) -> bool:
         return self.config.get("numerics") == "exact"
 
-    @property
-    def samples_completions(self) -> bool:
-        return self.config.get("algorithm.name") not in ("dpo", "sft")
+    @cached_property
+    def charts(self) -> tuple[str, ...]:
+        """The metrics that lead its report. For an algorithm that is not here, those it logged."""
+        if settings := settings_types().get(self.config.get("algorithm.name", "")):
+            return algorithm_of(settings).charts
+        usual = ("reward", "token_mult_prob_error", "loss")
+        return tuple(name for name in usual if self.series(f"train/{name}"))
 
     @property
     def condition(self) -> dict[str, str]:

@@ -5,7 +5,17 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from rlexp.report.findings import Result, Verdict, final_score, first_score, grouped, intent, title
+from rlexp.report.findings import (
+    RANKED,
+    Result,
+    Verdict,
+    final_score,
+    first_score,
+    grouped,
+    intent,
+    ranking_metric,
+    title,
+)
 from rlexp.report.layouts import judge_layouts
 from rlexp.report.metrics import ERROR
 from rlexp.report.runs import Run
@@ -134,11 +144,8 @@ def _truncation(runs: Sequence[Run]) -> Iterator[Verdict]:
 
 def _rankings(runs: Sequence[Run]) -> Iterator[Verdict]:
     """Runs that were meant to differ are put in order, and none fails for its place."""
-    for metric, sign in (("reward", 1), ("accuracy", 1), ("loss", -1)):
-        scored = [
-            r for r in runs if r.series(f"train/{metric}") or r.series(f"validation/{metric}")
-        ]
-        runs = [run for run in runs if run not in scored]
+    for metric, sign in RANKED.items():
+        scored = [run for run in runs if ranking_metric(run) == metric]
         # A seed's other layouts are no further evidence.
         entries = [
             [same[0] for same in grouped(alike, lambda run: run.config.get("seed"))]

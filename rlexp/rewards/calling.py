@@ -1,22 +1,22 @@
 """Loads reward functions and calls them as TRL does. This runs in the grading process."""
 
 import asyncio
-import importlib
-import importlib.util
 import inspect
 import math
-import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
 from types import ModuleType, SimpleNamespace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from rlexp.data.forms import Item
 from rlexp.errors import did_you_mean
 from rlexp.rewards.builtin import BUILT_IN, Attempt, UndecidedError
 from rlexp.rewards.recipe import Part, Recipe
 from rlexp.types import Tokens
+from rlexp.user_code import import_code
+
+if TYPE_CHECKING:
+    from numpy import ndarray
 
 
 class ContractError(Exception):
@@ -27,7 +27,7 @@ class ContractError(Exception):
 class Submission:
     item: Item
     text: str
-    ids: Tokens
+    ids: "Tokens | ndarray"
 
 
 @dataclass(frozen=True)
@@ -42,8 +42,10 @@ class Scores:
 class Functions:
     def __init__(self, recipe: Recipe) -> None:
         self._recipe = recipe
-        modules = {name: _import(name) for name in {p.module for p in recipe.parts} if name}
-        self._own = {p: _function(modules[p.module], p) for p in recipe.parts if p.module}
+        self._own = {part: part.supplied.function for part in recipe.parts if part.supplied}
+        stored = {part: part.module for part in recipe.parts if part.module and not part.supplied}
+        modules = {name: import_code(name) for name in set(stored.values())}
+        self._own |= {part: _function(modules[name], part) for part, name in stored.items()}
         self._runner = asyncio.Runner()  # one loop for the run, since a client may be bound to it
 
     def score(self, part: Part, batch: Sequence[Submission], step: int, steps: int) -> Scores:
@@ -87,7 +89,7 @@ def _arguments(batch: Sequence[Submission]) -> dict[str, list[Any]]:
     return columns | {
         "prompts": list(prompts),
         "completions": list(completions),
-        "completion_ids": [list(each.ids) for each in batch],
+        "completion_ids": [list(map(int, each.ids)) for each in batch],
     }
 
 
@@ -108,19 +110,6 @@ def _checked(returned: Any, count: int) -> list[float | None]:
         if value is not None and not (hasattr(value, "__float__") and math.isfinite(value)):
             raise ContractError(f"returned {value!r}, which is not a finite number or None")
     return [None if value is None else float(value) for value in values]
-
-
-def _import(name: str) -> ModuleType:
-    if not name.endswith(".py"):
-        return importlib.import_module(name)
-    file = Path(name)
-    sys.path.insert(0, str(file.parent))  # for its neighbours
-    taken = file.stem in sys.modules or file.stem in sys.stdlib_module_names  # such as math.py
-    spec = importlib.util.spec_from_file_location("reward_" * taken + file.stem, file)
-    assert spec is not None and spec.loader is not None
-    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
-    return module
 
 
 def _function(module: ModuleType, part: Part) -> Callable[..., Any]:

@@ -5,15 +5,16 @@ import os
 import signal
 import subprocess
 import sys
-import traceback
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import replace
 from multiprocessing import Pipe
 from multiprocessing.connection import Connection
 from typing import Any
 
 from rlexp.rewards.calling import ContractError, Functions, Scores, Submission
 from rlexp.rewards.recipe import Part, Recipe
+from rlexp.user_code import describe_error
 
 _IMPORT_SECONDS = 300  # a reward file may load a model of its own
 
@@ -44,9 +45,8 @@ class GradingProcess:
     def score(self, part: Part, batch: Sequence[Submission], step: int, steps: int) -> Scores:
         if self._child is None:
             self.start()
-        return self._ask(
-            (part, batch, step, steps), self._recipe.timeout, " (dataset.reward_timeout)"
-        )
+        request = replace(part, supplied=None), batch, step, steps  # The code is there already.
+        return self._ask(request, self._recipe.timeout, " (dataset.reward_timeout)")
 
     def stop(self) -> int | None:
         child, self._child = self._child, None
@@ -90,9 +90,4 @@ def serve(descriptor: int) -> None:
 
 
 def _describe(error: Exception) -> str:
-    if isinstance(error, ContractError):
-        return str(error)
-    frame = traceback.extract_tb(error.__traceback__)[-1]
-    ours = frame.filename.startswith(("<frozen", os.path.dirname(__file__)))
-    place = "" if ours else f" (at {frame.filename}, line {frame.lineno})"
-    return f"raised {type(error).__name__}: {error}{place}"
+    return str(error) if isinstance(error, ContractError) else describe_error(error)

@@ -1,23 +1,30 @@
 """Reads `dataset.reward`: a weighted sum such as `number+0.5*my_file.py:tidy`."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from rlexp.config.schema import DatasetConfig
 from rlexp.data.forms import Item
 from rlexp.errors import UsageError, did_you_mean
 from rlexp.rewards.builtin import BUILT_IN
 from rlexp.rewards.numbers import answer_fault
+from rlexp.user_code import PYTHON, Supplied, UserFunction
+
+if TYPE_CHECKING:  # The grading process imports this module, and starts sooner without pydantic.
+    from rlexp.config.schema import DatasetConfig
 
 _TERM = re.compile(r"(?:(?P<weight>-?(?:\d+\.?\d*|\.\d+)(?:e-?\d+)?)\s*\*\s*)?(?P<target>.+)")
 
 
 @dataclass(frozen=True)
 class Part:
+    """One term of the weighted sum."""
+
     name: str
     weight: float
     module: str | None  # a file's path or an importable name; None for a built-in reward
+    supplied: UserFunction | None = field(default=None, compare=False)  # from the Python API
 
 
 @dataclass(frozen=True)
@@ -33,6 +40,16 @@ class Recipe:
         compares = self._uses("regex") and re.compile(self.pattern).groups > 0
         return compares or any(map(self._uses, ("number", "exact", "math")))
 
+    def with_functions(self, supplied: Supplied) -> "Recipe":
+        """Attaches the functions that the Python API was given to the parts that name them."""
+        parts = (
+            replace(part, supplied=supplied.function("dataset.reward", part.name))
+            if part.module == PYTHON
+            else part
+            for part in self.parts
+        )
+        return replace(self, parts=tuple(parts))
+
     def check_answer(self, item: Item) -> None:
         if self._uses("verifier") and not callable(item.row.columns.get("verifier")):
             raise UsageError("dataset.reward=verifier is for the tasks of dataset=reasoning_gym.")
@@ -46,7 +63,7 @@ class Recipe:
         return any(part.name == name and part.module is None for part in self.parts)
 
 
-def read_recipe(config: DatasetConfig, max_new_tokens: int) -> Recipe:
+def read_recipe(config: "DatasetConfig", max_new_tokens: int) -> Recipe:
     parts = tuple(_part(term.strip()) for term in config.reward.split("+"))
     names = [part.name for part in parts]
     if len(set(names)) < len(names):

@@ -1,4 +1,4 @@
-"""A run of no steps only scores its model, which may then be a checkpoint."""
+"""What an evaluation scores, which may be a checkpoint, and how it shows the score."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -22,14 +22,9 @@ _SPLIT = ("eval_path", "eval_split", "eval_size")
 
 
 def with_source_model(config: Config, notes: list[str]) -> tuple[Config, Checkpoint | None]:
-    """Where `model.name` is a run or a checkpoint: that, and the model to load its weights into."""
+    """Where `model.name` is a run or a checkpoint, returns that and the model that it trained."""
     if (path := _saved_path(config)) is None:
         return config, None
-    if config.train.steps:
-        raise UsageError(
-            f"model.name={config.model.name} is a run or a checkpoint. Go on with it by resume=, "
-            "or `rlexp export` it and train the export."
-        )
     if not (checkpoint := newest_whole(path, notes, check=(WEIGHTS, MODEL))):
         raise UsageError(f"There is no checkpoint in {path}.")
     name = read_object(checkpoint.path / MODEL / SOURCE)["name"]
@@ -44,8 +39,17 @@ def with_source_model(config: Config, notes: list[str]) -> tuple[Config, Checkpo
     return replace(config, model=model), checkpoint
 
 
+def refuse_saved_run(config: Config) -> None:
+    """Only an evaluation takes a run or a checkpoint as its model."""
+    if _saved_path(config):
+        raise UsageError(
+            f"model.name={config.model.name} is a run or a checkpoint. Go on with it by resume=, "
+            "or `rlexp export` it and train the export."
+        )
+
+
 def scores_own_data(config: Config) -> bool:
-    """Whether a saved run is scored on the dataset that it was trained on."""
+    """Says whether a saved run is scored on the dataset that it was trained on."""
     path = _saved_path(config)
     if not (path and (checkpoint := newest_whole(path, [], check=()))):
         return False

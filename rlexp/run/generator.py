@@ -2,7 +2,7 @@
 
 from transformers import PreTrainedConfig
 
-from rlexp.config.schema import Config, GrpoConfig, VllmConfig
+from rlexp.config.schema import Config, VllmConfig
 from rlexp.errors import UsageError
 from rlexp.generation.vllm_limits import ALWAYS_TIED, refuse_untied, takes_tp_size
 from rlexp.run.models import layout_fault
@@ -12,9 +12,9 @@ from rlexp.runtime.placement import GeneratorLayout
 def generator_layout(
     config: Config, model: PreTrainedConfig, notes: list[str]
 ) -> GeneratorLayout | None:
-    """None where the trainer's own ranks generate, or nothing is generated."""
+    """Returns None where the trainer's own ranks generate, or nothing is generated."""
     backend, trainer = config.backend, config.parallelism
-    if not isinstance(config.algorithm, GrpoConfig):
+    if not config.algorithm.needs.generator:
         return None
     if isinstance(backend, VllmConfig):
         tp_size = _vllm_tp_size(config, model, notes)

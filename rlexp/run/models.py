@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 from transformers import PreTrainedConfig
 
-from rlexp.config.schema import Config, DpoConfig, GrpoConfig, ParallelismConfig
+from rlexp.config.schema import Config, ParallelismConfig
 from rlexp.data.chat import ChatFormat
 from rlexp.data.encoding import Reader
 from rlexp.errors import UsageError
@@ -24,7 +24,7 @@ def check_policy(config: Config, dtype: str, notes: list[str]) -> Model:
     source = open_model(config.model.name, trust_remote_code=config.model.trust_remote_code)
     max_length = config.train.max_length or source.context_length
     _check_context(source, "train.max_length", max_length)
-    if isinstance(config.algorithm, GrpoConfig):
+    if config.algorithm.needs.generator:
         _check_context(source, "sampling.max_new_tokens", config.sampling.max_new_tokens, spare=1)
 
     spec = policy_spec(config, source.name, source.config, dtype, notes)
@@ -53,15 +53,12 @@ def policy_spec(
 
 
 def check_reference(config: Config, policy: Model, notes: list[str]) -> Model | None:
-    algorithm = config.algorithm
-    penalised = isinstance(algorithm, GrpoConfig) and algorithm.kl_coef * config.train.steps > 0
-    if not (isinstance(algorithm, DpoConfig) or penalised):
+    if (wanted := config.algorithm.needs.reference) is None:
         return None
-    name = getattr(algorithm, "reference", None)
-    if name is None:
+    if wanted.name is None:
         return policy
-    source = open_model(name, trust_remote_code=config.model.trust_remote_code)
-    if penalised:
+    source = open_model(wanted.name, trust_remote_code=config.model.trust_remote_code)
+    if wanted.per_token:
         _check_same_tokens(policy, source)
 
     spec = replace(policy.spec, name=source.name, tie_word_embeddings=None)

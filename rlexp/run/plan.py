@@ -1,25 +1,28 @@
 """Everything about a run that can be checked and settled before a weight is loaded."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, replace
-from functools import partial
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from fractions import Fraction
 from typing import Any
 
+from rlexp.algorithms.base import algorithm_of
 from rlexp.checkpoints.folder import Checkpoint
-from rlexp.config.schema import Config, DpoConfig, SftConfig
+from rlexp.config.schema import Config, TrainConfig
 from rlexp.data.corpus import Corpus
 from rlexp.data.dataset import Dataset, tokenise
-from rlexp.data.encoding import encode_demonstration, encode_pair, encode_problem
-from rlexp.data.forms import Item
 from rlexp.errors import UsageError
 from rlexp.generation.receiver import GeneratorSpec
 from rlexp.modeling.source import silence_libraries
-from rlexp.run.evaluation import with_source_model
+from rlexp.rewards.recipe import Recipe
+from rlexp.run.evaluation import refuse_saved_run, with_source_model
 from rlexp.run.generator import generator_dtype, generator_layout
 from rlexp.run.hardware import check_fit, compute_dtype, find_nodes, pick_device, place
 from rlexp.run.models import Model, check_policy, check_reference
+from rlexp.run.texts import reward_recipe
 from rlexp.runtime.placement import Placement
 from rlexp.runtime.worker import WorkerSpec
+from rlexp.user_code import NOTHING, Supplied, UserFunction, load_function
 
 
 @dataclass(frozen=True)
@@ -34,6 +37,8 @@ class Plan:
     weights: Checkpoint | None  # to score in place of the model's own
     rows: dict[str, Any]  # how many were used, cut and left out
     notes: list[str]  # warnings, for when the run starts
+    reward: Recipe | None = None  # if the algorithm samples completions
+    functions: Mapping[str, UserFunction] = field(default_factory=dict)  # by `custom_` setting
 
     @property
     def worker_spec(self) -> WorkerSpec:
@@ -63,49 +68,89 @@ class Plan:
         )
 
 
-def make_plan(config: Config, corpus: Corpus, start: Checkpoint | None = None) -> Plan:
-    silence_libraries()
+def plan_training(
+    config: Config, corpus: Corpus, supplied: Supplied = NOTHING, start: Checkpoint | None = None
+) -> Plan:
+    """The plan's config has `train.epochs` worked out into `train.steps`."""
+    refuse_saved_run(config)
+    train, needs = config.train, config.algorithm.needs
+    functions = {
+        name: load_function(f"algorithm.{name}", reference, supplied)
+        for name, reference in vars(config.algorithm).items()
+        if name.startswith("custom_") and reference
+    }
+    done, drawn = (start.manifest.step, start.manifest.rows_drawn) if start else (0, 0)
+    reachable = drawn + (train.steps - done) * train.batch_size * needs.batches_per_step
+    plan = _plan(config, corpus, supplied, len(corpus.train) if train.epochs else reachable)
+    steps = _steps_of_epochs(train, len(plan.dataset.train), start) if train.epochs else train.steps
+    return replace(
+        plan,
+        config=replace(config, train=replace(train, steps=steps)),
+        first_step=done + 1,
+        functions=functions,
+    )
+
+
+def plan_evaluation(config: Config, corpus: Corpus, supplied: Supplied = NOTHING) -> Plan:
     notes: list[str] = []
     config, weights = with_source_model(config, notes)
+    reference = config.algorithm.needs.reference
+    # A reference that scores each step's tokens serves only a penalty in training.
+    plan = _plan(
+        config, corpus, supplied, 0, with_reference=not (reference and reference.per_token)
+    )
+    if not plan.dataset.held_out:
+        raise UsageError(f"No row can be scored: {plan.dataset.skipped}.")
+    return replace(plan, weights=weights, notes=notes + plan.notes)
+
+
+def _plan(
+    config: Config, corpus: Corpus, supplied: Supplied, rows: int, *, with_reference: bool = True
+) -> Plan:
+    """Probes the models, places the ranks, and tokenises the `rows` that the run can reach."""
+    silence_libraries()
+    notes: list[str] = []
     nodes = find_nodes(config)
     device = pick_device(config, nodes)
     policy = check_policy(config, compute_dtype(config, device), notes)
     generator = generator_layout(config, policy.source.config, notes)
     placement = place(config, device, generator, nodes[0].cpus)
     check_fit(placement, nodes, notes)
-    reference = check_reference(config, policy, notes)
-    done, drawn = (start.manifest.step, start.manifest.rows_drawn) if start else (0, 0)
-    tries = getattr(config.algorithm, "max_rollouts", 1)
+    reference = check_reference(config, policy, notes) if with_reference else None
+    algorithm = algorithm_of(type(config.algorithm))
+    readers = policy.reader, reference.reader if reference else None
     dataset = tokenise(
         corpus,
-        _encoder(config, policy, reference),
-        rows=drawn + (config.train.steps - done) * config.train.batch_size * tries,
+        lambda item: algorithm.encode(item, config, *readers),
+        rows=rows,
         batch_size=config.train.batch_size,
         seed=config.seed if config.dataset.shuffle else None,
     )
-    if not config.train.steps and not dataset.held_out:
-        raise UsageError(f"No row can be scored: {dataset.skipped}.")
-    rows: dict[str, Any] = {
+    counts: dict[str, Any] = {
         "train": len(corpus.train),
         "tokenised": len(dataset.train),
         "held_out": len(dataset.held_out),
         "truncated": sum(row.truncated for row in dataset.train + dataset.held_out),
         "skipped": dict(corpus.skipped.counts + dataset.skipped.counts),
     }
-    notes += _data_notes(config, corpus, dataset, rows["truncated"])
+    notes += _data_notes(config, corpus, dataset, counts["truncated"])
+    notes += algorithm.data_notes(corpus)
+    reward = reward_recipe(config, supplied) if config.algorithm.needs.generator else None
     return Plan(
-        config, placement, policy, reference, corpus, dataset, done + 1, weights, rows, notes
+        config, placement, policy, reference, corpus, dataset, 1, None, counts, notes, reward
     )
 
 
-def _encoder(config: Config, policy: Model, reference: Model | None) -> Callable[[Item], Any]:
-    if isinstance(config.algorithm, DpoConfig):
-        assert reference is not None
-        return partial(encode_pair, policy=policy.reader, reference=reference.reader)
-    if isinstance(config.algorithm, SftConfig):
-        return partial(encode_demonstration, policy=policy.reader)
-    new_tokens = config.sampling.max_new_tokens
-    return partial(encode_problem, policy=policy.reader, max_new_tokens=new_tokens)
+def _steps_of_epochs(train: TrainConfig, rows: int, start: Checkpoint | None) -> int:
+    """Returns the fewest steps whose batches hold `train.epochs` times the usable rows."""
+    done, drawn, before = 0, 0, {}
+    if start:
+        done, drawn = start.manifest.step, start.manifest.rows_drawn
+        before = start.manifest.config["train"]
+    if (before.get("epochs"), before.get("batch_size")) == (train.epochs, train.batch_size):
+        return before["steps"]  # Dynamic sampling draws extra rows, which must not move the end.
+    left = Fraction(str(train.epochs)) * rows - drawn
+    return done + max(math.ceil(left / train.batch_size), 0)
 
 
 def _data_notes(config: Config, corpus: Corpus, dataset: Dataset[Any], truncated: int) -> list[str]:
@@ -118,11 +163,6 @@ def _data_notes(config: Config, corpus: Corpus, dataset: Dataset[Any], truncated
     if truncated:
         notes.append(
             f"{truncated:,} of the {tried:,} rows tokenised are cut to fit the length limit."
-        )
-    if isinstance(config.algorithm, DpoConfig) and (first := corpus.train[0].prompt).verbatim:
-        notes.append(
-            "There is no prompt column, so the prompt is the common start of chosen and rejected, "
-            f"such as {first.question[:80]!r}. If there is one, name it with dataset.prompt_key."
         )
     if config.dataset.path and config.dataset.generate:
         notes.append(

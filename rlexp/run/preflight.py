@@ -1,20 +1,33 @@
-"""Checks every job before the first one starts, the cheap checks first."""
+"""Plans every job before the first one starts, the cheap checks first."""
+
+from __future__ import annotations
 
 import importlib.util
 import os
-from collections.abc import Iterator, Sequence
+import pickle
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
+from typing import IO, TYPE_CHECKING
+
+import cloudpickle
 
 from rlexp import console
+from rlexp.checkpoints.folder import run_of
 from rlexp.config.paths import nearest_existing
-from rlexp.config.schema import Config, GrpoConfig
+from rlexp.config.schema import Config
 from rlexp.errors import UsageError
 from rlexp.run.resume import find_resumption
-from rlexp.run.texts import read_texts
+from rlexp.run.texts import read_evaluation_rows, read_training_rows
 from rlexp.tracking.folder import RUN_FILES, STATUS, SWEEP
 from rlexp.tracking.lock import busy_error, is_locked
+from rlexp.user_code import NOTHING, Supplied
+
+if TYPE_CHECKING:
+    from rlexp.run.job import PlannedRun
 
 
 @dataclass(frozen=True)
@@ -23,6 +36,11 @@ class Job:
     config: Config
     folder: Path
 
+    @property
+    def resumes_in_place(self) -> bool:
+        resumed = self.config.resume and Path(self.config.resume).expanduser().resolve()
+        return bool(resumed and run_of(resumed) == self.folder.resolve())
+
 
 def check_folder(folder: Path, key: str) -> None:
     traces = (STATUS, ".hydra", SWEEP, f"*/{STATUS}")
@@ -30,39 +48,74 @@ def check_folder(folder: Path, key: str) -> None:
         raise UsageError(
             f"{folder} already holds a run. Choose another {key}, or go on with resume={folder}."
         )
-    for name in (name for name in RUN_FILES if (folder / name).exists()):
+    if name := next((name for name in RUN_FILES if (folder / name).exists()), None):
         raise UsageError(f"A run would overwrite {folder / name}. Choose another {key}.")
     nearest = nearest_existing(folder)
     if not nearest.is_dir() or not os.access(nearest, os.W_OK):
         raise UsageError(f"Cannot write to {nearest}. Choose another {key}.")
 
 
-def check_jobs(jobs: Sequence[Job]) -> None:
+def plan_run(job: Job, folder_key: str, supplied: Supplied = NOTHING) -> PlannedRun:
+    """Plans a run that stands alone. `folder_key` is how the user chooses another folder."""
+    if not job.resumes_in_place:
+        check_folder(job.folder, folder_key)
+    check_vllm(job.config)
+    run = plan_job(job, supplied)
+    from rlexp.run.saving import check_disk, disk_needs
+
+    check_disk([disk_needs(run.plan, job.folder)], job.folder)
+    return run
+
+
+@contextmanager
+def plan_sweep(jobs: Sequence[Job]) -> Iterator[list[Callable[[], PlannedRun]]]:
+    """Plans all jobs, and yields a function for each that fetches its plan.
+
+    The plans wait in a temporary file, since each holds a dataset and a sweep can have hundreds.
+    """
     if len({job.config.cluster.address is None for job in jobs}) > 1:
         raise UsageError("A sweep runs all its jobs locally, or all at a cluster.address.")
-    needs = []
-    for job in console.progress("checking", "job", jobs):
-        with job_named(job.name):
-            if is_locked(job.folder):
-                raise busy_error(job.folder)
-            check_vllm(job.config)
-            resumption = find_resumption(job.config, verify=False)
-            corpus = read_texts(job.config)
-            # These import torch, so a bad file is reported first.
-            from rlexp.run.plan import make_plan
-            from rlexp.run.saving import Saver, check_disk, disk_needs
+    with tempfile.TemporaryFile() as file:
+        offsets, needs = [], []
+        for job in console.progress("checking", "job", jobs):
+            with job_named(job.name):
+                check_vllm(job.config)
+                run = plan_job(job)
+            from rlexp.run.saving import check_disk, disk_needs
 
-            start = resumption.checkpoint if resumption else None
-            plan = make_plan(job.config, corpus, start)
-            if start:
-                Saver(plan, job.folder).check_identity(start)
-            needs.append(disk_needs(plan, job.folder))
-        check_disk(needs, job.folder)
+            needs.append(disk_needs(run.plan, job.folder))
+            check_disk(needs, job.folder)
+            offsets.append(file.tell())
+            cloudpickle.dump(run, file)
+            del run
+        yield [partial(_unpickle, file, offset) for offset in offsets]
+
+
+def plan_job(job: Job, supplied: Supplied = NOTHING) -> PlannedRun:
+    """Reads the data, probes the model and places the ranks. It writes nothing."""
+    if is_locked(job.folder):
+        raise busy_error(job.folder)
+    config, resumption = job.config, find_resumption(job.config, verify=True)
+    # The runs' modules import torch, so a bad file is reported before they are imported.
+    if config.train.steps == 0:  # This is how a config or a sweep asks for an evaluation.
+        corpus = read_evaluation_rows(config, supplied)
+        from rlexp.run.evaluation_run import EvaluationRun
+
+        return EvaluationRun(config, corpus, supplied, resumption, job.folder)
+    corpus = read_training_rows(config, supplied)
+    from rlexp.run.training_run import TrainingRun
+
+    return TrainingRun(config, corpus, supplied, resumption, job.folder)
+
+
+def _unpickle(file: IO[bytes], offset: int) -> PlannedRun:
+    file.seek(offset)
+    return pickle.load(file)
 
 
 def check_vllm(config: Config) -> None:
     """A cluster's driver needs none. There the generator's ranks say if they lack it."""
-    wanted = config.backend.name == "vllm" and isinstance(config.algorithm, GrpoConfig)
+    wanted = config.backend.name == "vllm" and config.algorithm.needs.generator
     if wanted and not config.cluster.address and not importlib.util.find_spec("vllm"):
         raise UsageError("backend=vllm needs vLLM. In a clone of rlexp: pip install '.[vllm]'")
 

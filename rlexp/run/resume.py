@@ -1,11 +1,13 @@
 """Finds where a resumed run starts, and whether its settings allow that. It loads no torch."""
 
 import json
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
 from rlexp.checkpoints.folder import Checkpoint, is_checkpoint, newest_whole, run_of
+from rlexp.config.paths import anchored
 from rlexp.config.schema import Config
 from rlexp.errors import UsageError
 from rlexp.tracking.folder import CONFIG, IMPLIED_SETTINGS, flatten, read_object, read_status
@@ -27,8 +29,23 @@ class Resumption:
         return self.checkpoint.manifest.step if self.checkpoint else 0
 
 
+def resumed_path(arguments: Sequence[str]) -> Path | None:
+    given = [a.removeprefix("resume=").strip("'\"") for a in arguments if a.startswith("resume=")]
+    return Path(given[-1]).expanduser().resolve() if given and given[-1] != "null" else None
+
+
+def starting_settings(path: Path) -> dict[str, Any]:
+    run = run_of(path)
+    status = read_status(run) if run else {}
+    return relocated(saved_settings(path), status.get("cwd"))
+
+
+def relocated(settings: dict[str, Any], cwd: str | None) -> dict[str, Any]:
+    return settings if cwd is None or Path(cwd) == Path.cwd() else anchored(settings, cwd)
+
+
 def saved_settings(path: Path) -> dict[str, Any]:
-    """A run's as it was last started, or a checkpoint's as it was saved."""
+    """Returns a run's settings as it was last started, or a checkpoint's as it was saved."""
     if is_checkpoint(path):
         found = newest_whole(path, [], check=())
         assert found is not None
@@ -58,12 +75,12 @@ def find_resumption(config: Config, *, verify: bool) -> Resumption | None:
     if checkpoint is None:
         notes.append(f"{path} has no checkpoint, so it starts again from the first step.")
         return Resumption(None, path, changes, notes)
-    for key in (key for key in _FIXED if key in changes):
+    if key := next((key for key in _FIXED if key in changes), None):
         raise UsageError(
             f"{key} was {json.dumps(changes[key][0])} and cannot change in a resumed run. To go on "
             "from its weights, `rlexp export` them and start a new run."
         )
-    if config.train.steps < checkpoint.manifest.step:
+    if config.train.steps < checkpoint.manifest.step and not config.train.epochs:
         raise UsageError(
             f"{checkpoint.path} is past train.steps={config.train.steps}. Raise that, or resume "
             "from an earlier checkpoint."

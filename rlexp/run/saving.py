@@ -22,41 +22,42 @@ from rlexp.config.paths import nearest_existing
 from rlexp.errors import RunError, UsageError, first_line
 from rlexp.modeling.loading import skeleton
 from rlexp.run.plan import Plan
-from rlexp.runtime.policy import Policy
+from rlexp.runtime.clients import Clients
+from rlexp.runtime.worker import TrainerWorker
 
 _BYTES_PER_PARAMETER = 12  # the weight and AdamW's two moments, in float32
 
 
 class Saver:
     def __init__(self, plan: Plan, run: Path) -> None:
-        self._plan, self._run, self._settings = plan, run, plan.config.checkpoint
+        self._plan, self.run, self._settings = plan, run, plan.config.checkpoint
 
     def is_due(self, step: int) -> bool:
         every = self._settings.every
         return bool(every and step and (step % every == 0 or step == self._plan.config.train.steps))
 
-    def save(self, step: int, policy: Policy) -> Checkpoint:
+    def save(self, step: int, clients: Clients[TrainerWorker]) -> Checkpoint:
         plan = self._plan
         try:
-            with drafting(self._run) as draft:
+            with drafting(self.run) as draft:
                 write_model_files(draft / MODEL, plan.policy.source, self._source)
-                digests, progress = policy.save(draft)
+                digests, progress = clients.trainer.save(draft).result()
                 drawn, settings = plan.dataset.rows_drawn(step), asdict(plan.config)
                 manifest = Manifest(
-                    step, drawn, progress, policy.tying.tied, self.identity, settings
+                    step, drawn, progress, clients.tying.tied, self.identity, settings
                 )
                 saved = publish(draft, manifest, digests)
         except Exception as error:
             if "No space left" not in str(error) and not isinstance(error, OSError):
                 raise
-            earlier = saved_steps(self._run)
+            earlier = saved_steps(self.run)
             raise RunError(
-                f"The checkpoint of step {step} could not be written to {self._run} "
+                f"The checkpoint of step {step} could not be written to {self.run} "
                 f"({first_line(error)}). "
                 + (f"{earlier[0].name} is still whole. " if earlier else "")
-                + f"Make room, then: rlexp resume={self._run}"
+                + f"Make room, then: rlexp resume={self.run}"
             ) from None
-        prune(self._run, self._settings.keep)
+        prune(self.run, self._settings.keep)
         return saved
 
     def check_identity(self, checkpoint: Checkpoint) -> None:
@@ -94,7 +95,7 @@ class Saver:
 
 
 def disk_needs(plan: Plan, run: Path) -> tuple[int, int]:
-    """The bytes that a run's checkpoints add for good, and more while one is being written."""
+    """Returns the bytes that a run's checkpoints add for good, and those that a save borrows."""
     settings, steps = plan.config.checkpoint, plan.config.train.steps
     if not settings.every or steps == plan.first_step - 1:
         return 0, 0

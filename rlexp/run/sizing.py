@@ -4,17 +4,17 @@ from collections import Counter
 from dataclasses import dataclass
 
 from transformers import PreTrainedConfig
-from transformers.modeling_layers import GradientCheckpointingLayer
 
-from rlexp.config.schema import Config, DpoConfig, GrpoConfig
+from rlexp.config.schema import Config
 from rlexp.generation.vllm_limits import kv_bytes_per_token
 from rlexp.modeling.loading import ModelSpec, skeleton
 from rlexp.modeling.packed import LOGITS_PER_CHUNK
-from rlexp.parallel.groups import Imagined
+from rlexp.parallel.groups import FakeGroup
 from rlexp.parallel.shares import HeadShare, share
-from rlexp.parallel.stages import keep_stage
-from rlexp.parallel.tensor import cut_tensors, head_share
+from rlexp.parallel.stages import apply_pp
+from rlexp.parallel.tensor import apply_tp, head_share
 from rlexp.runtime.placement import Placement
+from rlexp.transformers_internals import GradientCheckpointingLayer
 
 _FLOAT32 = 4  # bytes
 
@@ -47,7 +47,7 @@ def holdings(
     found, per_stage = [], layout.ranks // layout.pp_size
     for stage in range(layout.pp_size):
         module = skeleton(spec, model)
-        keep_stage(module, Imagined(stage, layout.pp_size))
+        apply_pp(module, FakeGroup(stage, layout.pp_size))
         layers = share(getattr(text, "num_hidden_layers", 1), stage, layout.pp_size)
         stacked = [m for m in module.modules() if isinstance(m, GradientCheckpointingLayer)]
         inner = {parameter for layer in stacked for parameter in layer.parameters()}
@@ -69,14 +69,14 @@ def holdings(
 
 def _sizes(spec: ModelSpec, model: PreTrainedConfig, rank: int, ranks: int) -> dict[str, int]:
     module = skeleton(spec, model)
-    cut_tensors(module, Imagined(rank, ranks))
+    apply_tp(module, FakeGroup(rank, ranks))
     return {name: p.numel() for name, p in module.named_parameters(remove_duplicate=False)}
 
 
 def _state(config: Config, counts: _Counts) -> int:
-    """A reference counts as a model of the policy's size. DPO frees its own before training."""
-    layout, algorithm = config.parallelism, config.algorithm
-    copies = 4 + (isinstance(algorithm, GrpoConfig) and algorithm.kl_coef > 0)
+    """A reference counts as a model of the policy's size, unless it is freed before training."""
+    layout, reference = config.parallelism, config.algorithm.needs.reference
+    copies = 5 if reference and reference.per_token else 4
     on_device = not layout.cpu_offload
     shared = on_device * copies * _FLOAT32 * counts.total // (layout.dp_size * layout.cp_size)
     # Exact numerics keep rounded weights and gradient sums, whole and in float64.
@@ -87,7 +87,7 @@ def _training(
     config: Config, text: PreTrainedConfig, counts: _Counts, width: int, in_flight: int
 ) -> int:
     layout, train = config.parallelism, config.train
-    whole = (train.max_length or 0) * (1 + isinstance(config.algorithm, DpoConfig))
+    whole = (train.max_length or 0) * config.algorithm.needs.sequences_per_pass
     tokens = max(train.micro_batch_tokens, whole) // layout.cp_size
     hidden = getattr(text, "hidden_size", 0)
     # A layer keeps about 1.5 values for each row of its matrices, and four copies of the stream.
@@ -110,7 +110,7 @@ def _generation(
     config: Config, model: PreTrainedConfig, counts: _Counts, width: int, placement: Placement
 ) -> int:
     """By the trainer's own ranks. Gradients are freed by then."""
-    if not isinstance(config.algorithm, GrpoConfig) or placement.generator:
+    if not config.algorithm.needs.generator or placement.generator:
         return 0
     layout = config.parallelism
     sharers = layout.dp_size * layout.cp_size

@@ -1,6 +1,5 @@
-"""The Ray actor behind every rank. It joins a group, then hosts objects and forwards calls."""
+"""The Ray actor behind every rank. It joins a process group, then hosts a worker."""
 
-import operator
 import os
 import time
 from collections.abc import Callable, Mapping
@@ -14,8 +13,8 @@ import torch
 import torch.distributed as dist
 
 from rlexp.parallel.groups import Group
-from rlexp.parallel.meeting import Meeting, serve_store
 from rlexp.parallel.nccl_environment import apply_variables
+from rlexp.parallel.rendezvous import Rendezvous, serve_store
 from rlexp.parallel.shared_memory import connect
 from rlexp.runtime.memory import explained_exhaustion
 
@@ -43,24 +42,27 @@ class Host:
         self._store = serve_store(address)
         return self._store.port
 
-    def join(self, meeting: Meeting, rank: int, device: str) -> None:
-        self._timeout = timedelta(seconds=meeting.timeout)
+    def join(self, rendezvous: Rendezvous, rank: int, device: str) -> None:
+        self._timeout = timedelta(seconds=rendezvous.timeout)
         dist.init_process_group(
             "nccl" if device == "cuda" else "gloo",
-            store=meeting.attend(rank),
+            store=rendezvous.join(rank),
             rank=rank,
-            world_size=len(meeting.members),
+            world_size=len(rendezvous.members),
             timeout=self._timeout,
             device_id=torch.device("cuda", 0) if device == "cuda" else None,  # it sees one GPU
         )
 
     def host(self, build: Callable[[Group], Any]) -> None:
-        self._hosted = None  # the old one's memory first
+        self._hosted = None  # The old worker's memory must be free first.
         with explained_exhaustion("load"):
             self._hosted = build(connect(timeout=self._timeout))
 
-    def call(self, method: str, arguments: tuple[Any, ...], answers: bool) -> Any:
-        result = invoke(self._hosted, method, *arguments)
+    def execute(
+        self, work: Callable[[Any, Any], Any], argument: Any, activity: str, answers: bool
+    ) -> Any:
+        with explained_exhaustion(activity):
+            result = work(self._hosted, argument)
         return result if answers else None
 
     def sees(self, file: Path) -> bool:
@@ -69,8 +71,3 @@ class Host:
         while not file.exists() and time.monotonic() < deadline:
             time.sleep(0.2)
         return file.exists()
-
-
-def invoke(target: Any, method: str, *arguments: Any) -> Any:
-    with explained_exhaustion(method):
-        return operator.attrgetter(method)(target)(*arguments)

@@ -10,11 +10,11 @@ from pathlib import Path
 from typing import Any
 
 from rlexp.errors import UsageError
-from rlexp.parallel.meeting import Meeting
 from rlexp.parallel.nccl_environment import chosen_variables
-from rlexp.runtime.actors import Actors, Rank
+from rlexp.parallel.rendezvous import Rendezvous
 from rlexp.runtime.host import Host
 from rlexp.runtime.placement import Node, Placement, describe_nodes
+from rlexp.runtime.ray_group import Rank, RayWorkerGroup
 from rlexp.runtime.ray_session import free_resources, joined_ray, local_ray, ray_nodes
 
 _SCHEDULING_SECONDS = 20  # for a cluster that has the room to say so
@@ -22,9 +22,11 @@ _SCHEDULING_SECONDS = 20  # for a cluster that has the room to say so
 
 @dataclass(frozen=True)
 class Team:
-    trainer: Actors
-    generator: Actors  # replica after replica; none if the trainer generates
-    venue: str | tuple[str, int]
+    """A run's ranks on Ray, and the endpoint at which they rendezvous."""
+
+    trainer: RayWorkerGroup[Any]
+    generator: RayWorkerGroup[Any]  # replica after replica; none if the trainer generates
+    endpoint: str | tuple[str, int]
 
     def check_shared(self, folder: Path) -> None:
         """Each trainer rank writes its own part of a checkpoint."""
@@ -42,14 +44,14 @@ class Team:
 
 
 @dataclass(frozen=True)
-class _Seat:
+class _Slot:
     strategy: Any  # Ray's way to name a bundle
     node: Node
 
 
 @contextmanager
 def launch(placement: Placement) -> Iterator[Team]:
-    """The ranks have joined their groups, and host nothing yet."""
+    """Yields ranks that have joined their process groups, and host no worker yet."""
     if placement.address:
         with joined_ray(placement.address) as ray:
             yield _assemble(ray, placement, None)
@@ -60,32 +62,32 @@ def launch(placement: Placement) -> Iterator[Team]:
 
 
 def _assemble(ray: Any, placement: Placement, file: str | None) -> Team:
-    seats, layout = _reserve(ray, placement), placement.generator
-    own_seats, shares = seats[placement.ranks :], bool(layout and layout.colocated)
-    trainer, gpus = _start(ray, placement, "trainer", seats[: placement.ranks])
+    slots, layout = _reserve(ray, placement), placement.generator
+    own_slots, shares = slots[placement.ranks :], bool(layout and layout.colocated)
+    trainer, gpus = _start(ray, placement, "trainer", slots[: placement.ranks])
     count = layout.ranks if layout else 0
     if shares:
-        generator, _ = _start(ray, placement, "generator", seats[:count], gpus[:count])
+        generator, _ = _start(ray, placement, "generator", slots[:count], gpus[:count])
     else:
-        generator, _ = _start(ray, placement, "generator", own_seats)
+        generator, _ = _start(ray, placement, "generator", own_slots)
 
     first = trainer.ranks[0]
     address = first.node.address
     # On one machine a file serves, and opens no port.
-    venue = file or (address, ray.get(first.actor.serve_store.remote(address)))
+    endpoint = file or (address, ray.get(first.actor.serve_store.remote(address)))
     groups, size = {"trainer": trainer}, layout.tp_size if layout else 1
     groups |= {f"generator {i // size}": generator[i : i + size] for i in range(0, count, size)}
     joining = {}
     for label, group in groups.items():
-        meeting = Meeting(venue, label, group.names, placement.timeout)
+        rendezvous = Rendezvous(endpoint, label, group.names, placement.timeout)
         for index, rank in enumerate(group.ranks):
-            joining[rank.actor.join.remote(meeting, index, placement.device)] = rank.name
+            joining[rank.actor.join.remote(rendezvous, index, placement.device)] = rank.name
     trainer.finish(joining)
-    return Team(trainer, generator, venue)
+    return Team(trainer, generator, endpoint)
 
 
-def _reserve(ray: Any, placement: Placement) -> list[_Seat]:
-    """One seat for each device, the trainer's first."""
+def _reserve(ray: Any, placement: Placement) -> list[_Slot]:
+    """Reserves one slot for each device, the trainer's first."""
     cuda, blocks = placement.device == "cuda", placement.blocks
     group = ray.util.placement_group([{"CPU": n, "GPU": n * cuda} for n in blocks], "PACK")
     if not group.wait(placement.wait + _SCHEDULING_SECONDS):
@@ -99,24 +101,24 @@ def _reserve(ray: Any, placement: Placement) -> list[_Seat]:
     trainers = placement.ranks // placement.together
     order = sorted(range(len(blocks)), key=lambda block: (block >= trainers, homes[block]))
     in_bundle = ray.util.scheduling_strategies.PlacementGroupSchedulingStrategy
-    return [_Seat(in_bundle(group, b), nodes[homes[b]]) for b in order for _ in range(blocks[b])]
+    return [_Slot(in_bundle(group, b), nodes[homes[b]]) for b in order for _ in range(blocks[b])]
 
 
 def _start(
-    ray: Any, placement: Placement, role: str, seats: Sequence[_Seat], gpus: Sequence[str] = ()
-) -> tuple[Actors, list[str]]:
-    """Given `gpus`, the ranks are guests on devices that others have reserved."""
+    ray: Any, placement: Placement, role: str, slots: Sequence[_Slot], gpus: Sequence[str] = ()
+) -> tuple[RayWorkerGroup[Any], list[str]]:
+    """Starts a role's ranks. Given `gpus`, they share devices that others have reserved."""
     own = int(not gpus)
     remote = ray.remote(num_cpus=own, num_gpus=own * (placement.device == "cuda"))(Host)
-    neighbours, ranks, settling = Counter(seat.node for seat in seats), [], {}
-    for index, (seat, gpu) in enumerate(itertools.zip_longest(seats, gpus)):
-        actor = remote.options(scheduling_strategy=seat.strategy).remote()
-        ranks.append(Rank(f"{role} rank {index}", actor, seat.node))
+    neighbours, ranks, settling = Counter(slot.node for slot in slots), [], {}
+    for index, (slot, gpu) in enumerate(itertools.zip_longest(slots, gpus)):
+        actor = remote.options(scheduling_strategy=slot.strategy).remote()
+        ranks.append(Rank(f"{role} rank {index}", actor, slot.node))
         # Trainer and generator take turns, so each may use all cores. More busy threads than
         # cores make OpenMP's spinning waits many times slower.
-        cores = seat.node.cpus if placement.address else placement.cores
-        threads = max(1, cores // neighbours[seat.node])
-        call = actor.settle.remote(seat.node.address, threads, chosen_variables(), gpu)
+        cores = slot.node.cpus if placement.address else placement.cores
+        threads = max(1, cores // neighbours[slot.node])
+        call = actor.settle.remote(slot.node.address, threads, chosen_variables(), gpu)
         settling[call] = ranks[-1].name
-    actors = Actors(ray, ranks, placement.timeout)
-    return actors, actors.finish(settling)
+    workers = RayWorkerGroup[Any](ray, ranks, placement.timeout)
+    return workers, workers.finish(settling)

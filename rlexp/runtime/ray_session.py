@@ -7,6 +7,7 @@ import signal
 import socket
 import sys
 import tempfile
+import threading
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -57,7 +58,7 @@ def local_ray(cpus: int, gpus: int) -> Iterator[tuple[Any, Path]]:
                     address="local",
                     num_cpus=cpus,
                     num_gpus=gpus,
-                    object_store_memory=2**29,  # it carries token ids, never weights
+                    object_store_memory=_object_store_bytes(),
                     include_dashboard=False,
                     runtime_env={"env_vars": worker_environment},
                     _temp_dir=scratch,
@@ -103,9 +104,16 @@ def free_resources(ray: Any) -> str:
     return f"{free.get('CPU', 0):g} CPUs and {free.get('GPU', 0):g} GPUs"
 
 
+def _object_store_bytes() -> int:
+    """The store carries batches, never weights. Only the part that they fill takes memory."""
+    room = min(psutil.virtual_memory().total // 10, psutil.disk_usage("/dev/shm").free // 2)
+    return max(2**29, min(room, 2**33))
+
+
 def _connect(ray: Any, **options: Any) -> None:
     verbose = "NCCL_DEBUG" in os.environ or "VLLM_LOGGING_LEVEL" in os.environ
     on_sigterm = signal.getsignal(signal.SIGTERM)
     with warnings.catch_warnings(action="ignore"):
         ray.init(log_to_driver=verbose, logging_level=logging.ERROR, **options)
-    signal.signal(signal.SIGTERM, on_sigterm)  # Ray's own handler aborts the process
+    if threading.current_thread() is threading.main_thread():
+        signal.signal(signal.SIGTERM, on_sigterm)  # Ray's own handler aborts the process.

@@ -1,15 +1,15 @@
-"""One trainer rank: a plain class, which runs in this process or as a Ray actor."""
+"""One trainer rank: a plain class, which runs in the driver's process or in a Ray actor."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 import torch
 
-from rlexp.checkpoints.folder import Checkpoint
 from rlexp.config.schema import BackendConfig, ParallelismConfig, TrainConfig
+from rlexp.data.micro_batches import Batching
 from rlexp.generation.engine import Engine
 from rlexp.generation.sender import Sender
+from rlexp.generation.weight_sync import WeightSource
 from rlexp.modeling.base import LanguageModel
 from rlexp.modeling.loading import ModelSpec, checkpoint_activations, compile_blocks, load_model
 from rlexp.modeling.source import silence_libraries
@@ -17,19 +17,9 @@ from rlexp.modeling.tying import Tying
 from rlexp.parallel.groups import Group
 from rlexp.parallel.mesh import Mesh
 from rlexp.runtime.memory import release_memory, tune_process
-from rlexp.training.state import restore_state, save_state
-from rlexp.training.trainer import Trainer, score
-from rlexp.types import (
-    Completion,
-    Distribution,
-    Example,
-    Logprobs,
-    Objective,
-    Outcome,
-    Progress,
-    Request,
-    Sampling,
-)
+from rlexp.runtime.worker_group import Replicas
+from rlexp.training.trainer import Trainer
+from rlexp.types import Completion, Request, Sampling
 
 
 @dataclass(frozen=True)
@@ -51,7 +41,11 @@ def load_trainer(spec: ModelSpec, config: TrainConfig, mesh: Mesh) -> tuple[Trai
     return Trainer(model, config), tying
 
 
-class Worker:
+class TrainerWorker:
+    """Holds a rank's part of the policy and of the reference, and generates from the policy."""
+
+    weight_source: WeightSource  # set where the generator has ranks of its own
+
     def __init__(self, spec: WorkerSpec, group: Group) -> None:
         silence_libraries()
         self._spec = spec
@@ -69,35 +63,21 @@ class Worker:
     def tying(self) -> Tying:
         return self._tying
 
-    def version(self) -> int:
-        return self.trainer.progress.updates
+    @property
+    def reference(self) -> LanguageModel:
+        assert self._reference is not None, "The run has no reference, or has released it."
+        return self._reference
 
-    def digest(self) -> str:
-        return self.trainer.model.sharding.digest()
+    def describe(self, model: LanguageModel) -> tuple[Batching, Replicas]:
+        """Tells the driver how to split batches for one of this rank's models."""
+        batching = model.batching(self._spec.train.micro_batch_tokens)
+        return batching, Replicas.for_training(model.mesh)
+
+    def complete(self, requests: Sequence[Request], sampling: Sampling) -> list[list[Completion]]:
+        return self.engine.complete(requests, sampling, self.trainer.progress.updates)
 
     def start_sender(self, dtype: str, limit: int) -> None:
         self.sender = Sender(self.trainer.model.sharding, getattr(torch, dtype), limit)
-
-    def generate(self, requests: Sequence[Request], sampling: Sampling) -> list[list[Completion]]:
-        return self.engine.generate(requests, sampling, self.version())
-
-    def train(self, examples: Sequence[Example], objective: Objective, lr: float) -> Outcome:
-        return self.trainer.step(examples, objective, lr)
-
-    def measure(self, examples: Sequence[Example], objective: Objective) -> Outcome:
-        return self.trainer.measure(examples, objective)
-
-    def score_reference(
-        self, examples: Sequence[Example], distribution: Distribution
-    ) -> list[Logprobs]:
-        assert self._reference is not None
-        return score(self._reference, examples, distribution, self._spec.train.micro_batch_tokens)
-
-    def save(self, folder: Path) -> tuple[dict[str, str], Progress]:
-        return save_state(self.trainer, folder), self.trainer.progress
-
-    def restore(self, checkpoint: Checkpoint) -> None:
-        restore_state(self.trainer, checkpoint, optimizer=self._spec.train.steps > 0)
 
     def release_reference(self) -> None:
         self._reference = None

@@ -27,7 +27,14 @@ MISMATCHES, SWEEP = "mismatches.jsonl", "sweep.json"
 _LOGS = METRICS, SAMPLES, MISMATCHES
 RUN_FILES = (CONFIG, REFERENCE, *_LOGS, CHECKPOINTS)
 # What a run had, if it is older than the key.
-IMPLIED_SETTINGS = {"numerics": "fast", "train.compile": False}
+IMPLIED_SETTINGS = {
+    "numerics": "fast",
+    "train.compile": False,
+    "train.minibatches": 1,
+    "train.epochs": None,
+    "algorithm.custom_advantages": None,
+    "algorithm.custom_loss": None,
+}
 _LIBRARIES = ("rlexp", "torch", "transformers", "ray", "vllm", "hydra-core", "wandb")
 
 

@@ -1,5 +1,6 @@
 """What happens when token_mult_prob_error passes its threshold."""
 
+import heapq
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -30,7 +31,7 @@ class MismatchWatch:
         if error <= self.threshold:
             self._passed = True
             return
-        worst = sorted(samples, key=_gap, reverse=True)[:_SAVED_PER_STEP]
+        worst = heapq.nlargest(_SAVED_PER_STEP, samples, key=_gap)
         self.folder.log_mismatches(step, self.spelled(worst))
         text = (
             f"token_mult_prob_error is {error:.6f} at step {step}, past {self.threshold}: the "

@@ -5,7 +5,7 @@ from pathlib import Path
 import torch
 
 from rlexp.checkpoints.folder import OPTIMIZER, WEIGHTS, Checkpoint, digest
-from rlexp.checkpoints.tensors import Part, read_parts, write_parts
+from rlexp.checkpoints.tensors import TensorSlice, read_parts, write_parts
 from rlexp.parallel.sharding import Sharding, Tensors
 from rlexp.training.trainer import Trainer
 
@@ -15,13 +15,15 @@ _MOMENTS = ("exp_avg", "exp_avg_sq")
 def save_state(trainer: Trainer, folder: Path) -> dict[str, str]:
     """Returns the digest of each file that any rank wrote, by its path in `folder`."""
     sharding, world = trainer.model.sharding, trainer.model.mesh.world
-    moments: dict[str, Part] = {}
+    moments: dict[str, TensorSlice] = {}
     for moment in _MOMENTS:
         owned = _owned(sharding, moments_of(trainer, moment))
         moments |= {f"{name}.{moment}": part for name, part in owned.items()}
     files = write_parts(folder / WEIGHTS, _owned(sharding, sharding.weights()), world)
     files += write_parts(folder / OPTIMIZER, moments, world)
-    digests = world.collect({file.relative_to(folder).as_posix(): digest(file) for file in files})
+    digests = world.all_gather_object(
+        {file.relative_to(folder).as_posix(): digest(file) for file in files}
+    )
     return {name: value for each in digests for name, value in each.items()}
 
 
@@ -44,17 +46,17 @@ def moments_of(trainer: Trainer, moment: str) -> Tensors:
     return {name: trainer.optimizer.state[w][moment] for name, w in trainer.weights.items()}
 
 
-def _owned(sharding: Sharding, tensors: Tensors) -> dict[str, Part]:
+def _owned(sharding: Sharding, tensors: Tensors) -> dict[str, TensorSlice]:
     return {
-        name: Part(values, sharding.shards[name].owned or (), sharding.catalogue[name].shape)
+        name: TensorSlice(values, sharding.shards[name].owned or (), sharding.catalogue[name].shape)
         for name, values in sharding.owned(tensors).items()
         if values.numel()
     }
 
 
-def _held(sharding: Sharding, tensors: Tensors) -> dict[str, Part]:
+def _held(sharding: Sharding, tensors: Tensors) -> dict[str, TensorSlice]:
     return {
-        name: Part(values, sharding.shards[name].held, sharding.catalogue[name].shape)
+        name: TensorSlice(values, sharding.shards[name].held, sharding.catalogue[name].shape)
         for name, values in tensors.items()
         if values.numel()
     }

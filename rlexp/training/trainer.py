@@ -1,37 +1,29 @@
-"""Passes over a batch in micro-batches, and the optimizer step."""
+"""One rank's part of a training step: the forward and backward passes, and the optimizer."""
 
 import math
 from collections import defaultdict
-from collections.abc import Sequence
-from itertools import islice
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
 from rlexp.config.schema import TrainConfig
-from rlexp.data.batching import MicroBatch, token_count
+from rlexp.data.micro_batches import MicroBatch
 from rlexp.errors import RunError
 from rlexp.modeling.base import LanguageModel
-from rlexp.types import (
-    Distribution,
-    Example,
-    Logprobs,
-    Metrics,
-    Objective,
-    Outcome,
-    Progress,
-    TokenLogprobs,
-    continuations_of,
-)
+from rlexp.parallel.schedule import run_1f1b
+from rlexp.training.loss import Loss
+from rlexp.training.scored import ScoredBatch
+from rlexp.training.shares import Share, ShareResult
+from rlexp.types import Progress, TokenLogprobs
 
 
 class Trainer:
-    """Every rank is given the whole batch, takes its share, and returns the whole result."""
-
     def __init__(self, model: LanguageModel, config: TrainConfig) -> None:
         self.model, self._config = model, config
         self.progress = Progress()
-        # Plain local tensors, so that the optimizer and its state are the same under any layout.
+        # These are plain local tensors, so the optimizer is the same under any layout.
         sharding = model.sharding
         self.weights = {
             name: part
@@ -46,27 +38,24 @@ class Trainer:
             fused=True,
         )
 
-    def step(self, examples: Sequence[Example], objective: Objective, lr: float) -> Outcome:
-        outcome, gradients = self.gradients(examples, objective)
-        norm = self.model.norm(gradients)
+    def train_step(self, share: Share, loss: Loss, lr: float) -> ShareResult:
+        """Makes one optimizer step. Every rank calls it, with its replica's share of the batch."""
+        result = forward_backward(self.model, share, loss)
+        gradients = self.model.take_gradients()
+        norm, total = self.model.norm(gradients), self._whole_loss(result)
         # Both figures are the same on all ranks, so all take the same branch.
-        if norm.isfinite() and math.isfinite(outcome.metrics["loss"]):
+        if norm.isfinite() and math.isfinite(total):
             self._update(gradients, norm, lr)
         else:
-            self._skip(outcome.metrics["loss"], norm.item())
-        figures = {"grad_norm": norm.item(), "lr": lr, "skipped_updates": self.progress.skipped}
-        figures["tokens"] = sum(map(token_count, examples))
-        return Outcome(outcome.metrics | figures, outcome.logprobs)
+            self._skip(total, norm.item())
+        update = {"grad_norm": norm.item(), "lr": lr, "skipped_updates": self.progress.skipped}
+        return replace(result, update=update)
 
-    def gradients(
-        self, examples: Sequence[Example], objective: Objective
-    ) -> tuple[Outcome, dict[str, Tensor]]:
-        """With this rank's part of the gradient of the step's loss."""
-        outcome = self._passes(examples, objective, [objective.has_gradient(e) for e in examples])
-        return outcome, self.model.take_gradients()
-
-    def measure(self, examples: Sequence[Example], objective: Objective) -> Outcome:
-        return self._passes(examples, objective, [False] * len(examples))
+    def _whole_loss(self, result: ShareResult) -> float:
+        mesh = self.model.mesh
+        own = sum(result.terms.get("loss", ())) if mesh.reports else 0
+        total = torch.tensor(own, dtype=torch.float64, device=mesh.device)
+        return mesh.world.all_reduce(total).item()
 
     def _update(self, gradients: dict[str, Tensor], norm: Tensor, lr: float) -> None:
         for name, weight in self.weights.items():
@@ -88,78 +77,48 @@ class Trainer:
                 "train.max_skipped_updates. Try a lower train.lr, or model.dtype=float32."
             )
 
-    def _passes(
-        self, examples: Sequence[Example], objective: Objective, backward: Sequence[bool]
-    ) -> Outcome:
-        denominators = objective.denominators(examples)
-        shares: list[dict[str, Tensor]] = []
-        scored: dict[bool, dict[int, Tensor]] = {True: {}, False: {}}
 
-        def loss(batch: MicroBatch, logprobs: TokenLogprobs) -> Tensor:
-            sums = objective.sums(batch.examples, logprobs)
-            share = {name: sums[name] / max(denominators[name], 1) for name in sums}
-            terms = [weight * share[name] for name, weight in objective.weights.items()]
-            share["loss"] = torch.stack(terms).sum()
-            shares.append({name: value.detach() for name, value in share.items()})
-            scored[torch.is_grad_enabled()] |= _by_place(batch, logprobs.sampled)
-            return share["loss"]
+def forward_backward(model: LanguageModel, share: Share, loss: Loss) -> ShareResult:
+    """Runs a share's micro-batches, and leaves their gradients on the model.
 
-        budget, split = self._config.micro_batch_tokens, objective.splits_examples
-        for learn in scored:
-            chosen = [e for e, wanted in zip(examples, backward, strict=True) if wanted == learn]
-            with torch.set_grad_enabled(learn):
-                self.model.run(chosen, objective.distribution, loss, budget=budget, split=split)
-        queues = {learn: iter(_in_order(self.model, found)) for learn, found in scored.items()}
-        ordered = [
-            next(queues[learn])
-            for example, learn in zip(examples, backward, strict=True)
-            for _ in example.continuations
-        ]
-        return Outcome(self._totals(shares), ordered)
+    Only the last pipeline stage sees log-probabilities, so the others return an empty result.
+    """
+    logprobs, terms = [torch.empty(0, device=model.device)], defaultdict[str, list[Tensor]](list)
 
-    def _totals(self, shares: Sequence[dict[str, Tensor]]) -> Metrics:
-        """`fsum` makes them independent of how micro-batches were dealt to ranks."""
-        mesh, parts = self.model.mesh, defaultdict[str, list[float]](list)
-        values = iter(_fetched([value for share in shares for value in share.values()]))
-        own = [(name, next(values)) for share in shares for name in share]
-        for replica in mesh.merge({mesh.dp_rank: own}).values():
-            for name, value in replica:
-                parts[name].append(value)
-        return {name: _total(values) for name, values in parts.items()}
+    def forward(micro: MicroBatch, received: Tensor | None) -> Tensor:
+        output = model.forward(micro.batch, loss.distribution, received)
+        if not model.mesh.is_last_stage:
+            return output
+        if micro.is_filler:
+            return 0 * output.sum()
+        scored = ScoredBatch(micro.batch, TokenLogprobs(*output))
+        means = _means(scored, loss, share.denominators)
+        logprobs.append(scored.logprobs.sampled.detach())
+        for name, value in means.items():
+            terms[name].append(value.detach())
+        return means["loss"]
 
+    def run(queue: Sequence[MicroBatch]) -> None:
+        run_1f1b(
+            model.mesh.pp,
+            len(queue),
+            forward=lambda index, received: forward(queue[index], received),
+            blank_input=lambda index: model.blank_input(queue[index].batch),
+        )
 
-@torch.no_grad()
-def score(
-    model: LanguageModel, examples: Sequence[Example], distribution: Distribution, budget: int
-) -> list[Logprobs]:
-    """Each continuation's untruncated log-probabilities under a model that is not being trained."""
-    scored: dict[int, Tensor] = {}
-
-    def note(batch: MicroBatch, logprobs: TokenLogprobs) -> Tensor:
-        scored.update(_by_place(batch, logprobs.untruncated))
-        return logprobs.untruncated
-
-    whole = Distribution(distribution.temperature, vocab_size=distribution.vocab_size)
-    model.run(examples, whole, note, budget=budget, split=True)
-    return _in_order(model, scored)
+    with model.scoring():
+        with torch.enable_grad():
+            run(share.with_backward)
+        with torch.no_grad():
+            run(share.forward_only)
+    # Values are read back only now, so that no pass waits for the device.
+    fetched = {name: torch.stack(values).tolist() for name, values in terms.items()}
+    return ShareResult(torch.cat(logprobs).cpu().numpy(), fetched)
 
 
-def _by_place(batch: MicroBatch, flat: Tensor) -> dict[int, Tensor]:
-    lengths = [len(continuation.ids) for continuation in continuations_of(batch.examples)]
-    return dict(zip(batch.places, flat.detach().split(lengths), strict=True))
-
-
-def _in_order(model: LanguageModel, scored: dict[int, Tensor]) -> list[Logprobs]:
-    values = iter(_fetched(list(scored.values())))
-    own = {place: tuple(islice(values, len(each))) for place, each in scored.items()}
-    merged = model.mesh.merge(own)
-    return [merged[place] for place in range(len(merged))]
-
-
-def _fetched(tensors: Sequence[Tensor]) -> list[float]:
-    """All their values, for one wait on the device."""
-    return torch.cat([tensor.flatten() for tensor in tensors]).tolist() if tensors else []
-
-
-def _total(values: Sequence[float]) -> float:
-    return math.fsum(values) if all(map(math.isfinite, values)) else sum(values)
+def _means(scored: ScoredBatch, loss: Loss, denominators: Mapping[str, int]) -> dict[str, Tensor]:
+    """Returns what one micro-batch adds to each of the batch's means, and to its `loss`."""
+    means = {name: sums / max(denominators[name], 1) for name, sums in loss.compute(scored).items()}
+    weighted = [weight * means[name] for name, weight in loss.weights.items()]
+    total = torch.stack(weighted).sum() if weighted else scored.logprobs.sampled.new_zeros(())
+    return means | {"loss": total}

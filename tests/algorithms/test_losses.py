@@ -2,26 +2,30 @@ import math
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file
 from transformers import get_scheduler
 
 from rlexp.algorithms.advantages import group_advantages, overlong_penalty
-from rlexp.algorithms.grpo_loss import GrpoLoss
+from rlexp.algorithms.dpo import PreferenceLoss
 from rlexp.algorithms.loop import learning_rate
-from rlexp.algorithms.losses import DpoLoss, SftLoss
-from rlexp.algorithms.mismatch import mismatch_metrics
+from rlexp.algorithms.mismatch import batch_mismatch, mismatch_metrics
+from rlexp.algorithms.policy_loss import PolicyLoss
 from rlexp.algorithms.scores import score_metrics
+from rlexp.algorithms.sft import CrossEntropyLoss
+from rlexp.data.batch import Batch
 from rlexp.data.chat import ChatFormat
 from rlexp.data.encoding import Reader, encode_pair
 from rlexp.data.forms import Forms
 from rlexp.data.rows import Row
-from rlexp.parallel.threads import on_threads
-from rlexp.types import Continuation, Distribution, Example, TokenLogprobs, annotate
+from rlexp.training.scored import ScoredBatch
+from rlexp.types import Continuation, Distribution, Example, TokenLogprobs
 from tests import oracle, tiny
 from tests.fixtures import trl_cases as cases
-from tests.ranks import OpenWorker, settings, worker_spec
+from tests.oracle import annotate
+from tests.ranks import Rig, settings, worker_spec
 
 TRL = load_file(Path(cases.__file__).with_name("trl.safetensors"))
 
@@ -31,11 +35,12 @@ def models(tmp_path_factory):
     return [cases.save_model(tmp_path_factory.mktemp("trl"), seed) for seed in (0, 1)]
 
 
+def sums_of(loss, examples, logprobs):
+    return loss.compute(ScoredBatch(Batch.of(examples), logprobs))
+
+
 def assert_matches_trl(case, folder, tp_size, examples, loss):
-    spec = worker_spec(folder)
-    outcome, gradients, _ = on_threads(
-        tp_size, lambda group: OpenWorker(spec, group).gradients(examples, loss)
-    )[0]
+    outcome, gradients, _ = Rig.on_threads(worker_spec(folder), tp_size).gradients(examples, loss)
     assert outcome.metrics["loss"] == pytest.approx(TRL[f"{case}.loss"].item(), abs=1e-5)
     parts = TRL[f"{case}.gradient"].split([gradient.numel() for gradient in gradients.values()])
     expected = {n: part.view_as(g) for (n, g), part in zip(gradients.items(), parts, strict=True)}
@@ -48,7 +53,7 @@ def assert_matches_trl(case, folder, tp_size, examples, loss):
 def test_grpo_matches_trl(models, case, tp_size):
     trl, ours = cases.GRPO[case]
     distribution = Distribution(trl.get("temperature", 1.0), with_entropy="entropy_coef" in trl)
-    loss = GrpoLoss(settings(*ours).algorithm, distribution, cases.MAX_NEW_TOKENS)
+    loss = PolicyLoss(settings(*ours).algorithm, distribution, cases.MAX_NEW_TOKENS)
     outcome = assert_matches_trl(case, models[0], tp_size, cases.grpo_batch(models[0]), loss)
     assert outcome.metrics["clip_fraction"] > 0.1
 
@@ -60,9 +65,9 @@ def test_dpo_matches_trl(models, case, tp_size):
     reader = Reader(ChatFormat(tiny.tokenizer(), frozenset({0}), use_template=False), 128)
     items = [Forms(config.dataset).pair(Row(row, "pairs", 1)) for row in cases.PAIRS]
     pairs = [encode_pair(item, reader, reader).policy for item in items]
-    reference = OpenWorker(worker_spec(models[1])).score_reference(pairs, Distribution())
+    reference = Rig.alone(worker_spec(models[1])).score_reference(pairs, Distribution())
     pairs = annotate(pairs, ref_logprobs=reference)
-    assert_matches_trl(case, models[0], tp_size, pairs, DpoLoss(config.algorithm))
+    assert_matches_trl(case, models[0], tp_size, pairs, PreferenceLoss(config.algorithm))
 
 
 @pytest.mark.parametrize(
@@ -81,8 +86,8 @@ def test_dpo_variants_match_values_worked_out_on_paper(overrides, expected):
     chosen = Continuation((1, 2), ref_logprobs=(-1.0, -1.0, -2.0))  # the reference has 3 tokens
     pair = Example((0,), (chosen, Continuation((3,), ref_logprobs=(-2.0,))))
     logprobs = torch.tensor([-1.0, -2.0, -4.0])
-    loss = DpoLoss(settings("algorithm=dpo", *overrides).algorithm)
-    sums = loss.sums([pair], TokenLogprobs(logprobs, logprobs))
+    loss = PreferenceLoss(settings("algorithm=dpo", *overrides).algorithm)
+    sums = sums_of(loss, [pair], TokenLogprobs(logprobs, logprobs))
     assert sums["preference_loss"].item() == pytest.approx(expected)
     assert sums["accuracy"] == 1
 
@@ -90,7 +95,9 @@ def test_dpo_variants_match_values_worked_out_on_paper(overrides, expected):
 def test_sft_is_the_stock_loss_on_the_unmasked_tokens(model_folder):
     mask = (True, True, False, False, True)
     example = Example((1, 9, 8), (Continuation((20, 2, 3, 30, 0), mask),))
-    outcome, gradients, _ = OpenWorker(worker_spec(model_folder())).gradients([example], SftLoss())
+    outcome, gradients, _ = Rig.alone(worker_spec(model_folder())).gradients(
+        [example], CrossEntropyLoss()
+    )
     stock = oracle.stock_model(model_folder())
     labels = torch.tensor([[-100, -100, -100, 20, 2, -100, -100, 0]])
     loss = stock(torch.tensor([[1, 9, 8, 20, 2, 3, 30, 0]]), labels=labels).loss
@@ -100,9 +107,9 @@ def test_sft_is_the_stock_loss_on_the_unmasked_tokens(model_folder):
 
 
 def test_the_kl_penalty_reads_the_untruncated_distribution():
-    loss = GrpoLoss(settings("algorithm.kl_coef=1").algorithm, Distribution(top_k=2))
+    loss = PolicyLoss(settings("algorithm.kl_coef=1").algorithm, Distribution(top_k=2))
     group = Example((0,), (Continuation((1,), ref_logprobs=(-2.0,)),))
-    sums = loss.sums([group], TokenLogprobs(torch.tensor([-0.1]), torch.tensor([-1.0])))
+    sums = sums_of(loss, [group], TokenLogprobs(torch.tensor([-0.1]), torch.tensor([-1.0])))
     assert sums["kl_penalty"].item() == pytest.approx(math.exp(-1) + 1 - 1)
 
 
@@ -167,8 +174,8 @@ def test_importance_weights_match_values_worked_out_on_paper(how, level, weights
     new = torch.full((4,), -2.0, requires_grad=True)
     sampled = (new - torch.tensor([4, 0.3, 1.5, 1]).log()).view(2, 2).tolist()
     group = tuple(Continuation((1, 1), advantage=3.0, generator_logprobs=g) for g in sampled)
-    loss = GrpoLoss(config.algorithm, Distribution())
-    sums = loss.sums([Example((1,), group)], TokenLogprobs(new, new))
+    loss = PolicyLoss(config.algorithm, Distribution())
+    sums = sums_of(loss, [Example((1,), group)], TokenLogprobs(new, new))
     sums["policy_loss"].backward()
     assert new.grad.tolist() == pytest.approx([-3 * weight for weight in weights])
     assert sums["correction_fraction"] / 4 == share
@@ -186,14 +193,14 @@ def test_the_overlong_penalty_is_that_of_the_dapo_paper():
 
 @pytest.mark.parametrize("average", ["token", "sequence", "max_tokens"])
 def test_a_masked_completion_leaves_every_average(average):
-    loss = GrpoLoss(settings(f"algorithm.average={average}").algorithm, Distribution(), 8)
+    loss = PolicyLoss(settings(f"algorithm.average={average}").algorithm, Distribution(), 8)
     kept, masked = (
         Continuation((1, 2), advantage=1.0),
         Continuation((3,) * 4, (False,) * 4, advantage=5.0),
     )
     examples, logprobs = [Example((1,), (kept, masked))], torch.zeros(6)
-    total = loss.sums(examples, TokenLogprobs(logprobs, logprobs))["policy_loss"]
-    assert total / loss.denominators(examples)["policy_loss"] == (
+    total = sums_of(loss, examples, TokenLogprobs(logprobs, logprobs))["policy_loss"]
+    assert total / loss.count(Batch.of(examples))["policy_loss"] == (
         -2 / 8 if average == "max_tokens" else -1
     )
 
@@ -217,3 +224,33 @@ def test_pass_at_k_and_the_interval_match_values_worked_out_on_paper():
     assert (none_right["reward_low"], none_right["reward_high"]) == pytest.approx(
         (0, 0.2775), abs=1e-4
     )
+
+
+@pytest.mark.parametrize("variant", ["grpo", "gspo", "cispo"])
+def test_nothing_about_a_masked_token_reaches_a_gradient_or_a_metric(variant):
+    def result(junk):
+        extras = ("kl_coef=0.1", "entropy_coef=0.1", "correction=truncate")
+        config = settings(f"algorithm={variant}", *(f"algorithm.{each}" for each in extras))
+        loss = PolicyLoss(config.algorithm, Distribution(top_k=2, with_entropy=True))
+        column = np.array([-1.1, junk, -2.2], np.float32)
+        names = ("generator_logprobs", "old_logprobs", "ref_logprobs", "advantages")
+        batch = Batch.of([Example((1,), (Continuation((1, 2, 3), (True, False, True)),))])
+        batch = replace(batch, **dict.fromkeys(names, column))
+        new, other = torch.tensor([-1.0, -5.0, -2.0], requires_grad=True), torch.tensor(column)
+        sums = loss.compute(ScoredBatch(batch, TokenLogprobs(new, new, other, other)))
+        (sums["policy_loss"] + sums["kl_penalty"]).backward()
+        metrics = {name: value.item() for name, value in sums.items()}
+        return metrics, batch_mismatch(batch, new.detach().numpy()), new.grad.tolist()
+
+    assert result(math.nan) == result(-5.0) == result(300.0)
+    assert [bool(each) for each in result(0.0)[2]] == [True, False, True]
+
+
+def test_dpo_sums_only_the_unmasked_tokens():
+    chosen = Continuation((1, 2), (False, True), ref_logprobs=(-1.0,))
+    pair = Example((0,), (chosen, Continuation((3,), ref_logprobs=(-1.0,))))
+    logprobs = torch.tensor([-9.0, -2.0, -4.0])
+    loss = PreferenceLoss(settings("algorithm=dpo", "algorithm.length_average=true").algorithm)
+    sums = sums_of(loss, [pair], TokenLogprobs(logprobs, logprobs))
+    assert (sums["logp_chosen"], sums["margin"].item()) == (-2, pytest.approx(0.1 * 2))
+    assert loss.count(Batch.of([pair]))["sft_loss"] == 1

@@ -60,15 +60,15 @@ def assert_gives_the_trainers_logprobs(out):
     [
         ("llama", "tp2"),
         ("llama", "pp2"),
-        *((f, "single") for f in ("llama", "gpt2", "gpt_neox", "mixtral")),
+        *((f, "tp1") for f in ("llama", "gpt2", "gpt_neox", "mixtral")),
     ],
 )
 def test_an_export_is_the_trained_model_under_the_sources_names(
-    model_folder, tmp_path, family, layout
+    model_folder, tmp_path, family, on_layout
 ):
     source = tmp_path / "source"
     shutil.copytree(model_folder(family), source)
-    out = trained_and_exported(source, tmp_path, f"parallelism={layout}", shard_mb=0.03)
+    out = trained_and_exported(source, tmp_path, *on_layout, shard_mb=0.03)
     assert_gives_the_trainers_logprobs(out)
     before, after = tensors_of(source), tensors_of(out)
     index = json.loads((out / "model.safetensors.index.json").read_text())

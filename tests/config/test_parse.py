@@ -3,9 +3,9 @@ from pathlib import Path
 
 import pytest
 
-from rlexp.cli.app import CONF, compose_config
 from rlexp.config.parse import all_keys
 from rlexp.errors import UsageError
+from rlexp.run.compose import CONF, compose_config
 
 OPTIONS = [file for file in sorted(CONF.glob("*/*.yaml")) if file.stem != "base"]
 
@@ -46,6 +46,11 @@ def test_every_shipped_config_loads(file):
         ("+algorithm.beta=0.1", "algorithm.beta does not apply to the chosen algorithm"),
         ("algorithm.reference=other", "no effect until algorithm.kl_coef"),
         ("algorithm=dpo algorithm.loss=ipo algorithm.label_smoothing=0.1", "applies only to"),
+        ("train.minibatches=5", "more than the 4 groups of a step"),
+        ("algorithm=dpo train.minibatches=2", "does not apply to algorithm=dpo"),
+        ("algorithm=sft algorithm.custom_loss=a.py:f", "does not apply to the chosen algorithm"),
+        ("train.epochs=1 train.steps=5", "Give one of the two"),
+        ("train.epochs=0", "train.epochs=0: it must be greater than 0"),
         ("model=smollm2_135", "Did you mean smollm2_135m?"),
         ("sweeps=tp_size", "+sweeps=NAME"),
         ("~train.lr", "train.lr has no value"),

@@ -2,14 +2,14 @@ import pytest
 
 from rlexp.data.dataset import tokenise
 from rlexp.errors import UsageError
-from rlexp.run.texts import read_texts
+from rlexp.run.texts import read_training_rows
 from tests.commands import write_lines
 from tests.data.test_forms import assistant, user
 from tests.ranks import settings
 
 
 def corpus(*overrides):
-    return read_texts(settings(*overrides))
+    return read_training_rows(settings(*overrides))
 
 
 def from_rows(folder, rows, *overrides):

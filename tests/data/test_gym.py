@@ -3,7 +3,7 @@ import pytest
 from rlexp.errors import UsageError
 from rlexp.rewards.calling import Submission
 from rlexp.rewards.grader import start_grader
-from rlexp.run.texts import read_texts, reward_recipe
+from rlexp.run.texts import read_training_rows, reward_recipe
 from tests.ranks import settings
 
 
@@ -15,7 +15,7 @@ def gym(task, *overrides):
 @pytest.mark.parametrize("task", ["chain_sum", "spell_backward"])
 def test_a_tasks_own_verifier_grades_it(task):
     config = gym(task)
-    item = read_texts(config).train[0]
+    item = read_training_rows(config).train[0]
     answer = item.row.columns["answer"]
     texts = [f"Hm.\n<answer>{answer}</answer> Done.", f"So:\n{answer}", "<answer>?</answer>", ""]
     with start_grader(reward_recipe(config), 1) as grader:
@@ -33,4 +33,4 @@ def test_a_tasks_own_verifier_grades_it(task):
 )
 def test_a_wrong_task_or_option_is_named(arguments, message):
     with pytest.raises(UsageError, match=message):
-        read_texts(gym(*arguments))
+        read_training_rows(gym(*arguments))

@@ -6,13 +6,13 @@ from functools import partial
 import torch
 import torch.nn.functional as F
 
-from rlexp.doctor.patient import Patient
+from rlexp.doctor.worker import InspectedWorker
 from rlexp.generation.engine import Engine
 from rlexp.modeling.loading import load_model
 from rlexp.modeling.tying import set_tying
 
 
-class Faulty(Patient):
+class Faulty(InspectedWorker):
     def __init__(self, spec, group):
         super().__init__(spec, group)
         self.model = self.trainer.model
@@ -54,7 +54,7 @@ class NormCountsCopies(Faulty):
     def plant(self, module):
         def norm(parts):
             squares = sum(part.square().sum() for part in parts.values())
-            return self.model.mesh.world.sum_(squares).sqrt()
+            return self.model.mesh.world.all_reduce(squares).sqrt()
 
         self.model.norm = norm
 
@@ -72,9 +72,9 @@ class StaleGenerator(Faulty):
 
 
 class GeneratorIgnoresTemperature(Faulty):
-    def generate(self, requests, sampling):
+    def complete(self, requests, sampling):
         raw = replace(sampling.distribution, temperature=1.0)
-        return super().generate(requests, replace(sampling, distribution=raw))
+        return super().complete(requests, replace(sampling, distribution=raw))
 
 
 class BothApplyTemperatureTwice(Faulty):
@@ -84,8 +84,8 @@ class BothApplyTemperatureTwice(Faulty):
 
 
 class GeneratorNeverStops(Faulty):
-    def generate(self, requests, sampling):
-        return super().generate(requests, replace(sampling, stop_ids=frozenset()))
+    def complete(self, requests, sampling):
+        return super().complete(requests, replace(sampling, stop_ids=frozenset()))
 
 
 class ShiftedPositions(Faulty):

@@ -7,18 +7,18 @@ import pytest
 import torch
 
 from rlexp.data.chat import ChatFormat
-from rlexp.doctor.patient import Patient, tracing
 from rlexp.doctor.stock import Bfloat16Products
 from rlexp.doctor.training import TOLERANCES, Tolerance
 from rlexp.doctor.visit import examine
+from rlexp.doctor.worker import InspectedWorker, tracing
 from rlexp.errors import UsageError
 from tests import oracle, tiny
 from tests.commands import plan, rlexp, small, write_lines
 from tests.doctor import faults
 
 
-def failures(folder, *overrides, patient=Patient, layers=None):
-    checks = list(examine(plan(*small(folder, *overrides)), layers, patient))
+def failures(folder, *overrides, worker=InspectedWorker, layers=None):
+    checks = list(examine(plan(*small(folder, *overrides)), layers, worker))
     assert len(checks) == 15
     return [check for check in checks if not check.passed]
 
@@ -40,7 +40,7 @@ def test_a_sound_model_passes(model_folder, family, override):
 
 
 @pytest.mark.parametrize(
-    ("patient", "check", "cause"),
+    ("worker", "check", "cause"),
     [
         (faults.LostTie, "head tied after loading", "The tie is lost"),
         (faults.StaleGenerator, "generator after an update", "The generator is stale"),
@@ -61,13 +61,13 @@ def test_a_sound_model_passes(model_folder, family, override):
         (faults.FrozenWeights, "the update", "do not reach the weights"),
     ],
 )
-def test_a_fault_in_the_model_is_named(model_folder, patient, check, cause):
-    first, *_ = failures(model_folder(), patient=patient)
+def test_a_fault_in_the_model_is_named(model_folder, worker, check, cause):
+    first, *_ = failures(model_folder(), worker=worker)
     assert first.name.startswith(check) and cause in first.cause
 
 
 def test_gradients_that_are_not_finite_do_not_end_the_visit(model_folder):
-    *_, last = failures(model_folder(), patient=faults.GradientsNotFinite)
+    *_, last = failures(model_folder(), worker=faults.GradientsNotFinite)
     assert "skipped as not finite" in last.cause
 
 
@@ -126,8 +126,8 @@ def test_bfloat16_may_err_about_as_much_as_stock_does_and_no_more(model_folder, 
     monkeypatch.setitem(TOLERANCES, "bfloat16", Tolerance(1e-6, 1e-6, 0.05))
     found = partial(failures, model_folder(), "model.dtype=bfloat16")
     assert found() == []
-    assert found(patient=faults.WrongWeight)[0].name == "log-probabilities against stock"
-    assert "up_proj.weight, with 0.5" in found(patient=faults.HalvedGradient)[0].cause
+    assert found(worker=faults.WrongWeight)[0].name == "log-probabilities against stock"
+    assert "up_proj.weight, with 0.5" in found(worker=faults.HalvedGradient)[0].cause
 
 
 @torch.no_grad()

@@ -8,10 +8,10 @@ from transformers import TopKLogitsWarper, TopPLogitsWarper
 from rlexp.algorithms.mismatch import mismatch_metrics
 from rlexp.generation.sampler import draw
 from rlexp.modeling.logprobs import target_logprobs
-from rlexp.parallel.groups import Alone
+from rlexp.parallel.groups import SingleGroup
 from rlexp.types import Distribution, Request, Sampling
 from tests import oracle, tiny
-from tests.ranks import OpenWorker, grpo_loss, worker_spec
+from tests.ranks import Rig, grpo_loss, worker_spec
 
 STOPS = frozenset({0, 2, 7, 20, 30})
 REQUESTS = [Request(e.prompt, (0, i), 4) for i, e in enumerate(oracle.random_groups())]
@@ -32,7 +32,7 @@ def feeds_of(worker):
 
 @pytest.mark.parametrize("family", tiny.FAMILIES)
 def test_decoding_gives_the_logprobs_of_stock_transformers(model_folder, family):
-    worker = OpenWorker(worker_spec(model_folder(family), packed=family not in tiny.UNPACKABLE))
+    worker = Rig.alone(worker_spec(model_folder(family), packed=family not in tiny.UNPACKABLE))
     stock = oracle.stock_model(model_folder(family))
     for request, group in zip(REQUESTS, worker.generate(REQUESTS, PLAIN), strict=True):
         for completion in group:
@@ -44,7 +44,7 @@ def test_decoding_gives_the_logprobs_of_stock_transformers(model_folder, family)
 @pytest.mark.parametrize(("top_k", "top_p"), [(None, 0.9), (20, 1.0), (5, 0.7)])
 def test_both_sides_score_the_distribution_that_was_sampled(model_folder, family, top_k, top_p):
     distribution = Distribution(0.7, top_p, top_k)
-    worker = OpenWorker(worker_spec(model_folder(family), packed=family == "llama"))
+    worker = Rig.alone(worker_spec(model_folder(family), packed=family == "llama"))
     groups = worker.generate(REQUESTS, Sampling(distribution, 14, STOPS))
     examples = oracle.as_examples(REQUESTS, groups)
     outcome, gradients, _ = worker.gradients(examples, grpo_loss(distribution))
@@ -63,12 +63,14 @@ def test_both_sides_score_the_distribution_that_was_sampled(model_folder, family
 
 def test_a_sampled_token_that_rounding_pushed_out_stays_in_the_trainers_set():
     logits = torch.tensor([[2.0, 1.0, 1.0 - 1e-6, 0.0]])
-    sampled, *_ = target_logprobs(logits, torch.tensor([2]), [2], Distribution(top_k=2), Alone())
+    sampled, *_ = target_logprobs(
+        logits, torch.tensor([2]), [2], Distribution(top_k=2), SingleGroup()
+    )
     assert sampled.item() == pytest.approx(1 - np.log(np.e**2 + np.e), abs=1e-5)
 
 
 def test_the_metric_fails_when_the_generator_has_other_weights(model_folder):
-    trainer, stale = (OpenWorker(worker_spec(model_folder())) for _ in range(2))
+    trainer, stale = (Rig.alone(worker_spec(model_folder())) for _ in range(2))
 
     def error():
         groups = stale.generate(REQUESTS, PLAIN)
@@ -81,7 +83,7 @@ def test_the_metric_fails_when_the_generator_has_other_weights(model_folder):
 
 
 def test_any_stop_token_ends_a_completion_and_is_kept(model_folder):
-    groups = OpenWorker(worker_spec(model_folder())).generate(REQUESTS * 4, PLAIN)
+    groups = Rig.alone(worker_spec(model_folder())).generate(REQUESTS * 4, PLAIN)
     completions = [completion for group in groups for completion in group]
     assert len({c.ids[-1] for c in completions if not c.truncated}) > 1
     assert any(c.truncated for c in completions)
@@ -91,7 +93,7 @@ def test_any_stop_token_ends_a_completion_and_is_kept(model_folder):
 
 
 def test_padding_rows_of_the_embedding_are_never_sampled(model_folder):
-    worker = OpenWorker(worker_spec(model_folder()))
+    worker = Rig.alone(worker_spec(model_folder()))
 
     def highest(vocab_size):
         sampling = Sampling(Distribution(5.0, vocab_size=vocab_size), 30, frozenset())
@@ -101,7 +103,7 @@ def test_padding_rows_of_the_embedding_are_never_sampled(model_folder):
 
 
 def test_samples_depend_on_their_key_and_not_on_the_batch(model_folder):
-    worker = OpenWorker(worker_spec(model_folder()))
+    worker = Rig.alone(worker_spec(model_folder()))
     expected = ids_of(worker.generate(REQUESTS, PLAIN))
     assert all(len(set(group)) > 1 for group in expected)
     assert expected[1] != expected[2]  # the same prompt twice
@@ -111,8 +113,8 @@ def test_samples_depend_on_their_key_and_not_on_the_batch(model_folder):
 
 @pytest.mark.parametrize(("limit", "most"), [("max_sequences=3", 3), ("cache_tokens=100", 6)])
 def test_a_large_batch_goes_in_waves_with_the_same_result(model_folder, monkeypatch, limit, most):
-    expected = ids_of(OpenWorker(worker_spec(model_folder())).generate(REQUESTS, PLAIN))
-    worker, waves = OpenWorker(worker_spec(model_folder(), f"backend.{limit}")), []
+    expected = ids_of(Rig.alone(worker_spec(model_folder())).generate(REQUESTS, PLAIN))
+    worker, waves = Rig.alone(worker_spec(model_folder(), f"backend.{limit}")), []
     decode = type(worker.model).decode
     monkeypatch.setattr(
         type(worker.model), "decode", lambda *args: waves.append(len(args[1])) or decode(*args)
@@ -122,7 +124,7 @@ def test_a_large_batch_goes_in_waves_with_the_same_result(model_folder, monkeypa
 
 
 def test_a_prompt_is_fed_once_and_a_finished_sequence_no_more(model_folder):
-    worker = OpenWorker(worker_spec(model_folder()))
+    worker = Rig.alone(worker_spec(model_folder()))
     feeds = feeds_of(worker)
     (group,) = worker.generate([Request(REQUESTS[0].prompt, (0,), 16)], PLAIN)
     assert len({len(c.ids) for c in group}) > 1
@@ -132,7 +134,7 @@ def test_a_prompt_is_fed_once_and_a_finished_sequence_no_more(model_folder):
 def test_temperature_zero_is_stock_greedy_decoding(model_folder):
     prompt = REQUESTS[0].prompt
     sampling = Sampling(Distribution(0.0), 10, frozenset({0}))
-    ((ours,),) = OpenWorker(worker_spec(model_folder())).generate(
+    ((ours,),) = Rig.alone(worker_spec(model_folder())).generate(
         [Request(prompt, (0,), 1)], sampling
     )
     logits = oracle.stock_logits(oracle.stock_model(model_folder()), prompt, ours.ids)
@@ -151,6 +153,6 @@ def test_draws_follow_the_probabilities():
 @pytest.mark.parametrize("cut", [Distribution(top_k=2), Distribution(top_p=0.6)])
 def test_with_no_record_of_the_set_a_token_outside_it_is_forced_in_and_counted(cut):
     logits = torch.tensor([[0.5, 0.3, 0.15, 0.05]] * 2).log()
-    sampled, _, forced, _ = target_logprobs(logits, torch.tensor([1, 3]), None, cut, Alone())
+    sampled, _, forced, _ = target_logprobs(logits, torch.tensor([1, 3]), None, cut, SingleGroup())
     assert sampled.exp().tolist() == pytest.approx([0.3 / 0.8, 0.05 / 0.85])
     assert forced.tolist() == [0, 1]

@@ -6,7 +6,7 @@ from rlexp.kernels import linear as kernel
 from tests import oracle
 from tests.generation.test_engine import PLAIN, REQUESTS
 from tests.parallel.test_tensor import assert_matches_stock, gradients_on_threads
-from tests.ranks import OpenWorker, grpo_loss, worker_spec
+from tests.ranks import Rig, grpo_loss, worker_spec
 
 pytestmark = pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
 
@@ -52,7 +52,7 @@ def test_decoding_copies_what_fits_and_never_uses_a_stale_copy(model_folder, mon
         return product(rows, weight)
 
     monkeypatch.setattr(kernel, "_onednn", watched)
-    worker = OpenWorker(worker_spec(model_folder("llama")))
+    worker = Rig.alone(worker_spec(model_folder("llama")))
     before = worker.generate(REQUESTS, PLAIN)
     assert 0 < sum(copies.values()) <= room
 

@@ -17,7 +17,7 @@ from rlexp.modeling.source import ModelSource, explained_failure, open_model
 from rlexp.modeling.stored import StoredWeights
 from rlexp.parallel.threads import on_threads
 from tests import oracle, tiny
-from tests.ranks import OpenWorker, grpo_loss, worker_spec
+from tests.ranks import OpenWorker, Rig, grpo_loss, worker_spec
 
 
 @pytest.fixture
@@ -34,14 +34,14 @@ def test_a_missing_tensor_is_refused_and_not_made_up(copied):
     del tensors["model.norm.weight"]
     save_file(tensors, copied / "model.safetensors", {"format": "pt"})
     with pytest.raises(UsageError, match="model.norm.weight"):
-        OpenWorker(worker_spec(str(copied)))
+        Rig.alone(worker_spec(str(copied)))
 
 
 def test_cut_off_weights_are_called_damaged(copied):
     weights = copied / "model.safetensors"
     weights.write_bytes(weights.read_bytes()[:-100])
     with pytest.raises(UsageError, match="damaged"):
-        OpenWorker(worker_spec(str(copied)))
+        Rig.alone(worker_spec(str(copied)))
 
 
 @pytest.mark.parametrize(
@@ -79,8 +79,8 @@ def test_longrope_limits_the_context_to_where_it_is_static():
 
 def test_forced_untying_starts_from_a_copy_and_splits_the_gradient(model_folder):
     groups = oracle.random_groups()
-    _, tied, _ = OpenWorker(worker_spec(model_folder())).gradients(groups, grpo_loss())
-    worker = OpenWorker(worker_spec(model_folder(), tie_word_embeddings=False))
+    _, tied, _ = Rig.alone(worker_spec(model_folder())).gradients(groups, grpo_loss())
+    worker = Rig.alone(worker_spec(model_folder(), tie_word_embeddings=False))
     _, untied, _ = worker.gradients(groups, grpo_loss())
     both = untied["lm_head.weight"] + untied["model.embed_tokens.weight"]
     assert oracle.relative_error(both, tied["model.embed_tokens.weight"]) < 1e-5
@@ -88,7 +88,7 @@ def test_forced_untying_starts_from_a_copy_and_splits_the_gradient(model_folder)
 
 def test_forced_tying_keeps_the_embedding(model_folder):
     folder = model_folder("llama_untied")
-    module = OpenWorker(worker_spec(folder, tie_word_embeddings=True)).model.module
+    module = Rig.alone(worker_spec(folder, tie_word_embeddings=True)).model.module
     assert module.lm_head.weight is module.model.embed_tokens.weight
     assert torch.equal(module.lm_head.weight, oracle.stock_model(folder).model.embed_tokens.weight)
 
@@ -107,9 +107,9 @@ def test_a_gated_model_says_how_to_get_access():
 def test_a_config_that_says_tied_over_a_head_of_its_own_is_reported(model_folder, tmp_path):
     folder = Path(shutil.copytree(model_folder("llama_untied"), tmp_path / "model"))
     edit(folder / "config.json", tie_word_embeddings=True)
-    worker = OpenWorker(worker_spec(str(folder)))
-    assert not worker.tying().tied
-    assert "has a head that differs" in worker.tying().notes[0]
+    worker = Rig.alone(worker_spec(str(folder)))
+    assert not worker.clients.tying.tied
+    assert "has a head that differs" in worker.clients.tying.notes[0]
     head = load_file(folder / "model.safetensors")["lm_head.weight"]
     assert torch.equal(worker.weights()["lm_head.weight"], head)
 
@@ -119,8 +119,8 @@ def test_a_config_that_says_untied_over_a_missing_head_is_refused_until_settled(
     with pytest.raises(
         UsageError, match="not tied, but the checkpoint has only model.embed_tokens"
     ):
-        OpenWorker(worker_spec(str(copied)))
-    assert OpenWorker(worker_spec(str(copied), tie_word_embeddings=True)).tying().tied
+        Rig.alone(worker_spec(str(copied)))
+    assert Rig.alone(worker_spec(str(copied), tie_word_embeddings=True)).clients.tying.tied
 
 
 @pytest.mark.parametrize("form", ["sharded", "bfloat16", "pickled"])
@@ -135,7 +135,7 @@ def test_every_way_of_storing_a_model_loads_as_in_transformers(model_folder, tmp
     else:
         stock.to(torch.bfloat16 if form == "bfloat16" else torch.float32)
         stock.save_pretrained(tmp_path, max_shard_size="20KB")
-    weights = OpenWorker(worker_spec(str(tmp_path))).weights()
+    weights = Rig.alone(worker_spec(str(tmp_path))).weights()
     torch.testing.assert_close(
         weights, dict(oracle.stock_model(tmp_path).state_dict()), rtol=0, atol=0
     )

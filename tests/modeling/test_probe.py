@@ -1,6 +1,7 @@
 import pytest
 from transformers import AutoConfig
 
+from rlexp.modeling import probe
 from rlexp.modeling.probe import find_fault
 from rlexp.parallel.sharding import Sharding
 from tests import tiny
@@ -36,7 +37,7 @@ def test_a_model_can_be_packed_and_still_not_cut(family, why):
     assert why in fault(tiny.config(family), 2)
 
 
-def test_a_missing_gradient_sum_is_noticed(monkeypatch):
+def test_a_missing_gradient_sum_is_noticed(monkeypatch, fresh_probe):
     monkeypatch.setattr(Sharding, "_sum_partial", lambda *_: None)
     assert "the gradient of model.layers.0.self_attn" in fault(tiny.config("qwen3"), 2)
 
@@ -46,7 +47,16 @@ def test_models_with_a_pp_plan_earn_pipeline_parallelism(family):
     assert find_fault(tiny.config(family), pp_size=2, trust_remote_code=False) is None
 
 
-def test_a_tie_that_stages_do_not_keep_is_noticed(monkeypatch):
+def test_a_tie_that_stages_do_not_keep_is_noticed(monkeypatch, fresh_probe):
     monkeypatch.setattr(Sharding, "_sum_bridged", lambda *_: None)
     found = find_fault(tiny.config("llama"), pp_size=2, trust_remote_code=False)
     assert "the gradient of model.embed_tokens.weight" in found
+
+
+def test_an_architecture_is_probed_once_wherever_its_model_is(monkeypatch, fresh_probe):
+    built, build = [], probe.miniature
+    monkeypatch.setattr(probe, "miniature", lambda *a, **k: built.append(a) or build(*a, **k))
+    assert [fault(tiny.config("llama", name_or_path=path)) for path in "ab"] == [None, None]
+    assert len(built) == 1
+    assert fault(tiny.config("llama", num_key_value_heads=1)) is fault(tiny.config("llama"), 2)
+    assert len(built) == 3

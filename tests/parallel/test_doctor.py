@@ -1,31 +1,14 @@
 """The doctor on several ranks."""
 
-from contextlib import nullcontext
-from functools import partial
-from types import SimpleNamespace
-
 import pytest
 
-from rlexp.runtime.policy import Policy
 from tests.doctor import faults
 from tests.doctor.test_doctor import failures
-from tests.parallel.conftest import parse
 
 
 @pytest.fixture
-def found(ranks_of, model_folder, monkeypatch, layout):
-    """On ranks that are running already."""
-    sizes = parse(layout)
-
-    def start_policy(spec, *_, worker):
-        actors = ranks_of(sizes.ranks)
-        actors.host(partial(worker, spec))
-        return nullcontext(Policy(actors.call, SimpleNamespace(trainer=actors)))
-
-    monkeypatch.setattr("rlexp.doctor.visit.start_policy", start_policy)
-    keys = ("tp_size", "cp_size", "pp_size", "world_size")
-    overrides = [f"parallelism.{key}={getattr(sizes, key)}" for key in keys]
-    return lambda patient: failures(model_folder("qwen3"), *overrides, patient=patient)
+def found(on_layout, model_folder):
+    return lambda worker: failures(model_folder("qwen3"), *on_layout, worker=worker)
 
 
 @pytest.mark.parametrize("layout", ["tp2", "dp2", "cp2", "pp2"])
@@ -36,7 +19,7 @@ def test_a_sound_layout_passes_and_a_wrong_weight_is_found_in_it(found):
 
 @pytest.mark.parametrize("layout", ["tp2"])
 @pytest.mark.parametrize(
-    ("patient", "causes"),
+    ("worker", "causes"),
     [
         (faults.MissingSum, ["is model.layers.1.mlp.down_proj,", "(all-reduce) is missing"]),
         (faults.MissingBackwardSum, ["is model.layers.1.post_attention_layernorm.", "all-reduce"]),
@@ -44,8 +27,8 @@ def test_a_sound_layout_passes_and_a_wrong_weight_is_found_in_it(found):
         (faults.OtherEnvironment, ["but 4.0 on rank 1"]),
     ],
 )
-def test_a_fault_between_ranks_is_named(found, patient, causes):
-    first, *_ = found(patient)
+def test_a_fault_between_ranks_is_named(found, worker, causes):
+    first, *_ = found(worker)
     assert [cause for cause in causes if cause not in first.cause] == [], first.cause
 
 

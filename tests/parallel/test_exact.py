@@ -1,13 +1,11 @@
 """Exact numerics across processes: every layout but cp gives one rank's bits."""
 
 from dataclasses import replace
-from functools import partial
 
 import pytest
 
 from tests.modeling.exact.test_model import history, history_on_threads
-from tests.parallel.conftest import parse
-from tests.ranks import OpenWorker, worker_spec
+from tests.ranks import Rig, parse, worker_spec
 
 
 @pytest.mark.parametrize("family", ["qwen3", "gemma2"])
@@ -21,6 +19,6 @@ from tests.ranks import OpenWorker, worker_spec
 def test_a_layout_changes_no_bit(ranks_of, model_folder, layout, family):
     sizes, device = parse(layout), "cuda" if "cuda" in layout else "cpu"
     spec = replace(worker_spec(model_folder(family), device=device, exact=True), reference=None)
-    actors = ranks_of(sizes.ranks, device)
-    actors.host(partial(OpenWorker, replace(spec, parallelism=sizes)))
-    assert history(actors.call) == history_on_threads(spec)
+    ranks = ranks_of(sizes.ranks, device)
+    ranks = Rig.on(ranks, replace(spec, parallelism=sizes))
+    assert history(ranks) == history_on_threads(spec)

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from rlexp.parallel.schedule import run_schedule
+from rlexp.parallel.schedule import run_1f1b
 from rlexp.parallel.threads import on_threads
 
 
@@ -19,7 +19,7 @@ def test_stages_overlap_micro_batches_of_differing_lengths(count, expected):
             output.register_hook(lambda _: order.append("f"))
             return output.sum() if group.rank == 2 else output
 
-        run_schedule(group, count, forward, lambda index: torch.empty(index + 1))
+        run_1f1b(group, count, forward, lambda index: torch.empty(index + 1))
         return "".join(order), weight.grad.item()
 
     orders, gradients = zip(*on_threads(3, stage), strict=True)

@@ -12,11 +12,11 @@ import torch
 import torch.distributed as dist
 
 from rlexp.parallel import shared_memory
-from rlexp.parallel.groups import Processes
+from rlexp.parallel.groups import ProcessGroup
+from rlexp.runtime.clients import Clients
 from tests import oracle
-from tests.parallel.conftest import parse
 from tests.parallel.test_tensor import assert_matches_stock
-from tests.ranks import OpenWorker, grpo_loss, worker_spec
+from tests.ranks import OpenWorker, Rig, grpo_loss, parse, worker_spec
 
 pytestmark = pytest.mark.skipif(platform.machine() != "x86_64", reason="x86 only")
 
@@ -26,13 +26,13 @@ class Trials:
         self.group = group
 
     def against_gloo(self, shape, dtype):
-        ours, gloo = self.group, Processes()
-        assert isinstance(ours, shared_memory.Neighbours)
+        ours, gloo = self.group, ProcessGroup()
+        assert isinstance(ours, shared_memory.SharedMemoryGroup)
         values = torch.randint(50, shape, generator=torch.manual_seed(ours.rank)).to(dtype)
-        stacked = gloo.stack(values)
-        assert torch.equal(ours.stack(values), stacked)
-        assert torch.equal(ours.sum_(values.clone()), gloo.sum_(values.clone()))
-        ours.sum_into(part := torch.empty_like(values), stacked)
+        stacked = gloo.all_gather(values)
+        assert torch.equal(ours.all_gather(values), stacked)
+        assert torch.equal(ours.all_reduce(values.clone()), gloo.all_reduce(values.clone()))
+        ours.reduce_scatter(part := torch.empty_like(values), stacked)
         assert torch.equal(part, values * ours.size)
         return list(Path("/dev/shm").glob("rlexp-*"))
 
@@ -40,7 +40,7 @@ class Trials:
         group = shared_memory.connect(timeout=timedelta(seconds=0.2))
         if group.rank == 0:
             with pytest.raises(dist.DistError) as error:
-                group.sum_(torch.ones(1))
+                group.all_reduce(torch.ones(1))
             return str(error.value)
         return None
 
@@ -49,29 +49,29 @@ def worker_on_its_own_machine(spec, folder, group):
     with patch.object(shared_memory, "_FOLDER", folder / str(group.rank)):
         (folder / str(group.rank)).mkdir()
         apart = shared_memory.connect()
-    assert type(apart) is Processes
+    assert type(apart) is ProcessGroup
     return OpenWorker(spec, apart)
 
 
 @pytest.mark.parametrize("layout", ["tp2", "tp3"])
 def test_they_give_what_gloo_does_and_leave_no_file(ranks_of, layout):
-    actors = ranks_of(parse(layout).ranks)
-    actors.host(Trials)
+    ranks = ranks_of(parse(layout).ranks)
+    ranks.host(Trials)
     for shape in [(), (0, 3), (7, 5), (3, 200_001)]:
         for dtype in (torch.float32, torch.float64, torch.bfloat16, torch.int64):
-            assert actors.call("against_gloo", shape, dtype) == []
+            assert ranks.run(partial(Trials.against_gloo, shape=shape, dtype=dtype)).result() == []
 
 
 def test_a_rank_does_not_wait_for_ever(ranks_of):
     ranks_of(2).host(Trials)
-    assert "did not come" in ranks_of(2).call("wait_in_vain")
+    assert "did not come" in ranks_of(2).run(Trials.wait_in_vain).result()
 
 
 @pytest.mark.parametrize("layout", ["tp2", "dp2", "cp2", "dp2 tp2"])
 def test_ranks_on_different_machines_use_gloo(ranks_of, model_folder, tmp_path, layout):
     spec = replace(worker_spec(model_folder(), layout=parse(layout)), reference=None)
-    actors = ranks_of(parse(layout).ranks)
-    actors.host(partial(worker_on_its_own_machine, spec, tmp_path))
-    found = actors.call("gradients", oracle.random_groups(), grpo_loss())
+    ranks = ranks_of(parse(layout).ranks)
+    ranks.host(partial(worker_on_its_own_machine, spec, tmp_path))
+    found = Rig(Clients(ranks)).gradients(oracle.random_groups(), grpo_loss())
     assert_matches_stock(model_folder(), found)
     assert not list(tmp_path.glob("*/*"))

@@ -28,7 +28,7 @@ def test_a_failing_thread_rank_raises_its_own_error_and_hangs_no_other():
     def work(group):
         if group.rank == 1:
             raise ValueError("mine")
-        group.stack(torch.zeros(1))
+        group.all_gather(torch.zeros(1))
 
     with pytest.raises(ValueError, match="mine"):
         on_threads(3, work)

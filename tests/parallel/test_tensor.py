@@ -1,14 +1,11 @@
 """Tensor parallelism against stock, unsharded transformers."""
 
-from functools import partial
-
 import pytest
 import torch
 
-from rlexp.parallel.threads import on_threads
 from rlexp.types import Distribution, Request, Sampling
 from tests import oracle, tiny
-from tests.ranks import OpenWorker, grpo_loss, worker_spec
+from tests.ranks import Rig, grpo_loss, worker_spec
 
 LOSS = grpo_loss()
 
@@ -19,7 +16,7 @@ def layout(request):
 
 
 @pytest.fixture
-def actors(layout, ranks_of):
+def ranks(layout, ranks_of):
     return ranks_of(int(layout[2:]))
 
 
@@ -35,19 +32,18 @@ def assert_matches_stock(folder, found):
 
 
 def gradients_on_threads(spec, tp_size):
-    groups = oracle.random_groups()
-    return on_threads(tp_size, lambda group: OpenWorker(spec, group).gradients(groups, LOSS))[0]
+    return Rig.on_threads(spec, tp_size).gradients(oracle.random_groups(), LOSS)
 
 
 @pytest.mark.parametrize("family", tiny.SHARDABLE)
-def test_gradients_across_processes_match_stock(actors, model_folder, family):
-    actors.host(partial(OpenWorker, worker_spec(model_folder(family))))
-    assert_matches_stock(
-        model_folder(family), actors.call("gradients", oracle.random_groups(), LOSS)
-    )
+def test_gradients_across_processes_match_stock(ranks, model_folder, family):
+    ranks = Rig.on(ranks, worker_spec(model_folder(family)))
+    assert_matches_stock(model_folder(family), ranks.gradients(oracle.random_groups(), LOSS))
 
 
-@pytest.mark.parametrize("tp_size", [1, 5, 6, 7, 8, 9])
+@pytest.mark.parametrize(
+    "tp_size", [1, 5, *(pytest.param(n, marks=pytest.mark.slow) for n in (6, 7, 8, 9))]
+)
 @pytest.mark.parametrize("family", tiny.SHARDABLE)
 def test_gradients_match_stock_up_to_one_head_per_rank(model_folder, family, tp_size):
     folder = model_folder(family)
@@ -70,48 +66,47 @@ def test_recomputing_layers_and_logits_changes_nothing(model_folder, monkeypatch
 
 
 @pytest.mark.parametrize("family", ["llama", "gemma3"])
-def test_three_updates_match_stock_adamw_and_leave_replicas_identical(actors, model_folder, family):
+def test_three_updates_match_stock_adamw_and_leave_replicas_identical(ranks, model_folder, family):
     stock = oracle.stock_model(model_folder(family))
     start = torch.nn.utils.parameters_to_vector(stock.parameters()).detach()
     optimizer = torch.optim.AdamW(stock.parameters(), lr=1e-3, weight_decay=0.1)
     spec = worker_spec(model_folder(family), "train.weight_decay=0.1", "train.max_grad_norm=0.1")
-    actors.host(partial(OpenWorker, spec))
+    ranks = Rig.on(ranks, spec)
     for seed in range(3):
         oracle.stock_policy_gradient(stock, oracle.random_groups(seed))
         assert torch.nn.utils.clip_grad_norm_(stock.parameters(), 0.1) > 0.1
         optimizer.step()
         optimizer.zero_grad()
-        actors.call("train", oracle.random_groups(seed), LOSS, 1e-3)
+        ranks.train(oracle.random_groups(seed), LOSS, 1e-3)
 
-    weights = actors.call("weights")
+    weights = ranks.weights()
     assert "lm_head.weight" not in weights  # still one parameter with the embedding
     expected = torch.nn.utils.parameters_to_vector(stock.parameters()).detach() - start
     actual = torch.nn.utils.parameters_to_vector(weights.values()) - start
     assert oracle.relative_error(actual, expected) < 1e-3
-    assert actors.call("replicas_agree")
+    assert ranks.replicas_agree()
 
 
 @pytest.mark.parametrize(
     "distribution",
     [Distribution(), Distribution(0.7, top_p=0.9), Distribution(top_k=60, vocab_size=50)],
 )
-def test_ranks_sample_and_score_what_one_rank_does(actors, model_folder, distribution):
+def test_ranks_sample_and_score_what_one_rank_does(ranks, model_folder, distribution):
     requests = [Request(e.prompt, (0, i), 4) for i, e in enumerate(oracle.random_groups())]
     sampling = Sampling(distribution, 12, frozenset({0, 2, 7}))
     spec = worker_spec(model_folder("gemma2"))
-    alone = OpenWorker(spec)
+    alone = Rig.alone(spec)
     expected = alone.generate(requests, sampling)
-    actors.host(partial(OpenWorker, spec))
-    actual = actors.call("generate", requests, sampling)
+    ranks = Rig.on(ranks, spec)
+    actual = ranks.generate(requests, sampling)
     assert [[c.ids for c in group] for group in actual] == [[c.ids for c in g] for g in expected]
 
     groups = oracle.as_examples(requests, actual)
-    outcome, gradients, _ = actors.call("gradients", groups, grpo_loss(distribution))
+    outcome, gradients, _ = ranks.gradients(groups, grpo_loss(distribution))
     assert oracle.prob_error(actual, outcome) < 1.0001
     oracle.assert_same_gradients(gradients, alone.gradients(groups, grpo_loss(distribution))[1])
 
 
 def test_a_rank_holds_only_its_share(model_folder):
     spec = worker_spec(model_folder("llama_untied"))
-    held = on_threads(3, lambda group: OpenWorker(spec, group).held_bytes())
-    assert max(held) < 0.36 * OpenWorker(spec).held_bytes()
+    assert Rig.on_threads(spec, 3).held_bytes() < 0.36 * Rig.alone(spec).held_bytes()

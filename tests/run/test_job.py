@@ -15,7 +15,7 @@ from rlexp.modeling.logprobs import tempered
 from rlexp.report.findings import Result
 from rlexp.report.runs import read_runs
 from rlexp.report.verdicts import judge
-from rlexp.runtime.worker import Worker
+from rlexp.runtime.trainer_client import ScorerClient
 from tests import oracle, tiny
 from tests.commands import DIGITS, read_lines, small, train, write_lines
 
@@ -79,15 +79,15 @@ def test_dpo_starts_at_ln_2_and_learns(model_folder, tmp_path, capsys):
     assert "saturate" not in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("tp_size", [1, 2])
+@pytest.mark.parametrize("layout", ["tp1", "tp2"])
 def test_a_reference_scores_the_text_with_its_own_tokenizer(
-    model_folder, tmp_path, capsys, tp_size
+    model_folder, tmp_path, capsys, on_layout
 ):
     words = tiny.tokenizer(template=None, merges=[("a", "b"), ("x", "x")])
     folder = tiny.save(tmp_path / "reference", "gpt2", words=words)
     options = (
         f"algorithm.reference={folder}",
-        f"parallelism.tp_size={tp_size}",
+        *on_layout,
         "algorithm.beta=1",
     )
     metrics = pairs_run(model_folder(), tmp_path, *options)
@@ -109,9 +109,9 @@ def test_a_reference_scores_the_text_with_its_own_tokenizer(
 def test_the_reference_scores_each_pair_once_and_only_those_that_are_reached(
     model_folder, tmp_path, monkeypatch
 ):
-    scored, score = [], Worker.score_reference
+    scored, score = [], ScorerClient.logprobs
     monkeypatch.setattr(
-        Worker, "score_reference", lambda *args: scored.extend(args[1]) or score(*args)
+        ScorerClient, "logprobs", lambda *args: scored.extend(args[1].groups) or score(*args)
     )
     pairs_run(model_folder(), tmp_path, "train.steps=4")
     assert len(scored) == len(read_lines(tmp_path / "run" / "reference_logprobs.jsonl")) == 2
@@ -134,11 +134,11 @@ def test_a_model_with_no_template_and_no_pad_token_trains(tmp_path):
 
 
 @pytest.mark.hub
-@pytest.mark.parametrize("tp_size", [1, pytest.param(2, marks=pytest.mark.slow)])
-def test_smollm2_samples_what_stock_transformers_scores(tmp_path, tp_size):
+@pytest.mark.parametrize("layout", ["tp1", "tp2"])
+def test_smollm2_samples_what_stock_transformers_scores(tmp_path, on_layout):
     sizes = ("train.steps=3", "train.batch_size=2", "algorithm.group_size=4", "eval.every=0")
     options = ("dataset.reward=number+length", "cluster.device=cpu", "logger=none")
-    metrics = train(tmp_path, *sizes, *options, f"parallelism.tp_size={tp_size}")
+    metrics = train(tmp_path, *sizes, *options, *on_layout)
     assert max(column(metrics[:2], "train/grad_norm")) > 0
     assert max(column(metrics, "train/token_mult_prob_error")) < 1.0001
     stock = oracle.stock_model("HuggingFaceTB/SmolLM2-135M-Instruct")

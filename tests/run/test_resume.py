@@ -5,6 +5,7 @@ import os
 import shutil
 import signal
 from collections import namedtuple
+from functools import cache
 from pathlib import Path
 
 import pytest
@@ -12,12 +13,13 @@ import torch
 from safetensors.torch import load_file
 
 from rlexp.checkpoints.folder import saved_steps
-from rlexp.cli.app import compose_config
 from rlexp.errors import RunError, UsageError
+from rlexp.generation.engine import Engine
 from rlexp.report.runs import read_runs
-from rlexp.run.preflight import Job, check_folder, check_jobs
-from rlexp.runtime.worker import Worker
+from rlexp.run.compose import compose_config
+from rlexp.run.preflight import Job, check_folder, plan_sweep
 from rlexp.tracking.lock import locked
+from rlexp.training.trainer import Trainer
 from tests import tiny
 from tests.commands import read_lines, small, status, train, write_lines
 
@@ -36,27 +38,40 @@ def results(run):
     return metrics, read_lines(run / "samples.jsonl"), bits
 
 
-@pytest.fixture
-def options(model_folder, tmp_path):
+@pytest.fixture(scope="module")
+def options(model_folder, tmp_path_factory):
     """7 rows in batches of 3, so that step 3 runs over the end of an epoch."""
-    data = write_lines(tmp_path / "rows.jsonl", ROWS)
+    data = write_lines(tmp_path_factory.mktemp("data") / "rows.jsonl", ROWS)
     own = (f"dataset.path={data}", f"dataset.eval_path={data}", "sampling.max_new_tokens=8")
     sizes = ("train.batch_size=3", "train.steps=6", "eval.every=2", "checkpoint.every=2")
     return lambda *more: small(model_folder(), "dataset=file", *own, *sizes, *more)
 
 
+@pytest.fixture(scope="module")
+def uninterrupted(options, tmp_path_factory):
+    """Trains once for each set of overrides. Tests read the run, or work on a copy."""
+
+    @cache
+    def run(*overrides):
+        train(folder := tmp_path_factory.mktemp("uninterrupted"), *options(*overrides))
+        return folder
+
+    return run
+
+
 @pytest.fixture
-def finished(options, tmp_path):
-    train(tmp_path / "run", *options())
-    return tmp_path / "run"
+def finished(uninterrupted, tmp_path):
+    return shutil.copytree(uninterrupted(), tmp_path / "run")
 
 
 @pytest.mark.parametrize("stop", [2, 3])
 @pytest.mark.parametrize("algorithm", ["algorithm.kl_coef=0.1", "algorithm=dpo", "algorithm=sft"])
-def test_an_interrupted_run_resumes_bit_for_bit(options, tmp_path, monkeypatch, algorithm, stop):
-    straight = train(tmp_path / "straight", *options(algorithm))
+def test_an_interrupted_run_resumes_bit_for_bit(
+    options, uninterrupted, tmp_path, monkeypatch, algorithm, stop
+):
+    straight = read_lines(uninterrupted(algorithm) / "metrics.jsonl")
     assert all(step["train/grad_norm"] > 0 for step in straight[1:])
-    update, calls = Worker.train, []
+    update, calls = Trainer.train_step, []
 
     def interrupted(*arguments):
         calls.append(None)
@@ -64,21 +79,20 @@ def test_an_interrupted_run_resumes_bit_for_bit(options, tmp_path, monkeypatch, 
             os.kill(os.getpid(), signal.SIGINT)
         return update(*arguments)
 
-    monkeypatch.setattr(Worker, "train", interrupted)
+    monkeypatch.setattr(Trainer, "train_step", interrupted)
     run = tmp_path / "run"
     with pytest.raises(KeyboardInterrupt):
         train(run, *options(algorithm))
     assert (status(run)["state"], saved_steps(run)[0].name) == ("interrupted", f"step_{stop}")
     train(run, f"resume={run}")
     assert len(calls) == 6
-    assert results(run) == results(tmp_path / "straight")
+    assert results(run) == results(uninterrupted(algorithm))
 
 
-def test_more_steps_give_what_a_longer_run_would_have(options, tmp_path):
-    train(tmp_path / "long", *options("algorithm=dpo"))
+def test_more_steps_give_what_a_longer_run_would_have(options, uninterrupted, tmp_path):
     train(tmp_path / "run", *options("algorithm=dpo"), "train.steps=2")
     train(tmp_path / "fork", f"resume={tmp_path}/run/checkpoints/step_2", "train.steps=6")
-    assert results(tmp_path / "fork") == results(tmp_path / "long")
+    assert results(tmp_path / "fork") == results(uninterrupted("algorithm=dpo"))
     assert status(tmp_path / "run")["step"] == 2
 
 
@@ -175,13 +189,15 @@ def test_an_old_checkpoint_goes_only_after_the_new_one_is_safe(finished, monkeyp
     assert sorted(os.listdir(finished / "checkpoints")) == ["step_4", "step_6"]
 
 
-def test_checkpoints_that_will_not_fit_are_noticed_at_the_start(options, tmp_path, monkeypatch):
+def test_checkpoints_that_will_not_fit_are_noticed_at_the_start(
+    options, finished, tmp_path, monkeypatch
+):
     def check(free, *overrides, jobs=1):
         monkeypatch.setattr(shutil, "disk_usage", lambda _: namedtuple("Usage", "free")(free))
-        check_jobs([Job("", compose_config(options(*overrides)), tmp_path / "new")] * jobs)
+        with plan_sweep([Job("", compose_config(options(*overrides)), tmp_path / "new")] * jobs):
+            pass
 
-    train(tmp_path / "run", *options())
-    size = sum(file.stat().st_size for file in tmp_path.glob("run/*/step_6/*/*.safetensors"))
+    size = sum(file.stat().st_size for file in finished.glob("*/step_6/*/*.safetensors"))
     check(3 * size)  # two are kept, while a third is written
     check(0, "checkpoint.every=0")
     for free, jobs in ((2.8 * size, 1), (4.7 * size, 2)):
@@ -202,10 +218,14 @@ def test_a_run_is_shown_as_running_only_while_it_is(finished):
 
 
 @pytest.mark.parametrize(
-    ("method", "key"), [("train", "train.micro_batch_tokens"), ("generate", "backend.cache_tokens")]
+    ("method", "key"),
+    [
+        ((Trainer, "train_step"), "train.micro_batch_tokens"),
+        ((Engine, "complete"), "backend.cache_tokens"),
+    ],
 )
 def test_running_out_of_memory_names_the_keys_to_lower(options, tmp_path, monkeypatch, method, key):
-    monkeypatch.setattr(Worker, method, lambda *_: torch.empty(2**55))
+    monkeypatch.setattr(*method, lambda *_: torch.empty(2**55))
     with pytest.raises(RunError, match=f"Out of memory.* {key}"):
         train(tmp_path / "run", *options())
 
@@ -213,7 +233,7 @@ def test_running_out_of_memory_names_the_keys_to_lower(options, tmp_path, monkey
 def test_a_fork_with_no_checkpoint_yet_goes_back_to_its_origin(finished, tmp_path, monkeypatch):
     fork, origin = tmp_path / "checkpoints" / "fork", f"resume={finished}/checkpoints/step_4"
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr(Worker, "train", lambda *_: 1 / 0)
+        patch.setattr(Trainer, "train_step", lambda *_: 1 / 0)
         train(fork, origin)
     train(fork, f"resume={fork}")
     assert results(fork) == results(finished)

@@ -1,5 +1,6 @@
 """Generators with their own copy of the weights: real vLLM, and the built-in one."""
 
+import re
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
@@ -7,11 +8,11 @@ from functools import partial
 import pytest
 
 from rlexp.errors import RunError
-from rlexp.runtime.policy import start_policy
+from rlexp.runtime.clients import start_clients
 from rlexp.types import Distribution, Request, Sampling
 from tests import oracle
 from tests.commands import plan, small
-from tests.ranks import OpenWorker, enough_gpus, grpo_loss, worker_spec
+from tests.ranks import OpenWorker, Rig, enough_gpus, grpo_loss, worker_spec
 
 # vLLM's kernels need wider heads than the other tests' models have, and sizes that divide.
 EVEN = {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 32, "hidden_size": 64}
@@ -29,7 +30,7 @@ K_PROJ = "model.layers.1.self_attn.k_proj.weight"
 
 def case(overrides, family="llama", *, slow=False):
     marks = [pytest.mark.vllm] * ("vllm" in overrides) + [pytest.mark.gpu] * ("cuda" in overrides)
-    marks += [pytest.mark.slow] * slow
+    marks += [pytest.mark.slow] * slow + [pytest.mark.xdist_group(re.sub(r"\W", "_", overrides))]
     return pytest.param((family, overrides), id=f"{family} {overrides}", marks=marks)
 
 
@@ -62,18 +63,26 @@ def started(folder, overrides):
     with enough_gpus(3 * ("cuda" in overrides)):
         found = plan(*small(folder, "model.dtype=float32", *overrides.split()))
         generator = replace(found.generator_spec, max_length=400)
-        with start_policy(found.worker_spec, found.placement, generator, worker=Saboteur) as policy:
-            yield policy
+        with start_clients(found.worker_spec, found.placement, generator, Saboteur) as clients:
+            yield Rig(clients)
 
 
-def sample(policy, distribution=DISTRIBUTIONS[0], requests=REQUESTS):
-    return policy.generate(requests, Sampling(distribution, 10, frozenset({0, 2, 7})))
+def refit(rig):
+    rig.clients.weight_sync.push().result()
 
 
-def step(policy, distribution=DISTRIBUTIONS[0]):
-    policy.refit()
-    groups = sample(policy, distribution)
-    outcome = policy.train(oracle.as_examples(REQUESTS, groups), grpo_loss(distribution), 3e-3)
+def on_vllm(rig, method, argument):
+    rig.clients.team.generator.run(lambda worker: getattr(worker._llm, method)(argument)).result()
+
+
+def sample(rig, distribution=DISTRIBUTIONS[0], requests=REQUESTS):
+    return rig.generate(requests, Sampling(distribution, 10, frozenset({0, 2, 7})))
+
+
+def step(rig, distribution=DISTRIBUTIONS[0]):
+    refit(rig)
+    groups = sample(rig, distribution)
+    outcome = rig.train(oracle.as_examples(REQUESTS, groups), grpo_loss(distribution), 3e-3)
     assert outcome.metrics["grad_norm"] > 0
     return groups, oracle.prob_error(groups, outcome)
 
@@ -108,14 +117,14 @@ def ids_of(groups):
 )
 def run(request, model_folder):
     family, overrides = request.param
-    with started(model_folder(family, **EVEN), overrides) as policy:
-        yield policy, model_folder(family, **EVEN), "vllm" in overrides
+    with started(model_folder(family, **EVEN), overrides) as rig:
+        yield rig, model_folder(family, **EVEN), "vllm" in overrides
 
 
 def test_the_first_completions_are_the_starting_models(run):
-    policy, folder, is_vllm = run
-    policy.refit()
-    groups, stock = sample(policy), oracle.stock_model(folder)
+    rig, folder, is_vllm = run
+    refit(rig)
+    groups, stock = sample(rig), oracle.stock_model(folder)
     for request, group in zip(REQUESTS, groups, strict=True):
         assert len({completion.ids for completion in group}) > 1
         for completion in group:
@@ -123,17 +132,17 @@ def test_the_first_completions_are_the_starting_models(run):
             expected = logits.log_softmax(-1)[range(len(logits)), list(completion.ids)]
             assert completion.logprobs == pytest.approx(expected.tolist(), abs=1e-4)
             assert completion.truncated == (completion.ids[-1] not in (0, 2, 7))
-    assert ids_of(sample(policy, requests=REQUESTS[::-1])) == ids_of(groups)[::-1]
+    assert ids_of(sample(rig, requests=REQUESTS[::-1])) == ids_of(groups)[::-1]
     reseeded = [replace(request, key=(1, *request.key[1:])) for request in REQUESTS]
-    assert ids_of(sample(policy, requests=reseeded)) != ids_of(groups)
+    assert ids_of(sample(rig, requests=reseeded)) != ids_of(groups)
     if not is_vllm:
-        assert ids_of(groups) == ids_of(sample(OpenWorker(worker_spec(folder))))
+        assert ids_of(groups) == ids_of(sample(Rig.alone(worker_spec(folder))))
 
 
 def test_every_update_reaches_the_generator(run, request):
-    policy, versions = run[0], []
+    rig, versions = run[0], []
     for distribution in DISTRIBUTIONS + DISTRIBUTIONS[:2]:
-        groups, error = step(policy, distribution)
+        groups, error = step(rig, distribution)
         assert error == 1 if "numerics=exact" in request.node.name else error < 1.0001
         versions += {completion.version for group in groups for completion in group}
     assert versions == list(range(versions[0], versions[0] + 6))
@@ -155,12 +164,12 @@ def test_a_skipped_update_is_caught(run):
     ],
 )
 def test_a_wrong_tensor_is_caught_by_name(run, fault, message):
-    policy, _, is_vllm = run
-    step(policy)
-    policy.team.trainer.call("sabotage", fault)
+    rig, _, is_vllm = run
+    step(rig)
+    rig.ask(lambda worker: worker.sabotage(fault))
     with pytest.raises(RunError, match=message):
-        policy.refit()
-    policy.team.trainer.call("sabotage", None)
+        refit(rig)
+    rig.ask(lambda worker: worker.sabotage(None))
     if is_vllm:
-        policy.team.generator.call("_llm.collective_rpc", abandon_update)
-    assert step(policy)[1] < 1.0001
+        on_vllm(rig, "collective_rpc", abandon_update)
+    assert step(rig)[1] < 1.0001

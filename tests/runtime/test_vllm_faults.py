@@ -6,7 +6,7 @@ import pytest
 
 from rlexp.errors import RunError, UsageError
 from tests import tiny
-from tests.runtime.test_generators import EVEN, abandon_update, started
+from tests.runtime.test_generators import EVEN, abandon_update, on_vllm, refit, started
 
 
 def lose_a_weight(model, how):
@@ -24,12 +24,12 @@ def lose_a_weight(model, how):
 
 @pytest.mark.vllm
 def test_what_vllm_does_with_a_tensor_is_checked_too(model_folder):
-    with started(model_folder(**EVEN), "backend=vllm") as policy:
+    with started(model_folder(**EVEN), "backend=vllm") as rig:
         for how, message in (("ignore", "vLLM ignored"), ("alter", "other values than were sent")):
-            policy.team.generator.call("_llm.apply_model", partial(lose_a_weight, how=how))
+            on_vllm(rig, "apply_model", partial(lose_a_weight, how=how))
             with pytest.raises(RunError, match=f"{message}.* model.norm.weight"):
-                policy.refit()
-            policy.team.generator.call("_llm.collective_rpc", abandon_update)
+                refit(rig)
+            on_vllm(rig, "collective_rpc", abandon_update)
 
 
 @pytest.mark.vllm

@@ -11,11 +11,13 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from rlexp.data.batch import Batch
+from rlexp.training.trainer import forward_backward
 from rlexp.types import Continuation, Example
 from tests import oracle
 from tests.commands import small, train
 from tests.parallel.test_tensor import assert_matches_stock
-from tests.ranks import OpenWorker, grpo_loss, worker_spec
+from tests.ranks import Rig, grpo_loss, worker_spec
 
 
 class Census(TorchDispatchMode):
@@ -43,10 +45,17 @@ def groups(count, size, length=8):
     ]
 
 
+def passes(rig, examples):
+    def work(worker, share):
+        return forward_backward(worker.model, share, grpo_loss())
+
+    rig.clients.trainer.dispatch(work, Batch.of(examples), grpo_loss(), backward=True).result()
+
+
 def census(folder, examples, budget):
-    worker = OpenWorker(worker_spec(folder, f"train.micro_batch_tokens={budget}"))
+    worker = Rig.alone(worker_spec(folder, f"train.micro_batch_tokens={budget}"))
     with Census() as found:
-        worker.trainer.gradients(examples, grpo_loss())
+        passes(worker, examples)
     return found
 
 
@@ -64,12 +73,12 @@ def test_memory_follows_the_budget_even_within_one_group(model_folder):
 @pytest.mark.slow
 def test_a_large_vocabulary_never_holds_all_its_logits(model_folder):
     folder = model_folder(vocab_size=150_000, hidden_size=9, num_hidden_layers=1)
-    worker, kept = OpenWorker(worker_spec(folder, "train.micro_batch_tokens=10000")), []
+    worker, kept = Rig.alone(worker_spec(folder, "train.micro_batch_tokens=10000")), []
     note = torch.autograd.graph.saved_tensors_hooks(
         lambda t: kept.append(t.shape) or t, lambda t: t
     )
     with Census() as found, note:
-        worker.trainer.gradients(groups(1, 128, length=64), grpo_loss())
+        passes(worker, groups(1, 128, length=64))
     logits = sum(shape.numel() for shape in kept if shape[-1:] == (150_000,))
     assert 0 < max(found.largest, logits) < 8192 * 150_000 / 30
 
@@ -117,6 +126,6 @@ def test_memory_is_flat_over_20_jobs(model_folder, tmp_path):
 
 @pytest.mark.slow
 def test_compiled_blocks_give_the_same_gradients(model_folder):
-    worker = OpenWorker(worker_spec(model_folder(), "train.compile=true"))
+    worker = Rig.alone(worker_spec(model_folder(), "train.compile=true"))
     assert_matches_stock(model_folder(), worker.gradients(oracle.random_groups(), grpo_loss()))
     assert torch._dynamo.utils.counters["stats"]["unique_graphs"] > 0

@@ -4,15 +4,16 @@ import pytest
 import torch
 
 from rlexp.errors import RunError
-from rlexp.types import Continuation, Distribution, Example, Request, Sampling, annotate
+from rlexp.types import Continuation, Distribution, Example, Request, Sampling
 from tests import oracle
-from tests.ranks import OpenWorker, grpo_loss, worker_spec
+from tests.oracle import annotate
+from tests.ranks import Rig, grpo_loss, worker_spec
 
 
 @pytest.mark.parametrize("budget", [1, 17, 10_000])
 def test_the_micro_batch_size_does_not_change_the_result(model_folder, budget):
     (expected, expected_gradients, _), (actual, gradients, _) = (
-        OpenWorker(worker_spec(model_folder(), f"train.micro_batch_tokens={size}")).gradients(
+        Rig.alone(worker_spec(model_folder(), f"train.micro_batch_tokens={size}")).gradients(
             oracle.random_groups(), grpo_loss()
         )
         for size in (30, budget)
@@ -22,7 +23,7 @@ def test_the_micro_batch_size_does_not_change_the_result(model_folder, budget):
 
 
 def test_masked_tokens_leave_the_loss_and_its_denominator(model_folder):
-    worker, whole = OpenWorker(worker_spec(model_folder())), Continuation((5, 6, 7), advantage=1.0)
+    worker, whole = Rig.alone(worker_spec(model_folder())), Continuation((5, 6, 7), advantage=1.0)
     masked = replace(whole, ids=(5, 6, 7, 8, 9), loss_mask=(True,) * 3 + (False,) * 2)
     expected, actual = (
         worker.gradients([Example((1, 2), (c,))], grpo_loss()) for c in (whole, masked)
@@ -31,7 +32,7 @@ def test_masked_tokens_leave_the_loss_and_its_denominator(model_folder):
 
 
 def test_a_step_with_no_signal_still_steps_the_optimizer(model_folder):
-    worker, groups = OpenWorker(worker_spec(model_folder())), oracle.random_groups()
+    worker, groups = Rig.alone(worker_spec(model_folder())), oracle.random_groups()
     worker.train(groups, grpo_loss(), 1e-3)
     before = worker.weights()
     outcome = worker.train(annotate(groups, advantage=[0.0] * 15), grpo_loss(), 1e-3)
@@ -41,7 +42,7 @@ def test_a_step_with_no_signal_still_steps_the_optimizer(model_folder):
 
 
 def test_a_gradient_that_is_not_finite_never_reaches_the_weights(model_folder):
-    worker = OpenWorker(worker_spec(model_folder()))
+    worker = Rig.alone(worker_spec(model_folder()))
     before = worker.weights()
     poisoned = annotate(oracle.random_groups(), advantage=[torch.nan] * 15)
     counts = [worker.train(poisoned, grpo_loss(), 1.0).metrics["skipped_updates"] for _ in range(3)]
@@ -56,7 +57,7 @@ def test_a_gradient_that_is_not_finite_never_reaches_the_weights(model_folder):
 
 
 def test_the_reference_stays_the_starting_model(model_folder):
-    worker, groups = OpenWorker(worker_spec(model_folder())), oracle.random_groups()
+    worker, groups = Rig.alone(worker_spec(model_folder())), oracle.random_groups()
     start = worker.train(groups, grpo_loss(), 1e-2).logprobs
     moved = worker.measure(groups, grpo_loss()).logprobs
     reference = worker.score_reference(groups, grpo_loss().distribution)
@@ -66,7 +67,7 @@ def test_the_reference_stays_the_starting_model(model_folder):
 
 def test_activation_checkpointing_saves_memory(model_folder):
     plain, checkpointed = (
-        OpenWorker(worker_spec(model_folder(), f"train.activation_checkpointing={on}"))
+        Rig.alone(worker_spec(model_folder(), f"train.activation_checkpointing={on}"))
         for on in (False, True)
     )
     groups = oracle.random_groups()
@@ -74,17 +75,16 @@ def test_activation_checkpointing_saves_memory(model_folder):
 
 
 def test_memory_is_linear_in_the_group_size(model_folder):
-    worker = OpenWorker(worker_spec(model_folder(), "train.micro_batch_tokens=10000"))
-    continuation = Continuation((4,) * 30, advantage=1.0)
-    small, large = ([Example((3,) * 20, (continuation,) * size)] for size in (8, 80))
-    assert worker.saved_bytes(large) < 10.5 * worker.saved_bytes(small)
+    worker = Rig.alone(worker_spec(model_folder(), "train.micro_batch_tokens=10000"))
+    # Each starts with a token of its own, or the packer would merge them.
+    continuations = tuple(Continuation((first, *[4] * 29), advantage=1.0) for first in range(80))
+    small, large = ([Example((3,) * 20, continuations[:size])] for size in (8, 80))
+    assert 5 < worker.saved_bytes(large) / worker.saved_bytes(small) < 10.5
 
 
 @pytest.mark.parametrize("family", ["llama", "gemma2", "lfm2"])
 def test_bfloat16_computes_in_16_bits_on_float32_weights(model_folder, family):
-    worker = OpenWorker(
-        worker_spec(model_folder(family), dtype="bfloat16", packed=family != "lfm2")
-    )
+    worker = Rig.alone(worker_spec(model_folder(family), dtype="bfloat16", packed=family != "lfm2"))
     requests = [Request(e.prompt, (i,), 4) for i, e in enumerate(oracle.random_groups())]
     for _ in range(3):  # a cached 16-bit copy of the weights would go stale
         groups = worker.generate(requests, Sampling(Distribution(), 10, frozenset({0})))
@@ -93,7 +93,7 @@ def test_bfloat16_computes_in_16_bits_on_float32_weights(model_folder, family):
     assert {weight.dtype for weight in worker.weights().values()} == {torch.float32}
     exact, rounded = (
         sum(
-            OpenWorker(worker_spec(model_folder(family), dtype=dtype, packed=family != "lfm2"))
+            Rig.alone(worker_spec(model_folder(family), dtype=dtype, packed=family != "lfm2"))
             .measure(oracle.random_groups(), grpo_loss())
             .logprobs,
             (),

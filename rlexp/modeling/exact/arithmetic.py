@@ -13,14 +13,14 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from rlexp.parallel.groups import Alone, Group
+from rlexp.parallel.groups import Group, SingleGroup
 
 _FLOAT64_BITS = 53
 _BITS = 21  # that a factor keeps, below the largest in its row
 _FEWEST_BITS = 18  # where a sum is too long to leave that many, its factors go in several slices
 _SMALLEST = 2.0**-100  # a row's scale stays clear of the subnormal numbers
 _GRID = 2.0**-42  # terms below 512 land on it, and their sums are exact up to 2,048
-_ALONE = Alone()
+_SINGLE = SingleGroup()
 
 
 @dataclass(frozen=True)
@@ -29,19 +29,19 @@ class Rounded:
     scales: Tensor  # [..., rows, 1]
 
 
-def rounded(matrix: Tensor, group: Group = _ALONE) -> Rounded:
+def rounded(matrix: Tensor, group: Group = _SINGLE) -> Rounded:
     """Each row by itself. `group` holds its other columns."""
     scales = scale_of(matrix, group)
     return Rounded(_keep(matrix, scales, _BITS).double(), scales)
 
 
-def dot(left: Tensor, right: Rounded, terms: int, group: Group = _ALONE) -> Tensor:
+def dot(left: Tensor, right: Rounded, terms: int, group: Group = _SINGLE) -> Tensor:
     """left @ right.T in float64. `terms` bounds the sum's length over all of `group`, and must
     be the same wherever the result must be."""
     return _in_slices(left, lambda part: part @ right.values.mT, terms, group)
 
 
-def mix(left: Tensor, right: Rounded, terms: int, group: Group = _ALONE) -> Tensor:
+def mix(left: Tensor, right: Rounded, terms: int, group: Group = _SINGLE) -> Tensor:
     """left @ right. The rows of `right` have a scale each, so `left` is rounded in their units."""
     scales = right.scales.mT
     return _in_slices(left * scales, lambda part: part.div_(scales) @ right.values, terms, group)
@@ -60,11 +60,11 @@ def on_grid(gradient: Tensor) -> Tensor:
     return gradient.double().add_(shift).sub_(shift)
 
 
-def scale_of(values: Tensor, group: Group = _ALONE) -> Tensor:
+def scale_of(values: Tensor, group: Group = _SINGLE) -> Tensor:
     """The largest power of two that some float32 value of the row reaches."""
     largest = values.abs().amax(-1, keepdim=True)
     if group.size > 1:
-        largest = group.stack(largest).amax(0)
+        largest = group.all_gather(largest).amax(0)
     return (largest.clamp_(min=_SMALLEST).view(torch.int32) & 0x7F800000).view(torch.float32)
 
 
@@ -73,11 +73,11 @@ def _in_slices(
 ) -> Tensor:
     bits, scales = min(_FLOAT64_BITS - _BITS - _log2(terms), _BITS), scale_of(left, group)
     part = _keep(left, scales, bits)
-    result = group.sum_(multiply(part.double()))
+    result = group.all_reduce(multiply(part.double()))
     for depth in range(bits, _FEWEST_BITS, bits):
         left = left - part
         part = _keep(left, scales * 2.0**-depth, bits)
-        result += group.sum_(multiply(part.double()))
+        result += group.all_reduce(multiply(part.double()))
     return result
 
 

@@ -51,7 +51,7 @@ class _Shared(torch.autograd.Function):
         if cut.overlaps:
             whole = grad.new_zeros(len(grad), cut.total, grad.shape[2])
             whole[:, cut.held.start : cut.held.stop] = grad
-            ctx.group.sum_(whole)[:, : cut.owned.start] = 0
+            ctx.group.all_reduce(whole)[:, : cut.owned.start] = 0
             grad = whole[:, cut.held.start : cut.held.stop]
         return grad.float(), None, None
 

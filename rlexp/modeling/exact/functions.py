@@ -1,13 +1,13 @@
 """Activations and log-probabilities, with their backward passes."""
 
 import math
-from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from rlexp.kernels.transfer import to_device
+from rlexp.kernels.transfer import Indices, to_device
 from rlexp.modeling.exact.arithmetic import on_grid, total
 from rlexp.modeling.logprobs import EXCLUDED
 from rlexp.types import Distribution
@@ -37,7 +37,7 @@ def narrowed(values: Tensor) -> Tensor:
 
 
 def token_logprobs(
-    logits: Tensor, targets: Tensor, kept: Sequence[int] | None, distribution: Distribution
+    logits: Tensor, targets: Tensor, kept: Indices | None, distribution: Distribution
 ) -> Tensor:
     """[4, rows]: the fields of TokenLogprobs, from the whole vocabulary as the sampler has it."""
     logprobs, columns = log_softmax(logits), targets[:, None]
@@ -45,9 +45,10 @@ def token_logprobs(
     forced = entropy = torch.zeros_like(sampled)
     if distribution.with_entropy:
         entropy = -_Total.apply(logprobs.exp() * logprobs)
-    if distribution.truncates and kept:
-        rivals = logits.detach().scatter(-1, columns, EXCLUDED).topk(max(kept)).indices
-        places = torch.arange(1, max(kept) + 1, device=logits.device)
+    if distribution.truncates and kept is not None and len(kept):
+        most = int(np.max(kept))
+        rivals = logits.detach().scatter(-1, columns, EXCLUDED).topk(most).indices
+        places = torch.arange(1, most + 1, device=logits.device)
         inside = places < to_device(kept, logits.device)[:, None]
         allowed = torch.zeros_like(logits, dtype=torch.bool).scatter_(-1, rivals, inside)
         allowed.scatter_(-1, columns, True)

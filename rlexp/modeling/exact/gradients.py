@@ -13,30 +13,31 @@ from rlexp.parallel.sharding import Shard, Sharding, Tensors
 _BITS, _BLOCK = 21, 2048  # so many squares of so many bits fit in a float64
 
 
-class Ledger:
-    """Takes gradients past autograd, which would add them up in float32.
+class GradientAccumulator:
+    """Sums gradients in float64, in place of autograd, which would do so in float32.
 
-    Entries are on the grid, so it makes no difference which rank or pass brought them.
+    Every term is on a fixed grid, so it makes no difference which rank or pass brought it.
     """
 
     def __init__(self, sharding: Sharding) -> None:
         self._sharding = sharding
-        self._accounts: dict[str, Tensor] = {}
+        self._buffers: dict[str, Tensor] = {}
 
-    def account(self, name: str) -> Tensor:
-        """As large as this rank's tensor-parallel part, whatever FSDP leaves of that."""
-        if name not in self._accounts:
+    def buffer(self, name: str) -> Tensor:
+        """Returns a weight's running sum, for its whole tensor-parallel part even under FSDP."""
+        if name not in self._buffers:
             shape, device = self._sharding.tensors[name].shape, self._sharding.mesh.device
-            self._accounts[name] = torch.zeros(shape, dtype=torch.float64, device=device)
-        return self._accounts[name]
+            self._buffers[name] = torch.zeros(shape, dtype=torch.float64, device=device)
+        return self._buffers[name]
 
-    def close(self) -> dict[str, Tensor]:
+    def reduce(self) -> dict[str, Tensor]:
+        """Sums the buffers over ranks and empties them. Returns this rank's shards."""
         sharding, sharers, gradients = self._sharding, self._sharding.mesh.fsdp, {}
         weights = sharding.weights()
         for name in weights:
             if sharding.tensors[name].requires_grad:
-                gradient = sharers.sum_(self.account(name))
-                del self._accounts[name]
+                gradient = sharers.all_reduce(self.buffer(name))
+                del self._buffers[name]
                 if isinstance(sharding.tensors[name], DTensor):
                     whole = Shard.whole(gradient.shape, owned=True)
                     gradient = whole.chunk(sharers.rank, sharers.size).held_part(gradient)
@@ -57,4 +58,6 @@ def norm(sharding: Sharding, gradients: Tensors) -> Tensor:
     for part in owned:
         integers = F.pad((part.flatten() / unit).round_(), (0, -part.numel() % _BLOCK)).double()
         squares += sum(integers.mul_(integers).view(-1, _BLOCK).sum(-1).long().tolist())
-    return torch.tensor(math.sqrt(sum(mesh.world.collect(squares))) * unit, device=mesh.device)
+    return torch.tensor(
+        math.sqrt(sum(mesh.world.all_gather_object(squares))) * unit, device=mesh.device
+    )

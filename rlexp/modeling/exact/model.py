@@ -1,15 +1,16 @@
 """The packed model, with exact arithmetic in each of its seams."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
-from typing import Any
 
 import torch
+from numpy import ndarray
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from rlexp.data.batching import MicroBatch, deal, parts_of
+from rlexp.data.micro_batches import Batching
+from rlexp.kernels.transfer import Indices
 from rlexp.modeling.attention import Attend
 from rlexp.modeling.exact import functions, gradients
 from rlexp.modeling.exact.adamw import ExactAdamW
@@ -22,7 +23,7 @@ from rlexp.modeling.source import context_length
 from rlexp.parallel.mesh import Mesh
 from rlexp.parallel.sharding import Tensors
 from rlexp.parallel.tensor import head_share
-from rlexp.types import Distribution, Example
+from rlexp.types import Distribution
 
 PASS_TOKENS = 2048  # where a group is split; another value would give other bits
 
@@ -34,17 +35,22 @@ class ExactModel(PackedModel):
 
     def __init__(self, module: PreTrainedModel, mesh: Mesh, compute_dtype: torch.dtype) -> None:
         super().__init__(module, mesh, compute_dtype)
-        self._ledger = gradients.Ledger(self.sharding)
+        self._accumulator = gradients.GradientAccumulator(self.sharding)
         self._rounded: dict[nn.Module, Rounded] = {}
-        make_exact(module, self.sharding, self._ledger, self._rounded)
+        make_exact(module, self.sharding, self._accumulator, self._rounded)
         heads = head_share(module.config.get_text_config(), mesh.tp.rank, mesh.tp.size).key_value
         self._exactly = partial(
             ExactAttention, longest=context_length(module.config), kv_heads=heads, group=mesh.tp
         )
 
-    def run(self, *args: Any, **options: Any) -> None:
-        with self._steady_weights():
-            super().run(*args, **options)
+    def batching(self, max_tokens: int) -> Batching:
+        """An example has a pass to itself, or its gradient would round by its neighbours'."""
+        return Batching(PASS_TOKENS, self.mesh.dp_size, isolated=True)
+
+    @contextmanager
+    def scoring(self) -> Iterator[None]:
+        with super().scoring(), self._steady_weights():
+            yield
 
     @contextmanager
     def decoding(self) -> Iterator[None]:
@@ -52,7 +58,7 @@ class ExactModel(PackedModel):
             yield
 
     def take_gradients(self) -> dict[str, Tensor]:
-        return self._ledger.close()
+        return self._accumulator.reduce()
 
     def norm(self, parts: Tensors) -> Tensor:
         return gradients.norm(self.sharding, parts)
@@ -64,15 +70,8 @@ class ExactModel(PackedModel):
         yield
         self._rounded.clear()
 
-    def _deal(
-        self, examples: Sequence[Example], budget: int, *, split: bool
-    ) -> list[list[MicroBatch]]:
-        """One example in each pass, or its gradient's rounding would depend on its neighbours."""
-        parts = parts_of(examples, PASS_TOKENS, split=split)
-        return deal(parts, 1, split=False, ranks=self.mesh.dp_size)
-
     def _hidden(
-        self, ids: Sequence[int], positions: Tensor, attend: Attend, received: Tensor | None
+        self, ids: Indices, positions: Tensor, attend: Attend, received: Tensor | None
     ) -> Tensor:
         hidden = super()._hidden(ids, positions, self._exactly(attend), received)
         return hidden.double() if hidden.requires_grad and self.mesh.is_last_stage else hidden
@@ -81,7 +80,7 @@ class ExactModel(PackedModel):
         return self._head.out_features
 
     def _score_chunk(
-        self, hidden: Tensor, targets: Tensor, kept: list[int] | None, distribution: Distribution
+        self, hidden: Tensor, targets: Tensor, kept: ndarray | None, distribution: Distribution
     ) -> Tensor:
         logits = tempered(self._whole_logits(functions.narrowed(hidden)), distribution)
         return functions.token_logprobs(logits, targets, kept, distribution)

@@ -4,53 +4,48 @@ import pytest
 import torch
 from torch.nn.utils import parameters_to_vector
 
-from rlexp.algorithms.grpo_loss import GrpoLoss
+from rlexp.algorithms.policy_loss import PolicyLoss
 from rlexp.errors import UsageError
-from rlexp.parallel.threads import on_threads
 from rlexp.types import Distribution, Request, Sampling
 from tests import oracle, tiny
 from tests.commands import plan, small
 from tests.parallel.test_tensor import assert_matches_stock
-from tests.ranks import OpenWorker, grpo_loss, settings, worker_spec
+from tests.ranks import Rig, grpo_loss, settings, worker_spec
 
 REQUESTS = [Request(e.prompt, (i,), 4) for i, e in enumerate(oracle.random_groups())]
 CUT = Distribution(0.7, top_p=0.9, top_k=20, vocab_size=77, with_entropy=True)
 
 
-def history(worker, distribution=None):
-    """All that two steps of GRPO produce. `worker` calls a method by its name."""
+def history(rig, distribution=None):
+    """Returns all that two steps of GRPO produce."""
     distribution, found = distribution or Distribution(), []
     bonus = [f"algorithm.entropy_coef={0.1 * distribution.with_entropy}"]
-    loss = GrpoLoss(settings(*bonus).algorithm, distribution)
+    loss = PolicyLoss(settings(*bonus).algorithm, distribution)
     for _ in range(2):
-        groups = worker("generate", REQUESTS, Sampling(distribution, 9, frozenset(range(5))))
-        outcome = worker("train", oracle.as_examples(REQUESTS, groups), loss, 1e-2)
+        groups = rig.generate(REQUESTS, Sampling(distribution, 9, frozenset(range(5))))
+        outcome = rig.train(oracle.as_examples(REQUESTS, groups), loss, 1e-2)
         assert outcome.logprobs == [c.logprobs for group in groups for c in group]
         assert outcome.metrics["grad_norm"] > 0.1
-        found += [groups, outcome, worker("digest")]
+        found += [groups, outcome, rig.digest()]
     assert found[2] != found[5]
     return found
 
 
 def history_on_threads(spec, tp_size=1, distribution=None):
-    def rank(group):
-        worker = OpenWorker(spec, group)
-        return history(lambda method, *args: getattr(worker, method)(*args), distribution)
-
-    return on_threads(tp_size, rank)[0]
+    return history(Rig.on_threads(spec, tp_size), distribution)
 
 
 @pytest.mark.parametrize("family", tiny.SHARDABLE)
 def test_gradients_match_stock(model_folder, family):
-    worker = OpenWorker(worker_spec(model_folder(family), exact=True))
+    worker = Rig.alone(worker_spec(model_folder(family), exact=True))
     found = worker.gradients(oracle.random_groups(), grpo_loss())
     assert_matches_stock(model_folder(family), found)
 
 
 def test_cut_distributions_entropy_and_updates_match_fast_numerics(model_folder):
-    loss = GrpoLoss(settings("algorithm.entropy_coef=0.1").algorithm, CUT)
+    loss = PolicyLoss(settings("algorithm.entropy_coef=0.1").algorithm, CUT)
     fast, exact = (
-        OpenWorker(worker_spec(model_folder(), "train.weight_decay=0.1", exact=exact))
+        Rig.alone(worker_spec(model_folder(), "train.weight_decay=0.1", exact=exact))
         for exact in (False, True)
     )
     start = parameters_to_vector(fast.weights().values())
@@ -76,8 +71,13 @@ def test_every_tp_size_gives_the_same_bits(model_folder, monkeypatch, family, di
 
 
 def test_fast_numerics_do_not(model_folder):
-    with pytest.raises(AssertionError):
-        history_on_threads(worker_spec(model_folder()))
+    """The tests of equal bits mean something only if this model's rounding can differ."""
+    one, two = (Rig.on_threads(worker_spec(model_folder()), size) for size in (1, 2))
+    groups = one.generate(REQUESTS, Sampling(Distribution(), 9, frozenset()))
+    examples = oracle.as_examples(REQUESTS, groups)
+    outcome, _ = (rig.train(examples, grpo_loss(), 1e-2) for rig in (one, two))
+    assert 1 < oracle.prob_error(groups, outcome) < 1.0001
+    assert one.digest() != two.digest()
 
 
 @pytest.mark.parametrize(
@@ -103,8 +103,7 @@ def test_threads_change_no_bit(model_folder):
     try:
         for threads in (1, 3):
             torch.set_num_threads(threads)
-            worker = OpenWorker(worker_spec(folder, exact=True))
-            found.append(history(lambda method, *args, w=worker: getattr(w, method)(*args)))
+            found.append(history(Rig.alone(worker_spec(folder, exact=True))))
     finally:
         torch.set_num_threads(1)
     assert found[0] == found[1]
@@ -126,7 +125,9 @@ def test_what_is_not_covered_is_refused(model_folder, family, override, cause):
         plan(*small(model_folder(family), "numerics=exact", override))
 
 
-def test_an_operation_outside_any_module_is_caught_by_the_probe(model_folder, monkeypatch):
+def test_an_operation_outside_any_module_is_caught_by_the_probe(
+    model_folder, monkeypatch, fresh_probe
+):
     def mlp(self, x):
         return self.down_proj(torch.nn.functional.silu(self.gate_proj(x)) * self.up_proj(x))
 

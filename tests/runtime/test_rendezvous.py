@@ -5,11 +5,12 @@ from functools import partial
 import pytest
 
 from rlexp.errors import RunError, WorkerLostError
-from rlexp.parallel.meeting import Meeting
 from rlexp.parallel.nccl_environment import apply_variables, seen_variables
-from rlexp.runtime.generators import Generators
+from rlexp.parallel.rendezvous import Rendezvous
+from rlexp.runtime.clients import connect_generator
+from rlexp.runtime.generator_worker import build_generator
 from rlexp.runtime.launch import launch
-from rlexp.runtime.worker import Worker
+from rlexp.runtime.worker import TrainerWorker
 from tests.commands import plan, small
 
 
@@ -27,9 +28,11 @@ def test_cumem_is_on_unless_the_user_or_the_node_says_otherwise(monkeypatch):
 
 
 def test_a_peer_that_never_joins_is_named(tmp_path):
-    meeting = Meeting(str(tmp_path / "store"), "weight update", ["us", "generator rank 3"], 0.2)
+    rendezvous = Rendezvous(
+        str(tmp_path / "store"), "weight update", ["us", "generator rank 3"], 0.2
+    )
     with pytest.raises(WorkerLostError, match="^generator rank 3 did not join .* 0.2 seconds"):
-        meeting.attend(0)
+        rendezvous.join(0)
 
 
 def turn_cumem_off(_host):
@@ -44,9 +47,9 @@ def test_a_differing_nccl_variable_is_named_with_its_ranks(model_folder, monkeyp
     monkeypatch.setenv("NCCL_ALGO", "Ring")
     found = plan(*small(model_folder(), "backend.colocated=false"))
     with launch(found.placement) as team:
-        team.trainer.host(partial(Worker, found.worker_spec))
-        generators = Generators(team, found.placement.generator, found.generator_spec)
+        team.trainer.host(partial(TrainerWorker, found.worker_spec))
+        team.generator.host(partial(build_generator, found.generator_spec))
         team.trainer.ray.get(team.generator.ranks[0].actor.__ray_call__.remote(turn_cumem_off))
         message = "NCCL_CUMEM_ENABLE is '1' on trainer rank 0, but '0' on generator rank 0"
         with pytest.raises(RunError, match=message):
-            generators.connect()
+            connect_generator(team, found.placement.generator, found.generator_spec)

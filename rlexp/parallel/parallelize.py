@@ -1,4 +1,4 @@
-"""Applies a layout to a model: tensor, then pipeline, then data parallelism."""
+"""The one place where a layout is applied to a model."""
 
 from dataclasses import dataclass, replace
 
@@ -7,29 +7,35 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from transformers import PreTrainedModel
 
-from rlexp.parallel.fsdp import Root, share_out
+from rlexp.parallel.fsdp import Root, apply_fsdp
 from rlexp.parallel.mesh import Mesh
 from rlexp.parallel.sharding import Shard, Sharding
-from rlexp.parallel.stages import StandIn, keep_stage
-from rlexp.parallel.tensor import cut_tensors
+from rlexp.parallel.stages import StandIn, apply_pp
+from rlexp.parallel.tensor import apply_tp
 
 
 @dataclass(frozen=True)
-class Distributed:
+class Parallelized:
     root: Root
     inlet: StandIn  # where the previous stage's output goes in
     sharding: Sharding
 
 
-def distribute(model: PreTrainedModel, mesh: Mesh, compute_dtype: torch.dtype) -> Distributed:
-    """A model on the meta device comes back with memory for this rank's part, not yet filled."""
+def parallelize(model: PreTrainedModel, mesh: Mesh, compute_dtype: torch.dtype) -> Parallelized:
+    """Cuts a transformers model in place, down to what this rank holds.
+
+    The order matters, since each step cuts what the one before has left: tensor parallelism, then
+    the pipeline stage, then FSDP. Context parallelism cuts tokens, and leaves the model as it is.
+    A model on the meta device comes back with memory for this rank's part, not yet filled.
+    """
     names, catalogue = first_names(model), catalogue_of(model)
     embedding, head = model.get_input_embeddings().weight, model.get_output_embeddings().weight
     by_tensor = {tensor: name for name, tensor in stored_tensors(model).items()}
     bridged = names[by_tensor[head]] if head is embedding and mesh.pp.size > 1 else None
-    cuts = {names[by_tensor[tensor]]: cut for tensor, cut in cut_tensors(model, mesh.tp).items()}
-    inlet, root = keep_stage(model, mesh.pp), Root(model)
-    share_out(root, mesh, compute_dtype)
+    cuts = {names[by_tensor[tensor]]: cut for tensor, cut in apply_tp(model, mesh.tp).items()}
+    inlet = apply_pp(model, mesh.pp)
+    root = Root(model)
+    apply_fsdp(root, mesh, compute_dtype)
     if embedding.is_meta:
         _allocate(root, mesh)
 
@@ -43,9 +49,9 @@ def distribute(model: PreTrainedModel, mesh: Mesh, compute_dtype: torch.dtype) -
             shard = replace(shard, owned=None)
         shards[name] = shard
     # What several stages hold, such as a tied weight, belongs to the first of them.
-    for held in mesh.pp.collect(set(tensors))[: mesh.pp.rank]:
+    for held in mesh.pp.all_gather_object(set(tensors))[: mesh.pp.rank]:
         shards |= {name: replace(shards[name], owned=None) for name in held & set(shards)}
-    return Distributed(root, inlet, Sharding(mesh, catalogue, shards, tensors, bridged))
+    return Parallelized(root, inlet, Sharding(mesh, catalogue, shards, tensors, bridged))
 
 
 def stored_tensors(model: nn.Module) -> dict[str, Tensor]:
@@ -59,7 +65,7 @@ def first_names(model: nn.Module) -> dict[str, str]:
 
 
 def catalogue_of(model: nn.Module) -> dict[str, Tensor]:
-    """The shape and dtype of each distinct tensor, and whether it is trained."""
+    """Returns each distinct tensor with no data: its shape, dtype, and whether it is trained."""
     tensors = stored_tensors(model)
     return {
         name: torch.empty_like(
@@ -80,4 +86,4 @@ def _allocate(root: Root, mesh: Mesh) -> None:
         parent, _, attribute = name.rpartition(".")
         setattr(root.get_submodule(parent), attribute, tensor)
     root(lambda: None)  # FSDP settles its storage in the first call
-    root.scatter()
+    root.reshard()

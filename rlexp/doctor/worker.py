@@ -1,6 +1,6 @@
-"""A trainer rank that lets the doctor look inside. Every method returns what all ranks found."""
+"""A trainer rank that lets the doctor look inside. Every finding covers all ranks."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
@@ -10,12 +10,14 @@ import torch
 import transformers
 from torch import Tensor, nn
 
-from rlexp.modeling.context import portion_rows
+from rlexp.modeling.context import zigzag_rows
 from rlexp.parallel.groups import Group
 from rlexp.parallel.nccl_environment import seen_variables
 from rlexp.parallel.stages import StandIn
-from rlexp.runtime.worker import Worker, WorkerSpec, load_trainer
-from rlexp.types import Example, Objective
+from rlexp.runtime.worker import TrainerWorker, WorkerSpec, load_trainer
+from rlexp.training.loss import Loss
+from rlexp.training.shares import Share, ShareResult
+from rlexp.training.trainer import forward_backward
 
 
 @dataclass(frozen=True)
@@ -26,7 +28,7 @@ class Trace:
 
 @contextmanager
 def tracing(model: nn.Module) -> Iterator[dict[str, Tensor]]:
-    """Each module's output for one sequence, [tokens, width], in the order in which they end."""
+    """Collects each module's output for one sequence, [tokens, width], in the order of ending."""
     outputs: dict[str, Tensor] = {}
 
     def note(name: str, _module: nn.Module, args: Any, output: Any) -> None:
@@ -43,10 +45,10 @@ def tracing(model: nn.Module) -> Iterator[dict[str, Tensor]]:
         yield outputs
 
 
-class Patient(Worker):
+class InspectedWorker(TrainerWorker):
     def __init__(self, spec: WorkerSpec, group: Group) -> None:
         super().__init__(spec, group)
-        self._subject, self._world = self.trainer, group  # the one that is compared with stock
+        self._whole, self._world = self.trainer, group
 
     def environment(self) -> list[dict[str, str]]:
         found = {
@@ -54,19 +56,19 @@ class Patient(Worker):
             "transformers": transformers.__version__,
             "TF32": str(torch.backends.cuda.matmul.fp32_precision == "tf32"),
         }
-        return self._world.collect(found | seen_variables())
+        return self._world.all_gather_object(found | seen_variables())
 
     def ties(self) -> list[bool]:
-        """For each rank with a head, whether that is trained as the embedding's parameter."""
-        model = self.trainer.model
+        """Says for each rank with a head whether that is trained as the embedding's parameter."""
+        model = self._whole.model
         names = {tensor: name for name, tensor in model.sharding.tensors.items()}
         ends = model.module.get_input_embeddings(), model.module.get_output_embeddings()
         own = [None if isinstance(end, StandIn) else names.get(end.weight, "") for end in ends]
-        embeddings, heads = zip(*self._world.collect(own), strict=True)
+        embeddings, heads = zip(*self._world.all_gather_object(own), strict=True)
         return [head == embeddings[0] for head in heads if head is not None]
 
     def replica_gaps(self) -> dict[str, float]:
-        """For each weight, how far any copy of an element is from its owner's."""
+        """Returns for each weight how far any copy of an element is from its owner's."""
         sharding, own = self.trainer.model.sharding, {}
         parts = sharding.weights()
         for name in sharding.catalogue:
@@ -74,37 +76,36 @@ class Patient(Worker):
             if name in parts and parts[name].numel():
                 owners = sharding.shards[name].held_part(whole).double()
                 own[name] = (owners - parts[name].to(owners)).abs().max().item()
-        found = self._world.collect(own)
+        found = self._world.all_gather_object(own)
         return {name: max(each.get(name, 0) for each in found) for name in sharding.catalogue}
 
     def shorten(self, layers: int | None) -> None:
-        """From now on, compares a model of only its first layers; or for None, the whole."""
-        self._subject = self.trainer
+        """From now on, the trainer has a model of only the first layers; or for None, the whole."""
+        self.trainer = self._whole
         if layers:
             short = replace(self._spec.policy, layers=layers)
-            self._subject, _ = load_trainer(short, self._spec.train, self.trainer.model.mesh)
+            self.trainer, _ = load_trainer(short, self._spec.train, self._whole.model.mesh)
 
-    def logprobs(self, examples: Sequence[Example], objective: Objective) -> Any:
-        return self._subject.measure(examples, objective).logprobs
+    def record_outputs(self, share: Share, loss: Loss) -> ShareResult:
+        """Scores one sequence, and keeps the modules' outputs for `traces`."""
+        with tracing(self.trainer.model.module) as self._outputs:
+            return forward_backward(self.trainer.model, share, loss)
 
-    def trace(
-        self, single: Example, objective: Objective, widths: Mapping[str, int]
-    ) -> list[Trace]:
-        """Of the modules whose output is whole, which `widths` tells."""
-        model = self._subject.model
-        with tracing(model.module) as outputs:
-            self._subject.measure([single], objective)
-        count, cp = len(single.prompt) + len(single.continuations[0].ids) - 1, model.mesh.cp
-        rows = portion_rows(count, cp.rank, cp.size)
+    def traces(self, count: int, widths: Mapping[str, int]) -> list[Trace]:
+        """Returns the outputs for a sequence of `count` rows that are as wide as stock's."""
+        mesh, outputs = self.trainer.model.mesh, self._outputs
+        rows = zigzag_rows(count, mesh.cp.rank, mesh.cp.size).tolist()
         whole = {n: t for n, t in outputs.items() if t.shape == (len(rows), widths.get(n))}
-        return self._world.collect(Trace(rows, whole if model.mesh.dp_rank == 0 else {}))
+        return self._world.all_gather_object(Trace(rows, whole if mesh.dp_rank == 0 else {}))
 
-    def differentiate(self, examples: Sequence[Example], objective: Objective) -> float:
-        """Returns the norm, and keeps the gradients for `gradient`."""
-        _, self._gradients = self._subject.gradients(examples, objective)
-        return self._subject.model.norm(self._gradients).item()
+    def keep_gradients(self, share: Share, loss: Loss) -> ShareResult:
+        """Makes a step's passes with no update, and keeps the gradients for `gradient`."""
+        model = self.trainer.model
+        result = forward_backward(model, share, loss)
+        self._gradients = model.take_gradients()
+        return replace(result, update={"grad_norm": model.norm(self._gradients).item()})
 
     def gradient(self, name: str) -> Tensor:
-        whole = self._subject.model.sharding.whole(name, self._gradients).cpu()
+        whole = self.trainer.model.sharding.whole(name, self._gradients).cpu()
         self._gradients.pop(name, None)
         return whole

@@ -1,4 +1,4 @@
-"""Where ranks find each other, and the roll call that comes before any group forms."""
+"""The rendezvous that comes before any process group forms, and names the ranks that are late."""
 
 import json
 import socket
@@ -14,15 +14,15 @@ from rlexp.parallel.nccl_environment import check_agreement, seen_variables
 
 
 @dataclass(frozen=True)
-class Meeting:
-    """One group's appointment."""
+class Rendezvous:
+    """Where and how the ranks of one process group find each other."""
 
-    venue: str | tuple[str, int]  # a file on one machine, or a store's host and port
-    label: str  # unique within the venue
+    endpoint: str | tuple[str, int]  # a file on one machine, or a store's host and port
+    label: str  # unique within the endpoint
     members: Sequence[str]  # the ranks' names, in order
     timeout: float
 
-    def attend(self, rank: int) -> dist.Store:
+    def join(self, rank: int) -> dist.Store:
         """Returns a store for the group once all have come with the same NCCL environment."""
         store = dist.PrefixStore(self.label, self._open())
         store.set(self.members[rank], json.dumps(seen_variables()))
@@ -40,15 +40,15 @@ class Meeting:
 
     def _open(self) -> dist.Store:
         timeout = timedelta(seconds=self.timeout)
-        if isinstance(self.venue, str):
-            store = dist.FileStore(self.venue, -1)
+        if isinstance(self.endpoint, str):
+            store = dist.FileStore(self.endpoint, -1)
             store.set_timeout(timeout)
             return store
-        return dist.TCPStore(*self.venue, timeout=timeout)
+        return dist.TCPStore(*self.endpoint, timeout=timeout)
 
 
 def serve_store(host: str) -> dist.TCPStore:
-    """On a socket of our own, because torch's would listen on every interface."""
+    """Serves on a socket of our own, because torch's would listen on every interface."""
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     listener = socket.create_server((host, 0), family=family)
     port = listener.getsockname()[1]

@@ -1,18 +1,24 @@
-"""Calls to ranks that are Ray actors, and what it means when one does not come back."""
+"""A worker group whose ranks are Ray actors, and what it means when one does not answer."""
 
 import errno
 import re
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import torch.distributed as dist
 
 from rlexp.errors import RunError, UsageError, WorkerLostError
 from rlexp.parallel.groups import Group
+from rlexp.runtime.futures import Future
 from rlexp.runtime.memory import TRAINING_ADVICE
 from rlexp.runtime.placement import Node
+from rlexp.runtime.worker_group import Replicas, WorkerGroup
+
+W = TypeVar("W", covariant=True)
+A = TypeVar("A")
+T = TypeVar("T")
 
 _GRACE = 3  # seconds for the other ranks to fail too, so that the cause can be told from its echoes
 _NO_ROOM = errno.ENOSPC, errno.EDQUOT
@@ -29,39 +35,51 @@ class Rank:
 
 
 @dataclass(frozen=True)
-class Actors:
-    """Ranks that run the same calls."""
-
+class RayWorkerGroup(WorkerGroup[W]):
     ray: Any
     ranks: Sequence[Rank]
     timeout: float
 
-    def __getitem__(self, part: slice) -> "Actors":
-        return Actors(self.ray, self.ranks[part], self.timeout)
+    def __getitem__(self, part: slice) -> "RayWorkerGroup[W]":
+        return RayWorkerGroup(self.ray, self.ranks[part], self.timeout)
+
+    @property
+    def size(self) -> int:
+        return len(self.ranks)
 
     @property
     def names(self) -> list[str]:
         return [rank.name for rank in self.ranks]
 
-    def host(self, build: Callable[[Group], Any]) -> None:
+    def host(self, build: Callable[[Group], W]) -> None:
+        """Builds the worker of every rank, in place of any earlier one."""
         self.finish({rank.actor.host.remote(build): rank.name for rank in self.ranks})
 
-    def call(self, method: str, *arguments: Any) -> Any:
-        """All come to the same result, and the first returns it."""
-        return self.finish(self.start(method, *arguments))[0]
+    def scatter(
+        self, work: Callable[[W, A], T], shares: Iterable[A], replicas: Replicas, activity: str
+    ) -> Future[list[T]]:
+        # A share goes into Ray's object store once, however many ranks read it.
+        job, stored, calls = self.ray.put(work), list(map(self.ray.put, shares)), Calls()
+        for index, rank in enumerate(self.ranks):
+            share, answers = stored[replicas.of_rank(index)], index in replicas.reporters
+            calls[rank.actor.execute.remote(job, share, activity, answers)] = rank.name
+        return self.future(calls).then(lambda results: [results[i] for i in replicas.reporters])
 
-    def call_each(self, method: str, arguments: Sequence[tuple[Any, ...]]) -> list[Any]:
-        return self.finish(self.start_each(method, arguments))
+    def submit(self, work: Callable[[W, int], object], activity: str = "refit") -> Calls:
+        """Calls `work(worker, rank)` on every rank, for a wait that covers other groups too."""
+        return {
+            rank.actor.execute.remote(work, index, activity, True): rank.name
+            for index, rank in enumerate(self.ranks)
+        }
 
-    def start(self, method: str, *arguments: Any) -> Calls:
-        shared = self.ray.put(arguments)
-        return {r.actor.call.remote(method, shared, r is self.ranks[0]): r.name for r in self.ranks}
+    def future(self, calls: Calls) -> Future[list[Any]]:
+        def is_done() -> bool:
+            return not self.ray.wait(list(calls), num_returns=len(calls), timeout=0)[1]
 
-    def start_each(self, method: str, arguments: Sequence[tuple[Any, ...]]) -> Calls:
-        pairs = zip(self.ranks, arguments, strict=True)
-        return {rank.actor.call.remote(method, own, True): rank.name for rank, own in pairs}
+        return Future(lambda: self.finish(calls), is_done)
 
     def finish(self, calls: Calls) -> list[Any]:
+        """Waits for the calls. If some fail, it raises the one that caused the others to."""
         pending, failures = list(calls), dict[str, Exception]()
         deadline = time.monotonic() + self.timeout + _GRACE
         while pending and (left := deadline - time.monotonic()) > 0:
@@ -103,7 +121,7 @@ class Actors:
 
 
 def _is_echo(error: BaseException) -> bool:
-    """Whether a rank failed only because it was waiting for another."""
+    """Says whether a rank failed only because it was waiting for another."""
     if isinstance(error, dist.DistBackendError):  # or NCCL has failed for a reason of its own
         return bool(re.search("(?i)remote|time.{0,2}out|aborted|closed|reset by peer", str(error)))
     return isinstance(error, dist.DistError) or "gloo/transport" in str(error)

@@ -1,0 +1,93 @@
+"""What an algorithm's module must define, and what the run gives it.
+
+Every module of this package is imported to find the settings, before torch is. So one that needs
+torch imports it inside the function that does.
+"""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, TypeVar, cast
+
+from rlexp.config.schema import AlgorithmConfig, Config
+
+if TYPE_CHECKING:
+    from rlexp.algorithms.loop import StepLog
+    from rlexp.algorithms.rollouts import RolloutCollector
+    from rlexp.data.corpus import Corpus
+    from rlexp.data.dataset import Dataset
+    from rlexp.data.encoding import Reader
+    from rlexp.data.forms import Item
+    from rlexp.data.rows import Row
+    from rlexp.runtime.clients import Clients
+    from rlexp.runtime.worker import TrainerWorker
+    from rlexp.types import Sample
+    from rlexp.user_code import UserFunction
+
+Settings = TypeVar("Settings", bound=AlgorithmConfig)
+Encoded = TypeVar("Encoded")  # a tokenised row; it has a field `truncated`
+
+
+@dataclass(frozen=True)
+class Context(Generic[Encoded]):
+    config: Config
+    dataset: Dataset[Encoded]
+    clients: Clients[TrainerWorker]
+    folder: Path  # the run's
+    steps: range  # those that are left to do
+    rollouts: RolloutCollector | None = None  # if the settings ask for a generator
+    functions: Mapping[str, UserFunction] = field(default_factory=dict)  # by `custom_` setting
+
+
+class Algorithm(ABC, Generic[Settings, Encoded]):
+    """Owns the form of its rows, its step and its evaluation. It knows nothing of ranks."""
+
+    settings_type: ClassVar[type[AlgorithmConfig]]
+    charts: ClassVar[tuple[str, ...]] = ("loss",)  # the metrics that lead its report
+
+    def __init__(self, context: Context[Encoded]) -> None:
+        self.context, self.config, self.dataset = context, context.config, context.dataset
+        self.clients, self.settings = context.clients, cast(Settings, context.config.algorithm)
+
+    @property
+    def collector(self) -> RolloutCollector:
+        assert self.context.rollouts is not None, "The algorithm's needs have no group_size."
+        return self.context.rollouts
+
+    @staticmethod
+    @abstractmethod
+    def row_reader(config: Config) -> Callable[[Row], Item]:
+        """Returns the function that understands a stored row as text."""
+
+    @staticmethod
+    @abstractmethod
+    def encode(item: Item, config: Config, policy: Reader, reference: Reader | None) -> Encoded:
+        """Tokenises one row, or raises UnusableRowError to have it left out and counted."""
+
+    @staticmethod
+    def data_notes(corpus: Corpus) -> list[str]:
+        """Returns warnings about how the rows were understood."""
+        return []
+
+    def start(self) -> None:
+        """Runs once the models are loaded, before any step or evaluation."""
+
+    @abstractmethod
+    def step(self, step: int, lr: float, log: StepLog) -> None:
+        """Trains on the step's rows. Steps count from 1."""
+
+    @abstractmethod
+    def evaluate(self, step: int, log: StepLog) -> Sequence[Sample]:
+        """Scores the held-out rows, and returns the completions that it sampled, if any."""
+
+
+def algorithm_of(settings: type[AlgorithmConfig]) -> type[Algorithm[Any, Any]]:
+    """Returns the algorithm that a class of settings belongs to."""
+    pending, by_settings = Algorithm.__subclasses__(), dict[Any, Any]()
+    for found in pending:
+        pending += found.__subclasses__()
+        by_settings.setdefault(getattr(found, "settings_type", None), found)
+    return next(by_settings[kind] for kind in settings.__mro__ if kind in by_settings)

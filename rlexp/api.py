@@ -1,0 +1,192 @@
+"""The Python API. Heavy modules are imported by the functions that need them."""
+
+from __future__ import annotations
+
+import json
+import os
+import sys
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from datetime import datetime
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from rlexp import console
+from rlexp.checkpoints.folder import CHECKPOINTS, MODEL, WEIGHTS, newest_whole, run_of
+from rlexp.config.schema import Config
+from rlexp.errors import UsageError
+from rlexp.tracking.folder import METRICS
+from rlexp.user_code import Supplied
+
+if TYPE_CHECKING:
+    from rlexp.report.report import Report
+    from rlexp.run.inputs import Function, Rewards
+
+PathLike = str | os.PathLike[str]
+_EXPORT_DTYPES = ("float32", "bfloat16", "float16")
+
+
+@dataclass(frozen=True)
+class RunResult:
+    """A run that has ended. Everything here is read from its folder."""
+
+    path: Path
+
+    def __fspath__(self) -> str:
+        return str(self.path)
+
+    @property
+    def metrics(self) -> list[dict[str, float | None]]:
+        """The rows of metrics.jsonl, one for each step."""
+        return [json.loads(line) for line in (self.path / METRICS).read_text().splitlines()]
+
+    @property
+    def score(self) -> float:
+        """The figure by which a report ranks the run: its reward, else accuracy, else loss.
+
+        It is the last held-out value, or without one the mean of the last quarter of training.
+        """
+        from rlexp.report.findings import final_score, ranking_metric
+        from rlexp.report.runs import read_runs
+
+        run = read_runs([self.path])[0]
+        if (metric := ranking_metric(run)) is None:
+            raise UsageError(f"{self.path} has logged no reward, accuracy or loss.")
+        return float(final_score([run], metric).value)
+
+
+def load_config(*overrides: str, config_dir: PathLike | None = None) -> Config:
+    """Composes the settings that `rlexp OVERRIDES` would run with, and checks them.
+
+    `config_dir` holds options of your own, as `--config-dir` does.
+    """
+    from rlexp.run.compose import compose_config
+
+    if wrong := [each for each in overrides if not isinstance(each, str)]:
+        raise UsageError(
+            f'Give each override as a string "KEY=VALUE" of its own, not {wrong[0]!r}.'
+        )
+    return compose_config(overrides, Path(config_dir).expanduser() if config_dir else None)
+
+
+def train(
+    config: Config,
+    *,
+    out: PathLike | None = None,
+    dataset: Any = None,
+    rewards: Rewards | None = None,
+    loss: Function | None = None,
+    advantages: Function | None = None,
+) -> RunResult:
+    """Trains as `config` says, in the folder `out` or a new one under outputs/.
+
+    The other arguments take the place of settings: `dataset`, a list of dicts or a
+    `datasets.Dataset`, of `dataset.path`; `rewards`, a list of functions whose values are added,
+    of `dataset.reward`; `loss` and `advantages` of `algorithm.custom_loss` and
+    `algorithm.custom_advantages`. A config with `resume=` goes on in that run's folder.
+    """
+    from rlexp.run.inputs import with_inputs
+
+    config, supplied = with_inputs(_checked(config), dataset, rewards, loss, advantages)
+    if out is None and config.resume:
+        out = run_of(Path(config.resume).expanduser().resolve())
+    return _run(config, supplied, out)
+
+
+def evaluate(
+    config: Config,
+    *,
+    out: PathLike | None = None,
+    dataset: Any = None,
+    rewards: Rewards | None = None,
+) -> RunResult:
+    """Scores `model.name`, which may be a model, a run or a checkpoint, and saves every sample.
+
+    With `resume=` in the config, it scores that run under its own settings. The other arguments
+    are those of `train`.
+    """
+    from rlexp.run.inputs import with_inputs
+
+    config = replace(
+        _checked(config),
+        model=replace(config.model, name=config.resume or config.model.name),
+        train=replace(config.train, steps=0, epochs=None),
+        logger=replace(config.logger, samples_per_step=None),
+        resume=None,
+    )
+    return _run(*with_inputs(config, dataset, rewards), out)
+
+
+def export_model(
+    run: PathLike,
+    out: PathLike,
+    *,
+    dtype: str | None = None,
+    strict: bool = False,
+    source: PathLike | None = None,
+    shard_mb: float = 2048,
+) -> Path:
+    """Writes a checkpoint, or a run's newest one, as a Hugging Face model folder.
+
+    `dtype` defaults to the source model's. `strict` fails if a tensor of the source is missing,
+    and `source` says where that model is if it has moved.
+    """
+    disable_telemetry()
+    saved, folder, notes = _absolute(run), _absolute(out), list[str]()
+    if dtype not in (None, *_EXPORT_DTYPES):
+        raise UsageError(f"dtype={dtype!r} is not one of {', '.join(map(repr, _EXPORT_DTYPES))}.")
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise UsageError(f"{folder} is in use. Choose a new or empty folder.")
+    if not (checkpoint := newest_whole(saved, notes, check=(WEIGHTS, MODEL))):
+        jobs = ", ".join(sorted(str(found.parent) for found in saved.glob(f"*/{CHECKPOINTS}")))
+        hint = f"Choose one of its runs: {jobs}." if jobs else "Give a run that saved one."
+        raise UsageError(f"There is no checkpoint at {saved}. {hint}")
+    for note in notes:
+        console.warn(note)
+
+    from rlexp.checkpoints.export import ExportOptions, export
+
+    moved = _absolute(source) if source else None
+    export(checkpoint, folder, ExportOptions(dtype, strict, moved, shard_mb))
+    return folder
+
+
+def compare(runs: Iterable[PathLike] | PathLike, *, out: PathLike | None = None) -> Report:
+    """Writes the report of some runs or sweeps into `out`, or into the first of them.
+
+    The report's `result` is "pass", "fail" or "cannot tell", and its `verdicts` say why.
+    """
+    from rlexp.report.build import write_report
+
+    given = [runs] if isinstance(runs, str | os.PathLike) else runs
+    if not (folders := [Path(each).expanduser() for each in given]):
+        raise UsageError("There is nothing to compare. Give the folders of some runs.")
+    return write_report(folders, Path(out).expanduser() if out else folders[0])
+
+
+def disable_telemetry() -> None:
+    """The hub's client reads its switch when it is imported, which a notebook may have done."""
+    name = "HF_HUB_DISABLE_TELEMETRY"
+    if name not in os.environ:
+        os.environ[name] = "1"
+        if constants := sys.modules.get("huggingface_hub.constants"):
+            setattr(constants, name, True)
+
+
+def _run(config: Config, supplied: Supplied, out: PathLike | None) -> RunResult:
+    from rlexp.run.preflight import Job, plan_run
+
+    disable_telemetry()
+    folder = _absolute(out or datetime.now().strftime("outputs/%Y-%m-%d/%H-%M-%S_%f"))
+    plan_run(Job("", config, folder), "out=", supplied).execute(folder, folder.name)
+    return RunResult(folder)
+
+
+def _checked(config: Any) -> Config:
+    if not isinstance(config, Config):
+        raise UsageError(f"config must come from rlexp.load_config, and is {config!r:.80}.")
+    return config
+
+
+def _absolute(path: PathLike) -> Path:
+    return Path(path).expanduser().resolve()

@@ -1,0 +1,115 @@
+"""One weight update, from the trainer's ranks to the generator's, with no help from the driver.
+
+The two sides below go through the same steps, and meet on a channel after each:
+
+1. They compare versions, and stop if the generator is up to date.
+2. The trainer makes room for one bucket. A colocated generator maps that memory.
+3. For each bucket, the trainer fills it and announces its contents, and the generator loads it.
+4. The generator checks that nothing is missing, and the trainer frees the bucket.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import TYPE_CHECKING
+
+from rlexp.errors import RunError
+from rlexp.generation.links import Channel
+from rlexp.generation.sender import Sender
+from rlexp.parallel.rendezvous import Rendezvous
+
+if TYPE_CHECKING:
+    from rlexp.generation.receiver import Receiver
+
+
+@dataclass(frozen=True)
+class SyncPlan:
+    """What both sides must agree on. On the channel, the trainer's ranks come first."""
+
+    endpoint: str | tuple[str, int]
+    trainer: list[str]  # the ranks' names
+    generator: list[str]
+    colocated: bool  # if so, generator rank i reads each bucket where trainer rank i gathered it
+    dtype: str
+    bucket_bytes: int
+    timeout: float
+
+    @property
+    def channel(self) -> Rendezvous:
+        return Rendezvous(self.endpoint, "weight sync", self.trainer + self.generator, self.timeout)
+
+    @property
+    def broadcast(self) -> Rendezvous:
+        members = self.trainer[:1] + self.generator
+        return Rendezvous(self.endpoint, "weight update", members, self.timeout)
+
+
+class WeightSource:
+    """A trainer rank's side."""
+
+    def __init__(self, sender: Sender, plan: SyncPlan, rank: int) -> None:
+        self._sender, self._channel = sender, Channel(plan.channel, rank)
+        self._is_first = rank == 0
+        self._shares = plan.colocated and rank < len(plan.generator)
+        self._broadcasts = self._is_first and not plan.colocated
+        if self._broadcasts:
+            sender.connect(plan.broadcast)
+
+    def send(self, version: int) -> None:
+        sender, channel = self._sender, self._channel
+        if len(set(channel.all_gather_object(version))) == 1:
+            return
+        count, handle = sender.start_update(self._shares)
+        channel.all_gather_object((count, handle))
+        for index in range(count):
+            entries = sender.fill(index)
+            channel.all_gather_object(entries if self._is_first else None)
+            if self._broadcasts:
+                sender.send(entries)
+            if not channel.all_succeeded():
+                return
+        if channel.all_succeeded():
+            sender.finish_update()
+            channel.all_succeeded()
+
+
+class WeightSink:
+    """A generator rank's side."""
+
+    def __init__(self, receiver: Receiver, plan: SyncPlan, rank: int) -> None:
+        self._receiver, self._rank = receiver, rank
+        self._channel = Channel(plan.channel, len(plan.trainer) + rank)
+        self._colocated = plan.colocated
+        self._version: int | None = None
+        if not plan.colocated:
+            receiver.connect(plan.broadcast, 1 + rank)
+
+    def receive(self, *, forced: bool) -> None:
+        """`forced` says that the weights are gone, whatever version they were."""
+        receiver, channel = self._receiver, self._channel
+        versions = channel.all_gather_object(None if forced else self._version)
+        if len(set(versions)) == 1:
+            return
+        self._version = None
+        offers = channel.all_gather_object(None)
+        count, _ = offers[0]
+        receiver.start_update(offers[self._rank][1] if self._colocated else None)
+        for _ in range(count):
+            entries = channel.all_gather_object(None)[0]
+            if not self._with_all_ranks(partial(receiver.receive, entries)):
+                return
+        if self._with_all_ranks(partial(receiver.finish_update, versions[0])):
+            channel.all_succeeded()  # Only after this is the bucket's memory free.
+            receiver.wake()
+            self._version = versions[0]
+
+    def _with_all_ranks(self, step: Callable[[], None]) -> bool:
+        """Takes a step, and says whether every rank's went well. The one that failed raises."""
+        try:
+            step()
+        except RunError:
+            self._channel.announce_failure()
+            raise
+        return self._channel.all_succeeded()

@@ -1,0 +1,47 @@
+"""An evaluation: it scores a model or a checkpoint once, and trains nothing."""
+
+from pathlib import Path
+
+from rlexp import console
+from rlexp.algorithms.loop import StepLog
+from rlexp.checkpoints.folder import Checkpoint
+from rlexp.config.schema import Config
+from rlexp.data.corpus import Corpus
+from rlexp.run.evaluation import show_score
+from rlexp.run.job import PlannedRun, Recorder, open_algorithm
+from rlexp.run.plan import plan_evaluation
+from rlexp.run.resume import Resumption
+from rlexp.runtime.clients import Clients
+from rlexp.runtime.worker import TrainerWorker
+from rlexp.user_code import Supplied
+
+
+class EvaluationRun(PlannedRun):
+    def __init__(
+        self,
+        config: Config,
+        corpus: Corpus,
+        supplied: Supplied,
+        resumption: Resumption | None,
+        folder: Path,
+    ) -> None:
+        super().__init__(config, plan_evaluation(config, corpus, supplied), resumption, folder)
+
+    def announce(self) -> None:
+        plan = self.plan
+        model = plan.weights.path if plan.weights else self.config.model.name
+        rows = plan.rows["held_out"]
+        console.say(f"Scoring {model}, in {plan.policy.spec.dtype}, on {rows:,} rows")
+
+    def work(
+        self, clients: Clients[TrainerWorker], recorder: Recorder, start: Checkpoint | None
+    ) -> None:
+        plan, folder, log = self.plan, recorder.folder, StepLog()
+        if plan.weights:
+            clients.trainer.restore(plan.weights, optimizer=False).result()
+        with open_algorithm(plan, clients, folder.path) as algorithm, log.timed("evaluate"):
+            log.samples = algorithm.evaluate(0, log)
+        recorder.record(0, log)
+        show_score(log.metrics, len(plan.dataset.held_out))
+        if plan.config.numerics == "exact":
+            folder.update_status(weights={"step": 0, "sha256": clients.trainer.digest().result()})

@@ -1,0 +1,79 @@
+"""Writes what the Python API was given into a config, so that the run folder records it."""
+
+import hashlib
+import json
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import asdict
+from typing import Any
+
+from rlexp.config.parse import parse_config
+from rlexp.config.schema import Config
+from rlexp.data.sources import python_rows
+from rlexp.errors import UsageError
+from rlexp.run.compose import compose_config
+from rlexp.user_code import PYTHON, Supplied
+
+Function = Callable[..., Any]
+Rewards = Sequence[Function | str] | Function | str
+
+
+def with_inputs(
+    config: Config,
+    dataset: Any = None,
+    rewards: Rewards | None = None,
+    loss: Function | None = None,
+    advantages: Function | None = None,
+) -> tuple[Config, Supplied]:
+    """Returns the config, checked anew, and the objects that its `<python>` values stand for."""
+    settings, functions = asdict(config), dict[str, Function]()
+    algorithm, rows = config.algorithm, None if dataset is None else python_rows(dataset)
+
+    def reference(argument: str, function: Any) -> str:
+        if not callable(function):
+            raise UsageError(f"{argument}= takes a function, not {function!r:.80}.")
+        name = _unused(_name_of(function), functions)
+        functions[name] = function
+        return f"{PYTHON}:{name}"
+
+    if rows is not None:
+        settings["dataset"] |= _dataset_settings(config, rows)
+    if rewards is not None:
+        if not algorithm.needs.generator:
+            raise UsageError(f"rewards= does not apply to algorithm={algorithm.name}.")
+        if not (parts := list(rewards) if isinstance(rewards, list | tuple) else [rewards]):
+            raise UsageError("rewards= is empty. Give a function, or leave it out.")
+        terms = (part if isinstance(part, str) else reference("rewards", part) for part in parts)
+        settings["dataset"]["reward"] = "+".join(terms)
+    for argument, function in {"loss": loss, "advantages": advantages}.items():
+        if function is not None:
+            if f"custom_{argument}" not in settings["algorithm"]:
+                raise UsageError(f"{argument}= does not apply to algorithm={algorithm.name}.")
+            settings["algorithm"][f"custom_{argument}"] = reference(argument, function)
+    return parse_config(settings), Supplied(rows, functions)
+
+
+def _dataset_settings(config: Config, rows: Sequence[dict[str, Any]]) -> dict[str, Any]:
+    """The path holds a hash of the rows, by which a report tells two datasets apart."""
+    digest, dataset = hashlib.sha256(), config.dataset
+    for row in rows:
+        digest.update(json.dumps(row, default=str).encode())
+    changes: dict[str, Any] = {"path": f"{PYTHON}:{digest.hexdigest()[:8]}"}
+    if not dataset.eval_path:
+        changes["eval_split"] = None  # Rows have no splits.
+    # The default config is a generated task's, whose held-out size suits only that task.
+    if dataset.generate and not dataset.path:
+        preset = compose_config([f"dataset={dataset.generate}"]).dataset
+        if dataset.eval_size == preset.eval_size:
+            changes["eval_size"] = None
+    return changes
+
+
+def _name_of(function: Any) -> str:
+    named = getattr(function, "func", function)  # as in functools.partial
+    return re.sub(r"\W", "", getattr(named, "__name__", type(named).__name__))
+
+
+def _unused(name: str, taken: dict[str, Function]) -> str:
+    candidates = (f"{name}_{number}" for number in range(2, len(taken) + 2))
+    return next(each for each in (name, *candidates) if each not in taken)

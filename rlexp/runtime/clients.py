@@ -1,0 +1,96 @@
+"""Starts a run's workers, and hands out the clients through which an algorithm uses them."""
+
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
+from dataclasses import replace
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Generic, TypeVar
+
+from rlexp.generation.receiver import GeneratorSpec
+from rlexp.generation.weight_sync import SyncPlan
+from rlexp.parallel.groups import Group, SingleGroup
+from rlexp.runtime.generator_client import GeneratorClient
+from rlexp.runtime.generator_worker import build_generator
+from rlexp.runtime.launch import Team, launch
+from rlexp.runtime.memory import explained_exhaustion
+from rlexp.runtime.placement import GeneratorLayout, Placement
+from rlexp.runtime.trainer_client import ScorerClient, TrainerClient
+from rlexp.runtime.weight_sync_client import RemoteWeightSyncClient, WeightSyncClient
+from rlexp.runtime.worker import TrainerWorker, WorkerSpec
+from rlexp.runtime.worker_group import LocalWorkerGroup, Replicas, WorkerGroup
+
+W = TypeVar("W", bound=TrainerWorker, covariant=True)
+
+
+class Clients(Generic[W]):
+    """The roles of a run: `trainer`, `generator`, `reference` and `weight_sync`."""
+
+    def __init__(
+        self,
+        workers: WorkerGroup[W],
+        team: Team | None = None,
+        remote: tuple[GeneratorClient, WeightSyncClient] | None = None,
+    ) -> None:
+        """Without a `remote` generator, the trainer's own ranks generate."""
+        self.workers, self.team = workers, team
+        self.tying, replicas = workers.run(
+            lambda worker: (worker.tying(), Replicas.for_generation(worker.trainer.model.mesh))
+        ).result()
+        no_sync = WeightSyncClient(workers)
+        self.trainer_as_generator = GeneratorClient(workers, replicas, no_sync)
+        self.generator, self.weight_sync = remote or (self.trainer_as_generator, no_sync)
+        self.trainer = TrainerClient(workers, self.weight_sync)
+
+    @cached_property
+    def reference(self) -> ScorerClient:
+        """It exists only if the algorithm has asked for a reference."""
+        return ScorerClient(self.workers, self.weight_sync)
+
+
+@contextmanager
+def start_clients(
+    spec: WorkerSpec,
+    placement: Placement,
+    generator: GeneratorSpec | None,
+    worker: Callable[[WorkerSpec, Group], W],
+    shared: Path | None = None,
+) -> Iterator[Clients[W]]:
+    """`worker` builds each trainer rank, and `shared` is a folder that all of them must see."""
+    if placement.in_process:
+        with explained_exhaustion("load"):
+            workers = LocalWorkerGroup(worker(spec, SingleGroup()))
+        with closing(workers):
+            yield Clients(workers)
+        return
+    with launch(placement) as team:
+        if shared:
+            team.check_shared(shared)
+        team.trainer.host(partial(worker, spec))
+        remote = None
+        if generator and placement.generator:
+            # The checkpoint's tensors have a say in tying, and only the trainer has read them.
+            tied = team.trainer.run(lambda worker: worker.tying().tied).result()
+            generator = replace(generator, model=replace(generator.model, tie_word_embeddings=tied))
+            team.generator.host(partial(build_generator, generator))
+            remote = connect_generator(team, placement.generator, generator)
+        yield Clients(team.trainer, team, remote)
+
+
+def connect_generator(
+    team: Team, layout: GeneratorLayout, spec: GeneratorSpec
+) -> tuple[GeneratorClient, RemoteWeightSyncClient]:
+    """Links the generator's ranks to the trainer's, once both host their workers."""
+    plan = SyncPlan(
+        team.endpoint,
+        team.trainer.names,
+        team.generator.names,
+        layout.colocated,
+        # The built-in generator keeps float32 weights, as the trainer does.
+        spec.model.dtype if spec.backend.name == "vllm" else "float32",
+        spec.backend.bucket_mb * 2**20,
+        team.trainer.timeout,
+    )
+    weight_sync = RemoteWeightSyncClient(team.trainer, team.generator, plan)
+    replicas = Replicas(layout.replicas, layout.tp_size)
+    return GeneratorClient(team.generator, replicas, weight_sync), weight_sync

@@ -1,0 +1,64 @@
+"""What the trainer asks of a loss. It loads no torch, so that an algorithm's module need not."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from rlexp.data.batch import Batch
+from rlexp.types import Distribution
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from rlexp.training.scored import ScoredBatch
+
+
+class Loss(ABC):
+    """A pure function from log-probabilities to named sums, and what to divide each sum by.
+
+        loss = sum over names of  weights[name] x (all micro-batches' sums) / denominators[name]
+
+    The denominators are counted on the whole batch, so no split of it can change a gradient.
+    """
+
+    distribution: Distribution = Distribution()  # under which the tokens are scored
+    splits_examples: bool = True  # whether one prompt's sequences may part between micro-batches
+
+    @property
+    @abstractmethod
+    def weights(self) -> Mapping[str, float]:
+        """The weight of each term of the loss. A sum that has none is only logged."""
+
+    @abstractmethod
+    def count(self, batch: Batch) -> Mapping[str, int]:
+        """Returns the denominator of each sum. It runs on the driver."""
+
+    @abstractmethod
+    def compute(self, scored: ScoredBatch) -> dict[str, Tensor]:
+        """Returns the sums over one micro-batch. It runs on the last pipeline stage."""
+
+    def needs_backward(self, batch: Batch) -> np.ndarray:
+        """Is False for each example whose gradient is exactly zero, to save its backward pass."""
+        return np.ones(len(batch), bool)
+
+
+@dataclass(frozen=True)
+class NoLoss(Loss):
+    """Serves a pass that is made only for its log-probabilities."""
+
+    distribution: Distribution
+
+    @property
+    def weights(self) -> Mapping[str, float]:
+        return {}
+
+    def count(self, batch: Batch) -> Mapping[str, int]:
+        return {}
+
+    def compute(self, scored: ScoredBatch) -> dict[str, Tensor]:
+        return {}

@@ -1,0 +1,79 @@
+"""The driver's side of a pass over a batch: it splits the batch, and merges what comes back."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from rlexp.data.batch import Batch
+from rlexp.data.micro_batches import Batching, Chunks, MicroBatch, micro_batch
+from rlexp.training.loss import Loss
+from rlexp.types import Metrics
+
+
+@dataclass(frozen=True)
+class Share:
+    """All that one data-parallel replica is sent of a batch."""
+
+    with_backward: list[MicroBatch]
+    forward_only: list[MicroBatch]
+    denominators: Mapping[str, int]  # counted over the whole batch
+
+
+@dataclass(frozen=True, eq=False)
+class ShareResult:
+    """All that one replica sends back."""
+
+    logprobs: np.ndarray  # [tokens], in the order of its micro-batches
+    terms: dict[str, list[float]]  # what each micro-batch adds to each mean
+    update: Metrics = field(default_factory=dict)  # the same on every replica, such as the norm
+
+
+@dataclass(frozen=True, eq=False)
+class BatchResult:
+    logprobs: np.ndarray  # [tokens], in the batch's order, from before any update
+    metrics: Metrics
+
+
+class BatchSplit:
+    """One batch's assignment to replicas and micro-batches."""
+
+    def __init__(self, batch: Batch, loss: Loss, batching: Batching, *, backward: bool) -> None:
+        self._batch, self._split = batch, loss.splits_examples
+        self._denominators = loss.count(batch)
+        learns = loss.needs_backward(batch) if backward else np.zeros(len(batch), bool)
+        with_backward, forward_only = (
+            batching.plan(batch, np.flatnonzero(chosen).tolist(), split=self._split)
+            for chosen in (learns, ~learns)
+        )
+        self._plans = list(zip(with_backward, forward_only, strict=True))
+
+    def shares(self) -> Iterator[Share]:
+        """Yields each replica's share, one at a time so that the driver need not hold them all."""
+        for with_backward, forward_only in self._plans:
+            yield Share(self._copy(with_backward), self._copy(forward_only), self._denominators)
+
+    def merge(self, results: Sequence[ShareResult]) -> BatchResult:
+        """Takes one result for each replica, in order."""
+        logprobs = np.empty(len(self._batch.ids), np.float32)
+        terms = defaultdict[str, list[float]](list)
+        for (with_backward, forward_only), result in zip(self._plans, results, strict=True):
+            start = 0
+            for chunk in (chunk for chunks in with_backward + forward_only for chunk in chunks):
+                place = logprobs[self._batch.tokens_of(chunk)]
+                place[:] = result.logprobs[start : start + len(place)]
+                start += len(place)
+            for name, values in result.terms.items():
+                terms[name] += values
+        means = {name: exact_sum(values) for name, values in terms.items()}
+        return BatchResult(logprobs, means | results[0].update)
+
+    def _copy(self, plan: Sequence[Chunks]) -> list[MicroBatch]:
+        return [micro_batch(self._batch, chunks, split=self._split) for chunks in plan]
+
+
+def exact_sum(values: Sequence[float]) -> float:
+    """Does not depend on the order of the values, and so not on which replica found which."""
+    return math.fsum(values) if all(map(math.isfinite, values)) else sum(values)

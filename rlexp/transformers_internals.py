@@ -1,0 +1,24 @@
+"""The parts of transformers that it does not promise to keep. No other module imports them.
+
+A minor release can move them, so pyproject.toml allows only the one that the tests run with.
+"""
+
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import (
+    WeightConverter,
+    WeightRenaming,
+    dot_natural_key,
+    rename_source_key,
+    revert_weight_conversion,
+)
+from transformers.modeling_layers import GradientCheckpointingLayer
+
+__all__ = [
+    "GradientCheckpointingLayer",
+    "WeightConverter",
+    "WeightRenaming",
+    "dot_natural_key",
+    "get_model_conversion_mapping",
+    "rename_source_key",
+    "revert_weight_conversion",
+]

@@ -1,0 +1,76 @@
+"""Clients with no model behind them, for testing what an algorithm asks for and in what order."""
+
+from types import SimpleNamespace
+
+import numpy as np
+
+from rlexp.algorithms.base import Context
+from rlexp.algorithms.grpo import GRPO
+from rlexp.algorithms.loop import StepLog
+from rlexp.algorithms.rollouts import RolloutCollector
+from rlexp.data.batch import Batch
+from rlexp.data.corpus import Tally
+from rlexp.data.dataset import Dataset
+from rlexp.data.encoding import Problem
+from rlexp.data.forms import Item, Prompt
+from rlexp.data.rows import Row
+from rlexp.rewards.grader import Grades
+from rlexp.runtime.futures import Future
+from rlexp.training.shares import BatchResult
+from rlexp.types import Completion
+from tests.ranks import settings
+
+
+class FakeModel:
+    """Is trainer and generator. Every token's log-probability falls by 1 with each update.
+
+    Sample i of a group has i + 1 tokens, and the last sample is truncated.
+    """
+
+    def __init__(self):
+        self.version, self.calls, self.truncated_error = 0, [], 0
+
+    def generate(self, requests, sampling):
+        def completion(index, samples):
+            last = index == samples - 1
+            logprobs = (-1.0 - self.version - last * self.truncated_error,) * (index + 1)
+            return Completion((7,) * (index + 1), logprobs, None, last, self.version)
+
+        groups = [[completion(i, r.samples) for i in range(r.samples)] for r in requests]
+        return Future.of(Batch.of_completions([r.prompt for r in requests], groups))
+
+    def logprobs(self, batch, distribution):
+        self.calls.append(("logprobs", batch))
+        return Future.of(self._scores(batch))
+
+    def train(self, batch, loss, lr):
+        self.calls.append(("train", batch))
+        result = BatchResult(self._scores(batch), {"loss": self.version, "skipped_updates": 0})
+        self.version += 1
+        return Future.of(result)
+
+    def _scores(self, batch):
+        return np.full(len(batch.ids), -1.0 - self.version, np.float32)
+
+
+def by_length(row, ids):
+    return float(len(ids))
+
+
+def grpo_step(*overrides, model=None, reward=by_length, functions=None):
+    """Runs the first step on rows whose prompts are (0,), (1,) and so on."""
+    config, model = settings("algorithm.group_size=3", *overrides), model or FakeModel()
+    prompt = Prompt([{"role": "user", "content": "?"}])
+    rows = [Problem(Item(Row({"n": n}, "rows", n), prompt), (n,)) for n in range(50)]
+
+    def grade(submissions, *_):
+        rewards = [reward(each.item.row.number, each.ids) for each in submissions]
+        return Grades(rewards, {}, [{} for _ in submissions])
+
+    chat = SimpleNamespace(vocab_size=9, stop_ids=frozenset(), decode=lambda ids: "x" * len(ids))
+    collector = RolloutCollector(config, chat, model, SimpleNamespace(grade=grade))
+    clients = SimpleNamespace(trainer=model, weight_sync=SimpleNamespace(push=lambda: Future.of(0)))
+    dataset = Dataset(rows, [], Tally(), config.train.batch_size, None)
+    context = Context(config, dataset, clients, None, range(1, 2), collector, functions or {})
+    GRPO(context).step(1, 0.1, log := StepLog())
+    return model, log

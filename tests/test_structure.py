@@ -1,0 +1,49 @@
+"""Rules about the code that import-linter cannot express."""
+
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+from tests.commands import read_lines, small
+
+ROOT = Path(__file__).parents[1]
+
+
+def modules_matching(pattern):
+    files = (file for file in (ROOT / "rlexp").rglob("*.py") if "compat" not in file.parts)
+    found = (file for file in files if re.search(pattern, file.read_text(), re.MULTILINE))
+    return sorted(file.relative_to(ROOT / "rlexp").as_posix() for file in found)
+
+
+def test_one_module_imports_the_internals_of_transformers():
+    assert modules_matching(r"^\s*(from|import) transformers\.") == ["transformers_internals.py"]
+
+
+def test_only_an_algorithms_own_modules_name_it():
+    assert modules_matching(r"\b(Grpo|Dpo|Sft)Config\b|[\"'](grpo|dpo|sft)[\"']") == [
+        f"algorithms/{name}.py" for name in ("dpo", "grpo", "policy_loss", "sft")
+    ]
+
+
+ADDING = """
+import sys, rlexp, rlexp.algorithms
+rlexp.algorithms.__path__.append("rlexp/algorithms")
+run = rlexp.train(rlexp.load_config(*sys.argv[1:], config_dir="conf"), out="run")
+print(*(chart.metric for chart in rlexp.compare(run).charts))
+"""
+
+
+def test_the_algorithm_that_the_docs_add_trains(model_folder, tmp_path):
+    page = (ROOT / "docs/development.md").read_text()
+    files = re.findall(r"^`(\S+)`:\n\n```\w+\n(.*?)^```", page, re.MULTILINE | re.DOTALL)
+    assert [name for name, _ in files] == ["rlexp/algorithms/raft.py", "conf/algorithm/raft.yaml"]
+    for name, text in files:
+        (tmp_path / "added" / name).parent.mkdir(parents=True)
+        (tmp_path / "added" / name).write_text(text)
+    overrides = small(model_folder(), "algorithm=raft", "train.steps=8")
+    command = [sys.executable, "-P", "-c", ADDING, *overrides]
+    printed = subprocess.check_output(command, cwd=tmp_path / "added", text=True)
+    metrics = read_lines(tmp_path / "added/run/metrics.jsonl")
+    assert metrics[-1]["validation/reward"] > metrics[0]["validation/reward"] + 0.2
+    assert printed.splitlines()[-1].startswith("reward token_mult_prob_error")
