@@ -104,12 +104,16 @@ def _accept_arguments(module: ModuleType, path: str, renames: Mapping[str, str])
     owner = functools.reduce(getattr, outer, module)
     function: Callable[..., Any] = getattr(owner, name)
 
-    @functools.wraps(function)
     def translating(*args: Any, **kwargs: Any) -> Any:
         translated = {renames[old]: kwargs.pop(old) for old in renames if old in kwargs}
         return function(*args, **kwargs | translated)
 
-    del translating.__wrapped__  # Its signature would deny the old names.
-    setattr(owner, name, translating)
+    def method(self: Any, *args: Any, **kwargs: Any) -> Any:
+        return translating(self, *args, **kwargs)
+
+    # Ray takes the first parameter of an actor's method for `self`, even if that is `*args`.
+    wrapper = functools.wraps(function)(method if outer else translating)
+    del wrapper.__wrapped__  # Its signature would deny the old names.
+    setattr(owner, name, wrapper)
     for old, new in renames.items() if name == "__init__" else ():
         setattr(owner, old, property(lambda self, new=new: getattr(self, new)))  # type: ignore[misc]
