@@ -6,7 +6,7 @@ import json
 import os
 import sys
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -105,16 +105,10 @@ def evaluate(
     With `resume=` in the config, it scores that run under its own settings. The other arguments
     are those of `train`.
     """
+    from rlexp.run.evaluation import as_evaluation
     from rlexp.run.inputs import with_inputs
 
-    config = replace(
-        _checked(config),
-        model=replace(config.model, name=config.resume or config.model.name),
-        train=replace(config.train, steps=0, epochs=None),
-        logger=replace(config.logger, samples_per_step=None),
-        resume=None,
-    )
-    return _run(*with_inputs(config, dataset, rewards), out)
+    return _run(*with_inputs(as_evaluation(_checked(config)), dataset, rewards), out)
 
 
 def export_model(

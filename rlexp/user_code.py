@@ -1,21 +1,23 @@
 """The user's own functions: loading them, sending them to other processes, and naming their faults.
 
 A setting names one as `FILE.py:FUNCTION` or `MODULE:FUNCTION`. One that was handed to the Python
-API is recorded as `<python>:NAME`, and travels beside the config in `Supplied`.
+API is recorded as `<python>:NAME@HASH`, and travels beside the config in `Supplied`.
 """
 
 import importlib
 import importlib.util
 import inspect
+import io
+import marshal
 import os
 import pickle
 import sys
 import traceback
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, lru_cache
 from pathlib import Path
-from types import ModuleType
+from types import CodeType, ModuleType
 from typing import Any
 
 import cloudpickle
@@ -48,18 +50,34 @@ def not_supplied(key: str, what: str) -> UsageError:
     )
 
 
+class _Pickler(cloudpickle.Pickler):
+    def reducer_override(self, thing: Any) -> Any:
+        if isinstance(thing, CodeType):  # cloudpickle drops the file's name, which errors need.
+            return marshal.loads, (marshal.dumps(thing),)
+        by_value = {"__main__", *cloudpickle.list_registry_pickle_by_value()}
+        # cloudpickle sends a cached function by its name, which another process cannot import.
+        if "cache_parameters" in getattr(thing, "__dict__", ()) and thing.__module__ in by_value:
+            return _cached, (thing.__wrapped__, thing.cache_parameters())
+        return super().reducer_override(thing)
+
+
+def _cached(function: Callable[..., Any], parameters: dict[str, Any]) -> Callable[..., Any]:
+    return lru_cache(**parameters)(function)
+
+
 class UserFunction:
     """Pickles with its code, so that a rank needs neither the notebook nor the file."""
 
     def __init__(self, key: str, name: str, function: Callable[..., Any]) -> None:
         self.key, self.name, self.function = key, name, function
         try:
-            self._code, self._search_path = cloudpickle.dumps(function), list(sys.path)
+            _Pickler(pickled := io.BytesIO()).dump(function)
         except Exception as error:  # noqa: BLE001 - Pickling runs the user's code.
             raise self.fault(
                 f"cannot be sent to another process ({first_line(error)}). Create what it uses, "
                 "such as a client, a lock or an open file, inside the function"
             ) from None
+        self._code, self._search_path = pickled.getvalue(), list(sys.path)
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: vars(self)[name] for name in ("key", "name", "_code", "_search_path")}
@@ -99,7 +117,7 @@ def load_function(key: str, reference: str, supplied: Supplied = NOTHING) -> Use
     """Loads the function that the setting `key` names."""
     source, _, name = reference.rpartition(":")
     if source == PYTHON:
-        return supplied.function(key, name)
+        return supplied.function(key, name.partition("@")[0])
     if not source or not name:
         raise UsageError(f"{key}={reference} names no function. Write FILE.py:FUNCTION.")
     if is_file := source.endswith(".py"):

@@ -41,6 +41,8 @@ def test_the_algorithm_that_the_docs_add_trains(model_folder, tmp_path):
     for name, text in files:
         (tmp_path / "added" / name).parent.mkdir(parents=True)
         (tmp_path / "added" / name).write_text(text)
+    module = tmp_path / "added/rlexp/algorithms/raft.py"  # as it is once its types are annotated
+    module.write_text("from __future__ import annotations\n" + module.read_text())
     overrides = small(model_folder(), "algorithm=raft", "train.steps=8")
     command = [sys.executable, "-P", "-c", ADDING, *overrides]
     printed = subprocess.check_output(command, cwd=tmp_path / "added", text=True)

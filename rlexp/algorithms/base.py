@@ -38,7 +38,7 @@ class Context(Generic[Encoded]):
     clients: Clients[TrainerWorker]
     folder: Path  # the run's
     steps: range  # those that are left to do
-    rollouts: RolloutCollector | None = None  # if the settings ask for a generator
+    collector: RolloutCollector | None = None  # if the settings ask for a generator
     functions: Mapping[str, UserFunction] = field(default_factory=dict)  # by `custom_` setting
 
 
@@ -54,8 +54,8 @@ class Algorithm(ABC, Generic[Settings, Encoded]):
 
     @property
     def collector(self) -> RolloutCollector:
-        assert self.context.rollouts is not None, "The algorithm's needs have no group_size."
-        return self.context.rollouts
+        assert self.context.collector is not None, "The algorithm's needs have no group_size."
+        return self.context.collector
 
     @staticmethod
     @abstractmethod

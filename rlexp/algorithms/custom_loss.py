@@ -6,6 +6,7 @@ would depend on which completions a layout puts together.
 
 from __future__ import annotations
 
+import copy
 from typing import TYPE_CHECKING, Any
 
 from rlexp.user_code import UserFunction
@@ -30,8 +31,12 @@ def custom_token_losses(function: UserFunction, scored: ScoredBatch, old: Tensor
     columns = {"logprobs": logprobs.sampled, "old_logprobs": old, "loss_mask": scored.mask}
     columns |= {n: scored.tensor(c, dtype) for n, (c, dtype) in stored.items() if c is not None}
     pieces = {name: scored.by_sequence(column) for name, column in columns.items()}
-    losses = []
+    # Ranks on Ray run a copy, so a single rank must not carry state from step to step either.
+    function, trained, losses = copy.copy(function), batch.count_by_sequence(batch.loss_mask), []
     for index, own in enumerate(pieces["logprobs"]):
+        if not trained[index]:  # A mean over its mask would be 0 / 0, and so would the gradient.
+            losses.append(0 * own)
+            continue
         # It gets copies, so that changing one in place cannot reach the metrics.
         returned = function(**{name: each[index].clone for name, each in pieces.items()})
         losses.append(_checked(function, returned, own))

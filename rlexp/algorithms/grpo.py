@@ -26,8 +26,8 @@ from rlexp.config.schema import (
     Name,
     Needs,
     NonNegative,
+    Proportion,
     Reference,
-    Share,
 )
 from rlexp.data.batch import Batch
 from rlexp.data.encoding import Problem, Reader, encode_problem
@@ -42,10 +42,12 @@ _TRAINING, _EVALUATION = 0, 1  # random streams
 
 @dataclass(frozen=True)
 class GrpoConfig(AlgorithmConfig):
+    """docs/configuration.md explains each of these settings."""
+
     name: Literal["grpo", "dr_grpo", "dapo", "gspo", "rloo", "cispo"]
     group_size: Annotated[int, Field(ge=2)]
     max_rollouts: Count
-    overlong_buffer: Share
+    overlong_buffer: Proportion
     overlong_penalty: NonNegative
     mask_truncated: bool
     baseline: Literal["mean", "leave_one_out"]
@@ -53,7 +55,7 @@ class GrpoConfig(AlgorithmConfig):
     updates_per_rollout: Count
     surrogate: Literal["clip", "cispo"]
     ratio: Literal["token", "sequence_mean", "sequence_product"]
-    clip_low: Share
+    clip_low: Proportion
     clip_high: NonNegative
     dual_clip: Annotated[float, Field(gt=1)] | None
     average: Literal["token", "sequence", "max_tokens"]
@@ -61,7 +63,7 @@ class GrpoConfig(AlgorithmConfig):
     kl_coef: NonNegative
     correction: Literal["none", "truncate", "mask"]
     correction_level: Literal["token", "sequence"]
-    correction_min: Share
+    correction_min: Proportion
     correction_max: Annotated[float, Field(ge=1)]
     reference: Name | None
     custom_advantages: Name | None = None

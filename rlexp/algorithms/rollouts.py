@@ -45,9 +45,9 @@ def problem_reader(config: Config) -> Callable[[Row], Item]:
 
 @dataclass(frozen=True)
 class Draw:
-    """How to sample for some prompts. Prompt i is seeded by (seed, *occasion, first + i)."""
+    """Says how to sample for some prompts. Prompt i is seeded by (seed, *seed_key, first + i)."""
 
-    occasion: tuple[int, int]
+    seed_key: tuple[int, int]  # (stream, step), where training and evaluation are two streams
     group_size: int
     temperature: float
     first: int = 0
@@ -63,7 +63,7 @@ class Rollouts:
     texts: list[str]  # one for each completion, as are the next two
     rewards: list[float | None]  # None where no reward applies
     extras: list[dict[str, str]]  # what reward functions logged
-    gradings: list[tuple[int, Metrics]]  # each time's count of groups, and its metrics
+    gradings: list[tuple[int, Metrics]]  # for each round, its count of groups and its metrics
 
     def __len__(self) -> int:
         return len(self.problems)
@@ -148,7 +148,7 @@ class Samples(Sequence[Sample]):
 
 @dataclass(frozen=True)
 class RolloutCollector:
-    """In both methods, `done` counts the steps finished so far, for the reward functions."""
+    """Samples completions and has them graded. `done` counts the steps finished so far."""
 
     config: Config
     chat: ChatFormat
@@ -180,7 +180,7 @@ class RolloutCollector:
 
     def _generate(self, problems: Sequence[Problem], draw: Draw) -> Batch:
         requests = [
-            Request(problem.ids, (self.config.seed, *draw.occasion, index), draw.group_size)
+            Request(problem.ids, (self.config.seed, *draw.seed_key, index), draw.group_size)
             for index, problem in enumerate(problems, start=draw.first)
         ]
         return self.generator.generate(requests, self.sampling(draw.temperature)).result()

@@ -31,6 +31,7 @@ from rlexp.run.compose import (
     parse_composed,
     starting_from,
 )
+from rlexp.run.evaluation import TWO_MODELS
 from rlexp.run.preflight import Job, check_folder, job_named, plan_job, plan_run, plan_sweep
 from rlexp.run.resume import resumed_path, starting_settings
 from rlexp.tracking.folder import SWEEP, read_object
@@ -50,7 +51,7 @@ def run_evaluation(arguments: list[str]) -> None:
     if resumed := resumed_path(arguments):
         arguments = [word for word in arguments if not word.startswith("resume=")]
         if any(word.startswith(("model=", "model.name=")) for word in arguments):
-            raise UsageError("resume= names the model to score, so another cannot be given.")
+            raise UsageError(TWO_MODELS)
         saved = starting_settings(resumed)
         if any(word.startswith("dataset=") for word in arguments):
             del saved["sampling"]["max_new_tokens"]  # a dataset brings its own limit

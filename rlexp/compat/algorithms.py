@@ -88,7 +88,7 @@ class Grpo:
             log.samples = [*log.samples, *samples]
 
     def _current(self) -> GRPO:
-        context = SimpleNamespace(rollouts=SamplerAsCollector(self.sampler), functions={})
+        context = SimpleNamespace(collector=SamplerAsCollector(self.sampler), functions={})
         config = replace(self.config, algorithm=self.settings)
         return _assembled(GRPO, self, config=config, settings=self.settings, context=context)
 

@@ -21,7 +21,8 @@ MOVED = {
     | _in("cli.sweeps", "record_sweep"),
     "rlexp.config.schema": _in("algorithms.grpo", "GrpoConfig")
     | _in("algorithms.dpo", "DpoConfig")
-    | _in("algorithms.sft", "SftConfig"),
+    | _in("algorithms.sft", "SftConfig")
+    | _in("config.schema", Share="Proportion"),
     "rlexp.data.batching": _in("data.micro_batches", "balance")
     | _in("compat.batching", "MicroBatch", "deal", "micro_batches", "parts_of", "token_count"),
     "rlexp.data.packing": _in("compat.batching", "Pack", "pack"),
@@ -30,6 +31,7 @@ MOVED = {
     "rlexp.doctor.patient": _in("doctor.worker", "Trace", "tracing")
     | _in("compat.workers", "Patient"),
     "rlexp.doctor.probes": _in("compat.losses", "Likelihood", "Unlikelihood"),
+    "rlexp.generation.engine": _in("generation.engine", share_requests="assign_requests"),
     "rlexp.kernels.linear": _in("parallel.linear", speed_up_linears="convert_linears"),
     "rlexp.modeling.base": _in("compat.training", Loss="MicroBatchLoss"),
     "rlexp.modeling.context": _in("modeling.context", portion_size="shard_size")

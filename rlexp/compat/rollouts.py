@@ -91,7 +91,7 @@ class SamplerAsCollector:
 
     def collect(self, problems: Sequence[Problem], draw: Draw, done: int, log: StepLog) -> Rollouts:
         if not draw.first:
-            self._rollout = self._sampler.begin(draw.occasion, draw.group_size, draw.temperature)
+            self._rollout = self._sampler.begin(draw.seed_key, draw.group_size, draw.temperature)
         rollout, gradings = self._rollout, len(self._rollout.graded)
         self._sampler.extend(rollout, problems, done, log)
         groups = rollout.groups[draw.first :]

@@ -14,7 +14,7 @@ from rlexp.compat.protocols import Objective
 from rlexp.compat.records import Groups, Outcome, tuples
 from rlexp.data.batch import Batch
 from rlexp.data.packing import PackedBatch
-from rlexp.generation.engine import share_requests
+from rlexp.generation.engine import assign_requests
 from rlexp.modeling.attention import Attend
 from rlexp.modeling.base import LanguageModel
 from rlexp.modeling.context import zigzag_rows, zigzag_shard
@@ -157,7 +157,7 @@ class WholeBatchEngine:
         self: Any, requests: Sequence[Request], sampling: Sampling, version: int
     ) -> Groups:
         mesh = self.model.mesh
-        own = share_requests(requests, sampling, mesh.fsdp.size)[mesh.fsdp.rank]
+        own = assign_requests(requests, sampling, mesh.fsdp.size)[mesh.fsdp.rank]
         groups = self.complete([requests[index] for index in own], sampling, version)
         done = merge(mesh, dict(zip(own, groups, strict=True)))
         return [done[index] for index in range(len(requests))]

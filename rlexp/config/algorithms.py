@@ -2,8 +2,7 @@
 
 import importlib
 import pkgutil
-from dataclasses import fields
-from typing import Any, get_args
+from typing import Any, get_args, get_type_hints
 
 _PACKAGE = "rlexp.algorithms"
 
@@ -14,5 +13,7 @@ def settings_types() -> dict[str, Any]:
     for entry in pkgutil.iter_modules(importlib.import_module(_PACKAGE).__path__):
         for thing in vars(importlib.import_module(f"{_PACKAGE}.{entry.name}")).values():
             if isinstance(thing, type) and (settings := vars(thing).get("settings_type")):
-                found |= dict.fromkeys(get_args(fields(settings)[0].type), settings)
+                if not (names := get_args(get_type_hints(settings)["name"])):
+                    raise TypeError(f'{settings.__name__} needs a field `name: Literal["..."]`.')
+                found |= dict.fromkeys(names, settings)
     return found

@@ -14,7 +14,7 @@ Natural = Annotated[int, Field(ge=0)]
 Positive = Annotated[float, Field(gt=0)]
 NonNegative = Annotated[float, Field(ge=0)]
 BelowOne = Annotated[float, Field(ge=0, lt=1)]
-Share = Annotated[float, Field(ge=0, le=1)]
+Proportion = Annotated[float, Field(ge=0, le=1)]
 Seconds = Annotated[float, Field(gt=0, le=1_000_000)]
 Name = Annotated[str, Field(min_length=1)]
 
@@ -174,7 +174,7 @@ class TrainConfig:
     lr: NonNegative
     warmup_steps: Natural
     schedule: Literal["constant", "linear", "cosine"]
-    min_lr_ratio: Share
+    min_lr_ratio: Proportion
     weight_decay: NonNegative
     betas: tuple[BelowOne, BelowOne]
     eps: Positive

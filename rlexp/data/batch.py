@@ -37,7 +37,7 @@ class Batch:
     weight_versions: ndarray | None = field(default=None, metadata=_TOKEN)
 
     # An algorithm adds those that its loss reads. `old_logprobs` are from before the step's first
-    # update, and `ref_totals` are a reference's sums, under whatever tokenizer it has.
+    # update, and `ref_totals` are the reference's summed log-probabilities of each sequence.
     advantages: ndarray | None = field(default=None, metadata=_TOKEN)
     old_logprobs: ndarray | None = field(default=None, metadata=_TOKEN)
     ref_logprobs: ndarray | None = field(default=None, metadata=_TOKEN)

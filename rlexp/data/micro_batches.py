@@ -35,7 +35,8 @@ class Batching:
     def plan(self, batch: Batch, examples: Sequence[int], *, split: bool) -> list[list[Chunks]]:
         """Returns each replica's micro-batches: equally many, with about equally many tokens.
 
-        `split` allows an example's sequences to part. An empty micro-batch stands for a filler.
+        `split` lets one example's sequences go to different micro-batches. An empty micro-batch
+        stands for a filler.
         """
         chunks = [batch.groups[example] for example in examples]
         if split:

@@ -1,4 +1,4 @@
-"""Lays a micro-batch out as one flat row of tokens, in which nothing is computed twice."""
+"""Lays a micro-batch out as one flat sequence of tokens, in which nothing is computed twice."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -40,7 +40,9 @@ class Segment:
 
 @dataclass(frozen=True, eq=False)
 class PackedBatch:
-    """A pack is a prefix tree of sequences, flattened into one row of tokens.
+    """A pack is a prefix tree of sequences, flattened into one sequence of tokens.
+
+    Each token is a row of the hidden states, and so its index is called its row.
 
     The sequences `1 2 7 8` and `1 2 9 9` give the ids `1 2 7 9` at the positions `0 1 2 2`. A
     sequence's last token predicts nothing, so it gets no row.

@@ -30,7 +30,7 @@ class _Draft:
         return Completion(tuple(self.ids), tuple(self.logprobs), kept, truncated, version)
 
 
-def share_requests(
+def assign_requests(
     requests: Sequence[Request], sampling: Sampling, replicas: int
 ) -> list[list[int]]:
     """Returns the indices of each replica's requests, balanced by the tokens that they may take."""

@@ -52,7 +52,7 @@ class WeightSource:
     def __init__(self, sender: Sender, plan: SyncPlan, rank: int) -> None:
         self._sender, self._channel = sender, Channel(plan.channel, rank)
         self._is_first = rank == 0
-        self._shares = plan.colocated and rank < len(plan.generator)
+        self._shares_memory = plan.colocated and rank < len(plan.generator)
         self._broadcasts = self._is_first and not plan.colocated
         if self._broadcasts:
             sender.connect(plan.broadcast)
@@ -61,7 +61,7 @@ class WeightSource:
         sender, channel = self._sender, self._channel
         if len(set(channel.all_gather_object(version))) == 1:
             return
-        count, handle = sender.start_update(self._shares)
+        count, handle = sender.start_update(self._shares_memory)
         channel.all_gather_object((count, handle))
         for index in range(count):
             entries = sender.fill(index)

@@ -88,9 +88,8 @@ class LanguageModel(ABC):
         self._call(self._decode, prompts, max_new_tokens, choose, prefill_tokens)
 
     @abstractmethod
-    def _forward(
-        self, batch: Batch, distribution: Distribution, received: Tensor | None
-    ) -> Tensor: ...
+    def _forward(self, batch: Batch, distribution: Distribution, received: Tensor | None) -> Tensor:
+        """Does the work of `forward`. The usual one is `PackedModel._forward`, in packed.py."""
 
     @abstractmethod
     def _decode(

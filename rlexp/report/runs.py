@@ -67,7 +67,7 @@ class Run:
         if settings := settings_types().get(self.config.get("algorithm.name", "")):
             return algorithm_of(settings).charts
         usual = ("reward", "token_mult_prob_error", "loss")
-        return tuple(name for name in usual if self.series(f"train/{name}"))
+        return tuple(name for name in usual if self.series(f"train/{name}")) or usual[:2]
 
     @property
     def condition(self) -> dict[str, str]:

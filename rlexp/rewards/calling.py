@@ -6,7 +6,9 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from types import ModuleType, SimpleNamespace
-from typing import TYPE_CHECKING, Any
+from typing import Any
+
+import numpy as np
 
 from rlexp.data.forms import Item
 from rlexp.errors import did_you_mean
@@ -14,9 +16,6 @@ from rlexp.rewards.builtin import BUILT_IN, Attempt, UndecidedError
 from rlexp.rewards.recipe import Part, Recipe
 from rlexp.types import Tokens
 from rlexp.user_code import import_code
-
-if TYPE_CHECKING:
-    from numpy import ndarray
 
 
 class ContractError(Exception):
@@ -27,7 +26,7 @@ class ContractError(Exception):
 class Submission:
     item: Item
     text: str
-    ids: "Tokens | ndarray"
+    ids: Tokens | np.ndarray
 
 
 @dataclass(frozen=True)
@@ -89,7 +88,7 @@ def _arguments(batch: Sequence[Submission]) -> dict[str, list[Any]]:
     return columns | {
         "prompts": list(prompts),
         "completions": list(completions),
-        "completion_ids": [list(map(int, each.ids)) for each in batch],
+        "completion_ids": [np.asarray(each.ids).tolist() for each in batch],
     }
 
 

@@ -32,11 +32,12 @@ class GradingProcess:
         self._pipe, theirs = Pipe()
         # Not multiprocessing, which would run the caller's main module again.
         command = f"from {__name__} import serve; serve({theirs.fileno()})"
+        path = os.pathsep.join(map(str, sys.path))
         with theirs:
             self._child = subprocess.Popen(
                 [sys.executable, "-P", "-c", command],
                 stdin=subprocess.DEVNULL,
-                env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "PYTHONUNBUFFERED": "1"},
+                env=os.environ | {"PYTHONPATH": path, "PYTHONUNBUFFERED": "1"},
                 pass_fds=[theirs.fileno()],
                 start_new_session=True,  # so that its own children can be killed with it
             )

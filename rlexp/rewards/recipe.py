@@ -82,6 +82,8 @@ def _part(term: str) -> Part:
             f"dataset.reward: there is no reward {term!r}.{did_you_mean(name, BUILT_IN)} Use "
             f"{', '.join(BUILT_IN)}, FILE.py:FUNCTION, or a sum such as number+0.1*length."
         )
+    if module == PYTHON:
+        name = name.partition("@")[0]
     if module.endswith(".py"):
         if not Path(module).expanduser().is_file():
             raise UsageError(f"dataset.reward: there is no file {module}.")

@@ -15,10 +15,35 @@ from rlexp.checkpoints.folder import (
 )
 from rlexp.config.schema import Config
 from rlexp.errors import UsageError
+from rlexp.run.resume import starting_settings
 from rlexp.tracking.folder import read_object
 from rlexp.types import Metrics
 
 _SPLIT = ("eval_path", "eval_split", "eval_size")
+TWO_MODELS = "resume= names the model to score, so another cannot be given."
+
+
+def as_evaluation(config: Config) -> Config:
+    """Returns settings that score `model.name`, or the run that `resume` names."""
+    if config.resume:
+        saved = starting_settings(Path(config.resume).expanduser().resolve())
+        if saved["model"]["name"] != config.model.name:
+            raise UsageError(TWO_MODELS)
+        limit = config.sampling.max_new_tokens
+        other_data = any(
+            saved["dataset"][key] != getattr(config.dataset, key) for key in ("path", "generate")
+        )
+        if other_data and limit == saved["sampling"]["max_new_tokens"]:
+            console.warn(
+                f"The run's own sampling.max_new_tokens={limit} applies to this other dataset too."
+            )
+    return replace(
+        config,
+        model=replace(config.model, name=config.resume or config.model.name),
+        train=replace(config.train, steps=0, epochs=None),
+        logger=replace(config.logger, samples_per_step=None),
+        resume=None,
+    )
 
 
 def with_source_model(config: Config, notes: list[str]) -> tuple[Config, Checkpoint | None]:

@@ -12,7 +12,7 @@ from rlexp.config.schema import Config
 from rlexp.data.sources import python_rows
 from rlexp.errors import UsageError
 from rlexp.run.compose import compose_config
-from rlexp.user_code import PYTHON, Supplied
+from rlexp.user_code import PYTHON, Supplied, UserFunction
 
 Function = Callable[..., Any]
 Rewards = Sequence[Function | str] | Function | str
@@ -34,7 +34,8 @@ def with_inputs(
             raise UsageError(f"{argument}= takes a function, not {function!r:.80}.")
         name = _unused(_name_of(function), functions)
         functions[name] = function
-        return f"{PYTHON}:{name}"
+        UserFunction(f"{argument}=", name, function)  # This refuses one that cannot be pickled.
+        return f"{PYTHON}:{name}@{_fingerprint(function)}"
 
     if rows is not None:
         settings["dataset"] |= _dataset_settings(config, rows)
@@ -67,6 +68,13 @@ def _dataset_settings(config: Config, rows: Sequence[dict[str, Any]]) -> dict[st
         if dataset.eval_size == preset.eval_size:
             changes["eval_size"] = None
     return changes
+
+
+def _fingerprint(function: Function) -> str:
+    """Hashes its code and the values that it refers to, so a report tells two lambdas apart."""
+    from datasets.fingerprint import Hasher
+
+    return Hasher.hash(function)[:8]
 
 
 def _name_of(function: Any) -> str:

@@ -121,13 +121,13 @@ def open_algorithm(
     plan: Plan, clients: Clients[TrainerWorker], path: Path
 ) -> Iterator[Algorithm[Any, Any]]:
     """Builds the plan's algorithm, with the grading process if it samples completions."""
-    config, rollouts = plan.config, None
+    config, collector = plan.config, None
     with ExitStack() as stack:
         if plan.reward:
             grader = stack.enter_context(start_grader(plan.reward, config.train.steps))
-            rollouts = RolloutCollector(config, plan.policy.reader.chat, clients.generator, grader)
+            collector = RolloutCollector(config, plan.policy.reader.chat, clients.generator, grader)
         steps = range(plan.first_step, config.train.steps + 1)
-        context = Context(config, plan.dataset, clients, path, steps, rollouts, plan.functions)
+        context = Context(config, plan.dataset, clients, path, steps, collector, plan.functions)
         algorithm = algorithm_of(type(config.algorithm))(context)
         algorithm.start()
         yield algorithm

@@ -8,7 +8,7 @@ from typing import Any
 
 from rlexp.algorithms.base import algorithm_of
 from rlexp.checkpoints.folder import Checkpoint
-from rlexp.config.schema import Config, TrainConfig
+from rlexp.config.schema import Config
 from rlexp.data.corpus import Corpus
 from rlexp.data.dataset import Dataset, tokenise
 from rlexp.errors import UsageError
@@ -82,7 +82,9 @@ def plan_training(
     done, drawn = (start.manifest.step, start.manifest.rows_drawn) if start else (0, 0)
     reachable = drawn + (train.steps - done) * train.batch_size * needs.batches_per_step
     plan = _plan(config, corpus, supplied, len(corpus.train) if train.epochs else reachable)
-    steps = _steps_of_epochs(train, len(plan.dataset.train), start) if train.epochs else train.steps
+    steps = (
+        _steps_of_epochs(config, len(plan.dataset.train), start) if train.epochs else train.steps
+    )
     return replace(
         plan,
         config=replace(config, train=replace(train, steps=steps)),
@@ -141,14 +143,16 @@ def _plan(
     )
 
 
-def _steps_of_epochs(train: TrainConfig, rows: int, start: Checkpoint | None) -> int:
+def _steps_of_epochs(config: Config, rows: int, start: Checkpoint | None) -> int:
     """Returns the fewest steps whose batches hold `train.epochs` times the usable rows."""
-    done, drawn, before = 0, 0, {}
+    train, done, drawn, before = config.train, 0, 0, {}
     if start:
         done, drawn = start.manifest.step, start.manifest.rows_drawn
         before = start.manifest.config["train"]
+        if config.algorithm.needs.batches_per_step > 1:  # The extra rows do not count.
+            drawn = min(drawn, done * before["batch_size"])
     if (before.get("epochs"), before.get("batch_size")) == (train.epochs, train.batch_size):
-        return before["steps"]  # Dynamic sampling draws extra rows, which must not move the end.
+        return before["steps"]
     left = Fraction(str(train.epochs)) * rows - drawn
     return done + max(math.ceil(left / train.batch_size), 0)
 

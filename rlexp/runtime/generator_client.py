@@ -7,7 +7,7 @@ import numpy as np
 
 from rlexp.data.batch import Batch
 from rlexp.errors import RunError
-from rlexp.generation.engine import share_requests
+from rlexp.generation.engine import assign_requests
 from rlexp.runtime.futures import Future
 from rlexp.runtime.weight_sync_client import WeightSyncClient
 from rlexp.runtime.worker_group import Replicas, WorkerGroup
@@ -15,7 +15,7 @@ from rlexp.types import Completion, Request, Sampling
 
 
 class GeneratingWorker(Protocol):
-    """A trainer's rank, or a rank of a generator that has its own copy of the weights."""
+    """A `TrainerWorker`, or the `Receiver` of a generator that has its own copy of the weights."""
 
     def complete(
         self, requests: Sequence[Request], sampling: Sampling
@@ -37,7 +37,7 @@ class GeneratorClient:
         It fails unless they come from the trainer's weights as those are when it is called.
         """
         version = self._weight_sync.expected_version()
-        assigned = share_requests(requests, sampling, self._replicas.count)
+        assigned = assign_requests(requests, sampling, self._replicas.count)
         replies = self._workers.scatter(
             lambda worker, own: Batch.of_completions(
                 [request.prompt for request in own], worker.complete(own, sampling)

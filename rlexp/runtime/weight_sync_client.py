@@ -10,7 +10,10 @@ from rlexp.runtime.worker_group import WorkerGroup
 
 
 class WeightSyncClient:
-    """Has nothing to do, since the trainer's own ranks generate from the very same weights."""
+    """Serves a trainer whose own ranks generate, so that there is nothing to copy.
+
+    `RemoteWeightSyncClient`, below, does the copying for a generator with weights of its own.
+    """
 
     def __init__(self, trainer: WorkerGroup[TrainerWorker]) -> None:
         self._trainer = trainer

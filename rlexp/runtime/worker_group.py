@@ -20,7 +20,7 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class Replicas:
-    """Says which ranks work on the same data. Ranks count through a replica's stage first."""
+    """Says which ranks work on the same data: rank = (stage x count + replica) x width + index."""
 
     count: int
     width: int = 1  # ranks in each stage of a replica

@@ -24,6 +24,7 @@ class Loss(ABC):
         loss = sum over names of  weights[name] x (all micro-batches' sums) / denominators[name]
 
     The denominators are counted on the whole batch, so no split of it can change a gradient.
+    GRPO's loss is `PolicyLoss`, in algorithms/policy_loss.py.
     """
 
     distribution: Distribution = Distribution()  # under which the tokens are scored
@@ -49,7 +50,7 @@ class Loss(ABC):
 
 @dataclass(frozen=True)
 class NoLoss(Loss):
-    """Serves a pass that is made only for its log-probabilities."""
+    """An empty loss, for passes that need only log-probabilities."""
 
     distribution: Distribution
 

@@ -15,6 +15,7 @@ import pytest
 
 import rlexp
 from rlexp.run import plan
+from rlexp.run.inputs import with_inputs
 from tests.commands import read_lines, small, write_lines
 from tests.fixtures.rewards import digits
 from tests.run.test_resume import results
@@ -40,7 +41,7 @@ def test_a_run_has_its_folder_metrics_and_score(run):
     assert run.metrics == read_lines(run.path / "metrics.jsonl")
     assert run.score == run.metrics[-1]["validation/reward"] != run.metrics[0]["validation/reward"]
     saved = json.loads((run.path / "config.json").read_text())["dataset"]
-    assert saved["reward"] == "<python>:digits"
+    assert saved["reward"].startswith("<python>:digits@")
 
 
 @pytest.mark.parametrize("form", ["file", "Dataset", "transformed"])
@@ -100,6 +101,49 @@ def test_a_run_and_its_export_score_as_in_training_and_compare(run, config, tmp_
     report = rlexp.compare([run, str(scored.path)], out=tmp_path / "report")
     assert (report.result, len(report.runs)) == ("pass", 2)
     assert (tmp_path / "report/report.html").exists()
+
+
+def test_scoring_a_run_takes_no_other_model_and_says_whose_limit_holds(run, tmp_path, capsys):
+    with pytest.raises(rlexp.UsageError, match="resume= names the model to score"):
+        rlexp.evaluate(rlexp.load_config(f"resume={run.path}", "model.name=other"))
+    other = rlexp.load_config(f"resume={run.path}", "dataset=arithmetic", "dataset.eval_size=2")
+    rlexp.evaluate(other, out=tmp_path)
+    assert "run's own sampling.max_new_tokens=6 applies" in capsys.readouterr().err
+
+
+def test_functions_are_recorded_alike_only_if_they_compute_alike(config):
+    def recorded(cell, file="cell"):
+        exec(compile(cell, file, "exec"), names := {"__name__": "__main__", "partial": partial})
+        return with_inputs(settings, loss=names["f"])[0].algorithm.custom_loss
+
+    settings = config()
+    cells = [
+        cell.format(number)
+        for number in (1, 2)
+        for cell in (
+            "f = lambda logprobs: {} * logprobs",
+            "SCALE = {}\nf = lambda logprobs: SCALE * logprobs",
+            "f = lambda logprobs, scale={}: scale * logprobs",
+            "f = partial(lambda logprobs, scale: scale * logprobs, scale={})",
+        )
+    ]
+    assert len(set(map(recorded, cells))) == 8
+    assert [recorded("\n" + cell, "rerun") for cell in cells] == list(map(recorded, cells))
+
+
+def test_a_cached_helper_of_a_notebook_reaches_the_grader(config, tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "path", [*sys.path, tmp_path])  # People add a Path, too.
+    cell = """
+import functools
+@functools.cache
+def fibonacci(n):
+    return n if n < 2 else fibonacci(n - 1) + fibonacci(n - 2)
+def reward(completions, **_):
+    return [fibonacci(40)] * len(completions)
+"""
+    exec(cell, names := {"__name__": "__main__"})
+    run = rlexp.train(config("train.steps=1"), out=tmp_path / "run", rewards=[names["reward"]])
+    assert run.score == 102_334_155
 
 
 def test_a_run_is_planned_once(config, tmp_path, monkeypatch):

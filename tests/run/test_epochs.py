@@ -32,3 +32,12 @@ def test_a_run_of_epochs_goes_on_by_epochs_or_by_steps(options, tmp_path):
     assert last_step(f"resume={run}", "train.epochs=2", "train.batch_size=2") == 3 + 3
     assert last_step(f"resume={run}", "train.steps=7") == 7
     assert json.loads((run / "config.json").read_text())["train"]["epochs"] is None
+
+
+def test_the_extra_rows_of_dynamic_sampling_do_not_shorten_a_further_epoch(options, tmp_path):
+    flat = [each for each in options if not each.startswith("dataset.reward=")]
+    flat += ["algorithm=dapo", "algorithm.max_rollouts=3", "dataset.reward=0*length"]
+    flat += ["algorithm.overlong_buffer=0"]
+    last = train(tmp_path / "run", *flat, "train.epochs=1")[-1]
+    assert (last["step"], last["train/rollouts"]) == (3, 3)
+    assert train(tmp_path / "run", f"resume={tmp_path / 'run'}", "train.epochs=2")[-1]["step"] == 5

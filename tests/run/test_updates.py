@@ -92,6 +92,23 @@ def test_a_custom_loss_may_leave_completions_out(model_folder, tmp_path):
     assert errors_against_stock(model_folder(), tmp_path, [1, maths.only_winners])[0] < 1e-3
 
 
+def test_a_custom_loss_never_sees_a_completion_that_is_wholly_masked(model_folder, tmp_path):
+    def loss(logprobs, loss_mask):
+        return -logprobs * loss_mask / loss_mask.sum()
+
+    options = small(model_folder(), *STEP, "algorithm.mask_truncated=true")
+    (metrics,) = train(tmp_path, *options, loss=loss)
+    assert 0 < metrics["train/truncation_rate"] < 1
+    assert metrics["train/grad_norm"] > 0 == metrics["train/skipped_updates"]
+
+
+def test_a_single_rank_runs_a_copy_of_a_custom_loss_as_others_do(model_folder, tmp_path):
+    calls = []
+    options = small(model_folder(), *STEP)
+    (metrics,) = train(tmp_path, *options, loss=lambda logprobs: calls.append(1) or -logprobs)
+    assert metrics["train/grad_norm"] > 0 and not calls
+
+
 def test_a_custom_loss_is_differentiated_even_where_advantages_are_zero(model_folder, tmp_path):
     options = small(model_folder(), *STEP, "dataset.reward=exact")
     (metrics,) = train(tmp_path, *options, loss=maths.whole_completion)
