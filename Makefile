@@ -2,6 +2,9 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
+# Tests start hundreds of processes, each of which would otherwise compile rlexp anew.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: run test bench bench-transport lint install
 
 # tp_size 2 needs two GPUs, and both jobs must run on the same kind of device.

@@ -15,6 +15,7 @@ from rlexp import console
 from rlexp.checkpoints.folder import CHECKPOINTS, MODEL, WEIGHTS, newest_whole, run_of
 from rlexp.config.schema import Config
 from rlexp.errors import UsageError
+from rlexp.imports import paused_gc
 from rlexp.tracking.folder import METRICS
 from rlexp.user_code import Supplied
 
@@ -138,7 +139,8 @@ def export_model(
     for note in notes:
         console.warn(note)
 
-    from rlexp.checkpoints.export import ExportOptions, export
+    with paused_gc():
+        from rlexp.checkpoints.export import ExportOptions, export
 
     moved = _absolute(source) if source else None
     export(checkpoint, folder, ExportOptions(dtype, strict, moved, shard_mb))

@@ -5,6 +5,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 from tests.commands import read_lines, small
 
 ROOT = Path(__file__).parents[1]
@@ -34,6 +36,7 @@ print(*(chart.metric for chart in rlexp.compare(run).charts))
 """
 
 
+@pytest.mark.slow
 def test_the_algorithm_that_the_docs_add_trains(model_folder, tmp_path):
     page = (ROOT / "docs/development.md").read_text()
     files = re.findall(r"^`(\S+)`:\n\n```\w+\n(.*?)^```", page, re.MULTILINE | re.DOTALL)

@@ -1,6 +1,8 @@
 """The entry point: picks the command."""
 
 import argparse
+import atexit
+import gc
 import io
 import signal
 import sys
@@ -9,10 +11,12 @@ from pathlib import Path
 from rlexp import api, console
 from rlexp.cli.exits import exit_on_error
 from rlexp.errors import UsageError
+from rlexp.imports import paused_gc
 
 
 def main() -> None:
     api.disable_telemetry()
+    atexit.register(gc.freeze)  # Python would spend a second collecting torch's objects at exit.
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # to clean up as after Ctrl-C
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # for a console that has only ASCII
@@ -57,7 +61,8 @@ def _plan(arguments: list[str]) -> None:
     options = parser.parse_intermixed_args(arguments)
     config = api.load_config(*options.overrides, config_dir=options.config_dir)
 
-    from rlexp.run.overview import show_plan
+    with paused_gc():
+        from rlexp.run.overview import show_plan
 
     show_plan(config, options.gpus_per_node)
 
@@ -70,7 +75,8 @@ def _doctor(arguments: list[str]) -> None:
     options = parser.parse_intermixed_args(arguments)
     config = api.load_config(*options.overrides, config_dir=options.config_dir)
 
-    from rlexp.doctor.visit import show_checks
+    with paused_gc():
+        from rlexp.doctor.visit import show_checks
 
     if not show_checks(config, options.layers):
         sys.exit(1)

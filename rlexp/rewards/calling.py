@@ -6,9 +6,7 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from types import ModuleType, SimpleNamespace
-from typing import Any
-
-import numpy as np
+from typing import TYPE_CHECKING, Any
 
 from rlexp.data.forms import Item
 from rlexp.errors import did_you_mean
@@ -16,6 +14,9 @@ from rlexp.rewards.builtin import BUILT_IN, Attempt, UndecidedError
 from rlexp.rewards.recipe import Part, Recipe
 from rlexp.types import Tokens
 from rlexp.user_code import import_code
+
+if TYPE_CHECKING:  # The grading process starts sooner without it.
+    from numpy import ndarray
 
 
 class ContractError(Exception):
@@ -26,7 +27,7 @@ class ContractError(Exception):
 class Submission:
     item: Item
     text: str
-    ids: Tokens | np.ndarray
+    ids: "Tokens | ndarray"
 
 
 @dataclass(frozen=True)
@@ -88,8 +89,12 @@ def _arguments(batch: Sequence[Submission]) -> dict[str, list[Any]]:
     return columns | {
         "prompts": list(prompts),
         "completions": list(completions),
-        "completion_ids": [np.asarray(each.ids).tolist() for each in batch],
+        "completion_ids": [_listed(each.ids) for each in batch],
     }
+
+
+def _listed(ids: "Tokens | ndarray") -> list[int]:
+    return ids.tolist() if hasattr(ids, "tolist") else list(ids)
 
 
 def _exchange(each: Submission) -> tuple[Any, Any]:

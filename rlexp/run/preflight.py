@@ -20,6 +20,7 @@ from rlexp.checkpoints.folder import run_of
 from rlexp.config.paths import nearest_existing
 from rlexp.config.schema import Config
 from rlexp.errors import UsageError
+from rlexp.imports import paused_gc
 from rlexp.run.resume import find_resumption
 from rlexp.run.texts import read_evaluation_rows, read_training_rows
 from rlexp.tracking.folder import RUN_FILES, STATUS, SWEEP
@@ -99,11 +100,13 @@ def plan_job(job: Job, supplied: Supplied = NOTHING) -> PlannedRun:
     # The runs' modules import torch, so a bad file is reported before they are imported.
     if config.train.steps == 0:  # This is how a config or a sweep asks for an evaluation.
         corpus = read_evaluation_rows(config, supplied)
-        from rlexp.run.evaluation_run import EvaluationRun
+        with paused_gc():
+            from rlexp.run.evaluation_run import EvaluationRun
 
         return EvaluationRun(config, corpus, supplied, resumption, job.folder)
     corpus = read_training_rows(config, supplied)
-    from rlexp.run.training_run import TrainingRun
+    with paused_gc():
+        from rlexp.run.training_run import TrainingRun
 
     return TrainingRun(config, corpus, supplied, resumption, job.folder)
 

@@ -1,5 +1,6 @@
 """The Ray actor behind every rank. It joins a process group, then hosts a worker."""
 
+import importlib
 import os
 import time
 from collections.abc import Callable, Mapping
@@ -12,6 +13,7 @@ import psutil
 import torch
 import torch.distributed as dist
 
+from rlexp.imports import paused_gc
 from rlexp.parallel.groups import Group
 from rlexp.parallel.nccl_environment import apply_variables
 from rlexp.parallel.rendezvous import Rendezvous, serve_store
@@ -52,6 +54,8 @@ class Host:
             timeout=self._timeout,
             device_id=torch.device("cuda", 0) if device == "cuda" else None,  # it sees one GPU
         )
+        with paused_gc():  # Ray would import it anyway, to unpickle the worker.
+            importlib.import_module("rlexp.runtime.worker")
 
     def host(self, build: Callable[[Group], Any]) -> None:
         self._hosted = None  # The old worker's memory must be free first.

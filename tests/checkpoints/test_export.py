@@ -95,6 +95,7 @@ def deepseek(tmp_path):
     return source
 
 
+@pytest.mark.slow
 def test_tensors_that_training_never_loaded_are_copied_or_listed(deepseek, tmp_path):
     out = trained_and_exported(deepseek, tmp_path)
     assert_gives_the_trainers_logprobs(out)

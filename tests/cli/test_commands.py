@@ -159,6 +159,7 @@ def test_a_resumed_job_goes_on_in_its_folder_and_its_wandb_run(sweep, tmp_path):
     assert (after.run_id, after.run_group) == (before.run_id, before.run_group)
 
 
+@pytest.mark.slow
 def test_training_goes_on_when_wandb_fails(model_folder, tmp_path):
     overrides = small(model_folder(), "logger=wandb", "logger.project=not/allowed")
     result = rlexp(*overrides, f"hydra.run.dir={tmp_path}")
@@ -210,6 +211,7 @@ def test_without_vllm_its_backend_gives_the_install_command(tmp_path):
     assert (result.returncode, "pip install '.[vllm]'" in result.stderr) == (2, True)
 
 
+@pytest.mark.slow
 def test_a_sweep_checks_its_last_job_against_the_model_before_its_first_runs(
     model_folder, tmp_path
 ):
@@ -237,6 +239,7 @@ def test_hydras_flags_work(tmp_path):
     assert "name: my/model" in rlexp("--config-dir", tmp_path, "model=mine", "--cfg", "job").stdout
 
 
+@pytest.mark.slow
 def test_a_wheel_runs_from_any_folder(model_folder, tmp_path):
     build = [sys.executable, "-m", "build", "--no-isolation", "--outdir", tmp_path, ROOT]
     subprocess.run(build, check=True, capture_output=True)  # the wheel is built from the sdist

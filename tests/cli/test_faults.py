@@ -89,6 +89,7 @@ def test_a_run_outlives_a_dead_rank_and_a_hung_one(disturbed, tmp_path):
     assert (metrics[:3], samples[: 3 * 32]) == results(tmp_path / "stopped")[:2]
 
 
+@pytest.mark.slow
 def test_a_second_ctrl_c_stops_at_once(disturbed, tmp_path):
     def twice(process):
         press_ctrl_c(process)
@@ -143,6 +144,7 @@ def test_a_driver_killed_while_saving_leaves_no_rank_and_no_half_checkpoint(
 
 
 @pytest.mark.skipif(not can_mount(), reason="needs mount namespaces")
+@pytest.mark.slow
 def test_a_full_disk_leaves_the_earlier_checkpoint_whole(model_folder, tmp_path, monkeypatch):
     """The disk is the command's own, so the run is copied out of it at the end."""
     disk, gates = tmp_path / "disk", tmp_path / "gates"

@@ -114,6 +114,7 @@ def test_a_model_that_does_not_fit_is_compared_on_a_few_layers(model_folder, mon
         failures(folder, layers=7)
 
 
+@pytest.mark.slow
 def test_the_command_exits_1_on_a_failure(tmp_path):
     folder = tiny.save(tmp_path, "llama", words=tiny.tokenizer("{{ bos_token }}" + tiny.TEMPLATE))
     result = rlexp("doctor", *small(folder), cwd=tmp_path)

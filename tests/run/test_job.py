@@ -35,7 +35,9 @@ def pairs_run(folder, tmp_path, *overrides):
     return train(tmp_path / "run", *small(folder, *options, *overrides))
 
 
-@pytest.mark.parametrize("family", ["llama", "gpt2", "mixtral", "lfm2"])
+@pytest.mark.parametrize(
+    "family", ["llama", "gpt2", "mixtral", pytest.param("lfm2", marks=pytest.mark.slow)]
+)
 def test_grpo_raises_reward_with_no_mismatch(model_folder, tmp_path, family):
     metrics = train(tmp_path, *small(model_folder(family), "train.steps=12", "eval.every=5"))
     assert [step["step"] for step in metrics if "validation/reward" in step] == [0, 5, 10, 12]

@@ -87,6 +87,7 @@ def test_vllm_gets_a_tp_size_that_it_can_take(model_folder):
         assert ("runs at backend.tp_size=1" in " ".join(found.notes)) == (trainer == 2)
 
 
+@pytest.mark.slow
 def test_a_70b_run_is_sized_from_a_config_alone(tmp_path):
     shape = {"hidden_size": 8192, "intermediate_size": 28672, "num_hidden_layers": 80}
     shape |= {"num_attention_heads": 64, "num_key_value_heads": 8, "vocab_size": 128256}

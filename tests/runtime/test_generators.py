@@ -101,7 +101,7 @@ def ids_of(groups):
 @pytest.fixture(
     scope="module",
     params=[
-        case("backend.colocated=false parallelism=pp2 backend.tp_size=2"),
+        case("backend.colocated=false parallelism=pp2 backend.tp_size=2", slow=True),
         case("parallelism=fsdp backend.tp_size=2 model.tie_word_embeddings=false", slow=True),
         case("numerics=exact backend.colocated=false backend.tp_size=2", slow=True),
         case("backend=vllm"),

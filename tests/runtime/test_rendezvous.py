@@ -41,6 +41,7 @@ def turn_cumem_off(_host):
     ctypes.CDLL(None).setenv(b"NCCL_CUMEM_ENABLE", b"0", 1)
 
 
+@pytest.mark.slow
 def test_a_differing_nccl_variable_is_named_with_its_ranks(model_folder, monkeypatch):
     for name in [name for name in os.environ if name.startswith("NCCL_")]:
         monkeypatch.delenv(name)

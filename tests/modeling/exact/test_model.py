@@ -61,7 +61,13 @@ def test_cut_distributions_entropy_and_updates_match_fast_numerics(model_folder)
 
 @pytest.mark.parametrize(
     ("family", "distribution"),
-    [("llama", CUT), ("llama_untied", None), ("qwen3", None), ("gemma2", None), ("gemma3", CUT)],
+    [
+        ("llama", CUT),
+        ("gemma2", None),
+        pytest.param("llama_untied", None, marks=pytest.mark.slow),
+        pytest.param("qwen3", None, marks=pytest.mark.slow),
+        pytest.param("gemma3", CUT, marks=pytest.mark.slow),
+    ],
 )
 def test_every_tp_size_gives_the_same_bits(model_folder, monkeypatch, family, distribution):
     monkeypatch.setattr("rlexp.modeling.packed.LOGITS_PER_CHUNK", 1500)

@@ -1,0 +1,60 @@
+"""Both sides of a weight update, on threads. runtime/test_generators.py runs them on Ray."""
+
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+
+import pytest
+
+from rlexp.errors import RunError
+from rlexp.generation.receiver import GeneratorSpec, TorchGenerator
+from rlexp.generation.weight_sync import SyncPlan, WeightSink, WeightSource
+from rlexp.parallel.groups import SingleGroup
+from rlexp.types import Distribution, Request, Sampling
+from tests import oracle
+from tests.ranks import Rig, grpo_loss, worker_spec
+
+ASKED = [Request((6, 7, 8), (0,), 4)], Sampling(Distribution(), 6, frozenset())
+
+
+def together(*calls):
+    with ThreadPoolExecutor(len(calls)) as pool:
+        return [future.result() for future in [pool.submit(call) for call in calls]]
+
+
+@pytest.fixture(params=[True, False], ids=["colocated", "apart"])
+def sides(request, model_folder, tmp_path):
+    spec = worker_spec(model_folder())
+    rig = Rig.alone(spec)
+    generator = TorchGenerator(
+        GeneratorSpec(spec.policy, spec.backend, "cpu", 30, 30), SingleGroup()
+    )
+    plan = SyncPlan(str(tmp_path / "store"), ["t"], ["g"], request.param, "float32", 40_000, 30)
+    rig.worker.start_sender(plan.dtype, plan.bucket_bytes)
+    source, sink = together(
+        partial(WeightSource, rig.worker.sender, plan, 0), partial(WeightSink, generator, plan, 0)
+    )
+
+    def push(version):
+        together(partial(source.send, version), partial(sink.receive, forced=False))
+
+    return rig, generator, push
+
+
+def test_the_generator_samples_as_the_trainer_does_after_each_update(sides):
+    rig, generator, push = sides
+    for version in range(2):
+        push(version)
+        assert generator.complete(*ASKED) == rig.worker.complete(*ASKED)
+        rig.train(oracle.random_groups(), grpo_loss(), 1e-2)
+        stale, fresh = (side.complete(*ASKED)[0][0] for side in (generator, rig.worker))
+        assert stale.logprobs != fresh.logprobs
+
+
+def test_a_missing_tensor_is_named_and_the_next_update_is_whole(sides, monkeypatch):
+    rig, generator, push = sides
+    fill, name = rig.worker.sender.fill, "model.norm.weight"
+    with monkeypatch.context() as patch, pytest.raises(RunError, match=f"never received {name}"):
+        patch.setattr(rig.worker.sender, "fill", lambda i: [e for e in fill(i) if e.name != name])
+        push(0)
+    push(0)
+    assert generator.complete(*ASKED) == rig.worker.complete(*ASKED)
