@@ -1,125 +1,24 @@
 import gc
-import importlib.util
 import os
-from contextlib import ExitStack, nullcontext
-from functools import cache
 
-import pytest
-import torch
-from hypothesis import settings
-
-from rlexp.modeling import probe
-from rlexp.modeling.source import silence_libraries
-from tests import tiny
-from tests.ranks import layout_overrides, parse, start_ranks
+import xdist
 
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 # Tests and their ranks run side by side, and the models are tiny.
 os.environ["OMP_NUM_THREADS"] = "1"
-torch.set_num_threads(1)
-silence_libraries()
-settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
-settings.load_profile("seeded")
 
 
 def pytest_addoption(parser):
     parser.addoption("--need-vllm", action="store_true", help="fail, not skip, without vLLM")
 
 
-@pytest.hookimpl(tryfirst=True)
-def pytest_runtest_setup(item):
-    if item.get_closest_marker("vllm") and not importlib.util.find_spec("vllm"):
-        (pytest.fail if item.config.getoption("--need-vllm") else pytest.skip)("needs vLLM")
-    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
-        pytest.skip("needs a GPU")
+def pytest_sessionstart(session):
+    """The process that only hands out tests would hold the others up while it imports torch."""
+    if not xdist.is_xdist_controller(session):
+        gc.disable()  # Imports make no garbage.
+        session.config.pluginmanager.import_plugin("tests.plugin")
 
 
-def shared_ranks(item):
-    """Returns how many of the shared ranks a test needs, and on which device."""
-    layout = getattr(item, "callspec", None) and item.callspec.params.get("layout")
-    if "ranks_of" not in item.fixturenames or layout == "tp1":
-        return None
-    return parse(layout).ranks if layout else 2, "cuda" if "cuda" in (layout or "") else "cpu"
-
-
-@pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
-    """Keeps together, on one of pytest's workers, the tests that share something slow to start.
-
-    `make test` starts only the set of two ranks, and downloads nothing.
-    """
-    for item in items:
-        needs = shared_ranks(item)
-        if item.get_closest_marker("hub") or (needs and needs[0] > 2):
-            item.add_marker(pytest.mark.slow)
-        if not item.get_closest_marker("xdist_group"):
-            group = "{}_{}_ranks".format(*needs) if needs else item.module.__name__
-            item.add_marker(pytest.mark.xdist_group(group))
-    items.sort(key=lambda item: shared_ranks(item) or ())
+def pytest_collection_finish():
     gc.freeze()  # Every run ends with a collection, which would walk all of torch again.
-
-
-@pytest.fixture(scope="session")
-def model_folder(tmp_path_factory):
-    """Saves a tiny model of a family, once."""
-
-    @cache
-    def saved(family="llama", **options):
-        return tiny.save(tmp_path_factory.mktemp(family), family, **options)
-
-    return saved
-
-
-@pytest.fixture
-def fresh_probe():
-    """For a test that changes the code which the probe tries."""
-    probe._probe.cache_clear()
-    yield
-    probe._probe.cache_clear()
-
-
-class RankPool:
-    """Starting ranks takes longer than most tests, so one set serves all that need that many."""
-
-    def __init__(self):
-        self._stack, self._started = ExitStack(), {}
-
-    def team(self, count, device="cpu"):
-        if (count, device) not in self._started:
-            self.close()
-            self._started[count, device] = self._stack.enter_context(start_ranks(count, device))
-        return self._started[count, device]
-
-    def close(self):
-        self._stack.close()
-        self._started.clear()
-
-
-_POOL = pytest.StashKey[RankPool]()
-
-
-@pytest.hookimpl(wrapper=True)
-def pytest_runtest_teardown(item, nextitem):
-    """The next test may start a Ray of its own."""
-    try:
-        return (yield)
-    finally:
-        if _POOL in item.config.stash and not (nextitem and shared_ranks(nextitem)):
-            item.config.stash[_POOL].close()
-
-
-@pytest.fixture
-def ranks_of(request):
-    pool = request.config.stash.setdefault(_POOL, RankPool())
-    return lambda count, device="cpu": pool.team(count, device).trainer
-
-
-@pytest.fixture
-def on_layout(layout, ranks_of, request, monkeypatch):
-    """Returns the overrides of the test's `layout`, whose runs then use the shared ranks."""
-
-    def launch(placement):
-        return nullcontext(request.config.stash[_POOL].team(placement.ranks, placement.device))
-
-    monkeypatch.setattr("rlexp.runtime.clients.launch", launch)
-    return layout_overrides(layout)
+    gc.enable()

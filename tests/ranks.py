@@ -2,7 +2,6 @@
 
 import os
 import threading
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cache, partial
@@ -146,24 +145,16 @@ class ThreadWorkerGroup(WorkerGroup):
     """Tensor-parallel ranks on threads, which start at once."""
 
     def __init__(self, spec, size):
-        self._workers = on_threads(size, partial(OpenWorker, spec))
+        self._workers = on_threads(size, partial(OpenWorker, spec), in_turn=True)
 
     @property
     def size(self):
         return len(self._workers)
 
     def scatter(self, work, shares, replicas, activity):
-        shares = list(shares)
-
-        def run(rank):
-            try:
-                return work(self._workers[rank], shares[replicas.of_rank(rank)])
-            except BaseException:
-                self._workers[rank].model.mesh.world._mail.closed.set()
-                raise
-
-        with ThreadPoolExecutor(self.size) as pool:
-            results = list(pool.map(run, range(self.size)))
+        shares, mail = list(shares), self._workers[0].model.mesh.world._mail
+        calls = [partial(work, w, shares[replicas.of_rank(r)]) for r, w in enumerate(self._workers)]
+        results = mail.run(calls, in_turn=True)
         return Future.of([results[rank] for rank in replicas.reporters])
 
 

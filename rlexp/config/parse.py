@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterator, Mapping
 from dataclasses import fields, is_dataclass
+from functools import cache
 from typing import Any, get_args
 
 from pydantic import TypeAdapter, ValidationError
@@ -25,7 +26,7 @@ _REASONS = {
 def parse_config(settings: Mapping[str, Any]) -> Config:
     try:
         # Through JSON, since strict mode builds dataclasses from nothing else.
-        config = TypeAdapter(Config).validate_json(json.dumps(settings, default=str))
+        config = _adapter().validate_json(json.dumps(settings, default=str))
     except ValidationError as error:
         raise UsageError("\n".join(dict.fromkeys(map(_explain, error.errors())))) from None
     check_layout(config.parallelism)
@@ -51,6 +52,11 @@ def unknown_key(key: str) -> str:
     elsewhere = [other for other in known if other.split(".")[-1] == key.rsplit(".", 1)[-1]]
     hint = f" Did you mean {' or '.join(elsewhere)}?" if elsewhere else did_you_mean(key, known)
     return f"There is no setting {key}.{hint or ' `rlexp --help` lists them.'}"
+
+
+@cache
+def _adapter() -> TypeAdapter[Config]:
+    return TypeAdapter(Config)
 
 
 def _keys(schema: Any, prefix: str) -> Iterator[str]:

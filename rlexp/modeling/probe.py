@@ -108,7 +108,7 @@ def _compare(module: PreTrainedModel, layout: ParallelismConfig, exact: bool) ->
         unequal = _unequal(single, ours, decoded) if single else None
         return _difference(stock, ours, decoded) or unequal
 
-    return next(filter(None, on_threads(layout.ranks, rank)), None)
+    return next(filter(None, on_threads(layout.ranks, rank, in_turn=True)), None)
 
 
 def _unknown_operations(model: LanguageModel, examples: Sequence[Example]) -> list[str]:

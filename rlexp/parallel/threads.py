@@ -2,10 +2,11 @@
 
 import copy
 import threading
+from collections import defaultdict, deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
-from queue import Empty, SimpleQueue
+from contextlib import nullcontext
+from functools import partial
 from typing import Any, TypeVar
 
 import torch
@@ -16,21 +17,15 @@ from rlexp.parallel.groups import Group, Transfer
 T = TypeVar("T")
 
 
-def on_threads(size: int, work: Callable[[Group], T]) -> list[T]:
-    """Runs `work` as `size` CPU ranks."""
+def on_threads(size: int, work: Callable[[Group], T], *, in_turn: bool = False) -> list[T]:
+    """Runs `work` as `size` CPU ranks.
+
+    With `in_turn`, a rank runs alone until it waits for another through its group. That is quicker
+    on small tensors, since threads would otherwise trade the GIL at every operation.
+    """
     mail = _Mail()
-
-    def run(rank: int) -> T:
-        try:
-            return work(_Threads(tuple(range(size)), rank, mail))
-        except BaseException:
-            mail.closed.set()  # or the other ranks would wait for ever
-            raise
-
-    with ThreadPoolExecutor(size) as pool:
-        ranks = [pool.submit(run, rank) for rank in range(size)]
-    ranks.sort(key=lambda rank: isinstance(rank.exception(), _AbandonedError))
-    return [rank.result() for rank in ranks]
+    groups = [_Threads(tuple(range(size)), rank, mail) for rank in range(size)]
+    return mail.run([partial(work, group) for group in groups], in_turn=in_turn)
 
 
 class _AbandonedError(Exception):
@@ -39,17 +34,38 @@ class _AbandonedError(Exception):
 
 class _Mail:
     def __init__(self) -> None:
-        self.closed = threading.Event()
-        self._boxes: dict[object, SimpleQueue[Any]] = {}
+        self._turn, self._closed = threading.Condition(), False
+        self._boxes = defaultdict[object, deque[Any]](deque)
+
+    def run(self, ranks: Sequence[Callable[[], T]], *, in_turn: bool) -> list[T]:
+        """Calls each function on a thread of its own, and raises the error that came first."""
+
+        def attend(rank: Callable[[], T]) -> T:
+            try:
+                with self._turn if in_turn else nullcontext():
+                    return rank()
+            except BaseException:
+                with self._turn:  # The other ranks would wait for ever.
+                    self._closed = True
+                    self._turn.notify_all()
+                raise
+
+        with ThreadPoolExecutor(len(ranks)) as pool:
+            results = [pool.submit(attend, rank) for rank in ranks]
+        results.sort(key=lambda result: isinstance(result.exception(), _AbandonedError))
+        return [result.result() for result in results]
 
     def put(self, route: object, value: Any) -> None:
-        self._boxes.setdefault(route, SimpleQueue()).put(value)
+        with self._turn:
+            self._boxes[route].append(value)
+            self._turn.notify_all()
 
     def take(self, route: object) -> Any:
-        while not self.closed.is_set():
-            with suppress(Empty):
-                return self._boxes.setdefault(route, SimpleQueue()).get(timeout=0.1)
-        raise _AbandonedError
+        with self._turn:
+            self._turn.wait_for(lambda: self._closed or self._boxes[route])
+            if self._closed:
+                raise _AbandonedError
+            return self._boxes[route].popleft()
 
 
 class _Threads:

@@ -13,8 +13,6 @@ from types import SimpleNamespace
 import pytest
 from wandb.proto.wandb_internal_pb2 import Record
 
-from rlexp.checkpoints.export import ExportOptions, export
-from rlexp.checkpoints.folder import newest_whole
 from tests.commands import command, read_lines, rlexp, small, status, watch
 
 ROOT = Path(__file__).parents[2]
@@ -253,14 +251,8 @@ def test_a_wheel_runs_from_any_folder(model_folder, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("family", ["llama", "qwen3", "gemma2"])
-def test_the_exact_sweep_is_bit_identical_and_so_are_its_exports(model_folder, tmp_path, family):
-    folder = tmp_path / "sweep"
-    sweep = ("+sweeps=exact", "parallelism.tp_size=1,2,3,4", f"hydra.sweep.dir={folder}")
-    result = rlexp(*small(model_folder(family), *sweep, "train.steps=10"))
-    assert result.returncode == 0 and result.stdout.count("bit-identical") == 3, result.stdout
-    exports = []
-    for job in "0123":
-        export(newest_whole(folder / job, []), tmp_path / job, ExportOptions("float32"))
-        exports.append([file.read_bytes() for file in (tmp_path / job).glob("*.safetensors")])
-    assert exports[0] and all(other == exports[0] for other in exports[1:])
+def test_the_exact_sweep_ends_in_a_verdict_on_bits(model_folder, tmp_path):
+    """parallel/test_exact.py has its other families and sizes, on ranks that are started once."""
+    sweep = ("+sweeps=exact", "parallelism.tp_size=1,2", f"hydra.sweep.dir={tmp_path}")
+    result = rlexp(*small(model_folder(), *sweep))
+    assert result.returncode == 0 and result.stdout.count("bit-identical") == 1, result.stdout

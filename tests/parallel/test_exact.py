@@ -1,9 +1,15 @@
 """Exact numerics across processes: every layout but cp gives one rank's bits."""
 
 from dataclasses import replace
+from functools import cache
 
 import pytest
 
+import rlexp
+from rlexp.report.findings import Result
+from rlexp.report.runs import read_runs
+from rlexp.report.verdicts import judge
+from tests.commands import small, train
 from tests.modeling.exact.test_model import history, history_on_threads
 from tests.ranks import Rig, parse, worker_spec
 
@@ -22,3 +28,28 @@ def test_a_layout_changes_no_bit(ranks_of, model_folder, layout, family):
     ranks = ranks_of(sizes.ranks, device)
     ranks = Rig.on(ranks, replace(spec, parallelism=sizes))
     assert history(ranks) == history_on_threads(spec)
+
+
+@pytest.fixture(scope="module")
+def exact_run(model_folder, tmp_path_factory):
+    """Trains for ten steps, once, and returns the run's folder and its exported tensors."""
+
+    @cache
+    def run(family, *layout):
+        folder = tmp_path_factory.mktemp(family)
+        sizes = ("train.steps=10", "train.batch_size=2", "sampling.max_new_tokens=5")
+        train(folder / "run", *small(model_folder(family), "+sweeps=exact", *sizes, *layout))
+        export = rlexp.export_model(folder / "run", folder / "export", dtype="float32")
+        return folder / "run", [file.read_bytes() for file in export.glob("*.safetensors")]
+
+    return run
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["llama", "qwen3", "gemma2"])
+@pytest.mark.parametrize("layout", ["tp2", "tp3", "tp4"])
+def test_whole_runs_are_bit_identical_and_so_are_their_exports(exact_run, on_layout, family):
+    (alone, expected), (spread, found) = exact_run(family), exact_run(family, *on_layout)
+    verdicts = judge(read_runs([alone, spread]))
+    assert any(v.result is Result.PASS and "bit-identical" in v.text for v in verdicts), verdicts
+    assert expected and found == expected

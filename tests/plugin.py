@@ -1,0 +1,132 @@
+"""The fixtures and hooks that all tests share. conftest.py loads them."""
+
+import importlib.util
+from contextlib import ExitStack, nullcontext
+from functools import cache
+
+import pytest
+import torch
+from hypothesis import settings
+
+from rlexp.modeling import probe
+from rlexp.modeling.source import silence_libraries
+from rlexp.run import texts
+from tests import tiny
+from tests.commands import DIGITS
+from tests.ranks import layout_overrides, parse, start_ranks
+
+torch.set_num_threads(1)
+silence_libraries()
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("vllm") and not importlib.util.find_spec("vllm"):
+        (pytest.fail if item.config.getoption("--need-vllm") else pytest.skip)("needs vLLM")
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a GPU")
+
+
+def shared_ranks(item):
+    """Returns how many of the shared ranks a test needs, and on which device."""
+    layout = getattr(item, "callspec", None) and item.callspec.params.get("layout")
+    if "ranks_of" not in item.fixturenames or layout == "tp1":
+        return None
+    return parse(layout).ranks if layout else 2, "cuda" if "cuda" in (layout or "") else "cpu"
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Keeps together, on one of pytest's workers, the tests that share something slow to start.
+
+    `make test` starts only the set of two ranks, and downloads nothing.
+    """
+    for item in items:
+        needs = shared_ranks(item)
+        if item.get_closest_marker("hub") or (needs and needs[0] > 2):
+            item.add_marker(pytest.mark.slow)
+        if not item.get_closest_marker("xdist_group"):
+            group = "{}_{}_ranks".format(*needs) if needs else item.module.__name__
+            item.add_marker(pytest.mark.xdist_group(group))
+    items.sort(key=lambda item: shared_ranks(item) or ())
+
+
+@pytest.fixture(scope="session")
+def model_folder(tmp_path_factory):
+    """Saves a tiny model of a family, once."""
+
+    @cache
+    def saved(family="llama", **options):
+        return tiny.save(tmp_path_factory.mktemp(family), family, **options)
+
+    return saved
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _no_trial_of_the_usual_reward():
+    """Planning starts a process only to see that a reward loads, and most runs use the same one."""
+
+    def start_grader(recipe, steps, start=texts.start_grader):
+        named = [f"dataset.reward={part.module}:{part.name}" for part in recipe.parts]
+        return nullcontext() if named == [DIGITS] else start(recipe, steps)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(texts, "start_grader", start_grader)
+        yield
+
+
+@pytest.fixture
+def fresh_probe():
+    """For a test that changes the code which the probe tries."""
+    probe._probe.cache_clear()
+    yield
+    probe._probe.cache_clear()
+
+
+class RankPool:
+    """Starting ranks takes longer than most tests, so one set serves all that need that many."""
+
+    def __init__(self):
+        self._stack, self._started = ExitStack(), {}
+
+    def team(self, count, device="cpu"):
+        if (count, device) not in self._started:
+            self.close()
+            self._started[count, device] = self._stack.enter_context(start_ranks(count, device))
+        return self._started[count, device]
+
+    def close(self):
+        self._stack.close()
+        self._started.clear()
+
+
+_POOL = pytest.StashKey[RankPool]()
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_teardown(item, nextitem):
+    """The next test may start a Ray of its own."""
+    try:
+        return (yield)
+    finally:
+        if _POOL in item.config.stash and not (nextitem and shared_ranks(nextitem)):
+            item.config.stash[_POOL].close()
+
+
+@pytest.fixture
+def ranks_of(request):
+    pool = request.config.stash.setdefault(_POOL, RankPool())
+    return lambda count, device="cpu": pool.team(count, device).trainer
+
+
+@pytest.fixture
+def on_layout(layout, ranks_of, request, monkeypatch):
+    """Returns the overrides of the test's `layout`, whose runs then use the shared ranks."""
+
+    def launch(placement):
+        return nullcontext(request.config.stash[_POOL].team(placement.ranks, placement.device))
+
+    monkeypatch.setattr("rlexp.runtime.clients.launch", launch)
+    return layout_overrides(layout)
