@@ -57,8 +57,8 @@ def status(folder):
 
 
 def watch(arguments, log, each_poll=lambda process: None):
-    """Runs rlexp, and notes every process that it starts and every address that they use."""
-    family, addresses = set(), set()
+    """Runs rlexp, and notes which of the processes that it starts are left when it has ended."""
+    family = set()
     with log.open("w") as output:
         process = psutil.Popen(
             command(*arguments), stdout=output, stderr=output, start_new_session=True
@@ -66,19 +66,12 @@ def watch(arguments, log, each_poll=lambda process: None):
     while process.poll() is None:
         with suppress(psutil.Error):
             family.update(process.children(recursive=True))
-        for member in (process, *family):
-            with suppress(psutil.Error):
-                addresses.update(
-                    a.ip for c in member.net_connections() for a in (c.laddr, c.raddr) if a
-                )
         each_poll(process)
         time.sleep(0.1)
     left = [
         p for p in psutil.wait_procs(family, timeout=10)[1] if p.status() != psutil.STATUS_ZOMBIE
     ]
-    return SimpleNamespace(
-        code=process.returncode, output=log.read_text(), addresses=addresses, left=left
-    )
+    return SimpleNamespace(code=process.returncode, output=log.read_text(), left=left)
 
 
 def own_disk(folder, size):

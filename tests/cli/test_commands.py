@@ -6,10 +6,12 @@ import os
 import shutil
 import subprocess
 import sys
+from contextlib import suppress
 from importlib.util import find_spec
 from pathlib import Path
 from types import SimpleNamespace
 
+import psutil
 import pytest
 from wandb.proto.wandb_internal_pb2 import Record
 
@@ -24,9 +26,17 @@ def sweep(model_folder, tmp_path_factory):
     overrides = small(
         model_folder(), "+sweeps=tp_size", "logger=wandb", f"hydra.sweep.dir={folder}"
     )
-    result = watch(overrides, folder.with_name("log"))
+    pids, addresses = set(), set()
+
+    def note_addresses(process):
+        with suppress(psutil.Error):
+            pids.update(each.pid for each in (process, *process.children(recursive=True)))
+        ours = (each for each in psutil.net_connections() if each.pid in pids)
+        addresses.update(end.ip for each in ours for end in (each.laddr, each.raddr) if end)
+
+    result = watch(overrides, folder.with_name("log"), note_addresses)
     assert result.code == 0, result.output
-    return SimpleNamespace(folder=folder, **vars(result))
+    return SimpleNamespace(folder=folder, addresses=addresses, **vars(result))
 
 
 def test_a_sweep_ends_in_a_report_and_a_verdict(sweep):

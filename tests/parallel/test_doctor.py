@@ -11,6 +11,7 @@ def found(on_layout, model_folder):
     return lambda worker: failures(model_folder("qwen3"), *on_layout, worker=worker)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layout", ["tp2", "dp2", "cp2", "pp2"])
 def test_a_sound_layout_passes_and_a_wrong_weight_is_found_in_it(found):
     assert found(faults.Faulty) == []

@@ -24,11 +24,12 @@ def test_each_kv_head_has_one_owner_and_is_held_wherever_it_is_read(heads, kv_he
             assert share.key_value.overlaps == (copies > kv_heads)
 
 
-def test_a_failing_thread_rank_raises_its_own_error_and_hangs_no_other():
+@pytest.mark.parametrize("in_turn", [False, True])
+def test_a_failing_thread_rank_raises_its_own_error_and_hangs_no_other(in_turn):
     def work(group):
         if group.rank == 1:
             raise ValueError("mine")
         group.all_gather(torch.zeros(1))
 
     with pytest.raises(ValueError, match="mine"):
-        on_threads(3, work)
+        on_threads(3, work, in_turn=in_turn)

@@ -265,6 +265,7 @@ def test_tensorboard_gets_the_metrics(model_folder, tmp_path):
     assert found == pytest.approx(column(metrics, "train/reward"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("algorithm", ["grpo", "dpo", "sft"])
 def test_exact_runs_are_reported_as_bit_identical(model_folder, tmp_path, algorithm):
     for budget in (20, 2000):

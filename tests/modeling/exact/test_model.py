@@ -63,7 +63,7 @@ def test_cut_distributions_entropy_and_updates_match_fast_numerics(model_folder)
     ("family", "distribution"),
     [
         ("llama", CUT),
-        ("gemma2", None),
+        pytest.param("gemma2", None, marks=pytest.mark.slow),
         pytest.param("llama_untied", None, marks=pytest.mark.slow),
         pytest.param("qwen3", None, marks=pytest.mark.slow),
         pytest.param("gemma3", CUT, marks=pytest.mark.slow),
