@@ -22,3 +22,7 @@ def pytest_sessionstart(session):
 def pytest_collection_finish():
     gc.freeze()  # Every run ends with a collection, which would walk all of torch again.
     gc.enable()
+
+
+def pytest_unconfigure():
+    gc.unfreeze()  # Triton reports every object that outlives Python as a leak.

@@ -1,8 +1,6 @@
 """The entry point: picks the command."""
 
 import argparse
-import atexit
-import gc
 import io
 import signal
 import sys
@@ -16,7 +14,6 @@ from rlexp.imports import paused_gc
 
 def main() -> None:
     api.disable_telemetry()
-    atexit.register(gc.freeze)  # Python would spend a second collecting torch's objects at exit.
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # to clean up as after Ctrl-C
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # for a console that has only ASCII

@@ -219,6 +219,12 @@ def test_without_vllm_its_backend_gives_the_install_command(tmp_path):
     assert (result.returncode, "pip install '.[vllm]'" in result.stderr) == (2, True)
 
 
+@pytest.mark.vllm
+def test_a_command_ends_quietly_where_triton_is_installed(model_folder):
+    result = rlexp("plan", *small(model_folder()))
+    assert (result.returncode, result.stderr) == (0, "")
+
+
 @pytest.mark.slow
 def test_a_sweep_checks_its_last_job_against_the_model_before_its_first_runs(
     model_folder, tmp_path
