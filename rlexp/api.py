@@ -106,10 +106,15 @@ def evaluate(
     With `resume=` in the config, it scores that run under its own settings. The other arguments
     are those of `train`.
     """
-    from rlexp.run.evaluation import as_evaluation
+    from rlexp.run.evaluation import as_evaluation, for_evaluation
     from rlexp.run.inputs import with_inputs
 
-    return _run(*with_inputs(as_evaluation(_checked(config)), dataset, rewards), out)
+    chosen = _checked(config).chosen
+    config, supplied = with_inputs(as_evaluation(config), dataset, rewards)
+    if chosen is not None:
+        given = {"dataset.path": dataset, "dataset.reward": rewards}
+        config = for_evaluation(config, chosen | {k for k, v in given.items() if v is not None})
+    return _run(config, supplied, out)
 
 
 def export_model(
@@ -123,8 +128,9 @@ def export_model(
 ) -> Path:
     """Writes a checkpoint, or a run's newest one, as a Hugging Face model folder.
 
-    `dtype` defaults to the source model's. `strict` fails if a tensor of the source is missing,
-    and `source` says where that model is if it has moved.
+    `dtype` defaults to the source model's, or to float32 if that would round most of the training
+    away. `strict` fails if a tensor of the source is missing, and `source` says where that model
+    is if it has moved.
     """
     disable_telemetry()
     saved, folder, notes = _absolute(run), _absolute(out), list[str]()

@@ -1,11 +1,15 @@
 """All that rlexp prints: results on stdout, warnings and progress bars on stderr."""
 
 import re
+import shlex
 import sys
 from collections.abc import Iterable, Sequence
+from pathlib import Path
 from typing import Any
 
 from tqdm import tqdm
+
+from rlexp.streams import reader_left
 
 # Control and direction characters, with which a prompt or a file name could drive the terminal.
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -18,6 +22,18 @@ def printable(text: str) -> str:
 def say(text: str = "") -> None:
     tqdm.write(printable(text), file=sys.stdout)
     sys.stdout.flush()
+
+
+def say_last(text: str) -> None:
+    """Says what the user must see even if stdout's reader, such as `head`, has left."""
+    say(text)
+    if reader_left():
+        tqdm.write(printable(text), file=sys.stderr)
+
+
+def resume_command(folder: Path) -> str:
+    """Returns the command that goes on with a run, quoted so that it can be pasted."""
+    return f"rlexp resume={shlex.quote(str(folder))}"
 
 
 def warn(text: str) -> None:

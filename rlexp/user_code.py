@@ -23,6 +23,7 @@ from typing import Any
 import cloudpickle
 
 from rlexp.errors import UsageError, did_you_mean, first_line
+from rlexp.user_files import PinnedLoader, Sources, read_sources
 
 PYTHON = "<python>"
 
@@ -68,8 +69,10 @@ def _cached(function: Callable[..., Any], parameters: dict[str, Any]) -> Callabl
 class UserFunction:
     """Pickles with its code, so that a rank needs neither the notebook nor the file."""
 
-    def __init__(self, key: str, name: str, function: Callable[..., Any]) -> None:
-        self.key, self.name, self.function = key, name, function
+    def __init__(
+        self, key: str, name: str, function: Callable[..., Any], sources: Sources | None = None
+    ) -> None:
+        self.key, self.name, self.function, self.sources = key, name, function, sources or {}
         try:
             _Pickler(pickled := io.BytesIO()).dump(function)
         except Exception as error:  # noqa: BLE001 - Pickling runs the user's code.
@@ -80,7 +83,7 @@ class UserFunction:
         self._code, self._search_path = pickled.getvalue(), list(sys.path)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: vars(self)[name] for name in ("key", "name", "_code", "_search_path")}
+        return {name: value for name, value in vars(self).items() if name != "function"}
 
     @cached_property
     def function(self) -> Callable[..., Any]:
@@ -125,7 +128,8 @@ def load_function(key: str, reference: str, supplied: Supplied = NOTHING) -> Use
             raise UsageError(f"{key}: there is no file {source}.")
         source = str(Path(source).expanduser().resolve())
     try:
-        module = import_code(source)
+        sources = read_sources(source)
+        module = import_code(source, sources)
     except Exception as error:
         raise UsageError(f"{key}: {source} {describe_error(error)}.") from error
     if not callable(function := getattr(module, name, None)):
@@ -133,18 +137,20 @@ def load_function(key: str, reference: str, supplied: Supplied = NOTHING) -> Use
         raise UsageError(f"{key}: {source} has no function {name}.{hint}")
     if is_file:
         cloudpickle.register_pickle_by_value(module)
-    return UserFunction(key, name, function)
+    return UserFunction(key, name, function, sources)
 
 
-def import_code(source: str) -> ModuleType:
-    """Takes a module's name or a file's path. A file is read anew each time."""
+def import_code(source: str, sources: Sources) -> ModuleType:
+    """Takes a module's name, or the path of a file whose content is in `sources`."""
     if not source.endswith(".py"):
         return importlib.import_module(source)
     file = Path(source)
     if str(file.parent) not in sys.path:
         sys.path.insert(0, str(file.parent))  # It may import its neighbours.
     taken = file.stem in sys.modules or file.stem in sys.stdlib_module_names  # such as math.py
-    spec = importlib.util.spec_from_file_location(f"user_{file.stem}" if taken else file.stem, file)
+    name = f"user_{file.stem}" if taken else file.stem
+    loader = PinnedLoader(name, source, sources.get(source) or file.read_bytes())
+    spec = importlib.util.spec_from_file_location(name, file, loader=loader)
     assert spec is not None and spec.loader is not None
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)

@@ -1,8 +1,6 @@
 import gc
 import os
 
-import xdist
-
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 # Tests and their ranks run side by side, and the models are tiny.
 os.environ["OMP_NUM_THREADS"] = "1"
@@ -14,7 +12,7 @@ def pytest_addoption(parser):
 
 def pytest_sessionstart(session):
     """The process that only hands out tests would hold the others up while it imports torch."""
-    if not xdist.is_xdist_controller(session):
+    if not session.config.pluginmanager.has_plugin("dsession"):
         gc.disable()  # Imports make no garbage.
         session.config.pluginmanager.import_plugin("tests.plugin")
 

@@ -10,7 +10,8 @@ chosen_key: null  # DPO's preferred response
 rejected_key: null
 reward: number  # number, exact, math, regex, length, FILE.py:FUNCTION, or a sum: number+0.1*length
 reward_pattern: null  # for regex
-reward_timeout: 60  # seconds for one call of a reward function
+reward_workers: null  # processes that each grade a group at a time; null gives your function the whole batch
+reward_timeout: 60  # seconds for each group that a reward function is called on
 reward_fallback: null  # the reward where a function fails; null stops the run
 eval_path: null  # held-out rows of their own; null splits some off, whatever the seed
 eval_split: null  # held-out split of a hub dataset or a folder

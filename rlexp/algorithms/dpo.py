@@ -143,7 +143,9 @@ class DPO(Algorithm[DpoConfig, Pair]):
         """Scores the pairs that the run will reach, and no others, then frees the reference."""
         held_out, size = self.dataset.held_out, self.dataset.batch_size
         batches = [held_out[start : start + size] for start in range(0, len(held_out), size)]
-        batches += map(self.dataset.batch, self.context.steps)
+        # Two epochs' worth of steps hold one whole epoch, wherever they start.
+        steps = self.context.steps[: 2 * len(self.dataset.train) // size + 2]
+        batches += map(self.dataset.batch, steps)
         scorer = self.clients.reference
         self.cache.score([[pair.reference for pair in batch] for batch in batches], scorer)
         scorer.release().result()

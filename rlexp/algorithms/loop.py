@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
@@ -36,19 +36,32 @@ class StepLog:
 
 
 def train(
-    algorithm: Algorithm[Any, Any], config: Config, *, evaluates: bool, done: int = 0
+    algorithm: Algorithm[Any, Any],
+    config: Config,
+    *,
+    evaluates: bool,
+    done: int = 0,
+    on_trained: Callable[[int, StepLog], None] = lambda step, log: None,
 ) -> Iterator[tuple[int, StepLog]]:
-    """Yields each step as it ends. Step 0 is the evaluation before training."""
+    """Yields each step as it ends. Step 0 is the evaluation before training.
+
+    `on_trained` is called between a step's last update and its evaluation.
+    """
     steps, first = config.train.steps, 0 if evaluates and not done else done + 1
     for step in console.progress("training", "step", range(first, steps + 1)):
         log = StepLog()
         if step:
             with log.timed("step"):
                 algorithm.step(step, learning_rate(config.train, step), log)
-        if evaluates and (step == steps or step % config.eval.every == 0):
+            on_trained(step, log)
+        if evaluates and is_evaluated(config, step):
             with log.timed("evaluate"):
                 algorithm.evaluate(step, log)
         yield step, log
+
+
+def is_evaluated(config: Config, step: int) -> bool:
+    return step == config.train.steps or step % config.eval.every == 0
 
 
 def learning_rate(config: TrainConfig, step: int) -> float:

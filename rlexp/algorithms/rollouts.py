@@ -190,9 +190,11 @@ class RolloutCollector:
             Submission(problems[example].item, self.chat.decode(tuple(ids.tolist())), ids)
             for example, ids in zip(batch.example_of, batch.by_sequence(batch.ids), strict=True)
         ]
-        # No call is larger than a training step's, so that one time limit suits all.
-        largest = self.config.train.batch_size * self.config.algorithm.needs.group_size
-        grades = self.grader.grade(submissions, done, largest)
+        # An evaluation's calls are about as large as those in training, and keep groups whole.
+        usual, size = self.config.algorithm.needs.group_size, draw.group_size
+        group = max(usual // size, 1) * size
+        step = max(self.config.train.batch_size * usual // size, 1) * size
+        grades = self.grader.grade(submissions, done, step, group)
         return Rollouts(
             list(problems),
             batch,

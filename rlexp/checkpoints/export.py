@@ -4,7 +4,7 @@ import json
 import shutil
 import tempfile
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -15,16 +15,17 @@ from torch import Tensor
 
 from rlexp import console
 from rlexp.checkpoints.contents import Contents, Unit
-from rlexp.checkpoints.folder import MODEL, SOURCE, Checkpoint
+from rlexp.checkpoints.folder import EXPORT_MANIFEST, MODEL, SOURCE, Checkpoint
+from rlexp.checkpoints.source import open_saved_model
 from rlexp.errors import RunError, UsageError, first_line
 from rlexp.modeling.source import silence_libraries
 
-EXPORT_MANIFEST = "export_manifest.json"
+_MOST_LOST = 0.5  # of what training changed, by norm
 
 
 @dataclass(frozen=True)
 class ExportOptions:
-    dtype: str | None = None  # None keeps each tensor's dtype in the source
+    dtype: str | None = None  # None is the source's, unless that would round most of training away
     strict: bool = False
     source: Path | None = None  # where the source model is now, if it has moved
     shard_mb: float = 2048
@@ -54,6 +55,10 @@ def export(checkpoint: Checkpoint, out: Path, options: ExportOptions) -> None:
     silence_libraries()
     dtype = getattr(torch, options.dtype) if options.dtype else None
     contents = Contents(checkpoint, dtype, options.source)
+    if not dtype and (reason := _case_for_float32(contents)):
+        console.warn(f"Writing float32, since {reason}. --dtype chooses another.")
+        options = replace(options, dtype="float32")
+        contents = Contents(checkpoint, torch.float32, options.source)
     if contents.missing:
         text = (
             f"{len(contents.missing)} tensors were never loaded for training, and the source "
@@ -70,7 +75,7 @@ def export(checkpoint: Checkpoint, out: Path, options: ExportOptions) -> None:
             draft.rename(out)
     except (OSError, SafetensorError) as error:
         raise RunError(f"Cannot write {out} ({first_line(error)}).") from None
-    if rounding.share > 0.5:
+    if rounding.share > _MOST_LOST:
         console.warn(
             f"Casting to the export's dtype rounds away {rounding.share:.0%} of what training "
             "changed, by norm. Export with --dtype float32 to keep it."
@@ -80,11 +85,29 @@ def export(checkpoint: Checkpoint, out: Path, options: ExportOptions) -> None:
     console.say(f"Exported {checkpoint.path} to {out}: {trained} tensors trained, {copied} copied.")
 
 
+def _case_for_float32(contents: Contents) -> str | None:
+    """Measures what a cast to the source's dtype would lose, one tensor at a time."""
+    narrow = [
+        unit
+        for unit in contents.units
+        if unit.names and any(t.is_floating_point and t.itemsize < 4 for t in unit.dtypes.values())
+    ]
+    if any(contents.original(key) is None for unit in narrow[:1] for key in unit.dtypes):
+        return "without the source model it is unknown how much its dtype would round away"
+    rounding = _Rounding()
+    for unit in console.progress("measuring", "tensor", narrow):
+        _tensors(contents, [unit], rounding)
+    if rounding.share <= _MOST_LOST:
+        return None
+    return f"the source's dtype would round away {rounding.share:.0%} of what training changed"
+
+
 def _write(
     checkpoint: Checkpoint, contents: Contents, folder: Path, options: ExportOptions
 ) -> _Rounding:
     shutil.copytree(checkpoint.path / MODEL, folder, ignore=shutil.ignore_patterns(SOURCE))
     _write_config(folder, checkpoint.manifest.tied, options.dtype)
+    _add_stop_tokens(folder, checkpoint)
     shards, rounding, files = (
         _shards(contents.units, options.shard_mb * 2**20),
         _Rounding(),
@@ -102,7 +125,9 @@ def _write(
     )
     copied = [key for unit in contents.units if not unit.names for key in unit.dtypes]
     record = {"step": checkpoint.manifest.step, "source": contents.record.name, "copied": copied}
-    _dump(folder / EXPORT_MANIFEST, record | {"missing": contents.missing})
+    dataset = checkpoint.manifest.config["dataset"]
+    origin = {"checkpoint": str(checkpoint.path), "dataset": dataset["path"] or dataset["generate"]}
+    _dump(folder / EXPORT_MANIFEST, record | origin | {"missing": contents.missing})
     return rounding
 
 
@@ -144,6 +169,23 @@ def _write_config(folder: Path, tied: bool, dtype: str | None) -> None:
     if not (folder / "generation_config.json").exists():
         keys = ("bos_token_id", "eos_token_id", "pad_token_id")
         _dump(folder / "generation_config.json", {k: config[k] for k in keys if k in config})
+
+
+def _add_stop_tokens(folder: Path, checkpoint: Checkpoint) -> None:
+    """A base model's generation config lacks the end of turn that a chat template has taught."""
+    try:
+        stop_ids = open_saved_model(checkpoint, trust_remote_code=False).end_ids
+    except UsageError:
+        console.warn(
+            "The tokenizer cannot be loaded without running the model's own code, so check that "
+            "eos_token_id in generation_config.json has the chat template's end of turn."
+        )
+        return
+    config = json.loads((folder / "generation_config.json").read_bytes())
+    stated = config.get("eos_token_id")
+    known = [i for i in (stated if isinstance(stated, list) else [stated]) if i is not None]
+    if missing := sorted(stop_ids - set(known)):
+        _dump(folder / "generation_config.json", config | {"eos_token_id": known + missing})
 
 
 def _dump(file: Path, record: dict[str, Any]) -> None:

@@ -20,6 +20,8 @@ FORMAT = 1
 CHECKPOINTS, MANIFEST = "checkpoints", "checkpoint.json"
 WEIGHTS, OPTIMIZER, MODEL = "weights", "optimizer", "model"
 SOURCE = "source.json"  # in MODEL
+START_MODEL = "start_model"  # in a run that began from another run's weights
+EXPORT_MANIFEST = "export_manifest.json"  # in an export
 _DRAFT = ".draft_"
 
 
@@ -97,6 +99,12 @@ def run_of(path: Path) -> Path | None:
     if not is_checkpoint(path):
         return path
     return path.parent.parent if path.parent.name == CHECKPOINTS else None
+
+
+def start_model_beside(checkpoint: Path, source: str) -> Path | None:
+    """Finds a checkpoint's source model if that is in its run folder, which may have moved."""
+    run = run_of(checkpoint) if Path(source).name == START_MODEL else None
+    return run / START_MODEL if run and (run / START_MODEL).is_dir() else None
 
 
 def newest_whole(

@@ -3,15 +3,16 @@
 import hashlib
 import json
 import shutil
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
-from rlexp.checkpoints.folder import SOURCE
+from rlexp.checkpoints.folder import MODEL, SOURCE, Checkpoint, start_model_beside
+from rlexp.data.chat import ChatFormat
 from rlexp.modeling.loading import ModelSpec, skeleton
-from rlexp.modeling.source import ModelSource, fetch_weights
+from rlexp.modeling.source import ModelSource, fetch_weights, open_model
 from rlexp.modeling.stored import StoredWeights
 from rlexp.modeling.tying import end_names
 
@@ -38,7 +39,24 @@ class SourceRecord:
     def read(cls, folder: Path) -> "SourceRecord":
         record = json.loads((folder / SOURCE).read_bytes())
         tensors = {key: SourceTensor(**each) for key, each in record["tensors"].items()}
+        if own := start_model_beside(folder.parent, record["name"]):
+            record |= {"name": str(own), "folder": str(own)}
         return cls(**record | {"tensors": tensors})
+
+
+def open_saved_model(checkpoint: Checkpoint, *, trust_remote_code: bool) -> ModelSource:
+    """Returns the config and tokenizer as trained, with every token that ended a reply."""
+    folder, dataset = str(checkpoint.path / MODEL), checkpoint.manifest.config["dataset"]
+    source = open_model(folder, trust_remote_code=trust_remote_code, needs_weights=False)
+    for config in (source.config, source.config.get_text_config()):
+        config.tie_word_embeddings = checkpoint.manifest.tied
+    chat = ChatFormat(
+        source.tokenizer,
+        source.end_ids,
+        use_template=dataset["chat_template"],
+        template_kwargs=dataset["chat_template_kwargs"],
+    )
+    return replace(source, end_ids=chat.stop_ids)
 
 
 def describe_source(source: ModelSource, spec: ModelSpec) -> SourceRecord:

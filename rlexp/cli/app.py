@@ -1,12 +1,14 @@
 """The Hydra app: a shell that hands each run or sweep to the same code as the Python API does."""
 
 import itertools
-import json
+import math
 import os
 import sys
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from contextvars import ContextVar, copy_context
+from dataclasses import asdict
+from datetime import datetime
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -21,7 +23,9 @@ from omegaconf import DictConfig, OmegaConf
 from rlexp import console
 from rlexp.checkpoints.folder import run_of
 from rlexp.cli.exits import exit_on_error
+from rlexp.cli.hydra_files import config_files, redact_hydra_files
 from rlexp.cli.sweeps import finish_sweep, record_sweep, resume_sweep, run_member
+from rlexp.config.limits import MAX_JOBS
 from rlexp.config.schema import Config
 from rlexp.errors import UsageError
 from rlexp.run.compose import (
@@ -32,8 +36,9 @@ from rlexp.run.compose import (
     starting_from,
 )
 from rlexp.run.evaluation import TWO_MODELS
+from rlexp.run.overrides import prepared, quoted
 from rlexp.run.preflight import Job, check_folder, job_named, plan_job, plan_run, plan_sweep
-from rlexp.run.resume import resumed_path, starting_settings
+from rlexp.run.resume import given_path, resumed_path, starting_settings
 from rlexp.tracking.folder import SWEEP, read_object
 from rlexp.tracking.lock import locked
 from rlexp.tracking.names import distinguishing_names, varied_settings
@@ -56,7 +61,7 @@ def run_evaluation(arguments: list[str]) -> None:
         if any(word.startswith("dataset=") for word in arguments):
             del saved["sampling"]["max_new_tokens"]  # a dataset brings its own limit
         first = [*starting_from(saved, arguments), *first]
-        fixed.append(f"model.name={_quoted(resumed)}")
+        fixed.append(f"model.name={quoted(str(resumed))}")
     for key in ("train.steps", "train.epochs"):
         if any(word.startswith(f"{key}=") for word in arguments):
             raise UsageError(f"rlexp eval trains nothing, so {key} does not apply.")
@@ -65,6 +70,7 @@ def run_evaluation(arguments: list[str]) -> None:
 
 def run_app(arguments: list[str]) -> None:
     os.environ["HYDRA_FULL_ERROR"] = "1"  # Hydra then raises, and leaves the reporting to us
+    arguments = prepared(arguments)
     if resumed := resumed_path(arguments):
         if (resumed / SWEEP).exists():
             _resume_sweep(resumed, arguments)
@@ -94,11 +100,11 @@ class Checks(Callback):
     def on_multirun_start(self, config: DictConfig, **_: Any) -> None:
         with exit_on_error(), explained_hydra_errors():
             loader, folder = GlobalHydra.instance().config_loader(), Path(config.hydra.sweep.dir)
-            jobs, sweep = list[Job](), _sweep_overrides(config)
+            jobs, sweep, now = list[Job](), _sweep_overrides(config), datetime.now().astimezone()
             for name, overrides in zip(distinguishing_names(sweep), sweep, strict=True):
                 with job_named(name):
                     parsed = _parse(loader.load_sweep_config(config, overrides))
-                jobs.append(Job(name, parsed, folder / str(len(jobs))))
+                jobs.append(Job(name, parsed, folder / str(len(jobs)), now))
             check_folder(folder, "hydra.sweep.dir")
             self._held = ExitStack()
             _plans.set(self._held.enter_context(plan_sweep(jobs)))
@@ -113,19 +119,20 @@ class Checks(Callback):
 
 def _job(settings: DictConfig) -> None:
     context, plans = HydraConfig.get(), _plans.get()
+    folder, files = Path(context.runtime.output_dir), config_files(context)
     config = parse_composed(settings, context.overrides.task)
-    folder = Path(context.runtime.output_dir)
+    redact_hydra_files(folder, asdict(config))
     if context.mode != RunMode.RUN:
         jobs = read_object(Path(context.runtime.cwd, context.sweep.dir, SWEEP))["jobs"]
         number = context.job.num
         job = Job(jobs[number]["name"], config, folder)
-        run_member(job, number, len(jobs), plans[number] if plans else None)
+        run_member(job, number, len(jobs), plans[number] if plans else None, files)
         return
     try:
         run = plans[0]() if plans else plan_job(Job("", config, folder))
-        run.execute(folder, folder.name)
+        run.execute(folder, folder.name, config_files=files)
     except KeyboardInterrupt:
-        console.say(f"To go on: rlexp resume={folder}")
+        console.say_last(f"To go on: {console.resume_command(folder)}")
         raise
     console.say(f"Run folder: {folder}")
 
@@ -136,19 +143,14 @@ def _inserted(overrides: Sequence[str], arguments: Sequence[str]) -> list[str]:
     return [*arguments[:first], *overrides, *arguments[first:]]
 
 
-def _quoted(path: Path) -> str:
-    return json.dumps(str(path), ensure_ascii=False)
-
-
 def _resuming(path: Path, arguments: Sequence[str]) -> list[str]:
     """Returns the overrides that put the saved settings first, and choose the folder."""
     overrides, run = starting_from(starting_settings(path), arguments), run_of(path)
-    named = [a.partition("=")[2].strip("'\"") for a in arguments if a.startswith("hydra.run.dir=")]
     sweeps = any(a in ("-m", "--multirun") or a.startswith("+sweeps=") for a in arguments)
-    if run and not sweeps and (not named or Path(named[-1]).resolve() == run):
+    if run and not sweeps and given_path("hydra.run.dir", arguments) in (None, run):
         # The folder's .hydra stays as the first start wrote it.
         overrides += [
-            f"hydra.run.dir={_quoted(run)}",
+            f"hydra.run.dir={quoted(str(run))}",
             "hydra.output_subdir=null",
         ]
     return overrides
@@ -185,5 +187,8 @@ def _sweep_overrides(sweep: Any) -> list[list[str]]:
         values = (
             override.sweep_string_iterator() if swept else [override.get_value_element_as_str()]
         )
-        choices[key] = [f"{key}={value}" for value in values]
+        choices[key] = [f"{key}={value}" for value in itertools.islice(values, MAX_JOBS + 1)]
+    if math.prod(map(len, choices.values())) > MAX_JOBS:
+        keys = " x ".join(key for key, values in choices.items() if len(values) > 1)
+        raise UsageError(f"The sweep over {keys} has more than {MAX_JOBS:,} jobs, the limit.")
     return [list(job) for job in itertools.product(*choices.values())]

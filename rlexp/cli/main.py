@@ -1,23 +1,30 @@
 """The entry point: picks the command."""
 
 import argparse
+import faulthandler
 import io
 import signal
 import sys
+from importlib import metadata
 from pathlib import Path
 
 from rlexp import api, console
 from rlexp.cli.exits import exit_on_error
 from rlexp.errors import UsageError
 from rlexp.imports import paused_gc
+from rlexp.signals import heeded_signals
+from rlexp.streams import surviving_console
+from rlexp.tracking.git import own_commit
 
 
 def main() -> None:
     api.disable_telemetry()
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # to clean up as after Ctrl-C
+    faulthandler.enable()  # A single rank runs in this process, and may crash it.
+    for number in heeded_signals():
+        signal.signal(number, signal.default_int_handler)  # to clean up as after Ctrl-C
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # for a console that has only ASCII
-    with exit_on_error():
+    with surviving_console(), exit_on_error():
         commands = {
             "report": _report,
             "plan": _plan,
@@ -25,6 +32,7 @@ def main() -> None:
             "export": _export,
             "eval": _eval,
             "dashboard": _dashboard,
+            "--version": _version,
         }
         if command := commands.get("".join(sys.argv[1:2])):
             command(sys.argv[2:])
@@ -32,6 +40,11 @@ def main() -> None:
             from rlexp.cli.app import run_app
 
             run_app(sys.argv[1:])
+
+
+def _version(_: list[str]) -> None:
+    commit = own_commit()
+    console.say(f"rlexp {metadata.version('rlexp')}{f' ({commit})' if commit else ''}")
 
 
 def _report(arguments: list[str]) -> None:
@@ -84,7 +97,9 @@ def _export(arguments: list[str]) -> None:
     parser.add_argument("saved", metavar="RUN_OR_CHECKPOINT", type=Path)
     parser.add_argument("out", metavar="OUT", type=Path, help="a new or empty folder")
     parser.add_argument(
-        "--dtype", choices=["float32", "bfloat16", "float16"], help="(the source's)"
+        "--dtype",
+        choices=["float32", "bfloat16", "float16"],
+        help="(the source's, or float32 if that would lose most of the training)",
     )
     parser.add_argument("--strict", action="store_true", help="fail if a source tensor is missing")
     parser.add_argument("--source", metavar="DIR", type=Path, help="the source model, if it moved")

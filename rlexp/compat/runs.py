@@ -1,5 +1,6 @@
 """Planning and running as released, where `train.steps=0` makes each function serve evaluation."""
 
+import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -15,6 +16,7 @@ from rlexp.compat.rollouts import Sampler
 from rlexp.config.schema import Config
 from rlexp.data.corpus import Corpus
 from rlexp.rewards.grader import start_grader
+from rlexp.run.interrupts import deferred_stops
 from rlexp.run.plan import Plan, plan_evaluation, plan_training
 from rlexp.run.preflight import Job, plan_job, plan_sweep
 from rlexp.run.texts import read_evaluation_rows, read_training_rows, reward_recipe
@@ -29,6 +31,12 @@ def make_plan(config: Config, corpus: Corpus, start: Checkpoint | None = None) -
     if config.train.steps:
         return plan_training(config, corpus, start=start)
     return plan_evaluation(config, corpus)
+
+
+@contextmanager
+def deferred_interrupts(*, enabled: bool) -> Iterator[threading.Event]:
+    with deferred_stops(enabled=enabled) as stops, stops.abandonable(lambda: True):
+        yield stops.asked
 
 
 def check_jobs(jobs: Sequence[Job]) -> None:

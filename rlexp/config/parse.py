@@ -10,8 +10,10 @@ from pydantic import TypeAdapter, ValidationError
 
 from rlexp.config.algorithms import settings_types
 from rlexp.config.layout import check_layout
+from rlexp.config.limits import check_limits
 from rlexp.config.schema import AlgorithmConfig, Config
 from rlexp.errors import UsageError, did_you_mean
+from rlexp.nesting import TOO_DEEP, is_too_deep
 
 # Why a value that looks reasonable is out of range.
 _REASONS = {
@@ -24,11 +26,14 @@ _REASONS = {
 
 
 def parse_config(settings: Mapping[str, Any]) -> Config:
+    if deep := next((key for key, value in settings.items() if is_too_deep(value)), None):
+        raise UsageError(f"A setting of {deep} {TOO_DEEP}.")
     try:
         # Through JSON, since strict mode builds dataclasses from nothing else.
         config = _adapter().validate_json(json.dumps(settings, default=str))
     except ValidationError as error:
         raise UsageError("\n".join(dict.fromkeys(map(_explain, error.errors())))) from None
+    check_limits(config)
     check_layout(config.parallelism)
     if config.train.epochs and not config.train.steps:
         raise UsageError("train.steps=0 only scores the model, so train.epochs must be null.")

@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 from typing import Any
 
-_PATHS = ("model.name", "algorithm.reference", "dataset.path", "dataset.eval_path")
+PATH_KEYS = ("model.name", "algorithm.reference", "dataset.path", "dataset.eval_path")
 
 
 def anchored(settings: dict[str, Any], cwd: str) -> dict[str, Any]:
@@ -16,10 +16,10 @@ def anchored(settings: dict[str, Any], cwd: str) -> dict[str, Any]:
     for section, values in settings.items():
         for key, value in values.items() if isinstance(values, dict) else ():
             name = f"{section}.{key}"
-            if value and name in _PATHS:
+            if value and name in PATH_KEYS:
                 values[key] = re.sub(".+", absolute, value)
             elif value and (name == "dataset.reward" or name.startswith("algorithm.custom_")):
-                values[key] = re.sub(r"[^\s+*:]+\.py(?=:)", absolute, value)
+                values[key] = re.sub(r"[^\s+*:][^+*:]*\.py(?=:)", absolute, value)
     return settings
 
 

@@ -3,7 +3,7 @@
 import operator
 from dataclasses import dataclass
 from functools import reduce
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import ConfigDict, Field, GetCoreSchemaHandler, GetPydanticSchema, with_config
 
@@ -110,6 +110,7 @@ class DatasetConfig:
     generate: Literal["arithmetic", "reasoning_gym"] | None
     task: Name | None
     task_args: dict[str, Any] | None
+    reward_workers: Annotated[int, Field(gt=0, le=1024)] | None = None
 
 
 @dataclass(frozen=True)
@@ -228,3 +229,6 @@ class Config:
     resume: Name | None
     seed: Annotated[int, Field(ge=0, lt=2**32)]
     numerics: Literal["fast", "exact"] = "fast"
+    # The keys that overrides named, which tells a user's choice from a preset's. It is no setting,
+    # and is None in a config that was made or changed by hand.
+    chosen: ClassVar[frozenset[str] | None] = None

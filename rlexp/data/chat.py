@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
+from datetime import datetime
 from typing import Any
 
 from jinja2 import TemplateError
@@ -21,8 +22,12 @@ class ChatFormat:
         *,
         use_template: bool = True,
         template_kwargs: Mapping[str, Any] | None = None,
+        now: datetime | None = None,
     ) -> None:
-        self._tokenizer, self._template_kwargs = tokenizer, template_kwargs or {}
+        """`now` stops the clock for a template that writes today's date, as Llama 3.2's does."""
+        self._tokenizer, self._template_kwargs = tokenizer, dict(template_kwargs or {})
+        if now:
+            self._template_kwargs["strftime_now"] = now.strftime
         self.has_template = use_template and bool(tokenizer.chat_template)
         self._end_of_text = tokenizer.eos_token_id
         if self._end_of_text is None:
@@ -30,6 +35,15 @@ class ChatFormat:
         self._end_of_turn = self._find_end_of_turn() if self.has_template else self._end_of_text
         self.stop_ids = frozenset(i for i in (*end_ids, self._end_of_turn) if i is not None)
         self.vocab_size = max(tokenizer.get_vocab().values()) + 1
+
+    @property
+    def writes_date(self) -> bool:
+        chat, days = [{"role": "user", "content": "Hello"}], (datetime.min, datetime.max)
+        texts = {
+            self._render(chat, reply_follows=True, strftime_now=day.strftime)
+            for day in (days if self.has_template else ())
+        }
+        return len(texts) > 1
 
     def prompt_ids(self, prompt: Prompt) -> Tokens:
         return self._encode_start(prompt, self._prompt_text(prompt))
@@ -104,13 +118,13 @@ class ChatFormat:
                 return whole[len(before) :].rpartition(end)[0]
         return reply["content"]
 
-    def _render(self, messages: Conversation, *, reply_follows: bool) -> str:
+    def _render(self, messages: Conversation, *, reply_follows: bool, **more: Any) -> str:
         try:
             return self._tokenizer.apply_chat_template(
                 messages,
                 tokenize=False,
                 add_generation_prompt=reply_follows,
-                **self._template_kwargs,
+                **self._template_kwargs | more,
             )
         except (TemplateError, TypeError, ValueError) as error:
             roles = ", ".join(message["role"] for message in messages)

@@ -42,6 +42,8 @@ class Corpus:
     held_out: list[Item]
     skipped: Tally
     leaked: int  # held-out rows of the user's own whose prompt is also trained on
+    source: str = ""  # of the held-out rows, as messages name it
+    source_rows: int = 0  # all that it has, also those left out or past dataset.eval_size
 
 
 def load_corpus(
@@ -66,17 +68,30 @@ def load_corpus(
         return usable
 
     train = items(config.path, config.split)
-    if not hold_out:
-        return Corpus(train, [], skipped, 0)
-    if config.eval_path:
-        own = items(config.eval_path, config.eval_split or _default_split(config.eval_path))
-    elif config.eval_split and config.path and has_splits(config.path):
-        own = items(config.path, config.eval_split)
-    else:
-        return Corpus(*_split(train, config.eval_size), skipped, 0)
-    own = own[: config.eval_size]
+    unusable = skipped.counts.total()
+    if not (hold_out and has_own_held_out(config)):
+        parts = _split(train, config.eval_size) if hold_out else (train, [])
+        name = _name(config, config.path, config.split)
+        return Corpus(*parts, skipped, 0, name, len(train) + unusable)
+    path = config.eval_path or config.path
+    own = items(path, split := config.eval_split or _default_split(str(path)))
+    rows, own = len(own) + skipped.counts.total() - unusable, own[: config.eval_size]
     trained = {_fingerprint(item) for item in train}
-    return Corpus(train, own, skipped, sum(_fingerprint(item) in trained for item in own))
+    leaked = sum(_fingerprint(item) in trained for item in own)
+    return Corpus(train, own, skipped, leaked, _name(config, path, split), rows)
+
+
+def has_own_held_out(config: DatasetConfig) -> bool:
+    """Says whether held-out rows have a file or a split of their own."""
+    return bool(config.eval_path or (config.eval_split and config.path and has_splits(config.path)))
+
+
+def _name(config: DatasetConfig, path: str | None, split: str) -> str:
+    if not path:
+        return f"the generated task {config.task or config.generate}"
+    if path.startswith(PYTHON):
+        return "the rows given as dataset="
+    return f"{path} (split {split})" if has_splits(path) else path
 
 
 def _rows(config: DatasetConfig, path: str | None, split: str, supplied: Supplied) -> Iterable[Row]:

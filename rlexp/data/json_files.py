@@ -5,7 +5,8 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from rlexp.data.rows import Row, WrittenFloat, check_size, line_error
+from rlexp.data.rows import Row, WrittenFloat, check_depth, check_size, line_error
+from rlexp.nesting import TOO_DEEP
 
 _SPACE = re.compile("[ \t\n\ufeff]*")  # concatenated files leave byte-order marks inside
 
@@ -85,9 +86,12 @@ class _Values:
         except json.JSONDecodeError as error:
             where = f"line {error.lineno}, column {error.colno}"
             raise self.error(f"this is not valid JSON ({error.msg}: {where}).") from None
-        except (ValueError, RecursionError) as error:
+        except RecursionError:
+            raise self.error(f"the row {TOO_DEEP}.") from None
+        except ValueError as error:
             raise self.error(f"{error}.") from None
         taken = Row(value, self._source, self._line), end - self._offset
+        check_depth(taken[0], value)
         self._move(end)
         return taken
 

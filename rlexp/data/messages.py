@@ -6,7 +6,7 @@ import math
 import re
 from typing import Any
 
-from rlexp.data.rows import Row
+from rlexp.data.rows import Row, check_depth
 
 Message = dict[str, Any]  # `role` and `content`, and whatever else a chat template may read
 Conversation = list[Message]
@@ -25,7 +25,7 @@ def text_cell(row: Row, column: str) -> str:
 def text_or_conversation(row: Row, column: str) -> str | Conversation:
     value = row.columns[column]
     if isinstance(value, str) and _WRITTEN_CONVERSATION.match(value):
-        value = _parse(row, column, value)
+        check_depth(row, value := _parse(row, column, value))
     if isinstance(value, dict):
         value = [value]
     if isinstance(value, list):
@@ -48,7 +48,7 @@ def _parse(row: Row, column: str, written: str) -> Any:
     for parse in (json.loads, ast.literal_eval):
         try:
             return parse(written.strip())
-        except (ValueError, SyntaxError, TypeError, RecursionError):
+        except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
             continue
     raise row.error(f"the column {column!r} starts as a list of messages, but is not valid JSON.")
 

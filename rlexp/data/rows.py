@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from rlexp.errors import UsageError
+from rlexp.nesting import TOO_DEEP, is_too_deep
 
 MAX_ROW_CHARACTERS = 1_000_000
 
@@ -40,6 +41,11 @@ class WrittenFloat(float):
 
 def line_error(source: str, line: int, cause: str) -> UsageError:
     return Row({}, source, line).error(cause)
+
+
+def check_depth(row: Row, value: Any) -> None:
+    if is_too_deep(value):
+        raise row.error(f"the row {TOO_DEEP}.")
 
 
 def check_size(row: Row, characters: int) -> None:

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from rlexp.data.json_files import read_json
-from rlexp.data.rows import Row, check_size, line_error
+from rlexp.data.rows import Row, check_depth, check_size, line_error
 from rlexp.data.table_files import read_table
 from rlexp.errors import UsageError, did_you_mean, first_line
 
@@ -66,6 +66,7 @@ def python_rows(dataset: Any) -> list[dict[str, Any]]:
     for number, row in enumerate(rows, start=1):
         if not isinstance(row, Mapping) or not all(isinstance(name, str) for name in row):
             raise UsageError(f"dataset=, row {number}: {row!r:.80} is not a dict of named columns.")
+        check_depth(Row({}, "dataset=", number, "row"), dict(row))
     return [dict(row) for row in rows]
 
 
@@ -194,5 +195,6 @@ def _dataset_records(dataset: Any) -> Iterator[dict[str, Any]]:
 def numbered_rows(records: Iterable[dict[str, Any]], source: str) -> Iterator[Row]:
     for number, columns in enumerate(records, start=1):
         row = Row(columns, source, number, "row")
+        check_depth(row, columns)
         check_size(row, sum(len(str(value)) for value in columns.values()))
         yield row

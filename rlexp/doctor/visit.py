@@ -36,6 +36,11 @@ def show_checks(config: Config, layers: int | None) -> bool:
         raise UsageError("The doctor examines a training run, so train.steps cannot be 0.")
     check_vllm(config)
     plan, checks = plan_training(config, read_training_rows(config)), []
+    if plan.origin:
+        raise UsageError(
+            f"model.name={config.model.name} is a run or a checkpoint. The doctor needs a model "
+            "that transformers can load, so `rlexp export` it."
+        )
     console.say(f"Examining {config.model.name}, in {plan.policy.spec.dtype}")
     show_layout(config, plan.policy.source.config, plan.policy.spec, plan.placement)
     for note in plan.notes:

@@ -60,11 +60,13 @@ def read_config(name: str, *, trust_remote_code: bool) -> PreTrainedConfig:
     return config
 
 
-def open_model(name: str, *, trust_remote_code: bool) -> ModelSource:
+def open_model(name: str, *, trust_remote_code: bool, needs_weights: bool = True) -> ModelSource:
     config = read_config(name, trust_remote_code=trust_remote_code)
     if Path(name).expanduser().is_dir():
         name = str(Path(name).expanduser().resolve())
-        if not any(file.suffix in (".safetensors", ".bin") for file in Path(name).iterdir()):
+        if needs_weights and not any(
+            file.suffix in (".safetensors", ".bin") for file in Path(name).iterdir()
+        ):
             raise UsageError(f"The model folder {name} has no weights, such as model.safetensors.")
     with explained_failure(name):
         tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=trust_remote_code)

@@ -8,8 +8,10 @@ from typing import Any
 import numpy as np
 
 from rlexp.report.findings import Finding, Result
+from rlexp.report.history import settings_of
 from rlexp.report.runs import Run
 from rlexp.tracking.folder import SAMPLES
+from rlexp.tracking.stretches import Stretch
 
 _LEARNED = ("train/", "validation/")
 _SAMPLE_FIELDS = ("completion_ids", "reward", "logprobs", "trainer_logprobs")
@@ -17,7 +19,7 @@ _SAMPLE_FIELDS = ("completion_ids", "reward", "logprobs", "trainer_logprobs")
 
 def compare_bits(pairs: Sequence[tuple[Run, Run]]) -> Finding | None:
     """None where equal bits are not promised."""
-    if not pairs or not all(a.is_exact and _platform(a) == _platform(b) for a, b in pairs):
+    if not pairs or not all(a.is_exact and len(_platform(a) | _platform(b)) == 1 for a, b in pairs):
         return None
     for a, b in pairs:
         found = [*_metric_gaps(a, b), *_sample_gaps(a, b), *_weight_gaps(a, b)]
@@ -33,8 +35,6 @@ def compare_bits(pairs: Sequence[tuple[Run, Run]]) -> Finding | None:
         return None
     if not all(_weights(run) and run.status["step"] == steps for run in runs):
         return Result.UNSURE, f"no bit differs in {steps} steps, but the runs do not end together."
-    if not all(run.series("train/grad_norm").values.any() for run in runs):
-        return Result.UNSURE, "every gradient was zero, so the weights could not have differed."
     sampled = all(next(_samples(run), None) for run in runs)
     return Result.PASS, (
         f"bit-identical. Every metric{' and saved sample' * sampled} of {steps} steps is the same, "
@@ -42,10 +42,12 @@ def compare_bits(pairs: Sequence[tuple[Run, Run]]) -> Finding | None:
     )
 
 
-def _platform(run: Run) -> tuple[Any, ...]:
+def _platform(run: Run) -> set[tuple[Any, ...]]:
     """Another kind of device, or another torch, rounds `exp` and the optimizer's step otherwise."""
-    torch = run.status.get("versions", {}).get("torch")
-    return run.status.get("device"), run.config.get("parallelism.cpu_offload", False), torch
+    stretches = run.stretches or [Stretch.of_status(run.config, run.status)]
+    offloads = (settings_of(s, absolute=False).get("parallelism.cpu_offload") for s in stretches)
+    pairs = zip(stretches, offloads, strict=True)
+    return {(each.device, bool(offload), each.versions.get("torch")) for each, offload in pairs}
 
 
 def _metric_gaps(a: Run, b: Run) -> Iterator[tuple[int, str]]:

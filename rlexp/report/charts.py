@@ -6,8 +6,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from rlexp.report.findings import grouped
+from rlexp.report.history import LAYOUT
 from rlexp.report.metrics import ERROR
-from rlexp.report.runs import LAYOUT, Run
+from rlexp.report.runs import Run
 from rlexp.tracking.names import label
 
 COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00", "#555555", "#8c6d31")
@@ -77,7 +78,8 @@ def make_charts(runs: Sequence[Run]) -> list[Chart]:
             )
             held_out = [curve for curve in held_out if len(curve.steps)]
             panels.append(Panel(_names(members[0], line_key)[0], training, held_out))
-        thresholds = {run.status.get("error_threshold", 0) for run in shown} - {0}
+        parts = (part for run in shown for part in run.by_threshold())
+        thresholds = {part.status.get("error_threshold", 0) for part in parts} - {0}
         charts.append(Chart(metric, panels, sorted(thresholds), metric not in _DETAILS))
     return charts
 
@@ -95,11 +97,11 @@ def _line_key(runs: Sequence[Run]) -> str | None:
 
 def _names(run: Run, line_key: str | None) -> tuple[str, str]:
     """Of its panel and its line."""
-    condition = run.condition
+    condition, own_set = run.condition, f"set {run.set_number}" if run.set_number else ""
     if line_key is None:
-        return "", label(condition) or ("all seeds" if run.varied else run.name)
+        return own_set, label(condition) or ("all seeds" if run.varied else run.name)
     line = {line_key: condition.pop(line_key, "default")}
-    return label(condition), label(line)
+    return ": ".join(filter(None, (own_set, label(condition)))), label(line)
 
 
 def _curve(name: str, look: int, runs: Sequence[Run], metric: str) -> Curve:

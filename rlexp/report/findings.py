@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from enum import StrEnum
 from statistics import fmean, stdev
 
-from rlexp.report.runs import LAYOUT, Run
+from rlexp.report.naming import meant_settings
+from rlexp.report.runs import Run
 from rlexp.tracking.names import label
 
 # Student's t for a two-sided 95% interval, from 1 degree of freedom up.
@@ -32,6 +33,7 @@ Finding = tuple[Result, str]
 class Verdict:
     result: Result
     text: str
+    casts_doubt: bool = False  # Such a warning keeps the whole report from passing.
 
 
 @dataclass(frozen=True)
@@ -110,9 +112,8 @@ def grouped(runs: Iterable[Run], key: Callable[[Run], Hashable]) -> list[list[Ru
 
 def intent(run: Run, *ignored: str) -> str:
     """Equal for runs that should learn the same, but for the luck of the seed."""
-    skipped = (*LAYOUT, "seed", *ignored)
-    meant = [item for item in run.config.items() if not item[0].startswith(skipped)]
-    return repr((sorted(meant), run.status.get("dtype")))
+    unstated = run.status.get("dtype"), sorted(run.fingerprints.items()), run.changes
+    return meant_settings(run.config, *ignored) + repr(unstated)
 
 
 def title(runs: Sequence[Run]) -> str:

@@ -18,7 +18,10 @@ from rlexp.report.findings import (
     intent,
     title,
 )
-from rlexp.report.runs import LAYOUT, Run
+from rlexp.report.health import find_collapse, has_moved
+from rlexp.report.history import FINGERPRINTS, LAYOUT, settings_of
+from rlexp.report.naming import meant_settings
+from rlexp.report.runs import Run
 
 # How far apart two layouts may be: on the same weights, and after rounding has compounded.
 _TOLERANCE = {"float32": (1e-3, 0.02), "bfloat16": (0.05, 0.2)}
@@ -28,14 +31,70 @@ _SAMPLE_TRACES = ("reward", "mean_gen_tokens_per_sample", "approx_entropy")
 
 def judge_layouts(runs: Sequence[Run]) -> Iterator[Verdict]:
     """Each layout, with all its seeds, against the first."""
-    for alike in grouped(filter(_has_results, runs), intent):
+    runs = list(filter(_has_results, runs))
+    for alike in grouped(runs, intent):
         base, *others = _by_layout(alike)
         for other in others:
-            compare = _rewards if base[0].series("train/reward") else _all_losses
-            if not base[0].series("train/loss"):
-                compare = _scores
-            if finding := compare_bits(_pairs(base, other)) or compare(base, other):
+            if finding := _judge(base, other):
                 yield Verdict(finding[0], f"{title(other)} against {title(base)}: {finding[1]}")
+    yield from _incomparable(runs)
+
+
+def _judge(base: Sequence[Run], other: Sequence[Run]) -> Finding | None:
+    """A seed that ended early can show a fault, and otherwise leaves the verdict to the rest."""
+    finding, runs = _compare(base, other), (*base, *other)
+    furthest = max(run.status["step"] for run in runs)
+    behind = {_seed(run) for run in runs if run.status["step"] < furthest}
+    base, other = ([run for run in side if _seed(run) not in behind] for side in (base, other))
+    if not (behind and base and other) or (finding and finding[0] is Result.FAIL):
+        return finding
+    seeds = ", ".join(sorted(map(str, behind)))
+    rest = _compare(base, other)
+    return rest and (rest[0], f"{rest[1]} Left out, as a run ended early: seed {seeds}.")
+
+
+def _compare(base: Sequence[Run], other: Sequence[Run]) -> Finding | None:
+    if not base[0].series("train/loss"):
+        return compare_bits(_pairs(base, other)) or _scores(base, other)
+    compare = _rewards if base[0].series("train/reward") else _all_losses
+    finding = compare_bits(_pairs(base, other)) or compare(base, other)
+    if not finding or finding[0] is not Result.PASS:
+        return finding
+    if not all(any(map(has_moved, side)) for side in (base, other)):
+        return Result.UNSURE, "no update changed the weights, so the runs could not have differed."
+    for a, b in _pairs(base, other):  # An older run was resumed with no record of what changed.
+        steps, ours, theirs = a.series("train/lr").beside(b.series("train/lr"))
+        if len(apart := steps[~np.isclose(ours, theirs, atol=0)]):
+            return Result.UNSURE, f"they ran step {apart[0]} at different learning rates."
+    return finding
+
+
+def _incomparable(runs: Sequence[Run]) -> Iterator[Verdict]:
+    """Says so where layouts have the same settings, at the start or the end, and no verdict."""
+    by_start = [g for g in grouped(runs, _first_settings) if any(run.changes for run in g)]
+    by_end = grouped(runs, lambda run: meant_settings(run.config))
+    for group in dict.fromkeys(map(tuple, by_start + by_end)):
+        if len(grouped(group, _layout)) < 2 or len(kinds := grouped(group, intent)) < 2:
+            continue
+        if all(len(grouped(kind, _layout)) == 1 for kind in kinds):
+            yield Verdict(
+                Result.UNSURE,
+                f"{title(kinds[1])} against {title(kinds[0])}: they are different trainings, as "
+                f"{_difference(kinds[0][0], kinds[1][0])}.",
+            )
+
+
+def _first_settings(run: Run) -> str:
+    first = settings_of(run.stretches[0], absolute=True) if run.stretches else run.config
+    return meant_settings(first, "train.steps", "train.epochs")
+
+
+def _difference(a: Run, b: Run) -> str:
+    if a.changes != b.changes:
+        change = next(c for c in (*a.changes, *b.changes) if (c in a.changes) != (c in b.changes))
+        return f"only one was resumed at step {change.step} with {change}"
+    names = [n for k, n in FINGERPRINTS.items() if a.fingerprints.get(k) != b.fingerprints.get(k)]
+    return f"they differ in their {' and '.join(names) or 'dtype or later settings'}"
 
 
 def _has_results(run: Run) -> bool:
@@ -44,9 +103,22 @@ def _has_results(run: Run) -> bool:
 
 
 def _scores(base: Sequence[Run], other: Sequence[Run]) -> Finding:
-    if fault := _gap_before_training(base[0], other[0]):
-        return Result.FAIL, fault
-    return Result.PASS, f"the same weights score {final_score(other)} and {final_score(base)}."
+    for a, b in _pairs(base, other) or [(base[0], other[0])]:
+        if fault := _gap_before_training(a, b):
+            return Result.FAIL, fault
+    ours, theirs = final_score(base), final_score(other)
+    text = f"the same weights score {theirs} and {ours}"
+    # A broken layout scores about 0, so the check has power only where that would have stood out.
+    equal = ours.value == theirs.value and 0 < ours.margin < math.inf
+    if equal or min(abs(ours.value), abs(theirs.value)) > 1.5 * max(ours.margin, theirs.margin):
+        return Result.PASS, f"{text}."
+    return Result.UNSURE, f"{text}, which a broken layout could have scored too."
+
+
+def _tolerances(run: Run) -> tuple[float, float]:
+    """Rounding in an earlier stretch stays in the weights, so the coarsest dtype so far counts."""
+    dtypes = [each.dtype for each in run.stretches if each.dtype] or [run.status["dtype"]]
+    return _TOLERANCE[dtypes[0]][0], max(_TOLERANCE[dtype][1] for dtype in dtypes)
 
 
 def _by_layout(runs: Sequence[Run]) -> list[list[Run]]:
@@ -80,11 +152,6 @@ def _rewards(base: Sequence[Run], other: Sequence[Run]) -> Finding:
     parted = min((step for pair in pairs for step in _partings(*pair)), default=None)
     if pairs and parted is None:
         steps = min(len(run.series("train/reward")) for pair in pairs for run in pair)
-        if not any(
-            np.ptp(a.series("train/reward").values) or a.series("train/grad_norm").values.any()
-            for a, _ in pairs
-        ):
-            return Result.UNSURE, "reward never varied, so the runs could not have differed."
         seeds = f", for each of {len(pairs)} seeds" * (len(pairs) > 1)
         return Result.PASS, f"the same reward at each of {steps} steps{seeds}."
     start = f"rewards part at step {parted}; " * bool(pairs)
@@ -115,6 +182,8 @@ def _final_rewards(
         text += f"; seeds spread by {spread:.3f}"
         if gap.excludes_zero and abs(gap.value) > 2 * spread:
             return Result.FAIL, f"{text}. Chance does not explain that."
+    if any(map(find_collapse, (*base, *other))):
+        return Result.UNSURE, f"{text}. After a collapse, equal rewards show nothing."
     # Agreement counts only if the runs could have shown a loss of half of what training gained.
     if abs(gap.value) + gap.margin < max(abs(high - start), abs(low - start)) / 2 and (
         seeded or not gap.excludes_zero
@@ -147,7 +216,7 @@ def _gap_before_training(a: Run, b: Run) -> str | None:
 
 def _first_gradient_gap(base: Run, other: Run) -> str | None:
     """The same samples on the same weights must give the same gradient."""
-    tolerance = _TOLERANCE[base.status["dtype"]][0]
+    tolerance = _tolerances(base)[0]
     norms = base.series("train/grad_norm").beside(other.series("train/grad_norm"))
     for step, a, b in zip(*norms, strict=True):
         for name in _SAMPLE_TRACES:
@@ -167,19 +236,26 @@ def _first_gradient_gap(base: Run, other: Run) -> str | None:
 
 def _all_losses(base: Sequence[Run], other: Sequence[Run]) -> Finding | None:
     findings = [_losses(*pair) for pair in _pairs(base, other)]
-    return max(findings, key=lambda finding: finding[0] is Result.FAIL, default=None)
+    return min(findings, key=lambda finding: list(Result).index(finding[0]), default=None)
 
 
 def _losses(base: Run, other: Run) -> Finding:
     """Without sampling, two layouts see the same batches and should have the same losses."""
-    first, later = _TOLERANCE[base.status["dtype"]]
-    gaps = []
-    # After the first step the norm swings with the smallest change in the weights.
-    for metric, count in (("train/loss", None), ("train/grad_norm", 1)):
-        shared = base.series(metric).beside(other.series(metric))
-        for step, a, b in zip(*(column[:count] for column in shared), strict=True):
-            gaps.append(0 if math.isnan(a) and math.isnan(b) else abs(a - b) / max(1, abs(a)))
-            if not gaps[-1] <= (tolerance := first if step == 1 else later):
-                figures = f"{b:.4f} against {a:.4f} at step {step}"
-                return Result.FAIL, f"{metric} is {figures}, more than {tolerance} apart."
-    return Result.PASS, f"the same loss at each of {len(gaps) - 1} steps, to {max(gaps):.1e}."
+    first, later = _tolerances(base)
+    steps, ours, theirs = base.series("train/loss").beside(other.series("train/loss"))
+    compared = ~(np.isnan(ours) & np.isnan(theirs))  # Where both skipped, nothing is known.
+    steps, ours, theirs = steps[compared], ours[compared], theirs[compared]
+    gaps = abs(ours - theirs) / np.maximum(1, abs(ours))
+    for step, a, b, gap in zip(steps, ours, theirs, gaps, strict=True):
+        if not gap <= (tolerance := first if step == 1 else later):
+            figures = f"{b:.4f} against {a:.4f} at step {step}"
+            return Result.FAIL, f"train/loss is {figures}, more than {tolerance} apart."
+    # Only the first is compared, since later norms swing with the smallest change in the weights.
+    if fault := _first_gradient_gap(base, other):
+        return Result.FAIL, fault
+    if not len(steps):
+        return Result.UNSURE, "no step has a finite loss to compare."
+    text = f"the same loss at each of {len(steps)} steps, to {gaps.max():.1e}"
+    if len(steps) > 1 and not abs(ours - theirs).max() < np.ptp(ours) / 2:
+        return Result.UNSURE, f"{text}. But the loss itself moved by only {np.ptp(ours):.1e}."
+    return Result.PASS, f"{text}."

@@ -32,6 +32,10 @@ class Series:
         found = self.values[self.steps == step]
         return float(found[-1]) if len(found) else None
 
+    def between(self, first: int, last: float) -> "Series":
+        kept = (first <= self.steps) & (self.steps <= last)
+        return Series(self.steps[kept], self.values[kept])
+
     def recent(self) -> np.ndarray:
         """The last quarter."""
         return self.values[-max(len(self) // 4, 1) :]

@@ -20,6 +20,8 @@ class Report:
     @property
     def result(self) -> Result:
         found = {verdict.result for verdict in self.verdicts}
+        if any(verdict.casts_doubt for verdict in self.verdicts):
+            found.add(Result.UNSURE)
         return next((result for result in _OUTCOMES if result in found), Result.UNSURE)
 
     @property
@@ -36,4 +38,6 @@ class Report:
             )
         caveat = f", with {warnings} warning{'s' * (warnings > 1)}" * bool(warnings)
         plural = "s" * (checks > 1)
+        if not counts[self.result]:
+            return f"{checks} check{plural} passed, but a warning shows that training went wrong."
         return f"{counts[self.result]} of {checks} check{plural} {_OUTCOMES[self.result]}{caveat}."

@@ -1,7 +1,7 @@
-"""Reads run folders, finished or not, and finds what varied between them."""
+"""Reads run folders, finished or not."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -11,33 +11,13 @@ import numpy as np
 
 from rlexp.algorithms.base import algorithm_of
 from rlexp.config.algorithms import settings_types
-from rlexp.config.paths import anchored
 from rlexp.errors import UsageError
+from rlexp.report.history import TASK, Change, changes_of, settings_of
 from rlexp.report.metrics import ERROR, Series, read_metrics
-from rlexp.tracking.folder import (
-    CONFIG,
-    FORMAT,
-    IMPLIED_SETTINGS,
-    METRICS,
-    STATUS,
-    SWEEP,
-    flatten,
-    read_object,
-)
+from rlexp.report.naming import told_apart
+from rlexp.tracking.folder import CONFIG, FORMAT, METRICS, STATUS, SWEEP, read_object
 from rlexp.tracking.lock import is_locked
-from rlexp.tracking.names import distinguishing_names, varied_settings
-
-# Settings that change how the work is done, and must not change what is learned.
-LAYOUT = (
-    "parallelism",
-    "backend",
-    "cluster",
-    "checkpoint",
-    "logger",
-    "train.micro_batch_tokens",
-    "train.activation_checkpointing",
-    "train.compile",
-)
+from rlexp.tracking.stretches import Stretch, in_effect, read_stretches
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,6 +28,9 @@ class Run:
     config: dict[str, Any]  # by dotted key
     metrics: dict[str, Series]
     varied: dict[str, str] = field(default_factory=dict)  # what sets it apart from the others
+    stretches: Sequence[Stretch] = ()  # that made its steps; `config` is that of the last
+    fingerprints: dict[str, str] = field(default_factory=dict)
+    set_number: int = 0  # Runs compare only within a set. It is 0 where all are in one.
 
     @property
     def state(self) -> str:
@@ -74,6 +57,38 @@ class Run:
         """Runs with the same one are repeats of each other."""
         return {key: value for key, value in self.varied.items() if key != "seed"}
 
+    @cached_property
+    def changes(self) -> list[Change]:
+        return changes_of(self.stretches)
+
+    @property
+    def task(self) -> tuple[Any, ...]:
+        """Is equal for runs whose scores measure the same thing."""
+        changed = [(change.name, change.before) for change in self.changes if change.name in TASK]
+        return *map(self.fingerprints.get, TASK), *changed
+
+    def between(self, first: int, last: float) -> "Run":
+        """Returns the run with only those steps' metrics."""
+        metrics = {name: series.between(first, last) for name, series in self.metrics.items()}
+        return replace(self, metrics=metrics)
+
+    def by_threshold(self) -> Iterator["Run"]:
+        """Splits the run where a resume changed its precision, and so its error's threshold."""
+        starts: list[Stretch] = []
+        for stretch in (each for each in self.stretches if each.error_threshold):
+            if not starts or starts[-1].error_threshold != stretch.error_threshold:
+                starts.append(stretch)
+        if len(starts) < 2:
+            yield self
+            return
+        ends = [*(each.first_step - 1 for each in starts[1:]), self.status["step"]]
+        for stretch, last in zip(starts, ends, strict=True):
+            yield replace(
+                self.between(stretch.first_step, last),
+                name=f"{self.name} (steps {stretch.first_step} to {last})",
+                status=self.status | {"error_threshold": stretch.error_threshold},
+            )
+
     def series(self, metric: str) -> Series:
         return self.metrics.get(metric) or Series.empty()
 
@@ -89,13 +104,7 @@ class Run:
 def read_runs(folders: Sequence[Path]) -> list[Run]:
     found = dict.fromkeys(run.resolve() for folder in folders for run in _run_folders(folder))
     runs = [_read(folder) for folder in found]
-    if len(runs) == 1:
-        return runs
-    if len({run.status.get("cwd") for run in runs}) > 1:  # one file may go by two paths
-        runs = [replace(run, config=_config(run.folder, run.status.get("cwd"))) for run in runs]
-    settings = _swept(runs) or _settings(runs)
-    named = zip(runs, distinguishing_names(settings), varied_settings(settings), strict=True)
-    return [replace(run, name=name, varied=varied) for run, name, varied in named]
+    return runs if len(runs) == 1 else told_apart(runs)
 
 
 def unstarted_jobs(folders: Sequence[Path]) -> list[str]:
@@ -106,29 +115,6 @@ def unstarted_jobs(folders: Sequence[Path]) -> list[str]:
         for number, job in enumerate(read_object(folder / SWEEP)["jobs"])
         if not (folder / str(number) / STATUS).exists()
     ]
-
-
-def _swept(runs: Sequence[Run]) -> list[list[str]] | None:
-    """One sweep's jobs go by their overrides, of which one can stand for many settings."""
-    parent = runs[0].folder.parent
-    if not (parent / SWEEP).exists() or any(run.folder.parent != parent for run in runs):
-        return None
-    jobs = {str(number): job for number, job in enumerate(read_object(parent / SWEEP)["jobs"])}
-    if any(run.folder.name not in jobs for run in runs):
-        return None
-    return [[f"{k}={v}" for k, v in jobs[run.folder.name]["swept"].items()] for run in runs]
-
-
-def _settings(runs: Sequence[Run]) -> list[list[str]]:
-    """Less those that only come with a choice such as `algorithm=dapo`."""
-
-    def implied(key: str) -> bool:
-        choice = f"{key.partition('.')[0]}.name"
-        pairs = {(run.config.get(choice), repr(run.config.get(key))) for run in runs}
-        return key != choice and 1 < len(pairs) == len({name for name, _ in pairs})
-
-    keys = [key for key in dict.fromkeys(k for run in runs for k in run.config) if not implied(key)]
-    return [[f"{key}={run.config[key]}" for key in keys if key in run.config] for run in runs]
 
 
 def _run_folders(folder: Path) -> list[Path]:
@@ -152,10 +138,11 @@ def _read(folder: Path) -> Run:
         status = read_object(folder / STATUS)  # it may have ended just now
         status["state"] = status["state"].replace("running", "interrupted")  # or it was killed
     name, metrics = status.get("name", folder.name), read_metrics(folder / METRICS)
-    return Run(folder, name, {"step": 0} | status, _config(folder), metrics)
-
-
-def _config(folder: Path, cwd: str | None = None) -> dict[str, Any]:
-    settings = read_object(folder / CONFIG)
-    settings.pop("resume", None)  # where it went on from is no part of what it is
-    return IMPLIED_SETTINGS | flatten(anchored(settings, cwd) if cwd else settings)
+    status = {"step": 0} | status
+    stretches = in_effect(read_stretches(folder), status["step"])
+    last = stretches[-1] if stretches else Stretch.of_status(read_object(folder / CONFIG), status)
+    # A resume that ended before its first step has left its own figures in the status.
+    for key in ("dtype", "device", "error_threshold"):
+        status |= {key: value} if (value := getattr(last, key)) else {}
+    config = settings_of(last, absolute=False)
+    return Run(folder, name, status, config, metrics, {}, stretches or [last], last.fingerprints)

@@ -13,6 +13,7 @@ from rlexp.report.runs import Run
 # The columns that the console and the page show, with their headings and formats.
 _SHOWN = {
     "run": ("run", "{}"),
+    "set": ("set", "{}"),
     "state": ("state", "{}"),
     "steps": ("steps", "{}"),
     "validation_reward_first": ("held-out reward: first", "{:.3f}"),
@@ -49,6 +50,7 @@ def summarise(run: Run) -> dict[str, Any]:
         "tokens_per_second": float(tokens.sum() / taken.sum()) if taken.any() else None,
         "error": run.status.get("error"),
         "folder": str(run.folder),
+        "set": run.set_number or None,
     }
 
 

@@ -16,6 +16,8 @@ from rlexp.report.findings import (
     ranking_metric,
     title,
 )
+from rlexp.report.health import find_collapse, judge_updates
+from rlexp.report.history import FINGERPRINTS, TASK
 from rlexp.report.layouts import judge_layouts
 from rlexp.report.metrics import ERROR
 from rlexp.report.runs import Run
@@ -31,11 +33,14 @@ def judge(runs: Sequence[Run], unstarted: Sequence[str] = ()) -> list[Verdict]:
     verdicts = [
         *(_unfinished(run) for run in runs if run.state != "finished"),
         *(Verdict(Result.UNSURE, f"{name} has not started.") for name in unstarted),
-        *_mismatches([run for run in runs if run.series(ERROR)]),
+        *_mismatches([part for run in runs for part in run.by_threshold() if part.series(ERROR)]),
+        *(verdict for run in runs for verdict in judge_updates(run)),
         *judge_layouts(runs),
         *_collapses(rewarded),
         *_truncation(runs),
-        *_rankings(runs),
+        *(verdict for run in runs for verdict in _resumes(run)),
+        *_sets(runs),
+        *(verdict for peers in grouped(runs, lambda run: run.task) for verdict in _rankings(peers)),
     ]
     return sorted(verdicts, key=lambda verdict: list(Result).index(verdict.result))
 
@@ -103,9 +108,11 @@ def _collapses(runs: Sequence[Run]) -> Iterator[Verdict]:
                 "trained head away"
                 + (" on both sides, so token_mult_prob_error cannot show it." if fine else "."),
             )
-        elif start > 0 and score.value + score.margin < start / 2:
+        elif collapse := find_collapse(run):
+            yield Verdict(Result.WARN, f"{run.name}: {collapse}.", casts_doubt=True)
+        elif start > 0 and score.value + score.margin < start / 2 and not run.changes:
             text = f"reward collapsed, from {start:.3f} to {score}."
-            yield Verdict(Result.WARN, f"{run.name}: {text}")
+            yield Verdict(Result.WARN, f"{run.name}: {text}", casts_doubt=True)
         elif run.status.get("head_discarded"):
             text = "a forced tie threw the trained head away, so this is not the released model."
             yield Verdict(Result.WARN, f"{run.name}: {text}")
@@ -142,6 +149,33 @@ def _truncation(runs: Sequence[Run]) -> Iterator[Verdict]:
         )
 
 
+def _resumes(run: Run) -> Iterator[Verdict]:
+    for step in dict.fromkeys(change.step for change in run.changes):
+        changes = [change for change in run.changes if change.step == step]
+        text = f"{run.name} was resumed at step {step} with {', '.join(map(str, changes))}."
+        if any(change.name in TASK for change in changes):
+            yield Verdict(Result.WARN, f"{text} Its scores before and after do not compare.")
+        else:
+            yield Verdict(Result.NOTE, text)
+
+
+def _sets(runs: Sequence[Run]) -> Iterator[Verdict]:
+    if len(sets := grouped(runs, lambda run: run.task)) < 2:
+        return
+    changed = {change.name for run in runs for change in run.changes}
+    causes = [
+        FINGERPRINTS[name]
+        for name in TASK
+        if name in changed or len({run.fingerprints.get(name) for run in runs}) > 1
+    ]
+    lines = [f"\n  Set {peers[0].set_number}: {'; '.join(r.name for r in peers)}" for peers in sets]
+    yield Verdict(
+        Result.NOTE,
+        f"The runs differ in their {' and '.join(causes)}, so they form {len(sets)} sets, and are "
+        f"compared and ranked only within each.{''.join(lines)}",
+    )
+
+
 def _rankings(runs: Sequence[Run]) -> Iterator[Verdict]:
     """Runs that were meant to differ are put in order, and none fails for its place."""
     for metric, sign in RANKED.items():
@@ -158,4 +192,5 @@ def _rankings(runs: Sequence[Run]) -> Iterator[Verdict]:
         lead = scores[0][1] - scores[1][1]
         clear = "leads clearly" if lead.excludes_zero else "cannot be told from the second"
         lines = [f"\n  {place}. {name}: {score}" for place, (name, score) in enumerate(scores, 1)]
-        yield Verdict(Result.NOTE, f"Ranked by final {metric}. The first {clear}.{''.join(lines)}")
+        which = f"Set {runs[0].set_number}, ranked" if runs[0].set_number else "Ranked"
+        yield Verdict(Result.NOTE, f"{which} by final {metric}. The first {clear}.{''.join(lines)}")

@@ -44,7 +44,7 @@ class Functions:
         self._recipe = recipe
         self._own = {part: part.supplied.function for part in recipe.parts if part.supplied}
         stored = {part: part.module for part in recipe.parts if part.module and not part.supplied}
-        modules = {name: import_code(name) for name in set(stored.values())}
+        modules = {name: import_code(name, recipe.sources) for name in set(stored.values())}
         self._own |= {part: _function(modules[name], part) for part, name in stored.items()}
         self._runner = asyncio.Runner()  # one loop for the run, since a client may be bound to it
 

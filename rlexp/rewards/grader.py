@@ -1,18 +1,23 @@
-"""Grades completions: sums a recipe's parts, and deals with a part that fails."""
+"""Grades completions: splits them into calls, sums a recipe's parts, and counts what fell back."""
 
-import itertools
-from collections import defaultdict
+import math
+from collections import defaultdict, deque
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from concurrent.futures import Future, wait
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from statistics import fmean
 
 from rlexp import console
 from rlexp.errors import UsageError
-from rlexp.rewards.calling import Scores, Submission
+from rlexp.rewards.calling import Submission
+from rlexp.rewards.pool import Call, GradingPool, Outcome
 from rlexp.rewards.process import GradingProcess, RewardError
 from rlexp.rewards.recipe import Part, Recipe
 from rlexp.types import Metrics
+
+_BUILT_IN_CALL = 256  # So many completions are too few to be worth starting another process for.
+_FALLBACK_WINDOW = 3  # One batch in which most rewards fall back may be bad luck.
 
 
 @dataclass(frozen=True)
@@ -24,74 +29,107 @@ class Grades:
 
 class Grader:
     def __init__(self, recipe: Recipe, process: GradingProcess, steps: int) -> None:
-        self._recipe, self._process, self._steps = recipe, process, steps
-        self._warned: set[Part] = set()
+        self._recipe, self._pool = recipe, GradingPool(recipe, process, steps)
+        self._fallback_shares = {p: deque[float](maxlen=_FALLBACK_WINDOW) for p in recipe.parts}
+        self._warned: set[tuple[Part, str]] = set()
 
-    def grade(self, batch: Sequence[Submission], step: int, per_call: int | None = None) -> Grades:
-        """`step` counts the steps finished so far, as TRL's `global_step` does."""
-        grades = Grades([None] * len(batch), {}, [{} for _ in batch])
-        figures: dict[str, list[float]] = defaultdict(list)
-        fallbacks, size = 0, per_call or len(batch)
-        for part, start in itertools.product(self._recipe.parts, range(0, len(batch), size)):
-            scores, failed = self._score(part, batch[start : start + size], step)
-            fallbacks += failed
-            for index, value in enumerate(scores.values, start):
-                if value is not None:
-                    grades.rewards[index] = (grades.rewards[index] or 0) + part.weight * value
-                    figures[f"reward/{part.name}"].append(value)
-            for name, value in scores.metrics.items():
-                figures[f"reward/{part.name}/{name}"].append(value)
-            for name, column in scores.extras.items():
-                for extras, text in zip(grades.extras[start:], column, strict=False):
-                    extras[name] = text
-        figures["reward"] = [reward for reward in grades.rewards if reward is not None]
-        grades.metrics.update({name: fmean(values) for name, values in figures.items() if values})
+    def grade(
+        self, batch: Sequence[Submission], step: int, per_call: int | None = None, group: int = 1
+    ) -> Grades:
+        """`step` counts the steps finished so far, as TRL's `global_step` does.
+
+        A call has at most `per_call` completions, and each `group` in a row stay together.
+        """
+        grades, fallbacks = Grades([None] * len(batch), {}, [{} for _ in batch]), 0
+        for part in self._recipe.parts:
+            size = self._call_size(part, per_call or len(batch), group)
+            pieces = [batch[start : start + size] for start in range(0, len(batch), size)]
+            calls = [Call(part, each, step, math.ceil(len(each) / group)) for each in pieces]
+            futures = [self._pool.submit(call) for call in calls]
+            outcomes = [self._await(*pair) for pair in zip(calls, futures, strict=True)]
+            fallbacks += self._count_fallbacks(part, outcomes, len(batch))
+            _add(grades, part, outcomes)
+        if rewards := [reward for reward in grades.rewards if reward is not None]:
+            grades.metrics["reward"] = fmean(rewards)
         grades.metrics["unscored"] = grades.rewards.count(None)
         if self._recipe.fallback is not None:
             grades.metrics["reward_fallbacks"] = fallbacks
         return grades
 
-    def _score(self, part: Part, batch: Sequence[Submission], step: int) -> tuple[Scores, int]:
-        """Also returns how many completions got the fallback."""
-        try:
-            return self._process.score(part, batch, step, self._steps), 0
-        except RewardError as error:
-            batch_error = error
-        # One at a time, to find which completions it fails on.
-        values, failed = [], 0
-        for each in batch:
-            try:
-                values += self._process.score(part, [each], step, self._steps).values
-            except RewardError as error:
-                values.append(self._fallback(part, error, each, "It failed on"))
-                failed += 1
-        if failed:
-            return Scores(values), failed
-        # These values are not used: a function may compare completions, so they could differ.
-        where = "It fails on no completion alone; the batch began with"
-        return Scores([self._fallback(part, batch_error, batch[0], where)] * len(batch)), len(batch)
+    def close(self) -> None:
+        self._pool.close()
 
-    def _fallback(self, part: Part, error: RewardError, sample: Submission, where: str) -> float:
-        message = (
-            f"The reward {part.name} {error}. {where} the completion {sample.text[:500]!r} for the "
-            f"prompt {sample.item.prompt.question[:200]!r} ({sample.item.row.place})."
-        )
-        if self._recipe.fallback is None:
-            raise UsageError(f"{message} Fix it, or set dataset.reward_fallback to go on.")
-        if part not in self._warned:
-            self._warned.add(part)
-            console.warn(f"{message} Such failures get the fallback, and are counted.")
-        return self._recipe.fallback
+    def _call_size(self, part: Part, most: int, group: int) -> int:
+        """Does not depend on how many workers there are, and so neither do the rewards."""
+        if self._recipe.workers:
+            return group
+        return most if part.module else min(most, math.ceil(_BUILT_IN_CALL / group) * group)
+
+    def _await(self, call: Call, future: "Future[Outcome]") -> Outcome:
+        part, timeout = call.part, self._recipe.timeout
+        if part.module and call.groups > 1 and wait([future], timeout).not_done:
+            self._warn_once(
+                part,
+                "slow",
+                f"The reward {part.name} has taken {timeout:g} seconds so far on one call of "
+                f"{len(call.batch):,} completions. Unless it needs them all at once, "
+                "dataset.reward_workers=N grades their groups side by side.",
+            )
+        outcome = future.result()
+        if outcome.failures and self._recipe.fallback is None:
+            raise UsageError(f"{outcome.cause} Fix it, or set dataset.reward_fallback to go on.")
+        if outcome.overcome:
+            text = f"The reward {part.name} {outcome.overcome}. It passed when it was called again."
+            self._warn_once(part, "overcome", text)
+        return outcome
+
+    def _count_fallbacks(self, part: Part, outcomes: Sequence[Outcome], completions: int) -> int:
+        failures, shares = sum(each.failures for each in outcomes), self._fallback_shares[part]
+        shares.append(failures / completions)
+        if not failures:
+            return 0
+        cause = next(each.cause for each in outcomes if each.failures)
+        if (share := fmean(shares)) > 0.5:
+            raise UsageError(
+                f"{cause} Of the latest completions, {share:.0%} would get "
+                "dataset.reward_fallback, which is too many to learn from. Fix the reward, or "
+                "have it return a value where it expects to fail."
+            )
+        self._warn_once(part, "failed", f"{cause} Such failures get the fallback, and are counted.")
+        return failures
+
+    def _warn_once(self, part: Part, kind: str, text: str) -> None:
+        if (part, kind) not in self._warned:
+            self._warned.add((part, kind))
+            console.warn(text)
+
+
+def _add(grades: Grades, part: Part, outcomes: Sequence[Outcome]) -> None:
+    """Adds one part's values to the rewards, and its figures to the metrics."""
+    values: list[float | None] = []
+    logged = defaultdict[str, list[tuple[float, int]]](list)
+    for scores in (outcome.scores for outcome in outcomes):
+        for name, value in scores.metrics.items():
+            logged[name].append((value, len(scores.values)))
+        for name, column in scores.extras.items():
+            for index, text in enumerate(column[: len(scores.values)], len(values)):
+                grades.extras[index][name] = text
+        values += scores.values
+    applied = {index: value for index, value in enumerate(values) if value is not None}
+    for index, value in applied.items():
+        grades.rewards[index] = (grades.rewards[index] or 0) + part.weight * value
+    if applied:
+        grades.metrics[f"reward/{part.name}"] = fmean(applied.values())
+    for name, pairs in logged.items():
+        grades.metrics[f"reward/{part.name}/{name}"] = fmean(*zip(*pairs, strict=True))
 
 
 @contextmanager
 def start_grader(recipe: Recipe, steps: int) -> Iterator[Grader]:
     process = GradingProcess(recipe)
-    try:
+    with closing(Grader(recipe, process, steps)) as grader:
         try:
             process.start()
         except RewardError as error:
             raise UsageError(f"dataset.reward cannot be loaded: {error}") from None
-        yield Grader(recipe, process, steps)
-    finally:
-        process.stop()
+        yield grader

@@ -1,94 +1,98 @@
-"""The process in which reward functions run, so that one that hangs can be killed."""
+"""A process in which reward functions run, so that one that hangs can be killed."""
 
-import ctypes
 import os
 import signal
 import subprocess
 import sys
+import threading
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from multiprocessing import Pipe
-from multiprocessing.connection import Connection
 from typing import Any
 
-from rlexp.rewards.calling import ContractError, Functions, Scores, Submission
+from rlexp.rewards.calling import Scores, Submission
 from rlexp.rewards.recipe import Part, Recipe
-from rlexp.user_code import describe_error
+from rlexp.signals import stops_blocked
 
-_IMPORT_SECONDS = 300  # a reward file may load a model of its own
+_IMPORT_SECONDS = 300  # A reward file may load a model of its own.
+_LONGEST_WAIT = 2_000_000  # The system call overflows soon after so many seconds.
 
 
 class RewardError(Exception):
     """A reward function raised, hung, died or broke its contract. The message says which."""
 
 
+class RewardTimeoutError(RewardError):
+    pass
+
+
 class GradingProcess:
+    """Starts when it is first needed, and again after it has been lost."""
+
     def __init__(self, recipe: Recipe) -> None:
-        self._recipe = recipe
+        self._recipe, self._lock, self._closed = recipe, threading.Lock(), False
         self._child: subprocess.Popen[bytes] | None = None
 
     def start(self) -> None:
         self._pipe, theirs = Pipe()
         # Not multiprocessing, which would run the caller's main module again.
-        command = f"from {__name__} import serve; serve({theirs.fileno()})"
+        command = f"from rlexp.rewards.server import serve; serve({theirs.fileno()})"
         path = os.pathsep.join(map(str, sys.path))
-        with theirs:
+        with theirs, self._lock, stops_blocked():
+            if self._closed:
+                raise RewardError("was cancelled")
             self._child = subprocess.Popen(
                 [sys.executable, "-P", "-c", command],
-                stdin=subprocess.DEVNULL,
+                bufsize=0,
+                stdin=subprocess.PIPE,  # It ends when this pipe is written to, or closed.
                 env=os.environ | {"PYTHONPATH": path, "PYTHONUNBUFFERED": "1"},
                 pass_fds=[theirs.fileno()],
-                start_new_session=True,  # so that its own children can be killed with it
+                start_new_session=True,  # The terminal's signals are for the driver.
             )
-        self._ask(self._recipe, _IMPORT_SECONDS, "")
+        try:
+            self._ask(self._recipe, _IMPORT_SECONDS, "")
+        except RewardError:
+            self.stop()
+            raise
 
-    def score(self, part: Part, batch: Sequence[Submission], step: int, steps: int) -> Scores:
+    def score(
+        self, part: Part, batch: Sequence[Submission], step: int, steps: int, allowances: int = 1
+    ) -> Scores:
+        """The call may take `allowances` times the recipe's timeout."""
         if self._child is None:
             self.start()
         request = replace(part, supplied=None), batch, step, steps  # The code is there already.
-        return self._ask(request, self._recipe.timeout, " (dataset.reward_timeout)")
+        seconds = min(allowances * self._recipe.timeout, _LONGEST_WAIT)
+        times = f"{allowances} x " if allowances > 1 else ""
+        return self._ask(request, seconds, f" ({times}dataset.reward_timeout)")
 
     def stop(self) -> int | None:
-        child, self._child = self._child, None
+        """Ends the process and all that it has started, and returns its exit status."""
+        with self._lock:
+            child, self._child = self._child, None
         if child is None:
             return None
+        with suppress(subprocess.TimeoutExpired):
+            child.communicate(b"\n", timeout=5)
         with suppress(ProcessLookupError, PermissionError):
-            os.killpg(child.pid, signal.SIGKILL)
-        self._pipe.close()
+            os.killpg(child.pid, signal.SIGKILL)  # This is in case its keeper was killed.
         return child.wait()
+
+    def close(self) -> None:
+        """Stops it for good. Another thread may be waiting in `score`."""
+        self._closed = True
+        self.stop()
 
     def _ask(self, request: Any, seconds: float, setting: str) -> Any:
         try:
             self._pipe.send(request)
             if not self._pipe.poll(seconds):
                 self.stop()
-                raise RewardError(f"did not return within {seconds:g} seconds{setting}")
+                raise RewardTimeoutError(f"did not return within {seconds:g} seconds{setting}")
             answer = self._pipe.recv()
         except (EOFError, OSError):
             raise RewardError(f"ended its process (exit status {self.stop()})") from None
         if isinstance(answer, RewardError):
             raise answer
         return answer
-
-
-def serve(descriptor: int) -> None:
-    if sys.platform == "linux":  # a hung function must not outlive a killed run
-        set_parent_death_signal = 1
-        ctypes.CDLL(None).prctl(set_parent_death_signal, signal.SIGKILL)
-    pipe, functions = Connection(descriptor), None
-    with suppress(EOFError):
-        while True:
-            request = pipe.recv()
-            try:
-                if functions is None:
-                    functions = Functions(request)
-                    pipe.send(None)
-                else:
-                    pipe.send(functions.score(*request))
-            except Exception as error:  # noqa: BLE001 - the user's code; the run reports it
-                pipe.send(RewardError(_describe(error)))
-
-
-def _describe(error: Exception) -> str:
-    return str(error) if isinstance(error, ContractError) else describe_error(error)

@@ -1,5 +1,6 @@
 """Reads `dataset.reward`: a weighted sum such as `number+0.5*my_file.py:tidy`."""
 
+import hashlib
 import re
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -10,6 +11,7 @@ from rlexp.errors import UsageError, did_you_mean
 from rlexp.rewards.builtin import BUILT_IN
 from rlexp.rewards.numbers import answer_fault
 from rlexp.user_code import PYTHON, Supplied, UserFunction
+from rlexp.user_files import Sources, digest_of, read_sources
 
 if TYPE_CHECKING:  # The grading process imports this module, and starts sooner without pydantic.
     from rlexp.config.schema import DatasetConfig
@@ -25,6 +27,7 @@ class Part:
     weight: float
     module: str | None  # a file's path or an importable name; None for a built-in reward
     supplied: UserFunction | None = field(default=None, compare=False)  # from the Python API
+    code_hash: str = field(default="", compare=False)  # of such a function
 
 
 @dataclass(frozen=True)
@@ -34,6 +37,15 @@ class Recipe:
     max_new_tokens: int
     timeout: float
     fallback: float | None
+    workers: int | None = None  # None gives each of the user's functions a whole batch at once
+    sources: Sources = field(default_factory=dict, compare=False)  # of the user's functions
+
+    @property
+    def fingerprint(self) -> str:
+        """Is the same for two recipes that grade alike, wherever their files are."""
+        terms = [(part.name, part.weight, part.code_hash) for part in self.parts]
+        facts = terms, self._uses("regex") and self.pattern, digest_of(self.sources)
+        return hashlib.sha256(repr(facts).encode()).hexdigest()
 
     @property
     def needs_answer(self) -> bool:
@@ -41,14 +53,23 @@ class Recipe:
         return compares or any(map(self._uses, ("number", "exact", "math")))
 
     def with_functions(self, supplied: Supplied) -> "Recipe":
-        """Attaches the functions that the Python API was given to the parts that name them."""
+        """Attaches the code: functions that the Python API was given, and the user's files."""
+        sources: dict[str, bytes] = {}
+        for module in (part.module for part in self.parts if part.module not in (None, PYTHON)):
+            try:
+                sources |= read_sources(str(module))
+            except OSError as error:
+                raise UsageError(f"dataset.reward: {error.filename}: {error.strerror}.") from None
         parts = (
             replace(part, supplied=supplied.function("dataset.reward", part.name))
             if part.module == PYTHON
             else part
             for part in self.parts
         )
-        return replace(self, parts=tuple(parts))
+        return replace(self, parts=tuple(parts), sources=sources)
+
+    def without_user_code(self) -> "Recipe":
+        return replace(self, parts=tuple(p for p in self.parts if not p.module), sources={})
 
     def check_answer(self, item: Item) -> None:
         if self._uses("verifier") and not callable(item.row.columns.get("verifier")):
@@ -71,7 +92,8 @@ def read_recipe(config: "DatasetConfig", max_new_tokens: int) -> Recipe:
     if any(part == Part("regex", part.weight, None) for part in parts):
         _check_pattern(config.reward_pattern)
     pattern = config.reward_pattern or ""
-    return Recipe(parts, pattern, max_new_tokens, config.reward_timeout, config.reward_fallback)
+    limits = config.reward_timeout, config.reward_fallback, config.reward_workers
+    return Recipe(parts, pattern, max_new_tokens, *limits)
 
 
 def _part(term: str) -> Part:
@@ -82,13 +104,12 @@ def _part(term: str) -> Part:
             f"dataset.reward: there is no reward {term!r}.{did_you_mean(name, BUILT_IN)} Use "
             f"{', '.join(BUILT_IN)}, FILE.py:FUNCTION, or a sum such as number+0.1*length."
         )
-    if module == PYTHON:
-        name = name.partition("@")[0]
+    name, _, code_hash = name.partition("@") if module == PYTHON else (name, "", "")
     if module.endswith(".py"):
         if not Path(module).expanduser().is_file():
             raise UsageError(f"dataset.reward: there is no file {module}.")
         module = str(Path(module).expanduser().resolve())
-    return Part(name, float(match["weight"] or 1), module or None)
+    return Part(name, float(match["weight"] or 1), module or None, code_hash=code_hash)
 
 
 def _check_pattern(pattern: str | None) -> None:

@@ -17,6 +17,9 @@ from omegaconf.errors import OmegaConfBaseException
 from rlexp.config.parse import parse_config, unknown_key
 from rlexp.config.schema import Config
 from rlexp.errors import UsageError, did_you_mean
+from rlexp.nesting import TOO_DEEP
+from rlexp.run.evaluation import for_evaluation
+from rlexp.run.overrides import prepared, quoted
 from rlexp.run.resume import resumed_path, starting_settings
 
 _PACKAGE = Path(__file__).parent.parent
@@ -27,10 +30,11 @@ _OPEN_ENDED = ("dataset.chat_template_kwargs.", "dataset.task_args.", "backend.e
 
 def compose_config(overrides: Sequence[str] = (), config_dir: Path | None = None) -> Config:
     """Returns the config that `rlexp OVERRIDES` would run with."""
+    overrides = prepared(overrides)
     if resumed := resumed_path(overrides):
         overrides = [*starting_from(starting_settings(resumed), overrides), *overrides]
     if config_dir:
-        overrides = [*overrides, f"hydra.searchpath=['file://{config_dir.resolve()}']"]
+        overrides = [*overrides, f"hydra.searchpath=[{quoted(f'file://{config_dir.resolve()}')}]"]
     with explained_hydra_errors(), _own_hydra():
         return parse_composed(hydra.compose("config", list(overrides)), overrides)
 
@@ -47,7 +51,11 @@ def parse_composed(composed: DictConfig, overrides: Sequence[str]) -> Config:
         if given.get("train.epochs", "null") != "null":
             raise UsageError("train.epochs stands in place of train.steps. Give one of the two.")
         settings["train"]["epochs"] = None  # It may come from a preset or from a resumed run.
-    return parse_config(settings)
+    config = parse_config(settings)
+    if "train.steps" in given and not config.train.steps and not config.resume:
+        config = for_evaluation(config, given)
+    object.__setattr__(config, "chosen", frozenset(given))
+    return config
 
 
 def starting_from(settings: Mapping[str, Any], overrides: Sequence[str]) -> list[str]:
@@ -92,6 +100,8 @@ def explained_hydra_errors() -> Iterator[None]:
         raise UsageError(
             f"There is no {group}={option}.{hint} Options: {', '.join(options)}."
         ) from None
+    except RecursionError:
+        raise UsageError(f"A setting {TOO_DEEP}.") from None
     except OverrideParseException as error:
         raise UsageError(
             f"Cannot read the argument {error.override!r}. Write KEY=VALUE, and quote a value that "
@@ -103,5 +113,7 @@ def explained_hydra_errors() -> Iterator[None]:
             raise UsageError("A saved sweep takes a plus sign: +sweeps=NAME.") from None
         if unknown and unknown[1].startswith(_OPEN_ENDED):
             raise UsageError(f"A new argument takes a plus sign: +{unknown[1]}=...") from None
+        if "recursion" in f"{error}{error.__cause__}".lower():
+            raise UsageError(f"A setting refers to itself, or {TOO_DEEP}.") from None
         cause = f"\n{error.__cause__}" if error.__cause__ else ""
         raise UsageError(unknown_key(unknown[1]) if unknown else f"{error}{cause}") from None

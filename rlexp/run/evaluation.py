@@ -1,25 +1,29 @@
 """What an evaluation scores, which may be a checkpoint, and how it shows the score."""
 
-from dataclasses import replace
+from collections.abc import Collection, Sequence
+from dataclasses import asdict, replace
 from pathlib import Path
 
 from rlexp import console
 from rlexp.checkpoints.folder import (
+    EXPORT_MANIFEST,
     MODEL,
     SOURCE,
     WEIGHTS,
     Checkpoint,
-    is_checkpoint,
     newest_whole,
-    saved_steps,
+    start_model_beside,
 )
-from rlexp.config.schema import Config
+from rlexp.config.parse import parse_config
+from rlexp.config.schema import Config, DatasetConfig
+from rlexp.data.corpus import has_own_held_out
 from rlexp.errors import UsageError
-from rlexp.run.resume import starting_settings
+from rlexp.run.resume import is_saved_run, starting_settings
 from rlexp.tracking.folder import read_object
 from rlexp.types import Metrics
 
 _SPLIT = ("eval_path", "eval_split", "eval_size")
+_DATASET_CHOICES = ("dataset", "dataset.path", "dataset.eval_path", "dataset.generate", "resumed")
 TWO_MODELS = "resume= names the model to score, so another cannot be given."
 
 
@@ -46,13 +50,68 @@ def as_evaluation(config: Config) -> Config:
     )
 
 
+def for_evaluation(config: Config, chosen: Collection[str]) -> Config:
+    """Replaces the defaults that suit only training. `chosen` are the keys that the user set."""
+    if _is_default(config.dataset) and not any(key in chosen for key in _DATASET_CHOICES):
+        config = _with_own_task(config, chosen)
+    dataset, own_data = config.dataset, scores_own_data(config)
+    other_rows = "dataset.path" in chosen and "resumed" in chosen and not own_data
+    if other_rows and "dataset.eval_path" not in chosen:
+        dataset = replace(dataset, eval_path=None)  # That is the run's, and not what was asked for.
+    # Where held-out rows are split off the training rows, their number defines them.
+    is_limit = has_own_held_out(dataset) or (dataset.path and not own_data)
+    if is_limit and "dataset.eval_size" not in chosen:
+        dataset = replace(dataset, eval_size=None)
+    return replace(config, dataset=dataset)
+
+
+def _is_default(dataset: DatasetConfig) -> bool:
+    return dataset.generate == "arithmetic" and not (dataset.path or dataset.eval_path)
+
+
+def _with_own_task(config: Config, chosen: Collection[str]) -> Config:
+    """Gives a saved run the data, reward and lengths that it was trained with."""
+    path = Path(config.model.name).expanduser().resolve()
+    exported = read_object(path / EXPORT_MANIFEST) if (path / EXPORT_MANIFEST).exists() else {}
+    if (trained_on := exported.get("dataset", "arithmetic")) != "arithmetic":
+        console.warn(
+            f"{path} was trained on {trained_on}, and no dataset was chosen, so it is scored on "
+            "the built-in arithmetic. Give dataset=file dataset.path=FILE, or score the run."
+        )
+    if not (checkpoint := saved_checkpoint(config.model.name, [], check=())):
+        return config
+    settings, saved = asdict(config), starting_settings(checkpoint.path)
+    # Arithmetic has a reward even where DPO or SFT was trained on it, and other rows may have none.
+    is_arithmetic = saved["dataset"]["generate"] == "arithmetic" and not saved["dataset"]["path"]
+    if not (is_arithmetic or any(key.partition(".")[0] == "algorithm" for key in chosen)):
+        settings["algorithm"] = saved["algorithm"]
+    for section in ("dataset", "sampling"):
+        settings[section] |= {
+            key: value
+            for key, value in saved[section].items()
+            if not any(f"{each}.".startswith(f"{section}.{key}.") for each in chosen)
+        }
+    return parse_config(settings)
+
+
+def saved_checkpoint(
+    name: str, notes: list[str], check: Sequence[str] = (WEIGHTS, MODEL)
+) -> Checkpoint | None:
+    """Returns the checkpoint that a model's name stands for, or None for an ordinary model."""
+    if not is_saved_run(name):
+        return None
+    path = Path(name).expanduser().resolve()
+    if not (checkpoint := newest_whole(path, notes, check=check)):
+        raise UsageError(f"There is no checkpoint in {path}. Give a single run that saved one.")
+    return checkpoint
+
+
 def with_source_model(config: Config, notes: list[str]) -> tuple[Config, Checkpoint | None]:
     """Where `model.name` is a run or a checkpoint, returns that and the model that it trained."""
-    if (path := _saved_path(config)) is None:
+    if not (checkpoint := saved_checkpoint(config.model.name, notes)):
         return config, None
-    if not (checkpoint := newest_whole(path, notes, check=(WEIGHTS, MODEL))):
-        raise UsageError(f"There is no checkpoint in {path}.")
     name = read_object(checkpoint.path / MODEL / SOURCE)["name"]
+    name = str(start_model_beside(checkpoint.path, name) or name)
     saved = checkpoint.manifest.config
     tying = saved["model"]["tie_word_embeddings"]
     split = saved["eval"]["every"] and all(
@@ -64,28 +123,13 @@ def with_source_model(config: Config, notes: list[str]) -> tuple[Config, Checkpo
     return replace(config, model=model), checkpoint
 
 
-def refuse_saved_run(config: Config) -> None:
-    """Only an evaluation takes a run or a checkpoint as its model."""
-    if _saved_path(config):
-        raise UsageError(
-            f"model.name={config.model.name} is a run or a checkpoint. Go on with it by resume=, "
-            "or `rlexp export` it and train the export."
-        )
-
-
 def scores_own_data(config: Config) -> bool:
     """Says whether a saved run is scored on the dataset that it was trained on."""
-    path = _saved_path(config)
-    if not (path and (checkpoint := newest_whole(path, [], check=()))):
+    if not (checkpoint := saved_checkpoint(config.model.name, [], check=())):
         return False
     saved, dataset = checkpoint.manifest.config["dataset"], config.dataset
     names = [Path(name or "").name for name in (saved["path"], dataset.path)]  # from any folder
     return names[0] == names[1] and saved["generate"] == dataset.generate
-
-
-def _saved_path(config: Config) -> Path | None:
-    path = Path(config.model.name).expanduser().resolve()
-    return path if is_checkpoint(path) or saved_steps(path) else None
 
 
 def show_score(metrics: Metrics, prompts: int) -> None:

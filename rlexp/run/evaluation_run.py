@@ -1,5 +1,6 @@
 """An evaluation: it scores a model or a checkpoint once, and trains nothing."""
 
+from datetime import datetime
 from pathlib import Path
 
 from rlexp import console
@@ -8,8 +9,9 @@ from rlexp.checkpoints.folder import Checkpoint
 from rlexp.config.schema import Config
 from rlexp.data.corpus import Corpus
 from rlexp.run.evaluation import show_score
-from rlexp.run.job import PlannedRun, Recorder, open_algorithm
+from rlexp.run.job import PlannedRun, open_algorithm
 from rlexp.run.plan import plan_evaluation
+from rlexp.run.recorder import Recorder
 from rlexp.run.resume import Resumption
 from rlexp.runtime.clients import Clients
 from rlexp.runtime.worker import TrainerWorker
@@ -24,14 +26,23 @@ class EvaluationRun(PlannedRun):
         supplied: Supplied,
         resumption: Resumption | None,
         folder: Path,
+        first_start: datetime | None = None,
     ) -> None:
-        super().__init__(config, plan_evaluation(config, corpus, supplied), resumption, folder)
+        plan = plan_evaluation(config, corpus, supplied, first_start)
+        super().__init__(config, plan, resumption, folder)
 
     def announce(self) -> None:
         plan = self.plan
         model = plan.weights.path if plan.weights else self.config.model.name
-        rows = plan.rows["held_out"]
-        console.say(f"Scoring {model}, in {plan.policy.spec.dtype}, on {rows:,} rows")
+        console.say(f"Scoring {model}, in {plan.policy.spec.dtype}, {self._subject}")
+
+    @property
+    def _subject(self) -> str:
+        plan, corpus = self.plan, self.plan.corpus
+        rows = f"{plan.rows['held_out']:,} of {corpus.source_rows:,} rows of {corpus.source}"
+        if not plan.reward:
+            return f"on {rows}, by the {self.config.algorithm.name.upper()} loss"
+        return f"on {rows}, with the reward {self.config.dataset.reward}"
 
     def work(
         self, clients: Clients[TrainerWorker], recorder: Recorder, start: Checkpoint | None
@@ -43,5 +54,6 @@ class EvaluationRun(PlannedRun):
             log.samples = algorithm.evaluate(0, log)
         recorder.record(0, log)
         show_score(log.metrics, len(plan.dataset.held_out))
+        console.say(f"Scored {self._subject}")
         if plan.config.numerics == "exact":
             folder.update_status(weights={"step": 0, "sha256": clients.trainer.digest().result()})

@@ -9,27 +9,25 @@ from typing import Any
 
 from rlexp import console
 from rlexp.algorithms.base import Algorithm, Context, algorithm_of
-from rlexp.algorithms.loop import StepLog
-from rlexp.algorithms.mismatch import error_threshold
 from rlexp.algorithms.rollouts import RolloutCollector
 from rlexp.checkpoints.folder import Checkpoint, newest_whole, prune, run_of, saved_steps, step_of
 from rlexp.config.schema import Config
 from rlexp.errors import UsageError, WorkerLostError
 from rlexp.modeling.source import fetch_weights
+from rlexp.redaction import without_secrets
 from rlexp.rewards.grader import start_grader
-from rlexp.run.generator import generator_dtype
 from rlexp.run.overview import show_nodes
 from rlexp.run.plan import Plan
+from rlexp.run.provenance import Provenance
+from rlexp.run.recorder import Recorder
 from rlexp.run.resume import Resumption
 from rlexp.runtime.clients import Clients, start_clients
 from rlexp.runtime.worker import TrainerWorker
-from rlexp.tracking.commentary import Commentary
-from rlexp.tracking.folder import RunFolder, open_run_folder, read_status
+from rlexp.streams import surviving_console
+from rlexp.tracking.folder import RANK_LOGS, RunFolder, open_run_folder, read_status
 from rlexp.tracking.lock import locked
-from rlexp.tracking.mismatch_watch import MismatchWatch
 from rlexp.tracking.tensorboard_run import TensorBoardRun, open_tensorboard
 from rlexp.tracking.wandb_run import WandbRun, open_wandb
-from rlexp.types import Sample
 
 
 class PlannedRun(ABC):
@@ -43,22 +41,31 @@ class PlannedRun(ABC):
         self.start = resumption.checkpoint if resumption else None
         self._found = _state_of(folder)
 
-    def execute(self, path: Path, name: str, group: str | None = None) -> None:
-        """Carries the run out in the folder `path`. `group` names its sweep, if it has one."""
+    def execute(
+        self, path: Path, name: str, group: str | None = None, config_files: Sequence[Path] = ()
+    ) -> None:
+        """Carries the run out in the folder `path`.
+
+        `group` names its sweep, if it has one, and `config_files` are the user's own YAML files.
+        """
         path = path.resolve()
-        with locked(path):
+        with surviving_console(), locked(path):
             if _state_of(path) != self._found:
                 raise UsageError(f"Another rlexp has written to {path} since it was checked.")
-            with open_run_folder(path, asdict(self.config), name, group) as folder:
+            provenance = Provenance(self.config, self.plan, self.resumption)
+            with open_run_folder(path, without_secrets(asdict(self.config)), name, group) as folder:
                 self.announce()
-                for note in self.plan.notes + (self.resumption.notes if self.resumption else []):
+                resuming = self.resumption.notes if self.resumption else []
+                for note in self.plan.notes + resuming + provenance.changes():
                     console.warn(note)
                 if self.start and run_of(self.start.path) != path:
                     folder.update_status(origin=str(self.start.path))  # until it has its own
                 if self.resumption and self.resumption.run:
                     folder.take_over(self.resumption.run)
                 _rewind(folder, self.start)
+                provenance.record(path, config_files)
                 if self.has_work:
+                    self.prepare(path)
                     with _open_tracker(self.plan, folder) as tracker:
                         self._work_through_restarts(Recorder(self.plan, folder, tracker))
 
@@ -75,13 +82,16 @@ class PlannedRun(ABC):
     def announce(self) -> None:
         """Says what is about to happen."""
 
+    def prepare(self, folder: Path) -> None:  # noqa: B027 - Most runs need nothing.
+        """Writes what the ranks will need to find in the run folder."""
+
     @abstractmethod
     def work(
-        self, clients: Clients[TrainerWorker], recorder: "Recorder", start: Checkpoint | None
+        self, clients: Clients[TrainerWorker], recorder: Recorder, start: Checkpoint | None
     ) -> None:
         """Runs on ranks that have just started, and again on new ones if those are lost."""
 
-    def _work_through_restarts(self, recorder: "Recorder") -> None:
+    def _work_through_restarts(self, recorder: Recorder) -> None:
         plan, folder, start = self.plan, recorder.folder, self.start
         for model in filter(None, (plan.policy, plan.reference)):
             fetch_weights(model.source.name)  # The ranks would each do so, with no progress bar.
@@ -105,8 +115,9 @@ class PlannedRun(ABC):
     @contextmanager
     def _start_ranks(self, folder: RunFolder) -> Iterator[Clients[TrainerWorker]]:
         plan, shared = self.plan, folder.path if self.saves else None
+        placement = replace(plan.placement, logs=folder.path / RANK_LOGS)
         with start_clients(
-            plan.worker_spec, plan.placement, plan.generator_spec, TrainerWorker, shared
+            plan.worker_spec, placement, plan.generator_spec, TrainerWorker, shared
         ) as clients:
             if clients.team and plan.config.cluster.address:
                 show_nodes(clients.team)
@@ -133,32 +144,6 @@ def open_algorithm(
         yield algorithm
 
 
-class Recorder:
-    """Takes each step's log to the run folder, the tracker and the console."""
-
-    def __init__(self, plan: Plan, folder: RunFolder, tracker: WandbRun | TensorBoardRun) -> None:
-        self.folder, self._plan, self._tracker = folder, plan, tracker
-        config, dtype = plan.config, plan.policy.spec.dtype
-        threshold = error_threshold(dtype, generator_dtype(config, dtype))
-        folder.update_status(
-            device=plan.placement.device, dtype=dtype, error_threshold=threshold, rows=plan.rows
-        )
-        self._commentary = Commentary(config.train.steps)
-        self._watch = MismatchWatch(config, dtype, threshold, folder, self._spelled)
-
-    def record(self, step: int, log: StepLog) -> None:
-        samples = self._spelled(log.samples[: self._plan.config.logger.samples_per_step])
-        self.folder.log(step, log.metrics, samples)
-        self._tracker.log(step, log.metrics, samples)
-        self._commentary.log(step, log.metrics)
-        self._watch.check(step, log.metrics, log.samples)
-
-    def _spelled(self, samples: Sequence[Sample]) -> list[Sample]:
-        """Adds each token's text, so that a report needs no tokenizer."""
-        chat = self._plan.policy.reader.chat
-        return [replace(sample, tokens=chat.spell(sample.completion_ids)) for sample in samples]
-
-
 def _state_of(path: Path) -> object:
     return read_status(path), [checkpoint.name for checkpoint in saved_steps(path)]
 
@@ -168,7 +153,8 @@ def _open_tracker(
 ) -> AbstractContextManager[WandbRun | TensorBoardRun]:
     if plan.config.logger.name == "tensorboard":
         return open_tensorboard(folder.path, plan.first_step)
-    return open_wandb(plan.config.logger, asdict(plan.config), folder.path, folder.wandb_names)
+    settings = without_secrets(asdict(plan.config))
+    return open_wandb(plan.config.logger, settings, folder.path, folder.wandb_names)
 
 
 def _rewind(folder: RunFolder, start: Checkpoint | None) -> None:

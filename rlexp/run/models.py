@@ -1,6 +1,7 @@
 """Checks that a run's models can take its layout and lengths, and decides how to load them."""
 
 from dataclasses import dataclass, replace
+from datetime import datetime
 
 from transformers import PreTrainedConfig
 
@@ -11,6 +12,7 @@ from rlexp.errors import UsageError
 from rlexp.modeling.loading import ModelSpec
 from rlexp.modeling.probe import find_fault
 from rlexp.modeling.source import ModelSource, open_model
+from rlexp.run.resume import is_saved_run
 
 
 @dataclass(frozen=True)
@@ -20,15 +22,23 @@ class Model:
     reader: Reader
 
 
-def check_policy(config: Config, dtype: str, notes: list[str]) -> Model:
-    source = open_model(config.model.name, trust_remote_code=config.model.trust_remote_code)
+def check_policy(
+    config: Config,
+    dtype: str,
+    notes: list[str],
+    now: datetime | None = None,
+    source: ModelSource | None = None,
+) -> Model:
+    """`now` is the time that the chat template sees, and `source` replaces `model.name`."""
+    trust = config.model.trust_remote_code
+    source = source or open_model(config.model.name, trust_remote_code=trust)
     max_length = config.train.max_length or source.context_length
     _check_context(source, "train.max_length", max_length)
     if config.algorithm.needs.generator:
         _check_context(source, "sampling.max_new_tokens", config.sampling.max_new_tokens, spare=1)
 
     spec = policy_spec(config, source.name, source.config, dtype, notes)
-    return Model(source, spec, Reader(_chat(source, config), max_length))
+    return Model(source, spec, Reader(_chat(source, config, now), max_length))
 
 
 def policy_spec(
@@ -52,11 +62,18 @@ def policy_spec(
     )
 
 
-def check_reference(config: Config, policy: Model, notes: list[str]) -> Model | None:
+def check_reference(
+    config: Config, policy: Model, notes: list[str], now: datetime | None = None
+) -> Model | None:
     if (wanted := config.algorithm.needs.reference) is None:
         return None
     if wanted.name is None:
         return policy
+    if is_saved_run(wanted.name):
+        raise UsageError(
+            f"algorithm.reference={wanted.name} is a run or a checkpoint. `rlexp export` it, and "
+            "give the export. Without a reference, the policy's starting weights serve as one."
+        )
     source = open_model(wanted.name, trust_remote_code=config.model.trust_remote_code)
     if wanted.per_token:
         _check_same_tokens(policy, source)
@@ -70,7 +87,7 @@ def check_reference(config: Config, policy: Model, notes: list[str]) -> Model | 
     if spec.exact:
         layout = config.parallelism if spec.sharded else ParallelismConfig.of()
         _check_exact(f"the reference {source.name}", source.config, config, layout)
-    return Model(source, spec, Reader(_chat(source, config), source.context_length))
+    return Model(source, spec, Reader(_chat(source, config, now), source.context_length))
 
 
 def _check_exact(
@@ -130,10 +147,11 @@ def layout_fault(
     return fault and f"{fault}."
 
 
-def _chat(source: ModelSource, config: Config) -> ChatFormat:
+def _chat(source: ModelSource, config: Config, now: datetime | None) -> ChatFormat:
     return ChatFormat(
         source.tokenizer,
         source.end_ids,
         use_template=config.dataset.chat_template,
         template_kwargs=config.dataset.chat_template_kwargs,
+        now=now,
     )

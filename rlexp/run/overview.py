@@ -6,9 +6,11 @@ from collections.abc import Sequence
 from transformers import PreTrainedConfig
 
 from rlexp import console
+from rlexp.checkpoints.folder import MODEL
 from rlexp.config.schema import Config
 from rlexp.modeling.loading import ModelSpec
 from rlexp.modeling.source import read_config, silence_libraries
+from rlexp.run.evaluation import saved_checkpoint
 from rlexp.run.generator import generator_layout
 from rlexp.run.hardware import compute_dtype, fits, place
 from rlexp.run.models import policy_spec
@@ -22,7 +24,8 @@ def show_plan(config: Config, gpus_per_node: int) -> None:
     silence_libraries()
     notes: list[str] = []
     name, device = config.model.name, "cpu" if config.cluster.device == "cpu" else "cuda"
-    model = read_config(name, trust_remote_code=config.model.trust_remote_code)
+    saved, trust = saved_checkpoint(name, notes, check=()), config.model.trust_remote_code
+    model = read_config(str(saved.path / MODEL) if saved else name, trust_remote_code=trust)
     spec = policy_spec(config, name, model, compute_dtype(config, device), notes)
     placement = place(config, device, generator_layout(config, model, notes), cores=1)
     console.say(f"{config.algorithm.name.upper()} on {name}, in {spec.dtype}")

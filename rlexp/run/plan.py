@@ -3,26 +3,34 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from datetime import datetime
 from fractions import Fraction
 from typing import Any
 
 from rlexp.algorithms.base import algorithm_of
+from rlexp.algorithms.mismatch import error_threshold
 from rlexp.checkpoints.folder import Checkpoint
+from rlexp.config.limits import check_evaluation_size
 from rlexp.config.schema import Config
 from rlexp.data.corpus import Corpus
 from rlexp.data.dataset import Dataset, tokenise
+from rlexp.data.fingerprints import rows_hash
 from rlexp.errors import UsageError
 from rlexp.generation.receiver import GeneratorSpec
-from rlexp.modeling.source import silence_libraries
+from rlexp.modeling.source import ModelSource, silence_libraries
 from rlexp.rewards.recipe import Recipe
-from rlexp.run.evaluation import refuse_saved_run, with_source_model
+from rlexp.run.evaluation import with_source_model
 from rlexp.run.generator import generator_dtype, generator_layout
 from rlexp.run.hardware import check_fit, compute_dtype, find_nodes, pick_device, place
 from rlexp.run.models import Model, check_policy, check_reference
+from rlexp.run.origin import find_origin
+from rlexp.run.resume import first_start
+from rlexp.run.sizing import check_memory
 from rlexp.run.texts import reward_recipe
 from rlexp.runtime.placement import Placement
 from rlexp.runtime.worker import WorkerSpec
 from rlexp.user_code import NOTHING, Supplied, UserFunction, load_function
+from rlexp.user_files import digest_of
 
 
 @dataclass(frozen=True)
@@ -39,6 +47,20 @@ class Plan:
     notes: list[str]  # warnings, for when the run starts
     reward: Recipe | None = None  # if the algorithm samples completions
     functions: Mapping[str, UserFunction] = field(default_factory=dict)  # by `custom_` setting
+    origin: Checkpoint | None = None  # whose weights the run starts from, until they are exported
+    started: datetime = datetime.min  # the run's first start, at which its template's clock stands
+    fingerprints: dict[str, str] = field(default_factory=dict)  # of what the settings only name
+
+    @property
+    def sources(self) -> dict[str, bytes]:
+        """The files of the user's code."""
+        custom = {path: text for f in self.functions.values() for path, text in f.sources.items()}
+        return {**(self.reward.sources if self.reward else {}), **custom}
+
+    @property
+    def error_threshold(self) -> float:
+        dtype = self.policy.spec.dtype
+        return error_threshold(dtype, generator_dtype(self.config, dtype))
 
     @property
     def worker_spec(self) -> WorkerSpec:
@@ -69,10 +91,18 @@ class Plan:
 
 
 def plan_training(
-    config: Config, corpus: Corpus, supplied: Supplied = NOTHING, start: Checkpoint | None = None
+    config: Config,
+    corpus: Corpus,
+    supplied: Supplied = NOTHING,
+    start: Checkpoint | None = None,
+    started: datetime | None = None,
 ) -> Plan:
     """The plan's config has `train.epochs` worked out into `train.steps`."""
-    refuse_saved_run(config)
+    silence_libraries()
+    notes: list[str] = []
+    source, origin = find_origin(config, start, notes)
+    if origin:  # The run that it names may go on, so the step is recorded.
+        config = replace(config, model=replace(config.model, name=str(origin.path)))
     train, needs = config.train, config.algorithm.needs
     functions = {
         name: load_function(f"algorithm.{name}", reference, supplied)
@@ -81,7 +111,16 @@ def plan_training(
     }
     done, drawn = (start.manifest.step, start.manifest.rows_drawn) if start else (0, 0)
     reachable = drawn + (train.steps - done) * train.batch_size * needs.batches_per_step
-    plan = _plan(config, corpus, supplied, len(corpus.train) if train.epochs else reachable)
+    rows = len(corpus.train) if train.epochs else min(reachable, len(corpus.train))
+    plan = _plan(config, corpus, supplied, rows, started, source)
+    fingerprints = {"train": rows_hash(corpus.train)} | plan.fingerprints
+    if code := {path: text for f in functions.values() for path, text in f.sources.items()}:
+        fingerprints["custom_code"] = digest_of(code)
+    if start and "started" not in start.manifest.identity and "template_date" in fingerprints:
+        notes.append(
+            "The chat template writes the date, and this run did not record its first day. Going "
+            f"by its files, that was {fingerprints['template_date']}."
+        )
     steps = (
         _steps_of_epochs(config, len(plan.dataset.train), start) if train.epochs else train.steps
     )
@@ -90,35 +129,49 @@ def plan_training(
         config=replace(config, train=replace(train, steps=steps)),
         first_step=done + 1,
         functions=functions,
+        origin=origin,
+        notes=notes + plan.notes,
+        fingerprints=fingerprints,
     )
 
 
-def plan_evaluation(config: Config, corpus: Corpus, supplied: Supplied = NOTHING) -> Plan:
+def plan_evaluation(
+    config: Config, corpus: Corpus, supplied: Supplied = NOTHING, started: datetime | None = None
+) -> Plan:
     notes: list[str] = []
     config, weights = with_source_model(config, notes)
     reference = config.algorithm.needs.reference
     # A reference that scores each step's tokens serves only a penalty in training.
-    plan = _plan(
-        config, corpus, supplied, 0, with_reference=not (reference and reference.per_token)
-    )
+    with_reference = not (reference and reference.per_token)
+    started = first_start(weights, None) or started  # It gets the prompts that it got in training.
+    plan = _plan(config, corpus, supplied, 0, started, with_reference=with_reference)
     if not plan.dataset.held_out:
         raise UsageError(f"No row can be scored: {plan.dataset.skipped}.")
     return replace(plan, weights=weights, notes=notes + plan.notes)
 
 
 def _plan(
-    config: Config, corpus: Corpus, supplied: Supplied, rows: int, *, with_reference: bool = True
+    config: Config,
+    corpus: Corpus,
+    supplied: Supplied,
+    rows: int,
+    started: datetime | None,
+    source: ModelSource | None = None,
+    *,
+    with_reference: bool = True,
 ) -> Plan:
     """Probes the models, places the ranks, and tokenises the `rows` that the run can reach."""
     silence_libraries()
     notes: list[str] = []
-    nodes = find_nodes(config)
+    check_evaluation_size(config, len(corpus.held_out))
+    nodes, started = find_nodes(config), started or datetime.now().astimezone()
     device = pick_device(config, nodes)
-    policy = check_policy(config, compute_dtype(config, device), notes)
+    policy = check_policy(config, compute_dtype(config, device), notes, started, source)
     generator = generator_layout(config, policy.source.config, notes)
     placement = place(config, device, generator, nodes[0].cpus)
     check_fit(placement, nodes, notes)
-    reference = check_reference(config, policy, notes) if with_reference else None
+    check_memory(config, policy.source.config, policy.spec, placement)
+    reference = check_reference(config, policy, notes, started) if with_reference else None
     algorithm = algorithm_of(type(config.algorithm))
     readers = policy.reader, reference.reader if reference else None
     dataset = tokenise(
@@ -138,9 +191,15 @@ def _plan(
     notes += _data_notes(config, corpus, dataset, counts["truncated"])
     notes += algorithm.data_notes(corpus)
     reward = reward_recipe(config, supplied) if config.algorithm.needs.generator else None
-    return Plan(
+    fingerprints = {"held_out": rows_hash(corpus.held_out)}
+    if reward:
+        fingerprints["reward"] = reward.fingerprint
+    if any(reader and reader.chat.writes_date for reader in readers):
+        fingerprints["template_date"] = started.date().isoformat()
+    plan = Plan(
         config, placement, policy, reference, corpus, dataset, 1, None, counts, notes, reward
     )
+    return replace(plan, started=started, fingerprints=fingerprints)
 
 
 def _steps_of_epochs(config: Config, rows: int, start: Checkpoint | None) -> int:

@@ -9,6 +9,7 @@ import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from datetime import datetime
 from functools import partial
 from pathlib import Path
 from typing import IO, TYPE_CHECKING
@@ -21,7 +22,7 @@ from rlexp.config.paths import nearest_existing
 from rlexp.config.schema import Config
 from rlexp.errors import UsageError
 from rlexp.imports import paused_gc
-from rlexp.run.resume import find_resumption
+from rlexp.run.resume import find_resumption, first_start
 from rlexp.run.texts import read_evaluation_rows, read_training_rows
 from rlexp.tracking.folder import RUN_FILES, STATUS, SWEEP
 from rlexp.tracking.lock import busy_error, is_locked
@@ -36,6 +37,7 @@ class Job:
     name: str  # empty for a single run
     config: Config
     folder: Path
+    started: datetime | None = None  # its sweep's first start
 
     @property
     def resumes_in_place(self) -> bool:
@@ -47,7 +49,8 @@ def check_folder(folder: Path, key: str) -> None:
     traces = (STATUS, ".hydra", SWEEP, f"*/{STATUS}")
     if any(any(folder.glob(trace)) for trace in traces):
         raise UsageError(
-            f"{folder} already holds a run. Choose another {key}, or go on with resume={folder}."
+            f"{folder} already holds a run. Choose another {key}, or go on with: "
+            + console.resume_command(folder)
         )
     if name := next((name for name in RUN_FILES if (folder / name).exists()), None):
         raise UsageError(f"A run would overwrite {folder / name}. Choose another {key}.")
@@ -97,18 +100,20 @@ def plan_job(job: Job, supplied: Supplied = NOTHING) -> PlannedRun:
     if is_locked(job.folder):
         raise busy_error(job.folder)
     config, resumption = job.config, find_resumption(job.config, verify=True)
+    checkpoint, logs = (resumption.checkpoint, resumption.run) if resumption else (None, None)
+    started = first_start(checkpoint, None) or job.started or first_start(None, logs)
     # The runs' modules import torch, so a bad file is reported before they are imported.
     if config.train.steps == 0:  # This is how a config or a sweep asks for an evaluation.
         corpus = read_evaluation_rows(config, supplied)
         with paused_gc():
             from rlexp.run.evaluation_run import EvaluationRun
 
-        return EvaluationRun(config, corpus, supplied, resumption, job.folder)
+        return EvaluationRun(config, corpus, supplied, resumption, job.folder, started)
     corpus = read_training_rows(config, supplied)
     with paused_gc():
         from rlexp.run.training_run import TrainingRun
 
-    return TrainingRun(config, corpus, supplied, resumption, job.folder)
+    return TrainingRun(config, corpus, supplied, resumption, job.folder, started)
 
 
 def _unpickle(file: IO[bytes], offset: int) -> PlannedRun:

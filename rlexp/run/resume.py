@@ -1,16 +1,28 @@
 """Finds where a resumed run starts, and whether its settings allow that. It loads no torch."""
 
 import json
+import re
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
+from datetime import datetime
 from pathlib import Path
 from typing import Any
 
-from rlexp.checkpoints.folder import Checkpoint, is_checkpoint, newest_whole, run_of
+from rlexp.checkpoints.folder import Checkpoint, is_checkpoint, newest_whole, run_of, saved_steps
 from rlexp.config.paths import anchored
 from rlexp.config.schema import Config
 from rlexp.errors import UsageError
-from rlexp.tracking.folder import CONFIG, IMPLIED_SETTINGS, flatten, read_object, read_status
+from rlexp.redaction import REDACTED, without_secrets
+from rlexp.tracking.folder import (
+    CONFIG,
+    IMPLIED_SETTINGS,
+    STATUS,
+    SWEEP,
+    flatten,
+    read_object,
+    read_status,
+)
+from rlexp.tracking.stretches import read_stretches
 
 # Another value would make the saved weights, optimizer state or reference those of another run,
 # or have the report judge the steps so far by the wrong standard.
@@ -30,8 +42,38 @@ class Resumption:
 
 
 def resumed_path(arguments: Sequence[str]) -> Path | None:
-    given = [a.removeprefix("resume=").strip("'\"") for a in arguments if a.startswith("resume=")]
-    return Path(given[-1]).expanduser().resolve() if given and given[-1] != "null" else None
+    return given_path("resume", arguments)
+
+
+def given_path(key: str, arguments: Sequence[str]) -> Path | None:
+    """Returns the last value of a key, which may be quoted as Hydra wants it."""
+    given = [a.removeprefix(f"{key}=") for a in arguments if a.startswith(f"{key}=")]
+    if not given or given[-1] == "null":
+        return None
+    text = given[-1]
+    if quoted := re.fullmatch(r"""(['"])(.*)\1""", text, re.DOTALL):
+        # Backslashes are doubled only before a quote, the closing one included.
+        text = re.sub(rf"\\+(?={quoted[1]}|$)", lambda run: run[0][: len(run[0]) // 2], quoted[2])
+    return Path(text).expanduser().resolve()
+
+
+def is_saved_run(name: str) -> bool:
+    """Says whether a model's name is that of a run, a sweep or a checkpoint."""
+    path = Path(name).expanduser().resolve()
+    marked = any((path / mark).exists() for mark in (STATUS, SWEEP))
+    return marked or is_checkpoint(path) or bool(saved_steps(path))
+
+
+def first_start(checkpoint: Checkpoint | None, run: Path | None) -> datetime | None:
+    """Returns when a run began, if that is known."""
+    if checkpoint and (started := checkpoint.manifest.identity.get("started")):
+        return datetime.fromisoformat(started)
+    if run and (stretches := read_stretches(run)) and stretches[0].started:
+        return datetime.fromisoformat(stretches[0].started)
+    # A run that recorded no time has this file from its first start.
+    if run and (hydra := run / ".hydra" / "config.yaml").exists():
+        return datetime.fromtimestamp(hydra.stat().st_mtime).astimezone()
+    return None
 
 
 def starting_settings(path: Path) -> dict[str, Any]:
@@ -41,7 +83,17 @@ def starting_settings(path: Path) -> dict[str, Any]:
 
 
 def relocated(settings: dict[str, Any], cwd: str | None) -> dict[str, Any]:
+    """Returns stored settings as they can be used from the current folder."""
+    settings = _without_redacted(settings)
     return settings if cwd is None or Path(cwd) == Path.cwd() else anchored(settings, cwd)
+
+
+def _without_redacted(settings: dict[str, Any]) -> dict[str, Any]:
+    return {
+        key: _without_redacted(value) if isinstance(value, dict) else value
+        for key, value in settings.items()
+        if value != REDACTED
+    }
 
 
 def saved_settings(path: Path) -> dict[str, Any]:
@@ -59,8 +111,13 @@ def find_resumption(config: Config, *, verify: bool) -> Resumption | None:
     if config.resume is None:
         return None
     path, notes = Path(config.resume).expanduser().resolve(), list[str]()
-    before = IMPLIED_SETTINGS | flatten(saved_settings(path))
-    after = flatten(json.loads(json.dumps(asdict(config))))
+    before = IMPLIED_SETTINGS | flatten(without_secrets(saved_settings(path)))
+    after = flatten(json.loads(json.dumps(without_secrets(asdict(config)))))
+    notes += [
+        f"{key} is a secret, so the run did not store it. Give it again if it is needed."
+        for key, value in before.items()
+        if value == REDACTED and key not in after
+    ]
     changes = {key: (old, after[key]) for key, old in before.items() if after.get(key, old) != old}
     changes.pop("resume", None)
     check = ("",) if verify else ()
@@ -78,7 +135,7 @@ def find_resumption(config: Config, *, verify: bool) -> Resumption | None:
     if key := next((key for key in _FIXED if key in changes), None):
         raise UsageError(
             f"{key} was {json.dumps(changes[key][0])} and cannot change in a resumed run. To go on "
-            "from its weights, `rlexp export` them and start a new run."
+            "from its weights, start a new run with it as model.name."
         )
     if config.train.steps < checkpoint.manifest.step and not config.train.epochs:
         raise UsageError(

@@ -1,13 +1,12 @@
 """The driver's side of checkpoints: what identifies a run, the room needed, and each save."""
 
-import hashlib
-import json
 import shutil
 from collections.abc import Sequence
 from dataclasses import asdict
 from functools import cached_property
 from pathlib import Path
 
+from rlexp import console
 from rlexp.checkpoints.folder import (
     MODEL,
     Checkpoint,
@@ -19,11 +18,14 @@ from rlexp.checkpoints.folder import (
 )
 from rlexp.checkpoints.source import SourceRecord, describe_source, fingerprint, write_model_files
 from rlexp.config.paths import nearest_existing
+from rlexp.data.fingerprints import prompts_hash
 from rlexp.errors import RunError, UsageError, first_line
 from rlexp.modeling.loading import skeleton
+from rlexp.redaction import without_secrets
 from rlexp.run.plan import Plan
 from rlexp.runtime.clients import Clients
 from rlexp.runtime.worker import TrainerWorker
+from rlexp.types import Progress
 
 _BYTES_PER_PARAMETER = 12  # the weight and AdamW's two moments, in float32
 
@@ -36,15 +38,27 @@ class Saver:
         every = self._settings.every
         return bool(every and step and (step % every == 0 or step == self._plan.config.train.steps))
 
-    def save(self, step: int, clients: Clients[TrainerWorker]) -> Checkpoint:
+    def save(
+        self,
+        step: int,
+        clients: Clients[TrainerWorker],
+        progress: Progress | None = None,
+        *,
+        keep_older: bool = False,
+    ) -> Checkpoint:
+        """`progress` is the step's own, where the trainer has since skipped an update."""
         plan = self._plan
         try:
             with drafting(self.run) as draft:
                 write_model_files(draft / MODEL, plan.policy.source, self._source)
-                digests, progress = clients.trainer.save(draft).result()
-                drawn, settings = plan.dataset.rows_drawn(step), asdict(plan.config)
+                digests, latest = clients.trainer.save(draft).result()
                 manifest = Manifest(
-                    step, drawn, progress, clients.tying.tied, self.identity, settings
+                    step,
+                    plan.dataset.rows_drawn(step),
+                    progress or latest,
+                    clients.tying.tied,
+                    self.identity | plan.fingerprints | {"started": plan.started.isoformat()},
+                    without_secrets(asdict(plan.config)),
                 )
                 saved = publish(draft, manifest, digests)
         except Exception as error:
@@ -55,9 +69,9 @@ class Saver:
                 f"The checkpoint of step {step} could not be written to {self.run} "
                 f"({first_line(error)}). "
                 + (f"{earlier[0].name} is still whole. " if earlier else "")
-                + f"Make room, then: rlexp resume={self.run}"
+                + f"Make room, then: {console.resume_command(self.run)}"
             ) from None
-        prune(self.run, self._settings.keep)
+        prune(self.run, self._settings.keep and self._settings.keep + keep_older)
         return saved
 
     def check_identity(self, checkpoint: Checkpoint) -> None:
@@ -75,19 +89,16 @@ class Saver:
                 raise UsageError(
                     f"{subject} is not the one that {checkpoint.path} was trained with: "
                     f"{reasons.get(part, 'its weights, config or tokenizer differ')}. To go on "
-                    "from the checkpoint's weights, `rlexp export` them and start a new run."
+                    "from the checkpoint's weights, start a new run with it as model.name."
                 )
 
     @cached_property
     def identity(self) -> dict[str, str]:
-        plan, rows = self._plan, hashlib.sha256()
+        plan = self._plan
         model = reference = fingerprint(plan.policy.source, self._source)
         if (other := plan.reference) and other is not plan.policy:
             reference = fingerprint(other.source, describe_source(other.source, other.spec))
-        for item in plan.corpus.train:
-            facts = item.row.columns, item.prompt.messages, item.replies, item.turns
-            rows.update(json.dumps(facts, default=_as_text, sort_keys=True).encode())
-        return {"model": model, "reference": reference, "dataset": rows.hexdigest()}
+        return {"model": model, "reference": reference, "dataset": prompts_hash(plan.corpus.train)}
 
     @cached_property
     def _source(self) -> SourceRecord:
@@ -97,13 +108,16 @@ class Saver:
 def disk_needs(plan: Plan, run: Path) -> tuple[int, int]:
     """Returns the bytes that a run's checkpoints add for good, and those that a save borrows."""
     settings, steps = plan.config.checkpoint, plan.config.train.steps
-    if not settings.every or steps == plan.first_step - 1:
+    if not (settings.every or plan.origin) or steps == plan.first_step - 1:
         return 0, 0
     parameters = skeleton(plan.policy.spec, plan.policy.source.config).num_parameters()
+    copied = 4 * parameters if plan.origin else 0  # That is the starting model, in float32.
+    if not settings.every:
+        return copied, 0
     size, present = _BYTES_PER_PARAMETER * parameters, len(saved_steps(run))
     saves = -(-steps // settings.every) - (plan.first_step - 1) // settings.every
     kept = min(saves, max(settings.keep - present, 0)) if settings.keep else saves
-    return kept * size, (saves > kept) * size
+    return copied + kept * size, (saves > kept) * size
 
 
 def check_disk(needs: Sequence[tuple[int, int]], folder: Path) -> None:
@@ -115,8 +129,3 @@ def check_disk(needs: Sequence[tuple[int, int]], folder: Path) -> None:
             f"{free / 2**20:,.1f} MiB free. Lower checkpoint.keep, choose another folder with "
             "hydra.run.dir or hydra.sweep.dir, or turn saving off with checkpoint.every=0."
         )
-
-
-def _as_text(value: object) -> str:
-    """Dates, decimals and bytes from Parquet. An object's default text would hold its address."""
-    return type(value).__name__ if " at 0x" in (text := str(value)) else text

@@ -2,10 +2,13 @@
 
 from collections import Counter
 from dataclasses import dataclass
+from pathlib import Path
 
+import psutil
 from transformers import PreTrainedConfig
 
 from rlexp.config.schema import Config
+from rlexp.errors import UsageError
 from rlexp.generation.vllm_limits import kv_bytes_per_token
 from rlexp.modeling.loading import ModelSpec, skeleton
 from rlexp.modeling.packed import LOGITS_PER_CHUNK
@@ -17,6 +20,7 @@ from rlexp.runtime.placement import Placement
 from rlexp.transformers_internals import GradientCheckpointingLayer
 
 _FLOAT32 = 4  # bytes
+_PROCESS_BYTES = 300 * 2**20  # A rank needs at least this for Python, Ray and torch.
 
 
 @dataclass(frozen=True)
@@ -65,6 +69,30 @@ def holdings(
             ranks = range(stage * per_stage + rank, (stage + 1) * per_stage, layout.tp_size)
             found.append(Holding(ranks, layers, heads, state, state + max(training, generation)))
     return found
+
+
+def check_memory(
+    config: Config, model: PreTrainedConfig, spec: ModelSpec, placement: Placement
+) -> None:
+    """Refuses CPU ranks whose processes, weights and optimizer alone are more than this machine."""
+    if placement.device != "cpu" or placement.address:
+        return
+    ranks = placement.ranks + (placement.generator.ranks if placement.generator else 0)
+    copies = 4 if config.train.steps else 1  # with gradients and AdamW's two moments
+    state = copies * _FLOAT32 * skeleton(spec, model).num_parameters()
+    if (needed := ranks * _PROCESS_BYTES + state) > (memory := _machine_bytes()):
+        raise UsageError(
+            f"{ranks:,} CPU rank{'s' * (ranks > 1)} of this model would need at least "
+            f"{needed / 2**30:,.1f} GiB, and this machine has {memory / 2**30:,.1f} GiB. Use fewer "
+            "ranks (parallelism.world_size, backend.replicas), a smaller model, or cluster.address."
+        )
+
+
+def _machine_bytes() -> int:
+    """Counts swap, and heeds a container's limit."""
+    limit = Path("/sys/fs/cgroup/memory.max")
+    capped = [int(text)] if limit.exists() and (text := limit.read_text().strip()).isdigit() else []
+    return min([psutil.virtual_memory().total, *capped]) + psutil.swap_memory().total
 
 
 def _sizes(spec: ModelSpec, model: PreTrainedConfig, rank: int, ranks: int) -> dict[str, int]:

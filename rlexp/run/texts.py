@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from rlexp.algorithms.base import algorithm_of
 from rlexp.config.schema import Config
-from rlexp.data.corpus import Corpus, load_corpus
+from rlexp.data.corpus import Corpus, has_own_held_out, load_corpus
 from rlexp.rewards.grader import start_grader
 from rlexp.rewards.recipe import Recipe, read_recipe
 from rlexp.run.evaluation import scores_own_data
@@ -18,7 +18,7 @@ def read_training_rows(config: Config, supplied: Supplied = NOTHING) -> Corpus:
 def read_evaluation_rows(config: Config, supplied: Supplied = NOTHING) -> Corpus:
     """With nothing to train on, all rows are scored unless the settings hold some out."""
     dataset = config.dataset
-    if dataset.eval_path or dataset.eval_split or dataset.eval_size or scores_own_data(config):
+    if has_own_held_out(dataset) or dataset.eval_size or scores_own_data(config):
         return _read(config, supplied, hold_out=True)
     corpus = _read(config, supplied, hold_out=False)
     return replace(corpus, held_out=corpus.train)

@@ -1,21 +1,25 @@
 """A training run: steps, checkpoints, and stopping when asked."""
 
 import json
+from datetime import datetime
 from pathlib import Path
 
 from rlexp import console
-from rlexp.algorithms.loop import train
 from rlexp.checkpoints.folder import Checkpoint
 from rlexp.config.schema import Config
 from rlexp.data.corpus import Corpus
-from rlexp.run.interrupts import deferred_interrupts
-from rlexp.run.job import PlannedRun, Recorder, open_algorithm
+from rlexp.run.interrupts import deferred_stops
+from rlexp.run.job import PlannedRun, open_algorithm
+from rlexp.run.origin import with_exported_origin
 from rlexp.run.overview import show_layout
 from rlexp.run.plan import plan_training
+from rlexp.run.recorder import Recorder
 from rlexp.run.resume import Resumption
 from rlexp.run.saving import Saver
+from rlexp.run.training_loop import TrainingLoop
 from rlexp.runtime.clients import Clients
 from rlexp.runtime.worker import TrainerWorker
+from rlexp.tracking.folder import read_status
 from rlexp.user_code import Supplied
 
 
@@ -27,17 +31,20 @@ class TrainingRun(PlannedRun):
         supplied: Supplied,
         resumption: Resumption | None,
         folder: Path,
+        first_start: datetime | None = None,
     ) -> None:
         start = resumption.checkpoint if resumption else None
-        plan = plan_training(config, corpus, supplied, start)
+        plan = plan_training(config, corpus, supplied, start, first_start)
         super().__init__(plan.config, plan, resumption, folder)
         self._saver = Saver(plan, folder)
         if self.start:
             self._saver.check_identity(self.start)
+        logs = resumption and resumption.run
+        self._owes_evaluation = bool(logs and read_status(logs).get("unevaluated"))
 
     @property
     def has_work(self) -> bool:
-        return self.plan.first_step <= self.config.train.steps
+        return self.plan.first_step <= self.config.train.steps or self._owes_evaluation
 
     @property
     def saves(self) -> bool:
@@ -59,10 +66,15 @@ class TrainingRun(PlannedRun):
             key = "train.epochs" if config.train.epochs else "train.steps"
             console.say(f"All {config.train.steps} steps are done. Raise {key} to go on.")
 
+    def prepare(self, folder: Path) -> None:
+        if self.plan.origin:
+            self.plan = with_exported_origin(self.plan, folder)
+            self._saver = Saver(self.plan, folder)
+
     def work(
         self, clients: Clients[TrainerWorker], recorder: Recorder, start: Checkpoint | None
     ) -> None:
-        plan, config, folder, saver = self.plan, self.config, recorder.folder, self._saver
+        plan, folder, saver = self.plan, recorder.folder, self._saver
         saver.run = folder.path
         if start:
             clients.trainer.restore(start).result()
@@ -70,18 +82,6 @@ class TrainingRun(PlannedRun):
         plan.dataset.seek(done, drawn)
         with (
             open_algorithm(plan, clients, folder.path) as algorithm,
-            deferred_interrupts(enabled=self.saves) as stop,
+            deferred_stops(enabled=self.saves) as stops,
         ):
-            evaluates = bool(plan.dataset.held_out)
-            for step, log in train(algorithm, config, evaluates=evaluates, done=done):
-                recorder.record(step, log)
-                if config.numerics == "exact" and step == config.train.steps:
-                    digest = clients.trainer.digest().result()
-                    folder.update_status(weights={"step": step, "sha256": digest})
-                # It is read once, or a signal between the two uses would stop the run unsaved.
-                stopping = stop.is_set()
-                if saving := saver.is_due(step) or (stopping and step > 0):
-                    folder.flush()  # A checkpoint must never be ahead of the logs.
-                    saver.save(step, clients)
-                if stopping or (saving and stop.is_set()):
-                    raise KeyboardInterrupt
+            TrainingLoop(plan, clients, recorder, saver, stops, start).run(algorithm)

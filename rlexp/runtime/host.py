@@ -1,7 +1,9 @@
 """The Ray actor behind every rank. It joins a process group, then hosts a worker."""
 
+import faulthandler
 import importlib
 import os
+import sys
 import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
@@ -39,6 +41,17 @@ class Host:
                 os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
         os.environ.setdefault("VLLM_HOST_IP", address)
         return os.environ.get("CUDA_VISIBLE_DEVICES", "")
+
+    def keep_stderr(self, log: Path) -> bool:
+        """Appends it to the file, since Ray's own logs go with Ray. Says whether it could."""
+        try:
+            descriptor = os.open(log, os.O_WRONLY | os.O_APPEND)
+        except OSError:  # This node does not see the run folder.
+            return False
+        os.dup2(descriptor, 2)
+        sys.stderr = open(descriptor, "w", buffering=1, errors="backslashreplace")  # noqa: SIM115
+        faulthandler.enable()
+        return True
 
     def serve_store(self, address: str) -> int:
         self._store = serve_store(address)

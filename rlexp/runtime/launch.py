@@ -5,15 +5,17 @@ import tempfile
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from rlexp import console
 from rlexp.errors import UsageError
 from rlexp.parallel.nccl_environment import chosen_variables
 from rlexp.parallel.rendezvous import Rendezvous
 from rlexp.runtime.host import Host
 from rlexp.runtime.placement import Node, Placement, describe_nodes
+from rlexp.runtime.rank_log import RankLog
 from rlexp.runtime.ray_group import Rank, RayWorkerGroup
 from rlexp.runtime.ray_session import free_resources, joined_ray, local_ray, ray_nodes
 
@@ -70,6 +72,9 @@ def _assemble(ray: Any, placement: Placement, file: str | None) -> Team:
         generator, _ = _start(ray, placement, "generator", slots[:count], gpus[:count])
     else:
         generator, _ = _start(ray, placement, "generator", own_slots)
+    if placement.logs:
+        logs = _keep_stderr(trainer, [*trainer.ranks, *generator.ranks], placement.logs)
+        trainer, generator = replace(trainer, logs=logs), replace(generator, logs=logs)
 
     first = trainer.ranks[0]
     address = first.node.address
@@ -122,3 +127,13 @@ def _start(
         settling[call] = ranks[-1].name
     workers = RayWorkerGroup[Any](ray, ranks, placement.timeout)
     return workers, workers.finish(settling)
+
+
+def _keep_stderr(
+    workers: RayWorkerGroup[Any], ranks: list[Rank], folder: Path
+) -> dict[str, RankLog]:
+    logs = {r.name: RankLog.open(folder / f"{r.name.replace(' ', '_')}.log") for r in ranks}
+    kept = workers.finish({r.actor.keep_stderr.remote(logs[r.name].file): r.name for r in ranks})
+    if not all(kept):
+        console.warn(f"Some nodes cannot see {folder}, so their ranks' stderr is in Ray's logs.")
+    return {name: log for (name, log), is_kept in zip(logs.items(), kept, strict=True) if is_kept}

@@ -1,6 +1,7 @@
 """What a run asks of the hardware."""
 
 from dataclasses import dataclass
+from pathlib import Path
 
 
 @dataclass(frozen=True)
@@ -38,6 +39,7 @@ class Placement:
     address: str | None = None  # of the Ray cluster to join
     wait: float = 0  # seconds for the cluster to grow
     offloads: bool = False
+    logs: Path | None = None  # the folder for each rank's stderr
 
     @property
     def in_process(self) -> bool:

@@ -3,8 +3,8 @@
 import errno
 import re
 import time
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 import torch.distributed as dist
@@ -14,6 +14,7 @@ from rlexp.parallel.groups import Group
 from rlexp.runtime.futures import Future
 from rlexp.runtime.memory import TRAINING_ADVICE
 from rlexp.runtime.placement import Node
+from rlexp.runtime.rank_log import RankLog
 from rlexp.runtime.worker_group import Replicas, WorkerGroup
 
 W = TypeVar("W", covariant=True)
@@ -39,9 +40,10 @@ class RayWorkerGroup(WorkerGroup[W]):
     ray: Any
     ranks: Sequence[Rank]
     timeout: float
+    logs: Mapping[str, RankLog] = field(default_factory=dict)  # of all groups, by the rank's name
 
     def __getitem__(self, part: slice) -> "RayWorkerGroup[W]":
-        return RayWorkerGroup(self.ray, self.ranks[part], self.timeout)
+        return RayWorkerGroup(self.ray, self.ranks[part], self.timeout, self.logs)
 
     @property
     def size(self) -> int:
@@ -108,7 +110,8 @@ class RayWorkerGroup(WorkerGroup[W]):
                 )
             if not isinstance(error, self.ray.exceptions.RayTaskError):
                 detail = str(error).partition("Worker exit detail:")[2].strip() or str(error)
-                return WorkerLostError(f"{name} died. {detail}")
+                log = self.logs.get(name)
+                return WorkerLostError(f"{name} died. {detail}{log.last_words() if log else ''}")
             if not _is_echo(error.cause):
                 return RunError(f"{name} failed:\n{_COLOUR.sub('', str(error))}")
         if silent:

@@ -5,12 +5,14 @@ import os
 import secrets
 import signal
 import socket
+import subprocess
 import sys
 import tempfile
 import threading
+import time
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -20,6 +22,7 @@ import psutil
 from rlexp.errors import UsageError, first_line
 from rlexp.runtime.placement import Node
 from rlexp.runtime.reaper import reaping
+from rlexp.signals import stops_blocked
 
 _LOOPBACK_ONLY = (
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"  # despite its name, "0" means that on Linux too
@@ -50,9 +53,9 @@ def local_ray(cpus: int, gpus: int) -> Iterator[tuple[Any, Path]]:
         worker_environment = {"HOME": str(Path.home())}
         worker_environment |= dict.fromkeys(("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"), "lo")
         worker_environment["VLLM_HOST_IP"] = "127.0.0.1"
-        earlier = set(psutil.Process().children(recursive=True))
+        earlier, started = set(psutil.Process().children(recursive=True)), set[psutil.Process]()
         try:
-            with mock.patch.dict(os.environ, HOME=scratch):
+            with mock.patch.dict(os.environ, HOME=scratch), stops_blocked():
                 _connect(
                     ray,
                     address="local",
@@ -63,10 +66,35 @@ def local_ray(cpus: int, gpus: int) -> Iterator[tuple[Any, Path]]:
                     runtime_env={"env_vars": worker_environment},
                     _temp_dir=scratch,
                 )
-            with reaping(set(psutil.Process().children(recursive=True)) - earlier, scratch):
+            started = set(psutil.Process().children(recursive=True)) - earlier
+            with ExitStack() as stack:
+                with stops_blocked():
+                    stack.enter_context(reaping(started, scratch))
                 yield ray, Path(scratch)
         finally:
-            ray.shutdown()
+            _shut_down(ray, started)
+
+
+def _shut_down(ray: Any, started: set[psutil.Process]) -> None:
+    """Kills Ray's processes, as they block the SIGTERM after which Ray would wait for each."""
+    family = set(started)
+    for process in started:
+        with suppress(psutil.Error):
+            family.update(process.children(recursive=True))
+    with mock.patch.object(subprocess.Popen, "terminate", subprocess.Popen.kill):
+        ray.shutdown()
+    for process in family:
+        with suppress(psutil.Error):
+            process.kill()
+    deadline = time.monotonic() + 10  # The next job needs their memory.
+    while any(map(_holds_memory, family)) and time.monotonic() < deadline:
+        time.sleep(0.02)
+
+
+def _holds_memory(process: psutil.Process) -> bool:
+    with suppress(psutil.Error):
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    return False
 
 
 @contextmanager

@@ -1,5 +1,6 @@
 """The trainer and the scorer, as an algorithm sees them from the driver."""
 
+import time
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
@@ -13,7 +14,7 @@ from rlexp.modeling.base import LanguageModel
 from rlexp.runtime.futures import Future
 from rlexp.runtime.weight_sync_client import WeightSyncClient
 from rlexp.runtime.worker import TrainerWorker
-from rlexp.runtime.worker_group import WorkerGroup
+from rlexp.runtime.worker_group import Replicas, WorkerGroup
 from rlexp.training.loss import Loss, NoLoss
 from rlexp.training.shares import BatchResult, BatchSplit, Share, ShareResult
 from rlexp.training.state import restore_state, save_state
@@ -66,9 +67,11 @@ class TrainerClient(ModelClient[W]):
 
     def __init__(self, workers: WorkerGroup[W], weight_sync: WeightSyncClient) -> None:
         super().__init__(workers, weight_sync, lambda worker: worker.trainer.model)
+        self.updates_submitted = 0
 
     def train(self, batch: Batch, loss: Loss, lr: float) -> Future[BatchResult]:
         """Makes one optimizer step on the batch."""
+        self.updates_submitted += 1
         step = self.dispatch(
             lambda worker, share: worker.trainer.train_step(share, loss, lr),
             batch,
@@ -77,6 +80,21 @@ class TrainerClient(ModelClient[W]):
         )
         tokens = {"tokens": batch.token_count}
         return step.then(lambda result: replace(result, metrics=result.metrics | tokens))
+
+    def progress(self) -> Future[Progress]:
+        return self._workers.run(lambda worker: worker.trainer.progress)
+
+    def holds_update(self, updates: int, patience: float) -> bool:
+        """After a failure, says whether all ranks are idle, with the weights of that update."""
+
+        def holds(worker: TrainerWorker, _: None) -> bool:
+            return worker.trainer.progress.updates == updates and not worker.trainer.is_updating
+
+        ranks, deadline = self._workers.size, time.monotonic() + patience
+        answers = self._workers.scatter(holds, [None] * ranks, Replicas(ranks), "save")
+        while not answers.done() and time.monotonic() < deadline:
+            time.sleep(0.05)
+        return answers.done() and all(answers.result())
 
     def digest(self) -> Future[str]:
         """Computes the SHA-256 of the weights, which is the same under any layout."""

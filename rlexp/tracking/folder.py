@@ -16,16 +16,19 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-from rlexp.checkpoints.folder import CHECKPOINTS
+from rlexp import console
+from rlexp.checkpoints.folder import CHECKPOINTS, START_MODEL
 from rlexp.errors import RunError, UsageError, first_line
+from rlexp.redaction import redact
 from rlexp.types import Metrics, Sample
 
 FORMAT = 1
 STATUS, CONFIG = "status.json", "config.json"
 METRICS, SAMPLES, REFERENCE = "metrics.jsonl", "samples.jsonl", "reference_logprobs.jsonl"
 MISMATCHES, SWEEP = "mismatches.jsonl", "sweep.json"
+PROVENANCE, RANK_LOGS = "provenance", "rank_logs"
 _LOGS = METRICS, SAMPLES, MISMATCHES
-RUN_FILES = (CONFIG, REFERENCE, *_LOGS, CHECKPOINTS)
+RUN_FILES = (CONFIG, REFERENCE, *_LOGS, CHECKPOINTS, PROVENANCE, START_MODEL)
 # What a run had, if it is older than the key.
 IMPLIED_SETTINGS = {
     "numerics": "fast",
@@ -34,6 +37,7 @@ IMPLIED_SETTINGS = {
     "train.epochs": None,
     "algorithm.custom_advantages": None,
     "algorithm.custom_loss": None,
+    "dataset.reward_workers": None,
 }
 _LIBRARIES = ("rlexp", "torch", "transformers", "ray", "vllm", "hydra-core", "wandb")
 
@@ -50,6 +54,16 @@ class RunFolder:
         status = self._status
         return {"id": status["wandb_id"], "name": status["name"], "group": status["group"]}
 
+    @property
+    def step(self) -> int:
+        """The last one that the logs hold whole."""
+        return self._status["step"]
+
+    @property
+    def unevaluated(self) -> int | None:
+        """A step that was saved before its evaluation had ended."""
+        return self._status.get("unevaluated")
+
     def begin(self, name: str, group: str | None) -> None:
         # An id of our own, or WANDB_RUN_ID would merge a sweep's jobs.
         self._status = {
@@ -57,20 +71,30 @@ class RunFolder:
             "group": group,
             "wandb_id": secrets.token_hex(6),
         } | self._status
-        self.update_status(state="running", versions=_versions(), cwd=str(Path.cwd()))
+        self.update_status(state="running", versions=library_versions(), cwd=str(Path.cwd()))
 
     def update_status(self, **changes: Any) -> None:
         self._status |= changes
-        _replace(self.path / STATUS, self._status)
+        write_object(self.path / STATUS, self._status)
 
     def fail(self, error: BaseException) -> None:
         explained = isinstance(error, UsageError | RunError)
-        self.update_status(state="failed", error=str(error) if explained else first_line(error))
+        cause = str(error) if explained else first_line(error)
+        self.update_status(state="failed", error=redact(cause))
 
     def log(self, step: int, metrics: Metrics, samples: Iterable[Sample]) -> None:
         self._append(SAMPLES, step, map(asdict, samples))
         self._append(METRICS, step, [metrics])
         self.update_status(step=step)
+
+    def amend(self, step: int, metrics: Metrics) -> None:
+        """Adds to the last row of metrics, which is the step's."""
+        file = self.path / METRICS
+        *earlier, last = file.read_bytes().splitlines(keepends=True)
+        row = json.loads(last) | {"step": step} | _finite(metrics)
+        draft = file.with_name(f".{METRICS}")
+        draft.write_bytes(b"".join(earlier) + json.dumps(row).encode() + b"\n")
+        draft.replace(file)
 
     def log_mismatches(self, step: int, samples: Iterable[Sample]) -> None:
         self._append(MISMATCHES, step, map(asdict, samples))
@@ -82,9 +106,14 @@ class RunFolder:
 
     def take_over(self, other: Path) -> None:
         """Copies another folder's logs, so that this one has the whole history."""
-        for name in (*_LOGS, REFERENCE) if other != self.path else ():
+        if other == self.path:
+            return
+        for name in (*_LOGS, REFERENCE):
             if (other / name).exists():
                 shutil.copyfile(other / name, self.path / name)
+        if (other / PROVENANCE).exists():
+            shutil.copytree(other / PROVENANCE, self.path / PROVENANCE, dirs_exist_ok=True)
+        self.update_status(unevaluated=read_status(other).get("unevaluated"))
 
     def rewind(self, step: int | None, later: Sequence[Path]) -> Path | None:
         """Forgets what came after `step`, or everything. What will not simply be done again
@@ -123,7 +152,7 @@ def open_run_folder(
 ) -> Iterator[RunFolder]:
     """Marks the run as running, and on the way out as whatever it became."""
     path.mkdir(parents=True, exist_ok=True)
-    _replace(path / CONFIG, config)
+    write_object(path / CONFIG, config)
     folder = RunFolder(path)
     folder.begin(name, group)
     try:
@@ -136,7 +165,7 @@ def open_run_folder(
         if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
             failure = RunError(
                 f"The disk is full ({first_line(error)}). Saved checkpoints are whole. Make room, "
-                f"then: rlexp resume={path}"
+                f"then: {console.resume_command(path)}"
             )
         with suppress(OSError):  # there may be no room even for this
             folder.fail(failure)
@@ -168,7 +197,7 @@ def flatten(settings: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     return flat
 
 
-def _replace(file: Path, record: Mapping[str, Any]) -> None:
+def write_object(file: Path, record: Mapping[str, Any]) -> None:
     """A reader never sees half of it."""
     draft = file.with_name(f".{file.name}")
     draft.write_text(json.dumps(record, indent=2) + "\n")
@@ -189,6 +218,6 @@ def _finite(value: Any) -> Any:
     return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
-def _versions() -> dict[str, str]:
+def library_versions() -> dict[str, str]:
     found = (next(iter(metadata.distributions(name=name)), None) for name in _LIBRARIES)
     return {"python": platform.python_version()} | {d.name: d.version for d in found if d}

@@ -3,7 +3,7 @@
 import os
 import secrets
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -103,6 +103,17 @@ class WandbRun:
         except Exception as error:  # noqa: BLE001 - the run folder has everything
             self._working = False
             console.warn(f"wandb failed, and training goes on without it. {first_line(error)}")
+            # A scheduler's SIGTERM to the whole job ends wandb's own process.
+            if self._run is not None and _is_lost_connection(error):
+                import wandb
+
+                self._run = None
+                with suppress(Exception):  # Its exit hook would print the failure as a traceback.
+                    wandb.teardown()
+
+
+def _is_lost_connection(error: Exception) -> bool:
+    return isinstance(error, ConnectionError) or type(error).__name__ == "HandleAbandonedError"
 
 
 @contextmanager

@@ -9,6 +9,7 @@ import numpy as np
 
 from rlexp.data.batch import Batch
 from rlexp.data.micro_batches import Batching, Chunks, MicroBatch, micro_batch
+from rlexp.errors import UsageError
 from rlexp.training.loss import Loss
 from rlexp.types import Metrics
 
@@ -29,6 +30,7 @@ class ShareResult:
     logprobs: np.ndarray  # [tokens], in the order of its micro-batches
     terms: dict[str, list[float]]  # what each micro-batch adds to each mean
     update: Metrics = field(default_factory=dict)  # the same on every replica, such as the norm
+    fault: UsageError | None = None  # of the user's loss, for the driver to raise
 
 
 @dataclass(frozen=True, eq=False)
@@ -57,6 +59,8 @@ class BatchSplit:
 
     def merge(self, results: Sequence[ShareResult]) -> BatchResult:
         """Takes one result for each replica, in order."""
+        if fault := next((result.fault for result in results if result.fault), None):
+            raise fault
         logprobs = np.empty(len(self._batch.ids), np.float32)
         terms = defaultdict[str, list[float]](list)
         for (with_backward, forward_only), result in zip(self._plans, results, strict=True):

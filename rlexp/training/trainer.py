@@ -10,7 +10,7 @@ from torch import Tensor
 
 from rlexp.config.schema import TrainConfig
 from rlexp.data.micro_batches import MicroBatch
-from rlexp.errors import RunError
+from rlexp.errors import RunError, UsageError
 from rlexp.modeling.base import LanguageModel
 from rlexp.parallel.schedule import run_1f1b
 from rlexp.training.loss import Loss
@@ -23,6 +23,7 @@ class Trainer:
     def __init__(self, model: LanguageModel, config: TrainConfig) -> None:
         self.model, self._config = model, config
         self.progress = Progress()
+        self.is_updating = False  # It stays set if an update is cut short, and tears the weights.
         # These are plain local tensors, so the optimizer is the same under any layout.
         sharding = model.sharding
         self.weights = {
@@ -42,8 +43,10 @@ class Trainer:
         """Makes one optimizer step. Every rank calls it, with its replica's share of the batch."""
         result = forward_backward(self.model, share, loss)
         gradients = self.model.take_gradients()
-        norm, total = self.model.norm(gradients), self._whole_loss(result)
-        # Both figures are the same on all ranks, so all take the same branch.
+        norm, (total, faults) = self.model.norm(gradients), self._loss_and_faults(result)
+        # These figures are the same on all ranks, so all take the same branch.
+        if faults:
+            return result
         if norm.isfinite() and math.isfinite(total):
             self._update(gradients, norm, lr)
         else:
@@ -51,11 +54,11 @@ class Trainer:
         update = {"grad_norm": norm.item(), "lr": lr, "skipped_updates": self.progress.skipped}
         return replace(result, update=update)
 
-    def _whole_loss(self, result: ShareResult) -> float:
+    def _loss_and_faults(self, result: ShareResult) -> list[float]:
         mesh = self.model.mesh
         own = sum(result.terms.get("loss", ())) if mesh.reports else 0
-        total = torch.tensor(own, dtype=torch.float64, device=mesh.device)
-        return mesh.world.all_reduce(total).item()
+        sums = torch.tensor([own, bool(result.fault)], dtype=torch.float64, device=mesh.device)
+        return mesh.world.all_reduce(sums).tolist()
 
     def _update(self, gradients: dict[str, Tensor], norm: Tensor, lr: float) -> None:
         for name, weight in self.weights.items():
@@ -63,9 +66,11 @@ class Trainer:
         if (limit := self._config.max_grad_norm) is not None:
             torch.nn.utils.clip_grads_with_norm_(self.weights.values(), limit, norm)
         self.optimizer.param_groups[0]["lr"] = lr
+        self.is_updating = True
         self.optimizer.step()
         self.optimizer.zero_grad()
         self.progress = Progress(self.progress.updates + 1, self.progress.skipped, 0)
+        self.is_updating = False
 
     def _skip(self, loss: float, norm: float) -> None:
         before = self.progress
@@ -84,6 +89,7 @@ def forward_backward(model: LanguageModel, share: Share, loss: Loss) -> ShareRes
     Only the last pipeline stage sees log-probabilities, so the others return an empty result.
     """
     logprobs, terms = [torch.empty(0, device=model.device)], defaultdict[str, list[Tensor]](list)
+    faults: list[UsageError] = []
 
     def forward(micro: MicroBatch, received: Tensor | None) -> Tensor:
         output = model.forward(micro.batch, loss.distribution, received)
@@ -92,7 +98,12 @@ def forward_backward(model: LanguageModel, share: Share, loss: Loss) -> ShareRes
         if micro.is_filler:
             return 0 * output.sum()
         scored = ScoredBatch(micro.batch, TokenLogprobs(*output))
-        means = _means(scored, loss, share.denominators)
+        try:
+            means = _means(scored, loss, share.denominators)
+        except UsageError as fault:
+            # Leaving now would strand the other ranks in a collective, and nothing could be saved.
+            faults.append(fault)
+            return 0 * output.sum()
         logprobs.append(scored.logprobs.sampled.detach())
         for name, value in means.items():
             terms[name].append(value.detach())
@@ -113,7 +124,7 @@ def forward_backward(model: LanguageModel, share: Share, loss: Loss) -> ShareRes
             run(share.forward_only)
     # Values are read back only now, so that no pass waits for the device.
     fetched = {name: torch.stack(values).tolist() for name, values in terms.items()}
-    return ShareResult(torch.cat(logprobs).cpu().numpy(), fetched)
+    return ShareResult(torch.cat(logprobs).cpu().numpy(), fetched, fault=next(iter(faults), None))
 
 
 def _means(scored: ScoredBatch, loss: Loss, denominators: Mapping[str, int]) -> dict[str, Tensor]:

@@ -77,7 +77,7 @@ def test_an_export_is_the_trained_model_under_the_sources_names(
     assert len(set(index["weight_map"].values())) > 2
     assert not any(torch.equal(before[key], after[key]) for key in before)
     assert AutoTokenizer.from_pretrained(out).chat_template == tiny.TEMPLATE
-    assert GenerationConfig.from_pretrained(out).eos_token_id == 0
+    assert GenerationConfig.from_pretrained(out).eos_token_id == [0, 2]  # with the end of turn
 
 
 @pytest.fixture
@@ -148,18 +148,42 @@ def test_a_tie_is_exported_as_it_was_trained(
 
 
 @pytest.mark.parametrize(
-    ("lr", "dtype", "warns"), [(1e-6, None, True), (1e-2, None, False), (1e-6, "float32", False)]
+    ("lr", "dtype", "written", "warning"),
+    [
+        (1e-6, None, "float32", "Writing float32, since the source's dtype would round away"),
+        (1e-6, "bfloat16", "bfloat16", "rounds away"),
+        (1e-6, "float32", "float32", None),
+        (1e-2, None, "bfloat16", None),
+    ],
 )
-def test_a_cast_that_rounds_training_away_gets_a_warning(
-    model_folder, tmp_path, capsys, lr, dtype, warns
+def test_training_is_rounded_away_only_on_request(
+    model_folder, tmp_path, capsys, lr, dtype, written, warning
 ):
     source = shutil.copytree(model_folder(), tmp_path / "source")
     oracle.stock_model(model_folder()).bfloat16().save_pretrained(source)
     out = trained_and_exported(source, tmp_path, f"train.lr={lr}", dtype=dtype)
-    assert ("rounds away" in capsys.readouterr().err) == warns
-    expected = getattr(torch, dtype or "bfloat16")
-    assert {tensor.dtype for tensor in tensors_of(out).values()} == {expected}
-    assert AutoModelForCausalLM.from_pretrained(out).dtype == expected
+    warnings = capsys.readouterr().err
+    assert warning in warnings if warning else not warnings
+    assert {tensor.dtype for tensor in tensors_of(out).values()} == {getattr(torch, written)}
+    assert AutoModelForCausalLM.from_pretrained(out).dtype == getattr(torch, written)
+    if written == "bfloat16":  # Without the source, the loss cannot be measured.
+        shutil.rmtree(source)
+        export(newest_whole(tmp_path / "run", []), tmp_path / "blind", ExportOptions())
+        assert "Writing float32, since without the source" in capsys.readouterr().err
+
+
+def test_stock_transformers_stops_where_training_taught_the_model_to(model_folder, tmp_path):
+    assert GenerationConfig.from_pretrained(model_folder()).eos_token_id == 0
+    train(tmp_path / "run", *small(model_folder(), "algorithm=sft", "train.steps=40"))
+    export(newest_whole(tmp_path / "run", []), out := tmp_path / "out", ExportOptions())
+    words, chat = (
+        AutoTokenizer.from_pretrained(out),
+        [{"role": "user", "content": "What is 1 + 2?"}],
+    )
+    prompt = words.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt")
+    ids = AutoModelForCausalLM.from_pretrained(out).generate(**prompt, max_new_tokens=60)
+    reply = words.decode(ids[0, prompt["input_ids"].shape[1] :])
+    assert reply.endswith("<end>") and reply.count("<end>") == 1
 
 
 def test_an_export_overwrites_nothing_and_needs_a_checkpoint(tmp_path):

@@ -112,7 +112,7 @@ def test_a_folder_gives_the_files_of_the_split(tmp_path):
         ("a.jsonl", b'{"a": 1}\n[2]\n', "line 2: a row must be an object"),
         ("a.jsonl", b'{"a": 1, "a": 2}', "line 1: the key 'a' appears twice"),
         ("a.json", b'[{"a": 1},\n{"a": 2}', "line 2: this is not valid JSON"),
-        ("a.json", b"[" * 100_000, "line 1: maximum recursion"),
+        ("a.json", b"[" * 100_000, "line 1: the row is nested more than 50"),
         ("a.jsonl", b'{"a": "\xc3\xa9"}\n{"a": "\xe9"}', "line 2: .* mixed encoding"),
         ("a.csv", b'question,answer\n"a\nb",1\nWhat, then?,2\n', "line 4: the row has 3 cells"),
         ("a.csv", b'question,answer\na,1\n"b,2\nc,3\n', "line 3: a double quote is not closed"),

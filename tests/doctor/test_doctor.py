@@ -107,7 +107,7 @@ def test_a_model_that_does_not_fit_is_compared_on_a_few_layers(model_folder, mon
     folder = model_folder("gemma2", layers=6)
     names = [check.name for check in examine(plan(*small(folder)), 2) if check.passed]
     assert {"log-probabilities against stock", "gradients against stock, 2 layers"} < set(names)
-    monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(available=0))
+    monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(available=0, total=2**34))
     names = [check.name for check in examine(plan(*small(folder))) if check.passed]
     assert len(names) == 15 and "log-probabilities against stock, 4 layers" in names
     with pytest.raises(UsageError, match="--layers can be 1 to 6"):

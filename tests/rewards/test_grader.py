@@ -1,3 +1,4 @@
+from contextlib import contextmanager
 from fractions import Fraction
 from pathlib import Path
 
@@ -16,14 +17,25 @@ from tests.ranks import settings
 FILE = Path(__file__).parents[1] / "fixtures" / "rewards.py"
 
 
-def grade(reward, texts, *overrides, per_call=None, **columns):
+@pytest.fixture(autouse=True)
+def _no_pauses(monkeypatch):
+    monkeypatch.setattr("rlexp.rewards.pool._PAUSES", (0, 0, 0))
+
+
+@contextmanager
+def grading(reward, *overrides, **columns):
     config = settings(f"dataset.reward='{reward}'", *overrides)
     row = Row({"prompt": "Q", "answer": "7"} | columns, "rows.jsonl", 3)
     item = Forms(config.dataset).problem(row, needs_answer=True)
     with start_grader(reward_recipe(config), steps=9) as grader:
-        return grader.grade(
-            [Submission(item, text, (1,) * len(text)) for text in texts], 100, per_call
+        yield lambda texts, *sizes: grader.grade(
+            [Submission(item, text, (1,) * len(text)) for text in texts], 100, *sizes
         )
+
+
+def grade(reward, texts, *overrides, per_call=None, group=1, **columns):
+    with grading(reward, *overrides, **columns) as grade_texts:
+        return grade_texts(texts, per_call, group)
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,29 @@
+"""Hashes by which two datasets are told apart, wherever their files are."""
+
+import hashlib
+import json
+from collections.abc import Iterable
+
+from rlexp.data.forms import Item
+
+
+def rows_hash(items: Iterable[Item]) -> str:
+    """Covers the rows as stored, so that runs with other prompt templates can be compared."""
+    return _hash(item.row.columns for item in items)
+
+
+def prompts_hash(items: Iterable[Item]) -> str:
+    """Also covers how the rows were understood and templated."""
+    return _hash((i.row.columns, i.prompt.messages, i.replies, i.turns) for i in items)
+
+
+def _hash(records: Iterable[object]) -> str:
+    digest = hashlib.sha256()
+    for record in records:
+        digest.update(json.dumps(record, default=_as_text, sort_keys=True).encode())
+    return digest.hexdigest()
+
+
+def _as_text(value: object) -> str:
+    """Parquet has dates, decimals and bytes. An object's default text would hold its address."""
+    return type(value).__name__ if " at 0x" in (text := str(value)) else text

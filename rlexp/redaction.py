@@ -1,0 +1,61 @@
+"""Keeps secrets out of what a run records, since run folders get shared."""
+
+import os
+import re
+from collections.abc import Iterator
+from typing import Any
+
+REDACTED = "<redacted>"
+
+_NAME = (
+    r"(?:token|secret|passw(?:or)?d|passphrase|credentials?|(?:api|access|private|secret)[_-]?key)"
+)
+_SECRET_VARIABLE = re.compile(rf"(?i)(?:^|_)(?:{_NAME}|key)(?:_|$)")
+_SECRET_KEY = re.compile(rf"(?i){_NAME}$")
+_VALUE = r"[\w+/.~!@#%^&*-][\w+/.~!@#%^&*=-]{7,}"  # A special token such as <|im_end|> is none.
+# In each of these, what follows the first group is the secret.
+_PATTERNS = [
+    re.compile(pattern)
+    for pattern in (
+        rf"""(?i)({_NAME}["']?\]?\s*(?::\s*str\s*=|[:=,])\s*["']){_VALUE}(?=["'])""",
+        rf"(?i)({_NAME}(?:=|: ?| = ))(?=\S*\d){_VALUE}(?=[\s,}}]|$)",
+        r"(://)[^\s/@\"']+(?=@)",
+        r"(\bBearer )[\w.~+/=-]{8,}",
+        r"()\b(?:hf_|sk-|gh[pousr]_|github_pat_|glpat-|xox[abp]-|AIza|wandb_v1_)[\w-]{16,}",
+        r"()\bAKIA[0-9A-Z]{16}\b",
+        r"(?s)(-----BEGIN [A-Z ]*PRIVATE KEY-----).*?(?=-----END|\Z)",
+    )
+]
+
+
+def redact(text: str) -> str:
+    """Hides the values of secret environment variables, and what looks like a credential."""
+    for name, value in os.environ.items():
+        if len(value) >= 8 and _SECRET_VARIABLE.search(name) and not value.startswith("/"):
+            text = text.replace(value, REDACTED)
+    for pattern in _PATTERNS:
+        text = pattern.sub(rf"\1{REDACTED}", text)
+    return text
+
+
+def without_secrets(settings: Any) -> Any:
+    """Hides settings such as `backend.engine_args.hf_token`, and leaves all others resumable."""
+    if not isinstance(settings, dict):
+        return settings
+    return {
+        key: REDACTED if _is_secret(key, value) else without_secrets(value)
+        for key, value in settings.items()
+    }
+
+
+def secret_values(settings: dict[str, Any]) -> Iterator[str]:
+    for key, value in settings.items():
+        if isinstance(value, dict):
+            yield from secret_values(value)
+        elif _is_secret(key, value):
+            yield value
+
+
+def _is_secret(key: object, value: object) -> bool:
+    named = _SECRET_KEY.search(str(key))
+    return bool(named and isinstance(value, str) and re.fullmatch(_VALUE, value))

@@ -1,0 +1,86 @@
+"""What changed as a run was resumed, and what its settings alone do not say about it."""
+
+import copy
+import itertools
+import json
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from rlexp.config.paths import anchored
+from rlexp.tracking.folder import IMPLIED_SETTINGS, flatten
+from rlexp.tracking.stretches import Stretch
+
+# Settings that change how the work is done, and must not change what is learned.
+LAYOUT = (
+    "parallelism",
+    "backend",
+    "cluster",
+    "checkpoint",
+    "logger",
+    "train.micro_batch_tokens",
+    "train.activation_checkpointing",
+    "train.compile",
+    "dataset.reward_workers",
+    "dataset.reward_timeout",
+)
+# How messages name each fingerprint. Scores compare only if the first three are equal.
+FINGERPRINTS = {
+    "train": "training rows",
+    "held_out": "held-out rows",
+    "reward": "reward code",
+    "custom_code": "custom code",
+    "template_date": "template date",
+}
+TASK = ("train", "held_out", "reward")
+# A resume has checked that these still name the same thing, wherever that now is.
+_VERIFIED = ("model.name", "dataset.path", "algorithm.reference")
+_FINGERPRINTED = ("dataset.eval_path", "dataset.reward")
+
+
+@dataclass(frozen=True)
+class Change:
+    step: int  # the first that ran with it
+    name: str  # a setting's key, or a fingerprint's name
+    before: str
+    after: str
+
+    def __str__(self) -> str:
+        if self.name in FINGERPRINTS:
+            return f"other {FINGERPRINTS[self.name]}"
+        return f"{self.name} {self.before} -> {self.after}"
+
+
+def settings_of(stretch: Stretch, *, absolute: bool) -> dict[str, Any]:
+    """Returns them by dotted key. `absolute` resolves paths, since one file may go by two."""
+    settings = copy.deepcopy(stretch.config)
+    settings.pop("resume", None)  # Where it went on from is no part of what it is.
+    if absolute and stretch.cwd:
+        settings = anchored(settings, stretch.cwd)
+    return IMPLIED_SETTINGS | flatten(settings)
+
+
+def changes_of(stretches: Sequence[Stretch]) -> list[Change]:
+    """Returns the changes after which a run is not what one that never stopped would be."""
+    return [
+        Change(later.first_step, name, json.dumps(before), json.dumps(after))
+        for earlier, later in itertools.pairwise(stretches)
+        for name, before, after in _compared(earlier, later)
+        if before != after
+    ]
+
+
+def _compared(earlier: Stretch, later: Stretch) -> Iterator[tuple[str, Any, Any]]:
+    old, new = (settings_of(each, absolute=True) for each in (earlier, later))
+    ignored = {*_VERIFIED, "model.dtype", "train.epochs"}
+    if old.get("train.schedule") == "constant":  # The steps so far did not depend on the end.
+        ignored.add("train.steps")
+    if earlier.fingerprints and later.fingerprints:
+        ignored.update(_FINGERPRINTED)
+        for name in FINGERPRINTS:
+            yield name, earlier.fingerprints.get(name), later.fingerprints.get(name)
+    if earlier.dtype and later.dtype:
+        yield "model.dtype", earlier.dtype, later.dtype
+    for key in (key for key in old if key in new and key not in ignored):
+        if not key.startswith((*LAYOUT, "eval.")):
+            yield key, old[key], new[key]

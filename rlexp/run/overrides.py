@@ -1,0 +1,42 @@
+"""Readies what the user typed for Hydra, whose grammar takes few of the characters of a path."""
+
+import itertools
+import os
+import re
+from collections.abc import Sequence
+
+from rlexp.config.paths import PATH_KEYS
+from rlexp.errors import UsageError
+from rlexp.nesting import MAX_DEPTH, TOO_DEEP
+
+_FOLDERS = ("resume", "hydra.run.dir", "hydra.sweep.dir")  # None of these can be swept.
+_CODE = ("dataset.reward", "algorithm.custom_loss", "algorithm.custom_advantages")
+
+
+def prepared(arguments: Sequence[str]) -> list[str]:
+    """Returns the arguments with their paths quoted, and refuses one that nests too deeply."""
+    for argument in arguments:
+        unquoted = re.sub(r"""'[^']*'|"[^"]*\"""", "", argument)
+        depths = itertools.accumulate((c in "[{(") - (c in "]})") for c in unquoted)
+        if max(depths, default=0) > MAX_DEPTH:
+            raise UsageError(f"The value of {argument.partition('=')[0]:.80} {TOO_DEEP}.")
+    return list(map(_with_quoted_path, arguments))
+
+
+def quoted(text: str) -> str:
+    """Hydra doubles a backslash only before a quote."""
+    return "'" + re.sub(r"(\\*)('|$)", lambda m: m[1] * 2 + (m[2] and "\\'"), text) + "'"
+
+
+def _with_quoted_path(argument: str) -> str:
+    key, _, value = argument.partition("=")
+    if key not in (*_FOLDERS, *PATH_KEYS, *_CODE) or re.fullmatch(
+        r"""(?a)[\w/.:+*-]*|['"].*""", value
+    ):
+        return argument
+    file = value.rpartition(":")[0] if key in _CODE else value
+    if key in _FOLDERS or os.path.exists(os.path.expanduser(file)):
+        return f"{key}={quoted(value)}"
+    if not value.isascii() and not re.search(r"""['"({\[]""", value):  # It may be a sweep.
+        return f"{key}={','.join(map(quoted, value.split(',')))}"
+    return argument

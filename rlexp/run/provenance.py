@@ -1,0 +1,101 @@
+"""Records what each start of a run was made from, and says what has changed since the last."""
+
+import hashlib
+import shlex
+import sys
+from collections.abc import Sequence
+from dataclasses import asdict
+from datetime import datetime
+from pathlib import Path
+
+from rlexp.config.schema import Config
+from rlexp.redaction import redact, without_secrets
+from rlexp.run.plan import Plan
+from rlexp.run.resume import Resumption
+from rlexp.tracking.folder import PROVENANCE, library_versions, read_status
+from rlexp.tracking.git import head_commit, own_commit, uncommitted_diff
+from rlexp.tracking.stretches import Stretch, in_effect, read_stretches, write_stretches
+
+_CONSEQUENCES = {
+    "reward": "The reward has changed since step {step}{files}. Rewards from here on cannot be "
+    "compared with earlier ones.",
+    "held_out": "The held-out rows have changed since step {step}{path}. Held-out scores from here "
+    "on cannot be compared with earlier ones.",
+    "custom_code": "The custom loss or advantages have changed since step {step}{files}.",
+}
+
+
+class Provenance:
+    def __init__(self, config: Config, plan: Plan, resumption: Resumption | None) -> None:
+        """Reads the earlier history, so it comes before anything is written."""
+        self._config, self._plan = config, plan
+        self._start = resumption.checkpoint if resumption else None
+        run = resumption and resumption.run
+        self._earlier = read_stretches(run) if run else []
+        if self._start and not self._earlier:
+            status = read_status(run) if run else {}
+            self._earlier = [Stretch.of_status(self._start.manifest.config, status)]
+
+    def changes(self) -> list[str]:
+        """Returns warnings about code and data that are not what the checkpoint was made with."""
+        if not self._start:
+            return []
+        plan, manifest = self._plan, self._start.manifest
+        if "held_out" not in manifest.identity:
+            return [
+                "This checkpoint has no fingerprints of its reward code and held-out rows, so an "
+                "edit to them would go unnoticed."
+            ]
+        before = in_effect(self._earlier, manifest.step)[-1].files
+        known = {each["sha256"] for each in before.values()}
+        edited = [path for path, text in plan.sources.items() if _digest(text) not in known]
+        details = {
+            "step": manifest.step,
+            "files": f" ({', '.join(edited)})" if edited and before else "",
+            "path": f" ({path})" if (path := self._config.dataset.eval_path) else "",
+        }
+        return [
+            text.format(**details)
+            for name, text in _CONSEQUENCES.items()
+            if manifest.identity.get(name) != plan.fingerprints.get(name)
+        ]
+
+    def record(self, run: Path, config_files: Sequence[Path]) -> None:
+        plan, folder = self._plan, Path(PROVENANCE, str(len(self._earlier) + 1))
+        sources = {**plan.sources, **{str(file): file.read_bytes() for file in config_files}}
+        files: dict[str, dict[str, str]] = {}
+        for path, text in sources.items():
+            copy = folder / "files" / Path(path).name
+            if (run / copy).exists():  # Packages each have an __init__.py.
+                copy = copy.with_name(f"{len(files)}_{copy.name}")
+            _write(run / copy, text.decode(errors="surrogateescape"))
+            files[path] = {"sha256": _digest(text), "copy": copy.as_posix()}
+        commit = head_commit(Path.cwd())
+        if diff := commit and uncommitted_diff(Path.cwd()):
+            _write(run / folder / "git.diff", diff)
+        stretch = Stretch(
+            first_step=plan.first_step,
+            config=without_secrets(asdict(self._config)),
+            dtype=plan.policy.spec.dtype,
+            device=plan.placement.device,
+            error_threshold=plan.error_threshold,
+            cwd=str(Path.cwd()),
+            versions=library_versions(),
+            fingerprints=plan.fingerprints,
+            started=datetime.now().astimezone().isoformat(timespec="seconds"),
+            command=shlex.join(map(redact, sys.orig_argv)),
+            rlexp_commit=own_commit(),
+            git_commit=commit,
+            git_diff=(folder / "git.diff").as_posix() if diff else None,
+            files=files,
+        )
+        write_stretches(run, [*self._earlier, stretch])
+
+
+def _digest(text: bytes) -> str:
+    return hashlib.sha256(text).hexdigest()
+
+
+def _write(file: Path, text: str) -> None:
+    file.parent.mkdir(parents=True, exist_ok=True)
+    file.write_bytes(redact(text).encode(errors="surrogateescape"))

@@ -1,0 +1,138 @@
+"""Takes a run through its steps, and saves the last finished one however the run ends."""
+
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+from rlexp import console
+from rlexp.algorithms.base import Algorithm
+from rlexp.algorithms.loop import StepLog, is_evaluated, train
+from rlexp.checkpoints.folder import Checkpoint
+from rlexp.errors import RunError, WorkerLostError, first_line
+from rlexp.run.interrupts import Stops
+from rlexp.run.plan import Plan
+from rlexp.run.recorder import Recorder
+from rlexp.run.saving import Saver
+from rlexp.runtime.clients import Clients
+from rlexp.runtime.worker import TrainerWorker
+from rlexp.streams import reader_left
+from rlexp.types import Progress
+
+_SETTLING_SECONDS = 10  # After an error, a rank that is busy for longer is stuck in a collective.
+
+
+@dataclass
+class _Step:
+    """A step whose updates are done, with what its checkpoint needs if the next one fails."""
+
+    number: int
+    rows_drawn: int
+    progress: Progress
+    updates_submitted: int
+    unrecorded: StepLog | None = None
+    unsaved: bool = False
+
+
+class TrainingLoop:
+    def __init__(
+        self,
+        plan: Plan,
+        clients: Clients[TrainerWorker],
+        recorder: Recorder,
+        saver: Saver,
+        stops: Stops,
+        start: Checkpoint | None,
+    ) -> None:
+        self._plan, self._clients, self._recorder = plan, clients, recorder
+        self._saver, self._stops, self._evaluates = saver, stops, bool(plan.dataset.held_out)
+        self._last = self._as_finished(start.manifest.step if start else 0)
+
+    def run(self, algorithm: Algorithm[Any, Any]) -> None:
+        try:
+            self._make_up_evaluation(algorithm)
+            self._train(algorithm)
+        except BaseException as error:
+            if self._last.unsaved and not self._stops.quitting:
+                self._rescue(error)
+            raise
+
+    def _train(self, algorithm: Algorithm[Any, Any]) -> None:
+        steps = train(
+            algorithm,
+            self._plan.config,
+            evaluates=self._evaluates,
+            done=self._last.number,
+            on_trained=self._note_trained,
+        )
+        while not (self._stops.asked.is_set() or reader_left()):
+            with self._stops.abandonable(self._weights_are_finished):
+                if (ended := next(steps, None)) is None:
+                    return
+            self._record(*ended)
+            if self._saver.is_due(self._last.number):
+                self._save(keep_older=False)
+        raise KeyboardInterrupt
+
+    def _as_finished(self, step: int) -> _Step:
+        trainer, drawn = self._clients.trainer, self._plan.dataset.rows_drawn(step)
+        return _Step(step, drawn, trainer.progress().result(), trainer.updates_submitted)
+
+    def _note_trained(self, step: int, log: StepLog) -> None:
+        finished = self._as_finished(step)
+        finished.unrecorded, finished.unsaved = log, self._plan.config.checkpoint.every > 0
+        self._last = finished
+        if self._stops.urgent:
+            raise KeyboardInterrupt
+
+    def _weights_are_finished(self) -> bool:
+        return self._clients.trainer.updates_submitted == self._last.updates_submitted
+
+    def _record(self, step: int, log: StepLog) -> None:
+        config, folder, self._last.unrecorded = self._plan.config, self._recorder.folder, None
+        if self._evaluates and is_evaluated(config, step) and "timing/evaluate" not in log.metrics:
+            folder.update_status(unevaluated=step)
+        self._recorder.record(step, log)
+        self._note_final_weights(step)
+
+    def _note_final_weights(self, step: int) -> None:
+        if self._plan.config.numerics == "exact" and step == self._plan.config.train.steps:
+            digest = self._clients.trainer.digest().result()
+            self._recorder.folder.update_status(weights={"step": step, "sha256": digest})
+
+    def _make_up_evaluation(self, algorithm: Algorithm[Any, Any]) -> None:
+        """The run may have stopped between a step's update and the end of its evaluation."""
+        step, folder, log = self._last.number, self._recorder.folder, StepLog()
+        if self._evaluates and folder.unevaluated == step:
+            with self._stops.abandonable(lambda: True), log.timed("evaluate"):
+                algorithm.evaluate(step, log)
+            self._recorder.amend(step, log.metrics)
+            self._note_final_weights(step)
+        folder.update_status(unevaluated=None)
+
+    def _save(self, *, keep_older: bool) -> None:
+        last, self._last.unsaved = self._last, False  # A save that has failed is not tried again.
+        self._recorder.folder.flush()  # A checkpoint must never be ahead of the logs.
+        self._plan.dataset.seek(last.number, last.rows_drawn)
+        self._saver.save(last.number, self._clients, last.progress, keep_older=keep_older)
+
+    def _rescue(self, error: BaseException) -> None:
+        """Saves the last finished step. The error that ends the run matters more than its own."""
+        last, asked = self._last, isinstance(error, KeyboardInterrupt)
+        if isinstance(error, WorkerLostError) and not self._plan.placement.generator:
+            return  # It was one of the trainer's ranks, and its part of the weights is gone.
+        patience = self._plan.config.cluster.timeout if asked else _SETTLING_SECONDS
+        try:
+            if not self._clients.trainer.holds_update(last.progress.updates, patience):
+                raise RunError("the ranks are in the middle of the next step's updates")
+            if last.unrecorded:
+                with suppress(RunError):  # backend.on_mismatch=stop raises after the writing.
+                    self._record(last.number, last.unrecorded)
+            if self._recorder.folder.step != last.number:
+                raise RunError("its metrics were not written")
+            # Whatever went wrong may have begun earlier, so the checkpoint before it stays.
+            self._save(keep_older=not asked)
+        except Exception as failure:  # noqa: BLE001 - It is reported, and the first one is raised.
+            cause = str(failure) if isinstance(failure, RunError) else first_line(failure)
+            console.warn(f"Step {last.number} could not be saved: {cause.splitlines()[0]}")
+        else:
+            console.say_last(f"Saved step {last.number}.")
