@@ -2,23 +2,33 @@
 
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 REDACTED = "<redacted>"
-
-_NAME = (
-    r"(?:token|secret|passw(?:or)?d|passphrase|credentials?|(?:api|access|private|secret)[_-]?key)"
+PRIVATE_FILES = (
+    ".env*",
+    "*.env",
+    ".netrc",
+    "*.pem",
+    "*.key",
+    "id_rsa*",
+    "*credential*",
+    "*secret*",
 )
+
+_PLAIN = r"secret|passw(?:or)?d|passphrase|credentials?|(?:api|access|private|secret)[_-]?key"
+_NAME = rf"(?:token|{_PLAIN})"
 _SECRET_VARIABLE = re.compile(rf"(?i)(?:^|_)(?:{_NAME}|key)(?:_|$)")
-_SECRET_KEY = re.compile(rf"(?i){_NAME}$")
-_VALUE = r"[\w+/.~!@#%^&*-][\w+/.~!@#%^&*=-]{7,}"  # A special token such as <|im_end|> is none.
+# In settings, most keys that end in `token` name a tokenizer's, and a resume needs those.
+_SECRET_KEY = re.compile(rf"(?i)(?:{_PLAIN}|(?:^|(?:hf|hub|api|auth|access|bearer)_?)token)$")
+_VALUE = r"""[^\s"'<\[{][^\s"']{7,}"""  # A special token such as <|im_end|> is none.
 # In each of these, what follows the first group is the secret.
 _PATTERNS = [
     re.compile(pattern)
     for pattern in (
-        rf"""(?i)({_NAME}["']?\]?\s*(?::\s*str\s*=|[:=,])\s*["']){_VALUE}(?=["'])""",
-        rf"(?i)({_NAME}(?:=|: ?| = ))(?=\S*\d){_VALUE}(?=[\s,}}]|$)",
+        rf"""((?:(?i:{_NAME})|_KEY)["']?\]?\s*(?::\s*str\s*=|[:=,])\s*["']){_VALUE}(?=["'])""",
+        rf"(?i)({_NAME}(?:=|: ?| = ))(?=\S*\d)[\w+/~!@#$%^&*=-]{{8,}}(?=[\s,}}]|$)",
         r"(://)[^\s/@\"']+(?=@)",
         r"(\bBearer )[\w.~+/=-]{8,}",
         r"()\b(?:hf_|sk-|gh[pousr]_|github_pat_|glpat-|xox[abp]-|AIza|wandb_v1_)[\w-]{16,}",
@@ -28,11 +38,13 @@ _PATTERNS = [
 ]
 
 
-def redact(text: str) -> str:
-    """Hides the values of secret environment variables, and what looks like a credential."""
+def redact(text: str, known: Iterable[str] = ()) -> str:
+    """Hides `known` secrets, those in the environment, and what looks like a credential."""
     for name, value in os.environ.items():
         if len(value) >= 8 and _SECRET_VARIABLE.search(name) and not value.startswith("/"):
             text = text.replace(value, REDACTED)
+    for value in known:
+        text = text.replace(value, REDACTED)
     for pattern in _PATTERNS:
         text = pattern.sub(rf"\1{REDACTED}", text)
     return text
@@ -57,5 +69,4 @@ def secret_values(settings: dict[str, Any]) -> Iterator[str]:
 
 
 def _is_secret(key: object, value: object) -> bool:
-    named = _SECRET_KEY.search(str(key))
-    return bool(named and isinstance(value, str) and re.fullmatch(_VALUE, value))
+    return isinstance(value, str) and len(value) > 3 and bool(_SECRET_KEY.search(str(key)))

@@ -4,7 +4,7 @@ import signal
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
 
 
 @contextmanager
@@ -21,6 +21,6 @@ def stops_blocked() -> Iterator[None]:
 
 
 def heeded_signals() -> list[signal.Signals]:
-    """Leaves out SIGHUP under `nohup`."""
-    detached = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
-    return [number for number in STOP_SIGNALS if not (detached and number == signal.SIGHUP)]
+    """Leaves out SIGHUP under `nohup`, and a scheduler's warnings where a launcher takes them."""
+    fatal = (signal.SIG_DFL, signal.default_int_handler)
+    return [n for n in STOP_SIGNALS if n in STOP_SIGNALS[:2] or signal.getsignal(n) in fatal]

@@ -2,8 +2,8 @@
 
 import ast
 import hashlib
-import importlib.util
 import sys
+import sysconfig
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from importlib.abc import MetaPathFinder
@@ -12,26 +12,28 @@ from pathlib import Path
 from types import CodeType, ModuleType
 
 Sources = Mapping[str, bytes]  # each file's content, by its absolute path
+MAX_FILES = 300  # A function may import a large library from a clone.
 
 
 def read_sources(source: str) -> dict[str, bytes]:
-    """Reads a file or a module, and what it imports from beside it. It runs none of them."""
+    """Reads a file or a module, and what it imports of the user's code. It runs none of them."""
+    roots = [Path(entry).resolve() for entry in sys.path if _is_the_users(Path(entry).resolve())]
     if source.endswith(".py"):
-        root, pending = Path(source).parent, [Path(source)]
+        roots, pending = [Path(source).parent, *roots], [Path(source)]
     else:
-        top = importlib.util.find_spec(source.partition(".")[0] or "_")
-        if top is None:
-            return {}  # The import that follows says what is wrong.
-        root = Path(next(iter(top.submodule_search_locations or ()), top.origin or "")).parent
-        pending = list(_files_of(root, source))
-    installed = root.name in ("site-packages", "dist-packages")  # Its neighbours are libraries.
+        pending = _first_found([Path(entry).resolve() for entry in sys.path], source)
     sources: dict[str, bytes] = {}
     for file in pending:
-        if str(file) not in sources:
+        if str(file) not in sources and len(sources) < MAX_FILES:
             sources[str(file)] = file.read_bytes()
-            if not installed:
-                pending += _imported_files(file, sources[str(file)], root)
+            if _is_the_users(file):
+                pending += _imported_files(file, sources[str(file)], roots)
     return sources
+
+
+def _is_the_users(path: Path) -> bool:
+    installed = {"site-packages", "dist-packages"} & set(path.parts)
+    return not (installed or path.is_relative_to(Path(sysconfig.get_path("stdlib")).resolve()))
 
 
 def digest_of(sources: Sources) -> str:
@@ -40,16 +42,20 @@ def digest_of(sources: Sources) -> str:
     return hashlib.sha256(b"".join(digests)).hexdigest()
 
 
-def _imported_files(file: Path, text: bytes, root: Path) -> Iterator[Path]:
+def _imported_files(file: Path, text: bytes, roots: Sequence[Path]) -> Iterator[Path]:
     with suppress(SyntaxError, ValueError):  # The import that follows names the line.
         for node in ast.walk(ast.parse(text)):
             if isinstance(node, ast.Import):
                 for alias in node.names:
-                    yield from _files_of(root, alias.name)
+                    yield from _first_found(roots, alias.name)
             elif isinstance(node, ast.ImportFrom) and node.level <= len(file.parents):
-                start = file.parents[node.level - 1] if node.level else root
+                starts = [file.parents[node.level - 1]] if node.level else roots
                 for alias in node.names:
-                    yield from _files_of(start, f"{node.module or ''}.{alias.name}")
+                    yield from _first_found(starts, f"{node.module or ''}.{alias.name}")
+
+
+def _first_found(roots: Sequence[Path], module: str) -> list[Path]:
+    return next(filter(None, (list(_files_of(root, module)) for root in roots)), [])
 
 
 def _files_of(folder: Path, module: str) -> Iterator[Path]:

@@ -21,7 +21,7 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 
 from rlexp import console
-from rlexp.checkpoints.folder import run_of
+from rlexp.checkpoints.folder import run_of, saved_steps
 from rlexp.cli.exits import exit_on_error
 from rlexp.cli.hydra_files import config_files, redact_hydra_files
 from rlexp.cli.sweeps import finish_sweep, record_sweep, resume_sweep, run_member
@@ -131,8 +131,9 @@ def _job(settings: DictConfig) -> None:
     try:
         run = plans[0]() if plans else plan_job(Job("", config, folder))
         run.execute(folder, folder.name, config_files=files)
-    except KeyboardInterrupt:
-        console.say_last(f"To go on: {console.resume_command(folder)}")
+    except BaseException as error:
+        if isinstance(error, KeyboardInterrupt) or saved_steps(folder):
+            console.say_last(f"To go on: {console.resume_command(folder)}")
         raise
     console.say(f"Run folder: {folder}")
 

@@ -16,7 +16,15 @@ from rlexp.errors import UsageError
 from rlexp.redaction import without_secrets
 from rlexp.run.preflight import Job, job_named, plan_job, plan_sweep
 from rlexp.run.resume import relocated, starting_settings
-from rlexp.tracking.folder import CONFIG, SWEEP, RunFolder, flatten, read_object, read_status
+from rlexp.tracking.folder import (
+    CONFIG,
+    IMPLIED_SETTINGS,
+    SWEEP,
+    RunFolder,
+    flatten,
+    read_object,
+    read_status,
+)
 from rlexp.tracking.lock import is_locked, locked
 
 if TYPE_CHECKING:
@@ -82,6 +90,8 @@ def resume_sweep(folder: Path, compose: Callable[[dict[str, Any]], Config]) -> N
         record, jobs = read_object(folder / SWEEP), {}
         first_start = record.get("started") and datetime.fromisoformat(record["started"])
         swept = _differing([flatten(entry["config"]) for entry in record["jobs"]])
+        if "train.steps" in swept:
+            swept.append("train.epochs")
         for number, entry in enumerate(record["jobs"]):
             run = folder / str(number)
             status = read_status(run) if (run / CONFIG).exists() else {}
@@ -109,7 +119,10 @@ def _differing(settings: Sequence[dict[str, Any]]) -> list[str]:
 
 
 def _refuse_change(swept: Sequence[str], saved: dict[str, Any], config: Config) -> None:
-    before, after = flatten(saved), flatten(json.loads(json.dumps(asdict(config))))
+    before, after = (
+        IMPLIED_SETTINGS | flatten(saved),
+        flatten(json.loads(json.dumps(asdict(config)))),
+    )
     if key := next((k for k in swept if k in before and after.get(k) != before[k]), None):
         raise UsageError(
             f"{key} is one of the settings in which the sweep's jobs differ, so it cannot be "

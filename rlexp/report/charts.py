@@ -1,7 +1,7 @@
 """What to draw, whatever draws it: seeds become a band, and a second swept key becomes panels."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -56,6 +56,8 @@ class Chart:
 
 
 def make_charts(runs: Sequence[Run]) -> list[Chart]:
+    if max(run.set_number for run in runs) > _MOST_PANELS:
+        runs = [replace(run, set_number=0, varied={"run": run.name}) for run in runs]
     leading = [name for run in runs for name in run.charts]
     order = dict.fromkeys([*_FIRST, *leading])
     wanted = {name: [run for run in runs if name in run.charts] for name in order}

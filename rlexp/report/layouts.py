@@ -73,15 +73,18 @@ def _incomparable(runs: Sequence[Run]) -> Iterator[Verdict]:
     """Says so where layouts have the same settings, at the start or the end, and no verdict."""
     by_start = [g for g in grouped(runs, _first_settings) if any(run.changes for run in g)]
     by_end = grouped(runs, lambda run: meant_settings(run.config))
-    for group in dict.fromkeys(map(tuple, by_start + by_end)):
-        if len(grouped(group, _layout)) < 2 or len(kinds := grouped(group, intent)) < 2:
-            continue
-        if all(len(grouped(kind, _layout)) == 1 for kind in kinds):
-            yield Verdict(
-                Result.UNSURE,
-                f"{title(kinds[1])} against {title(kinds[0])}: they are different trainings, as "
-                f"{_difference(kinds[0][0], kinds[1][0])}.",
-            )
+    texts = {}
+    for kinds in (grouped(group, intent) for group in by_start + by_end):
+        first, *others = sorted(kinds, key=lambda kind: -len(grouped(kind, _layout)))
+        compared = {_layout(r) for kind in kinds if len(grouped(kind, _layout)) > 1 for r in kind}
+        for kind in others:
+            if _layout(kind[0]) not in {*compared, _layout(first[0])}:
+                names, cause = (
+                    f"{title(kind)} against {title(first)}",
+                    _difference(first[0], kind[0]),
+                )
+                texts[kind[0]] = f"{names}: they are different trainings, as {cause}."
+    return (Verdict(Result.UNSURE, text) for text in texts.values())
 
 
 def _first_settings(run: Run) -> str:
@@ -152,6 +155,9 @@ def _rewards(base: Sequence[Run], other: Sequence[Run]) -> Finding:
     parted = min((step for pair in pairs for step in _partings(*pair)), default=None)
     if pairs and parted is None:
         steps = min(len(run.series("train/reward")) for pair in pairs for run in pair)
+        if all(_is_flat(a) and not _same_samples(a, b) for a, b in pairs):
+            text = "rewards never varied within a group, so they say nothing about the samples"
+            return Result.UNSURE, f"{text}, which differ."
         seeds = f", for each of {len(pairs)} seeds" * (len(pairs) > 1)
         return Result.PASS, f"the same reward at each of {steps} steps{seeds}."
     start = f"rewards part at step {parted}; " * bool(pairs)
@@ -159,6 +165,16 @@ def _rewards(base: Sequence[Run], other: Sequence[Run]) -> Finding:
         return Result.UNSURE, f"{start}the runs have not all come equally far."
     result, text = _final_rewards(base, other, pairs)
     return result, start + text
+
+
+def _is_flat(run: Run) -> bool:
+    flat = run.series("train/flat_groups")
+    return bool(flat) and bool((flat.values == 1).all())
+
+
+def _same_samples(a: Run, b: Run) -> bool:
+    traces = (a.series(f"train/{n}").beside(b.series(f"train/{n}")) for n in _SAMPLE_TRACES)
+    return all(np.allclose(ours, theirs, rtol=1e-4) for _, ours, theirs in traces)
 
 
 def _final_rewards(

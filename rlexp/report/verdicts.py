@@ -168,12 +168,23 @@ def _sets(runs: Sequence[Run]) -> Iterator[Verdict]:
         for name in TASK
         if name in changed or len({run.fingerprints.get(name) for run in runs}) > 1
     ]
-    lines = [f"\n  Set {peers[0].set_number}: {'; '.join(r.name for r in peers)}" for peers in sets]
+    lines = [f"\n  Set {peers[0].set_number}, {_task_of(peers)}" for peers in sets]
+    listed = ", ".join([*causes[:-2], " and ".join(causes[-2:])])
     yield Verdict(
         Result.NOTE,
-        f"The runs differ in their {' and '.join(causes)}, so they form {len(sets)} sets, and are "
-        f"compared and ranked only within each.{''.join(lines)}",
+        f"The runs differ in their {listed}, so they form {len(sets)} sets, and are compared and "
+        f"ranked only within each.{''.join(lines)}",
     )
+
+
+def _task_of(peers: Sequence[Run]) -> str:
+    first, count = peers[0], len(peers)
+    data = first.config.get("dataset.path") or first.config.get("dataset.generate")
+    text = f"{count} run{'s' * (count > 1)} on {data}"
+    if first.series("train/reward") or first.series("validation/reward"):
+        text += f", with the reward {first.config.get('dataset.reward')}"
+    names = (run.name.removeprefix(f"set {run.set_number}: ") for run in peers)
+    return f"{text}: {'; '.join(names)}"
 
 
 def _rankings(runs: Sequence[Run]) -> Iterator[Verdict]:

@@ -47,7 +47,7 @@ class Grader:
             calls = [Call(part, each, step, math.ceil(len(each) / group)) for each in pieces]
             futures = [self._pool.submit(call) for call in calls]
             outcomes = [self._await(*pair) for pair in zip(calls, futures, strict=True)]
-            fallbacks += self._count_fallbacks(part, outcomes, len(batch))
+            fallbacks += self._count_fallbacks(part, outcomes, len(batch), step)
             _add(grades, part, outcomes)
         if rewards := [reward for reward in grades.rewards if reward is not None]:
             grades.metrics["reward"] = fmean(rewards)
@@ -72,7 +72,8 @@ class Grader:
                 part,
                 "slow",
                 f"The reward {part.name} has taken {timeout:g} seconds so far on one call of "
-                f"{len(call.batch):,} completions. Unless it needs them all at once, "
+                f"{len(call.batch):,} completions, and may take up to "
+                f"{call.groups * timeout:,g}. Unless it needs them all at once, "
                 "dataset.reward_workers=N grades their groups side by side.",
             )
         outcome = future.result()
@@ -83,8 +84,12 @@ class Grader:
             self._warn_once(part, "overcome", text)
         return outcome
 
-    def _count_fallbacks(self, part: Part, outcomes: Sequence[Outcome], completions: int) -> int:
+    def _count_fallbacks(
+        self, part: Part, outcomes: Sequence[Outcome], completions: int, step: int
+    ) -> int:
         failures, shares = sum(each.failures for each in outcomes), self._fallback_shares[part]
+        if not shares:  # A resumed run must not stop where an unbroken one would go on.
+            shares += [0] * min(step, _FALLBACK_WINDOW)
         shares.append(failures / completions)
         if not failures:
             return 0

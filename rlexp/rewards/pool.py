@@ -4,20 +4,25 @@ An executor's threads each wait on one process. `ProcessPoolExecutor` would not 
 single call, and one worker's death breaks all the others.
 """
 
+import math
 import os
 import time
+from collections import deque
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from queue import LifoQueue
+from typing import TypeVar
 
 from rlexp.rewards.calling import Scores, Submission
 from rlexp.rewards.process import GradingProcess, RewardError, RewardTimeoutError
 from rlexp.rewards.recipe import Part, Recipe
 
+T = TypeVar("T")
+
 _MOST_DEFAULT_WORKERS = 16
 _PAUSES = (0, 0.5, 2)  # Seconds before each try, so that a server's hiccup can pass.
+_SLOWDOWN = 10  # A call that is so many times slower than those before it has probably hung.
 
 
 @dataclass(frozen=True)
@@ -39,6 +44,8 @@ class Outcome:
 class GradingPool:
     def __init__(self, recipe: Recipe, first: GradingProcess, steps: int) -> None:
         self._recipe, self._steps, self._closed = recipe, steps, False
+        # These are the seconds for each completion, in a part's latest calls.
+        self._paces = {part: deque[float](maxlen=64) for part in recipe.parts}
         size = recipe.workers or min(len(os.sched_getaffinity(0)), _MOST_DEFAULT_WORKERS)
         built_in = recipe.without_user_code()
         # By default the user's code stays in one process, since it may hold a model or a state.
@@ -70,13 +77,14 @@ class GradingPool:
             self._idle.put(process)
 
     def _score(self, process: GradingProcess, call: Call) -> Outcome:
-        # With a fallback, failures are expected, and pauses would add up to hours.
-        pauses = _PAUSES if self._recipe.fallback is None else [0] * len(_PAUSES)
-        first_error = ""
-        for pause in pauses:
-            time.sleep(pause)
+        # With a fallback, failures are expected, and pauses and restarts would add up to hours.
+        patient, first_error = self._recipe.fallback is None, ""
+        for number, pause in enumerate(_PAUSES, start=1):
+            time.sleep(pause if patient else 0)
+            if patient and number == len(_PAUSES):
+                process.stop()  # What the function keeps, such as a connection, may be broken.
             try:
-                scores = process.score(call.part, call.batch, call.step, self._steps, call.groups)
+                scores = self._call(process, call, min(call.groups, self._usual_allowances(call)))
                 return Outcome(scores, overcome=first_error)
             except RewardError as error:
                 first_error = first_error or str(error)
@@ -86,26 +94,47 @@ class GradingPool:
 
     def _score_apart(self, process: GradingProcess, call: Call, call_error: str) -> Outcome:
         """Finds the completions that the function fails on, by giving it one at a time."""
-        values: list[float | None] = []
-        causes: list[str] = []
-        for each in call.batch:
+        causes: dict[int, str] = {}
+        for index, each in enumerate(call.batch):
             try:
-                values += process.score(call.part, [each], call.step, self._steps).values
+                self._call(process, replace(call, batch=[each]), 1)
             except RewardError as error:
-                values.append(self._recipe.fallback)
-                causes.append(_blame(call.part, f"{error}. It failed on", each))
+                causes[index] = _blame(call.part, f"{error}. It failed on", each)
                 if self._recipe.fallback is None or self._closed:
-                    break
-        if causes:
-            return Outcome(Scores(values), len(causes), causes[0])
-        # A function may compare completions, so those values cannot stand in for the call's.
-        # It may only have been slow, and now gets the time limit once for each completion.
-        with suppress(RewardError):
-            scores = process.score(call.part, call.batch, call.step, self._steps, len(call.batch))
-            return Outcome(scores, overcome=call_error)
-        fault = f"{call_error}. It fails on no completion alone; the call began with"
+                    return Outcome(Scores([]), 1, causes[index])
+        # A function may compare completions, so the values that they got alone cannot be used.
         size, fallback = len(call.batch), self._recipe.fallback
-        return Outcome(Scores([fallback] * size), size, _blame(call.part, fault, call.batch[0]))
+        kept = [index for index in range(size) if index not in causes]
+        rest = replace(call, batch=[call.batch[index] for index in kept])
+        try:
+            allowances = max(call.groups, min(len(kept), self._usual_allowances(rest)))
+            scores = self._call(process, rest, allowances) if kept else Scores([])
+        except RewardError as error:
+            fault = f"{error}. It fails on no completion alone; the call began with"
+            return Outcome(Scores([fallback] * size), size, _blame(call.part, fault, rest.batch[0]))
+        if not causes:
+            return Outcome(scores, overcome=call_error)
+        values = _placed(scores.values, kept, size, fallback)
+        extras = {name: _placed(column, kept, size, "") for name, column in scores.extras.items()}
+        return Outcome(Scores(values, scores.metrics, extras), len(causes), causes[min(causes)])
+
+    def _call(self, process: GradingProcess, call: Call, allowances: int) -> Scores:
+        start = time.monotonic()
+        scores = process.score(call.part, call.batch, call.step, self._steps, allowances)
+        self._paces[call.part].append((time.monotonic() - start) / len(call.batch))
+        return scores
+
+    def _usual_allowances(self, call: Call) -> int:
+        """Lets a hang in a large call be noticed sooner. A false alarm costs only time."""
+        if not (paces := self._paces[call.part].copy()):
+            return len(call.batch)
+        seconds = _SLOWDOWN * sum(paces) / len(paces) * len(call.batch)
+        return max(math.ceil(seconds / self._recipe.timeout), 1)
+
+
+def _placed(values: Sequence[T], places: Sequence[int], size: int, filler: T) -> list[T]:
+    by_place = dict(zip(places, values, strict=False))
+    return [by_place.get(place, filler) for place in range(size)]
 
 
 def _blame(part: Part, fault: str, sample: Submission) -> str:

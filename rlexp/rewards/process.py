@@ -15,6 +15,7 @@ from rlexp.rewards.calling import Scores, Submission
 from rlexp.rewards.recipe import Part, Recipe
 from rlexp.signals import stops_blocked
 
+SIGNALLED = "signalled"  # The answer of a process that a stop signal has reached.
 _IMPORT_SECONDS = 300  # A reward file may load a model of its own.
 _LONGEST_WAIT = 2_000_000  # The system call overflows soon after so many seconds.
 
@@ -60,12 +61,16 @@ class GradingProcess:
         self, part: Part, batch: Sequence[Submission], step: int, steps: int, allowances: int = 1
     ) -> Scores:
         """The call may take `allowances` times the recipe's timeout."""
-        if self._child is None:
-            self.start()
         request = replace(part, supplied=None), batch, step, steps  # The code is there already.
         seconds = min(allowances * self._recipe.timeout, _LONGEST_WAIT)
         times = f"{allowances} x " if allowances > 1 else ""
-        return self._ask(request, seconds, f" ({times}dataset.reward_timeout)")
+        while True:
+            if self._child is None:
+                self.start()
+            answer = self._ask(request, seconds, f" ({times}dataset.reward_timeout)")
+            if answer != SIGNALLED:
+                return answer
+            self.stop()  # A new one starts whatever helpers the function keeps anew.
 
     def stop(self) -> int | None:
         """Ends the process and all that it has started, and returns its exit status."""

@@ -16,7 +16,7 @@ from typing import Any, NoReturn
 import psutil
 
 from rlexp.rewards.calling import ContractError, Functions
-from rlexp.rewards.process import RewardError
+from rlexp.rewards.process import SIGNALLED, RewardError
 from rlexp.signals import STOP_SIGNALS
 from rlexp.streams import surviving_console
 from rlexp.user_code import describe_error
@@ -45,10 +45,9 @@ def _answer(pipe: Connection, signalled: threading.Event) -> None:
     pipe.send(functions if isinstance(functions, RewardError) else None)
     while True:
         request = pipe.recv()
-        signalled.clear()
-        scores = _outcome(functions.score, *request)
+        scores = None if signalled.is_set() else _outcome(functions.score, *request)
         # The signal also went to the function's subprocesses, whose deaths would pass for grades.
-        pipe.send(_outcome(functions.score, *request) if signalled.is_set() else scores)
+        pipe.send(SIGNALLED if signalled.is_set() else scores)
 
 
 def _outcome(function: Callable[..., Any], *arguments: Any) -> Any:

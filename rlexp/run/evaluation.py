@@ -1,5 +1,6 @@
 """What an evaluation scores, which may be a checkpoint, and how it shows the score."""
 
+import filecmp
 from collections.abc import Collection, Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -23,7 +24,7 @@ from rlexp.tracking.folder import read_object
 from rlexp.types import Metrics
 
 _SPLIT = ("eval_path", "eval_split", "eval_size")
-_DATASET_CHOICES = ("dataset", "dataset.path", "dataset.eval_path", "dataset.generate", "resumed")
+_DATASET_CHOICES = ("dataset", "dataset.path", "dataset.generate", "resumed")
 TWO_MODELS = "resume= names the model to score, so another cannot be given."
 
 
@@ -66,18 +67,11 @@ def for_evaluation(config: Config, chosen: Collection[str]) -> Config:
 
 
 def _is_default(dataset: DatasetConfig) -> bool:
-    return dataset.generate == "arithmetic" and not (dataset.path or dataset.eval_path)
+    return dataset.generate == "arithmetic" and not dataset.path
 
 
 def _with_own_task(config: Config, chosen: Collection[str]) -> Config:
     """Gives a saved run the data, reward and lengths that it was trained with."""
-    path = Path(config.model.name).expanduser().resolve()
-    exported = read_object(path / EXPORT_MANIFEST) if (path / EXPORT_MANIFEST).exists() else {}
-    if (trained_on := exported.get("dataset", "arithmetic")) != "arithmetic":
-        console.warn(
-            f"{path} was trained on {trained_on}, and no dataset was chosen, so it is scored on "
-            "the built-in arithmetic. Give dataset=file dataset.path=FILE, or score the run."
-        )
     if not (checkpoint := saved_checkpoint(config.model.name, [], check=())):
         return config
     settings, saved = asdict(config), starting_settings(checkpoint.path)
@@ -109,6 +103,7 @@ def saved_checkpoint(
 def with_source_model(config: Config, notes: list[str]) -> tuple[Config, Checkpoint | None]:
     """Where `model.name` is a run or a checkpoint, returns that and the model that it trained."""
     if not (checkpoint := saved_checkpoint(config.model.name, notes)):
+        notes += _export_notes(config)
         return config, None
     name = read_object(checkpoint.path / MODEL / SOURCE)["name"]
     name = str(start_model_beside(checkpoint.path, name) or name)
@@ -117,19 +112,39 @@ def with_source_model(config: Config, notes: list[str]) -> tuple[Config, Checkpo
     split = saved["eval"]["every"] and all(
         saved["dataset"][k] == getattr(config.dataset, k) for k in _SPLIT
     )
-    if scores_own_data(config) and not split:
+    # Held-out rows of their own are checked against the training rows as they are read.
+    if scores_own_data(config) and not (split or has_own_held_out(config.dataset)):
         notes.append("The run did not hold out these same rows, so it may have trained on them.")
     model = replace(config.model, name=name, tie_word_embeddings=tying)
     return replace(config, model=model), checkpoint
+
+
+def _export_notes(config: Config) -> list[str]:
+    manifest = Path(config.model.name, EXPORT_MANIFEST).expanduser()
+    chose_data = config.dataset.eval_path or "dataset" in (config.chosen or ())
+    if chose_data or not (manifest.exists() and _is_default(config.dataset)):
+        return []
+    if (trained_on := read_object(manifest).get("dataset", "arithmetic")) == "arithmetic":
+        return []
+    return [
+        f"{config.model.name} was trained on {trained_on}, but is scored on the built-in "
+        "arithmetic. Give dataset=file dataset.path=FILE, or score the run itself."
+    ]
 
 
 def scores_own_data(config: Config) -> bool:
     """Says whether a saved run is scored on the dataset that it was trained on."""
     if not (checkpoint := saved_checkpoint(config.model.name, [], check=())):
         return False
-    saved, dataset = checkpoint.manifest.config["dataset"], config.dataset
-    names = [Path(name or "").name for name in (saved["path"], dataset.path)]  # from any folder
-    return names[0] == names[1] and saved["generate"] == dataset.generate
+    saved, dataset = starting_settings(checkpoint.path)["dataset"], config.dataset
+    keys = ("generate", "task", "subset", "split")
+    if not (saved["path"] and dataset.path):
+        return all(saved[key] == getattr(dataset, key) for key in ("path", *keys))
+    ours, theirs = (Path(path).expanduser().resolve() for path in (dataset.path, saved["path"]))
+    if ours.is_file() and theirs.is_file():
+        return saved["split"] == dataset.split and filecmp.cmp(ours, theirs, shallow=False)
+    moved = not theirs.exists() and ours.name == theirs.name
+    return (ours == theirs or moved) and all(saved[k] == getattr(dataset, k) for k in keys[2:])
 
 
 def show_score(metrics: Metrics, prompts: int) -> None:

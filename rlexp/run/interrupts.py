@@ -1,4 +1,4 @@
-"""Ctrl-C, SIGTERM and SIGHUP during training. Each further one is more urgent than the last.
+"""Ctrl-C and other stop signals during training. Each further one is more urgent than the last.
 
 1. The step in progress is finished and saved.
 2. It is abandoned as soon as the weights are those of a finished step, and that step is saved.

@@ -30,12 +30,10 @@ def quoted(text: str) -> str:
 
 def _with_quoted_path(argument: str) -> str:
     key, _, value = argument.partition("=")
-    if key not in (*_FOLDERS, *PATH_KEYS, *_CODE) or re.fullmatch(
-        r"""(?a)[\w/.:+*-]*|['"].*""", value
-    ):
+    if key not in (*_FOLDERS, *PATH_KEYS, *_CODE) or re.fullmatch(r"""null|['"].*|""", value):
         return argument
-    file = value.rpartition(":")[0] if key in _CODE else value
-    if key in _FOLDERS or os.path.exists(os.path.expanduser(file)):
+    exists = os.path.exists(os.path.expanduser(value.rpartition(":")[0] if key in _CODE else value))
+    if exists or (key in _FOLDERS and "\\" not in value):  # A backslash is Hydra's own escape.
         return f"{key}={quoted(value)}"
     if not value.isascii() and not re.search(r"""['"({\[]""", value):  # It may be a sweep.
         return f"{key}={','.join(map(quoted, value.split(',')))}"

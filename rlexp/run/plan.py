@@ -30,7 +30,7 @@ from rlexp.run.texts import reward_recipe
 from rlexp.runtime.placement import Placement
 from rlexp.runtime.worker import WorkerSpec
 from rlexp.user_code import NOTHING, Supplied, UserFunction, load_function
-from rlexp.user_files import digest_of
+from rlexp.user_files import MAX_FILES, digest_of
 
 
 @dataclass(frozen=True)
@@ -199,6 +199,8 @@ def _plan(
     plan = Plan(
         config, placement, policy, reference, corpus, dataset, 1, None, counts, notes, reward
     )
+    if reward and len(reward.sources) >= MAX_FILES:
+        notes.append(f"Only the first {MAX_FILES} files that the reward imports are recorded.")
     return replace(plan, started=started, fingerprints=fingerprints)
 
 

@@ -9,7 +9,7 @@ from datetime import datetime
 from pathlib import Path
 
 from rlexp.config.schema import Config
-from rlexp.redaction import redact, without_secrets
+from rlexp.redaction import PRIVATE_FILES, redact, secret_values, without_secrets
 from rlexp.run.plan import Plan
 from rlexp.run.resume import Resumption
 from rlexp.tracking.folder import PROVENANCE, library_versions, read_status
@@ -63,16 +63,18 @@ class Provenance:
     def record(self, run: Path, config_files: Sequence[Path]) -> None:
         plan, folder = self._plan, Path(PROVENANCE, str(len(self._earlier) + 1))
         sources = {**plan.sources, **{str(file): file.read_bytes() for file in config_files}}
-        files: dict[str, dict[str, str]] = {}
-        for path, text in sources.items():
+        files = {path: {"sha256": _digest(text)} for path, text in sources.items()}
+        for number, (path, text) in enumerate(sources.items()):
             copy = folder / "files" / Path(path).name
+            if any(map(copy.match, PRIVATE_FILES)):
+                continue
             if (run / copy).exists():  # Packages each have an __init__.py.
-                copy = copy.with_name(f"{len(files)}_{copy.name}")
-            _write(run / copy, text.decode(errors="surrogateescape"))
-            files[path] = {"sha256": _digest(text), "copy": copy.as_posix()}
+                copy = copy.with_name(f"{number}_{copy.name}")
+            self._write(run / copy, text.decode(errors="surrogateescape"))
+            files[path]["copy"] = copy.as_posix()
         commit = head_commit(Path.cwd())
         if diff := commit and uncommitted_diff(Path.cwd()):
-            _write(run / folder / "git.diff", diff)
+            self._write(run / folder / "git.diff", diff)
         stretch = Stretch(
             first_step=plan.first_step,
             config=without_secrets(asdict(self._config)),
@@ -83,19 +85,22 @@ class Provenance:
             versions=library_versions(),
             fingerprints=plan.fingerprints,
             started=datetime.now().astimezone().isoformat(timespec="seconds"),
-            command=shlex.join(map(redact, sys.orig_argv)),
+            command=shlex.join(map(self._redact, sys.orig_argv)),
             rlexp_commit=own_commit(),
             git_commit=commit,
             git_diff=(folder / "git.diff").as_posix() if diff else None,
             files=files,
+            evaluates_first=read_status(run).get("unevaluated") == plan.first_step - 1,
         )
         write_stretches(run, [*self._earlier, stretch])
+
+    def _redact(self, text: str) -> str:
+        return redact(text, secret_values(asdict(self._config)))
+
+    def _write(self, file: Path, text: str) -> None:
+        file.parent.mkdir(parents=True, exist_ok=True)
+        file.write_bytes(self._redact(text).encode(errors="surrogateescape"))
 
 
 def _digest(text: bytes) -> str:
     return hashlib.sha256(text).hexdigest()
-
-
-def _write(file: Path, text: str) -> None:
-    file.parent.mkdir(parents=True, exist_ok=True)
-    file.write_bytes(redact(text).encode(errors="surrogateescape"))

@@ -54,6 +54,8 @@ def given_path(key: str, arguments: Sequence[str]) -> Path | None:
     if quoted := re.fullmatch(r"""(['"])(.*)\1""", text, re.DOTALL):
         # Backslashes are doubled only before a quote, the closing one included.
         text = re.sub(rf"\\+(?={quoted[1]}|$)", lambda run: run[0][: len(run[0]) // 2], quoted[2])
+    elif not Path(text).expanduser().exists():
+        text = re.sub(r"\\(\W)", r"\1", text)
     return Path(text).expanduser().resolve()
 
 

@@ -5,7 +5,8 @@ import subprocess
 from importlib import metadata
 from pathlib import Path
 
-_PRIVATE = (".env*", "*.env", ".netrc", "*.pem", "*.key", "id_rsa*", "*credential*", "*secret*")
+from rlexp.redaction import PRIVATE_FILES
+
 _MOST_BYTES = 2**21
 
 
@@ -15,7 +16,7 @@ def head_commit(folder: Path) -> str | None:
 
 def uncommitted_diff(folder: Path) -> str:
     """Leaves out files that are named as credentials are, and git leaves out untracked ones."""
-    private = [f":(top,exclude,glob,icase)**/{pattern}" for pattern in _PRIVATE]
+    private = [f":(top,exclude,glob,icase)**/{pattern}" for pattern in PRIVATE_FILES]
     options = ("--no-color", "--no-ext-diff", "--no-textconv")
     diff = _git(folder, "diff", *options, "HEAD", "--", ":/", *private)
     if diff is None:

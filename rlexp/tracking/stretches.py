@@ -29,6 +29,7 @@ class Stretch:
     git_commit: str | None = None
     git_diff: str | None = None
     files: dict[str, dict[str, str]] = field(default_factory=dict)
+    evaluates_first: bool = False
 
     @classmethod
     def of_status(cls, config: dict[str, Any], status: dict[str, Any]) -> "Stretch":
@@ -59,4 +60,4 @@ def in_effect(stretches: Sequence[Stretch], last_step: int) -> list[Stretch]:
     kept: list[Stretch] = []
     for stretch in stretches:
         kept = [*(each for each in kept if each.first_step < stretch.first_step), stretch]
-    return [each for each in kept if each.first_step <= last_step] or kept[:1]
+    return [s for s in kept if s.first_step - s.evaluates_first <= last_step] or kept[:1]

@@ -50,6 +50,14 @@ def test_a_plan_past_a_limit_is_refused(model_folder, overrides, message):
         plan(*small(model_folder(), *overrides.split()))
 
 
+def test_a_path_may_be_a_number_or_have_hydras_escapes(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name, typed in (("0", "0"), ("a b,c", r"a\ b\,c")):
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "config.json").write_text(json.dumps(asdict(api.load_config())))
+        assert api.load_config(f"resume={typed}").resume == name
+
+
 def test_rows_from_python_and_conversations_in_cells_have_the_same_limit(model_folder, tmp_path):
     cell = f'[{{"role": "user", "content": "a", "x": {"[" * 99}{"]" * 99}}}]'
     for row in ({"prompt": "a", "x": json.loads(DEEP[200:-200])}, {"prompt": cell}):

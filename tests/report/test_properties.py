@@ -106,6 +106,14 @@ def only_rounding_as_gradient(base, other, _):
         curves["train/grad_norm"][:], curves["train/flat_groups"][:] = 1e-7, 1
 
 
+def reward_by_prompt_alone(base, other, _):
+    """A length penalty gives a gradient, and the second model samples quite otherwise."""
+    for name in ("train/reward", "validation/reward"):
+        other[name] = base[name]
+    base["train/flat_groups"][:] = other["train/flat_groups"][:] = 1
+    other["train/approx_entropy"] += 1
+
+
 def no_learning_rate(base, other, _):
     base["train/lr"] = other["train/lr"] = np.zeros(len(base["train/loss"]))
 
@@ -143,6 +151,7 @@ def loss_stays(base, other, _):
 FAULTS = {
     **dict.fromkeys([all_nan, nan_from_halfway, no_gradient, no_learning_rate, scaled_gradient]),
     **dict.fromkeys([only_rounding_as_gradient, mismatch, rise_and_fall, one_learns_nothing], grpo),
+    reward_by_prompt_alone: grpo,
     loss_stays: dpo,
 }
 

@@ -28,8 +28,8 @@ def grading(reward, *overrides, **columns):
     row = Row({"prompt": "Q", "answer": "7"} | columns, "rows.jsonl", 3)
     item = Forms(config.dataset).problem(row, needs_answer=True)
     with start_grader(reward_recipe(config), steps=9) as grader:
-        yield lambda texts, *sizes: grader.grade(
-            [Submission(item, text, (1,) * len(text)) for text in texts], 100, *sizes
+        yield lambda texts, *sizes, step=100: grader.grade(
+            [Submission(item, text, (1,) * len(text)) for text in texts], step, *sizes
         )
 
 

@@ -67,6 +67,12 @@ def test_grades_from_subprocesses_that_a_scheduler_has_signalled_are_not_used(tm
     threading.Thread(target=terminate_all, daemon=True).start()
     assert grade(f"{FILE}:by_subprocess", ["a"], marks=str(tmp_path)).rewards == [1]
 
+    with grading(f"{FILE}:by_helpers", "dataset.reward_fallback=0") as grade_texts:
+        grade_texts(["abc"])
+        terminate_all()
+        time.sleep(0.1)
+        assert grade_texts(["abc"]).rewards == [3]
+
 
 def test_a_rewards_subprocesses_end_with_the_grader(tmp_path, monkeypatch):
     monkeypatch.setenv("PAUSE", str(tmp_path))
@@ -78,12 +84,28 @@ def test_a_rewards_subprocesses_end_with_the_grader(tmp_path, monkeypatch):
 
 def test_fallbacks_stop_a_run_once_they_are_most_of_its_rewards():
     with grading(f"{FILE}:raises", "dataset.reward_fallback=0") as grade_texts:
-        for texts in (["good"] * 2, ["good"] * 2, ["bad"] * 2):
-            grade_texts(texts)
+        grade_texts(["bad"] * 2)  # The run was resumed at this step.
         with pytest.raises(UsageError, match="ZeroDivisionError.*67% would get"):
             grade_texts(["bad"] * 2)
-    with pytest.raises(UsageError, match="100% would get"):
-        grade(f"{FILE}:raises", ["bad"], "dataset.reward_fallback=0")
+    with (
+        grading(f"{FILE}:raises", "dataset.reward_fallback=0") as grade_texts,
+        pytest.raises(UsageError, match="100% would get"),
+    ):
+        grade_texts(["bad"], step=0)
+
+
+def test_a_fallback_leaves_the_others_to_be_compared_with_each_other():
+    grades = grade(f"{FILE}:rank_unless_bad", ["c", "bad", "a", "b"], "dataset.reward_fallback=-1")
+    assert grades.rewards == [2, -1, 0, 1]
+
+
+def test_a_hang_in_a_large_call_is_noticed_by_the_pace_of_earlier_ones():
+    with grading(f"{FILE}:hangs", "dataset.reward_timeout=0.5") as grade_texts:
+        grade_texts(["good"] * 400)
+        start = time.monotonic()
+        with pytest.raises(UsageError, match="did not return.*'bad'"):
+            grade_texts(["bad"] + ["good"] * 399)
+    assert time.monotonic() - start < 400 * 0.5 / 10
 
 
 def test_a_restarted_worker_runs_the_code_that_the_run_began_with(tmp_path):

@@ -47,6 +47,8 @@ def files(model_folder, tmp_path_factory):
     folder = tmp_path_factory.mktemp("files")
     for name, count in (("train", 30), ("test", 70), ("other", 9)):
         write_lines(folder / f"{name}.jsonl", [{"prompt": f"{name} {n}"} for n in range(count)])
+    (folder / ".elsewhere").mkdir()
+    shutil.copy(folder / "test.jsonl", folder / ".elsewhere/train.jsonl")
     data = (f"dataset.path={folder}/train.jsonl", f"dataset.eval_path={folder}/test.jsonl")
     sizes = ("dataset.eval_size=4", "sampling.max_new_tokens=3", "train.steps=1")
     train(folder / "run", *small(model_folder(), "dataset=file", *data, *sizes))
@@ -65,6 +67,8 @@ PRESET = f"dataset=gsm8k dataset.template=null {DIGITS} sampling.max_new_tokens=
         (f"{PRESET} dataset.path=test.jsonl dataset.eval_size=5", "5 of 70 rows"),
         ("model.name=run", "70 of 70 rows of /"),
         ("model.name=run dataset.eval_size=6", "6 of 70 rows"),
+        ("model.name=run dataset.eval_path=other.jsonl", "9 of 9 rows of other.jsonl"),
+        ("resume=run dataset.path=.elsewhere/train.jsonl", "70 of 70 rows of .elsewhere/train"),
         ("resume=run", "70 of 70 rows"),
         ("resume=run dataset.path=other.jsonl", "9 of 9 rows of other.jsonl"),
         (f"model.name=run dataset=arithmetic {DIGITS}", "256 of 800 rows of the generated task"),

@@ -12,7 +12,7 @@ import pytest
 from rlexp import api
 from rlexp.cli.app import run_app
 from rlexp.errors import UsageError
-from rlexp.redaction import redact
+from rlexp.redaction import redact, without_secrets
 from rlexp.tracking.stretches import read_stretches
 from tests import tiny
 from tests.commands import read_lines, rlexp, small, train, write_lines
@@ -47,12 +47,15 @@ def git(*arguments):
 
 
 def test_a_run_records_its_command_code_and_data_but_no_secret(options, monkeypatch):
-    secrets = ["hf_" + "a1" * 17, "plain-value-of-a-variable", "in-a-dot-env-file", "typed4token"]
+    secrets = ["hf_" + "a1" * 17, "plain-value-of-a-variable", "in-a-dot-env-file", "typedword"]
     monkeypatch.setenv("JUDGE_API_KEY", secrets[1])
     Path(".env").write_text("A=1\n")
     git("init", "-q"), git("add", "."), git("commit", "-qm", "Start")
     Path(".env").write_text(f"A={secrets[2]}\n")
-    Path("helper.py").write_text(f"SIGN = 2\nA = {secrets[0]!r}\nB = {secrets[1]!r}\n")
+    Path("credentials.py").write_text(f"X = {secrets[2]!r}\n")
+    Path("helper.py").write_text(
+        f"import credentials\nSIGN = 2\nA = {secrets[0]!r}\nB = {secrets[1]!r}\n"
+    )
     Path("conf/logger").mkdir(parents=True)
     Path("conf/logger/quiet.yaml").write_text("defaults: [wandb]\n")
     typed = f"dataset.chat_template_kwargs={{api_token:{secrets[3]}}}"
@@ -66,9 +69,9 @@ def test_a_run_records_its_command_code_and_data_but_no_secret(options, monkeypa
     )
     assert (stretch.git_commit, "rlexp" in stretch.versions) == (git("rev-parse", "HEAD"), True)
     assert "+SIGN = 2" in (run / stretch.git_diff).read_text()
-    copies = {Path(path).name: (run / each["copy"]) for path, each in stretch.files.items()}
-    assert copies.keys() == {"mine.py", "helper.py", "quiet.yaml"}
-    assert copies["mine.py"].read_text() == REWARD
+    copies = {Path(path).name: each.get("copy") for path, each in stretch.files.items()}
+    assert copies.keys() == {"mine.py", "helper.py", "credentials.py", "quiet.yaml"}
+    assert (run / copies["mine.py"]).read_text() == REWARD
     assert stretch.fingerprints.keys() == {"train", "held_out", "reward"}
     for file in filter(Path.is_file, run.rglob("*")):
         assert not [secret for secret in secrets if secret.encode() in file.read_bytes()], file
@@ -78,7 +81,8 @@ def test_a_run_records_its_command_code_and_data_but_no_secret(options, monkeypa
 @pytest.mark.parametrize(
     "text",
     [
-        'API_KEY = "{}"',
+        'JUDGE_KEY = "{}"',
+        'DB_PASSWORD = "a$b{}"',
         "client(api_key='{}')",
         '{{"password": "{}"}}',
         'os.environ["HF_TOKEN"] = "{}"',
@@ -97,6 +101,28 @@ def test_the_fields_own_tokens_are_no_secret():
         'eos_token = "<|im_end|>"\ntoken = tokens[0]\nmax_new_tokens=12345678 answer_key=solution1'
     )
     assert redact(code) == code
+    assert without_secrets({"think_token": "reasoning"}) == {"think_token": "reasoning"}
+
+
+def test_code_on_the_python_path_is_part_of_the_reward(options, monkeypatch, capsys):
+    Path("library").mkdir()
+    helper = Path("helper.py").rename("library/helper.py")
+    monkeypatch.syspath_prepend(helper.parent.resolve())
+    train("a", *options())
+    helper.write_text("SIGN = -1\n")
+    train("a", "resume=a", "train.steps=3")
+    assert "library/helper.py" in capsys.readouterr().err
+
+
+def test_an_evaluation_that_is_made_up_under_another_reward_says_so(options):
+    Path("mine.py").write_text(
+        REWARD.replace("**_):", "trainer_state, **_):\n    1 / (trainer_state.global_step - 2)")
+    )
+    with pytest.raises(UsageError, match="ZeroDivisionError"):
+        train("a", *options())
+    Path("mine.py").write_text(REWARD)
+    assert "validation/reward" in train("a", "resume=a")[-1]
+    assert "with other reward code" in verdicts("a")[1]
 
 
 @pytest.mark.parametrize(
@@ -136,6 +162,8 @@ def test_more_steps_are_the_same_training_and_another_rate_is_not(options):
     train("faster", "resume=a", "train.steps=3", "train.lr=0.1")
     train("a", "resume=a", "train.steps=3")
     assert "the same reward at each of 3 steps" in verdicts("straight", "a")[1]
+    train("faster", "resume=faster", "train.micro_batch_tokens=7", "train.steps=4")
+    assert verdicts("straight", "a", "faster")[0] == "cannot tell"
     result, found = verdicts("straight", "faster")
     assert result == "cannot tell" and "resumed at step 3 with train.lr 0.01 -> 0.1" in found
 

@@ -69,7 +69,7 @@ def send(*numbers):
         (3, False, fail, ZeroDivisionError),
         (2, True, fail, ZeroDivisionError),
         (4, True, fail, ZeroDivisionError),
-        (3, False, send(signal.SIGINT, signal.SIGINT), KeyboardInterrupt),
+        (3, False, send(signal.SIGUSR1, signal.SIGINT), KeyboardInterrupt),
         (2, True, send(signal.SIGTERM), KeyboardInterrupt),
     ],
 )
