@@ -1,10 +1,12 @@
 """The entry point: picks the command."""
 
 import argparse
+import atexit
 import faulthandler
 import io
 import signal
 import sys
+from contextlib import ExitStack
 from importlib import metadata
 from pathlib import Path
 
@@ -24,7 +26,9 @@ def main() -> None:
         signal.signal(number, signal.default_int_handler)  # to clean up as after Ctrl-C
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # for a console that has only ASCII
-    with surviving_console(), exit_on_error():
+    with surviving_console(), exit_on_error(), ExitStack() as stack:
+        # One more Ctrl-C, during the libraries' exit hooks, would print their tracebacks.
+        stack.callback(atexit.register, signal.signal, signal.SIGINT, signal.SIG_DFL)
         commands = {
             "report": _report,
             "plan": _plan,

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from rlexp.data.rows import Row, WrittenFloat, check_depth, check_size, line_error
-from rlexp.nesting import TOO_DEEP
+from rlexp.nesting import MAX_DEPTH, TOO_DEEP
 
 _SPACE = re.compile("[ \t\n\ufeff]*")  # concatenated files leave byte-order marks inside
 
@@ -91,7 +91,9 @@ class _Values:
         except ValueError as error:
             raise self.error(f"{error}.") from None
         taken = Row(value, self._source, self._line), end - self._offset
-        check_depth(taken[0], value)
+        count, span = self._text.count, (self._offset, end)
+        if count("[", *span) + count("{", *span) > MAX_DEPTH:  # Counting is far quicker.
+            check_depth(taken[0], value)
         self._move(end)
         return taken
 
