@@ -108,7 +108,7 @@ def test_memory_is_flat_over_500_steps(model_folder, tmp_path):
             sizes[step] = resident()
 
     short = ("sampling.max_new_tokens=4", "eval.every=0", "train.lr=1e-4", "train.steps=500")
-    with patch("rlexp.run.job.Commentary.log", note):
+    with patch("rlexp.run.recorder.Commentary.log", note):
         train(tmp_path, *small(model_folder(), *short))
     assert sizes[500] - sizes[100] < 10
 
