@@ -170,7 +170,7 @@ def _plan(
     generator = generator_layout(config, policy.source.config, notes)
     placement = place(config, device, generator, nodes[0].cpus)
     check_fit(placement, nodes, notes)
-    check_memory(config, policy.source.config, policy.spec, placement)
+    check_memory(policy.source.config, policy.spec, placement, trains=False)
     reference = check_reference(config, policy, notes, started) if with_reference else None
     algorithm = algorithm_of(type(config.algorithm))
     readers = policy.reader, reference.reader if reference else None

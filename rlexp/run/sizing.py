@@ -72,13 +72,13 @@ def holdings(
 
 
 def check_memory(
-    config: Config, model: PreTrainedConfig, spec: ModelSpec, placement: Placement
+    model: PreTrainedConfig, spec: ModelSpec, placement: Placement, *, trains: bool
 ) -> None:
-    """Refuses CPU ranks whose processes, weights and optimizer alone are more than this machine."""
+    """Refuses CPU ranks that cannot fit. An evaluation and the doctor need only the weights."""
     if placement.device != "cpu" or placement.address:
         return
     ranks = placement.ranks + (placement.generator.ranks if placement.generator else 0)
-    copies = 4 if config.train.steps else 1  # with gradients and AdamW's two moments
+    copies = 4 if trains else 1  # with gradients and AdamW's two moments
     state = copies * _FLOAT32 * skeleton(spec, model).num_parameters()
     if (needed := ranks * _PROCESS_BYTES + state) > (memory := _machine_bytes()):
         raise UsageError(

@@ -16,6 +16,7 @@ from rlexp.run.plan import plan_training
 from rlexp.run.recorder import Recorder
 from rlexp.run.resume import Resumption
 from rlexp.run.saving import Saver
+from rlexp.run.sizing import check_memory
 from rlexp.run.training_loop import TrainingLoop
 from rlexp.runtime.clients import Clients
 from rlexp.runtime.worker import TrainerWorker
@@ -35,6 +36,7 @@ class TrainingRun(PlannedRun):
     ) -> None:
         start = resumption.checkpoint if resumption else None
         plan = plan_training(config, corpus, supplied, start, first_start)
+        check_memory(plan.policy.source.config, plan.policy.spec, plan.placement, trains=True)
         super().__init__(plan.config, plan, resumption, folder)
         self._saver = Saver(plan, folder)
         if self.start:

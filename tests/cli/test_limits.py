@@ -4,6 +4,7 @@ import json
 import shlex
 import subprocess
 from dataclasses import asdict
+from pathlib import Path
 
 import pytest
 
@@ -48,6 +49,15 @@ def test_a_command_past_a_limit_is_refused_in_seconds(tmp_path, arguments, messa
 def test_a_plan_past_a_limit_is_refused(model_folder, overrides, message):
     with pytest.raises(UsageError, match=message):
         plan(*small(model_folder(), *overrides.split()))
+
+
+def test_only_training_needs_room_for_the_optimizer(model_folder, tmp_path, monkeypatch):
+    """The doctor plans as a run does, and examines models that are too large to train."""
+    weights = Path(model_folder(), "model.safetensors").stat().st_size
+    monkeypatch.setattr("rlexp.run.sizing._machine_bytes", lambda: 300 * 2**20 + 2 * weights)
+    assert plan(*small(model_folder())).placement.ranks == 1
+    with pytest.raises(UsageError, match="1 CPU rank of this model would need"):
+        train(tmp_path, *small(model_folder()))
 
 
 def test_a_path_may_be_a_number_or_have_hydras_escapes(tmp_path, monkeypatch):
