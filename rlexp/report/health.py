@@ -33,10 +33,15 @@ def judge_updates(run: Run) -> Iterator[Verdict]:
             casts_doubt=skipped > _MANY_SKIPPED * len(norms),
         )
     if not len(steps_with_gradient(run)):
-        flat = run.series("train/flat_groups")
-        why = ", since rewards never varied within a group" if flat and flat.values.all() else ""
+        why = ", since rewards never varied within a group" if is_flat(run) else ""
         text = f"every gradient was zero{why}. Nothing was trained, so no fault could have shown."
         yield Verdict(Result.UNSURE, f"{run.name}: {text}")
+
+
+def is_flat(run: Run) -> bool:
+    """Says whether rewards were equal within every group of every step."""
+    flat = run.series("train/flat_groups")
+    return bool(flat) and bool((flat.values == 1).all())
 
 
 def steps_with_gradient(run: Run) -> np.ndarray:

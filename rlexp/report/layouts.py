@@ -18,7 +18,7 @@ from rlexp.report.findings import (
     intent,
     title,
 )
-from rlexp.report.health import find_collapse, has_moved
+from rlexp.report.health import find_collapse, has_moved, is_flat
 from rlexp.report.history import FINGERPRINTS, LAYOUT, settings_of
 from rlexp.report.naming import meant_settings
 from rlexp.report.runs import Run
@@ -155,7 +155,7 @@ def _rewards(base: Sequence[Run], other: Sequence[Run]) -> Finding:
     parted = min((step for pair in pairs for step in _partings(*pair)), default=None)
     if pairs and parted is None:
         steps = min(len(run.series("train/reward")) for pair in pairs for run in pair)
-        if all(_is_flat(a) and not _same_samples(a, b) for a, b in pairs):
+        if all(is_flat(a) and not _same_samples(a, b) for a, b in pairs):
             text = "rewards never varied within a group, so they say nothing about the samples"
             return Result.UNSURE, f"{text}, which differ."
         seeds = f", for each of {len(pairs)} seeds" * (len(pairs) > 1)
@@ -165,11 +165,6 @@ def _rewards(base: Sequence[Run], other: Sequence[Run]) -> Finding:
         return Result.UNSURE, f"{start}the runs have not all come equally far."
     result, text = _final_rewards(base, other, pairs)
     return result, start + text
-
-
-def _is_flat(run: Run) -> bool:
-    flat = run.series("train/flat_groups")
-    return bool(flat) and bool((flat.values == 1).all())
 
 
 def _same_samples(a: Run, b: Run) -> bool:

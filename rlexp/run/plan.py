@@ -24,7 +24,7 @@ from rlexp.run.generator import generator_dtype, generator_layout
 from rlexp.run.hardware import check_fit, compute_dtype, find_nodes, pick_device, place
 from rlexp.run.models import Model, check_policy, check_reference
 from rlexp.run.origin import find_origin
-from rlexp.run.resume import first_start
+from rlexp.run.resume import start_in_checkpoint
 from rlexp.run.sizing import check_memory
 from rlexp.run.texts import reward_recipe
 from rlexp.runtime.placement import Placement
@@ -54,8 +54,7 @@ class Plan:
     @property
     def sources(self) -> dict[str, bytes]:
         """The files of the user's code."""
-        custom = {path: text for f in self.functions.values() for path, text in f.sources.items()}
-        return {**(self.reward.sources if self.reward else {}), **custom}
+        return {**(self.reward.sources if self.reward else {}), **_sources_of(self.functions)}
 
     @property
     def error_threshold(self) -> float:
@@ -114,7 +113,7 @@ def plan_training(
     rows = len(corpus.train) if train.epochs else min(reachable, len(corpus.train))
     plan = _plan(config, corpus, supplied, rows, started, source)
     fingerprints = {"train": rows_hash(corpus.train)} | plan.fingerprints
-    if code := {path: text for f in functions.values() for path, text in f.sources.items()}:
+    if code := _sources_of(functions):
         fingerprints["custom_code"] = digest_of(code)
     if start and "started" not in start.manifest.identity and "template_date" in fingerprints:
         notes.append(
@@ -143,7 +142,7 @@ def plan_evaluation(
     reference = config.algorithm.needs.reference
     # A reference that scores each step's tokens serves only a penalty in training.
     with_reference = not (reference and reference.per_token)
-    started = first_start(weights, None) or started  # It gets the prompts that it got in training.
+    started = start_in_checkpoint(weights) or started  # It gets the prompts that it trained on.
     plan = _plan(config, corpus, supplied, 0, started, with_reference=with_reference)
     if not plan.dataset.held_out:
         raise UsageError(f"No row can be scored: {plan.dataset.skipped}.")
@@ -191,6 +190,8 @@ def _plan(
     notes += _data_notes(config, corpus, dataset, counts["truncated"])
     notes += algorithm.data_notes(corpus)
     reward = reward_recipe(config, supplied) if config.algorithm.needs.generator else None
+    if reward and len(reward.sources) >= MAX_FILES:
+        notes.append(f"Only the first {MAX_FILES} files that the reward imports are recorded.")
     fingerprints = {"held_out": rows_hash(corpus.held_out)}
     if reward:
         fingerprints["reward"] = reward.fingerprint
@@ -199,9 +200,11 @@ def _plan(
     plan = Plan(
         config, placement, policy, reference, corpus, dataset, 1, None, counts, notes, reward
     )
-    if reward and len(reward.sources) >= MAX_FILES:
-        notes.append(f"Only the first {MAX_FILES} files that the reward imports are recorded.")
     return replace(plan, started=started, fingerprints=fingerprints)
+
+
+def _sources_of(functions: Mapping[str, UserFunction]) -> dict[str, bytes]:
+    return {path: text for each in functions.values() for path, text in each.sources.items()}
 
 
 def _steps_of_epochs(config: Config, rows: int, start: Checkpoint | None) -> int:

@@ -22,7 +22,7 @@ from rlexp.config.paths import nearest_existing
 from rlexp.config.schema import Config
 from rlexp.errors import UsageError
 from rlexp.imports import paused_gc
-from rlexp.run.resume import find_resumption, first_start
+from rlexp.run.resume import find_resumption, start_in_checkpoint, start_in_folder
 from rlexp.run.texts import read_evaluation_rows, read_training_rows
 from rlexp.tracking.folder import RUN_FILES, STATUS, SWEEP
 from rlexp.tracking.lock import busy_error, is_locked
@@ -101,7 +101,7 @@ def plan_job(job: Job, supplied: Supplied = NOTHING) -> PlannedRun:
         raise busy_error(job.folder)
     config, resumption = job.config, find_resumption(job.config, verify=True)
     checkpoint, logs = (resumption.checkpoint, resumption.run) if resumption else (None, None)
-    started = first_start(checkpoint, None) or job.started or first_start(None, logs)
+    started = start_in_checkpoint(checkpoint) or job.started or start_in_folder(logs)
     # The runs' modules import torch, so a bad file is reported before they are imported.
     if config.train.steps == 0:  # This is how a config or a sweep asks for an evaluation.
         corpus = read_evaluation_rows(config, supplied)

@@ -66,10 +66,14 @@ def is_saved_run(name: str) -> bool:
     return marked or is_checkpoint(path) or bool(saved_steps(path))
 
 
-def first_start(checkpoint: Checkpoint | None, run: Path | None) -> datetime | None:
-    """Returns when a run began, if that is known."""
-    if checkpoint and (started := checkpoint.manifest.identity.get("started")):
-        return datetime.fromisoformat(started)
+def start_in_checkpoint(checkpoint: Checkpoint | None) -> datetime | None:
+    """Returns when the checkpoint's run began, if it recorded that."""
+    started = checkpoint and checkpoint.manifest.identity.get("started")
+    return datetime.fromisoformat(started) if started else None
+
+
+def start_in_folder(run: Path | None) -> datetime | None:
+    """Returns when a run began, as far as its folder shows."""
     if run and (stretches := read_stretches(run)) and stretches[0].started:
         return datetime.fromisoformat(stretches[0].started)
     # A run that recorded no time has this file from its first start.
