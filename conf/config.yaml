@@ -25,6 +25,7 @@ sampling:  # GRPO
   top_p: 1.0  # 1 is off
   top_k: null  # null is off; applied before top_p
   max_new_tokens: 256  # dataset=arithmetic lowers it
+  stop: null  # strings that end a completion, and are its last words
 
 train:
   steps: 24  # 0 only scores the model, as `rlexp eval` does
@@ -80,6 +81,7 @@ hydra:
         rlexp eval [KEY=VALUE ...]                 score a model, an export or a checkpoint
         rlexp dashboard ENTITY                     publish a wandb dashboard
         rlexp doctor [KEY=VALUE ...]               check a model, layout and backend; say where they go wrong
+        rlexp data [KEY=VALUE ...]                 rows as the model will see them, with counts and lengths
         rlexp plan [KEY=VALUE ...]                 the layout and its memory, with no run
 
       == Groups: choose with GROUP=OPTION ==

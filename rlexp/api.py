@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import os
 import sys
 from collections.abc import Iterable
@@ -16,6 +15,7 @@ from rlexp.checkpoints.folder import CHECKPOINTS, MODEL, WEIGHTS, newest_whole, 
 from rlexp.config.schema import Config
 from rlexp.errors import UsageError
 from rlexp.imports import paused_gc
+from rlexp.json_lines import records
 from rlexp.tracking.folder import METRICS
 from rlexp.user_code import Supplied
 
@@ -39,7 +39,7 @@ class RunResult:
     @property
     def metrics(self) -> list[dict[str, float | None]]:
         """The rows of metrics.jsonl, one for each step."""
-        return [json.loads(line) for line in (self.path / METRICS).read_text().splitlines()]
+        return list(records(self.path / METRICS))
 
     @property
     def score(self) -> float:

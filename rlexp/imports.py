@@ -1,4 +1,4 @@
-"""Makes the import of torch and transformers quicker."""
+"""Makes it quicker to import torch and transformers, and to read a large dataset."""
 
 import gc
 from collections.abc import Iterator
@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 @contextmanager
 def paused_gc() -> Iterator[None]:
-    """Those imports make no garbage, and yet the collector takes over a quarter of their time."""
+    """Those make no garbage, and yet the collector takes over a quarter of their time."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:

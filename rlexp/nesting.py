@@ -4,12 +4,13 @@ from typing import Any
 
 MAX_DEPTH = 50
 TOO_DEEP = f"is nested more than {MAX_DEPTH} levels deep, which is the limit"
+_CONTAINERS = (dict, list, tuple)
 
 
 def is_too_deep(value: Any) -> bool:
     level = [value]
     for _ in range(MAX_DEPTH + 1):
-        containers = [each for each in level if isinstance(each, dict | list | tuple)]
+        containers = [each for each in level if isinstance(each, _CONTAINERS)]
         if not containers:
             return False
         level = [

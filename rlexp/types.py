@@ -39,6 +39,7 @@ class Sampling:
     distribution: Distribution
     max_new_tokens: int
     stop_ids: frozenset[int]
+    stop_strings: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 path: null  # a file, a folder or a hub id
-subset: null  # of a hub dataset that has several
+mix: null  # in place of a path: a list of sources, each with path, weight and any key of these
+subset: null  # of a hub dataset or a folder that has several
 split: train  # of a hub dataset or a folder
 generate: null  # a built-in task, made on the spot in place of a path
 task: null  # reasoning-gym's name for it
@@ -10,10 +11,12 @@ chosen_key: null  # DPO's preferred response
 rejected_key: null
 reward: number  # number, exact, math, regex, length, FILE.py:FUNCTION, or a sum: number+0.1*length
 reward_pattern: null  # for regex
+reward_format: auto  # what your function gets: text, messages, or auto for as the row is
 reward_workers: null  # processes that each grade a group at a time; null gives your function the whole batch
 reward_timeout: 60  # seconds for each group that a reward function is called on
 reward_fallback: null  # the reward where a function fails; null stops the run
 eval_path: null  # held-out rows of their own; null splits some off, whatever the seed
+eval_subset: null  # of eval_path; null is dataset.subset if eval_path has that, and else none
 eval_split: null  # held-out split of a hub dataset or a folder
 eval_size: null  # held-out rows; null is all of their own, or a tenth of the dataset up to 64
 system_prompt: null

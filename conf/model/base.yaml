@@ -1,4 +1,7 @@
 name: ???  # a hub id or a local folder
+revision: null  # a branch, tag or commit of a hub model
+chat_template: null  # a Jinja file, in place of the tokenizer's template
+chat_template_kwargs: null  # defaults for dataset.chat_template_kwargs
 dtype: auto  # of the arithmetic (weights stay float32): float32, bfloat16, or auto (bfloat16 on CUDA, if numerics=fast)
 tie_word_embeddings: null  # null follows the checkpoint; true or false forces it
 trust_remote_code: false  # true runs Python files that come with the model

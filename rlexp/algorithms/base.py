@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from rlexp.data.corpus import Corpus
     from rlexp.data.dataset import Dataset
     from rlexp.data.encoding import Reader
-    from rlexp.data.forms import Item
+    from rlexp.data.items import Item
     from rlexp.data.rows import Row
     from rlexp.runtime.clients import Clients
     from rlexp.runtime.worker import TrainerWorker
@@ -28,7 +28,8 @@ if TYPE_CHECKING:
     from rlexp.user_code import UserFunction
 
 Settings = TypeVar("Settings", bound=AlgorithmConfig)
-Encoded = TypeVar("Encoded")  # a tokenised row; it has a field `truncated`
+# A tokenised row has a field `truncated`, and may have `notes` and, for `rlexp data`, `examples`.
+Encoded = TypeVar("Encoded")
 
 
 @dataclass(frozen=True)
@@ -71,6 +72,12 @@ class Algorithm(ABC, Generic[Settings, Encoded]):
     def data_notes(corpus: Corpus) -> list[str]:
         """Returns warnings about how the rows were understood."""
         return []
+
+    def held_out_sets(self) -> dict[str, list[Encoded]]:
+        """Returns all held-out rows and, in a mix, each source's, by their metrics' prefix."""
+        rows, by_source = self.dataset.held_out, self.dataset.held_out_by_source()
+        own = {f"validation/source/{name}": [rows[i] for i in at] for name, at in by_source.items()}
+        return {"validation": rows} | own
 
     def start(self) -> None:
         """Runs once the models are loaded, before any step or evaluation."""

@@ -132,7 +132,7 @@ class DPO(Algorithm[DpoConfig, Pair]):
 
     @staticmethod
     def data_notes(corpus: Corpus) -> list[str]:
-        if not (first := corpus.train[0].prompt).verbatim:
+        if not (first := next((i.prompt for i in corpus.train if i.prompt.verbatim), None)):
             return []
         return [
             "There is no prompt column, so the prompt is the common start of chosen and rejected, "
@@ -144,7 +144,7 @@ class DPO(Algorithm[DpoConfig, Pair]):
         held_out, size = self.dataset.held_out, self.dataset.batch_size
         batches = [held_out[start : start + size] for start in range(0, len(held_out), size)]
         # Two epochs' worth of steps hold one whole epoch, wherever they start.
-        steps = self.context.steps[: 2 * len(self.dataset.train) // size + 2]
+        steps = self.context.steps[: 2 * self.dataset.period // size + 2]
         batches += map(self.dataset.batch, steps)
         scorer = self.clients.reference
         self.cache.score([[pair.reference for pair in batch] for batch in batches], scorer)
@@ -157,8 +157,9 @@ class DPO(Algorithm[DpoConfig, Pair]):
         log.add("train", result.metrics)
 
     def evaluate(self, step: int, log: StepLog) -> Sequence[Sample]:
-        result = self.clients.trainer.measure(self._batch(self.dataset.held_out), self.loss)
-        log.add("validation", result.result().metrics)
+        for section, pairs in self.held_out_sets().items():
+            result = self.clients.trainer.measure(self._batch(pairs), self.loss)
+            log.add(section, result.result().metrics)
         return ()
 
     def _batch(self, pairs: Sequence[Pair]) -> Batch:

@@ -31,7 +31,7 @@ from rlexp.config.schema import (
 )
 from rlexp.data.batch import Batch
 from rlexp.data.encoding import Problem, Reader, encode_problem
-from rlexp.data.forms import Item
+from rlexp.data.items import Item
 from rlexp.data.rows import Row
 from rlexp.errors import UsageError
 from rlexp.training.shares import BatchResult
@@ -123,6 +123,9 @@ class GRPO(Algorithm[GrpoConfig, Problem]):
         rollouts = self.collector.collect_held_out(self.dataset.held_out, draw, step)
         scores = score_metrics(rollouts.group_rewards, settings.pass_reward)
         log.add("validation", rollouts.metrics | scores)
+        for name, groups in self.dataset.held_out_by_source().items():
+            own = rollouts.select(groups).group_rewards
+            log.add(f"validation/source/{name}", score_metrics(own, settings.pass_reward))
         return Samples(rollouts)
 
     def _roll_out(self, step: int, log: StepLog) -> Rollouts:

@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -11,6 +10,7 @@ import numpy as np
 
 from rlexp import console
 from rlexp.data.batch import Batch
+from rlexp.json_lines import cut_back, records
 from rlexp.types import Distribution, Example
 
 if TYPE_CHECKING:
@@ -22,12 +22,8 @@ class ReferenceCache:
 
     def __init__(self, file: Path) -> None:
         self._file = file
-        self._totals: dict[str, list[float]] = {}
-        if file.exists():  # a resumed run's, whose last line a crash may have torn
-            whole, _, torn = file.read_bytes().rpartition(b"\n")
-            os.truncate(file, file.stat().st_size - len(torn))
-            records = map(json.loads, whole.splitlines())
-            self._totals = {record["key"]: record["logprobs"] for record in records}
+        cut_back(file)
+        self._totals: dict[str, list[float]] = {r["key"]: r["logprobs"] for r in records(file)}
 
     def __getitem__(self, example: Example) -> list[float]:
         return self._totals[_key(example)]

@@ -19,14 +19,13 @@ from rlexp.data.encoding import Problem
 from rlexp.data.forms import Forms, Item
 from rlexp.data.rows import Row
 from rlexp.rewards.calling import Submission
-from rlexp.rewards.grader import Grader
+from rlexp.rewards.grader import Grader, merged_metrics
+from rlexp.rewards.mixed import MixedGrader
 from rlexp.rewards.recipe import read_recipe
 from rlexp.types import Distribution, Metrics, Request, Sample, Sampling
 
 if TYPE_CHECKING:
     from rlexp.runtime.generator_client import GeneratorClient
-
-_COUNTS = ("unscored", "reward_fallbacks")  # The other metrics of a grading are means.
 
 
 def problem_reader(config: Config) -> Callable[[Row], Item]:
@@ -106,9 +105,7 @@ class Rollouts:
             "truncation_rate": float(self.batch.truncated.mean()),
             "mean_gen_tokens_per_sample": int(self.batch.loss_mask.sum()) / len(self.texts),
         }
-        for name in dict.fromkeys(name for _, found in self.gradings for name in found):
-            sizes, values = zip(*((n, m[name]) for n, m in self.gradings if name in m), strict=True)
-            metrics[name] = sum(values) if name in _COUNTS else fmean(values, sizes)
+        metrics |= merged_metrics(self.gradings)
         if rewards := [reward for reward in self.rewards if reward is not None]:
             metrics["reward"] = fmean(rewards)
         return metrics
@@ -153,7 +150,7 @@ class RolloutCollector:
     config: Config
     chat: ChatFormat
     generator: GeneratorClient
-    grader: Grader
+    grader: Grader | MixedGrader
 
     def collect(self, problems: Sequence[Problem], draw: Draw, done: int, log: StepLog) -> Rollouts:
         with log.timed("generate"):
@@ -176,7 +173,9 @@ class RolloutCollector:
         distribution = Distribution(temperature, vocab_size=self.chat.vocab_size)
         if temperature:
             distribution = replace(distribution, top_p=settings.top_p, top_k=settings.top_k)
-        return Sampling(distribution, settings.max_new_tokens, self.chat.stop_ids)
+        return Sampling(
+            distribution, settings.max_new_tokens, self.chat.stop_ids, settings.stop_strings
+        )
 
     def _generate(self, problems: Sequence[Problem], draw: Draw) -> Batch:
         requests = [
@@ -185,9 +184,14 @@ class RolloutCollector:
         ]
         return self.generator.generate(requests, self.sampling(draw.temperature)).result()
 
+    def _submission(self, problem: Problem, ids: np.ndarray) -> Submission:
+        tokens = tuple(ids.tolist())
+        message = self.chat.parse(problem.item.prompt, problem.ids, tokens)
+        return Submission(problem.item, self.chat.decode(tokens), ids, message)
+
     def _grade(self, problems: Sequence[Problem], batch: Batch, draw: Draw, done: int) -> Rollouts:
         submissions = [
-            Submission(problems[example].item, self.chat.decode(tuple(ids.tolist())), ids)
+            self._submission(problems[example], ids)
             for example, ids in zip(batch.example_of, batch.by_sequence(batch.ids), strict=True)
         ]
         # An evaluation's calls are about as large as those in training, and keep groups whole.

@@ -60,8 +60,9 @@ class SFT(Algorithm[SftConfig, Demonstration]):
         log.add("train", result.metrics)
 
     def evaluate(self, step: int, log: StepLog) -> Sequence[Sample]:
-        result = self.clients.trainer.measure(_batch(self.dataset.held_out), CrossEntropyLoss())
-        log.add("validation", result.result().metrics)
+        for section, rows in self.held_out_sets().items():
+            result = self.clients.trainer.measure(_batch(rows), CrossEntropyLoss())
+            log.add(section, result.result().metrics)
         return ()
 
 

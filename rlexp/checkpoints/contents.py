@@ -34,6 +34,7 @@ class Contents:
         self, checkpoint: Checkpoint, dtype: torch.dtype | None, source: Path | None
     ) -> None:
         self._path, self._dtype = checkpoint.path, dtype
+        self._revision = checkpoint.manifest.config["model"].get("revision")
         self.record = SourceRecord.read(checkpoint.path / MODEL)
         self._blanks = stored_blanks(checkpoint.path / WEIGHTS)
         embedding, head = self.record.ends
@@ -105,7 +106,7 @@ class Contents:
         needed = not all(tensor.names for tensor in record.tensors.values())
         try:
             if needed and not folder.is_dir() and not Path(record.name).is_absolute():
-                folder = fetch_weights(record.name)
+                folder = fetch_weights(record.name, self._revision)
             return TensorFiles(folder, partial_ok=True)
         except UsageError:
             return None

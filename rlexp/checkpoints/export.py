@@ -17,6 +17,7 @@ from rlexp import console
 from rlexp.checkpoints.contents import Contents, Unit
 from rlexp.checkpoints.folder import EXPORT_MANIFEST, MODEL, SOURCE, Checkpoint
 from rlexp.checkpoints.source import open_saved_model
+from rlexp.config.mix import dataset_title
 from rlexp.errors import RunError, UsageError, first_line
 from rlexp.modeling.source import silence_libraries
 
@@ -126,7 +127,7 @@ def _write(
     copied = [key for unit in contents.units if not unit.names for key in unit.dtypes]
     record = {"step": checkpoint.manifest.step, "source": contents.record.name, "copied": copied}
     dataset = checkpoint.manifest.config["dataset"]
-    origin = {"checkpoint": str(checkpoint.path), "dataset": dataset["path"] or dataset["generate"]}
+    origin = {"checkpoint": str(checkpoint.path), "dataset": dataset_title(dataset)}
     _dump(folder / EXPORT_MANIFEST, record | origin | {"missing": contents.missing})
     return rounding
 

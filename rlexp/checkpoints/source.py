@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from rlexp.checkpoints.folder import MODEL, SOURCE, Checkpoint, start_model_beside
+from rlexp.config.mix import source_settings
 from rlexp.data.chat import ChatFormat
 from rlexp.modeling.loading import ModelSpec, skeleton
 from rlexp.modeling.source import ModelSource, fetch_weights, open_model
@@ -53,14 +54,14 @@ def open_saved_model(checkpoint: Checkpoint, *, trust_remote_code: bool) -> Mode
     chat = ChatFormat(
         source.tokenizer,
         source.end_ids,
-        use_template=dataset["chat_template"],
+        use_template=any(each["chat_template"] for each in source_settings(dataset)),
         template_kwargs=dataset["chat_template_kwargs"],
     )
     return replace(source, end_ids=chat.stop_ids)
 
 
 def describe_source(source: ModelSource, spec: ModelSpec) -> SourceRecord:
-    folder, module = fetch_weights(source.name), skeleton(spec, source.config)
+    folder, module = fetch_weights(source.name, source.revision), skeleton(spec, source.config)
     stored = StoredWeights(folder, module)
     origins = {key: origin for origin in stored.origins.values() for key in origin.keys}
     tensors = {}

@@ -31,6 +31,7 @@ def main() -> None:
         stack.callback(atexit.register, signal.signal, signal.SIGINT, signal.SIG_DFL)
         commands = {
             "report": _report,
+            "data": _data,
             "plan": _plan,
             "doctor": _doctor,
             "export": _export,
@@ -67,6 +68,24 @@ def _settings_parser(command: str, description: str) -> argparse.ArgumentParser:
     parser.add_argument("overrides", metavar="KEY=VALUE", nargs="*", help="as for a run")
     parser.add_argument("--config-dir", metavar="DIR", type=Path, help="options of your own")
     return parser
+
+
+def _data(arguments: list[str]) -> None:
+    parser = _settings_parser("data", "Shows rows as the model will see them. Loads no weights.")
+    parser.add_argument("--rows", metavar="N", type=int, default=3, help="how many to show (3)")
+    parser.add_argument("--all", action="store_true", help="tokenise and check every row")
+    options = parser.parse_intermixed_args(arguments)
+    if options.rows < 0:
+        parser.error("--rows cannot be negative")
+    config = api.load_config(*options.overrides, config_dir=options.config_dir)
+
+    from rlexp.run.texts import read_training_rows
+
+    corpus = read_training_rows(config)  # A bad file is reported before torch is imported.
+    with paused_gc():
+        from rlexp.run.preview import show_data
+
+    show_data(config, corpus, options.rows, every_row=options.all)
 
 
 def _plan(arguments: list[str]) -> None:

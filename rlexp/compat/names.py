@@ -58,6 +58,8 @@ MOVED = {
     "rlexp.parallel.stages": _in("parallel.stages", keep_stage="apply_pp"),
     "rlexp.parallel.tensor": _in("parallel.tensor", cut_tensors="apply_tp"),
     "rlexp.report.runs": _in("report.history", "LAYOUT"),
+    "rlexp.rewards.builtin": _in("rewards.maths", "UndecidedError"),
+    "rlexp.rewards.numbers": _in("rewards.number_answers", "answer_fault"),
     "rlexp.rewards.process": _in("rewards.server", "serve"),
     "rlexp.run.interrupts": _in("compat.runs", "deferred_interrupts"),
     "rlexp.run.job": _in("compat.runs", "run_job", "start_algorithm"),

@@ -1,5 +1,6 @@
 """Sizes far beyond real use. Past them is a typing mistake, which would fill the memory or hang."""
 
+from rlexp.config.mix import sources_of
 from rlexp.config.schema import Config
 from rlexp.errors import UsageError
 
@@ -22,8 +23,9 @@ def check_limits(config: Config) -> None:
     _check(generators, MAX_RANKS, "generator ranks (backend.replicas x backend.tp_size)")
     passes = getattr(config.algorithm, "updates_per_rollout", 1)
     _check(passes, MAX_UPDATES_PER_ROLLOUT, "passes over a batch (algorithm.updates_per_rollout)")
-    if isinstance(rows := (config.dataset.task_args or {}).get("size"), int):
-        _check(rows, MAX_GENERATED_ROWS, "generated rows (dataset.task_args.size)")
+    for source in sources_of(config.dataset):
+        if isinstance(rows := (source.dataset.task_args or {}).get("size"), int):
+            _check(rows, MAX_GENERATED_ROWS, "generated rows (dataset.task_args.size)")
     check_evaluation_size(config, 1)
 
 

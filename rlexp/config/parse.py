@@ -21,6 +21,7 @@ _REASONS = {
     "sampling.temperature": "Training needs samples that differ; eval.temperature may be 0.",
     "sampling.top_k": "Training needs samples that differ; null turns top-k off.",
     "sampling.top_p": "1 turns top-p off.",
+    "dataset.mix": "Write it as [{path:a.jsonl,weight:3},{path:b.jsonl,weight:1}].",
     "cluster.address": "Give HOST:PORT, auto for the cluster that this node is in, or null.",
 }
 

@@ -4,7 +4,13 @@ import re
 from pathlib import Path
 from typing import Any
 
-PATH_KEYS = ("model.name", "algorithm.reference", "dataset.path", "dataset.eval_path")
+PATH_KEYS = (
+    "model.name",
+    "model.chat_template",
+    "algorithm.reference",
+    "dataset.path",
+    "dataset.eval_path",
+)
 
 
 def anchored(settings: dict[str, Any], cwd: str) -> dict[str, Any]:
@@ -18,6 +24,8 @@ def anchored(settings: dict[str, Any], cwd: str) -> dict[str, Any]:
             name = f"{section}.{key}"
             if value and name in PATH_KEYS:
                 values[key] = re.sub(".+", absolute, value)
+            elif value and name == "dataset.mix":
+                values[key] = [anchored({"dataset": dict(each)}, cwd)["dataset"] for each in value]
             elif value and (name == "dataset.reward" or name.startswith("algorithm.custom_")):
                 values[key] = re.sub(r"[^\s+*:][^+*:]*\.py(?=:)", absolute, value)
     return settings

@@ -25,6 +25,9 @@ class ModelConfig:
     dtype: Literal["auto", "float32", "bfloat16"]
     tie_word_embeddings: bool | None
     trust_remote_code: bool
+    revision: Name | None = None
+    chat_template: Name | None = None
+    chat_template_kwargs: dict[str, Any] | None = None
 
 
 @dataclass(frozen=True)
@@ -111,6 +114,9 @@ class DatasetConfig:
     task: Name | None
     task_args: dict[str, Any] | None
     reward_workers: Annotated[int, Field(gt=0, le=1024)] | None = None
+    reward_format: Literal["auto", "text", "messages"] = "auto"
+    eval_subset: Name | None = None
+    mix: list[dict[str, Any]] | None = None  # rlexp.config.mix reads its sources.
 
 
 @dataclass(frozen=True)
@@ -166,6 +172,11 @@ class SamplingConfig:
     top_p: Annotated[float, Field(gt=0, le=1)]
     top_k: Annotated[int, Field(ge=2)] | None
     max_new_tokens: Count
+    stop: Name | list[Name] | None = None
+
+    @property
+    def stop_strings(self) -> tuple[str, ...]:
+        return (self.stop,) if isinstance(self.stop, str) else tuple(self.stop or ())
 
 
 @dataclass(frozen=True)

@@ -1,15 +1,17 @@
 """Text to token ids and back, under one model's tokenizer and chat template."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from datetime import datetime
 from typing import Any
 
-from jinja2 import TemplateError
 from tokenizers.decoders import DecodeStream
 
-from rlexp.data.forms import Prompt
-from rlexp.data.messages import Conversation, Message
+from rlexp.data.chat_templates.renderer import Renderer
+from rlexp.data.chat_templates.template import ChatTemplate
+from rlexp.data.chat_templates.turns import Notes, PlainFormat, Turn
+from rlexp.data.items import Prompt
+from rlexp.data.messages import Conversation, Message, is_trained
 from rlexp.errors import UsageError
 from rlexp.types import Continuation, Example, Tokens
 
@@ -23,65 +25,112 @@ class ChatFormat:
         use_template: bool = True,
         template_kwargs: Mapping[str, Any] | None = None,
         now: datetime | None = None,
+        embedding_rows: int | None = None,
+        template_file: str | None = None,
     ) -> None:
         """`now` stops the clock for a template that writes today's date, as Llama 3.2's does."""
-        self._tokenizer, self._template_kwargs = tokenizer, dict(template_kwargs or {})
-        if now:
-            self._template_kwargs["strftime_now"] = now.strftime
+        self._tokenizer, self._embedding_rows = tokenizer, embedding_rows
+        if (end := tokenizer.eos_token_id) is None:
+            end = min(end_ids, default=None)
         self.has_template = use_template and bool(tokenizer.chat_template)
-        self._end_of_text = tokenizer.eos_token_id
-        if self._end_of_text is None:
-            self._end_of_text = min(end_ids, default=None)
-        self._end_of_turn = self._find_end_of_turn() if self.has_template else self._end_of_text
-        self.stop_ids = frozenset(i for i in (*end_ids, self._end_of_turn) if i is not None)
+        by_choice = not use_template or self.has_template
+        self._plain = PlainFormat(tokenizer.name_or_path, end, self._end_text(end), by_choice)
+        kwargs = dict(template_kwargs or {}) | ({"strftime_now": now.strftime} if now else {})
+        self.template: ChatTemplate | None = None
+        if self.has_template:
+            owner = f"in {template_file}" if template_file else f"of {tokenizer.name_or_path}"
+            renderer = Renderer(tokenizer, kwargs, f"the chat template {owner}")
+            self.template = ChatTemplate(renderer, tokenizer.get_added_vocab(), end_ids, end)
+        own_ends = self.template.stop_ids if self.template else {None}
+        ends = {*end_ids, *(end if each is None else each for each in own_ends)}
+        self.stop_ids = frozenset(each for each in ends if each is not None)
         self.vocab_size = max(tokenizer.get_vocab().values()) + 1
 
     @property
     def writes_date(self) -> bool:
-        chat, days = [{"role": "user", "content": "Hello"}], (datetime.min, datetime.max)
-        texts = {
-            self._render(chat, reply_follows=True, strftime_now=day.strftime)
-            for day in (days if self.has_template else ())
-        }
+        if not self.template:
+            return False
+        hello = Prompt([{"role": "user", "content": "Hello"}])
+        days = ({"strftime_now": day.strftime} for day in (datetime.min, datetime.max))
+        texts = {self.template.renderer.render(replace(hello, template_kwargs=d)) for d in days}
         return len(texts) > 1
 
+    def prompt(self, prompt: Prompt) -> tuple[Tokens, Notes]:
+        text, notes = self._format(prompt).prompt(prompt)
+        return self.start_ids(prompt, text), notes
+
     def prompt_ids(self, prompt: Prompt) -> Tokens:
-        return self._encode_start(prompt, self._prompt_text(prompt))
+        return self.prompt(prompt)[0]
+
+    def turn(self, prompt: Prompt, reply: Message) -> Turn:
+        return self._format(prompt).turn(prompt, reply)
+
+    def start_ids(self, prompt: Prompt, text: str) -> Tokens:
+        """A template writes its own BOS. Plain text gets one if the tokenizer would add it."""
+        ids, bos = self._checked(self._encode(text)), self._tokenizer.bos_token_id
+        if self.is_templated(prompt) or ids[:1] == (bos,):
+            return ids
+        return self._checked((bos, *ids)) if self._tokenizer.encode("a")[:1] == [bos] else ids
+
+    def turn_ids(self, prompt: Prompt, turn: Turn, *, ended: bool = True) -> Tokens:
+        """What the model would have to generate after `turn.before`, up to its stop token."""
+        ids = self._encode_after(turn.before, turn.text)
+        if not turn.before and ids[:1] == self.start_ids(prompt, ""):  # a text with its own BOS
+            ids = ids[1:]
+        if ended and turn.end is not None and ids[-1:] != (turn.end,):
+            ids += self._checked((turn.end,))
+        return ids
 
     def reply_ids(self, prompt: Prompt, reply: Message, *, ended: bool = True) -> Tokens:
-        """What the model would have to generate after `prompt_ids`, up to its stop token."""
-        before = self._prompt_text(prompt)
-        ids = self._encode_after(before, self._reply_text(prompt, before, reply))
-        end = self._end_id(prompt)
-        if not before and ids[:1] == self.prompt_ids(prompt):  # a whole text with its own BOS
-            ids = ids[1:]
-        return (*ids, end) if ended and end is not None and ids[-1:] != (end,) else ids
+        return self.turn_ids(prompt, self.turn(prompt, reply), ended=ended)
 
-    def demonstration(self, prompt: Prompt, turns: Conversation) -> Iterator[Example]:
-        """A conversation with the loss on its assistant turns.
+    def trained_turns(self, prompt: Prompt, turns: Conversation) -> list[Turn]:
+        return [
+            self.turn(replace(prompt, messages=prompt.messages + turns[:index]), turn)
+            for index, turn in enumerate(turns)
+            if is_trained(turn)
+        ]
+
+    def sequences(self, prompt: Prompt, turns: Sequence[Turn]) -> Iterator[Example]:
+        """Joins a conversation's turns, with the loss on each.
 
         That is one sequence, unless the template rewrites earlier turns (Qwen3 drops their
         reasoning). Then a new one starts, so that each turn follows what it would in use.
         """
         text, ids, mask = "", (), ()  # type: str, Tokens, tuple[bool, ...]
-        for index, turn in enumerate(turns):
-            if turn["role"] != "assistant":
-                continue
-            history = replace(prompt, messages=prompt.messages + turns[:index])
-            before = self._prompt_text(history)
-            if ids and not before.startswith(text):
+        for turn in turns:
+            if ids and not turn.before.startswith(text):
                 yield _masked_example(ids, mask)
                 ids, mask = (), ()
-            gap = self._encode_after(text, before[len(text) :]) if ids else self.prompt_ids(history)
-            reply = self.reply_ids(history, turn)
+            rest = turn.before[len(text) :]
+            gap = self._encode_after(text, rest) if ids else self.start_ids(prompt, turn.before)
+            reply = self.turn_ids(prompt, turn)
             ids, mask = ids + gap + reply, mask + (False,) * len(gap) + (True,) * len(reply)
-            text = before + self._reply_text(history, before, turn) + self._end_text(history)
+            text = turn.before + turn.text + self._end_text(turn.end)
         yield _masked_example(ids, mask)
+
+    def demonstration(self, prompt: Prompt, turns: Conversation) -> Iterator[Example]:
+        return self.sequences(prompt, self.trained_turns(prompt, turns))
 
     def decode(self, ids: Tokens) -> str:
         """A completion's text, without its stop token."""
         body = ids[:-1] if ids and ids[-1] in self.stop_ids else ids
-        return self._tokenizer.decode(list(body), skip_special_tokens=True)
+        text = self._tokenizer.decode(list(body), skip_special_tokens=True)
+        ending = self.template and self.template.ending
+        return text.removesuffix(ending.lead) if ending and ending.token is None else text
+
+    def parse(self, prompt: Prompt, prompt_ids: Tokens, ids: Tokens) -> Message | None:
+        """Parts a completion into content, reasoning and tool calls, if the tokenizer can."""
+        if not (self.is_templated(prompt) and getattr(self._tokenizer, "response_template", None)):
+            return None
+        try:
+            context = {"prefix": list(prompt_ids), "tools": list(prompt.tools) or None}
+            message = self._tokenizer.parse_response(list(ids), **context)
+        except (ValueError, TypeError):  # The model wrote a malformed call, which stays text.
+            return None
+        end = self._end_text(ids[-1]) if ids and ids[-1] in self.stop_ids else ""
+        content = (message.get("content") or "").removesuffix(end)
+        return {"role": "assistant"} | message | {"content": content}
 
     def spell(self, ids: Tokens) -> tuple[str, ...]:
         """The text that each token adds. A character of several tokens goes to the last."""
@@ -90,74 +139,33 @@ class ChatFormat:
         stream = DecodeStream(skip_special_tokens=False)
         return tuple(stream.step(self._tokenizer.backend_tokenizer, token) or "" for token in ids)
 
-    def _templated(self, prompt: Prompt) -> bool:
-        return self.has_template and not prompt.verbatim
+    def is_templated(self, prompt: Prompt) -> bool:
+        return self.has_template and not (prompt.verbatim or prompt.plain)
 
-    def _end_id(self, prompt: Prompt) -> int | None:
-        return self._end_of_turn if self._templated(prompt) else self._end_of_text
+    def _format(self, prompt: Prompt) -> ChatTemplate | PlainFormat:
+        return self.template if self.template and self.is_templated(prompt) else self._plain
 
-    def _end_text(self, prompt: Prompt) -> str:
-        end = self._end_id(prompt)
-        return "" if end is None else self._tokenizer.convert_ids_to_tokens(end)
-
-    def _prompt_text(self, prompt: Prompt) -> str:
-        if self._templated(prompt):
-            return self._render(prompt.messages, reply_follows=True)
-        # A prompt stored as a string runs straight into its reply, as in TRL.
-        after = {
-            "user": "\n\n" * prompt.conversational,
-            "assistant": self._end_text(prompt) + "\n\n",
-        }
-        return "".join(m["content"] + after.get(m["role"], "\n\n") for m in prompt.messages)
-
-    def _reply_text(self, prompt: Prompt, before: str, reply: Message) -> str:
-        """The template may trim a reply, put a space before it, or spell out its tool calls."""
-        if self._templated(prompt) and (end := self._end_text(prompt)):
-            whole = self._render([*prompt.messages, reply], reply_follows=False)
-            if whole.startswith(before) and end in whole[len(before) :]:
-                return whole[len(before) :].rpartition(end)[0]
-        return reply["content"]
-
-    def _render(self, messages: Conversation, *, reply_follows: bool, **more: Any) -> str:
-        try:
-            return self._tokenizer.apply_chat_template(
-                messages,
-                tokenize=False,
-                add_generation_prompt=reply_follows,
-                **self._template_kwargs | more,
-            )
-        except (TemplateError, TypeError, ValueError) as error:
-            roles = ", ".join(message["role"] for message in messages)
-            raise UsageError(
-                f"the chat template of {self._tokenizer.name_or_path} refuses a conversation of "
-                f"{roles}: {error}"
-            ) from None
+    def _end_text(self, end: int | None) -> str:
+        return "" if end is None else self._tokenizer.convert_ids_to_tokens(end) or ""
 
     def _encode(self, text: str) -> Tokens:
         return tuple(self._tokenizer.encode(text, add_special_tokens=False))
 
-    def _encode_start(self, prompt: Prompt, text: str) -> Tokens:
-        """A template writes its own BOS. Plain text gets one if the tokenizer would add it."""
-        ids, bos = self._encode(text), self._tokenizer.bos_token_id
-        if self._templated(prompt) or ids[:1] == (bos,):
-            return ids
-        return (bos, *ids) if self._tokenizer.encode("a")[:1] == [bos] else ids
-
     def _encode_after(self, before: str, text: str) -> Tokens:
         """Tokenises `text` in context, unless a token would then straddle the boundary."""
         start, whole = self._encode(before), self._encode(before + text)
-        return whole[len(start) :] if whole[: len(start)] == start else self._encode(text)
+        in_context = whole[: len(start)] == start
+        return self._checked(whole[len(start) :] if in_context else self._encode(text))
 
-    def _find_end_of_turn(self) -> int | None:
-        """The added token that the template puts right after an assistant's words."""
-        exchange = [
-            {"role": "user", "content": "Hello"},
-            {"role": "assistant", "content": "Marker"},
-        ]
-        after = self._render(exchange, reply_follows=False).rpartition("Marker")[2].lstrip()
-        added = self._tokenizer.added_tokens_decoder
-        ends = (i for i, token in added.items() if after.startswith(token.content))
-        return max(ends, key=lambda i: len(added[i].content), default=self._end_of_text)
+    def _checked(self, ids: Tokens) -> Tokens:
+        """Under tensor parallelism no rank holds such an id, and it would be read as zeros."""
+        if self._embedding_rows and (last := max(ids, default=0)) >= self._embedding_rows:
+            raise UsageError(
+                f"the token {self._tokenizer.convert_ids_to_tokens(last)!r} has the id {last}, and "
+                f"the embedding of {self._tokenizer.name_or_path} has only {self._embedding_rows} "
+                "rows. Call resize_token_embeddings(len(tokenizer)) on the model, and save it."
+            )
+        return ids
 
 
 def _masked_example(ids: Tokens, mask: tuple[bool, ...]) -> Example:

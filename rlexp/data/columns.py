@@ -1,11 +1,12 @@
 """Finds the columns that a task needs, by their usual names or by those in the config."""
 
 import re
+from contextlib import suppress
 from functools import lru_cache
 from typing import TYPE_CHECKING
 
 from rlexp.data.rows import Row
-from rlexp.errors import did_you_mean
+from rlexp.errors import UsageError, did_you_mean
 
 if TYPE_CHECKING:  # The grading process imports this module, and starts sooner without pydantic.
     from rlexp.config.schema import DatasetConfig
@@ -20,6 +21,13 @@ USUAL_NAMES = {
     "messages": ("messages", "conversations", "conversation"),
     "system": ("system", "systemprompt"),
     "text": ("text",),
+    "input": ("input",),  # Alpaca's, which goes with an instruction
+}
+# What verl and OpenAI call them. These count only where a row has none of the usual names.
+_FOREIGN_NAMES = {
+    "answer": ("reward_model.ground_truth", "reference_answer"),
+    "chosen": ("preferred_output",),
+    "rejected": ("non_preferred_output",),
 }
 _SETTINGS = {"completion": "answer_key", "messages": "prompt_key", "text": "prompt_key"}
 
@@ -34,30 +42,45 @@ class Columns:
     def __init__(self, config: "DatasetConfig") -> None:
         self._config = config
         self._found: dict[tuple[str, ...], str | None] = {}
+        self._unused: dict[tuple[object, ...], tuple[str, ...]] = {}
 
     def known_names(self) -> set[str]:
         """Plain names, by which to recognise a table's header."""
         chosen = [self._configured(role) or "" for role in USUAL_NAMES]
         placeholders = re.findall(r"\{([^{}]+)\}", self._config.template or "")
         usual = [name for names in USUAL_NAMES.values() for name in names]
-        return {plain_name(name) for name in (*usual, *chosen, *placeholders) if name}
+        heads = [name.partition(".")[0] for name in (*chosen, *placeholders)]
+        return {plain_name(name) for name in (*usual, *chosen, *placeholders, *heads) if name}
 
     def find(self, row: Row, role: str) -> str | None:
         key = (role, *row.columns)
         if key not in self._found:
             self._found[key] = self._search(row, role)
-        return self._found[key]
+        if (name := self._found[key]) and name not in row.columns and not row.has(name):
+            return self._search(row, role)  # Rows with the same columns may nest other ones.
+        return name
+
+    def unused(self, row: Row, roles: tuple[str, ...], *also_read: str) -> tuple[str, ...]:
+        """Returns the columns that fill none of the roles."""
+        if (key := (roles, also_read, *row.columns)) not in self._unused:
+            read = list(also_read)
+            for role in roles:
+                with suppress(UsageError):  # It is ambiguous, and so was not needed.
+                    read.append(self.find(row, role) or "")
+            used = {plain_name(part) for name in read for part in (name, name.partition(".")[0])}
+            self._unused[key] = tuple(name for name in row.columns if plain_name(name) not in used)
+        return self._unused[key]
 
     def require(self, row: Row, role: str) -> str:
         if name := self.find(row, role):
             return name
         raise row.error(
-            f"there is no {role} column among {list(row.columns)}. Call it {role}, or name it "
+            f"there is no {role} column among {_names(row)}. Call it {role}, or name it "
             f"with dataset.{_setting(role)}."
         )
 
     def _configured(self, role: str) -> str | None:
-        if role in ("messages", "system", "text"):
+        if role in ("messages", "system", "text", "input"):
             return None
         return getattr(self._config, _setting(role))
 
@@ -67,24 +90,37 @@ class Columns:
         usual = USUAL_NAMES[role]
         present = [name for name in row.columns if plain_name(name) in usual]
         present = [name for name in present if plain_name(name) == usual[0]] or present
+        if role == "prompt" and sorted(map(plain_name, present)) == ["input", "instruction"]:
+            return max(present, key=plain_name)  # Alpaca's input is added to its instruction.
         if len(present) > 1:
             raise row.error(
                 f"each of the columns {present} could be the {role}. "
                 f"Choose with dataset.{_setting(role)}."
             )
-        return present[0] if present else None
+        return next(filter(row.has, (*present, *_FOREIGN_NAMES.get(role, ()))), None)
 
 
 def column_named(row: Row, wanted: str, asker: str) -> str:
-    if wanted in row.columns:
+    if row.has(wanted):
         return wanted
+    if wanted == "input.messages" and "messages" in row.columns:  # It has been moved up.
+        return "messages"
     matches = [name for name in row.columns if plain_name(name) == plain_name(wanted)]
     if len(matches) != 1:
         raise row.error(
-            f"{asker} asks for the column {wanted!r}, and the row has {list(row.columns)}."
-            + did_you_mean(wanted, row.columns)
+            f"{asker} asks for the column {wanted!r}, and the row has {_names(row)}."
+            + did_you_mean(wanted, _names(row))
         )
     return matches[0]
+
+
+def _names(row: Row) -> list[str]:
+    """A nested column goes by the dotted names of its parts."""
+    return [
+        name if part is None else f"{name}.{part}"
+        for name, value in row.columns.items()
+        for part in (value if isinstance(value, dict) and value else [None])
+    ]
 
 
 def _setting(role: str) -> str:

@@ -3,27 +3,39 @@
 import hashlib
 import heapq
 from collections import Counter
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from rlexp.config.mix import Source, sources_of
 from rlexp.config.schema import DatasetConfig
 from rlexp.data.arithmetic import arithmetic_rows
 from rlexp.data.columns import Columns
-from rlexp.data.forms import Item, UnusableRowError
+from rlexp.data.folders import is_saved_dataset, unread_files
 from rlexp.data.gym import gym_rows
-from rlexp.data.rows import Row
-from rlexp.data.sources import has_splits, numbered_rows, read_rows
+from rlexp.data.items import Item
+from rlexp.data.rows import Row, UnusableRowError
+from rlexp.data.sources import (
+    ColumnarRecords,
+    has_splits,
+    has_subset,
+    local_files,
+    numbered_rows,
+    read_rows,
+)
 from rlexp.errors import UsageError
+from rlexp.imports import paused_gc
 from rlexp.user_code import NOTHING, PYTHON, Supplied, not_supplied
 
 _DEFAULT_HELD_OUT, _DEFAULT_HELD_OUT_SHARE = 64, 0.1
 _SUPPLIED_ROWS = "dataset="  # as messages call the Python API's argument
+_FILES_NAMED = 10
+Place = tuple[str, str, str | None]  # a path, a split and a subset
 
 
 @dataclass
 class Tally:
-    """The rows that were left out, by reason."""
+    """Counts rows by what is to be said of them, and keeps the place of each first one."""
 
     counts: Counter[str] = field(default_factory=Counter)
     first: dict[str, str] = field(default_factory=dict)
@@ -44,8 +56,11 @@ class Corpus:
     leaked: int  # held-out rows of the user's own whose prompt is also trained on
     source: str = ""  # of the held-out rows, as messages name it
     source_rows: int = 0  # all that it has, also those left out or past dataset.eval_size
+    notes: tuple[str, ...] = ()  # warnings about what was not read
+    mix: tuple[Source, ...] = ()  # if there are several
 
 
+@paused_gc()  # It would go through all earlier rows again and again.
 def load_corpus(
     config: DatasetConfig,
     understand: Callable[[Row], Item],
@@ -53,37 +68,89 @@ def load_corpus(
     hold_out: bool,
     supplied: Supplied = NOTHING,
 ) -> Corpus:
-    skipped = Tally()
+    skipped, read = Tally(), list[Place]()
 
-    def items(path: str | None, split: str) -> list[Item]:
+    def items(path: str | None, split: str, subset: str | None) -> list[Item]:
         usable = []
-        for row in _rows(config, path, split, supplied):
+        for row in _rows(config, path, split, subset, supplied):
             try:
                 usable.append(understand(row))
             except UnusableRowError as reason:
                 skipped.add(str(reason), row)
+        if path:
+            read.append((path, split, subset))
         if not usable:
             source = _SUPPLIED_ROWS if path and path.startswith(PYTHON) else path
             raise UsageError(f"{source} has no usable row: {str(skipped) or 'it is empty'}.")
         return usable
 
-    train = items(config.path, config.split)
+    train = items(config.path, config.split, config.subset)
     unusable = skipped.counts.total()
     if not (hold_out and has_own_held_out(config)):
         parts = _split(train, config.eval_size) if hold_out else (train, [])
         name = _name(config, config.path, config.split)
-        return Corpus(*parts, skipped, 0, name, len(train) + unusable)
+        return Corpus(*parts, skipped, 0, name, len(train) + unusable, _unread(read))
     path = config.eval_path or config.path
-    own = items(path, split := config.eval_split or _default_split(str(path)))
+    split = config.eval_split or _default_split(str(path))
+    own = items(path, split, _held_out_subset(config))
     rows, own = len(own) + skipped.counts.total() - unusable, own[: config.eval_size]
-    trained = {_fingerprint(item) for item in train}
-    leaked = sum(_fingerprint(item) in trained for item in own)
-    return Corpus(train, own, skipped, leaked, _name(config, path, split), rows)
+    name = _name(config, path, split)
+    return Corpus(train, own, skipped, _leaked(train, own), name, rows, _unread(read))
+
+
+@paused_gc()
+def mixed(sources: Sequence[Source], corpora: Sequence[Corpus]) -> Corpus:
+    """Joins the sources of dataset.mix, and marks each row with its own."""
+    train, held_out, skipped = list[Item](), list[Item](), Tally()
+    for source, corpus in zip(sources, corpora, strict=True):
+        train += (replace(item, source=source.name) for item in corpus.train)
+        held_out += (replace(item, source=source.name) for item in corpus.held_out)
+        skipped = Tally(
+            skipped.counts + corpus.skipped.counts, corpus.skipped.first | skipped.first
+        )
+    return Corpus(
+        train,
+        held_out,
+        skipped,
+        _leaked(train, held_out),
+        " and ".join(corpus.source for corpus in corpora),
+        sum(corpus.source_rows for corpus in corpora),
+        tuple(note for corpus in corpora for note in corpus.notes),
+        tuple(sources),
+    )
 
 
 def has_own_held_out(config: DatasetConfig) -> bool:
     """Says whether held-out rows have a file or a split of their own."""
+    if config.mix:
+        return all(has_own_held_out(source.dataset) for source in sources_of(config))
     return bool(config.eval_path or (config.eval_split and config.path and has_splits(config.path)))
+
+
+def _held_out_subset(config: DatasetConfig) -> str | None:
+    if config.eval_subset or config.eval_path in (None, config.path):
+        return config.eval_subset or config.subset
+    shared = config.subset and has_subset(str(config.eval_path), config.subset)
+    return config.subset if shared else None
+
+
+def _leaked(train: Sequence[Item], held_out: Sequence[Item]) -> int:
+    trained = {_fingerprint(item) for item in train} if held_out else set()
+    return sum(_fingerprint(item) in trained for item in held_out)
+
+
+def _unread(read: Sequence[Place]) -> tuple[str, ...]:
+    """Returns a warning for each folder that has files beside those that were read."""
+    plain = [place for place in read if not is_saved_dataset(Path(place[0]).expanduser())]
+    files, notes = [file for place in plain for file in local_files(*place)], []
+    for folder in dict.fromkeys(Path(path).expanduser() for path, _, _ in plain):
+        if folder.is_dir() and (left := unread_files(folder, files)):
+            more = f" and {len(left) - _FILES_NAMED:,} more" if left[_FILES_NAMED:] else ""
+            notes.append(
+                f"Not read from {folder}: {', '.join(left[:_FILES_NAMED])}{more}. They are of "
+                "another split, subset or format, or are compressed copies."
+            )
+    return tuple(notes)
 
 
 def _name(config: DatasetConfig, path: str | None, split: str) -> str:
@@ -94,14 +161,17 @@ def _name(config: DatasetConfig, path: str | None, split: str) -> str:
     return f"{path} (split {split})" if has_splits(path) else path
 
 
-def _rows(config: DatasetConfig, path: str | None, split: str, supplied: Supplied) -> Iterable[Row]:
+def _rows(
+    config: DatasetConfig, path: str | None, split: str, subset: str | None, supplied: Supplied
+) -> Iterable[Row]:
     if path and path.startswith(PYTHON):
         if supplied.rows is None:
             raise not_supplied("dataset.path", "a list of rows")
-        return numbered_rows(supplied.rows, _SUPPLIED_ROWS)
+        columnar = isinstance(supplied.rows, ColumnarRecords)
+        return numbered_rows(supplied.rows, _SUPPLIED_ROWS, columnar=columnar)
     if path:
         names = Columns(config).known_names()
-        return read_rows(path, split=split, subset=config.subset, known_names=names)
+        return read_rows(path, split=split, subset=subset, known_names=names)
     if config.generate:
         return arithmetic_rows() if config.generate == "arithmetic" else gym_rows(config)
     raise UsageError("dataset.path is not set. Give it a file, a folder or a hub id.")

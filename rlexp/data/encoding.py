@@ -1,10 +1,15 @@
 """Turns items into token ids that fit a length limit, one function for each kind of training."""
 
 import bisect
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 
 from rlexp.data.chat import ChatFormat
-from rlexp.data.forms import Item, Prompt, UnusableRowError
+from rlexp.data.chat_templates.reasoning import CLOSE, field_of
+from rlexp.data.chat_templates.turns import Notes, Turn
+from rlexp.data.items import Item, Prompt
+from rlexp.data.messages import Message
+from rlexp.data.rows import UnusableRowError
 from rlexp.types import Continuation, Example, Tokens
 
 
@@ -21,6 +26,11 @@ class Problem:
     item: Item
     ids: Tokens
     truncated: bool = False
+    notes: Notes = frozenset()
+
+    @property
+    def examples(self) -> tuple[Example, ...]:
+        return (Example(self.ids, ()),)
 
 
 @dataclass(frozen=True)
@@ -30,37 +40,45 @@ class Pair:
     policy: Example
     reference: Example
     truncated: bool
+    notes: Notes = frozenset()
+
+    @property
+    def examples(self) -> tuple[Example, ...]:
+        return (self.policy,)
 
 
 @dataclass(frozen=True)
 class Demonstration:
     examples: tuple[Example, ...]
     truncated: bool
+    notes: Notes = frozenset()
 
 
 def encode_problem(item: Item, policy: Reader, max_new_tokens: int) -> Problem:
-    ids = policy.chat.prompt_ids(item.prompt)
+    ids, notes = policy.chat.prompt(item.prompt)
     if len(ids) + max_new_tokens > policy.max_length:
         raise UnusableRowError("too long")
-    return Problem(item, ids)
+    return Problem(item, ids, notes=notes)
 
 
 def encode_pair(item: Item, policy: Reader, reference: Reader) -> Pair:
-    prompts = {reader: reader.chat.prompt_ids(item.prompt) for reader in (policy, reference)}
-    rooms = {reader: reader.max_length - len(ids) for reader, ids in prompts.items()}
-    replies = [_fit_reply(item.prompt, text, rooms) for text in item.replies]
+    replies = item.reply_messages or [{"role": "assistant", "content": r} for r in item.replies]
+    sides = {reader: _Sides.of(reader, item.prompt, replies) for reader in (policy, reference)}
+    fitted = [_fit_reply(sides, index, reply) for index, reply in enumerate(replies)]
 
     def example(reader: Reader) -> Example:
-        ids = [_reply_ids(reader, item.prompt, text, ended=ended) for text, ended in replies]
+        ids = [by_reader[reader] for by_reader, _ in fitted]
         if ids[0] == ids[1]:
             raise UnusableRowError("chosen equals rejected once tokenised and truncated")
-        return Example(prompts[reader], tuple(map(Continuation, ids)))
+        return Example(sides[reader].start, tuple(map(Continuation, ids)))
 
-    return Pair(example(policy), example(reference), not all(ended for _, ended in replies))
+    notes = frozenset[str]().union(*(turn.notes for each in sides.values() for turn in each.turns))
+    return Pair(example(policy), example(reference), any(cut for _, cut in fitted), notes)
 
 
 def encode_demonstration(item: Item, policy: Reader) -> Demonstration:
-    whole = tuple(policy.chat.demonstration(item.prompt, item.turns or []))
+    trained = policy.chat.trained_turns(item.prompt, item.turns or [])
+    whole = tuple(policy.chat.sequences(item.prompt, trained))
     fitted = []
     for example in whole:
         (turns,), room = example.continuations, policy.max_length - len(example.prompt)
@@ -70,29 +88,63 @@ def encode_demonstration(item: Item, policy: Reader) -> Demonstration:
             )
     if not fitted:
         raise UnusableRowError("too long")
-    return Demonstration(tuple(fitted), tuple(fitted) != whole)
+    notes = frozenset[str]().union(*(turn.notes for turn in trained))
+    return Demonstration(tuple(fitted), tuple(fitted) != whole, notes)
 
 
-def _fit_reply(prompt: Prompt, text: str, rooms: dict[Reader, int]) -> tuple[str, bool]:
+@dataclass(frozen=True)
+class _Sides:
+    """A pair's two replies as one model reads them, after a start that they share."""
+
+    reader: Reader
+    prompt: Prompt
+    before: str
+    start: Tokens
+    turns: list[Turn]
+
+    @classmethod
+    def of(cls, reader: Reader, prompt: Prompt, replies: Sequence[Message]) -> "_Sides":
+        turns = [reader.chat.turn(prompt, reply) for reply in replies]
+        # Where only one side reasons, a template may start the two differently.
+        before = min((turn.before for turn in turns), key=len)
+        return cls(reader, prompt, before, reader.chat.start_ids(prompt, before), turns)
+
+    def ids(self, turn: Turn, *, ended: bool) -> Tokens:
+        moved = replace(turn, before=self.before, text=turn.before[len(self.before) :] + turn.text)
+        return self.reader.chat.turn_ids(self.prompt, moved, ended=ended)
+
+    def fits(self, ids: Tokens) -> bool:
+        return len(self.start) + len(ids) <= self.reader.max_length
+
+
+def _fit_reply(
+    sides: Mapping[Reader, _Sides], index: int, reply: Message
+) -> tuple[dict[Reader, Tokens], bool]:
     """Cuts the text, not the tokens, so that every reader scores the same words.
 
-    Also says whether the reply is whole. One that is not gets no end token.
+    Also says whether the reply was cut. One that was gets no end token.
     """
-
-    def overflows(length: int, *, ended: bool = False) -> bool:
-        return any(
-            len(_reply_ids(reader, prompt, text[:length], ended=ended)) > room
-            for reader, room in rooms.items()
-        )
-
-    if not overflows(len(text), ended=True):
-        return text, True
-    # Token counts only roughly grow with length, but bisection ends on a length that it saw fit.
-    cut = text[: bisect.bisect_left(range(1, len(text) + 1), True, key=overflows)]
-    if not cut.strip():
+    whole = {reader: each.ids(each.turns[index], ended=True) for reader, each in sides.items()}
+    if all(sides[reader].fits(ids) for reader, ids in whole.items()):
+        return whole, False
+    # A template would close a thought or a call that is cut short, so those are cut as rendered.
+    as_rendered = field_of(reply) or reply.get("tool_calls") or CLOSE in reply["content"]
+    texts = {each.turns[index].text if as_rendered else reply["content"] for each in sides.values()}
+    if len(texts) > 1:
         raise UnusableRowError("too long")
-    return cut, False
+    (text,) = texts
 
+    def cut_ids(each: _Sides, length: int) -> Tokens:
+        if as_rendered:
+            return each.ids(replace(each.turns[index], text=text[:length]), ended=False)
+        turn = each.reader.chat.turn(each.prompt, reply | {"content": text[:length]})
+        return each.ids(turn, ended=False)
 
-def _reply_ids(reader: Reader, prompt: Prompt, text: str, *, ended: bool) -> Tokens:
-    return reader.chat.reply_ids(prompt, {"role": "assistant", "content": text}, ended=ended)
+    def overflows(length: int) -> bool:
+        return not all(each.fits(cut_ids(each, length)) for each in sides.values())
+
+    # Token counts only roughly grow with length, but bisection ends on a length that it saw fit.
+    length = bisect.bisect_left(range(1, len(text) + 1), True, key=overflows)
+    if not text[:length].strip():
+        raise UnusableRowError("too long")
+    return {reader: cut_ids(each, length) for reader, each in sides.items()}, True

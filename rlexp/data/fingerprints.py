@@ -4,7 +4,7 @@ import hashlib
 import json
 from collections.abc import Iterable
 
-from rlexp.data.forms import Item
+from rlexp.data.items import Item
 
 
 def rows_hash(items: Iterable[Item]) -> str:
@@ -18,9 +18,9 @@ def prompts_hash(items: Iterable[Item]) -> str:
 
 
 def _hash(records: Iterable[object]) -> str:
-    digest = hashlib.sha256()
+    digest, encoder = hashlib.sha256(), json.JSONEncoder(default=_as_text, sort_keys=True)
     for record in records:
-        digest.update(json.dumps(record, default=_as_text, sort_keys=True).encode())
+        digest.update(encoder.encode(record).encode())
     return digest.hexdigest()
 
 

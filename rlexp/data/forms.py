@@ -1,62 +1,62 @@
 """Understands a row as a problem, a preference pair or a demonstration. Still text, not tokens."""
 
 import os
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from rlexp.data.columns import Columns
-from rlexp.data.messages import Conversation, Message, text_cell, text_or_conversation
-from rlexp.data.rows import Row
-from rlexp.data.template import Template
+from rlexp.data.foreign_rows import standardised
+from rlexp.data.items import Item, Prompt
+from rlexp.data.messages import (
+    Conversation,
+    Message,
+    as_messages,
+    as_text,
+    filled,
+    is_blank,
+    is_trained,
+    text_cell,
+    text_or_conversation,
+)
+from rlexp.data.prompts import KWARGS_COLUMNS, Prompts
+from rlexp.data.rows import Row, UnusableRowError
+from rlexp.errors import UsageError
 
-if TYPE_CHECKING:  # The grading process imports this module, and starts sooner without pydantic.
+if TYPE_CHECKING:  # The grading process starts sooner without pydantic.
     from rlexp.config.schema import DatasetConfig
 
-
-class UnusableRowError(Exception):
-    """A well-formed row that cannot be trained on. It is counted under its message."""
-
-
-@dataclass(frozen=True, slots=True)
-class Prompt:
-    messages: Conversation
-    conversational: bool = False  # whether the row itself held messages
-    verbatim: bool = False  # the start of a text, which no chat template may wrap
-
-    @property
-    def question(self) -> str:
-        return self.messages[-1]["content"]
-
-
-@dataclass(frozen=True, slots=True)
-class Item:
-    row: Row
-    prompt: Prompt
-    answer: str | None = None  # a problem's
-    replies: tuple[str, ...] = ()  # a pair's: chosen, rejected
-    turns: Conversation | None = None  # a demonstration's, from the first assistant turn on
+_VERDICT_COLUMNS = ("label", "kto_tag")  # In unpaired preference data, false marks a bad reply.
 
 
 class Forms:
     def __init__(self, config: "DatasetConfig") -> None:
-        self._config = config
-        self._template = Template(config.template) if config.template else None
-        self.columns = Columns(config)
+        self._config, self.columns = config, Columns(config)
+        self._prompts = Prompts(config, self.columns)
+        self._first_pairs: dict[tuple[str, bool], Row] = {}  # by file, and whether it has a prompt
 
     def problem(self, row: Row, *, needs_answer: bool) -> Item:
-        start, answer = self._stated_prompt(row), None
+        stored, row, find = row, standardised(row), self.columns.find
+        start, answers = self._prompts.stated(row), list[str]()
         if isinstance(start, list) and start and start[-1]["role"] == "assistant":
-            if self.columns.find(row, "prompt") not in (None, self.columns.find(row, "messages")):
+            if find(row, "prompt") not in (None, find(row, "messages")):
                 raise row.error("the prompt ends in an assistant turn, which cannot be continued.")
-            start, answer = start[:-1], start[-1]["content"]
-        prompt = self._prompt(row, start)
-        if not needs_answer:
-            return Item(row, prompt)
-        if answer is None or self.columns.find(row, "answer"):
-            answer = text_cell(row, self.columns.require(row, "answer"))
-        return Item(row, prompt, answer=_filled(answer))
+            start, answers = start[:-1], [start[-1]["content"]]
+        prompt, read = self._prompts.build(row, start)
+        try:
+            if not answers or find(row, "answer"):
+                answers = _answers(row, self.columns.require(row, "answer"))
+            filled(answers[0])
+        except (UsageError, UnusableRowError):
+            if needs_answer:
+                raise
+            answers = []
+        unused = self._unused(row, ("answer",), read)
+        answer, others = answers[0] if answers else None, tuple(answers[1:])
+        return Item(stored, prompt, answer, other_answers=others, unused=unused)
 
     def pair(self, row: Row) -> Item:
+        stored, row = row, standardised(row)
         chosen, rejected = (
             text_or_conversation(row, self.columns.require(row, role))
             for role in ("chosen", "rejected")
@@ -65,121 +65,133 @@ class Forms:
             raise UnusableRowError("empty")
         if chosen == rejected:
             raise UnusableRowError("chosen equals rejected")
+        start: str | Conversation
+        verbatim = False
         if isinstance(chosen, list) and isinstance(rejected, list) and chosen[0] == rejected[0]:
             shared = _shared_length(chosen, rejected)
-            prompt = self._prompt(row, self._lead_in(row, chosen[0]) + chosen[:shared])
+            start = self._lead_in(row, chosen[0]) + chosen[:shared]
             chosen, rejected = chosen[shared:], rejected[shared:]
-        elif isinstance(chosen, str) and isinstance(rejected, str) and not self._has_prompt(row):
-            start = _shared_start(chosen, rejected)
-            prompt = replace(self._prompt(row, start), verbatim=True)
+        elif isinstance(chosen, str) and isinstance(rejected, str) and self._lacks_prompt(row):
+            start, verbatim = _shared_start(chosen, rejected), True
             chosen, rejected = chosen[len(start) :], rejected[len(start) :]
         else:
-            prompt = self._prompt(row, self._stated_prompt(row))
+            start = self._prompts.stated(row)
+        prompt, read = self._prompts.build(row, start)
         replies = _reply(chosen), _reply(rejected)
         if replies[0] == replies[1]:
             raise UnusableRowError("chosen equals rejected")
-        return Item(row, prompt, replies=replies)
+        return Item(
+            stored,
+            replace(prompt, verbatim=True) if verbatim else prompt,
+            replies=(replies[0]["content"], replies[1]["content"]),
+            reply_messages=replies if len(replies[0]) + len(replies[1]) > 4 else (),
+            unused=self._unused(row, ("chosen", "rejected"), read),
+        )
 
     def demonstration(self, row: Row) -> Item:
+        stored, row = row, standardised(row)
+        verdicts = _verdicts(row, but=self._config.answer_key)
+        if False in verdicts.values():
+            raise UnusableRowError("labelled as a bad reply")
+        if (column := self.columns.find(row, "text")) and not self._prompts.is_stated(row):
+            text = [{"role": "assistant", "content": filled(text_cell(row, column))}]
+            unused = self.columns.unused(row, ("text",), *verdicts)
+            return Item(stored, Prompt([], verbatim=True), turns=text, unused=unused)
+        start, turns = self._start_and_turns(row)
+        prompt, read = self._prompts.build(row, start)
+        if "history" in read:  # LLaMA-Factory trains on the earlier replies too.
+            first = [message["role"] for message in prompt.messages].index("assistant")
+            turns = prompt.messages[first:] + turns
+            prompt = replace(prompt, messages=prompt.messages[:first])
+        unused = self._unused(row, ("completion",), [*read, *verdicts])
+        return Item(stored, prompt, turns=_answered(turns), unused=unused)
+
+    def _start_and_turns(self, row: Row) -> tuple[str | Conversation, Conversation]:
         find, config = self.columns.find, self._config
         if find(row, "messages") and not (config.prompt_key or config.answer_key):
-            messages = self._conversation(row)
+            messages = self._prompts.conversation(row)
             unanswered = messages and messages[-1]["role"] != "assistant"
             if unanswered and (column := find(row, "completion")):
                 messages += _turns(row, column)
-            return self._split_at_assistant(row, messages)
-        if (column := find(row, "text")) and not self._has_prompt(row):
-            text = [{"role": "assistant", "content": _filled(text_cell(row, column))}]
-            return Item(row, Prompt([], verbatim=True), turns=text)
-        start = self._stated_prompt(row)
+            return _split_at_assistant(messages)
+        start = self._prompts.stated(row)
         if isinstance(start, list) and not find(row, "completion"):
-            return self._split_at_assistant(row, start)
+            return _split_at_assistant(start)
         turns = _turns(row, self.columns.require(row, "completion"))
         if turns and turns[0]["role"] != "assistant":  # it repeats the prompt
-            return self._split_at_assistant(row, turns)
-        return Item(row, self._prompt(row, start), turns=_answered(turns))
+            return _split_at_assistant(turns)
+        return start, turns
 
-    def _split_at_assistant(self, row: Row, messages: Conversation) -> Item:
-        roles = [message["role"] for message in _answered(messages)]
-        asked = roles.index("user") if "user" in roles else 0  # a greeting may come before
-        if "assistant" not in roles[asked:]:
-            raise UnusableRowError("no assistant turn")
-        first = roles.index("assistant", asked)
-        return Item(row, self._prompt(row, messages[:first]), turns=messages[first:])
+    def _unused(self, row: Row, roles: Sequence[str], read: Sequence[str]) -> tuple[str, ...]:
+        also = (*read, *self._prompts.placeholders, *KWARGS_COLUMNS)
+        return self.columns.unused(row, ("prompt", "messages", *roles), *also)
 
-    def _has_prompt(self, row: Row) -> bool:
-        find = self.columns.find
-        return bool(self._template or find(row, "prompt") or find(row, "messages"))
+    def _lacks_prompt(self, row: Row) -> bool:
+        """Beside pairs that state a prompt, one that does not has lost it."""
+        stated = self._prompts.is_stated(row)
+        self._first_pairs.setdefault((row.source, stated), row)
+        if other := self._first_pairs.get((row.source, not stated)):
+            lacking, whole = (other, row) if stated else (row, other)
+            raise lacking.error(
+                f"the row has no prompt, though {whole.unit} {whole.number} has one. Give it one, "
+                "or move the pairs whose common start is their prompt to a file of their own."
+            )
+        return not stated
 
     def _lead_in(self, row: Row, first: Message) -> Conversation:
         """What the prompt column holds before the message that both sides of a pair start with."""
         if not self.columns.find(row, "prompt"):
             return []
-        stated = _as_messages(self._stated_prompt(row))
+        stated = as_messages(self._prompts.stated(row))
         if first["role"] == "assistant":
             return stated
         return stated[: stated.index(first)] if first in stated else []
 
-    def _stated_prompt(self, row: Row) -> str | Conversation:
-        if self._template and "prompt" not in self._template.names:
-            return ""  # made from other columns alone
-        if not self.columns.find(row, "prompt") and self.columns.find(row, "messages"):
-            return self._conversation(row)
-        return text_or_conversation(row, self.columns.require(row, "prompt"))
 
-    def _conversation(self, row: Row) -> Conversation:
-        column = self.columns.require(row, "messages")
-        messages = text_or_conversation(row, column) or []
-        if isinstance(messages, str):
-            raise row.error(f"the column {column!r} must hold a list of messages.")
-        return messages
-
-    def _prompt(self, row: Row, start: str | Conversation) -> Prompt:
-        messages = _as_messages(start)
-        if not messages:
-            raise UnusableRowError("empty")
-        if self._template:
-            if "prompt" in self._template.names:
-                _filled(messages[-1]["content"])
-            filled = self._template.fill(row, messages[-1]["content"])
-            messages[-1] = messages[-1] | {"content": filled}
-        _filled(messages[-1]["content"])
-        if messages[0]["role"] != "system":
-            column = self.columns.find(row, "system")
-            if system := (column and text_cell(row, column)) or self._config.system_prompt:
-                messages.insert(0, {"role": "system", "content": system})
-        return Prompt(messages, conversational=not isinstance(start, str))
+def _answers(row: Row, column: str) -> list[str]:
+    if not isinstance(value := row.cell(column), list):
+        return [as_text(row, column, value)]
+    return [text for each in value if (text := as_text(row, column, each)).strip()] or [""]
 
 
-def _as_messages(cell: str | Conversation, role: str = "user") -> Conversation:
-    return [{"role": role, "content": cell}] if isinstance(cell, str) else list(cell)
+def _verdicts(row: Row, but: str | None) -> dict[str, bool]:
+    if row.columns.keys().isdisjoint(_VERDICT_COLUMNS):
+        return {}
+    spelled = {c: str(row.columns[c]).lower() for c in _VERDICT_COLUMNS if c in row.columns}
+    return {
+        c: text == "true" for c, text in spelled.items() if c != but and text in ("true", "false")
+    }
 
 
 def _turns(row: Row, column: str) -> Conversation:
-    return _as_messages(text_or_conversation(row, column), "assistant")
+    return as_messages(text_or_conversation(row, column), "assistant")
 
 
-def _filled(text: str) -> str:
-    if not text.strip():
-        raise UnusableRowError("empty")
-    return text
+def _split_at_assistant(messages: Conversation) -> tuple[Conversation, Conversation]:
+    roles = [message["role"] for message in _answered(messages)]
+    asked = roles.index("user") if "user" in roles else 0  # a greeting may come before
+    if "assistant" not in roles[asked:]:
+        raise UnusableRowError("no assistant turn")
+    first = roles.index("assistant", asked)
+    return messages[:first], messages[first:]
 
 
 def _answered(turns: Conversation) -> Conversation:
     spoken = [turn for turn in turns if turn["role"] == "assistant"]
-    if not any(turn["content"].strip() or turn.get("tool_calls") for turn in spoken):
+    if all(map(is_blank, spoken)):
         raise UnusableRowError("empty" if spoken or not turns else "no assistant turn")
+    if not any(map(is_trained, spoken)):
+        raise UnusableRowError("every reply has a weight of 0")
     return turns
 
 
-def _reply(response: str | Conversation) -> str:
-    if isinstance(response, str):
-        return _filled(response)
-    if [message["role"] for message in response] != ["assistant"]:
+def _reply(response: str | Conversation) -> Message:
+    messages = as_messages(response, "assistant")
+    if [message["role"] for message in messages] != ["assistant"]:
         raise UnusableRowError("not one assistant reply on each side")
-    if response[0].get("tool_calls"):
-        raise UnusableRowError("a tool call as a response")
-    return _filled(response[0]["content"])
+    if is_blank(messages[0]):
+        raise UnusableRowError("empty")
+    return messages[0]
 
 
 def _shared_length(first: Conversation, second: Conversation) -> int:

@@ -1,8 +1,10 @@
 """Generated tasks from reasoning-gym, each with its own verifier."""
 
+import json
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 from rlexp.config.schema import DatasetConfig
@@ -10,6 +12,32 @@ from rlexp.data.rows import Row
 from rlexp.errors import UsageError, did_you_mean, first_line
 
 _DEFAULTS = {"size": 2000, "seed": 0}  # not the run's seed, so that all runs hold out the same rows
+
+
+@dataclass(frozen=True)
+class _Task:
+    """Is made anew in each process, since some tasks cannot be pickled and others are large."""
+
+    name: str
+    options: str  # as JSON
+
+    def score_answer(self, answer: str, entry: dict[str, Any]) -> float:
+        task = _create(self.name, self.options)
+        try:
+            return float(task.score_answer(answer, entry))
+        except Exception:  # noqa: BLE001 - Several verifiers raise on what they cannot parse.
+            return 0.0
+
+
+@cache
+def _create(name: str, options: str) -> Any:
+    import reasoning_gym
+
+    arguments = json.loads(options)
+    if name == "composite":
+        listed = ({"weight": 1, "config": {}} | each for each in arguments.get("datasets", ()))
+        arguments["datasets"] = [reasoning_gym.composite.DatasetSpec(**each) for each in listed]
+    return reasoning_gym.create_dataset(name, **arguments)
 
 
 @dataclass(frozen=True, repr=False)
@@ -34,10 +62,11 @@ def gym_rows(config: DatasetConfig) -> Iterator[Row]:
     if name not in known:
         hint = did_you_mean(name, known) or f" There are: {', '.join(sorted(known))}."
         raise UsageError(f"reasoning-gym has no dataset.task={name}.{hint}")
+    task = _Task(name, json.dumps(_DEFAULTS | (config.task_args or {})))
     try:
-        task = reasoning_gym.create_dataset(name, **_DEFAULTS | (config.task_args or {}))
+        entries = _create(task.name, task.options)
     except (TypeError, ValueError, AssertionError) as error:
         raise UsageError(f"dataset.task_args do not suit {name} ({first_line(error)}).") from None
-    for number, entry in enumerate(task, start=1):
+    for number, entry in enumerate(entries, start=1):
         columns = {"prompt": entry["question"], "answer": entry["answer"]}
         yield Row(columns | {"verifier": Verifier(task, entry)}, name, number, "row")

@@ -6,42 +6,77 @@ import math
 import re
 from typing import Any
 
-from rlexp.data.rows import Row, check_depth
+from rlexp.data.rows import Row, UnusableRowError, check_depth
+from rlexp.data.tools import calls_of, parsed
 
 Message = dict[str, Any]  # `role` and `content`, and whatever else a chat template may read
 Conversation = list[Message]
 
-_ROLES = {"human": "user", "gpt": "assistant", "model": "assistant", "bot": "assistant"}
+_ROLES = (
+    {"human": "user"}
+    | dict.fromkeys(("gpt", "model", "bot", "function_call"), "assistant")
+    | dict.fromkeys(("observation", "function", "ipython"), "tool")
+)
 _KNOWN_ROLES = ("system", "developer", "user", "assistant", "tool")
+REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
+# How OpenAI, ms-swift, Axolotl and slime say that a turn is not to be trained on.
+_WEIGHT_KEYS = ("weight", "loss", "train", "training", "step_loss_mask")
+_SHAREGPT_KEYS = (*_WEIGHT_KEYS, *REASONING_KEYS, "tool_calls")
+_TEXT_PARTS, _THOUGHT_PARTS = ("text", "input_text", "output_text"), ("thinking", "reasoning")
 # How a table holds a conversation: as JSON, or as pandas prints a list.
 _WRITTEN_CONVERSATION = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from|value)["']\s*:""")
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 def text_cell(row: Row, column: str) -> str:
-    return _text(row, column, row.columns[column])
+    return as_text(row, column, row.cell(column))
 
 
 def text_or_conversation(row: Row, column: str) -> str | Conversation:
-    value = row.columns[column]
+    value = row.cell(column)
     if isinstance(value, str) and _WRITTEN_CONVERSATION.match(value):
         check_depth(row, value := _parse(row, column, value))
     if isinstance(value, dict):
         value = [value]
     if isinstance(value, list):
         return [_message(row, column, entry) for entry in value]
-    return _text(row, column, value)
+    return as_text(row, column, value)
 
 
-def _text(row: Row, column: str, value: Any) -> str:
+def as_text(row: Row, column: str, value: Any) -> str:
+    if type(value) is str and value.isascii():
+        return value
     if value is None or (isinstance(value, float) and math.isnan(value)):
         return ""
     if isinstance(value, list | dict | bytes):
-        raise row.error(f"the column {column!r} holds a {type(value).__name__} where text belongs.")
+        keys = list(value) if isinstance(value, dict) else []
+        hint = f" Name a part of it with a dot, as in {column}.{keys[0]}." if keys else ""
+        kind = type(value).__name__
+        raise row.error(f"the column {column!r} holds a {kind} where text belongs.{hint}")
     text = json.dumps(value) if isinstance(value, bool) else str(value)
-    if not text.isascii() and _SURROGATE.search(text):
+    if _SURROGATE.search(text):
         raise row.error(f"the column {column!r} holds half of a surrogate pair, which is not text.")
     return text
+
+
+def as_messages(cell: str | Conversation, role: str = "user") -> Conversation:
+    return [{"role": role, "content": cell}] if isinstance(cell, str) else list(cell)
+
+
+def filled(text: str) -> str:
+    if not text.strip():
+        raise UnusableRowError("empty")
+    return text
+
+
+def is_blank(message: Message) -> bool:
+    return not (
+        message["content"].strip() or any(map(message.get, ("tool_calls", *REASONING_KEYS)))
+    )
+
+
+def is_trained(turn: Message) -> bool:
+    return turn["role"] == "assistant" and 0 not in map(turn.get, _WEIGHT_KEYS)
 
 
 def _parse(row: Row, column: str, written: str) -> Any:
@@ -54,23 +89,78 @@ def _parse(row: Row, column: str, written: str) -> Any:
 
 
 def _message(row: Row, column: str, entry: Any) -> Message:
+    if _is_simple(entry):  # Nearly all are, and a dataset has millions.
+        as_text(row, column, entry["content"])
+        return entry
     if isinstance(entry, dict) and entry.keys() >= {"from", "value"}:  # ShareGPT's spelling
-        entry = {"role": entry["from"], "content": entry["value"]}
+        known = {key: entry[key] for key in _SHAREGPT_KEYS if key in entry}
+        entry = {"role": entry["from"], "content": entry["value"]} | known
     if (
         not isinstance(entry, dict)
         or "role" not in entry
-        or not entry.keys() & {"content", "tool_calls"}
+        or not entry.keys() & {"content", "tool_calls", "function_call"}
     ):
         raise row.error(f"each message in the column {column!r} needs a role and a content.")
-    role = str(entry["role"]).strip().lower()
-    role = _ROLES.get(role, role)
-    if role not in _KNOWN_ROLES:
+    written = str(entry["role"]).strip().lower()
+    if (role := _ROLES.get(written, written)) not in _KNOWN_ROLES:
         raise row.error(f"the role {entry['role']!r} is not one of {', '.join(_KNOWN_ROLES)}.")
-    content = entry.get("content")
-    if isinstance(content, list):
-        if not all(isinstance(part, dict) and part.get("type") == "text" for part in content):
-            raise row.error(f"a message in the column {column!r} has a part that is not text.")
-        content = "".join(_text(row, column, part.get("text")) for part in content)
     # Parquet gives every message every key, and templates test for a key's presence.
-    extras = {key: value for key, value in entry.items() if value is not None}
-    return extras | {"role": role, "content": _text(row, column, content)}
+    message = {key: value for key, value in entry.items() if value is not None} | {"role": role}
+    if (
+        written == "function_call"
+    ):  # LLaMA-Factory's value holds the calls, perhaps after a thought.
+        thought, tag, calls = str(message.get("content")).rpartition("</think>")
+        message |= {"content": thought + tag, "tool_calls": calls if tag else entry["content"]}
+    message |= _content(row, column, role, message.get("content", message.get("refusal")))
+    if len(message) > 2:
+        _check_extras(row, column, message)
+        if calls := parsed(message.get("tool_calls") or message.pop("function_call", None)):
+            message["tool_calls"] = calls_of(row, column, calls)
+        elif isinstance(message.get("tool_calls"), str):
+            del message["tool_calls"]
+    return message
+
+
+def _is_simple(entry: Any) -> bool:
+    if not isinstance(entry, dict) or len(entry) != 2:
+        return False
+    return entry.get("role") in _KNOWN_ROLES and isinstance(entry.get("content"), str)
+
+
+def _content(row: Row, column: str, role: str, content: Any) -> Message:
+    """Returns the content as one text, and the reasoning if some of its parts hold that."""
+    if role == "tool" and isinstance(content, dict | list) and not _are_parts(content):
+        return {"content": json.dumps(content, ensure_ascii=False, default=str)}
+    if not isinstance(content, list):
+        return {"content": as_text(row, column, content)}
+    texts = {"content": ""}
+    for part in content:
+        kind = part.get("type") if isinstance(part, dict) else None
+        if kind not in (*_TEXT_PARTS, *_THOUGHT_PARTS):
+            raise row.error(f"a message in the column {column!r} has a part that is not text.")
+        if any(part.get(key) not in (None, 1) for key in _WEIGHT_KEYS):
+            raise row.error(f"a part in the column {column!r} has a weight. Only a turn can.")
+        values = [part[k] for k in ("text", "value", "content", kind) if part.get(k) is not None]
+        if not values and "text" not in part:
+            raise row.error(f"a part in the column {column!r} has no text or value: {list(part)}.")
+        key = "content" if kind in _TEXT_PARTS else REASONING_KEYS[0]
+        texts[key] = texts.get(key, "") + as_text(row, column, values[0] if values else None)
+    return texts
+
+
+def _are_parts(content: Any) -> bool:
+    kinds = (*_TEXT_PARTS, "image", "image_url", "audio", "video")
+    return isinstance(content, list) and any(
+        isinstance(part, dict) and part.get("type") in kinds for part in content
+    )
+
+
+def _check_extras(row: Row, column: str, message: Message) -> None:
+    for key in _WEIGHT_KEYS:
+        if message.get(key, 1) not in (0, 1):
+            raise row.error(
+                f"a message in the column {column!r} has the {key} {message[key]!r}. A turn is "
+                "trained on or not, so that must be 1 or 0."
+            )
+    for key in REASONING_KEYS:
+        as_text(row, f"{column}.{key}", message.get(key))

@@ -1,5 +1,7 @@
 """A row of a dataset as it was stored, and where it came from."""
 
+import json
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,16 +11,44 @@ from rlexp.nesting import TOO_DEEP, is_too_deep
 MAX_ROW_CHARACTERS = 1_000_000
 
 
+class UnusableRowError(Exception):
+    """A well-formed row that cannot be trained on. It is counted under its message."""
+
+
 @dataclass(frozen=True, slots=True)
 class Row:
     columns: dict[str, Any]
     source: str
     number: int
     unit: str = "line"  # or "row", in a format that has no lines
+    columnar: bool = False  # If so, a None may only stand for a key that other rows have.
 
     @property
     def place(self) -> str:
         return f"{self.source}, {self.unit} {self.number}"
+
+    def cell(self, name: str) -> Any:
+        """Takes a nested column's name too, such as reward_model.ground_truth or answers.0."""
+        if name in self.columns:
+            return self.columns[name]
+        value: Any = self.columns
+        for key in name.split("."):
+            if isinstance(value, str):  # A table holds a nested column as JSON.
+                with suppress(ValueError, RecursionError):
+                    value = json.loads(value, parse_float=WrittenFloat)
+            if isinstance(value, list):
+                value = {str(index): each for index, each in enumerate(value)}
+            if not isinstance(value, dict) or key not in value:
+                raise KeyError(name)
+            value = value[key]
+        return value
+
+    def has(self, name: str) -> bool:
+        try:
+            self.cell(name)
+        except KeyError:
+            return False
+        return True
 
     def error(self, cause: str) -> UsageError:
         return UsageError(f"{self.place}: {cause}")

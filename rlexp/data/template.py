@@ -8,7 +8,9 @@ from rlexp.data.rows import Row
 from rlexp.errors import UsageError
 
 # Unlike str.format, this leaves LaTeX alone: \boxed{answer} must not give the answer away.
-_FIELD = re.compile(r"\\[a-z]+\{[^{}]*\}|\{(?P<escaped>\{[^{}]*\})\}|\{(?P<name>[^\W\d][\w -]*)\}")
+_FIELD = re.compile(
+    r"\\[a-z]+\{[^{}]*\}|\{(?P<escaped>\{[^{}]*\})\}|\{(?P<name>[^\W\d][\w -]*(?:\.\w+)*)\}"
+)
 
 
 class Template:
@@ -27,6 +29,9 @@ class Template:
                 return match["escaped"] or match[0]
             if match["name"] == "prompt":
                 return prompt
+            head, dot, _ = match["name"].partition(".")
+            if dot and "prompt" in self.names and not (row.has(head) or row.has(match["name"])):
+                return match[0]  # It is text, such as {self.value}.
             return text_cell(row, column_named(row, match["name"], "dataset.template"))
 
         return _FIELD.sub(value, self._text)

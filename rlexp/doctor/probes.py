@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from rlexp.algorithms.sft import CrossEntropyLoss
-from rlexp.data.forms import Item, Prompt
+from rlexp.data.items import Item, Prompt
 from rlexp.run.plan import Plan
 from rlexp.types import Continuation, Distribution, Example, Request
 

@@ -42,6 +42,7 @@ class Stock:
         self._model = AutoModelForCausalLM.from_pretrained(
             policy.source.name,
             config=config,
+            revision=policy.source.revision,
             dtype=torch.float32,
             attn_implementation="eager",
             trust_remote_code=policy.spec.trust_remote_code,

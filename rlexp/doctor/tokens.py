@@ -3,10 +3,11 @@
 import itertools
 from collections.abc import Iterator
 from contextlib import suppress
+from typing import Any
 
 from transformers import GenerationConfig
 
-from rlexp.data.forms import Prompt
+from rlexp.data.items import Prompt
 from rlexp.doctor import probes
 from rlexp.doctor.check import Check
 from rlexp.run.plan import Plan
@@ -24,7 +25,7 @@ def check_tokens(plan: Plan) -> Iterator[Check]:
         "chat template, the tokenizer and the dataset's text each add one."
     )
     yield Check("BOS", "at the start", starts, 1, cause)
-    if chat.has_template and not prompt.verbatim:
+    if chat.is_templated(prompt):
         yield _template(plan, prompt)
     missing = sorted(_ends(plan) - chat.stop_ids)
     cause = "The model names no end token, so every completion runs to the limit."
@@ -35,10 +36,7 @@ def check_tokens(plan: Plan) -> Iterator[Check]:
 
 def _template(plan: Plan, prompt: Prompt) -> Check:
     tokenizer, ours = plan.policy.source.tokenizer, plan.policy.reader.chat.prompt_ids(prompt)
-    options = plan.config.dataset.chat_template_kwargs or {}
-    theirs = tokenizer.apply_chat_template(
-        prompt.messages, add_generation_prompt=True, return_dict=False, **options
-    )
+    theirs = _stock(plan, prompt, add_generation_prompt=True, return_dict=False)
     wrong = [i for i, (a, b) in enumerate(itertools.zip_longest(ours, theirs)) if a != b]
 
     def explain() -> str:
@@ -48,17 +46,26 @@ def _template(plan: Plan, prompt: Prompt) -> Check:
     return Check.of("chat template", "tokens that differ", len(wrong), 0, explain)
 
 
+def _stock(plan: Plan, prompt: Prompt, **options: bool) -> Any:
+    template = plan.policy.reader.chat.template
+    assert template is not None
+    messages = template.renderer.dialect.spell(prompt.messages)
+    arguments = template.renderer.arguments(prompt)
+    return plan.policy.source.tokenizer.apply_chat_template(messages, **arguments, **options)
+
+
 def _ends(plan: Plan) -> set[int]:
-    """The generation config's, and the special token that follows an assistant's words."""
+    """The generation config's, and one of the special tokens that follow an assistant's words."""
     source, ends = plan.policy.source, []
     with suppress(OSError):  # the file is optional
-        listed = GenerationConfig.from_pretrained(source.name).eos_token_id
+        listed = GenerationConfig.from_pretrained(
+            source.name, revision=source.revision
+        ).eos_token_id
         ends += listed if isinstance(listed, list) else [listed]
     if plan.policy.reader.chat.has_template:
-        options = plan.config.dataset.chat_template_kwargs or {}
-        text = source.tokenizer.apply_chat_template(_EXCHANGE, tokenize=False, **options)
-        after = source.tokenizer.encode(
-            text.rpartition("Marker")[2].lstrip(), add_special_tokens=False
-        )
-        ends += [token for token in after[:1] if token in source.tokenizer.added_tokens_decoder]
+        text = _stock(plan, Prompt(_EXCHANGE), tokenize=False).rpartition("Marker")[2].lstrip()
+        after = source.tokenizer.encode(text, add_special_tokens=False)
+        added = source.tokenizer.added_tokens_decoder
+        closing = list(itertools.takewhile(added.__contains__, after))
+        ends += closing[:1] if plan.policy.reader.chat.stop_ids.isdisjoint(closing) else []
     return {end for end in ends if end is not None}

@@ -67,7 +67,7 @@ def examine(
     """Yields the checks in an order in which a cause comes before what follows from it."""
     forward_layers, backward_layers = _depths(plan, layers)
     yield from check_tokens(plan)
-    fetch_weights(plan.policy.source.name)
+    fetch_weights(plan.policy.source.name, plan.policy.source.revision)
     train = replace(plan.config.train, max_skipped_updates=len(RATES))  # a check reports them
     spec = replace(plan.worker_spec, reference=None, train=train)
     generator = plan.generator_spec

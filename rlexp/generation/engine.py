@@ -1,8 +1,9 @@
 """The built-in generator. It runs on any layout, so it can use the trainer's own weights."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
+from typing import Any
 
 import numpy as np
 from torch import Tensor
@@ -11,6 +12,7 @@ from rlexp.config.schema import BackendConfig
 from rlexp.data.micro_batches import balance
 from rlexp.errors import RunError
 from rlexp.generation.sampler import draw, truncate
+from rlexp.generation.stopping import has_ended
 from rlexp.modeling.base import LanguageModel
 from rlexp.modeling.logprobs import tempered
 from rlexp.types import Completion, Request, Sampling, Tokens
@@ -23,11 +25,11 @@ class _Draft:
     ids: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
     kept: list[int] = field(default_factory=list)
+    ended: bool = False
 
-    def finish(self, sampling: Sampling, version: int) -> Completion:
-        truncated = sampling.stop_ids.isdisjoint(self.ids[-1:])
+    def finish(self, version: int) -> Completion:
         kept = tuple(self.kept) or None
-        return Completion(tuple(self.ids), tuple(self.logprobs), kept, truncated, version)
+        return Completion(tuple(self.ids), tuple(self.logprobs), kept, not self.ended, version)
 
 
 def assign_requests(
@@ -48,6 +50,7 @@ class Engine:
     model: LanguageModel
     config: BackendConfig
     prefill_tokens: int
+    tokenizer: Callable[[], Any] | None = None  # is loaded only for stop strings
 
     def complete(
         self, requests: Sequence[Request], sampling: Sampling, version: int
@@ -62,7 +65,7 @@ class Engine:
                 prompts = [draft.prompt for draft in wave]
                 choose = partial(self._choose, wave, sampling)
                 self.model.decode(prompts, sampling.max_new_tokens, choose, self.prefill_tokens)
-        return [[draft.finish(sampling, version) for draft in group] for group in groups]
+        return [[draft.finish(version) for draft in group] for group in groups]
 
     def _waves(self, groups: Sequence[list[_Draft]], new_tokens: int) -> Iterator[list[_Draft]]:
         """Yields batches that fit the cache. A group is split only if it alone does not fit."""
@@ -107,6 +110,7 @@ class Engine:
         for draft, token, logprob in zip(drafts, tokens.tolist(), chosen, strict=True):
             draft.ids.append(token)
             draft.logprobs.append(logprob)
-            ended = token in sampling.stop_ids or len(draft.ids) == sampling.max_new_tokens
-            following.append(None if ended else token)
+            draft.ended = has_ended(draft.ids, sampling, self.tokenizer)
+            full = len(draft.ids) == sampling.max_new_tokens
+            following.append(None if draft.ended or full else token)
         return following

@@ -31,6 +31,7 @@ class GeneratorSpec:
     device: str
     prefill_tokens: int
     max_length: int  # of a prompt with its completion
+    stops_on_text: bool = False
 
 
 class Receiver(ABC):
@@ -104,7 +105,7 @@ class TorchGenerator(Receiver):
         model = wrap(
             self.skeleton, mesh, packed=kind.packed, dtype=kind.torch_dtype, exact=kind.exact
         )
-        self._engine = Engine(model, spec.backend, spec.prefill_tokens)
+        self._engine = Engine(model, spec.backend, spec.prefill_tokens, kind.tokenizer)
         self._sharding = model.sharding
         self._weights = self._sharding.weights()
         self._version = -1

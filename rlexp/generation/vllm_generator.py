@@ -98,11 +98,13 @@ class VllmGenerator(Receiver):
         assert isinstance(backend, VllmConfig)
         options: dict[str, Any] = {
             "model": spec.model.name,
+            "revision": spec.model.revision,
+            "tokenizer_revision": spec.model.revision,
             "dtype": spec.model.dtype,
             "trust_remote_code": spec.model.trust_remote_code,
             "hf_overrides": {"tie_word_embeddings": config.tie_word_embeddings},
             "load_format": "dummy",
-            "skip_tokenizer_init": True,
+            "skip_tokenizer_init": not spec.stops_on_text,
             "generation_config": "vllm",  # none of the model's own sampling defaults
             "logprobs_mode": "processed_logprobs",  # the default ignores temperature and cuts
             "max_model_len": spec.max_length,
@@ -142,7 +144,10 @@ class VllmGenerator(Receiver):
             stop_token_ids=sorted(sampling.stop_ids),
             ignore_eos=True,  # only the tokens above stop it, as they do the built-in generator
             logprobs=0,
-            detokenize=False,
+            stop=list(sampling.stop_strings),
+            detokenize=bool(sampling.stop_strings),
+            skip_special_tokens=False,  # A stop string may be one.
+            spaces_between_special_tokens=False,
         )
 
 
@@ -158,4 +163,5 @@ def _completion(output: Any, sampling: Sampling) -> Completion:
     ids = tuple(output.token_ids)
     logprobs = tuple(step[token].logprob for token, step in zip(ids, output.logprobs, strict=True))
     version = min(int(span.version) for span in output.weight_versions)
-    return Completion(ids, logprobs, None, ids[-1] not in sampling.stop_ids, version)
+    ended = ids[-1] in sampling.stop_ids or isinstance(output.stop_reason, str)
+    return Completion(ids, logprobs, None, not ended, version)

@@ -15,7 +15,7 @@ from rlexp.modeling.base import LanguageModel
 from rlexp.modeling.exact.model import ExactModel
 from rlexp.modeling.miniature import keep_layers
 from rlexp.modeling.packed import PackedModel
-from rlexp.modeling.source import fetch_weights, read_config
+from rlexp.modeling.source import fetch_weights, load_tokenizer, read_config
 from rlexp.modeling.stock import StockModel
 from rlexp.modeling.stored import StoredWeights
 from rlexp.modeling.tying import Tying, set_tying, settle_tying
@@ -34,15 +34,19 @@ class ModelSpec:
     trust_remote_code: bool = False
     exact: bool = False
     layers: int | None = None  # only the first so many
+    revision: str | None = None
 
     @property
     def torch_dtype(self) -> torch.dtype:
         return getattr(torch, self.dtype)
 
+    def tokenizer(self) -> Any:
+        return load_tokenizer(self.name, self.revision, self.trust_remote_code)
+
 
 def load_model(spec: ModelSpec, mesh: Mesh) -> tuple[LanguageModel, Tying]:
     module = skeleton(replace(spec, tie_word_embeddings=None))
-    stored = StoredWeights(fetch_weights(spec.name), module)
+    stored = StoredWeights(fetch_weights(spec.name, spec.revision), module)
     tying = settle_tying(module, stored, spec.name, spec.tie_word_embeddings)
     sources = _sources(module, stored, tying, spec.name)
     model = wrap(module, mesh, packed=spec.packed, dtype=spec.torch_dtype, exact=spec.exact)
@@ -54,7 +58,9 @@ def load_model(spec: ModelSpec, mesh: Mesh) -> tuple[LanguageModel, Tying]:
 def skeleton(spec: ModelSpec, config: PreTrainedConfig | None = None) -> PreTrainedModel:
     """The whole model, with no memory for its weights."""
     trust = {"trust_remote_code": spec.trust_remote_code}
-    config = copy.deepcopy(config) if config else read_config(spec.name, **trust)
+    config = (
+        copy.deepcopy(config) if config else read_config(spec.name, revision=spec.revision, **trust)
+    )
     if spec.layers:
         keep_layers(config.get_text_config(), spec.layers)
     with torch.device("meta"):

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -24,10 +25,15 @@ class ModelSource:
     config: PreTrainedConfig
     tokenizer: Any
     end_ids: frozenset[int]  # from the config, the generation config and the tokenizer
+    revision: str | None = None  # on the hub
 
     @property
     def context_length(self) -> int:
         return context_length(self.config)
+
+    @property
+    def embedding_rows(self) -> int | None:
+        return getattr(self.config.get_text_config(), "vocab_size", None)
 
 
 def context_length(config: PreTrainedConfig) -> int:
@@ -48,46 +54,65 @@ def silence_libraries() -> None:
     huggingface_hub.logging.set_verbosity_error()
 
 
-def read_config(name: str, *, trust_remote_code: bool) -> PreTrainedConfig:
+def read_config(
+    name: str, *, trust_remote_code: bool, revision: str | None = None
+) -> PreTrainedConfig:
     folder = Path(name).expanduser()
     if name.startswith(("/", ".", "~")) and not folder.is_dir():
         raise UsageError(f"There is no model folder {name}.")
-    with explained_failure(name):
+    if revision and folder.is_dir():
+        raise UsageError(f"model.revision is for a model on the hub, and {name} is a folder.")
+    with explained_failure(name, revision):
         config = AutoConfig.from_pretrained(
-            folder if folder.is_dir() else name, trust_remote_code=trust_remote_code
+            folder if folder.is_dir() else name,
+            trust_remote_code=trust_remote_code,
+            revision=revision,
         )
     _check_trainable(name, config)
     return config
 
 
-def open_model(name: str, *, trust_remote_code: bool, needs_weights: bool = True) -> ModelSource:
-    config = read_config(name, trust_remote_code=trust_remote_code)
+def open_model(
+    name: str, *, trust_remote_code: bool, needs_weights: bool = True, revision: str | None = None
+) -> ModelSource:
+    config = read_config(name, trust_remote_code=trust_remote_code, revision=revision)
     if Path(name).expanduser().is_dir():
         name = str(Path(name).expanduser().resolve())
         if needs_weights and not any(
             file.suffix in (".safetensors", ".bin") for file in Path(name).iterdir()
         ):
             raise UsageError(f"The model folder {name} has no weights, such as model.safetensors.")
-    with explained_failure(name):
-        tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=trust_remote_code)
+    with explained_failure(name, revision):
+        tokenizer = AutoTokenizer.from_pretrained(
+            name, trust_remote_code=trust_remote_code, revision=revision
+        )
     if len(tokenizer) <= len(tokenizer.added_tokens_decoder):
         raise UsageError(f"{name} has no tokenizer files. Save the model's tokenizer there too.")
     ends = [getattr(config.get_text_config(), "eos_token_id", None), tokenizer.eos_token_id]
     with suppress(OSError):  # the file is optional
-        ends.append(GenerationConfig.from_pretrained(name).eos_token_id)
+        ends.append(GenerationConfig.from_pretrained(name, revision=revision).eos_token_id)
     end_ids = (i for end in ends for i in (end if isinstance(end, list) else [end]))
-    return ModelSource(name, config, tokenizer, frozenset(i for i in end_ids if i is not None))
+    known = frozenset(i for i in end_ids if i is not None)
+    return ModelSource(name, config, tokenizer, known, revision)
 
 
-def fetch_weights(name: str) -> Path:
+@cache
+def load_tokenizer(name: str, revision: str | None, trust_remote_code: bool) -> Any:
+    """For a rank, which needs one only to find stop strings."""
+    return AutoTokenizer.from_pretrained(
+        name, revision=revision, trust_remote_code=trust_remote_code
+    )
+
+
+def fetch_weights(name: str, revision: str | None = None) -> Path:
     """The folder that holds a model's weights, after downloading them if need be."""
     if Path(name).is_dir():
         return Path(name)
     for pattern in ("model*.safetensors", "pytorch_model*.bin"):
-        with explained_failure(name):
+        with explained_failure(name, revision):
             patterns = [pattern, f"{pattern}.index.json"]
             found = huggingface_hub.snapshot_download(
-                name, allow_patterns=patterns, tqdm_class=console.Bar
+                name, revision=revision, allow_patterns=patterns, tqdm_class=console.Bar
             )
         if any(Path(found).glob(pattern)):
             break
@@ -95,7 +120,7 @@ def fetch_weights(name: str) -> Path:
 
 
 @contextmanager
-def explained_failure(name: str) -> Iterator[None]:
+def explained_failure(name: str, revision: str | None = None) -> Iterator[None]:
     """Turns a failure to read a model into advice."""
     try:
         yield
@@ -104,6 +129,8 @@ def explained_failure(name: str) -> Iterator[None]:
             advice = f"Accept its licence at https://huggingface.co/{name}, then `hf auth login`."
         elif "trust_remote_code" in str(error):
             advice = "It comes with code. If you trust that code, set model.trust_remote_code=true."
+        elif revision:
+            advice = f"Check the name, model.revision={revision} and the network."
         elif Path(name).is_dir():
             advice = (
                 "The folder needs config.json, weights and a tokenizer, as save_pretrained writes."

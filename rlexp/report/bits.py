@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from rlexp.json_lines import records
 from rlexp.report.findings import Finding, Result
 from rlexp.report.history import settings_of
 from rlexp.report.runs import Run
@@ -75,9 +76,8 @@ def _sample_gaps(a: Run, b: Run) -> Iterator[tuple[int, str]]:
 def _samples(run: Run) -> Iterator[tuple[tuple[int, int], dict[str, Any]]]:
     """Each with its step, and its number in that step."""
     step = index = -1
-    # A ValueError is a line that is torn, or being written.
-    with suppress(FileNotFoundError, ValueError), (run.folder / SAMPLES).open("rb") as lines:
-        for sample in map(json.loads, lines):
+    with suppress(ValueError):  # Samples after a damaged line cannot be matched up.
+        for sample in records(run.folder / SAMPLES):
             step, index = sample["step"], index + 1 if sample["step"] == step else 0
             yield (step, index), sample
 

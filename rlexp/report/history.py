@@ -34,7 +34,13 @@ FINGERPRINTS = {
 }
 TASK = ("train", "held_out", "reward")
 # A resume has checked that these still name the same thing, wherever that now is.
-_VERIFIED = ("model.name", "dataset.path", "algorithm.reference")
+_VERIFIED = (
+    "model.name",
+    "model.revision",
+    "model.chat_template",
+    "dataset.path",
+    "algorithm.reference",
+)
 _FINGERPRINTED = ("dataset.eval_path", "dataset.reward")
 
 

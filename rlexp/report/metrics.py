@@ -11,6 +11,7 @@ import pyarrow as pa
 import pyarrow.json
 
 from rlexp.errors import UsageError
+from rlexp.json_lines import whole_lines
 
 ERROR = "train/token_mult_prob_error"
 _NOT_FINITE, _MARK = re.compile(rb": ?(?:null|NaN|-?Infinity)(?=[,}])"), -1.5e308
@@ -47,10 +48,7 @@ class Series:
 
 
 def read_metrics(file: Path) -> dict[str, Series]:
-    text = file.read_bytes().removeprefix(b"\xef\xbb\xbf").rstrip() if file.exists() else b""
-    body, _, last = text.rpartition(b"\n")
-    if not _is_step(last):  # being written, or cut off by a crash
-        text = body
+    text = b"".join(whole_lines(file)).removeprefix(b"\xef\xbb\xbf")
     if not text.strip():
         return {}
     try:

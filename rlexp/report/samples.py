@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from rlexp.json_lines import whole_lines
 from rlexp.report.runs import Run
 from rlexp.tracking.folder import MISMATCHES, SAMPLES
 
@@ -18,7 +19,7 @@ def pick_samples(run: Run, budget: int) -> list[dict[str, Any]]:
         for line in _lines(run.folder / name, share):
             try:
                 picked.append(_shown(json.loads(line)) | {"worst": name == MISMATCHES})
-            except (ValueError, KeyError, TypeError):  # torn, or being written
+            except (ValueError, KeyError, TypeError):  # A damaged line has nothing to show.
                 continue
     return picked
 
@@ -26,17 +27,16 @@ def pick_samples(run: Run, budget: int) -> list[dict[str, Any]]:
 def _lines(file: Path, budget: int) -> Iterator[bytes]:
     size = file.stat().st_size if file.exists() else 0
     if size <= budget:
-        yield from file.read_bytes().splitlines() if size else ()
+        yield from whole_lines(file)
         return
-    with file.open("rb") as stream:
-        stretches = max(1, min(_STRETCHES, budget // len(stream.readline())))
-        length = budget // stretches
-        for index in range(stretches):
-            start = (size - length) * index // max(stretches - 1, 1)
-            stream.seek(start)
-            if start:
-                stream.readline()  # the rest of a line
-            yield from stream.readlines(length)
+    stretches = max(1, min(_STRETCHES, budget // len(next(whole_lines(file), b" "))))
+    length = budget // stretches
+    for index in range(stretches):
+        left = length
+        for line in whole_lines(file, (size - length) * index // max(stretches - 1, 1)):
+            yield line
+            if (left := left - len(line)) <= 0:
+                break
 
 
 def _shown(sample: dict[str, Any]) -> dict[str, Any]:

@@ -180,8 +180,10 @@ def _sets(runs: Sequence[Run]) -> Iterator[Verdict]:
 def _task_of(peers: Sequence[Run]) -> str:
     first, count = peers[0], len(peers)
     data = first.config.get("dataset.path") or first.config.get("dataset.generate")
+    if mix := first.config.get("dataset.mix"):
+        data = " + ".join(str(source.get("path") or source.get("generate")) for source in mix)
     text = f"{count} run{'s' * (count > 1)} on {data}"
-    if first.series("train/reward") or first.series("validation/reward"):
+    if not mix and (first.series("train/reward") or first.series("validation/reward")):
         text += f", with the reward {first.config.get('dataset.reward')}"
     names = (run.name.removeprefix(f"set {run.set_number}: ") for run in peers)
     return f"{text}: {'; '.join(names)}"

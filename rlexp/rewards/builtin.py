@@ -4,11 +4,8 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from rlexp.rewards.maths import is_equivalent
 from rlexp.rewards.numbers import final_number
-
-
-class UndecidedError(Exception):
-    """A completion such as 9^9^9^9 defeated the grader. It scores 0, and is counted."""
 
 
 @dataclass(frozen=True)
@@ -18,31 +15,26 @@ class Attempt:
     budget_used: float  # its tokens, as a share of sampling.max_new_tokens
     pattern: str
     verifier: Callable[[str], float] | None = None  # of a generated task
+    other_answers: tuple[str, ...] = ()  # that are accepted too
+    content: str | None = None  # the text less its reasoning, if the tokenizer parts the two
+
+    @property
+    def answers(self) -> list[str]:
+        return [answer.strip() for answer in (self.answer, *self.other_answers)]
 
 
 def number(attempt: Attempt) -> float:
     given = final_number(attempt.text)
-    return float(given is not None and given == final_number(attempt.answer))
+    return float(given is not None and given in map(final_number, attempt.answers))
 
 
 def exact(attempt: Attempt) -> float:
-    return float(attempt.text.strip() == attempt.answer.strip())
+    texts = filter(None, (attempt.text, attempt.content))
+    return float(any(text.strip() in attempt.answers for text in texts))
 
 
 def math(attempt: Attempt) -> float:
-    import math_verify  # slow to import
-
-    answer = attempt.answer.rpartition("#### ")[2].strip()
-    # math-verify finds LaTeX only between delimiters, and datasets store answers without them.
-    delimited = answer if re.search(r"\$.+\$|\\boxed|\\[\[(]", answer) else f"${answer}$"
-    expected = math_verify.parse(delimited)
-    if not expected:
-        raise ValueError(f"math-verify cannot read the answer {answer!r}")
-    try:
-        given = math_verify.parse(attempt.text, raise_on_error=True)
-        return float(math_verify.verify(expected, given, raise_on_error=True))
-    except (Exception, math_verify.errors.TimeoutException):  # noqa: BLE001 - sympy raises anything
-        raise UndecidedError from None
+    return float(is_equivalent(attempt.text, attempt.answers))
 
 
 def regex(attempt: Attempt) -> float:
@@ -50,7 +42,7 @@ def regex(attempt: Attempt) -> float:
     matches = list(re.finditer(attempt.pattern, attempt.text, re.DOTALL))
     if not matches or not matches[-1].re.groups:
         return float(bool(matches))
-    return float((matches[-1][1] or "").strip() == attempt.answer.strip())
+    return float((matches[-1][1] or "").strip() in attempt.answers)
 
 
 def length(attempt: Attempt) -> float:

@@ -3,17 +3,22 @@
 import asyncio
 import inspect
 import math
-from collections.abc import Callable, Sequence
+import re
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from statistics import fmean
 from types import ModuleType, SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
-from rlexp.data.forms import Item
+from rlexp.data.items import Item
+from rlexp.data.messages import Message
 from rlexp.errors import did_you_mean
-from rlexp.rewards.builtin import BUILT_IN, Attempt, UndecidedError
+from rlexp.rewards.builtin import BUILT_IN, Attempt
+from rlexp.rewards.maths import UndecidedError, delimited, final_answer
 from rlexp.rewards.recipe import Part, Recipe
 from rlexp.types import Tokens
-from rlexp.user_code import import_code
+from rlexp.user_code import describe_error, import_code
 
 if TYPE_CHECKING:  # The grading process starts sooner without it.
     from numpy import ndarray
@@ -28,6 +33,7 @@ class Submission:
     item: Item
     text: str
     ids: "Tokens | ndarray"
+    message: Message | None = None  # the completion, if the tokenizer can parse it
 
 
 @dataclass(frozen=True)
@@ -51,17 +57,32 @@ class Functions:
     def score(self, part: Part, batch: Sequence[Submission], step: int, steps: int) -> Scores:
         if part.module is None:
             return self._built_in(part, batch)
-        scores = Scores([])
-        returned = self._own[part](
-            **_arguments(batch),
-            trainer_state=SimpleNamespace(global_step=step, max_steps=steps),
-            log_metric=lambda name, value: scores.metrics.update({str(name): float(value)}),
-            log_extra=lambda name, values: scores.extras.update({str(name): [*map(str, values)]}),
-        )
-        if inspect.iscoroutine(returned):
-            returned = self._runner.run(returned)
-        scores.values.extend(_checked(returned, len(batch)))
-        return scores
+        function, form = self._own[part], self._recipe.format
+        parameters = _parameters(function)
+        as_messages = _wants_messages(parameters) if form == "auto" else form == "messages"
+        arguments = _arguments(batch, as_messages=as_messages, as_text=form == "text")
+        wanted = parameters.get("solution")
+        if wanted and wanted.default is wanted.empty and "solution" not in arguments:
+            arguments["solution"] = list(map(_solution, batch))
+        logged, extras = defaultdict[str, list[float]](list), defaultdict[str, list[str]](list)
+        try:
+            returned = function(
+                **arguments,
+                trainer_state=SimpleNamespace(global_step=step, max_steps=steps),
+                log_metric=lambda name, value: logged[str(name)].append(float(value)),
+                log_extra=lambda name, values: extras[str(name)].extend(map(str, values)),
+            )
+            if inspect.iscoroutine(returned):
+                returned = self._runner.run(returned)
+        except TypeError as error:
+            if "string indices" not in str(error) or not isinstance(
+                arguments["completions"][0], str
+            ):
+                raise
+            advice = "If it expects lists of messages, set dataset.reward_format=messages"
+            raise ContractError(f"{describe_error(error)}. {advice}") from None
+        metrics = {name: fmean(values) for name, values in logged.items()}
+        return Scores(_checked(returned, len(batch)), metrics, dict(extras))
 
     def _built_in(self, part: Part, batch: Sequence[Submission]) -> Scores:
         values: list[float | None] = []
@@ -76,16 +97,44 @@ class Functions:
 
     def _attempt(self, each: Submission) -> Attempt:
         used = len(each.ids) / self._recipe.max_new_tokens
-        verifier = each.item.row.columns.get("verifier")
-        return Attempt(each.text, each.item.answer or "", used, self._recipe.pattern, verifier)
+        item, content = each.item, each.message and each.message["content"]
+        details = item.row.columns.get("verifier"), item.other_answers, content or None
+        return Attempt(each.text, item.answer or "", used, self._recipe.pattern, *details)
 
 
-def _arguments(batch: Sequence[Submission]) -> dict[str, list[Any]]:
+def _parameters(function: Callable[..., Any]) -> Mapping[str, inspect.Parameter]:
+    try:
+        return inspect.signature(function).parameters
+    except ValueError:  # It is not written in Python.
+        return {}
+
+
+def _wants_messages(parameters: Mapping[str, inspect.Parameter]) -> bool:
+    """TRL's own functions are annotated `completions: list[list[dict[str, str]]]`."""
+    annotation = str(getattr(parameters.get("completions"), "annotation", "")).lower()
+    return bool(re.fullmatch(r"[\w.]+\[[\w.]+\[[\w.]*(dict|mapping)\b[^|]*\]", annotation))
+
+
+def _solution(each: Submission) -> str:
+    """TRL's accuracy rewards read the answer from a column of that name."""
+    if each.item.answer is None:
+        raise ContractError("takes `solution`, and the row has no such column and no answer")
+    answer = final_answer(each.item.answer)
+    return answer if answer.isdigit() else delimited(answer)
+
+
+def _arguments(
+    batch: Sequence[Submission], *, as_messages: bool, as_text: bool
+) -> dict[str, list[Any]]:
     rows = [each.item.row.columns for each in batch]
     names = dict.fromkeys(name for row in rows for name in row)
     reserved = ("prompt", "completion", "trainer_state", "log_metric", "log_extra")
     columns = {name: [row.get(name) for row in rows] for name in names if name not in reserved}
-    prompts, completions = zip(*map(_exchange, batch), strict=True)
+    exchanges = (
+        _exchange(each, as_messages or (each.item.prompt.conversational and not as_text))
+        for each in batch
+    )
+    prompts, completions = zip(*exchanges, strict=True)
     return columns | {
         "prompts": list(prompts),
         "completions": list(completions),
@@ -97,10 +146,10 @@ def _listed(ids: "Tokens | ndarray") -> list[int]:
     return ids.tolist() if hasattr(ids, "tolist") else list(ids)
 
 
-def _exchange(each: Submission) -> tuple[Any, Any]:
+def _exchange(each: Submission, as_messages: bool) -> tuple[Any, Any]:
     prompt = each.item.prompt
-    if prompt.conversational:
-        return prompt.messages, [{"role": "assistant", "content": each.text}]
+    if as_messages:
+        return prompt.messages, [each.message or {"role": "assistant", "content": each.text}]
     return prompt.question, each.text
 
 

@@ -18,6 +18,7 @@ from rlexp.types import Metrics
 
 _BUILT_IN_CALL = 256  # So many completions are too few to be worth starting another process for.
 _FALLBACK_WINDOW = 3  # One batch in which most rewards fall back may be bad luck.
+_COUNTS = ("unscored", "reward_fallbacks")  # The other metrics of a grading are means.
 
 
 @dataclass(frozen=True)
@@ -107,6 +108,15 @@ class Grader:
         if (part, kind) not in self._warned:
             self._warned.add((part, kind))
             console.warn(text)
+
+
+def merged_metrics(gradings: Sequence[tuple[int, Metrics]]) -> Metrics:
+    """Takes the size and the metrics of each of several gradings."""
+    merged = {}
+    for name in dict.fromkeys(name for _, found in gradings for name in found):
+        sizes, values = zip(*((n, m[name]) for n, m in gradings if name in m), strict=True)
+        merged[name] = sum(values) if name in _COUNTS else fmean(values, sizes)
+    return merged
 
 
 def _add(grades: Grades, part: Part, outcomes: Sequence[Outcome]) -> None:

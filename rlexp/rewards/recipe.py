@@ -2,14 +2,17 @@
 
 import hashlib
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from rlexp.data.forms import Item
+from rlexp.data.items import Item
+from rlexp.data.rows import UnusableRowError
 from rlexp.errors import UsageError, did_you_mean
 from rlexp.rewards.builtin import BUILT_IN
-from rlexp.rewards.numbers import answer_fault
+from rlexp.rewards.maths import readings
+from rlexp.rewards.number_answers import answer_fault
 from rlexp.user_code import PYTHON, Supplied, UserFunction
 from rlexp.user_files import Sources, digest_of, read_sources
 
@@ -39,13 +42,22 @@ class Recipe:
     fallback: float | None
     workers: int | None = None  # None gives each of the user's functions a whole batch at once
     sources: Sources = field(default_factory=dict, compare=False)  # of the user's functions
+    format: str = "auto"  # dataset.reward_format
+    mix: Mapping[str, "Recipe"] = field(default_factory=dict, compare=False)  # in place of parts
+
+    @classmethod
+    def of_mix(cls, recipes: Mapping[str, "Recipe"]) -> "Recipe":
+        """Takes a recipe for each source of dataset.mix, by its name."""
+        code = {path: text for each in recipes.values() for path, text in each.sources.items()}
+        return replace(next(iter(recipes.values())), parts=(), sources=code, mix=recipes)
 
     @property
     def fingerprint(self) -> str:
         """Is the same for two recipes that grade alike, wherever their files are."""
         terms = [(part.name, part.weight, part.code_hash) for part in self.parts]
         facts = terms, self._uses("regex") and self.pattern, digest_of(self.sources)
-        return hashlib.sha256(repr(facts).encode()).hexdigest()
+        mixed = "".join(each.fingerprint for each in self.mix.values())
+        return hashlib.sha256((mixed or repr(facts)).encode()).hexdigest()
 
     @property
     def needs_answer(self) -> bool:
@@ -74,11 +86,26 @@ class Recipe:
     def check_answer(self, item: Item) -> None:
         if self._uses("verifier") and not callable(item.row.columns.get("verifier")):
             raise UsageError("dataset.reward=verifier is for the tasks of dataset=reasoning_gym.")
-        if self._uses("number") and (fault := answer_fault(item.answer or "")):
-            raise item.row.error(
-                f"the answer {(item.answer or '')[-80:]!r} {fault}, so dataset.reward=number "
-                "cannot grade it. Correct the row, or choose exact or math."
-            )
+        for answer in item.answers if self._uses("number") else ():
+            if fault := answer_fault(answer):
+                raise item.row.error(
+                    f"the answer {answer[-80:]!r} {fault}, so dataset.reward=number cannot grade "
+                    "it. Correct the row, or choose exact or math."
+                )
+
+    def answer_notes(self, item: Item) -> list[str]:
+        """Is too slow for every row of a large dataset, and so is asked of those that are used."""
+        if self.mix:
+            return self.mix[item.source].answer_notes(item)
+        if not self._uses("math") or (item.answer or "").isdigit():
+            return []
+        if not (found := [reading for answer in item.answers for reading in readings(answer)]):
+            raise UnusableRowError("with an answer that math-verify cannot read")
+        if all(isinstance(reading[0], str) for reading in found):
+            return [
+                "math-verify cannot read an answer as mathematics, so only its exact text passes."
+            ]
+        return []
 
     def _uses(self, name: str) -> bool:
         return any(part.name == name and part.module is None for part in self.parts)
@@ -93,7 +120,7 @@ def read_recipe(config: "DatasetConfig", max_new_tokens: int) -> Recipe:
         _check_pattern(config.reward_pattern)
     pattern = config.reward_pattern or ""
     limits = config.reward_timeout, config.reward_fallback, config.reward_workers
-    return Recipe(parts, pattern, max_new_tokens, *limits)
+    return Recipe(parts, pattern, max_new_tokens, *limits, format=config.reward_format)
 
 
 def _part(term: str) -> Part:

@@ -25,7 +25,12 @@ from rlexp.run.resume import resumed_path, starting_settings
 _PACKAGE = Path(__file__).parent.parent
 # A wheel carries conf/ inside the package; a checkout has it beside the package.
 CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"
-_OPEN_ENDED = ("dataset.chat_template_kwargs.", "dataset.task_args.", "backend.engine_args.")
+_OPEN_ENDED = (
+    "model.chat_template_kwargs.",
+    "dataset.chat_template_kwargs.",
+    "dataset.task_args.",
+    "backend.engine_args.",
+)
 
 
 def compose_config(overrides: Sequence[str] = (), config_dir: Path | None = None) -> Config:
@@ -71,6 +76,8 @@ def _literal(value: Any) -> Any:
     """Saved settings are resolved already, so a `${` in them is text."""
     if isinstance(value, dict):
         return {key: _literal(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return list(map(_literal, value))
     return re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if isinstance(value, str) else value
 
 

@@ -1,9 +1,10 @@
 """What an evaluation scores, which may be a checkpoint, and how it shows the score."""
 
 import filecmp
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
+from typing import Any
 
 from rlexp import console
 from rlexp.checkpoints.folder import (
@@ -15,8 +16,9 @@ from rlexp.checkpoints.folder import (
     newest_whole,
     start_model_beside,
 )
+from rlexp.config.mix import dataset_title, source_settings
 from rlexp.config.parse import parse_config
-from rlexp.config.schema import Config, DatasetConfig
+from rlexp.config.schema import Config, DatasetConfig, ModelConfig
 from rlexp.data.corpus import has_own_held_out
 from rlexp.errors import UsageError
 from rlexp.run.resume import is_saved_run, starting_settings
@@ -24,7 +26,7 @@ from rlexp.tracking.folder import read_object
 from rlexp.types import Metrics
 
 _SPLIT = ("eval_path", "eval_split", "eval_size")
-_DATASET_CHOICES = ("dataset", "dataset.path", "dataset.generate", "resumed")
+_DATASET_CHOICES = ("dataset", "dataset.path", "dataset.generate", "dataset.mix", "resumed")
 TWO_MODELS = "resume= names the model to score, so another cannot be given."
 
 
@@ -36,7 +38,8 @@ def as_evaluation(config: Config) -> Config:
             raise UsageError(TWO_MODELS)
         limit = config.sampling.max_new_tokens
         other_data = any(
-            saved["dataset"][key] != getattr(config.dataset, key) for key in ("path", "generate")
+            saved["dataset"].get(key) != getattr(config.dataset, key)
+            for key in ("path", "generate", "mix")
         )
         if other_data and limit == saved["sampling"]["max_new_tokens"]:
             console.warn(
@@ -67,7 +70,7 @@ def for_evaluation(config: Config, chosen: Collection[str]) -> Config:
 
 
 def _is_default(dataset: DatasetConfig) -> bool:
-    return dataset.generate == "arithmetic" and not dataset.path
+    return dataset.generate == "arithmetic" and not (dataset.path or dataset.mix)
 
 
 def _with_own_task(config: Config, chosen: Collection[str]) -> Config:
@@ -76,7 +79,7 @@ def _with_own_task(config: Config, chosen: Collection[str]) -> Config:
         return config
     settings, saved = asdict(config), starting_settings(checkpoint.path)
     # Arithmetic has a reward even where DPO or SFT was trained on it, and other rows may have none.
-    is_arithmetic = saved["dataset"]["generate"] == "arithmetic" and not saved["dataset"]["path"]
+    is_arithmetic = dataset_title(saved["dataset"]) == "arithmetic"
     if not (is_arithmetic or any(key.partition(".")[0] == "algorithm" for key in chosen)):
         settings["algorithm"] = saved["algorithm"]
     for section in ("dataset", "sampling"):
@@ -115,8 +118,23 @@ def with_source_model(config: Config, notes: list[str]) -> tuple[Config, Checkpo
     # Held-out rows of their own are checked against the training rows as they are read.
     if scores_own_data(config) and not (split or has_own_held_out(config.dataset)):
         notes.append("The run did not hold out these same rows, so it may have trained on them.")
-    model = replace(config.model, name=name, tie_word_embeddings=tying)
+    template = config.model.chat_template
+    if not template and saved["model"].get("chat_template"):  # The file that it names may be gone.
+        template = str(checkpoint.path / MODEL / "chat_template.jinja")
+    model = replace(
+        with_own_kwargs(config.model, checkpoint),
+        name=name,
+        revision=saved["model"].get("revision"),
+        chat_template=template,
+        tie_word_embeddings=tying,
+    )
     return replace(config, model=model), checkpoint
+
+
+def with_own_kwargs(model: ModelConfig, checkpoint: Checkpoint) -> ModelConfig:
+    """A saved run keeps its model's template arguments, unless others are given."""
+    saved = checkpoint.manifest.config["model"].get("chat_template_kwargs")
+    return replace(model, chat_template_kwargs=model.chat_template_kwargs or saved)
 
 
 def _export_notes(config: Config) -> list[str]:
@@ -136,15 +154,20 @@ def scores_own_data(config: Config) -> bool:
     """Says whether a saved run is scored on the dataset that it was trained on."""
     if not (checkpoint := saved_checkpoint(config.model.name, [], check=())):
         return False
-    saved, dataset = starting_settings(checkpoint.path)["dataset"], config.dataset
+    saved = source_settings(starting_settings(checkpoint.path)["dataset"])
+    given = source_settings(asdict(config.dataset))
+    return any(_same_rows(ours, theirs) for ours in given for theirs in saved)
+
+
+def _same_rows(given: Mapping[str, Any], saved: Mapping[str, Any]) -> bool:
     keys = ("generate", "task", "subset", "split")
-    if not (saved["path"] and dataset.path):
-        return all(saved[key] == getattr(dataset, key) for key in ("path", *keys))
-    ours, theirs = (Path(path).expanduser().resolve() for path in (dataset.path, saved["path"]))
+    if not (saved["path"] and given["path"]):
+        return all(saved[key] == given[key] for key in ("path", *keys))
+    ours, theirs = (Path(each["path"]).expanduser().resolve() for each in (given, saved))
     if ours.is_file() and theirs.is_file():
-        return saved["split"] == dataset.split and filecmp.cmp(ours, theirs, shallow=False)
+        return saved["split"] == given["split"] and filecmp.cmp(ours, theirs, shallow=False)
     moved = not theirs.exists() and ours.name == theirs.name
-    return (ours == theirs or moved) and all(saved[k] == getattr(dataset, k) for k in keys[2:])
+    return (ours == theirs or moved) and all(saved[key] == given[key] for key in keys[2:])
 
 
 def show_score(metrics: Metrics, prompts: int) -> None:

@@ -6,6 +6,7 @@ from pathlib import Path
 from rlexp import console
 from rlexp.algorithms.loop import StepLog
 from rlexp.checkpoints.folder import Checkpoint
+from rlexp.config.mix import sources_of
 from rlexp.config.schema import Config
 from rlexp.data.corpus import Corpus
 from rlexp.run.evaluation import show_score
@@ -42,7 +43,8 @@ class EvaluationRun(PlannedRun):
         rows = f"{plan.rows['held_out']:,} of {corpus.source_rows:,} rows of {corpus.source}"
         if not plan.reward:
             return f"on {rows}, by the {self.config.algorithm.name.upper()} loss"
-        return f"on {rows}, with the reward {self.config.dataset.reward}"
+        rewards = dict.fromkeys(source.dataset.reward for source in sources_of(self.config.dataset))
+        return f"on {rows}, with the reward {' and '.join(rewards)}"
 
     def work(
         self, clients: Clients[TrainerWorker], recorder: Recorder, start: Checkpoint | None

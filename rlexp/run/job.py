@@ -15,7 +15,7 @@ from rlexp.config.schema import Config
 from rlexp.errors import UsageError, WorkerLostError
 from rlexp.modeling.source import fetch_weights
 from rlexp.redaction import without_secrets
-from rlexp.rewards.grader import start_grader
+from rlexp.rewards.mixed import start_graders
 from rlexp.run.overview import show_nodes
 from rlexp.run.plan import Plan
 from rlexp.run.provenance import Provenance
@@ -94,7 +94,8 @@ class PlannedRun(ABC):
     def _work_through_restarts(self, recorder: Recorder) -> None:
         plan, folder, start = self.plan, recorder.folder, self.start
         for model in filter(None, (plan.policy, plan.reference)):
-            fetch_weights(model.source.name)  # The ranks would each do so, with no progress bar.
+            # The ranks would each do so, with no progress bar.
+            fetch_weights(model.source.name, model.source.revision)
         most = plan.config.cluster.max_restarts
         for restart in range(1, most + 2):
             try:
@@ -135,7 +136,7 @@ def open_algorithm(
     config, collector = plan.config, None
     with ExitStack() as stack:
         if plan.reward:
-            grader = stack.enter_context(start_grader(plan.reward, config.train.steps))
+            grader = stack.enter_context(start_graders(plan.reward, config.train.steps))
             collector = RolloutCollector(config, plan.policy.reader.chat, clients.generator, grader)
         steps = range(plan.first_step, config.train.steps + 1)
         context = Context(config, plan.dataset, clients, path, steps, collector, plan.functions)

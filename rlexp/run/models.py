@@ -6,13 +6,12 @@ from datetime import datetime
 from transformers import PreTrainedConfig
 
 from rlexp.config.schema import Config, ParallelismConfig
-from rlexp.data.chat import ChatFormat
 from rlexp.data.encoding import Reader
 from rlexp.errors import UsageError
 from rlexp.modeling.loading import ModelSpec
 from rlexp.modeling.probe import find_fault
-from rlexp.modeling.source import ModelSource, open_model
-from rlexp.run.resume import is_saved_run
+from rlexp.modeling.source import ModelSource
+from rlexp.run.readers import check_context, open_policy, open_reference, reference_reader
 
 
 @dataclass(frozen=True)
@@ -30,15 +29,8 @@ def check_policy(
     source: ModelSource | None = None,
 ) -> Model:
     """`now` is the time that the chat template sees, and `source` replaces `model.name`."""
-    trust = config.model.trust_remote_code
-    source = source or open_model(config.model.name, trust_remote_code=trust)
-    max_length = config.train.max_length or source.context_length
-    _check_context(source, "train.max_length", max_length)
-    if config.algorithm.needs.generator:
-        _check_context(source, "sampling.max_new_tokens", config.sampling.max_new_tokens, spare=1)
-
-    spec = policy_spec(config, source.name, source.config, dtype, notes)
-    return Model(source, spec, Reader(_chat(source, config, now), max_length))
+    source, reader = open_policy(config, now, source)
+    return Model(source, policy_spec(config, source.name, source.config, dtype, notes), reader)
 
 
 def policy_spec(
@@ -59,6 +51,7 @@ def policy_spec(
         tie_word_embeddings=config.model.tie_word_embeddings,
         trust_remote_code=config.model.trust_remote_code,
         exact=exact,
+        revision=config.model.revision,
     )
 
 
@@ -69,16 +62,11 @@ def check_reference(
         return None
     if wanted.name is None:
         return policy
-    if is_saved_run(wanted.name):
-        raise UsageError(
-            f"algorithm.reference={wanted.name} is a run or a checkpoint. `rlexp export` it, and "
-            "give the export. Without a reference, the policy's starting weights serve as one."
-        )
-    source = open_model(wanted.name, trust_remote_code=config.model.trust_remote_code)
+    source = open_reference(config, wanted.name)
     if wanted.per_token:
         _check_same_tokens(policy, source)
 
-    spec = replace(policy.spec, name=source.name, tie_word_embeddings=None)
+    spec = replace(policy.spec, name=source.name, tie_word_embeddings=None, revision=None)
     if refusal := _refusal(source.config, config):
         notes.append(f"The reference {source.name} is data-parallel over all ranks. It {refusal}")
         spec = replace(spec, sharded=False, packed=not layout_fault(source.config, config))
@@ -87,7 +75,7 @@ def check_reference(
     if spec.exact:
         layout = config.parallelism if spec.sharded else ParallelismConfig.of()
         _check_exact(f"the reference {source.name}", source.config, config, layout)
-    return Model(source, spec, Reader(_chat(source, config, now), source.context_length))
+    return Model(source, spec, reference_reader(config, source, now))
 
 
 def _check_exact(
@@ -106,15 +94,14 @@ def _check_same_tokens(policy: Model, reference: ModelSource) -> None:
             "GRPO's KL penalty compares the two token by token, which has no meaning across "
             "tokenizers. Choose a reference with the same tokenizer; DPO accepts any."
         )
-    _check_context(reference, "train.max_length", policy.reader.max_length)
-
-
-def _check_context(source: ModelSource, key: str, length: int, spare: int = 0) -> None:
-    if length + spare > source.context_length:
+    sampled = min(policy.reader.chat.vocab_size, policy.source.embedding_rows or 0)
+    if (rows := reference.embedding_rows) and rows < sampled:
+        token = reference.tokenizer.convert_ids_to_tokens(rows)
         raise UsageError(
-            f"{key}={length} is past what {source.name} can read: its context is "
-            f"{source.context_length} tokens. Set {key} to at most {source.context_length - spare}."
+            f"The policy can sample the token {token!r}, whose id is past the {rows} rows of the "
+            f"embedding of algorithm.reference={reference.name}. Resize that as the policy's."
         )
+    check_context(reference, "train.max_length", policy.reader.max_length)
 
 
 def _refusal(model: PreTrainedConfig, config: Config) -> str | None:
@@ -145,13 +132,3 @@ def layout_fault(
         return f"each stage needs one of its {layers} layers, so pp_size can be 1 to {layers}."
     fault = find_fault(model, tp_size, pp_size, trust_remote_code=config.model.trust_remote_code)
     return fault and f"{fault}."
-
-
-def _chat(source: ModelSource, config: Config, now: datetime | None) -> ChatFormat:
-    return ChatFormat(
-        source.tokenizer,
-        source.end_ids,
-        use_template=config.dataset.chat_template,
-        template_kwargs=config.dataset.chat_template_kwargs,
-        now=now,
-    )

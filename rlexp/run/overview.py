@@ -25,7 +25,8 @@ def show_plan(config: Config, gpus_per_node: int) -> None:
     notes: list[str] = []
     name, device = config.model.name, "cpu" if config.cluster.device == "cpu" else "cuda"
     saved, trust = saved_checkpoint(name, notes, check=()), config.model.trust_remote_code
-    model = read_config(str(saved.path / MODEL) if saved else name, trust_remote_code=trust)
+    folder = str(saved.path / MODEL) if saved else name
+    model = read_config(folder, trust_remote_code=trust, revision=config.model.revision)
     spec = policy_spec(config, name, model, compute_dtype(config, device), notes)
     placement = place(config, device, generator_layout(config, model, notes), cores=1)
     console.say(f"{config.algorithm.name.upper()} on {name}, in {spec.dtype}")

@@ -7,19 +7,18 @@ from datetime import datetime
 from fractions import Fraction
 from typing import Any
 
-from rlexp.algorithms.base import algorithm_of
 from rlexp.algorithms.mismatch import error_threshold
 from rlexp.checkpoints.folder import Checkpoint
 from rlexp.config.limits import check_evaluation_size
 from rlexp.config.schema import Config
 from rlexp.data.corpus import Corpus
-from rlexp.data.dataset import Dataset, tokenise
+from rlexp.data.dataset import ALL_ROWS, Dataset
 from rlexp.data.fingerprints import rows_hash
 from rlexp.errors import UsageError
 from rlexp.generation.receiver import GeneratorSpec
 from rlexp.modeling.source import ModelSource, silence_libraries
 from rlexp.rewards.recipe import Recipe
-from rlexp.run.evaluation import with_source_model
+from rlexp.run.evaluation import with_own_kwargs, with_source_model
 from rlexp.run.generator import generator_dtype, generator_layout
 from rlexp.run.hardware import check_fit, compute_dtype, find_nodes, pick_device, place
 from rlexp.run.models import Model, check_policy, check_reference
@@ -27,6 +26,7 @@ from rlexp.run.origin import find_origin
 from rlexp.run.resume import start_in_checkpoint
 from rlexp.run.sizing import check_memory
 from rlexp.run.texts import reward_recipe
+from rlexp.run.tokenising import tokenise_rows
 from rlexp.runtime.placement import Placement
 from rlexp.runtime.worker import WorkerSpec
 from rlexp.user_code import NOTHING, Supplied, UserFunction, load_function
@@ -86,6 +86,7 @@ class Plan:
             self.placement.device,
             config.train.micro_batch_tokens,
             longest + config.sampling.max_new_tokens,
+            stops_on_text=bool(config.sampling.stop_strings),
         )
 
 
@@ -101,7 +102,9 @@ def plan_training(
     notes: list[str] = []
     source, origin = find_origin(config, start, notes)
     if origin:  # The run that it names may go on, so the step is recorded.
-        config = replace(config, model=replace(config.model, name=str(origin.path)))
+        config = replace(
+            config, model=replace(with_own_kwargs(config.model, origin), name=str(origin.path))
+        )
     train, needs = config.train, config.algorithm.needs
     functions = {
         name: load_function(f"algorithm.{name}", reference, supplied)
@@ -110,7 +113,7 @@ def plan_training(
     }
     done, drawn = (start.manifest.step, start.manifest.rows_drawn) if start else (0, 0)
     reachable = drawn + (train.steps - done) * train.batch_size * needs.batches_per_step
-    rows = len(corpus.train) if train.epochs else min(reachable, len(corpus.train))
+    rows = ALL_ROWS if train.epochs else reachable
     plan = _plan(config, corpus, supplied, rows, started, source)
     fingerprints = {"train": rows_hash(corpus.train)} | plan.fingerprints
     if code := _sources_of(functions):
@@ -171,25 +174,11 @@ def _plan(
     check_fit(placement, nodes, notes)
     check_memory(policy.source.config, policy.spec, placement, trains=False)
     reference = check_reference(config, policy, notes, started) if with_reference else None
-    algorithm = algorithm_of(type(config.algorithm))
     readers = policy.reader, reference.reader if reference else None
-    dataset = tokenise(
-        corpus,
-        lambda item: algorithm.encode(item, config, *readers),
-        rows=rows,
-        batch_size=config.train.batch_size,
-        seed=config.seed if config.dataset.shuffle else None,
-    )
-    counts: dict[str, Any] = {
-        "train": len(corpus.train),
-        "tokenised": len(dataset.train),
-        "held_out": len(dataset.held_out),
-        "truncated": sum(row.truncated for row in dataset.train + dataset.held_out),
-        "skipped": dict(corpus.skipped.counts + dataset.skipped.counts),
-    }
-    notes += _data_notes(config, corpus, dataset, counts["truncated"])
-    notes += algorithm.data_notes(corpus)
     reward = reward_recipe(config, supplied) if config.algorithm.needs.generator else None
+    tokenised = tokenise_rows(config, corpus, readers, reward, rows)
+    dataset, counts = tokenised.dataset, tokenised.counts
+    notes += tokenised.notes
     if reward and len(reward.sources) >= MAX_FILES:
         notes.append(f"Only the first {MAX_FILES} files that the reward imports are recorded.")
     fingerprints = {"held_out": rows_hash(corpus.held_out)}
@@ -219,28 +208,3 @@ def _steps_of_epochs(config: Config, rows: int, start: Checkpoint | None) -> int
         return before["steps"]
     left = Fraction(str(train.epochs)) * rows - drawn
     return done + max(math.ceil(left / train.batch_size), 0)
-
-
-def _data_notes(config: Config, corpus: Corpus, dataset: Dataset[Any], truncated: int) -> list[str]:
-    notes = []
-    tried = len(dataset.train) + len(dataset.held_out) + dataset.skipped.counts.total()
-    if corpus.skipped.counts:
-        notes.append(f"Rows left out: {corpus.skipped}.")
-    if dataset.skipped.counts:
-        notes.append(f"Rows left out, of the {tried:,} tokenised: {dataset.skipped}.")
-    if truncated:
-        notes.append(
-            f"{truncated:,} of the {tried:,} rows tokenised are cut to fit the length limit."
-        )
-    if config.dataset.path and config.dataset.generate:
-        notes.append(
-            f"dataset.path is read with the settings of dataset={config.dataset.generate}, such as "
-            "its short sampling.max_new_tokens. Add dataset=file for the general ones."
-        )
-    if corpus.leaked:
-        notes.append(f"{corpus.leaked:,} held-out rows have a prompt that is also trained on.")
-    if config.eval.every and not dataset.held_out:
-        notes.append(
-            "No row is held out, so nothing is evaluated. Give dataset.eval_path or eval_size."
-        )
-    return notes

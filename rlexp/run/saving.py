@@ -17,6 +17,7 @@ from rlexp.checkpoints.folder import (
     saved_steps,
 )
 from rlexp.checkpoints.source import SourceRecord, describe_source, fingerprint, write_model_files
+from rlexp.config.mix import dataset_title
 from rlexp.config.paths import nearest_existing
 from rlexp.data.fingerprints import prompts_hash
 from rlexp.errors import RunError, UsageError, first_line
@@ -79,7 +80,7 @@ class Saver:
         subjects = {
             "model": f"The model, model.name={config.model.name},",
             "reference": "The reference, algorithm.reference,",
-            "dataset": f"The dataset, {config.dataset.path or config.dataset.generate},",
+            "dataset": f"The dataset, {dataset_title(asdict(config.dataset))},",
         }
         reasons = {
             "dataset": "its training rows differ, as read, templated and parted from held-out ones"

@@ -3,8 +3,9 @@
 from dataclasses import replace
 
 from rlexp.algorithms.base import algorithm_of
+from rlexp.config.mix import sources_of
 from rlexp.config.schema import Config
-from rlexp.data.corpus import Corpus, has_own_held_out, load_corpus
+from rlexp.data.corpus import Corpus, has_own_held_out, load_corpus, mixed
 from rlexp.rewards.grader import start_grader
 from rlexp.rewards.recipe import Recipe, read_recipe
 from rlexp.run.evaluation import scores_own_data
@@ -12,25 +13,46 @@ from rlexp.user_code import NOTHING, Supplied
 
 
 def read_training_rows(config: Config, supplied: Supplied = NOTHING) -> Corpus:
-    return _read(config, supplied, hold_out=config.eval.every > 0)
+    parts = _by_source(config, supplied)
+    return _joined(
+        config, [_read(each, supplied, hold_out=config.eval.every > 0) for each in parts]
+    )
 
 
 def read_evaluation_rows(config: Config, supplied: Supplied = NOTHING) -> Corpus:
     """With nothing to train on, all rows are scored unless the settings hold some out."""
-    dataset = config.dataset
-    if has_own_held_out(dataset) or dataset.eval_size or scores_own_data(config):
-        return _read(config, supplied, hold_out=True)
-    corpus = _read(config, supplied, hold_out=False)
-    return replace(corpus, held_out=corpus.train)
+    corpora = []
+    for each in _by_source(config, supplied):
+        dataset = each.dataset
+        held = bool(has_own_held_out(dataset) or dataset.eval_size or scores_own_data(each))
+        corpus = _read(each, supplied, hold_out=held)
+        corpora.append(corpus if held else replace(corpus, held_out=corpus.train))
+    return replace(_joined(config, corpora), leaked=sum(corpus.leaked for corpus in corpora))
 
 
 def reward_recipe(config: Config, supplied: Supplied = NOTHING) -> Recipe:
-    return read_recipe(config.dataset, config.sampling.max_new_tokens).with_functions(supplied)
+    limit = config.sampling.max_new_tokens
+    recipes = {
+        source.name: read_recipe(source.dataset, limit).with_functions(supplied)
+        for source in sources_of(config.dataset)
+    }
+    return Recipe.of_mix(recipes) if config.dataset.mix else recipes[""]
+
+
+def _by_source(config: Config, supplied: Supplied) -> list[Config]:
+    """Also tries the rewards, since one that does not load must fail before much is read."""
+    configs = [replace(config, dataset=source.dataset) for source in sources_of(config.dataset)]
+    graded = configs if config.algorithm.needs.generator else []
+    for recipe in dict.fromkeys(reward_recipe(each, supplied) for each in graded):
+        with start_grader(recipe, config.train.steps):
+            pass
+    return configs
 
 
 def _read(config: Config, supplied: Supplied, *, hold_out: bool) -> Corpus:
-    if config.algorithm.needs.generator:
-        with start_grader(reward_recipe(config, supplied), config.train.steps):
-            pass  # A reward that does not load must fail before a large dataset is read.
     reader = algorithm_of(type(config.algorithm)).row_reader(config)
     return load_corpus(config.dataset, reader, hold_out=hold_out, supplied=supplied)
+
+
+def _joined(config: Config, corpora: list[Corpus]) -> Corpus:
+    return mixed(sources_of(config.dataset), corpora) if config.dataset.mix else corpora[0]

@@ -51,7 +51,9 @@ class TrainerWorker:
         self._spec = spec
         mesh = Mesh.of(group, spec.parallelism, spec.device)
         self.trainer, self._tying = load_trainer(spec.policy, spec.train, mesh)
-        self.engine = Engine(self.trainer.model, spec.backend, spec.train.micro_batch_tokens)
+        self.engine = Engine(
+            self.trainer.model, spec.backend, spec.train.micro_batch_tokens, spec.policy.tokenizer
+        )
         self._reference: LanguageModel | None = None
         if reference := spec.reference:
             if not reference.sharded:

@@ -1,11 +1,13 @@
 """What the console says as a run goes: one line per step, and a warning where one is due."""
 
 import math
+import re
 
 from rlexp import console
 from rlexp.types import Metrics
 
 _FLAT_STEPS_BEFORE_WARNING = 10
+_NEARLY_ALL = 0.85
 _SHOWN = {
     "train/reward": "reward {:.3f}",
     "train/loss": "loss {:.4f}",
@@ -19,6 +21,7 @@ _SHOWN = {
     "validation/loss": "held-out loss {:.4f}",
     "validation/accuracy": "held-out accuracy {:.2f}",
 }
+_SOURCE_SCORE = re.compile(r"validation/source/([^/]+)/(reward|loss|accuracy)")
 
 
 class Commentary:
@@ -30,6 +33,9 @@ class Commentary:
     def log(self, step: int, metrics: Metrics) -> None:
         figures = [form.format(metrics[name]) for name, form in _SHOWN.items() if name in metrics]
         console.say("  ".join([f"step {step:{len(str(self._steps))}}/{self._steps}", *figures]))
+        matches = map(_SOURCE_SCORE.fullmatch, metrics)
+        if scores := [f"{m[1]} {m[2]} {metrics[m[0]]:.3f}" for m in matches if m]:
+            console.say("  ".join(["  held out:", *scores]))
 
         if not all(math.isfinite(metrics.get(f"train/{n}", 0)) for n in ("loss", "grad_norm")):
             console.warn(
@@ -52,6 +58,12 @@ class Commentary:
                 f"For {self._flat_steps} steps, rewards have not varied within any group, so there "
                 "is nothing to learn from. Read samples.jsonl: the task may be too hard or too "
                 "easy, or the reward may not fit the answers."
+            )
+        if step == 1 and (share := metrics.get("train/truncation_rate", 0)) >= _NEARLY_ALL:
+            console.warn(
+                f"{share:.0%} of the completions were cut off at sampling.max_new_tokens, so few "
+                "can have reached an answer. Raise it, or set sampling.stop. A model that thinks "
+                "first may take +dataset.chat_template_kwargs.enable_thinking=false."
             )
         if step == 1 and (share := metrics.get("train/saturation", 0)) >= 0.25:
             console.warn(

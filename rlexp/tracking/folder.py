@@ -1,7 +1,6 @@
 """The files of a run folder, and the writing of them."""
 
 import errno
-import itertools
 import json
 import math
 import os
@@ -19,6 +18,7 @@ from typing import Any
 from rlexp import console
 from rlexp.checkpoints.folder import CHECKPOINTS, START_MODEL
 from rlexp.errors import RunError, UsageError, first_line
+from rlexp.json_lines import cut_back
 from rlexp.redaction import redact
 from rlexp.types import Metrics, Sample
 
@@ -38,6 +38,13 @@ IMPLIED_SETTINGS = {
     "algorithm.custom_advantages": None,
     "algorithm.custom_loss": None,
     "dataset.reward_workers": None,
+    "dataset.reward_format": "auto",
+    "dataset.eval_subset": None,
+    "dataset.mix": None,
+    "model.revision": None,
+    "model.chat_template": None,
+    "model.chat_template_kwargs": None,
+    "sampling.stop": None,
 }
 _LIBRARIES = ("rlexp", "torch", "transformers", "ray", "vllm", "hydra-core", "wandb")
 
@@ -128,9 +135,7 @@ class RunFolder:
             for checkpoint in later:
                 checkpoint.rename(aside / checkpoint.name)
         for log in self._logs():
-            with log.open("rb") as file:
-                kept = itertools.takewhile(lambda line: _is_within(line, step), file)
-                os.truncate(log, sum(map(len, kept)))
+            cut_back(log, lambda line: _is_within(line, step))
         if step is None:
             (self.path / REFERENCE).unlink(missing_ok=True)  # the reference may be another now
         self.update_status(step=step or 0)
@@ -206,7 +211,7 @@ def write_object(file: Path, record: Mapping[str, Any]) -> None:
 
 def _is_within(line: bytes, step: int | None) -> bool:
     found = re.match(rb'\{"step": (\d+)', line)
-    return bool(found and step is not None and line.endswith(b"\n") and int(found[1]) <= step)
+    return bool(found and step is not None and int(found[1]) <= step)
 
 
 def _finite(value: Any) -> Any:

@@ -1,43 +1,42 @@
 """One writer for each folder. The system drops the lock however its holder ends."""
 
-import fcntl
-import time
+import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
+from filelock import FileLock, Timeout, lock_descriptor
+
+from rlexp import console
 from rlexp.errors import UsageError
 
 _LOCK = ".lock"
+_WAIT = 0.5  # A report may be testing the lock just now.
 
 
 @contextmanager
 def locked(folder: Path) -> Iterator[None]:
     folder.mkdir(parents=True, exist_ok=True)
-    with (folder / _LOCK).open("a") as file:
-        for _ in range(10):  # a report may be testing the lock just now
-            try:
-                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                break
-            except BlockingIOError:
-                time.sleep(0.05)
-            except OSError:  # some network file systems have no locks
-                break
-        else:
-            raise busy_error(folder)
+    (folder / _LOCK).touch()  # A folder that cannot be written to must not pass for lockless.
+    with ExitStack() as stack:
+        try:
+            # A soft lock would outlast a run that was killed.
+            stack.enter_context(FileLock(folder / _LOCK, _WAIT, fallback_to_soft=False))
+        except Timeout:
+            raise busy_error(folder) from None
+        except (OSError, NotImplementedError):
+            console.warn(f"The file system of {folder} has no locks, so start no second run there.")
         yield
 
 
 def is_locked(folder: Path) -> bool | None:
-    """None where that cannot be known."""
+    """None where that cannot be known. It creates nothing, and works on a read-only folder."""
+    file = folder / _LOCK
     try:
-        with (folder / _LOCK).open() as file:
-            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return True
+        with file.open("r+" if os.access(file, os.W_OK) else "r") as opened:  # NFS needs the +.
+            return not lock_descriptor(opened.fileno(), blocking=False)
     except OSError:
         return None
-    return False
 
 
 def busy_error(folder: Path) -> UsageError:

@@ -147,8 +147,8 @@ def reward(completions, **_):
 
 
 def test_a_run_is_planned_once(config, tmp_path, monkeypatch):
-    calls, tokenise = [], plan.tokenise
-    monkeypatch.setattr(plan, "tokenise", lambda *a, **k: calls.append(a) or tokenise(*a, **k))
+    calls, tokenise = [], plan.tokenise_rows
+    monkeypatch.setattr(plan, "tokenise_rows", lambda *a, **k: calls.append(a) or tokenise(*a, **k))
     rlexp.train(config("train.steps=1"), out=tmp_path)
     assert len(calls) == 1
 

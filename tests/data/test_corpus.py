@@ -1,3 +1,6 @@
+import gzip
+import json
+
 import pytest
 
 from rlexp.data.dataset import tokenise
@@ -120,3 +123,36 @@ def test_hub_presets_read_a_local_copy(tmp_path, preset):
     assert item.prompt.question.startswith("Q")
     target = item.answer or (item.replies[0] if item.replies else item.turns[0]["content"])
     assert target.strip(" $") in ("A", "So.\n#### 1,000")
+
+
+def test_hh_rlhfs_parts_and_the_files_that_are_not_read(tmp_path):
+    line = json.dumps(PRESETS["hh_rlhf"][1]).encode()
+    parts = [
+        f"{part}-base/{split}" for part in ("helpful", "harmless") for split in ("train", "test")
+    ]
+    for name in (*parts, "red-team-attempts/red_team_attempts"):
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / f"{name}.jsonl.gz").write_bytes(gzip.compress(line))
+    for name in ("README.md", "train.xlsx", "helpful-base/train.jsonl"):
+        (tmp_path / name).write_bytes(line)
+    overrides = "dataset=hh_rlhf", "algorithm=dpo", f"dataset.path={tmp_path}"
+    whole, part = corpus(*overrides), corpus(*overrides, "dataset.subset=helpful-base")
+    assert [len(rows) for c in (whole, part) for rows in (c.train, c.held_out)] == [2, 2, 1, 1]
+    left = "helpful-base/train.jsonl.gz, red-team-attempts/red_team_attempts.jsonl.gz, train.xlsx."
+    assert f"Not read from {tmp_path}: {left}" in whole.notes[0]
+
+
+def test_held_out_rows_of_another_dataset_do_not_need_the_subset(tmp_path):
+    for name in ("own/main/train", "other/easy/test", "other/hard/test"):
+        (tmp_path / name).parent.mkdir(parents=True)
+        write_lines(tmp_path / f"{name}.jsonl", [{"question": name, "answer": 1}])
+    paths = f"dataset.path={tmp_path}/own", f"dataset.eval_path={tmp_path}/other"
+    assert len(corpus("dataset=gsm8k", *paths).held_out) == 2
+    (item,) = corpus("dataset=gsm8k", *paths, "dataset.eval_subset=hard").held_out
+    assert item.prompt.question.startswith("other/hard")
+
+
+def test_deepmath_asks_for_a_box(tmp_path):
+    file = write_lines(tmp_path / "a.jsonl", [PRESETS["deepmath"][1]])
+    (item,) = corpus("dataset=deepmath", f"dataset.path={file}", "eval.every=0").train
+    assert item.prompt.question == "Q\nPut the final answer in \\boxed{}."

@@ -105,11 +105,8 @@ def test_a_template_fills_columns_and_leaves_other_braces():
         ("problem", {"prompt": "Q", "answer": None}, "empty"),
         ("pair", {"prompt": "Q", "chosen": "A", "rejected": "A"}, "chosen equals rejected"),
         ("pair", {"prompt": "Q", "chosen": "A", "rejected": [assistant("")]}, "empty"),
-        (
-            "pair",
-            {"prompt": "Q", "chosen": [assistant("A") | {"tool_calls": [1]}], "rejected": "B"},
-            "tool call",
-        ),
+        ("demonstration", {"prompt": "Q", "completion": "A", "label": False}, "a bad reply"),
+        ("demonstration", {"messages": [user("Q"), assistant("A") | {"weight": 0}]}, "weight of 0"),
         ("demonstration", {"messages": [user("Q")]}, "no assistant turn"),
     ],
 )
@@ -124,7 +121,8 @@ def test_unusable_rows_have_a_reason(form, columns, reason):
         ({"question": "Q", "query": "R", "answer": 1}, [], "Choose with dataset.prompt_key"),
         ({"frage": "Q", "answer": 1}, [], r"no prompt column among \['frage'"),
         ({"frage": "Q", "answer": 1}, ["dataset.prompt_key=frag"], "Did you mean frage"),
-        ({"prompt": "Q", "answer": [1, 2]}, [], "holds a list"),
+        ({"prompt": "Q", "answer": [[1, 2]]}, [], "holds a list"),
+        ({"prompt": "Q", "answer": {"a": 1}}, [], "with a dot, as in answer.a"),
         ({"prompt": [user("Q"), assistant("So")], "answer": 1}, [], "ends in an assistant turn"),
         ({"prompt": ["Q"], "answer": 1}, [], "needs a role and a content"),
         ({"prompt": "\ud83d", "answer": 1}, [], "surrogate"),

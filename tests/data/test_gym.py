@@ -1,5 +1,8 @@
+import pickle
+
 import pytest
 
+from rlexp.data.gym import gym_rows
 from rlexp.errors import UsageError
 from rlexp.rewards.calling import Submission
 from rlexp.rewards.grader import start_grader
@@ -12,7 +15,7 @@ def gym(task, *overrides):
     return settings("dataset=reasoning_gym", f"dataset.task={task}", *sizes, *overrides)
 
 
-@pytest.mark.parametrize("task", ["chain_sum", "spell_backward"])
+@pytest.mark.parametrize("task", ["chain_sum", "arc_1d", "prime_factorization"])
 def test_a_tasks_own_verifier_grades_it(task):
     config = gym(task)
     item = read_training_rows(config).train[0]
@@ -34,3 +37,23 @@ def test_a_tasks_own_verifier_grades_it(task):
 def test_a_wrong_task_or_option_is_named(arguments, message):
     with pytest.raises(UsageError, match=message):
         read_training_rows(gym(*arguments))
+
+
+def check_task(task, *overrides):
+    config = settings(
+        "dataset=reasoning_gym", f"dataset.task={task}", "+dataset.task_args.size=2", *overrides
+    )
+    for row in gym_rows(config.dataset):
+        verifier = pickle.loads(pickle.dumps(row.columns["verifier"]))
+        assert max(map(verifier, ["I think it is hard.", "", "[1, {}]", "null"])) < 0.5
+        if row.columns["answer"] is not None:
+            assert verifier(f"<answer>{row.columns['answer']}</answer>") == 1
+
+
+@pytest.mark.slow
+def test_every_task_grades_ordinary_text_and_its_own_answer():
+    import reasoning_gym
+
+    for task in sorted(reasoning_gym.factory.DATASETS.keys() - {"composite"}):
+        check_task(task)
+    check_task("composite", "+dataset.task_args.datasets=[{name:gcd},{name:arc_1d,weight:2}]")

@@ -1,6 +1,10 @@
+import bz2
 import csv
+import gzip
 import io
 import json
+import lzma
+from functools import partial
 
 import datasets
 import pyarrow
@@ -113,7 +117,8 @@ def test_a_folder_gives_the_files_of_the_split(tmp_path):
         ("a.jsonl", b'{"a": 1, "a": 2}', "line 1: the key 'a' appears twice"),
         ("a.json", b'[{"a": 1},\n{"a": 2}', "line 2: this is not valid JSON"),
         ("a.json", b"[" * 100_000, "line 1: the row is nested more than 50"),
-        ("a.jsonl", b'{"a": "\xc3\xa9"}\n{"a": "\xe9"}', "line 2: .* mixed encoding"),
+        ("a.jsonl", b'{"a": "\xc3\xa9"}\n{"a": "\x81"}', "it is in an unknown or mixed encoding"),
+        ("a.jsonl.gz", b"{}", "it cannot be read: Not a gzipped file"),
         ("a.csv", b'question,answer\n"a\nb",1\nWhat, then?,2\n', "line 4: the row has 3 cells"),
         ("a.csv", b'question,answer\na,1\n"b,2\nc,3\n', "line 3: a double quote is not closed"),
         ("a.csv", b"question,answer,answer\n", "line 1: .* 'answer' twice"),
@@ -156,3 +161,53 @@ def test_a_hub_repository_is_read_through_datasets(tmp_path, monkeypatch):
     assert [row.columns for row in rows] == ROWS
     with pytest.raises(UsageError, match="Cannot load the split 'test'"):
         list(_from_datasets(str(tmp_path / "clone"), "test", None, saved=False))
+
+
+@pytest.mark.parametrize("suffix", ["gz", "bz2", "xz", "zst"])
+@pytest.mark.parametrize("name", ["a.csv", "a.jsonl"])
+def test_compressed_files(tmp_path, name, suffix):
+    zstd = partial(pyarrow.compress, codec="zstd", asbytes=True)
+    compress = {"gz": gzip.compress, "bz2": bz2.compress, "xz": lzma.compress, "zst": zstd}[suffix]
+    data, file = compress(FORMATS[name](ROWS).encode()), tmp_path / f"{name}.{suffix}"
+    file.write_bytes(data)
+    assert read(file) == read(tmp_path) == ROWS
+    file.write_bytes(data[:-9])
+    with pytest.raises(UsageError, match="cannot be read"):
+        read(file)
+
+
+@pytest.mark.parametrize("title", ["É", "∑∫√π≤≥×÷²³", "\x1b[31m", 'encoding="cp1252" é', "数学"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_unicode_is_never_taken_for_another_encoding(tmp_path, title, encoding):
+    (tmp_path / "a.csv").write_text(
+        f"{title}\nquestion,answer\n{title[-1] * 99},1", encoding=encoding
+    )
+    assert read(tmp_path / "a.csv") == [{"question": title[-1] * 99, "answer": "1"}]
+
+
+def test_another_encoding_than_utf_8_is_named(tmp_path, capsys):
+    (tmp_path / "a.csv").write_text(table(ROWS), encoding="utf-8-sig")
+    assert read(tmp_path / "a.csv") == ROWS and not capsys.readouterr().err
+    (tmp_path / "a.csv").write_text(table(ROWS), encoding="cp1252")
+    assert read(tmp_path / "a.csv") == ROWS and "read as cp1252" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("form", ["[{0},\n{1},\n]\n", "{0}{1}", "{0}\n\ufeff{1}", "{0}\r{1}\r"])
+def test_json_as_people_join_it(tmp_path, form):
+    (tmp_path / "a.json").write_bytes(
+        form.format(*(json.dumps(r, indent=1) for r in ROWS)).encode()
+    )
+    assert read(tmp_path / "a.json") == ROWS
+
+
+def test_a_part_of_a_hub_repository_that_is_only_a_folder(tmp_path, monkeypatch):
+    monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "cache")
+    monkeypatch.setattr(datasets.config, "HF_UPDATE_DOWNLOAD_COUNTS", False)
+    clone = tmp_path / "clone"
+    for part, row in zip(("helpful-base", "harmless-base"), ROWS, strict=True):
+        (clone / part).mkdir(parents=True)
+        (clone / part / "train.jsonl.gz").write_bytes(gzip.compress(json.dumps(row).encode()))
+    rows = _from_datasets(str(clone), "train", "helpful-base", saved=False)
+    assert [row.columns for row in rows] == ROWS[:1]
+    with pytest.raises(UsageError, match="Check the name, the subset"):
+        list(_from_datasets(str(clone), "train", "helpless", saved=False))

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from rlexp.data.chat import ChatFormat
+from rlexp.data.chat_templates.endings import Ending, EndingFinder
 from rlexp.doctor.stock import Bfloat16Products
 from rlexp.doctor.training import TOLERANCES, Tolerance
 from rlexp.doctor.visit import examine
@@ -92,13 +93,13 @@ def test_a_doubled_bos_is_named_wherever_it_comes_from(model_folder, monkeypatch
     words = tiny.tokenizer("{{ bos_token }}" + tiny.TEMPLATE)
     (found,) = failures(tiny.save(tmp_path, "llama", words=words))
     assert "BOS is doubled" in found.cause
-    monkeypatch.setattr(ChatFormat, "_encode_start", lambda s, _, t: tuple(s._tokenizer.encode(t)))
+    monkeypatch.setattr(ChatFormat, "start_ids", lambda s, _, t: tuple(s._tokenizer.encode(t)))
     first, second = failures(model_folder())
     assert "BOS is doubled" in first.cause and "From token 1" in second.cause
 
 
 def test_a_lost_end_of_turn_is_named(model_folder, monkeypatch):
-    monkeypatch.setattr(ChatFormat, "_find_end_of_turn", lambda _: 0)
+    monkeypatch.setattr(EndingFinder, "of_reply", lambda *_: Ending(0, "<end>\n"))
     (found,) = failures(model_folder())
     assert "['<end>'] end a turn" in found.cause
 

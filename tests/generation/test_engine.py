@@ -1,4 +1,5 @@
 from collections import Counter
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -20,6 +21,24 @@ PLAIN = Sampling(Distribution(), 14, STOPS)
 
 def ids_of(groups):
     return [[completion.ids for completion in group] for group in groups]
+
+
+def check_stop_strings(rig, requests):
+    """Completions must be those of a run with no stops, cut after the first stop string."""
+    decode, free = tiny.tokenizer().decode, Sampling(Distribution(vocab_size=77), 14, frozenset())
+    whole = [c.ids for group in rig.generate(requests, free) for c in group]
+    stops = decode(whole[0][2:5]), decode(whole[1][-2:]), "<user>"
+    found = [
+        c for group in rig.generate(requests, replace(free, stop_strings=stops)) for c in group
+    ]
+    for ids, completion in zip(whole, found, strict=True):
+        ends = [n for n in range(1, 15) if any(stop in decode(ids[:n]) for stop in stops)]
+        assert (completion.ids, completion.truncated) == (ids[: min(ends, default=14)], not ends)
+    assert len(found[0].ids) <= 5 and any(completion.truncated for completion in found)
+
+
+def test_a_stop_string_ends_a_completion_on_the_token_that_completes_it(model_folder):
+    check_stop_strings(Rig.alone(worker_spec(model_folder())), REQUESTS)
 
 
 def feeds_of(worker):

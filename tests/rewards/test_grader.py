@@ -1,5 +1,4 @@
 from contextlib import contextmanager
-from fractions import Fraction
 from pathlib import Path
 
 import pytest
@@ -7,10 +6,8 @@ import pytest
 from rlexp.data.forms import Forms
 from rlexp.data.rows import Row
 from rlexp.errors import UsageError
-from rlexp.rewards.builtin import BUILT_IN, Attempt
 from rlexp.rewards.calling import Submission
 from rlexp.rewards.grader import start_grader
-from rlexp.rewards.numbers import answer_fault, final_number
 from rlexp.run.texts import reward_recipe
 from tests.ranks import settings
 
@@ -36,66 +33,6 @@ def grading(reward, *overrides, **columns):
 def grade(reward, texts, *overrides, per_call=None, group=1, **columns):
     with grading(reward, *overrides, **columns) as grade_texts:
         return grade_texts(texts, per_call, group)
-
-
-@pytest.mark.parametrize(
-    ("text", "expected"),
-    [
-        ("So 1,234,567.50 in all.", "1234567.5"),
-        ("It is 72.", "72"),
-        ("3 - 8 = -5", "-5"),
-        ("3 - 8 = −5", "-5"),
-        ("What is 7-3", "3"),
-        ("a loss of -$4", "-4"),
-        ("$-4", "-4"),
-        ("1,2,3", "3"),
-        ("about .5", "0.5"),
-        ("wait...5", "5"),
-        ("3/4", "0.75"),
-        ("1e-05", "0.00001"),
-        ("007", "7"),
-        ("1{,}000", "1000"),
-        ("2 + 2 = 4\n#### -1,000\nQuestion 2", "-1000"),
-        ("#### 1. Add\n#### 2. Double it\nThe answer is 14", "14"),
-        (r"-\$5", "-5"),
-        ("It is –5", "-5"),
-        (r"1\,000", "1000"),
-        (r"#### \$18 for 3 days", "18"),
-        ("72 m^2", "72"),
-        ("#### Step one\nSo 12", "12"),
-        ("9" * 5000 + " or 2", "2"),
-    ],
-    ids=lambda value: value[:20],
-)
-def test_the_final_number(text, expected):
-    assert final_number(text) == Fraction(expected)
-
-
-@pytest.mark.parametrize(
-    "answer",
-    ["Paris", "1,5", "1.234,50", "1 234", "1'234", "2024-01-05", "3:30", r"\frac{1}{2}", "2^{10}"],
-)
-def test_an_answer_that_would_be_misread_is_a_fault(answer):
-    assert answer_fault(answer)
-
-
-@pytest.mark.parametrize("answer", ["1,234.5", "-3", "$18", "1/2", "48/2 = 24\n#### 24", " 007 "])
-def test_a_plain_answer_is_no_fault(answer):
-    assert answer_fault(answer) is None
-
-
-@pytest.mark.parametrize(
-    ("name", "answer", "right", "wrong"),
-    [
-        ("number", "1.50", "It costs $1.5.", "no idea"),
-        ("exact", "007", " 007\n", "7"),
-        ("math", r"\frac{1}{2}", r"So \boxed{0.5}", r"So \boxed{2}"),
-        ("math", "2 + 2 = 4\n#### 1,000", "The answer is 1000", "The answer is 4"),
-        ("regex", "B", "<a>A</a> no, <a> B </a>", "<a>B</a> no, <a>A</a>"),
-    ],
-)
-def test_built_in_rewards(name, answer, right, wrong):
-    assert [BUILT_IN[name](Attempt(t, answer, 0, "<a>(.*?)</a>")) for t in (right, wrong)] == [1, 0]
 
 
 def test_what_defeats_math_verify_scores_0_and_is_counted():

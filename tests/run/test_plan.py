@@ -72,7 +72,7 @@ def test_rows_that_are_cut_or_left_out_are_reported(model_folder, tmp_path):
 
 
 def test_a_template_that_refuses_a_row_names_the_row(tmp_path):
-    strict = "{% if messages[0].role == 'system' %}{{ raise_exception('No system') }}{% endif %}"
+    strict = "{% if 'Hello' in messages[0].content %}{{ raise_exception('No system') }}{% endif %}"
     folder = tiny.save(tmp_path, "llama", words=tiny.tokenizer(strict + tiny.TEMPLATE))
     with pytest.raises(UsageError, match=r"arithmetic, row \d+: the chat template .* No system"):
         plan(*small(folder, "dataset.system_prompt=Hello"))

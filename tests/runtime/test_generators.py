@@ -12,6 +12,7 @@ from rlexp.runtime.clients import start_clients
 from rlexp.types import Distribution, Request, Sampling
 from tests import oracle
 from tests.commands import plan, small
+from tests.generation.test_engine import check_stop_strings
 from tests.ranks import OpenWorker, Rig, enough_gpus, grpo_loss, worker_spec
 
 # vLLM's kernels need wider heads than the other tests' models have, and sizes that divide.
@@ -62,7 +63,7 @@ class Saboteur(OpenWorker):
 def started(folder, overrides):
     with enough_gpus(3 * ("cuda" in overrides)):
         found = plan(*small(folder, "model.dtype=float32", *overrides.split()))
-        generator = replace(found.generator_spec, max_length=400)
+        generator = replace(found.generator_spec, max_length=400, stops_on_text=True)
         with start_clients(found.worker_spec, found.placement, generator, Saboteur) as clients:
             yield Rig(clients)
 
@@ -119,6 +120,11 @@ def run(request, model_folder):
     family, overrides = request.param
     with started(model_folder(family, **EVEN), overrides) as rig:
         yield rig, model_folder(family, **EVEN), "vllm" in overrides
+
+
+def test_a_stop_string_ends_a_completion_on_the_token_that_completes_it(run):
+    refit(rig := run[0])
+    check_stop_strings(rig, REQUESTS)
 
 
 def test_the_first_completions_are_the_starting_models(run):

@@ -1,0 +1,90 @@
+"""Reads `dataset.mix` into a whole set of dataset settings for each of its sources."""
+
+import json
+import math
+import re
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from pydantic import ConfigDict, TypeAdapter, ValidationError
+
+from rlexp.config.schema import DatasetConfig
+from rlexp.errors import UsageError, did_you_mean
+
+# These say where rows are, so each source has its own. It inherits all other settings.
+_OWN = ("path", "subset", "generate", "task", "task_args", "eval_path", "eval_subset")
+_GENERATED = ("generate", "task", "task_args")
+
+
+@dataclass(frozen=True)
+class Source:
+    name: str  # empty for a dataset that is no mix
+    weight: float
+    dataset: DatasetConfig
+
+
+def sources_of(dataset: DatasetConfig) -> list[Source]:
+    if not dataset.mix:
+        return [Source("", 1, dataset)]
+    settings = asdict(dataset)
+    if key := next((key for key in _OWN if settings[key] and key not in _GENERATED), None):
+        raise UsageError(
+            f"dataset.{key} is set beside dataset.mix, each of whose sources has its own. Move it "
+            "into a source, and choose dataset=file."
+        )
+    sources: list[Source] = []
+    for entry, own in zip(dataset.mix, source_settings(settings), strict=True):
+        where, weight = f"dataset.mix, source {len(sources) + 1}", entry.get("weight", 1)
+        if unknown := sorted(entry.keys() - ({*settings, "name", "weight"} - {"mix"})):
+            hint = did_you_mean(unknown[0], [*settings, "name", "weight"])
+            raise UsageError(f"{where}: there is no setting {unknown[0]}.{hint}")
+        if type(weight) not in (int, float) or not 0 < weight < math.inf:
+            raise UsageError(f"{where}: the weight must be a number above 0, and is {weight!r}.")
+        if not (own["path"] or own["generate"]):
+            raise UsageError(f"{where} has no path.")
+        checked = _checked(own, where)
+        name, taken = _name(entry.get("name"), checked), {each.name for each in sources}
+        if name in taken and "name" in entry:
+            raise UsageError(f"{where}: another source has the name {name}.")
+        sources.append(
+            Source(f"{name}_{len(sources) + 1}" if name in taken else name, weight, checked)
+        )
+    return sources
+
+
+def source_settings(dataset: Mapping[str, Any]) -> list[dict[str, Any]]:
+    """Does the same for stored settings, and checks nothing."""
+    inherited = {**dataset, **dict.fromkeys(_OWN), "mix": None}
+    return [
+        inherited | {key: value for key, value in entry.items() if key not in ("name", "weight")}
+        for entry in dataset.get("mix") or ()
+    ] or [dict(dataset)]
+
+
+def dataset_title(dataset: Mapping[str, Any]) -> str:
+    return " + ".join(str(s["path"] or s["generate"]) for s in source_settings(dataset))
+
+
+def _name(given: Any, dataset: DatasetConfig) -> str:
+    """It becomes part of a metric's name."""
+    stem = Path(dataset.path).name.partition(".")[0] if dataset.path else None
+    name = given or stem or dataset.task or dataset.generate or "source"
+    return re.sub(r"[^\w.-]+", "_", str(name))
+
+
+def _checked(settings: dict[str, Any], where: str) -> DatasetConfig:
+    try:
+        return _adapter().validate_json(json.dumps([settings], default=str))[0]
+    except ValidationError as error:
+        problem = error.errors()[0]
+        rule = problem["msg"].replace("Input should", "it must")
+        value = json.dumps(problem["input"])
+        raise UsageError(f"{where}: {problem['loc'][1]}={value}: {rule}.") from None
+
+
+@cache
+def _adapter() -> TypeAdapter[list[DatasetConfig]]:
+    return TypeAdapter(list[DatasetConfig], config=ConfigDict(strict=True, allow_inf_nan=False))

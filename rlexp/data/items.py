@@ -1,0 +1,40 @@
+"""A row as it was understood. It is still text, and no model's template has touched it."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from rlexp.data.messages import Conversation, Message
+from rlexp.data.rows import Row
+from rlexp.data.tools import Tool
+
+
+@dataclass(frozen=True, slots=True)
+class Prompt:
+    messages: Conversation
+    conversational: bool = False  # whether the row itself held messages
+    verbatim: bool = False  # the start of a text, which no chat template may wrap
+    tools: Sequence[Tool] = ()
+    template_kwargs: Mapping[str, Any] | None = None  # the dataset's, and over them the row's own
+    plain: bool = False  # whether its dataset does without the chat template
+
+    @property
+    def question(self) -> str:
+        return self.messages[-1]["content"]
+
+
+@dataclass(frozen=True, slots=True)
+class Item:
+    row: Row
+    prompt: Prompt
+    answer: str | None = None  # a problem's
+    replies: tuple[str, ...] = ()  # a pair's: chosen, rejected
+    turns: Conversation | None = None  # a demonstration's, from the first assistant turn on
+    other_answers: tuple[str, ...] = ()  # that are accepted too
+    reply_messages: tuple[Message, ...] = ()  # the replies, if either has more than content
+    unused: tuple[str, ...] = ()  # columns that the model will not see
+    source: str = ""  # its name in dataset.mix
+
+    @property
+    def answers(self) -> tuple[str, ...]:
+        return (self.answer or "", *self.other_answers)

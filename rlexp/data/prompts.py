@@ -1,0 +1,109 @@
+"""Puts a row's prompt together: its messages, its system message, and its tools."""
+
+from typing import TYPE_CHECKING, Any
+
+from rlexp.data.columns import Columns, plain_name
+from rlexp.data.foreign_rows import history_of
+from rlexp.data.items import Prompt
+from rlexp.data.messages import Conversation, as_messages, filled, text_cell, text_or_conversation
+from rlexp.data.rows import Row, UnusableRowError
+from rlexp.data.template import Template
+from rlexp.data.tools import Tool, parsed, tools_of
+
+if TYPE_CHECKING:  # The grading process starts sooner without pydantic.
+    from rlexp.config.schema import DatasetConfig
+
+KWARGS_COLUMNS = ("chat_template_kwargs", "enable_thinking")  # TRL's, and verl's
+
+
+class Prompts:
+    def __init__(self, config: "DatasetConfig", columns: Columns) -> None:
+        self._config, self._columns = config, columns
+        self._template = Template(config.template) if config.template else None
+        self.placeholders = self._template.names if self._template else set()
+
+    def is_stated(self, row: Row) -> bool:
+        find = self._columns.find
+        return bool(self._template or find(row, "prompt") or find(row, "messages"))
+
+    def stated(self, row: Row) -> str | Conversation:
+        if self._template and "prompt" not in self._template.names:
+            return ""  # made from other columns alone
+        if not self._columns.find(row, "prompt") and self._columns.find(row, "messages"):
+            return self.conversation(row)
+        start = text_or_conversation(row, self._columns.require(row, "prompt"))
+        column = self._alpaca_input(row)
+        if column and isinstance(start, str) and (more := text_cell(row, column)).strip():
+            return f"{start}\n\n{more}" if start.strip() else more
+        return start
+
+    def conversation(self, row: Row) -> Conversation:
+        column = self._columns.require(row, "messages")
+        messages = text_or_conversation(row, column) or []
+        if isinstance(messages, str):
+            raise row.error(f"the column {column!r} must hold a list of messages.")
+        return messages
+
+    def build(self, row: Row, start: str | Conversation) -> tuple[Prompt, list[str]]:
+        """Also returns the columns that it took something from, beside the prompt's own."""
+        config, messages = self._config, as_messages(start)
+        read = [column] if (column := self._alpaca_input(row)) else []
+        if not messages:
+            raise UnusableRowError("empty")
+        if self._template:
+            if "prompt" in self._template.names:
+                filled(messages[-1]["content"])
+            text = self._template.fill(row, messages[-1]["content"])
+            messages[-1] = messages[-1] | {"content": text}
+        if messages[-1]["role"] != "tool":
+            filled(messages[-1]["content"])
+        if isinstance(start, str) and self._has(row, "history") and (earlier := history_of(row)):
+            messages[:0], read = earlier, [*read, "history"]
+        column = self._columns.find(row, "system")
+        system = (column and text_cell(row, column)) or config.system_prompt
+        if system and messages[0]["role"] != "system":
+            messages.insert(0, {"role": "system", "content": system})
+        if column and messages[0]["content"] == system:
+            read.append(column)
+        tools: list[Tool] = []
+        for column in ("tools", "functions"):
+            if self._has(row, column) and (found := tools_of(row, row.columns[column])):
+                tools, read = tools + found, [*read, column]
+        prompt = Prompt(
+            messages,
+            conversational=not isinstance(start, str),
+            tools=tools or (),
+            template_kwargs=self._template_kwargs(row),
+            plain=not config.chat_template,
+        )
+        return prompt, read
+
+    def _template_kwargs(self, row: Row) -> dict[str, Any] | None:
+        if row.columns.keys().isdisjoint(KWARGS_COLUMNS):
+            return self._config.chat_template_kwargs
+        own = parsed(row.columns.get("chat_template_kwargs")) or {}
+        if not isinstance(own, dict):
+            raise row.error('chat_template_kwargs must be such as {"enable_thinking": false}.')
+        switch = (
+            parsed(text_cell(row, "enable_thinking").lower())
+            if row.has("enable_thinking")
+            else None
+        )
+        own = {"enable_thinking": switch} | own
+        return (self._config.chat_template_kwargs or {}) | {
+            name: value for name, value in own.items() if value is not None
+        }
+
+    def _has(self, row: Row, column: str) -> bool:
+        """A column that dataset.template writes into the message is not used a second time."""
+        return column in row.columns and column not in self.placeholders
+
+    def _alpaca_input(self, row: Row) -> str | None:
+        if self._config.prompt_key or not (column := self._columns.find(row, "input")):
+            return None
+        placed = {plain_name(name) for name in self.placeholders}
+        if "input" in placed or (placed and "prompt" not in placed):
+            return None
+        return (
+            column if plain_name(self._columns.find(row, "prompt") or "") == "instruction" else None
+        )

@@ -1,0 +1,69 @@
+"""Reads tools' schemas and tool calls into OpenAI's form, which chat templates expect."""
+
+import json
+from contextlib import suppress
+from typing import Any
+
+from rlexp.data.rows import Row, check_depth
+
+Tool = dict[str, Any]  # {"type": "function", "function": {"name": ..., "parameters": ...}}
+ToolCall = dict[str, Any]  # {"type": "function", "function": {"name": ..., "arguments": ...}}
+
+
+def parsed(value: Any) -> Any:
+    """Returns what a string holds as JSON. Anything else comes back as it is, but blank as None."""
+    if not isinstance(value, str):
+        return value
+    with suppress(ValueError, RecursionError):
+        return json.loads(value.strip() or "null")
+    return value
+
+
+def tools_of(row: Row, value: Any) -> list[Tool] | None:
+    """Returns None for a cell that holds something other than schemas."""
+    value = parsed(value) or []
+    entries = [parsed(each) for each in (value if isinstance(value, list) else [value])]
+    if not all(map(_is_named, entries)):
+        return None
+    check_depth(row, entries)
+    tools = [_wrapped(_without_nulls(each) if row.columnar else each) for each in entries]
+    for function in (tool["function"] for tool in tools if "parameters" in tool["function"]):
+        function["parameters"] = parsed(function["parameters"])
+    return tools
+
+
+def calls_of(row: Row, column: str, value: Any) -> list[ToolCall]:
+    """Arguments that were written as a string stay one, since some templates want them so."""
+    entries = [parsed(each) for each in (value if isinstance(value, list) else [value])]
+    if not all(map(_is_named, entries)):
+        raise row.error(
+            f'each tool call in the column {column!r} must be JSON such as {{"name": "add", '
+            f'"arguments": {{"a": 1}}}}, and one is {value!r:.80}.'
+        )
+    check_depth(row, entries)
+    calls = [_wrapped(_without_nulls(each) if row.columnar else each) for each in entries]
+    for function in (call["function"] for call in calls if "arguments" not in call["function"]):
+        function["arguments"] = function.pop("parameters", {})  # That is Llama's word.
+    return calls
+
+
+def _is_named(entry: Any) -> bool:
+    function = (entry.get("function") or entry) if isinstance(entry, dict) else None
+    return isinstance(function, dict) and isinstance(function.get("name"), str)
+
+
+def _wrapped(entry: dict[str, Any]) -> dict[str, Any]:
+    """Returns a copy, which the caller may change."""
+    if entry.get("function"):
+        return entry | {"function": dict(entry["function"])}
+    outer = {"type": "function"} | {key: entry[key] for key in ("id",) if key in entry}
+    return outer | {"function": {key: value for key, value in entry.items() if key not in outer}}
+
+
+def _without_nulls(value: Any) -> Any:
+    """Arrow gives every call the arguments of all others, as nulls, and a map as pairs."""
+    if isinstance(value, list) and value and all(isinstance(each, tuple) for each in value):
+        value = dict(value)
+    if isinstance(value, dict):
+        return {key: _without_nulls(each) for key, each in value.items() if each is not None}
+    return list(map(_without_nulls, value)) if isinstance(value, list) else value

@@ -1,0 +1,44 @@
+"""Grades a batch from several sources of dataset.mix, each with its own reward."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from statistics import fmean
+
+from rlexp.rewards.calling import Submission
+from rlexp.rewards.grader import Grader, Grades, merged_metrics, start_grader
+from rlexp.rewards.recipe import Recipe
+
+
+class MixedGrader:
+    def __init__(self, graders: Mapping[str, Grader]) -> None:
+        self._graders = graders
+
+    def grade(
+        self, batch: Sequence[Submission], step: int, per_call: int | None = None, group: int = 1
+    ) -> Grades:
+        """A function is given one source's rows at a time, and so sees only their columns."""
+        grades, gradings = Grades([None] * len(batch), {}, [{} for _ in batch]), []
+        for name, grader in self._graders.items():
+            if not (places := [i for i, each in enumerate(batch) if each.item.source == name]):
+                continue
+            own = grader.grade([batch[place] for place in places], step, per_call, group)
+            for place, reward, extras in zip(places, own.rewards, own.extras, strict=True):
+                grades.rewards[place], grades.extras[place] = reward, extras
+            score = (
+                {f"source/{name}/reward": own.metrics["reward"]} if "reward" in own.metrics else {}
+            )
+            gradings.append((len(places), own.metrics | score))
+        grades.metrics.update(merged_metrics(gradings))
+        if rewards := [reward for reward in grades.rewards if reward is not None]:
+            grades.metrics["reward"] = fmean(rewards)
+        return grades
+
+
+@contextmanager
+def start_graders(recipe: Recipe, steps: int) -> Iterator[Grader | MixedGrader]:
+    """Sources with equal rewards share a grader, since a reward may hold a model."""
+    with ExitStack() as stack:
+        distinct = dict.fromkeys(recipe.mix.values() or [recipe])
+        started = {each: stack.enter_context(start_grader(each, steps)) for each in distinct}
+        by_source = {name: started[each] for name, each in recipe.mix.items()}
+        yield MixedGrader(by_source) if by_source else started[recipe]

@@ -1,0 +1,171 @@
+from fractions import Fraction
+
+import pytest
+
+from rlexp.rewards.builtin import BUILT_IN, Attempt
+from rlexp.rewards.number_answers import answer_fault
+from rlexp.rewards.numbers import final_number
+from tests.commands import plan, small, write_lines
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("So 1,234,567.50 in all.", "1234567.5"),
+        ("It is 72.", "72"),
+        ("3 - 8 = -5", "-5"),
+        ("3 - 8 = −5", "-5"),
+        ("What is 7-3", "3"),
+        ("a loss of -$4", "-4"),
+        ("$-4", "-4"),
+        ("1,2,3", "3"),
+        ("about .5", "0.5"),
+        ("wait...5", "5"),
+        ("3/4", "0.75"),
+        ("1e-05", "0.00001"),
+        ("007", "7"),
+        ("1{,}000", "1000"),
+        ("2 + 2 = 4\n#### -1,000\nQuestion 2", "-1000"),
+        ("#### 1. Add\n#### 2. Double it\nThe answer is 14", "14"),
+        (r"-\$5", "-5"),
+        ("It is –5", "-5"),
+        (r"1\,000", "1000"),
+        (r"#### \$18 for 3 days", "18"),
+        ("72 m^2", "72"),
+        (r"\boxed{\frac{1}{2}}", "0.5"),
+        (r"So \boxed{18} dollars for 9 eggs.", "18"),
+        (r"\boxed{3}, no: \boxed{\text{\$18 a day}} in \boxed{}", "18"),
+        (r"\boxed{x = -\dfrac34}", "-0.75"),
+        (r"\boxed{2\frac{1}{2} \text{ km/h}}", "2.5"),
+        (r"\boxed{90^\circ}", "90"),
+        (r"\boxed{50\%}", "50"),
+        (r"\boxed{1.5 \times 10^{-3}}", "0.0015"),
+        (r"<think>\boxed{3}?</think>It is 4.", "4"),
+        (r"It is $\frac{3}{8}$.", "0.375"),
+        ("1 1/2 cups", "1.5"),
+        ("1½", "1.5"),
+        ('{"answer": 18}', "18"),
+        ("It is **18**!", "18"),
+        ("#### Step one\nSo 12", "12"),
+        ("9" * 5000 + " or 2", "2"),
+    ],
+    ids=lambda value: value[:20],
+)
+def test_the_final_number(text, expected):
+    assert final_number(text) == Fraction(expected)
+
+
+@pytest.mark.parametrize(
+    "answer",
+    [
+        *(
+            "Paris",
+            "1,5",
+            "1.234,50",
+            "1 234",
+            "1'234",
+            "2024-01-05",
+            "3:30",
+            r"\frac{1}{2}",
+            "2^{10}",
+        ),
+        *(
+            "#DIV/0!",
+            "(3)",
+            "($3.50)",
+            "3π",
+            "1.5 million",
+            "$2M",
+            "5k",
+            "2 dozen",
+            "3万",
+            "√2",
+            "3²",
+        ),
+        *(
+            "5!",
+            "2x",
+            "3i",
+            "negative 5",
+            "5-",
+            "< 5",
+            "at least 5",
+            "5 or more",
+            "±3",
+            "B2",
+            "3 + 4",
+        ),
+        *("3 or 4", "x = 2, y = 3", "3 hours 20 minutes", "10:30 am", "1,5 kg", "3-4 days"),
+        *("She earns 18 dollars from 9 eggs.", "#### 1.5 million", "2 and a half", "2 thirds"),
+    ],
+)
+def test_an_answer_that_would_be_misread_is_a_fault(answer):
+    assert answer_fault(answer)
+
+
+@pytest.mark.parametrize(
+    "answer",
+    [
+        *("1,234.5", "-3", "$18", "1/2", "48/2 = 24\n#### 24", " 007 ", "18 dollars", "5cm", "50%"),
+        *("1e-3", "x = 5", "9 * 2 = $18.", "She has 9 eggs. She earns 18 dollars.", "It is 18!"),
+        *(
+            "9 eggs at 2 each, so the answer is 18.",
+            r"So \boxed{18} dollars for 9 eggs.",
+            "Answer:18",
+        ),
+        *(r"$\frac{36}{2} = \boxed{18}$", "48/2 = <<48/2=24>>24 clips", "72 m^2", "3rd", "5 m/s"),
+    ],
+)
+def test_a_plain_answer_is_no_fault(answer):
+    assert answer_fault(answer) is None
+
+
+@pytest.mark.parametrize(
+    ("name", "answer", "right", "wrong"),
+    [
+        ("number", "1.50", "It costs $1.5.", "no idea"),
+        ("exact", "007", " 007\n", "7"),
+        ("math", r"\frac{1}{2}", r"So \boxed{0.5}", r"So \boxed{2}"),
+        ("math", "2 + 2 = 4\n#### 1,000", "The answer is 1000", "The answer is 4"),
+        ("number", "0.5", r"\boxed{\frac{1}{2}}", r"\boxed{\frac{0.5}{2}}"),
+        ("number", "2", r"\boxed{2}", r"\boxed{\frac{1}{2}}"),
+        ("math", "3e8", r"\boxed{3 \times 10^{8}}", r"\boxed{24e}"),
+        ("math", "300000000", r"\boxed{3e8}", r"\boxed{3e7}"),
+        ("math", "4.5e-3", "The answer is 4.5e-3", r"\boxed{4.5e-4}"),
+        ("math", "1.6E-19", r"\boxed{1.6 \cdot 10^{-19}}", r"\boxed{1.7 \cdot 10^{-19}}"),
+        ("math", "0.0000001", r"\boxed{1e-7}", r"\boxed{0.0000002}"),
+        ("math", "2e-1", r"\boxed{2 e - 1}", r"\boxed{2e}"),
+        ("math", '["1/2", "one half"]', r"\boxed{0.5}", r"\boxed{1}"),
+        ("regex", "B", "<a>A</a> no, <a> B </a>", "<a>B</a> no, <a>A</a>"),
+    ],
+)
+def test_built_in_rewards(name, answer, right, wrong):
+    assert [BUILT_IN[name](Attempt(t, answer, 0, "<a>(.*?)</a>")) for t in (right, wrong)] == [1, 0]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        *(r"\boxed{\sqrt{2}}", r"\boxed{2\pi}", r"\boxed{2^3}", r"\boxed{1, 2}", r"\boxed{2x}"),
+        *(r"\boxed{\frac{x}{2}}", r"\boxed{x + 2}", r"2 is \boxed{\text{wrong}}", r"\boxed{2!}"),
+        *(r"It is \sqrt{2}", "It is 3^2", "It is 2^{x}", "2π", r"\frac{\pi}{2}", "√2", "2²", "x_2"),
+    ],
+)
+def test_a_formula_is_not_taken_for_a_number_in_it(text):
+    assert final_number(text) is None
+
+
+@pytest.mark.parametrize("name", ["number", "exact", "math"])
+def test_any_of_several_answers_passes(name):
+    attempts = (Attempt(text, "4", 0, "", other_answers=("-4",)) for text in ("4", "-4", "5"))
+    assert list(map(BUILT_IN[name], attempts)) == [1, 1, 0]
+
+
+def test_answers_that_math_cannot_read_are_counted_before_the_run(model_folder, tmp_path):
+    answers = ["7", ["$$$", "3e8"], "$$$", "???"]
+    file = write_lines(tmp_path / "a.jsonl", [{"prompt": "Q", "answer": a} for a in answers])
+    overrides = f"dataset.path={file}", "dataset.reward=math", "eval.every=0"
+    found = plan(*small(model_folder(), *overrides))
+    assert found.rows["skipped"] == {"with an answer that math-verify cannot read": 1}
+    assert len(found.dataset.train) == 3
+    assert any("exact text" in note and "line 4" in note for note in found.notes)
