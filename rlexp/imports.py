@@ -13,5 +13,8 @@ def paused_gc() -> Iterator[None]:
     try:
         yield
     finally:
+        if not gc.get_freeze_count():  # Once old, the new objects are spared two collections.
+            gc.freeze()
+            gc.unfreeze()
         if was_enabled:
             gc.enable()

@@ -3,7 +3,7 @@
 import re
 from contextlib import suppress
 from functools import lru_cache
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from rlexp.data.rows import Row
 from rlexp.errors import UsageError, did_you_mean
@@ -41,8 +41,8 @@ def plain_name(name: str) -> str:
 class Columns:
     def __init__(self, config: "DatasetConfig") -> None:
         self._config = config
-        self._found: dict[tuple[str, ...], str | None] = {}
-        self._unused: dict[tuple[object, ...], tuple[str, ...]] = {}
+        self._by_names: dict[tuple[str, ...], dict[Any, Any]] = {}
+        self._latest: tuple[Row | None, dict[Any, Any]] = None, {}
 
     def known_names(self) -> set[str]:
         """Plain names, by which to recognise a table's header."""
@@ -53,23 +53,23 @@ class Columns:
         return {plain_name(name) for name in (*usual, *chosen, *placeholders, *heads) if name}
 
     def find(self, row: Row, role: str) -> str | None:
-        key = (role, *row.columns)
-        if key not in self._found:
-            self._found[key] = self._search(row, role)
-        if (name := self._found[key]) and name not in row.columns and not row.has(name):
+        found = self._known(row)
+        if role not in found:
+            found[role] = self._search(row, role)
+        if (name := found[role]) and name not in row.columns and not row.has(name):
             return self._search(row, role)  # Rows with the same columns may nest other ones.
         return name
 
     def unused(self, row: Row, roles: tuple[str, ...], *also_read: str) -> tuple[str, ...]:
         """Returns the columns that fill none of the roles."""
-        if (key := (roles, also_read, *row.columns)) not in self._unused:
+        if (key := (roles, also_read)) not in (found := self._known(row)):
             read = list(also_read)
             for role in roles:
                 with suppress(UsageError):  # It is ambiguous, and so was not needed.
                     read.append(self.find(row, role) or "")
             used = {plain_name(part) for name in read for part in (name, name.partition(".")[0])}
-            self._unused[key] = tuple(name for name in row.columns if plain_name(name) not in used)
-        return self._unused[key]
+            found[key] = tuple(name for name in row.columns if plain_name(name) not in used)
+        return found[key]
 
     def require(self, row: Row, role: str) -> str:
         if name := self.find(row, role):
@@ -78,6 +78,12 @@ class Columns:
             f"there is no {role} column among {_names(row)}. Call it {role}, or name it "
             f"with dataset.{_setting(role)}."
         )
+
+    def _known(self, row: Row) -> dict[Any, Any]:
+        """Returns what has been worked out for rows with the same columns."""
+        if self._latest[0] is not row:
+            self._latest = row, self._by_names.setdefault(tuple(row.columns), {})
+        return self._latest[1]
 
     def _configured(self, role: str) -> str | None:
         if role in ("messages", "system", "text", "input"):

@@ -200,5 +200,5 @@ def _split(items: list[Item], size: int | None) -> tuple[list[Item], list[Item]]
 def _fingerprint(item: Item) -> bytes:
     """The same for prompts that differ only in spacing, case or the system message."""
     messages = item.prompt.messages or item.turns or []
-    words = " ".join(m["content"] for m in messages if m["role"] != "system").casefold().split()
+    words = " ".join([m["content"] for m in messages if m["role"] != "system"]).casefold().split()
     return hashlib.sha256(" ".join(words).encode(errors="replace")).digest()[:12]

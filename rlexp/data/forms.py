@@ -104,7 +104,7 @@ class Forms:
             turns = prompt.messages[first:] + turns
             prompt = replace(prompt, messages=prompt.messages[:first])
         unused = self._unused(row, ("completion",), [*read, *verdicts])
-        return Item(stored, prompt, turns=_answered(turns), unused=unused)
+        return Item(stored, prompt, turns=turns, unused=unused)
 
     def _start_and_turns(self, row: Row) -> tuple[str | Conversation, Conversation]:
         find, config = self.columns.find, self._config
@@ -120,7 +120,7 @@ class Forms:
         turns = _turns(row, self.columns.require(row, "completion"))
         if turns and turns[0]["role"] != "assistant":  # it repeats the prompt
             return _split_at_assistant(turns)
-        return start, turns
+        return start, _answered(turns)
 
     def _unused(self, row: Row, roles: Sequence[str], read: Sequence[str]) -> tuple[str, ...]:
         also = (*read, *self._prompts.placeholders, *KWARGS_COLUMNS)
@@ -168,12 +168,12 @@ def _turns(row: Row, column: str) -> Conversation:
 
 
 def _split_at_assistant(messages: Conversation) -> tuple[Conversation, Conversation]:
-    roles = [message["role"] for message in _answered(messages)]
+    roles = [message["role"] for message in messages]
     asked = roles.index("user") if "user" in roles else 0  # a greeting may come before
     if "assistant" not in roles[asked:]:
-        raise UnusableRowError("no assistant turn")
+        raise UnusableRowError("no assistant turn" if messages else "empty")
     first = roles.index("assistant", asked)
-    return messages[:first], messages[first:]
+    return messages[:first], _answered(messages[first:])
 
 
 def _answered(turns: Conversation) -> Conversation:
