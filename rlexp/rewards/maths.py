@@ -8,6 +8,7 @@ from functools import lru_cache
 from typing import Any
 
 from rlexp.data.tools import parsed
+from rlexp.rewards.numbers import MARKER
 
 # math-verify reads 3e8 as 3 times Euler's number times 8.
 _E_NOTATION = re.compile(r"(?<![\w.\\^])(\d+(?:\.\d*)?|\.\d+)[eE]([-+]?\d{1,3})(?!\w|\.\d)")
@@ -49,6 +50,8 @@ def is_equivalent(completion: str, answers: Sequence[str]) -> bool:
     expected = [reading for answer in answers for reading in readings(answer)]
     if not expected:
         raise ValueError(f"math-verify cannot read the answer {answers[0]!r}")
+    if "\\boxed" not in completion and (markers := list(MARKER.finditer(completion))):
+        completion = completion[markers[-1].end() :].partition("\n")[0]  # as GSM8K gives a result
     try:
         given = math_verify.parse(_with_powers(completion), raise_on_error=True)
         return any(

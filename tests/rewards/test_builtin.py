@@ -129,6 +129,7 @@ def test_a_plain_answer_is_no_fault(answer):
         ("math", "2 + 2 = 4\n#### 1,000", "The answer is 1000", "The answer is 4"),
         ("number", "0.5", r"\boxed{\frac{1}{2}}", r"\boxed{\frac{0.5}{2}}"),
         ("number", "2", r"\boxed{2}", r"\boxed{\frac{1}{2}}"),
+        ("math", "66", "His final answer is 48 + 18.\n#### 66", "The answer is 66.\n#### 48"),
         ("math", "3e8", r"\boxed{3 \times 10^{8}}", r"\boxed{24e}"),
         ("math", "300000000", r"\boxed{3e8}", r"\boxed{3e7}"),
         ("math", "4.5e-3", "The answer is 4.5e-3", r"\boxed{4.5e-4}"),
