@@ -11,9 +11,13 @@ from rlexp.data.chat_templates.renderer import Renderer
 from rlexp.data.chat_templates.template import ChatTemplate
 from rlexp.data.chat_templates.turns import Notes, PlainFormat, Turn
 from rlexp.data.items import Prompt
-from rlexp.data.messages import Conversation, Message, is_trained
+from rlexp.data.messages import Conversation, Message, is_blank, is_trained
 from rlexp.errors import UsageError
 from rlexp.types import Continuation, Example, Tokens
+
+_EMPTY_REPLY = (
+    'An empty reply teaches the model to say nothing. "weight": 0 keeps it out of the loss.'
+)
 
 
 class ChatFormat:
@@ -63,7 +67,8 @@ class ChatFormat:
         return self.prompt(prompt)[0]
 
     def turn(self, prompt: Prompt, reply: Message) -> Turn:
-        return self._format(prompt).turn(prompt, reply)
+        turn = self._format(prompt).turn(prompt, reply)
+        return replace(turn, notes=turn.notes | {_EMPTY_REPLY}) if is_blank(reply) else turn
 
     def start_ids(self, prompt: Prompt, text: str) -> Tokens:
         """A template writes its own BOS. Plain text gets one if the tokenizer would add it."""

@@ -23,9 +23,10 @@ USUAL_NAMES = {
     "text": ("text",),
     "input": ("input",),  # Alpaca's, which goes with an instruction
 }
-# What verl and OpenAI call them. These count only where a row has none of the usual names.
+_VERL_ANSWER = "reward_model.ground_truth"
+# What OpenAI calls them. These count only where a row has none of the usual names.
 _FOREIGN_NAMES = {
-    "answer": ("reward_model.ground_truth", "reference_answer"),
+    "answer": ("reference_answer",),
     "chosen": ("preferred_output",),
     "rejected": ("non_preferred_output",),
 }
@@ -71,6 +72,16 @@ class Columns:
             found[key] = tuple(name for name in row.columns if plain_name(name) not in used)
         return found[key]
 
+    def stating_prompt(self, row: Row) -> tuple[str, ...]:
+        """Returns the prompt's column and the conversation's, as far as the row has them."""
+        if (key := "stating prompt") not in (found := self._known(row)):
+            names = []
+            for role in ("prompt", "messages"):
+                with suppress(UsageError):  # It is ambiguous, and so was not needed.
+                    names.append(self.find(row, role))
+            found[key] = tuple(name for name in dict.fromkeys(names) if name in row.columns)
+        return found[key]
+
     def require(self, row: Row, role: str) -> str:
         if name := self.find(row, role):
             return name
@@ -95,7 +106,10 @@ class Columns:
             return column_named(row, wanted, f"dataset.{_setting(role)}")
         usual = USUAL_NAMES[role]
         present = [name for name in row.columns if plain_name(name) in usual]
-        present = [name for name in present if plain_name(name) == usual[0]] or present
+        first = [name for name in present if plain_name(name) == usual[0]]
+        if role == "answer" and not first and row.has(_VERL_ANSWER):
+            return _VERL_ANSWER  # verl grades by it, whatever columns came along from the source.
+        present = first or present
         if role == "prompt" and sorted(map(plain_name, present)) == ["input", "instruction"]:
             return max(present, key=plain_name)  # Alpaca's input is added to its instruction.
         if len(present) > 1:

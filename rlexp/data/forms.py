@@ -51,7 +51,7 @@ class Forms:
             if needs_answer:
                 raise
             answers = []
-        unused = self._unused(row, ("answer",), read)
+        unused = self._unused(row, ("answer",), read) + self._prompts.lost(row, as_messages(start))
         answer, others = answers[0] if answers else None, tuple(answers[1:])
         return Item(stored, prompt, answer, other_answers=others, unused=unused)
 
@@ -66,11 +66,11 @@ class Forms:
         if chosen == rejected:
             raise UnusableRowError("chosen equals rejected")
         start: str | Conversation
-        verbatim = False
+        verbatim = has_own_start = False
         if isinstance(chosen, list) and isinstance(rejected, list) and chosen[0] == rejected[0]:
             shared = _shared_length(chosen, rejected)
             start = self._lead_in(row, chosen[0]) + chosen[:shared]
-            chosen, rejected = chosen[shared:], rejected[shared:]
+            chosen, rejected, has_own_start = chosen[shared:], rejected[shared:], True
         elif isinstance(chosen, str) and isinstance(rejected, str) and self._lacks_prompt(row):
             start, verbatim = _shared_start(chosen, rejected), True
             chosen, rejected = chosen[len(start) :], rejected[len(start) :]
@@ -80,12 +80,13 @@ class Forms:
         replies = _reply(chosen), _reply(rejected)
         if replies[0] == replies[1]:
             raise UnusableRowError("chosen equals rejected")
+        lost = self._prompts.lost(row, as_messages(start), suspect=has_own_start)
         return Item(
             stored,
             replace(prompt, verbatim=True) if verbatim else prompt,
             replies=(replies[0]["content"], replies[1]["content"]),
             reply_messages=replies if len(replies[0]) + len(replies[1]) > 4 else (),
-            unused=self._unused(row, ("chosen", "rejected"), read),
+            unused=self._unused(row, ("chosen", "rejected"), read) + lost,
         )
 
     def demonstration(self, row: Row) -> Item:
@@ -99,11 +100,12 @@ class Forms:
             return Item(stored, Prompt([], verbatim=True), turns=text, unused=unused)
         start, turns = self._start_and_turns(row)
         prompt, read = self._prompts.build(row, start)
+        lost = self._prompts.lost(row, as_messages(start) + turns, suspect=isinstance(start, list))
         if "history" in read:  # LLaMA-Factory trains on the earlier replies too.
             first = [message["role"] for message in prompt.messages].index("assistant")
             turns = prompt.messages[first:] + turns
             prompt = replace(prompt, messages=prompt.messages[:first])
-        unused = self._unused(row, ("completion",), [*read, *verdicts])
+        unused = self._unused(row, ("completion",), [*read, *verdicts]) + lost
         return Item(stored, prompt, turns=turns, unused=unused)
 
     def _start_and_turns(self, row: Row) -> tuple[str | Conversation, Conversation]:
@@ -118,9 +120,14 @@ class Forms:
         if isinstance(start, list) and not find(row, "completion"):
             return _split_at_assistant(start)
         turns = _turns(row, self.columns.require(row, "completion"))
-        if turns and turns[0]["role"] != "assistant":  # it repeats the prompt
-            return _split_at_assistant(turns)
-        return start, _answered(turns)
+        if not turns or turns[0]["role"] == "assistant":
+            return start, _answered(turns)
+        stated, first = as_messages(start), turns[0]
+        ends_in_question = bool(stated) and stated[-1]["role"] == "user"
+        if first in stated or (ends_in_question and first["role"] != "tool"):  # It starts anew.
+            return _split_at_assistant(self._lead_in(row, first) + turns)
+        asked, turns = _split_at_assistant(turns, opens=False)
+        return stated + asked, turns
 
     def _unused(self, row: Row, roles: Sequence[str], read: Sequence[str]) -> tuple[str, ...]:
         also = (*read, *self._prompts.placeholders, *KWARGS_COLUMNS)
@@ -139,7 +146,7 @@ class Forms:
         return not stated
 
     def _lead_in(self, row: Row, first: Message) -> Conversation:
-        """What the prompt column holds before the message that both sides of a pair start with."""
+        """What the prompt column holds before the message that a reply's column starts with."""
         if not self.columns.find(row, "prompt"):
             return []
         stated = as_messages(self._prompts.stated(row))
@@ -167,9 +174,12 @@ def _turns(row: Row, column: str) -> Conversation:
     return as_messages(text_or_conversation(row, column), "assistant")
 
 
-def _split_at_assistant(messages: Conversation) -> tuple[Conversation, Conversation]:
+def _split_at_assistant(
+    messages: Conversation, *, opens: bool = True
+) -> tuple[Conversation, Conversation]:
+    """Where the messages open a conversation, a greeting before the first question is no reply."""
     roles = [message["role"] for message in messages]
-    asked = roles.index("user") if "user" in roles else 0  # a greeting may come before
+    asked = roles.index("user") if opens and "user" in roles else 0
     if "assistant" not in roles[asked:]:
         raise UnusableRowError("no assistant turn" if messages else "empty")
     first = roles.index("assistant", asked)

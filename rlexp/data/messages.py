@@ -8,6 +8,7 @@ from typing import Any
 
 from rlexp.data.rows import Row, UnusableRowError, check_depth
 from rlexp.data.tools import calls_of, parsed
+from rlexp.data.turn_weights import check_weights, has_weight, telling_weights
 
 Message = dict[str, Any]  # `role` and `content`, and whatever else a chat template may read
 Conversation = list[Message]
@@ -19,12 +20,13 @@ _ROLES = (
 )
 _KNOWN_ROLES = ("system", "developer", "user", "assistant", "tool")
 REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
-# How OpenAI, ms-swift, Axolotl and slime say that a turn is not to be trained on.
-_WEIGHT_KEYS = ("weight", "loss", "train", "training", "step_loss_mask")
-_SHAREGPT_KEYS = (*_WEIGHT_KEYS, *REASONING_KEYS, "tool_calls")
+CALL_KEYS = ("tool_calls", "function_calls")  # The second is OLMo's, and holds code.
+# ShareGPT's files hold much about a message beside these, such as its rendered Markdown.
+_SHAREGPT_KEYS = (*REASONING_KEYS, *CALL_KEYS, "function_call", "tool_plan", "thought", "refusal")
 _TEXT_PARTS, _THOUGHT_PARTS = ("text", "input_text", "output_text"), ("thinking", "reasoning")
 # How a table holds a conversation: as JSON, or as pandas prints a list.
 _WRITTEN_CONVERSATION = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from|value)["']\s*:""")
+_LEADING_THOUGHT = re.compile(r"\s*<think>(.*?)</think>\s*", re.DOTALL)
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
@@ -70,13 +72,11 @@ def filled(text: str) -> str:
 
 
 def is_blank(message: Message) -> bool:
-    return not (
-        message["content"].strip() or any(map(message.get, ("tool_calls", *REASONING_KEYS)))
-    )
+    return not (message["content"].strip() or any(map(message.get, CALL_KEYS + REASONING_KEYS)))
 
 
 def is_trained(turn: Message) -> bool:
-    return turn["role"] == "assistant" and 0 not in map(turn.get, _WEIGHT_KEYS)
+    return turn["role"] == "assistant" and has_weight(turn)
 
 
 def _parse(row: Row, column: str, written: str) -> Any:
@@ -94,11 +94,13 @@ def _message(row: Row, column: str, entry: Any) -> Message:
         return entry
     if isinstance(entry, dict) and entry.keys() >= {"from", "value"}:  # ShareGPT's spelling
         known = {key: entry[key] for key in _SHAREGPT_KEYS if key in entry}
-        entry = {"role": entry["from"], "content": entry["value"]} | known
+        is_reply = _ROLES.get(name := str(entry["from"]).strip().lower(), name) == "assistant"
+        weights = telling_weights(entry, is_reply=is_reply)
+        entry = {"role": entry["from"], "content": entry["value"]} | known | weights
     if (
         not isinstance(entry, dict)
         or "role" not in entry
-        or not entry.keys() & {"content", "tool_calls", "function_call"}
+        or not entry.keys() & {"content", "function_call", *CALL_KEYS}
     ):
         raise row.error(f"each message in the column {column!r} needs a role and a content.")
     written = str(entry["role"]).strip().lower()
@@ -106,14 +108,16 @@ def _message(row: Row, column: str, entry: Any) -> Message:
         raise row.error(f"the role {entry['role']!r} is not one of {', '.join(_KNOWN_ROLES)}.")
     # Parquet gives every message every key, and templates test for a key's presence.
     message = {key: value for key, value in entry.items() if value is not None} | {"role": role}
-    if (
-        written == "function_call"
-    ):  # LLaMA-Factory's value holds the calls, perhaps after a thought.
+    if written == "function_call":
+        # LLaMA-Factory's value holds the calls, perhaps after a thought.
         thought, tag, calls = str(message.get("content")).rpartition("</think>")
         message |= {"content": thought + tag, "tool_calls": calls if tag else entry["content"]}
-    message |= _content(row, column, role, message.get("content", message.get("refusal")))
+    if message.get("refusal") and not message.get("content"):
+        message["content"] = message.pop("refusal")
+    message |= _content(row, column, role, message.get("content"))
     if len(message) > 2:
-        _check_extras(row, column, message)
+        check_weights(row, column, message)
+        message = _with_one_thought(row, column, message)
         if calls := parsed(message.get("tool_calls") or message.pop("function_call", None)):
             message["tool_calls"] = calls_of(row, column, calls)
         elif isinstance(message.get("tool_calls"), str):
@@ -128,21 +132,24 @@ def _is_simple(entry: Any) -> bool:
 
 
 def _content(row: Row, column: str, role: str, content: Any) -> Message:
-    """Returns the content as one text, and the reasoning if some of its parts hold that."""
+    """Returns the content as one text, and the reasoning and calls that its parts hold."""
     if role == "tool" and isinstance(content, dict | list) and not _are_parts(content):
         return {"content": json.dumps(content, ensure_ascii=False, default=str)}
     if not isinstance(content, list):
         return {"content": as_text(row, column, content)}
-    texts = {"content": ""}
+    texts: Message = {"content": ""}
     for part in content:
         kind = part.get("type") if isinstance(part, dict) else None
-        if kind not in (*_TEXT_PARTS, *_THOUGHT_PARTS):
+        if kind not in (*_TEXT_PARTS, *_THOUGHT_PARTS, "tool_call"):
             raise row.error(f"a message in the column {column!r} has a part that is not text.")
-        if any(part.get(key) not in (None, 1) for key in _WEIGHT_KEYS):
+        if telling_weights(part, is_reply=True):
             raise row.error(f"a part in the column {column!r} has a weight. Only a turn can.")
         values = [part[k] for k in ("text", "value", "content", kind) if part.get(k) is not None]
         if not values and "text" not in part:
             raise row.error(f"a part in the column {column!r} has no text or value: {list(part)}.")
+        if kind == "tool_call":
+            texts["tool_calls"] = [*texts.get("tool_calls", ()), *values[:1]]
+            continue
         key = "content" if kind in _TEXT_PARTS else REASONING_KEYS[0]
         texts[key] = texts.get(key, "") + as_text(row, column, values[0] if values else None)
     return texts
@@ -155,12 +162,17 @@ def _are_parts(content: Any) -> bool:
     )
 
 
-def _check_extras(row: Row, column: str, message: Message) -> None:
-    for key in _WEIGHT_KEYS:
-        if message.get(key, 1) not in (0, 1):
-            raise row.error(
-                f"a message in the column {column!r} has the {key} {message[key]!r}. A turn is "
-                "trained on or not, so that must be 1 or 0."
-            )
-    for key in REASONING_KEYS:
-        as_text(row, f"{column}.{key}", message.get(key))
+def _with_one_thought(row: Row, column: str, message: Message) -> Message:
+    """A template would write both a field and a thought in the content."""
+    texts = (as_text(row, f"{column}.{key}", message.get(key)).strip() for key in REASONING_KEYS)
+    fields, inline = set(filter(None, texts)), _LEADING_THOUGHT.match(message["content"])
+    if not (fields and inline and message["role"] == "assistant"):
+        return message
+    if not inline[1].strip():
+        return message | {"content": message["content"][inline.end() :]}
+    if fields != {inline[1].strip()}:
+        raise row.error(
+            f"a reply in the column {column!r} has one thought in a field and another between "
+            "<think> tags. Keep one of them."
+        )
+    return {key: value for key, value in message.items() if key not in REASONING_KEYS}

@@ -9,6 +9,7 @@ from rlexp.data.messages import Conversation, as_messages, filled, text_cell, te
 from rlexp.data.rows import Row, UnusableRowError
 from rlexp.data.template import Template
 from rlexp.data.tools import Tool, parsed, tools_of
+from rlexp.errors import UsageError
 
 if TYPE_CHECKING:  # The grading process starts sooner without pydantic.
     from rlexp.config.schema import DatasetConfig
@@ -78,6 +79,16 @@ class Prompts:
         )
         return prompt, read
 
+    def lost(self, row: Row, used: Conversation, *, suspect: bool = False) -> tuple[str, ...]:
+        """A row may state its prompt in two columns. Returns those that say more than is used.
+
+        `suspect` says that what is used may have come from yet another column, a reply's.
+        """
+        columns = self._columns.stating_prompt(row)
+        if len(columns) < (1 if suspect else 2):
+            return ()
+        return tuple(column for column in columns if not _is_within(row, column, used))
+
     def _template_kwargs(self, row: Row) -> dict[str, Any] | None:
         if row.columns.keys().isdisjoint(KWARGS_COLUMNS):
             return self._config.chat_template_kwargs
@@ -107,3 +118,16 @@ class Prompts:
         return (
             column if plain_name(self._columns.find(row, "prompt") or "") == "instruction" else None
         )
+
+
+def _is_within(row: Row, column: str, used: Conversation) -> bool:
+    if row.cell(column) == used:
+        return True
+    try:
+        stated = as_messages(text_or_conversation(row, column))
+    except UsageError:  # It holds something else, and was not needed.
+        return False
+    if stated and stated[-1]["role"] == "assistant":
+        stated.pop()  # That is a reply, and no part of the prompt.
+    text = "\n".join([message["content"] for message in used])
+    return all(message["content"].strip() in text for message in stated)

@@ -8,6 +8,7 @@ from rlexp.data.rows import Row, check_depth
 
 Tool = dict[str, Any]  # {"type": "function", "function": {"name": ..., "parameters": ...}}
 ToolCall = dict[str, Any]  # {"type": "function", "function": {"name": ..., "arguments": ...}}
+_OTHER_ARGUMENT_KEYS = ("parameters", "args", "input")  # Llama's, LangChain's and Anthropic's
 
 
 def parsed(value: Any) -> Any:
@@ -43,7 +44,13 @@ def calls_of(row: Row, column: str, value: Any) -> list[ToolCall]:
     check_depth(row, entries)
     calls = [_wrapped(_without_nulls(each) if row.columnar else each) for each in entries]
     for function in (call["function"] for call in calls if "arguments" not in call["function"]):
-        function["arguments"] = function.pop("parameters", {})  # That is Llama's word.
+        key = next((key for key in _OTHER_ARGUMENT_KEYS if key in function), "")
+        if not key and (strays := sorted(function.keys() - {"name", "index"})):
+            raise row.error(
+                f"the call to {function['name']} in the column {column!r} has {strays} and no "
+                '"arguments". Put its arguments there.'
+            )
+        function["arguments"] = function.pop(key, {})
     return calls
 
 

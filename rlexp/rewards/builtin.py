@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from rlexp.rewards.answer_lists import listed
 from rlexp.rewards.maths import is_equivalent
 from rlexp.rewards.numbers import final_number
 
@@ -25,7 +26,8 @@ class Attempt:
 
 def number(attempt: Attempt) -> float:
     given = final_number(attempt.text)
-    return float(given is not None and given in map(final_number, attempt.answers))
+    accepted = (final_number(each) for answer in attempt.answers for each in listed(answer))
+    return float(given is not None and given in accepted)
 
 
 def exact(attempt: Attempt) -> float:

@@ -7,11 +7,11 @@ from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any
 
-from rlexp.data.tools import parsed
+from rlexp.rewards.answer_lists import listed
 from rlexp.rewards.numbers import MARKER
 
 # math-verify reads 3e8 as 3 times Euler's number times 8.
-_E_NOTATION = re.compile(r"(?<![\w.\\^])(\d+(?:\.\d*)?|\.\d+)[eE]([-+]?\d{1,3})(?!\w|\.\d)")
+_E_NOTATION = re.compile(r"(?<![\w.\\^])(-?(?:\d+(?:\.\d*)?|\.\d+))[eE]([-+]?\d{1,3})(?!\w|\.\d)")
 _MAY_BE_EULERS = re.compile(r"(?<![\w.])(?!1e)\d+e[-+][1-9]")  # such as 2e-1
 _SMALL = 1e-3  # math-verify compares to a number of decimal places, so smaller ones look alike.
 
@@ -34,13 +34,9 @@ def readings(answer: str) -> list[list[Any]]:
     """Returns what math-verify makes of an expected answer, which may be nothing."""
     import math_verify  # slow to import
 
-    if (listed := parsed(answer)) and isinstance(listed, list) and _are_texts(listed):
-        return [reading for each in listed for reading in readings(each)]  # as a table holds a list
-    text = delimited(final_answer(answer))
-    texts = [_with_powers(text), *([text] if _MAY_BE_EULERS.search(text) else [])]
-    seconds = (
-        5 if threading.current_thread() is threading.main_thread() else None
-    )  # It is a signal.
+    texts = [text for each in listed(answer) for text in _spellings(delimited(final_answer(each)))]
+    # The time limit is a signal, which only the main thread gets.
+    seconds = 5 if threading.current_thread() is threading.main_thread() else None
     return [found for each in texts if (found := math_verify.parse(each, parsing_timeout=seconds))]
 
 
@@ -53,18 +49,18 @@ def is_equivalent(completion: str, answers: Sequence[str]) -> bool:
     if "\\boxed" not in completion and (markers := list(MARKER.finditer(completion))):
         completion = completion[markers[-1].end() :].partition("\n")[0]  # as GSM8K gives a result
     try:
-        given = math_verify.parse(_with_powers(completion), raise_on_error=True)
+        read = [math_verify.parse(each, raise_on_error=True) for each in _spellings(completion)]
         return any(
             math_verify.verify(each, given, raise_on_error=True) and not _only_rounded(each, given)
+            for given in read
             for each in expected
         )
     except (Exception, math_verify.errors.TimeoutException):  # noqa: BLE001 - sympy raises anything
         raise UndecidedError from None
 
 
-def _are_texts(values: Sequence[Any]) -> bool:
-    """A list of numbers, such as [1, 2], is an interval."""
-    return all(isinstance(value, str) for value in values)
+def _spellings(text: str) -> list[str]:
+    return [_with_powers(text), *([text] if _MAY_BE_EULERS.search(text) else [])]
 
 
 def _with_powers(text: str) -> str:
@@ -78,7 +74,7 @@ def _with_powers(text: str) -> str:
 
 
 def _only_rounded(expected: Sequence[Any], given: Sequence[Any]) -> bool:
-    pair = expected[0], given[0]
+    pair = [x.rhs if getattr(x, "is_Equality", False) else x for x in (expected[0], given[0])]
     if not all(getattr(x, "is_number", False) and x.is_real for x in pair):
         return False
     a, b = map(float, pair)

@@ -10,9 +10,11 @@ from typing import TYPE_CHECKING
 from rlexp.data.items import Item
 from rlexp.data.rows import UnusableRowError
 from rlexp.errors import UsageError, did_you_mean
+from rlexp.rewards.answer_lists import listed
 from rlexp.rewards.builtin import BUILT_IN
 from rlexp.rewards.maths import readings
 from rlexp.rewards.number_answers import answer_fault
+from rlexp.rewards.numbers import NUMBER
 from rlexp.user_code import PYTHON, Supplied, UserFunction
 from rlexp.user_files import Sources, digest_of, read_sources
 
@@ -87,7 +89,7 @@ class Recipe:
         if self._uses("verifier") and not callable(item.row.columns.get("verifier")):
             raise UsageError("dataset.reward=verifier is for the tasks of dataset=reasoning_gym.")
         for answer in item.answers if self._uses("number") else ():
-            if fault := answer_fault(answer):
+            if fault := next(filter(None, map(answer_fault, listed(answer))), None):
                 raise item.row.error(
                     f"the answer {answer[-80:]!r} {fault}, so dataset.reward=number cannot grade "
                     "it. Correct the row, or choose exact or math."
@@ -97,6 +99,11 @@ class Recipe:
         """Is too slow for every row of a large dataset, and so is asked of those that are used."""
         if self.mix:
             return self.mix[item.source].answer_notes(item)
+        if item.other_answers and self.needs_answer and all(map(NUMBER.fullmatch, item.answers)):
+            return [
+                "An answer is a list of numbers, and any one of them passes. To ask for an "
+                'interval or for all of them, write one text, such as "[1, 2]".'
+            ]
         if not self._uses("math") or (item.answer or "").isdigit():
             return []
         if not (found := [reading for answer in item.answers for reading in readings(answer)]):

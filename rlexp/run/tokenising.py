@@ -8,7 +8,7 @@ from rlexp import console
 from rlexp.algorithms.base import algorithm_of
 from rlexp.config.mix import sources_of
 from rlexp.config.schema import Config
-from rlexp.data.columns import plain_name
+from rlexp.data.columns import USUAL_NAMES, plain_name
 from rlexp.data.corpus import Corpus, Tally
 from rlexp.data.dataset import Dataset, tokenise
 from rlexp.data.encoding import Reader
@@ -18,21 +18,14 @@ from rlexp.rewards.recipe import Recipe
 # Columns that usually change what a row means. `rlexp data` lists all that are unused.
 _OF_THE_PROMPT = {
     *("input", "instruction", "context", "passage", "passages", "document", "documents", "table"),
+    *("prompt", *USUAL_NAMES["messages"]),
     *("choices", "options", "history", "system", "systemprompt", "tools", "functions"),
     *("image", "images", "audio", "audios", "video", "videos", "weight", "sampleweight"),
 }
 _OF_THE_REPLY = {  # A reward function gets every column, so these matter only without one.
     *("reasoning", "reasoningcontent", "thinking", "thought", "rationale", "cot", "toolcalls"),
-    *(
-        "label",
-        "labels",
-        "ktotag",
-        "preference",
-        "winner",
-        "betterresponseid",
-        "margin",
-        "lossmask",
-    ),
+    *("label", "labels", "ktotag", "lossmask"),
+    *("preference", "winner", "betterresponseid", "margin"),
 }
 
 

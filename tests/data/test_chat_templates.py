@@ -230,3 +230,18 @@ def test_dpo_and_grpo_get_the_text_that_sft_does(name):
     problem = encoded(encode_problem, partial(forms().problem, needs_answer=False), columns, 1)
     asked = stock(name, [QUESTION], [TOOL], add_generation_prompt=True)
     assert "".join(chat.spell(problem.ids)) in [text for text, _ in asked]
+
+
+@pytest.mark.parametrize("name", templates.NAMES)
+@pytest.mark.parametrize("thought", ["Recallit.", ""])
+def test_no_turn_of_a_conversation_gets_two_thoughts(name, thought):
+    first, last = (
+        assistant(f"<think>\n{thought}\n</think>\n\n{x}") for x in ("Shallow.", "Truly.")
+    )
+    row = Row({"messages": [QUESTION, first, user("Surely?"), last]}, "rows", 1)
+    encoded = encode_demonstration(forms().demonstration(row), reader(name))
+    turns = trained_turns(reader(name).chat, encoded.examples)
+    for (before, target), answer in zip(turns, ("Shallow.", "Truly."), strict=True):
+        assert answer in target and thought in target
+        for turn in (before + target).partition("Howdeep?")[2].split("Surely?"):
+            assert turn.count("<think>") <= 1 and turn.count("</think>") <= 1

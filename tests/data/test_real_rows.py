@@ -104,6 +104,26 @@ def chat(*turns, **columns):
             chat(assistant("") | {"tool_calls": json.dumps(CALL["tool_calls"])}),
             QWEN_CALL,
         ),
+        *(
+            ("qwen2_5", chat(assistant("") | {"tool_calls": [written]}), QWEN_CALL)
+            for written in ({"name": "depth", key: {"lake": "Ohrid"}} for key in ("args", "input"))
+        ),
+        (
+            "qwen2_5",
+            chat({"from": "gpt", "value": "", "function_call": CALL["tool_calls"][0]["function"]}),
+            QWEN_CALL,
+        ),
+        (
+            "qwen2_5",
+            chat(assistant([{"type": "tool_call", "value": json.dumps(CALL["tool_calls"][0])}])),
+            QWEN_CALL,
+        ),
+        ("smollm2", chat(assistant("") | {"refusal": "I will not."}), "«I will not.<|im_end|>»"),
+        ("glm4_7", chat(assistant("<think>\n\n</think>\n\n288")), "«</think>288<|user|>»"),
+        *(
+            ("qwen3", chat(reply), f"assistant\n«{INLINE['content']}<|im_end|>»")
+            for reply in (REASONED | INLINE, REASONED | assistant("<think></think>288 metres."))
+        ),
         (
             "deepseekv3_v5",
             chat(call('{"lake":"Öhrid"}')),
@@ -150,9 +170,12 @@ def test_what_sft_trains_on(shown, template, row, ending):
     assert text.endswith(ending)
 
 
-@pytest.mark.parametrize("key", ["weight", "loss", "train"])
-def test_a_turn_of_weight_0_is_read_but_not_trained_on(shown, key):
-    turns = assistant("9 metres.") | {key: 0}, user("That is wrong."), assistant("288 metres.")
+@pytest.mark.parametrize("wrong", [assistant("9 metres."), {"from": "gpt", "value": "9 metres."}])
+@pytest.mark.parametrize(
+    "weight", [{"weight": 0}, {"loss": False}, {"train": 0}, {"loss_weight": 0.0}, {"masked": True}]
+)
+def test_a_turn_of_weight_0_is_read_but_not_trained_on(shown, wrong, weight):
+    turns = wrong | weight, user("That is wrong."), assistant("288 metres.")
     (text,), _ = shown("sft", "smollm2", [chat(*turns)])
     assert "\n9 metres." in text and text.partition("«")[2] == "288 metres.<|im_end|>»"
 
@@ -173,6 +196,10 @@ def test_a_turn_of_weight_0_is_read_but_not_trained_on(shown, key):
         ("qwen2_5", chat(call("lake=Ohrid")), "not a JSON object"),
         ("qwen2_5", chat(assistant("") | {"tool_calls": [1]}), "each tool call"),
         ("qwen2_5", chat(assistant("9") | {"weight": 0.5}), "must be 1 or 0"),
+        ("qwen2_5", chat(assistant("9") | {"train_detail": [{"train": False}]}), "train_detail"),
+        ("qwen2_5", chat(assistant("") | {"tool_calls": [{"name": "a", "with": 1}]}), "'with'"),
+        ("qwen2_5", chat(assistant("") | {"function_calls": "depth()"}), "function_calls"),
+        ("qwen3", chat(INLINE | {"reasoning_content": "Guess."}), "Keep one of them"),
         ("qwen2_5", chat(assistant([{"type": "text", "body": "9"}])), "no text or value"),
         (tiny.tokenizer(template=None), chat(CALL), "plain text cannot hold a tool call"),
     ],
@@ -204,12 +231,63 @@ def test_what_cannot_be_written_is_refused_by_row(shown, template, row, message)
             [],
             "'system' is unused",
         ),
+        ("qwen2_5", chat(assistant("9") | {"tool_plan": "Ask."}), [], "message's 'tool_plan'"),
+        ("qwen2_5", chat({"from": "gpt", "value": "9", "thought": "Hm."}), [], "'thought'"),
+        ("qwen2_5", {"messages": [LAKE | {"train": True}, assistant("9")]}, [], "user turn's"),
+        ("qwen2_5", chat(assistant(""), user("So?"), assistant("9")), [], "An empty reply"),
+        ("qwen2_5", chat(assistant("9"), prompt="Be brief."), [], "'prompt' is unused"),
+        (
+            "qwen2_5",
+            {"prompt": "Q", "completion": [LAKE, assistant("9")]},
+            [],
+            "'prompt' is unused",
+        ),
         (tiny.tokenizer(template=None), chat(assistant("9")), [], "model.chat_template=FILE"),
         (tiny.tokenizer(tiny.TEMPLATE.replace("<end>", "END")), chat(assistant("9")), [], "'END'"),
     ],
 )
 def test_what_is_not_used_is_said(shown, template, row, overrides, warning):
     assert warning in shown("sft", template, [row], *overrides)[1]
+
+
+@pytest.mark.parametrize("asked", [LAKE["content"], "Name a lake."])
+def test_a_prompt_that_is_stated_twice_gets_a_warning_only_if_the_two_differ(shown, asked):
+    sides = {"chosen": [LAKE, assistant("288")], "rejected": [LAKE, assistant("9")]}
+    for algorithm, row, lost in (
+        ("dpo", {"prompt": asked} | sides, "prompt"),
+        ("sft", chat(assistant("288"), prompt=asked), "prompt"),
+        ("grpo", chat(assistant("288"), prompt=asked, answer="288"), "messages"),
+    ):
+        notes = shown(algorithm, "smollm2", [row])[1]
+        assert notes == "" if asked == LAKE["content"] else f"'{lost}' is unused" in notes
+
+
+def test_a_completion_may_go_on_from_its_prompt_with_a_tools_result(shown):
+    rest = [{"role": "tool", "content": "288"}, assistant("288 metres.")]
+    (text,), _ = shown("sft", "qwen2_5", [{"prompt": [LAKE, CALL], "completion": rest}])
+    (whole,), _ = shown("sft", "qwen2_5", [chat(CALL | {"weight": 0}, *rest)])
+    assert text == whole and trained([text]) == ["288 metres.<|im_end|>"]
+
+
+def test_a_completion_that_repeats_the_question_keeps_the_prompts_system_message(shown):
+    system = {"role": "system", "content": "Be brief."}
+    row = {"prompt": [system, LAKE], "completion": [LAKE, assistant("288")]}
+    whole = {"messages": [system, LAKE, assistant("288")]}
+    assert shown("sft", "smollm2", [row]) == shown("sft", "smollm2", [whole])
+
+
+def test_sharegpts_usual_weights_leave_a_rows_fingerprint_as_released():
+    turns = [
+        {"from": "human", "value": "Q", "weight": 0},
+        {"from": "gpt", "value": "A", "weight": 1},
+    ]
+    item = Forms(settings().dataset).demonstration(Row({"conversations": turns}, "rows", 1))
+    assert (item.prompt.messages, item.turns) == ([user("Q")], [assistant("A")])
+
+
+def test_verls_ground_truth_wins_over_columns_from_its_source():
+    row = Row(VERL | {"label": "algebra", "solution": "Add 3 to 4."}, "rows", 1)
+    assert Forms(settings().dataset).problem(row, needs_answer=True).answer == "7"
 
 
 def test_ordinary_rows_get_no_warning(shown):

@@ -47,6 +47,19 @@ from tests.commands import plan, small, write_lines
         ('{"answer": 18}', "18"),
         ("It is **18**!", "18"),
         ("#### Step one\nSo 12", "12"),
+        *((rf"\boxed{{{x}}}", "-5") for x in ("- 5", r"-\,5", r"-\text{5}", r"x = -\ 5")),
+        (r"\boxed{- \frac{3}{4}}", "-0.75"),
+        (r"\boxed{\color{red}{18}}", "18"),
+        (r"\boxed{\textbf{\underline{18}}}", "18"),
+        (r"\boxed{5\text{ km/d}}", "5"),
+        (r"\boxed{5\,\mathrm{m/s}^2}", "5"),
+        (r"\boxed{\text{The answer is } 1,200.}", "1200"),
+        (r"\boxed{3 + 4 = 7}", "7"),
+        (r"\boxed{x \approx 2.5}", "2.5"),
+        (r"\boxed{18 dollars}", "18"),
+        (r"\boxed{answer}. The answer is 18", "18"),
+        ("It is __18__", "18"),
+        ("答案是-18", "-18"),
         ("9" * 5000 + " or 2", "2"),
     ],
     ids=lambda value: value[:20],
@@ -97,6 +110,8 @@ def test_the_final_number(text, expected):
         ),
         *("3 or 4", "x = 2, y = 3", "3 hours 20 minutes", "10:30 am", "1,5 kg", "3-4 days"),
         *("She earns 18 dollars from 9 eggs.", "#### 1.5 million", "2 and a half", "2 thirds"),
+        *("x+2", "5 > x", "$5 M", "The answer is 18. That takes 2 steps.", "至少5", "[1, 2]"),
+        *("He has 18 dollars, after 2 days.", "After a day, he has 18, and she has 2."),
     ],
 )
 def test_an_answer_that_would_be_misread_is_a_fault(answer):
@@ -114,6 +129,8 @@ def test_an_answer_that_would_be_misread_is_a_fault(answer):
             "Answer:18",
         ),
         *(r"$\frac{36}{2} = \boxed{18}$", "48/2 = <<48/2=24>>24 clips", "72 m^2", "3rd", "5 m/s"),
+        *("After 2 days, he has 18 dollars.", "Tom has 3 and buys 2 more, so he has 5 apples."),
+        *("US$5", "答案是18", "共有18个"),
     ],
 )
 def test_a_plain_answer_is_no_fault(answer):
@@ -137,6 +154,10 @@ def test_a_plain_answer_is_no_fault(answer):
         ("math", "0.0000001", r"\boxed{1e-7}", r"\boxed{0.0000002}"),
         ("math", "2e-1", r"\boxed{2 e - 1}", r"\boxed{2e}"),
         ("math", '["1/2", "one half"]', r"\boxed{0.5}", r"\boxed{1}"),
+        ("number", '["3", "0.5"]', "It is 3", "It is 4"),
+        ("math", "-1.6e-19", "The answer is -1.6e-19", "The answer is 1.6e-19"),
+        ("math", "2(e-1)", r"\boxed{2e-2}", r"\boxed{2e-3}"),
+        ("math", "0.0000002", r"\boxed{x = 0.0000002}", r"\boxed{x = 0.0000001}"),
         ("regex", "B", "<a>A</a> no, <a> B </a>", "<a>B</a> no, <a>A</a>"),
     ],
 )
@@ -150,6 +171,10 @@ def test_built_in_rewards(name, answer, right, wrong):
         *(r"\boxed{\sqrt{2}}", r"\boxed{2\pi}", r"\boxed{2^3}", r"\boxed{1, 2}", r"\boxed{2x}"),
         *(r"\boxed{\frac{x}{2}}", r"\boxed{x + 2}", r"2 is \boxed{\text{wrong}}", r"\boxed{2!}"),
         *(r"It is \sqrt{2}", "It is 3^2", "It is 2^{x}", "2π", r"\frac{\pi}{2}", "√2", "2²", "x_2"),
+        *(rf"\boxed{{{x}}}" for x in ("x=1, x=2, x=3", r"\pi + 2", r"2 \cdot \pi", r"2\theta")),
+        *(rf"\boxed{{{x}}}" for x in ("x/2", r"\frac\pi2", "x^2 + 1", r"x \neq 5", "x >= 5")),
+        *(rf"\boxed{{{x}}}" for x in (r"(5, \infty)", r"5\text{ million}", r"\text{at least } 5")),
+        "It is 5 million.",
     ],
 )
 def test_a_formula_is_not_taken_for_a_number_in_it(text):
@@ -170,3 +195,9 @@ def test_answers_that_math_cannot_read_are_counted_before_the_run(model_folder, 
     assert found.rows["skipped"] == {"with an answer that math-verify cannot read": 1}
     assert len(found.dataset.train) == 3
     assert any("exact text" in note and "line 4" in note for note in found.notes)
+
+
+def test_a_list_of_numbers_is_said_to_be_alternatives(model_folder, tmp_path):
+    file = write_lines(tmp_path / "a.jsonl", [{"prompt": "Q", "answer": [1, 2]}])
+    overrides = f"dataset.path={file}", "dataset.reward=math", "eval.every=0"
+    assert "any one of them passes" in " ".join(plan(*small(model_folder(), *overrides)).notes)

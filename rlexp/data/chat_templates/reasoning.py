@@ -27,6 +27,15 @@ def without_tags(thought: str) -> str:
     return re.sub(rf"\A\s*{OPEN}|{CLOSE}\s*\Z", "", thought).strip()
 
 
+def has_inline_thought(message: Message) -> bool:
+    is_reply = message["role"] == "assistant" and not field_of(message)
+    return is_reply and bool(split_inline(message["content"])[0])
+
+
+def has_empty_thought(message: Message) -> bool:
+    return has_inline_thought(message) and not without_tags(split_inline(message["content"])[0])
+
+
 def bare(message: Message) -> Message:
     """Returns the message with no reasoning in either place."""
     kept = {key: value for key, value in message.items() if key not in REASONING_KEYS}

@@ -58,6 +58,13 @@ def prompt_notes(renderer: Renderer, prompt: Prompt) -> Notes:
     return frozenset(notes)
 
 
+def doubles_earlier_thoughts(renderer: Renderer, prompt: Prompt) -> bool:
+    stand_in, parts = _stand_in(prompt)
+    marks = "".join(part.content + part.calls[:1] for part in parts)
+    _, *turns = re.split(f"[{marks}]", renderer.render(stand_in))
+    return not all(reasoning.is_well_tagged(turn, "") for turn in turns)
+
+
 def reply_shape(renderer: Renderer, prompt: Prompt, reply: Message) -> ReplyShape:
     """Refuses a reply that the template would lose words or calls of."""
     stand_in, (*earlier, own) = _stand_in(prompt, reply)

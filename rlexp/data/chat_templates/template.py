@@ -2,14 +2,22 @@
 
 import re
 from collections.abc import Collection, Mapping
+from dataclasses import replace
 from functools import partial
 
 from rlexp.data.chat_templates import reasoning
 from rlexp.data.chat_templates.dialect import ANSWER, QUESTION
 from rlexp.data.chat_templates.endings import EndingFinder
 from rlexp.data.chat_templates.marks import after, marked_tool, shape_of
+from rlexp.data.chat_templates.message_keys import key_notes
 from rlexp.data.chat_templates.renderer import Renderer
-from rlexp.data.chat_templates.shapes import ReplyShape, mismatch_note, prompt_notes, reply_shape
+from rlexp.data.chat_templates.shapes import (
+    ReplyShape,
+    doubles_earlier_thoughts,
+    mismatch_note,
+    prompt_notes,
+    reply_shape,
+)
 from rlexp.data.chat_templates.turns import Notes, Turn
 from rlexp.data.items import Prompt
 from rlexp.data.messages import Message
@@ -34,12 +42,14 @@ class ChatTemplate:
         self._markers = {match[0] for match in finder.within(exchange)} - tags
         self._notes: dict[object, Notes] = {}
         self._shapes: dict[object, ReplyShape] = {}
+        self._doubles: dict[object, bool] = {}
 
     def prompt(self, prompt: Prompt) -> tuple[str, Notes]:
+        prompt = self._with_single_tags(prompt)
         text = self.renderer.render(prompt)
         if (key := _key(prompt)) not in self._notes:
             self._notes[key] = prompt_notes(self.renderer, prompt)
-        notes = self._notes[key]
+        notes = self._notes[key] | key_notes(prompt.messages, self.renderer.source)
         asked = [m["content"] for m in prompt.messages if m["role"] in ("user", "system")]
         if found := sorted(m for m in self._markers if any(m in content for content in asked)):
             notes |= {
@@ -50,12 +60,20 @@ class ChatTemplate:
         return text, notes
 
     def turn(self, prompt: Prompt, reply: Message) -> Turn:
+        prompt = self._with_single_tags(prompt)
         asked, notes = self.prompt(prompt)
+        notes |= key_notes([reply], self.renderer.source)
         if (key := _key(prompt, reply)) not in self._shapes:
             self._shapes[key] = reply_shape(self.renderer, prompt, reply)
         shape = self._shapes[key]
         forms = {"in_field": reasoning.in_field, "in_tags": reasoning.bare}
-        before, text = self._split(prompt, asked, forms.get(shape.thought, dict)(reply), shape)
+        spelled = forms.get(shape.thought, dict)(reply)
+        if reasoning.has_empty_thought(reply):
+            whole = self.renderer.render(prompt, spelled)
+            if not whole.startswith(asked.removesuffix(shape.unmatched)):
+                # The template writes it as it does a reply with no thought at all.
+                return self.turn(prompt, reasoning.bare(reply))
+        before, text = self._split(prompt, asked, spelled, shape)
         if shape.thought == "in_tags":
             before, text = reasoning.with_thought(reply, asked, before, text)
         self._check_words(reply["content"], text)
@@ -69,6 +87,19 @@ class ChatTemplate:
             }
         end = self._end_of_text if ending.token is None else ending.token
         return Turn(before, ending.strip(text), end, notes | shape.notes)
+
+    def _with_single_tags(self, prompt: Prompt) -> Prompt:
+        """Moves earlier replies' thoughts to their field, if the template adds tags of its own."""
+        if not any(map(reasoning.has_inline_thought, prompt.messages)):
+            return prompt
+        if (key := _key(prompt)) not in self._doubles:
+            self._doubles[key] = doubles_earlier_thoughts(self.renderer, prompt)
+        if not self._doubles[key]:
+            return prompt
+        moved = [
+            reasoning.in_field(m) if reasoning.has_inline_thought(m) else m for m in prompt.messages
+        ]
+        return replace(prompt, messages=moved)
 
     def _split(
         self, prompt: Prompt, asked: str, reply: Message, shape: ReplyShape

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from rlexp.data.chat_templates.message_keys import key_notes
 from rlexp.data.chat_templates.reasoning import field_of
 from rlexp.data.items import Prompt
 from rlexp.data.messages import Message
@@ -58,4 +59,4 @@ class PlainFormat:
                 "model.chat_template=FILE, with dataset.chat_template=true."
             )
         unused = ["Plain text has no place for a reply's reasoning, so it is unused."]
-        return frozenset(unused if field_of(message) else ())
+        return key_notes([message]).union(unused if field_of(message) else ())

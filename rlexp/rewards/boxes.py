@@ -1,0 +1,39 @@
+"""Finds a text's last box, and decides whether that holds one number or more than that."""
+
+import re
+
+_BOX = re.compile(r"\\(?:boxed|fbox)\s*\{((?:[^{}]|\{(?:[^{}]|\{[^{}]*\})*\})*)\}")
+# A model often repeats its prompt's "put it in \boxed{answer}".
+_PLACEHOLDER = re.compile(r"(?i)(?:\\text|\\l?dots|your|final|answer|here|[\W_])*+")
+_TEXT = re.compile(r"\\(?:text(?:bf|it|rm)?|mathrm|mbox)\s*\{([^{}]*)\}")
+_WORD = re.compile(r"(?<![\w\\])[a-zA-Z]+\b")
+# The letters g, h, l, m and s are taken for units, as is any letter after a unit and a slash.
+_VARIABLE = re.compile(r"(?<![a-zA-Z\\'])(?<![a-zA-Z]/)(?!e[-+]?\d)[a-fi-kn-rt-z](?![a-zA-Z])")
+_OPERATOR = re.compile(
+    r"[\\+*^_<>!|\u00b1\u00d7\u00f7\u0370-\u03bb\u03bd-\u03ff\u2200-\u22ff]|-(?![^\W\d])|/\s*\Z"
+)
+_SEVERAL_VALUES = re.compile(r"=[^=]*(?:[,;]\D|\bor\b|\band\b)[^=]*=|[<>!]=")
+
+
+def last_box(text: str) -> str | None:
+    boxes = [box for box in _BOX.findall(text) if not _PLACEHOLDER.fullmatch(box)]
+    return boxes[-1] if boxes else None
+
+
+def without_words(box: str) -> str:
+    """Drops the words that are set as text. A letter that touches a digit is no word."""
+    return _TEXT.sub(lambda text: f" {_WORD.sub(' ', text[1])} ", box)
+
+
+def right_side(box: str) -> str:
+    """Returns nothing for an inequality or a list of solutions."""
+    return "" if _SEVERAL_VALUES.search(box) else re.split(r"=|\\approx", box)[-1]
+
+
+def has_variable(formula: str) -> bool:
+    return bool(_VARIABLE.search(formula))
+
+
+def are_plain(*texts: str) -> bool:
+    """Says whether what stands around a number is only words, units and punctuation."""
+    return not any(map(_OPERATOR.search, texts))
