@@ -37,8 +37,9 @@ def compare_bits(pairs: Sequence[tuple[Run, Run]]) -> Finding | None:
     if not all(_weights(run) and run.status["step"] == steps for run in runs):
         return Result.UNSURE, f"no bit differs in {steps} steps, but the runs do not end together."
     sampled = all(next(_samples(run), None) for run in runs)
+    compared = "metric and saved sample" if sampled else "metric"
     return Result.PASS, (
-        f"bit-identical. Every metric{' and saved sample' * sampled} of {steps} steps is the same, "
+        f"bit-identical. Every {compared} of {steps} steps is the same, "
         f"and so are the final weights (SHA-256 {_weights(runs[0]):.12})."
     )
 
@@ -54,7 +55,9 @@ def _platform(run: Run) -> set[tuple[Any, ...]]:
 def _metric_gaps(a: Run, b: Run) -> Iterator[tuple[int, str]]:
     for name in (name for name in a.metrics if name.startswith(_LEARNED)):
         steps, ours, theirs = a.series(name).beside(b.series(name))
-        for at in np.flatnonzero((ours != theirs) & ~(np.isnan(ours) & np.isnan(theirs)))[:1]:
+        differing = np.flatnonzero((ours != theirs) & ~(np.isnan(ours) & np.isnan(theirs)))
+        if len(differing):
+            at = differing[0]
             yield int(steps[at]), f"{name} is {float(theirs[at])!r} against {float(ours[at])!r}"
 
 

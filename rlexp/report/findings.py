@@ -61,7 +61,8 @@ class Estimate:
         return Estimate(self.value - other.value, math.hypot(self.margin, other.margin))
 
     def __str__(self) -> str:
-        return f"{self.value:.3f}" + f" ± {self.margin:.3f}" * math.isfinite(self.margin)
+        margin = f" ± {self.margin:.3f}" if math.isfinite(self.margin) else ""
+        return f"{self.value:.3f}{margin}"
 
     @property
     def excludes_zero(self) -> bool:

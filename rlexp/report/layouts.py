@@ -158,9 +158,9 @@ def _rewards(base: Sequence[Run], other: Sequence[Run]) -> Finding:
         if all(is_flat(a) and not _same_samples(a, b) for a, b in pairs):
             text = "rewards never varied within a group, so they say nothing about the samples"
             return Result.UNSURE, f"{text}, which differ."
-        seeds = f", for each of {len(pairs)} seeds" * (len(pairs) > 1)
+        seeds = f", for each of {len(pairs)} seeds" if len(pairs) > 1 else ""
         return Result.PASS, f"the same reward at each of {steps} steps{seeds}."
-    start = f"rewards part at step {parted}; " * bool(pairs)
+    start = f"rewards part at step {parted}; " if pairs else ""
     if len({run.series("train/reward").steps[-1] for run in (*base, *other)}) > 1:
         return Result.UNSURE, f"{start}the runs have not all come equally far."
     result, text = _final_rewards(base, other, pairs)
@@ -183,7 +183,9 @@ def _final_rewards(
     gap = theirs - ours
     if len(pairs) > 1:
         gap = Estimate.over_seeds([final_score([b]) - final_score([a]) for a, b in pairs])
-    text += f", a gap of {gap}" + f" over {len(pairs)} paired seeds" * (len(pairs) > 1)
+    text += f", a gap of {gap}"
+    if len(pairs) > 1:
+        text += f" over {len(pairs)} paired seeds"
     start = fmean(map(first_score, (*base, *other)))
     low, high = sorted((ours.value, theirs.value))
     if low < start - gap.margin and high > start + gap.margin:
