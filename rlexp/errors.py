@@ -13,16 +13,16 @@ class RunError(Exception):
 
 
 class WorkerLostError(RunError):
-    """A rank died or fell silent. Unlike other errors, it need not happen again."""
+    """A rank died or stopped responding. Unlike with other errors, a retry may succeed."""
 
 
 def did_you_mean(word: str, known: Iterable[str]) -> str:
-    """A sentence to append to a message, or nothing if no known word is close."""
+    """Returns a suggestion to append to a message, or "" if no known word is close."""
     close = difflib.get_close_matches(word, list(known), n=1)
     return f" Did you mean {close[0]}?" if close else ""
 
 
 def first_line(error: BaseException) -> str:
-    """A library's error, short enough to quote."""
+    """Returns an error's type and first line, to quote in a message."""
     lines = str(error).strip().splitlines()
     return f"{type(error).__name__}: {lines[0]}" if lines else type(error).__name__

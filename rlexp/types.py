@@ -22,7 +22,7 @@ class Distribution:
     top_p: float = 1.0
     top_k: int | None = None
     vocab_size: int | None = None  # ids from here up pad the embedding and have no text
-    with_entropy: bool = False  # whether the trainer works that out too
+    with_entropy: bool = False  # whether the trainer also computes the entropy
 
     @property
     def truncates(self) -> bool:
@@ -57,7 +57,7 @@ class Completion:
     logprobs: Logprobs  # from the decoding step that chose each token
     kept: tuple[int, ...] | None  # how many tokens top-p and top-k left at each step
     truncated: bool
-    version: int  # how many updates the weights that made it had had
+    version: int  # the count of optimizer updates before it was sampled
 
 
 @dataclass(frozen=True)

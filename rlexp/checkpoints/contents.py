@@ -22,7 +22,7 @@ from rlexp.transformers_internals import dot_natural_key, revert_weight_conversi
 
 @dataclass(frozen=True)
 class Unit:
-    """Keys of the export that are made together: one, or all those that transformers fuses."""
+    """The export's keys that are built together: one key, or all that transformers fuses."""
 
     dtypes: dict[str, torch.dtype]  # by key
     names: list[str]  # of the checkpoint's tensors; none for a key that is copied from the source
@@ -51,7 +51,7 @@ class Contents:
                 self.units.append(Unit({key: original.dtype}, [], original.nbytes))
 
     def original(self, key: str) -> Tensor | None:
-        """From the source, if that is still there and still what training started from."""
+        """Reads a tensor from the source model. Returns None if it is gone or has changed."""
         if not self._source or key not in self._source.files or key not in self.record.tensors:
             return None
         tensor, recorded = self._source.read(key), self.record.tensors[key]
@@ -59,7 +59,7 @@ class Contents:
         return tensor if same else None
 
     def trained(self, unit: Unit) -> dict[str, Tensor]:
-        """By key, as the checkpoint has them."""
+        """Reads a unit's trained tensors from the checkpoint, and returns them by export key."""
         stored = {name: self._aliases.get(name, name) for name in unit.names}
         values = {
             name: torch.empty_like(self._blanks[name], device="cpu") for name in stored.values()
@@ -87,7 +87,7 @@ class Contents:
             dtypes = {key: self._dtype_of(key) for key in keys}
             size = sum(math.prod(self.record.tensors[k].shape) * dtypes[k].itemsize for k in keys)
             yield Unit(dtypes, names, size)
-        # After a forced untying the source has one of the two ends, and the export needs both.
+        # After a forced untying the export needs both embedding and head, and the source has one.
         for name in sorted(self._blanks.keys() - covered):
             twin = next(
                 k for k, t in self.record.tensors.items() if set(t.names) & {*self.record.ends}

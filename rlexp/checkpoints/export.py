@@ -34,7 +34,7 @@ class ExportOptions:
 
 @dataclass
 class _Rounding:
-    """Squared norms over all trained tensors that the source still has."""
+    """Sums the squared norms of what training changed, and of what a cast rounds away."""
 
     changed: float = 0
     lost: float = 0
@@ -87,7 +87,7 @@ def export(checkpoint: Checkpoint, out: Path, options: ExportOptions) -> None:
 
 
 def _case_for_float32(contents: Contents) -> str | None:
-    """Measures what a cast to the source's dtype would lose, one tensor at a time."""
+    """Returns why the export should be float32, or None if the source's dtype loses little."""
     narrow = [
         unit
         for unit in contents.units
@@ -117,7 +117,7 @@ def _write(
     for number, shard in enumerate(console.progress("exporting", "shard", shards), start=1):
         file = f"model-{number:05}-of-{len(shards):05}.safetensors"
         save_file(_tensors(contents, shard, rounding), folder / file, {"format": "pt"})
-        (folder / file).chmod((folder / "config.json").stat().st_mode)  # it comes out private
+        (folder / file).chmod((folder / "config.json").stat().st_mode)  # it is saved as 0600
         files |= {key: file for unit in shard for key in unit.dtypes}
     size = sum(unit.size for unit in contents.units)
     _dump(
@@ -160,7 +160,7 @@ def _shards(units: Sequence[Unit], limit: float) -> list[list[Unit]]:
 
 
 def _write_config(folder: Path, tied: bool, dtype: str | None) -> None:
-    """The source's own file, so that settings which transformers does not know are kept."""
+    """Edits the source's config.json, so that settings unknown to transformers are kept."""
     config = json.loads((folder / "config.json").read_bytes())
     for part in (config, config.get("text_config") or {}):
         part["tie_word_embeddings"] = tied
@@ -173,7 +173,7 @@ def _write_config(folder: Path, tied: bool, dtype: str | None) -> None:
 
 
 def _add_stop_tokens(folder: Path, checkpoint: Checkpoint) -> None:
-    """A base model's generation config lacks the end of turn that a chat template has taught."""
+    """Adds the chat template's end of turn, which a base model's generation config lacks."""
     try:
         stop_ids = open_saved_model(checkpoint, trust_remote_code=False).end_ids
     except UsageError:

@@ -78,7 +78,7 @@ def describe_source(source: ModelSource, spec: ModelSpec) -> SourceRecord:
 
 
 def fingerprint(source: ModelSource, record: SourceRecord) -> str:
-    """The same wherever the model is kept. It samples the weights, to be quick at any size."""
+    """Hashes a model's config, tokenizer and a sample of its weights, but not its location."""
     config = json.loads(Path(record.folder, "config.json").read_bytes())
     settings = {
         k: v for k, v in config.items() if k not in ("transformers_version", "_name_or_path")
@@ -89,7 +89,7 @@ def fingerprint(source: ModelSource, record: SourceRecord) -> str:
 
 
 def sample_hash(tensor: Tensor) -> str:
-    """Runs of values from the start, the middle and the end, so that few pages are read."""
+    """Hashes values from a tensor's start, middle and end, so that few pages are read."""
     flat = tensor.flatten()
     starts = (0, len(flat) // 2, max(len(flat) - _SAMPLED_VALUES, 0))
     sample = torch.cat([flat[start : start + _SAMPLED_VALUES] for start in starts])
@@ -97,7 +97,7 @@ def sample_hash(tensor: Tensor) -> str:
 
 
 def write_model_files(folder: Path, source: ModelSource, record: SourceRecord) -> None:
-    """Enough to export the model when its source is gone."""
+    """Saves the config, tokenizer and code, so that an export works without the source model."""
     folder.mkdir()
     source.tokenizer.save_pretrained(folder)
     for pattern in ("config.json", "generation_config.json", "*processor_config.json", "*.py"):

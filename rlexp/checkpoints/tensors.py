@@ -40,7 +40,10 @@ class TensorSlice:
 
 
 def write_parts(folder: Path, parts: Mapping[str, TensorSlice], world: Group) -> list[Path]:
-    """Every rank calls it, and the parts must cover each tensor once. Returns this rank's files."""
+    """Saves this rank's parts of the tensors, and returns the files that it wrote.
+
+    Every rank must call it, and all ranks' parts together must cover each tensor once.
+    """
     writer = _Writer(str(folder), save_distributed=True)
     with _plain_errors():
         dcp.save({}, storage_writer=writer, planner=_Saving(parts), no_dist=world.size == 1)
@@ -48,14 +51,14 @@ def write_parts(folder: Path, parts: Mapping[str, TensorSlice], world: Group) ->
 
 
 def read_parts(folder: Path, parts: Mapping[str, TensorSlice]) -> None:
-    """Fills the parts, however the tensors were cut when they were saved, with no other rank."""
+    """Loads the parts, however the tensors were sharded when saved. It needs no other rank."""
     reader = dcp.HuggingFaceStorageReader(str(folder))
     with _plain_errors():
         dcp.load({}, storage_reader=reader, planner=_Loading(parts), no_dist=True)
 
 
 def stored_blanks(folder: Path) -> dict[str, Tensor]:
-    """Each tensor's true shape and dtype."""
+    """Returns a meta tensor with the unsharded shape and the dtype of each saved tensor."""
     stored = dcp.HuggingFaceStorageReader(str(folder)).read_metadata().state_dict_metadata
     return {
         name: torch.empty(each.size, dtype=each.properties.dtype, device="meta")
@@ -65,7 +68,7 @@ def stored_blanks(folder: Path) -> dict[str, Tensor]:
 
 
 class _Writer(dcp.HuggingFaceStorageWriter):
-    """Gives each rank files of bounded size. The stock one takes one division for all ranks."""
+    """Bounds each file's size. The stock writer uses one tensor-to-file map for all ranks."""
 
     def prepare_global_plan(self, plans: list[dcp.SavePlan]) -> list[dcp.SavePlan]:
         plans = super().prepare_global_plan(plans)
@@ -119,9 +122,9 @@ class _Loading(dcp.DefaultLoadPlanner):
 
 @contextmanager
 def _plain_errors() -> Iterator[None]:
-    """torch wraps every failure, Ctrl-C included, in an exception that is no Exception."""
+    """Unwraps torch's CheckpointException, a BaseException that wraps even Ctrl-C."""
     try:
-        with warnings.catch_warnings(action="ignore"):  # that one process is no process group
+        with warnings.catch_warnings(action="ignore"):  # torch warns if there is no process group
             yield
     except dcp.CheckpointException as error:
         raise next(iter(error.failures.values()))[0] from None

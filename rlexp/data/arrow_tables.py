@@ -19,7 +19,7 @@ def table_records(table: Any) -> list[dict[str, Any]]:
             table = table.set_column(index, field.name, widened)
     records = table.to_pylist()
     for field in table.schema:
-        if "arrow.json" in str(field.type):  # `datasets` stores values of mixed types so.
+        if "arrow.json" in str(field.type):  # `datasets` stores mixed types as JSON.
             decode = _json_decoder(field.type)
             for record in records:
                 record[field.name] = decode(record[field.name])

@@ -10,7 +10,7 @@ from numpy import ndarray
 
 from rlexp.types import Completion, Example, Tokens, continuations_of
 
-# Each column has one value for each of these.
+# A column's metadata gives its unit: it has one value per example, sequence or token.
 _EXAMPLE, _PROMPT_TOKEN = {"unit": "example"}, {"unit": "prompt token"}
 _SEQUENCE, _TOKEN = {"unit": "sequence"}, {"unit": "token"}
 
@@ -45,7 +45,7 @@ class Batch:
 
     @classmethod
     def of(cls, examples: Sequence[Example]) -> "Batch":
-        """A column is left empty unless every continuation has a value for each of its tokens."""
+        """Builds a batch. An optional column is None unless every continuation has its values."""
         sequences = continuations_of(examples)
 
         def per_token(name: str, dtype: type) -> ndarray | None:
@@ -92,7 +92,7 @@ class Batch:
 
     @classmethod
     def concatenate(cls, batches: Sequence["Batch"]) -> "Batch":
-        """Joins batches that have the same columns. One with no examples may have any."""
+        """Joins batches that have the same columns. Empty batches are ignored."""
         batches = [batch for batch in batches if len(batch)] or batches[:1]
         names = [each.name for each in fields(cls) if getattr(batches[0], each.name) is not None]
         return cls(**{name: np.concatenate([getattr(b, name) for b in batches]) for name in names})

@@ -32,7 +32,7 @@ class ChatFormat:
         embedding_rows: int | None = None,
         template_file: str | None = None,
     ) -> None:
-        """`now` stops the clock for a template that writes today's date, as Llama 3.2's does."""
+        """`now` fixes the date for a template that writes today's, as Llama 3.2's does."""
         self._tokenizer, self._embedding_rows = tokenizer, embedding_rows
         if (end := tokenizer.eos_token_id) is None:
             end = min(end_ids, default=None)
@@ -71,14 +71,14 @@ class ChatFormat:
         return replace(turn, notes=turn.notes | {_EMPTY_REPLY}) if is_blank(reply) else turn
 
     def start_ids(self, prompt: Prompt, text: str) -> Tokens:
-        """A template writes its own BOS. Plain text gets one if the tokenizer would add it."""
+        """Tokenises a sequence's start. Untemplated text gets a BOS if the tokenizer adds one."""
         ids, bos = self._checked(self._encode(text)), self._tokenizer.bos_token_id
         if self.is_templated(prompt) or ids[:1] == (bos,):
             return ids
         return self._checked((bos, *ids)) if self._tokenizer.encode("a")[:1] == [bos] else ids
 
     def turn_ids(self, prompt: Prompt, turn: Turn, *, ended: bool = True) -> Tokens:
-        """What the model would have to generate after `turn.before`, up to its stop token."""
+        """Returns the ids that the model must generate after `turn.before`, stop token included."""
         ids = self._encode_after(turn.before, turn.text)
         if not turn.before and ids[:1] == self.start_ids(prompt, ""):  # a text with its own BOS
             ids = ids[1:]
@@ -118,14 +118,14 @@ class ChatFormat:
         return self.sequences(prompt, self.trained_turns(prompt, turns))
 
     def decode(self, ids: Tokens) -> str:
-        """A completion's text, without its stop token."""
+        """Returns a completion's text, without its stop token."""
         body = ids[:-1] if ids and ids[-1] in self.stop_ids else ids
         text = self._tokenizer.decode(list(body), skip_special_tokens=True)
         ending = self.template and self.template.ending
         return text.removesuffix(ending.lead) if ending and ending.token is None else text
 
     def parse(self, prompt: Prompt, prompt_ids: Tokens, ids: Tokens) -> Message | None:
-        """Parts a completion into content, reasoning and tool calls, if the tokenizer can."""
+        """Splits a completion into content, reasoning and tool calls, if the tokenizer can."""
         if not (self.is_templated(prompt) and getattr(self._tokenizer, "response_template", None)):
             return None
         try:
@@ -138,7 +138,7 @@ class ChatFormat:
         return {"role": "assistant"} | message | {"content": content}
 
     def spell(self, ids: Tokens) -> tuple[str, ...]:
-        """The text that each token adds. A character of several tokens goes to the last."""
+        """Returns the text that each token adds. A multi-token character goes to its last token."""
         if not self._tokenizer.is_fast:
             return tuple(self._tokenizer.decode([token]) for token in ids)
         stream = DecodeStream(skip_special_tokens=False)
@@ -163,7 +163,7 @@ class ChatFormat:
         return self._checked(whole[len(start) :] if in_context else self._encode(text))
 
     def _checked(self, ids: Tokens) -> Tokens:
-        """Under tensor parallelism no rank holds such an id, and it would be read as zeros."""
+        """Refuses an id past the embedding, which tensor parallelism would embed as zeros."""
         if self._embedding_rows and (last := max(ids, default=0)) >= self._embedding_rows:
             raise UsageError(
                 f"the token {self._tokenizer.convert_ids_to_tokens(last)!r} has the id {last}, and "

@@ -35,7 +35,7 @@ _SETTINGS = {"completion": "answer_key", "messages": "prompt_key", "text": "prom
 
 @lru_cache(maxsize=4096)
 def plain_name(name: str) -> str:
-    """Ignores case, padding and separators: ` Ground truth ` is `ground_truth`."""
+    """Normalises case, spaces and separators, so that ` Ground truth ` matches `ground_truth`."""
     return re.sub(r"[\s_-]+", "", name).casefold()
 
 
@@ -46,7 +46,7 @@ class Columns:
         self._latest: tuple[Row | None, dict[Any, Any]] = None, {}
 
     def known_names(self) -> set[str]:
-        """Plain names, by which to recognise a table's header."""
+        """Returns the normalised column names by which a table's header is recognised."""
         chosen = [self._configured(role) or "" for role in USUAL_NAMES]
         placeholders = re.findall(r"\{([^{}]+)\}", self._config.template or "")
         usual = [name for names in USUAL_NAMES.values() for name in names]
@@ -123,7 +123,7 @@ class Columns:
 def column_named(row: Row, wanted: str, asker: str) -> str:
     if row.has(wanted):
         return wanted
-    if wanted == "input.messages" and "messages" in row.columns:  # It has been moved up.
+    if wanted == "input.messages" and "messages" in row.columns:  # `standardised` moved it.
         return "messages"
     matches = [name for name in row.columns if plain_name(name) == plain_name(wanted)]
     if len(matches) != 1:
@@ -135,7 +135,7 @@ def column_named(row: Row, wanted: str, asker: str) -> str:
 
 
 def _names(row: Row) -> list[str]:
-    """A nested column goes by the dotted names of its parts."""
+    """Lists a row's column names, with dotted names for the fields of a nested column."""
     return [
         name if part is None else f"{name}.{part}"
         for name, value in row.columns.items()

@@ -35,7 +35,7 @@ Place = tuple[str, str, str | None]  # a path, a split and a subset
 
 @dataclass
 class Tally:
-    """Counts rows by what is to be said of them, and keeps the place of each first one."""
+    """Counts rows by reason, and remembers where the first row with each reason is."""
 
     counts: Counter[str] = field(default_factory=Counter)
     first: dict[str, str] = field(default_factory=dict)
@@ -55,12 +55,12 @@ class Corpus:
     skipped: Tally
     leaked: int  # held-out rows of the user's own whose prompt is also trained on
     source: str = ""  # of the held-out rows, as messages name it
-    source_rows: int = 0  # all that it has, also those left out or past dataset.eval_size
+    source_rows: int = 0  # all rows of that source, even if skipped or past dataset.eval_size
     notes: tuple[str, ...] = ()  # warnings about what was not read
     mix: tuple[Source, ...] = ()  # if there are several
 
 
-@paused_gc()  # It would go through all earlier rows again and again.
+@paused_gc()  # The garbage collector would scan all earlier rows again and again.
 def load_corpus(
     config: DatasetConfig,
     understand: Callable[[Row], Item],
@@ -100,7 +100,7 @@ def load_corpus(
 
 @paused_gc()
 def mixed(sources: Sequence[Source], corpora: Sequence[Corpus]) -> Corpus:
-    """Joins the sources of dataset.mix, and marks each row with its own."""
+    """Joins the sources of dataset.mix, and marks each row with its source's name."""
     train, held_out, skipped = list[Item](), list[Item](), Tally()
     for source, corpus in zip(sources, corpora, strict=True):
         train += (replace(item, source=source.name) for item in corpus.train)
@@ -198,7 +198,7 @@ def _split(items: list[Item], size: int | None) -> tuple[list[Item], list[Item]]
 
 
 def _fingerprint(item: Item) -> bytes:
-    """The same for prompts that differ only in spacing, case or the system message."""
+    """Hashes a prompt, ignoring spacing, case and the system message."""
     messages = item.prompt.messages or item.turns or []
     words = " ".join([m["content"] for m in messages if m["role"] != "system"]).casefold().split()
     return hashlib.sha256(" ".join(words).encode(errors="replace")).digest()[:12]

@@ -18,7 +18,7 @@ from rlexp.errors import UsageError
 T = TypeVar("T")
 
 # A short run on a large dataset tokenises only what it will use, but at least enough rows for the
-# count of overlong ones to be telling.
+# count of overlong ones to be representative.
 _MIN_TOKENISED = 1000
 ALL_ROWS = 2**60
 
@@ -46,7 +46,7 @@ class Dataset(Generic[T]):
 
     @property
     def period(self) -> int:
-        """So many draws hold an epoch of every source."""
+        """The number of draws that is enough to cover one epoch of every source."""
         total = sum(stream.weight for stream in self.streams)
         periods = (math.ceil((len(s.rows) + 2) * total / s.weight) for s in self.streams)
         return max(periods, default=len(self.train))
@@ -69,12 +69,12 @@ class Dataset(Generic[T]):
         return self.batch(step)
 
     def batch(self, step: int) -> list[T]:
-        """Batches run on across the end of an epoch."""
+        """Returns a step's rows. A batch may span two epochs."""
         draws = range(self.rows_drawn(step - 1), self.rows_drawn(step))
         return [self.train[self.drawn(number)] for number in draws]
 
     def drawn(self, number: int) -> int:
-        """Returns the index in `train` of the run's row of that number, counted from 0."""
+        """Returns the index in `train` of the row that the run draws `number`-th, from 0."""
         stream = Stream(range(len(self.train)), 1, self.seed)
         if self.streams:
             weights = tuple(each.weight for each in self.streams)
@@ -92,7 +92,7 @@ def tokenise(
     batch_size: int,
     seed: int | None,
 ) -> Dataset[T]:
-    """`rows` is the most that the run can draw."""
+    """Shuffles and tokenises a corpus. `rows` is the most rows that the run can draw."""
     skipped = Tally()
 
     def usable(items: Iterable[Item]) -> Iterator[tuple[Item, T]]:

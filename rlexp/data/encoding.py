@@ -15,7 +15,7 @@ from rlexp.types import Continuation, Example, Tokens
 
 @dataclass(frozen=True)
 class Reader:
-    """A model, as far as tokenising for it goes."""
+    """What is needed to tokenise for one model: its chat format and its length limit."""
 
     chat: ChatFormat
     max_length: int
@@ -94,7 +94,7 @@ def encode_demonstration(item: Item, policy: Reader) -> Demonstration:
 
 @dataclass(frozen=True)
 class _Sides:
-    """A pair's two replies as one model reads them, after a start that they share."""
+    """A preference pair's two replies and their shared prompt, as formatted for one model."""
 
     reader: Reader
     prompt: Prompt
@@ -120,7 +120,7 @@ class _Sides:
 def _fit_reply(
     sides: Mapping[Reader, _Sides], index: int, reply: Message
 ) -> tuple[dict[Reader, Tokens], bool]:
-    """Cuts the text, not the tokens, so that every reader scores the same words.
+    """Tokenises a reply for each model. An overlong one is cut as text, so all score the same.
 
     Also says whether the reply was cut. One that was gets no end token.
     """

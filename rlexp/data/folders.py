@@ -45,7 +45,7 @@ def unread_files(folder: Path, read: Collection[Path]) -> list[str]:
 
 
 def _files(folder: Path) -> list[Path]:
-    """A link to a folder counts as a file, since it is not followed."""
+    """Lists files, except hidden ones and metadata. A symlink to a folder counts as a file."""
     return sorted(
         file
         for file in folder.rglob("*")
@@ -56,7 +56,7 @@ def _files(folder: Path) -> list[Path]:
 
 
 def _data_files(folder: Path) -> list[Path]:
-    """Of a file and its compressed copies, only the first is data."""
+    """Lists the files in a data format, leaving out compressed copies of one already listed."""
     files: dict[Path, Path] = {}
     for file in filter(Path.is_file, _files(folder)):
         if uncompressed(file).suffix.lower() in SUFFIXES:
@@ -74,7 +74,7 @@ def _split_name(name: str) -> set[str]:
 
 
 def _split_files(folder: Path, split: str) -> list[Path]:
-    """The files named for the split; where none is, those that are named for no other."""
+    """Returns the files named for a split. `train` falls back to those named for no split."""
     files = _data_files(folder)
     wanted = _split_name(split)
     chosen = [file for file in files if wanted <= _words(file, folder)]

@@ -33,13 +33,13 @@ def history_of(row: Row) -> list[dict[str, str]] | None:
 
 
 def _from_openai(columns: dict[str, Any]) -> dict[str, Any]:
-    """A preference row has its messages and tools under `input`."""
+    """Moves `messages` and `tools` out of the `input` column of an OpenAI preference row."""
     given, others = columns["input"], {k: v for k, v in columns.items() if k != "input"}
     return others | {key: given[key] for key in ("messages", "tools") if key in given}
 
 
 def _from_nemo_rl(row: Row) -> dict[str, Any]:
-    """A preference row has a `context`, and `completions` of which the lowest rank is the best."""
+    """Converts a NeMo RL preference row, in which the completion of lower rank is chosen."""
     entries = parsed(row.columns["completions"])
     if not isinstance(entries, list) or not all(
         isinstance(each, dict) and isinstance(each.get("rank"), int | float) for each in entries

@@ -1,4 +1,4 @@
-"""Understands a row as a problem, a preference pair or a demonstration. Still text, not tokens."""
+"""Parses a row as a problem, a preference pair or a demonstration, before tokenisation."""
 
 import os
 from collections.abc import Sequence
@@ -124,7 +124,8 @@ class Forms:
             return start, _answered(turns)
         stated, first = as_messages(start), turns[0]
         ends_in_question = bool(stated) and stated[-1]["role"] == "user"
-        if first in stated or (ends_in_question and first["role"] != "tool"):  # It starts anew.
+        if first in stated or (ends_in_question and first["role"] != "tool"):
+            # The completion column holds the conversation from its start.
             return _split_at_assistant(self._lead_in(row, first) + turns)
         asked, turns = _split_at_assistant(turns, opens=False)
         return stated + asked, turns
@@ -134,7 +135,7 @@ class Forms:
         return self.columns.unused(row, ("prompt", "messages", *roles), *also)
 
     def _lacks_prompt(self, row: Row) -> bool:
-        """Beside pairs that state a prompt, one that does not has lost it."""
+        """Says whether a pair has no prompt. A file in which only some have one is refused."""
         stated = self._prompts.is_stated(row)
         self._first_pairs.setdefault((row.source, stated), row)
         if other := self._first_pairs.get((row.source, not stated)):
@@ -146,7 +147,7 @@ class Forms:
         return not stated
 
     def _lead_in(self, row: Row, first: Message) -> Conversation:
-        """What the prompt column holds before the message that a reply's column starts with."""
+        """Returns the prompt column's messages that come before `first`, a reply column's first."""
         if not self.columns.find(row, "prompt"):
             return []
         stated = as_messages(self._prompts.stated(row))
@@ -177,7 +178,10 @@ def _turns(row: Row, column: str) -> Conversation:
 def _split_at_assistant(
     messages: Conversation, *, opens: bool = True
 ) -> tuple[Conversation, Conversation]:
-    """Where the messages open a conversation, a greeting before the first question is no reply."""
+    """Splits a conversation before its first assistant reply.
+
+    If the messages open the conversation, a greeting before the first question is not a reply.
+    """
     roles = [message["role"] for message in messages]
     asked = roles.index("user") if opens and "user" in roles else 0
     if "assistant" not in roles[asked:]:
@@ -210,7 +214,7 @@ def _shared_length(first: Conversation, second: Conversation) -> int:
 
 
 def _shared_start(first: str, second: str) -> str:
-    """Ends before a space where there is one, so that no word is cut in two."""
+    """Returns the common prefix of two texts, cut back to a word boundary if it has one."""
     shared = os.path.commonprefix([first, second])
     words = shared.rstrip() if shared[-1:].isspace() else "".join(shared.rsplit(maxsplit=1)[:-1])
     return words or shared

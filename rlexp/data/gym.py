@@ -16,7 +16,7 @@ _DEFAULTS = {"size": 2000, "seed": 0}  # not the run's seed, so that all runs ho
 
 @dataclass(frozen=True)
 class _Task:
-    """Is made anew in each process, since some tasks cannot be pickled and others are large."""
+    """A task that each process rebuilds, since some cannot be pickled and others are large."""
 
     name: str
     options: str  # as JSON
@@ -42,7 +42,7 @@ def _create(name: str, options: str) -> Any:
 
 @dataclass(frozen=True, repr=False)
 class Verifier:
-    """Travels with its row to the grading process."""
+    """Scores a completion for one entry. It is sent to the grading process with its row."""
 
     task: Any
     entry: dict[str, Any]

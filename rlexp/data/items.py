@@ -1,4 +1,4 @@
-"""A row as it was understood. It is still text, and no model's template has touched it."""
+"""A parsed row. It is still text, with no chat template applied."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -15,7 +15,7 @@ class Prompt:
     conversational: bool = False  # whether the row itself held messages
     verbatim: bool = False  # the start of a text, which no chat template may wrap
     tools: Sequence[Tool] = ()
-    template_kwargs: Mapping[str, Any] | None = None  # the dataset's, and over them the row's own
+    template_kwargs: Mapping[str, Any] | None = None  # the row's own override the dataset's
     plain: bool = False  # whether its dataset does without the chat template
 
     @property
@@ -30,7 +30,7 @@ class Item:
     answer: str | None = None  # a problem's
     replies: tuple[str, ...] = ()  # a pair's: chosen, rejected
     turns: Conversation | None = None  # a demonstration's, from the first assistant turn on
-    other_answers: tuple[str, ...] = ()  # that are accepted too
+    other_answers: tuple[str, ...] = ()  # further accepted answers
     reply_messages: tuple[Message, ...] = ()  # the replies, if either has more than content
     unused: tuple[str, ...] = ()  # columns that the model will not see
     source: str = ""  # its name in dataset.mix

@@ -26,7 +26,7 @@ def read_json(text: str, source: str, split: str) -> Iterator[Row]:
             yield from _numbered(rows, source)
             return
         row, first = Row(value, source, line), False
-        if text.count("[", start, end) + text.count("{", start, end) > MAX_DEPTH:  # It is quicker.
+        if text.count("[", start, end) + text.count("{", start, end) > MAX_DEPTH:  # a cheap filter
             check_depth(row, value)
         yield _checked(row, end - start)
 
@@ -48,7 +48,7 @@ def _decode(
 
 
 def _listed_rows(document: Any, split: str) -> list[Any] | None:
-    """The rows of a list, or of a file such as {"data": [...]} or {"train": [...], ...}."""
+    """Returns the rows of a list, or of an object such as {"data": [...]} or {"train": [...]}."""
     if not isinstance(document, dict):
         return document if isinstance(document, list) else None
     lists = (document.get(key) for key in (split, "data", "rows", "examples"))

@@ -89,7 +89,7 @@ def _parse(row: Row, column: str, written: str) -> Any:
 
 
 def _message(row: Row, column: str, entry: Any) -> Message:
-    if _is_simple(entry):  # Nearly all are, and a dataset has millions.
+    if _is_simple(entry):  # This is the fast path, which nearly all messages take.
         as_text(row, column, entry["content"])
         return entry
     if isinstance(entry, dict) and entry.keys() >= {"from", "value"}:  # ShareGPT's spelling
@@ -163,7 +163,7 @@ def _are_parts(content: Any) -> bool:
 
 
 def _with_one_thought(row: Row, column: str, message: Message) -> Message:
-    """A template would write both a field and a thought in the content."""
+    """Keeps one copy of reasoning that is both in a field and in the content's <think> tags."""
     texts = (as_text(row, f"{column}.{key}", message.get(key)).strip() for key in REASONING_KEYS)
     fields, inline = set(filter(None, texts)), _LEADING_THOUGHT.match(message["content"])
     if not (fields and inline and message["role"] == "assistant"):

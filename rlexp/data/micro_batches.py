@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from rlexp.data.batch import Batch
 from rlexp.types import Continuation, Example
 
-Chunks = list[range]  # those of one micro-batch
+Chunks = list[range]  # the chunks of one micro-batch
 
 
 @dataclass(frozen=True)
@@ -25,9 +25,9 @@ class MicroBatch:
 
 @dataclass(frozen=True)
 class Batching:
-    """How a model wants its micro-batches. The model says so, and the driver carries it out."""
+    """A model's rules for forming micro-batches, which the driver applies."""
 
-    max_tokens: int  # what cannot be split may exceed it
+    max_tokens: int  # a chunk that cannot be split may exceed it
     replicas: int = 1
     min_count: int = 1  # micro-batches get smaller where there would be too few for a pipeline
     isolated: bool = False  # each chunk gets a pass of its own, the same whatever `replicas` is
@@ -55,7 +55,7 @@ class Batching:
 
 
 def micro_batch(batch: Batch, chunks: Chunks, *, split: bool) -> MicroBatch:
-    """Copies out one entry of a plan."""
+    """Builds the micro-batch for one entry of a plan, or a filler if the entry is empty."""
     if chunks:
         return MicroBatch(batch.take(chunks))
     # A model that cannot be packed makes one pass for each sequence, and a filler needs as many.
@@ -103,7 +103,7 @@ def _cost(batch: Batch, chunk: range) -> int:
 
 
 def _spread_remainder(chunks: Chunks, replicas: int) -> Chunks:
-    """Cuts the chunks that are left once each replica has equally many, into a piece for each."""
+    """Splits the chunks that do not divide evenly among the replicas, a piece per replica."""
     whole = len(chunks) - len(chunks) % replicas
     pieces = []
     for chunk in chunks[whole:]:

@@ -46,7 +46,7 @@ class Prompts:
         return messages
 
     def build(self, row: Row, start: str | Conversation) -> tuple[Prompt, list[str]]:
-        """Also returns the columns that it took something from, beside the prompt's own."""
+        """Returns the prompt, and the columns that it was built from besides the prompt column."""
         config, messages = self._config, as_messages(start)
         read = [column] if (column := self._alpaca_input(row)) else []
         if not messages:
@@ -80,9 +80,9 @@ class Prompts:
         return prompt, read
 
     def lost(self, row: Row, used: Conversation, *, suspect: bool = False) -> tuple[str, ...]:
-        """A row may state its prompt in two columns. Returns those that say more than is used.
+        """Returns the prompt and conversation columns that hold text which is missing from `used`.
 
-        `suspect` says that what is used may have come from yet another column, a reply's.
+        `suspect` says that `used` may come from a reply's column, so a lone column is checked too.
         """
         columns = self._columns.stating_prompt(row)
         if len(columns) < (1 if suspect else 2):
@@ -106,7 +106,7 @@ class Prompts:
         }
 
     def _has(self, row: Row, column: str) -> bool:
-        """A column that dataset.template writes into the message is not used a second time."""
+        """Says whether the row has a column that dataset.template has not already used."""
         return column in row.columns and column not in self.placeholders
 
     def _alpaca_input(self, row: Row) -> str | None:

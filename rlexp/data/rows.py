@@ -21,14 +21,14 @@ class Row:
     source: str
     number: int
     unit: str = "line"  # or "row", in a format that has no lines
-    columnar: bool = False  # If so, a None may only stand for a key that other rows have.
+    columnar: bool = False  # from Arrow, which fills in None for keys that only other rows have
 
     @property
     def place(self) -> str:
         return f"{self.source}, {self.unit} {self.number}"
 
     def cell(self, name: str) -> Any:
-        """Takes a nested column's name too, such as reward_model.ground_truth or answers.0."""
+        """Returns a column's value. A dotted name, such as answers.0, reads a nested one."""
         if name in self.columns:
             return self.columns[name]
         value: Any = self.columns

@@ -68,7 +68,7 @@ def has_subset(path: str, subset: str) -> bool:
 
 
 def python_rows(dataset: Any) -> list[dict[str, Any]]:
-    """Takes a list of dicts or a `datasets.Dataset`, as the Python API is given one."""
+    """Checks and converts the Python API's `dataset=`: a list of dicts or a `datasets.Dataset`."""
     if isinstance(dataset, str | os.PathLike):
         raise UsageError(f"dataset= takes rows. For a file, set dataset.path={dataset}.")
     if isinstance(dataset, Mapping) or not isinstance(dataset, Iterable):

@@ -49,7 +49,7 @@ def read_table(text: str, source: str, known_names: Collection[str]) -> Iterator
 
 
 def _find_header(lines: list[str], source: str, known_names: Collection[str]) -> _Header:
-    """The first line with a known column name, unless that is a one-cell title above a table."""
+    """Finds the first line with a known column name, preferring one with several cells."""
     candidates = []
     for (number, line), delimiter in itertools.product(enumerate(lines, start=1), _DELIMITERS):
         with suppress(csv.Error):
@@ -76,7 +76,7 @@ def _find_header(lines: list[str], source: str, known_names: Collection[str]) ->
 
 
 def _records(lines: Iterator[str], header: _Header, source: str) -> Iterator[tuple[int, list[str]]]:
-    """Each record's cells, with the line on which it starts."""
+    """Yields each record's first line number and its cells."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))
     reader = csv.reader(
         lines, delimiter=header.delimiter, strict=True, skipinitialspace=header.padded

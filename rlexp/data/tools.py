@@ -12,7 +12,7 @@ _OTHER_ARGUMENT_KEYS = ("parameters", "args", "input")  # Llama's, LangChain's a
 
 
 def parsed(value: Any) -> Any:
-    """Returns what a string holds as JSON. Anything else comes back as it is, but blank as None."""
+    """Parses a string as JSON. A blank one gives None, and anything else comes back unchanged."""
     if not isinstance(value, str):
         return value
     with suppress(ValueError, RecursionError):
@@ -21,7 +21,7 @@ def parsed(value: Any) -> Any:
 
 
 def tools_of(row: Row, value: Any) -> list[Tool] | None:
-    """Returns None for a cell that holds something other than schemas."""
+    """Returns a cell's tool schemas, or None if it holds something else."""
     value = parsed(value) or []
     entries = [parsed(each) for each in (value if isinstance(value, list) else [value])]
     if not all(map(_is_named, entries)):
@@ -34,7 +34,7 @@ def tools_of(row: Row, value: Any) -> list[Tool] | None:
 
 
 def calls_of(row: Row, column: str, value: Any) -> list[ToolCall]:
-    """Arguments that were written as a string stay one, since some templates want them so."""
+    """Returns a cell's tool calls. String arguments stay strings, as some templates need."""
     entries = [parsed(each) for each in (value if isinstance(value, list) else [value])]
     if not all(map(_is_named, entries)):
         raise row.error(
@@ -60,7 +60,7 @@ def _is_named(entry: Any) -> bool:
 
 
 def _wrapped(entry: dict[str, Any]) -> dict[str, Any]:
-    """Returns a copy, which the caller may change."""
+    """Returns a copy of a schema or call in OpenAI's form, which the caller may change."""
     if entry.get("function"):
         return entry | {"function": dict(entry["function"])}
     outer = {"type": "function"} | {key: entry[key] for key in ("id",) if key in entry}
@@ -68,7 +68,7 @@ def _wrapped(entry: dict[str, Any]) -> dict[str, Any]:
 
 
 def _without_nulls(value: Any) -> Any:
-    """Arrow gives every call the arguments of all others, as nulls, and a map as pairs."""
+    """Undoes Arrow's changes: it adds nulls for other rows' keys, and turns maps into pairs."""
     if isinstance(value, list) and value and all(isinstance(each, tuple) for each in value):
         value = dict(value)
     if isinstance(value, dict):

@@ -24,7 +24,7 @@ def asks_for_loss(turn: Mapping[str, Any]) -> bool:
 
 
 def telling_weights(turn: Mapping[str, Any], *, is_reply: bool) -> dict[str, Any]:
-    """Returns the weights that say something else than "replies are trained on, the rest not"."""
+    """Returns a turn's weights that differ from the default, which trains on replies only."""
     usual = {key: on if is_reply else 1 - on for key, on in WEIGHT_KEYS.items()}
     weights = {key: turn[key] for key in usual if turn.get(key) not in (None, usual[key])}
     return weights | {key: turn[key] for key in _SPAN_KEYS if turn.get(key)}

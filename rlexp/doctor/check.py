@@ -10,13 +10,13 @@ class Check:
     measure: str  # what the figure is
     figure: float
     tolerance: float
-    cause: str = ""  # of a failure
+    cause: str = ""  # the likely cause, shown on a failure
 
     @classmethod
     def of(
         cls, name: str, measure: str, figure: float, tolerance: float, explain: Callable[[], str]
     ) -> "Check":
-        """`explain` runs only after a failure, so it may take its time."""
+        """Builds a check. `explain` is called only on a failure, so it may be slow."""
         return cls(name, measure, figure, tolerance, "" if figure <= tolerance else explain())
 
     @property

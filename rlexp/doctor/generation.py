@@ -1,4 +1,4 @@
-"""The generator against the trainer, before and after a real update."""
+"""Compares the generator with the trainer, before and after a real update."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -39,7 +39,7 @@ class GeneratorChecks:
     distribution: Distribution
 
     def check_decoding(self, threshold: float) -> Check:
-        """Has the trainer's own ranks generate, whatever the backend is."""
+        """Compares cached decoding with a full pass, both on the trainer's own ranks."""
         whole = replace(self, distribution=replace(self.distribution, top_p=1, top_k=None))
         drawn = whole._draw(self._generate_on_trainer)
 
@@ -103,7 +103,7 @@ class GeneratorChecks:
         return Check("generator stops", "overruns", late, 0, "It goes on past a stop token.")
 
     def _update(self, drawn: Drawn) -> Check:
-        """Takes steps that grow until a generator that missed them could not pass."""
+        """Trains at growing learning rates, until a stale generator would fail the next check."""
         loss = UnlikelihoodLoss(self.distribution.untruncated)
         start = trainer_logprobs(self.clients, drawn.examples, loss.distribution)
         for rate in RATES:

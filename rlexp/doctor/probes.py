@@ -14,7 +14,7 @@ _MOST_EXAMPLES = 8
 
 
 class UnlikelihoodLoss(CrossEntropyLoss):
-    """A confident model's own samples cannot get much likelier, but they can get less likely."""
+    """Negated cross-entropy, since a confident model's own samples can hardly get likelier."""
 
     @property
     def weights(self) -> dict[str, float]:
@@ -28,14 +28,14 @@ def prompts(plan: Plan) -> list[Prompt]:
 
 
 def _prompt(item: Item) -> Prompt:
-    """A plain text has none, so it stands in for one."""
+    """Returns an item's prompt. A plain-text row has none, so its text is used instead."""
     if item.prompt.messages or not item.turns:
         return item.prompt
     return replace(item.prompt, messages=[{"role": "user", "content": item.turns[0]["content"]}])
 
 
 def distribution(plan: Plan) -> Distribution:
-    """At temperature 1, a side that ignored the temperature would pass."""
+    """Returns the distribution to test. It avoids temperature 1, where ignoring it would pass."""
     temperature = plan.config.sampling.temperature
     vocab_size = plan.policy.reader.chat.vocab_size
     return Distribution(0.7 if temperature == 1 else temperature, vocab_size=vocab_size)

@@ -1,4 +1,4 @@
-"""Do the ranks run alike, and hold what they should?"""
+"""Checks the ranks' environments, their tied embeddings, and their copies of each weight."""
 
 from rlexp.doctor.check import Check
 from rlexp.doctor.worker import InspectedWorker
@@ -18,7 +18,7 @@ def check_environment(clients: Clients[InspectedWorker], dtype: str) -> Check:
 
 
 def check_tie(clients: Clients[InspectedWorker], when: str) -> Check:
-    """Across pipeline stages a tie is two copies of one name, which `check_replicas` compares."""
+    """Checks the head's tie. `check_replicas` compares its copies on different pipeline stages."""
     tied = clients.tying.tied
     ties = clients.workers.run(lambda worker: worker.ties()).result()
     wrong = sum(found != tied for found in ties)

@@ -1,4 +1,4 @@
-"""The independent side: stock transformers, unsharded, in float32, one sequence at a time."""
+"""The doctor's baseline: stock transformers, unsharded, in float32, one sequence at a time."""
 
 import copy
 from collections.abc import Callable, Sequence
@@ -59,7 +59,7 @@ class Stock:
     def gradients(
         self, examples: Sequence[Example], distribution: Distribution
     ) -> dict[str, Tensor]:
-        """Of the mean negative log-probability, in the model's order."""
+        """Returns the gradients of the mean negative log-probability, in parameter order."""
         count = sum(len(one.continuations[0].ids) for one in singles(examples))
         for one in singles(examples):
             (-self.logprobs([one], distribution)[0].sum() / count).backward()
@@ -78,7 +78,7 @@ class Stock:
     def other_temperature(
         self, examples: Sequence[Example], found: Sequence[Logprobs], wanted: Distribution
     ) -> float | None:
-        """The temperature that gives these log-probabilities, if it is not the one wanted."""
+        """Returns another temperature if that fits `found` far better than the wanted one."""
         ones = singles(examples)[:2]
         logits = [self._logits(one, wanted) for one in ones]
         target = torch.tensor([value for sequence in found[:2] for value in sequence])

@@ -1,4 +1,4 @@
-"""Are the ids what the model's own tokenizer would make, and do the right ones end a turn?"""
+"""Checks prompts' token ids against the model's own tokenizer, and checks the stop tokens."""
 
 import itertools
 from collections.abc import Iterator
@@ -55,7 +55,7 @@ def _stock(plan: Plan, prompt: Prompt, **options: bool) -> Any:
 
 
 def _ends(plan: Plan) -> set[int]:
-    """The generation config's, and one of the special tokens that follow an assistant's words."""
+    """Returns the ids that should stop a reply, by the generation config and the chat template."""
     source, ends = plan.policy.source, []
     with suppress(OSError):  # the file is optional
         listed = GenerationConfig.from_pretrained(

@@ -1,5 +1,8 @@
-"""The trainer against stock transformers. A fault that it shares with the generator shows only
-here, since token_mult_prob_error stays at 1."""
+"""Compares the trainer with stock transformers.
+
+A fault that the trainer shares with the generator shows only here, since token_mult_prob_error
+stays at 1.
+"""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -26,7 +29,7 @@ class Tolerance:
 
 
 TOLERANCES = {"float32": Tolerance(1e-3, 1e-3, 1e-3), "bfloat16": Tolerance(0.1, 0.25, 0.05)}
-_MARGIN = 1.5  # two sound ways to round do not err by quite the same amount
+_MARGIN = 1.5  # two correct bfloat16 implementations have somewhat different errors
 
 
 @dataclass(frozen=True)
@@ -36,7 +39,7 @@ class Comparison:
     examples: Sequence[Example]
     objective: CrossEntropyLoss
     dtype: str
-    layers: int | None  # that both models are cut to
+    layers: int | None  # how many layers both models are cut to; None is all
 
     @torch.no_grad()
     def check_logprobs(self) -> Check:
@@ -122,7 +125,7 @@ class Comparison:
         return self.clients.workers.run(lambda worker: worker.gradient(name)).result()
 
     def _allowed(self, figure: float, tolerance: float, stocks_own: Callable[[], float]) -> float:
-        """How much 16 bits cost depends on the model, and stock's own error tells."""
+        """Returns the tolerance, widened in bfloat16 if stock's own rounding error is as large."""
         if self.dtype == "float32" or figure <= tolerance:
             return tolerance
         with Bfloat16Products():
@@ -160,7 +163,7 @@ def trainer_logprobs(
 
 
 def as_tuples(batch: Batch, column: Any) -> list[tuple[Any, ...]]:
-    """The doctor's batches are tiny, and stock transformers takes one sequence at a time."""
+    """Splits a per-token column into one tuple for each sequence."""
     return [tuple(values.tolist()) for values in batch.by_sequence(column)]
 
 
@@ -179,7 +182,7 @@ def _likely_cause(name: str, holders: Sequence[Trace]) -> str:
 
 
 def _error(trace: Trace, name: str, expected: Tensor) -> float:
-    """Row by row, or a first token's huge activations would hide all the others."""
+    """Returns the worst per-token relative error. A first token could dominate an overall one."""
     real = [index for index, row in enumerate(trace.rows) if row < len(expected)]
     ours, theirs = trace.outputs[name][real], expected[[trace.rows[index] for index in real]]
     errors = (ours - theirs).norm(dim=-1) / theirs.norm(dim=-1).clamp(min=1e-6)

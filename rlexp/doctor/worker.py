@@ -1,4 +1,4 @@
-"""A trainer rank that lets the doctor look inside. Every finding covers all ranks."""
+"""A trainer rank that the doctor can inspect. Its methods gather results from all ranks."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
@@ -22,13 +22,13 @@ from rlexp.training.trainer import forward_backward
 
 @dataclass(frozen=True)
 class Trace:
-    rows: list[int]  # of the sequence, which context parallelism shares out
+    rows: list[int]  # the sequence's token indices that this context-parallel rank holds
     outputs: dict[str, Tensor]  # by module
 
 
 @contextmanager
 def tracing(model: nn.Module) -> Iterator[dict[str, Tensor]]:
-    """Collects each module's output for one sequence, [tokens, width], in the order of ending."""
+    """Records each module's output for one sequence, [tokens, width], as the modules finish."""
     outputs: dict[str, Tensor] = {}
 
     def note(name: str, _module: nn.Module, args: Any, output: Any) -> None:
@@ -59,7 +59,7 @@ class InspectedWorker(TrainerWorker):
         return self._world.all_gather_object(found | seen_variables())
 
     def ties(self) -> list[bool]:
-        """Says for each rank with a head whether that is trained as the embedding's parameter."""
+        """Says, for each rank that has a head, whether the head is tied to the embedding."""
         model = self._whole.model
         names = {tensor: name for name, tensor in model.sharding.tensors.items()}
         ends = model.module.get_input_embeddings(), model.module.get_output_embeddings()
@@ -80,7 +80,7 @@ class InspectedWorker(TrainerWorker):
         return {name: max(each.get(name, 0) for each in found) for name in sharding.catalogue}
 
     def shorten(self, layers: int | None) -> None:
-        """From now on, the trainer has a model of only the first layers; or for None, the whole."""
+        """Swaps in a trainer with only the first `layers` layers. None restores the whole model."""
         self.trainer = self._whole
         if layers:
             short = replace(self._spec.policy, layers=layers)
@@ -92,7 +92,7 @@ class InspectedWorker(TrainerWorker):
             return forward_backward(self.trainer.model, share, loss)
 
     def traces(self, count: int, widths: Mapping[str, int]) -> list[Trace]:
-        """Returns the outputs for a sequence of `count` rows that are as wide as stock's."""
+        """Gathers the recorded outputs for `count` tokens, except those narrower than stock's."""
         mesh, outputs = self.trainer.model.mesh, self._outputs
         rows = zigzag_rows(count, mesh.cp.rank, mesh.cp.size).tolist()
         whole = {n: t for n, t in outputs.items() if t.shape == (len(rows), widths.get(n))}

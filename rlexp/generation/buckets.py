@@ -1,4 +1,4 @@
-"""Weights on their way to a generator: whole tensors, a bounded number of bytes at a time."""
+"""Packs whole weight tensors into buckets of bounded size, to send to a generator."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -27,7 +27,10 @@ class Entry:
 
 
 def plan_buckets(catalogue: Tensors, dtype: torch.dtype, limit: int) -> list[list[Entry]]:
-    """Weights travel in `dtype`. One that is larger than `limit` bytes goes alone."""
+    """Assigns tensors to buckets of at most `limit` bytes. A larger tensor gets its own.
+
+    Trained weights are sent as `dtype`, and other tensors keep their own.
+    """
     buckets: list[list[Entry]] = [[]]
     for name, tensor in catalogue.items():
         kind = dtype if tensor.requires_grad else tensor.dtype
@@ -45,7 +48,7 @@ def bucket_bytes(entries: Sequence[Entry]) -> int:
 
 
 def fill(bucket: Tensor, entries: Sequence[Entry], sharding: Sharding) -> list[Entry]:
-    """Every trainer rank calls it, and ends up with the whole bucket.
+    """Gathers tensors into the bucket on every trainer rank, and returns entries with checksums.
 
     Checksums come from the parts as their owners hold them, so they also cover the gathering.
     """
@@ -74,18 +77,19 @@ def unpack(bucket: Tensor, entries: Sequence[Entry]) -> Iterator[tuple[str, Tens
 
 
 def checksum(tensor: Tensor) -> Tensor:
-    """The elements' bits, summed modulo 2^32. No cut or reordering changes the total."""
+    """Sums the elements' bits modulo 2^32. Sharding or reordering does not change the total."""
     return _bits(tensor).sum(dtype=torch.int32)
 
 
 def placed_checksum(part: Tensor, box: Box | None = None) -> Tensor:
-    """Weights each element by its place in the whole. The parts of any cut still add up."""
+    """Returns a checksum weighted by position. The shards' checksums sum to the whole's."""
     total = checksum(part).long()
     for dim, indices in enumerate(box or map(range, part.shape)):
         others = [other for other in range(part.ndim) if other != dim]
         sums = _bits(part).sum(others, dtype=torch.int32) if others else _bits(part)
         places = torch.arange(indices.start, indices.stop, device=part.device)
-        total += (sums * places * (2 + 4 * dim)).sum()  # even, so that a lone change always shows
+        # An even factor keeps each element's weight odd, so a single change shows modulo 2^32.
+        total += (sums * places * (2 + 4 * dim)).sum()
     return total % 2**32
 
 

@@ -68,7 +68,7 @@ class Engine:
         return [[draft.finish(version) for draft in group] for group in groups]
 
     def _waves(self, groups: Sequence[list[_Draft]], new_tokens: int) -> Iterator[list[_Draft]]:
-        """Yields batches that fit the cache. A group is split only if it alone does not fit."""
+        """Yields batches that fit the KV cache. A group is split only if it alone does not fit."""
         waiting = sorted(groups, key=lambda group: len(group[0].prompt), reverse=True)
         wave: list[_Draft] = []
         for group in waiting:

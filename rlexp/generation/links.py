@@ -30,7 +30,7 @@ class Channel:
         self._group: Any = dist.ProcessGroupGloo(rendezvous.join(rank), rank, self._size, timeout)
 
     def all_gather_object(self, value: object) -> list[Any]:
-        """torch's own function takes only the subgroups of a process's default group."""
+        """Returns every rank's value. torch's own takes only subgroups of the default group."""
         message = torch.frombuffer(bytearray(pickle.dumps(value)), dtype=torch.uint8)
         longest = max(int(size) for size in self._all_gather(torch.tensor([len(message)])))
         padded = self._all_gather(F.pad(message, (0, longest - len(message))))
@@ -43,7 +43,7 @@ class Channel:
         return not failures.item()
 
     def announce_failure(self) -> None:
-        """Does not wait, so that the error reaches the driver even if another rank is stuck."""
+        """Signals a failure without waiting, so the driver hears of it even if a rank is stuck."""
         self._announcement = self._group.allreduce([torch.ones(1)])
 
     def _all_gather(self, tensor: Tensor) -> list[Tensor]:
@@ -75,7 +75,7 @@ class Broadcast:
 
 
 def shared_bytes(size: int, device: torch.device) -> tuple[Tensor, Handle]:
-    """Allocates memory for two processes on one device. NCCL refuses two ranks on one GPU."""
+    """Allocates memory that two processes on one device share, as NCCL cannot link them."""
     if device.type == "cuda":
         memory = torch.empty(size, dtype=torch.uint8, device=device)
         rebuild, arguments = reduce_tensor(memory)

@@ -35,7 +35,7 @@ class GeneratorSpec:
 
 
 class Receiver(ABC):
-    """It reads no weights from disk, so the first update is as much on trial as any other."""
+    """A generator rank. It reads no weights from disk: all arrive as checked updates."""
 
     weight_sink: WeightSink  # set once the ranks of both sides have started
 
@@ -83,7 +83,7 @@ class Receiver(ABC):
 
     @abstractmethod
     def wake(self) -> None:
-        """Takes the rest of its memory, once it has weights."""
+        """Reclaims the rest of its device memory, after a weight update."""
 
     @abstractmethod
     def _open(self) -> None: ...
@@ -119,7 +119,7 @@ class TorchGenerator(Receiver):
         torch.cuda.empty_cache()
 
     def wake(self) -> None:
-        """Its cache lasts only as long as a wave."""
+        """Does nothing, since the KV cache is allocated anew for each batch."""
 
     def _open(self) -> None:
         for weight in self._weights.values():

@@ -25,7 +25,7 @@ def truncate(logits: Tensor, distribution: Distribution) -> tuple[Tensor, Tensor
 
 
 def draw(logprobs: Tensor, streams: Sequence[np.random.Generator]) -> Tensor:
-    """An exact sample from each row, using that row's own stream.
+    """Draws an exact sample from each row, using that row's own random stream.
 
     Gumbel-max changes its pick only when two scores all but tie, so layouts whose logits differ
     by rounding draw the same tokens; with an inverse CDF, rounding shifts the whole tail. Picking

@@ -28,7 +28,7 @@ class Sender:
         return len(self.buckets), handle
 
     def fill(self, index: int) -> list[Entry]:
-        """Reading the checksums waits for the device, so the bucket is ready on return."""
+        """Gathers a bucket. Reading the checksums synchronises the device, so it is then ready."""
         return fill(self._memory, self.buckets[index], self._sharding)
 
     def send(self, entries: list[Entry]) -> None:

@@ -7,7 +7,7 @@ from rlexp.types import Sampling
 
 
 def has_ended(ids: Sequence[int], sampling: Sampling, tokenizer: Callable[[], Any] | None) -> bool:
-    """Is asked after each token, so a stop string can only be among the last few.
+    """Says whether the newest token is a stop token or completes a stop string.
 
     The token that completes a stop string is kept whole, as it is what the model sampled.
     """

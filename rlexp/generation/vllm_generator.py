@@ -146,13 +146,13 @@ class VllmGenerator(Receiver):
             logprobs=0,
             stop=list(sampling.stop_strings),
             detokenize=bool(sampling.stop_strings),
-            skip_special_tokens=False,  # A stop string may be one.
+            skip_special_tokens=False,  # A stop string may be a special token.
             spaces_between_special_tokens=False,
         )
 
 
 class _CpuExecutor(ExecutorWithExternalLauncher):
-    """CPU ranks name their shared memory after this address, and "env://" makes no valid name."""
+    """Replaces the address "env://", which gives CPU ranks an invalid shared-memory name."""
 
     def _distributed_args(self) -> tuple[str, int, int]:
         _, rank, local_rank = super()._distributed_args()

@@ -4,13 +4,13 @@ from typing import Any, NoReturn
 
 from rlexp.errors import UsageError
 
-# Their vLLM classes compute logits from the embedding. Any other such is caught as it starts.
+# vLLM always ties these model types' heads. Any other such model is caught when vLLM starts.
 ALWAYS_TIED = ("gemma", "gemma2")
 _VOCABULARY_PADDING = 64
 
 
 def takes_tp_size(config: Any, size: int) -> bool:
-    """vLLM cuts everything evenly, and replicates kv heads only where that comes out even too."""
+    """Says whether vLLM can use this tp size. It must split or replicate everything evenly."""
     text = config.get_text_config()
     heads, kv_heads = _heads(text)
     padded = text.vocab_size + -text.vocab_size % _VOCABULARY_PADDING
@@ -20,7 +20,7 @@ def takes_tp_size(config: Any, size: int) -> bool:
 
 
 def kv_bytes_per_token(config: Any, tp_size: int) -> int:
-    """On one rank, for each byte of the dtype."""
+    """Returns one rank's KV-cache elements per token. Multiply by the dtype's size for bytes."""
     text = config.get_text_config()
     heads, kv_heads = _heads(text)
     width = getattr(text, "head_dim", None) or text.hidden_size // heads

@@ -40,7 +40,7 @@ class _AccountingEngine(WeightTransferEngine):
         self._group = init_info.group
 
     def start_weight_update(self) -> None:
-        # By vLLM's parameter, which may be several of ours: q, k and v are one.
+        # These are keyed by vLLM's parameter names. One may fuse several of ours, as for q, k, v.
         self._sizes, self._sums = Counter[str](), Counter[str]()
         initialize_layerwise_reload(self.model)
 
@@ -61,10 +61,10 @@ class _AccountingEngine(WeightTransferEngine):
         refuse_if_any(self._differing(parameters), "vLLM holds other values than were sent for its")
 
     def shutdown(self) -> None:
-        """It holds nothing."""
+        """Does nothing, since there are no resources to release."""
 
     def _differing(self, parameters: dict[str, Tensor]) -> list[str]:
-        """Reads weights back. It passes over those that vLLM has repacked, cast or cut unevenly."""
+        """Names the weights whose checksums are wrong. It skips repacked, cast or uneven ones."""
         own = {name: (p.numel(), int(checksum(p))) for name, p in parameters.items()}
         ranks, differing = self._group.all_gather_object(own), []
         for name, parameter in parameters.items():

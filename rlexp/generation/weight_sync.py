@@ -47,7 +47,7 @@ class SyncPlan:
 
 
 class WeightSource:
-    """A trainer rank's side."""
+    """The sending side of a weight update, on a trainer rank."""
 
     def __init__(self, sender: Sender, plan: SyncPlan, rank: int) -> None:
         self._sender, self._channel = sender, Channel(plan.channel, rank)
@@ -76,7 +76,7 @@ class WeightSource:
 
 
 class WeightSink:
-    """A generator rank's side."""
+    """The receiving side of a weight update, on a generator rank."""
 
     def __init__(self, receiver: Receiver, plan: SyncPlan, rank: int) -> None:
         self._receiver, self._rank = receiver, rank
@@ -87,7 +87,7 @@ class WeightSink:
             receiver.connect(plan.broadcast, 1 + rank)
 
     def receive(self, *, forced: bool) -> None:
-        """`forced` says that the weights are gone, whatever version they were."""
+        """Receives new weights if the versions differ, or if `forced` says that they were freed."""
         receiver, channel = self._receiver, self._channel
         versions = channel.all_gather_object(None if forced else self._version)
         if len(set(versions)) == 1:
@@ -106,7 +106,7 @@ class WeightSink:
             self._version = versions[0]
 
     def _with_all_ranks(self, step: Callable[[], None]) -> bool:
-        """Takes a step, and says whether every rank's went well. The one that failed raises."""
+        """Runs a step, and says whether it succeeded on all ranks. A rank that fails raises."""
         try:
             step()
         except RunError:

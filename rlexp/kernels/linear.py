@@ -19,7 +19,7 @@ HAS_AVX512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
 
 
 class _Copies:
-    """Weights in oneDNN's own layout, which it would otherwise make anew for every product."""
+    """Caches weights in oneDNN's memory layout, which it would otherwise redo for each product."""
 
     def __init__(self) -> None:
         self._made: dict[Tensor, Tensor] = {}
@@ -37,7 +37,7 @@ _copies: ContextVar[_Copies | None] = ContextVar("copies", default=None)
 
 @contextmanager
 def fixed_weights() -> Iterator[None]:
-    """Inside, no weight changes and no gradient is taken."""
+    """Turns gradients off and caches reordered weights. No weight may change inside it."""
     token = _copies.set(_Copies())
     try:
         with torch.no_grad():

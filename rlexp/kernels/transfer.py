@@ -11,6 +11,6 @@ Indices = Sequence[int] | ndarray
 
 
 def to_device(values: Any, device: torch.device, dtype: torch.dtype = torch.long) -> Tensor:
-    """`torch.tensor(values, device=...)` would wait for all that a GPU has queued."""
+    """Copies without blocking. `torch.tensor(values, device=...)` would synchronise the GPU."""
     host = torch.tensor(values, dtype=dtype)
     return host.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else host

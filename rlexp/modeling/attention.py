@@ -19,7 +19,7 @@ IMPLEMENTATION = "rlexp"
 
 @dataclass(frozen=True)
 class Layer:
-    """One attention layer, and how it scores."""
+    """One attention layer, with the settings that affect its attention scores."""
 
     module: nn.Module
     scale: float

@@ -58,7 +58,7 @@ class LanguageModel(ABC):
         return self._call(self._forward, batch, distribution, received)
 
     def blank_input(self, batch: Batch) -> Tensor:
-        """Allocates room for the previous stage's output."""
+        """Allocates a buffer to receive the previous pipeline stage's output."""
         return self._blank_input(shard_size(len(pack_batch(batch).ids), self.mesh.cp.size))
 
     def take_gradients(self) -> dict[str, Tensor]:
@@ -73,7 +73,7 @@ class LanguageModel(ABC):
         return logits.log_softmax(-1)
 
     def decoding(self) -> AbstractContextManager[None]:
-        """All ranks enter it together. Inside, each replica may call `decode` as it likes."""
+        """Gathers the weights, on all ranks together. Inside, replicas `decode` independently."""
         return self._root.unsharded()
 
     @fixed_weights()

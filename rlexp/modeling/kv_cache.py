@@ -11,8 +11,11 @@ from rlexp.modeling.attention import Attend, Layer, additive_mask, masked_attent
 
 
 class KVCache:
-    """One slot per sequence. Prompts end in the same column, so all slots grow in step, and the
-    live sequences are always the first slots, so that attention reads a plain slice."""
+    """A key-value cache with one slot per sequence.
+
+    Prompts are left-padded to end in the same column, so all slots grow in step. The live sequences
+    are always the first slots, so that attention reads a plain slice.
+    """
 
     def __init__(
         self, prompt_lengths: Sequence[int], new_tokens: int, device: torch.device

@@ -33,7 +33,7 @@ class ModelSpec:
     tie_word_embeddings: bool | None = None
     trust_remote_code: bool = False
     exact: bool = False
-    layers: int | None = None  # only the first so many
+    layers: int | None = None  # if set, only this many of the first layers are built
     revision: str | None = None
 
     @property
@@ -56,7 +56,7 @@ def load_model(spec: ModelSpec, mesh: Mesh) -> tuple[LanguageModel, Tying]:
 
 
 def skeleton(spec: ModelSpec, config: PreTrainedConfig | None = None) -> PreTrainedModel:
-    """The whole model, with no memory for its weights."""
+    """Builds the whole model on the meta device, with no memory for its weights."""
     trust = {"trust_remote_code": spec.trust_remote_code}
     config = (
         copy.deepcopy(config) if config else read_config(spec.name, revision=spec.revision, **trust)
@@ -94,7 +94,7 @@ def wrap(
 
 
 def checkpoint_activations(module: PreTrainedModel) -> None:
-    """transformers' own switch acts only in train mode, which would turn dropout on."""
+    """Recomputes each layer in the backward pass. transformers' switch needs train mode."""
     layers = [m for m in module.modules() if isinstance(m, GradientCheckpointingLayer)]
     if not layers:
         raise UsageError(
@@ -106,7 +106,7 @@ def checkpoint_activations(module: PreTrainedModel) -> None:
 
 
 def compile_blocks(module: PreTrainedModel) -> None:
-    """Not attention, whose layout differs in every pass. The layers share what is compiled."""
+    """Compiles the MLPs and norms, but not attention, whose layout differs in every pass."""
     for part in module.modules():
         if type(part).__name__.endswith(("MLP", "RMSNorm")):
             part.compile(dynamic=True)
@@ -121,7 +121,7 @@ def _recomputed(forward: Any, *args: Any, **kwargs: Any) -> Any:
 def _sources(
     module: PreTrainedModel, stored: StoredWeights, tying: Tying, title: str
 ) -> dict[str, str]:
-    """For each distinct tensor, the name under which it is stored."""
+    """Maps each distinct tensor of the model to the name under which it is stored."""
     sources: dict[str, str] = {}
     for name, first in first_names(module).items():
         if name in stored.origins:

@@ -17,7 +17,7 @@ EXCLUDED = -1e30
 
 
 def tempered(logits: Tensor, distribution: Distribution, first_id: int = 0) -> Tensor:
-    """The logits as both the generator and the trainer see them before any truncation."""
+    """Applies the temperature and masks padding ids, alike for the generator and the trainer."""
     logits = logits.float()
     if distribution.temperature not in (0, 1):
         logits = logits / distribution.temperature
@@ -63,14 +63,17 @@ def target_logprobs(
 
 
 def nucleus_sizes(ranked: Tensor, top_p: float) -> Tensor:
-    """How many of each row's logits, which are in falling order, it takes to reach `top_p`."""
+    """Counts the tokens that top-p keeps in each row of logits, sorted in descending order."""
     return 1 + (ranked.softmax(-1).cumsum(-1)[:, :-1] < top_p).sum(-1)
 
 
 def _own_cut(
     logits: Tensor, chosen: Tensor, distribution: Distribution, group: Group
 ) -> tuple[Tensor, Tensor]:
-    """For vLLM, which does not say what it kept: the set's size, and if the token is outside."""
+    """Redoes top-k and top-p, since vLLM does not report which tokens they kept.
+
+    Returns how many tokens each row keeps, and whether the sampled token is outside them.
+    """
     allowed = logits > EXCLUDED
     if distribution.top_k:  # vLLM keeps all that tie with the last, as 16-bit logits often do
         allowed &= logits >= _largest(logits, distribution.top_k, group)[:, -1:]

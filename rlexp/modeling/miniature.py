@@ -90,7 +90,7 @@ def keep_layers(text: Any, count: int) -> None:
 
 
 def _per_layer(text: Any) -> tuple[int, dict[str, list[Any]]]:
-    """The number of layers, and the settings that have a value for each."""
+    """Returns the number of layers, and the settings that have a value for each layer."""
     depth = vars(text).get(text.attribute_map.get("num_hidden_layers", "num_hidden_layers"), 0)
     return depth, {k: v for k, v in vars(text).items() if isinstance(v, list) and len(v) == depth}
 

@@ -49,7 +49,7 @@ def _flash_applies(layer: Layer, query: Tensor, value: Tensor) -> bool:
 
 
 class _Flash:
-    """One fused kernel with no mask and no padding."""
+    """Attends with one variable-length FlashAttention call, which needs no mask or padding."""
 
     def __init__(self, segments: Sequence[Segment], device: torch.device) -> None:
         self._visible = to_device(np.concatenate([s.key_rows for s in segments]), device)
@@ -59,7 +59,7 @@ class _Flash:
         self._bounds = to_device(bounds, device, torch.int32)
 
     def __call__(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        # The kernel aligns the last query with the last key, so the context comes out as earlier.
+        # The kernel aligns the last query with the last key, so context keys count as earlier.
         output = varlen_attn(
             query,
             key.index_select(0, self._visible),
@@ -76,7 +76,7 @@ class _Flash:
 
 
 class _Padded:
-    """Segments of similar size, padded into batches."""
+    """Attends in padded batches, each of which holds segments of similar size."""
 
     def __init__(self, segments: Sequence[Segment], device: torch.device) -> None:
         self._buckets = []
@@ -120,12 +120,12 @@ class _Bucket:
 
 
 def _take(flat: Tensor, rows: Tensor) -> Tensor:
-    """[tokens, heads, head_dim] to [segments, heads, length, head_dim]."""
+    """Gathers rows of [tokens, heads, head_dim] into [segments, heads, length, head_dim]."""
     return flat.index_select(0, rows.flatten()).unflatten(0, rows.shape).transpose(1, 2)
 
 
 def _similar(segments: Sequence[Segment]) -> Iterator[list[Segment]]:
-    """Buckets, each with its longest segment first."""
+    """Groups segments of similar size into buckets, each with its longest segment first."""
     bucket: list[Segment] = []
     needed = keys = 0
     for segment in sorted(segments, key=lambda s: len(s.rows), reverse=True):

@@ -135,7 +135,7 @@ class PackedModel(LanguageModel):
         return target_logprobs(logits, targets - first_id, kept, distribution, self.mesh.tp)
 
     def _logits(self, hidden: Tensor) -> Tensor:
-        """This rank's logits. What models do after the head is redone here; the probe checks it."""
+        """Returns this rank's logits, with the scaling and soft cap that follow the head."""
         config = self.module.config.get_text_config()
         logits = self._head(hidden).float()
         if factor := getattr(config, "logit_scale", None):

@@ -98,14 +98,14 @@ def open_model(
 
 @cache
 def load_tokenizer(name: str, revision: str | None, trust_remote_code: bool) -> Any:
-    """For a rank, which needs one only to find stop strings."""
+    """Loads a tokenizer on a rank, which needs one only to find stop strings."""
     return AutoTokenizer.from_pretrained(
         name, revision=revision, trust_remote_code=trust_remote_code
     )
 
 
 def fetch_weights(name: str, revision: str | None = None) -> Path:
-    """The folder that holds a model's weights, after downloading them if need be."""
+    """Returns the folder that holds a model's weights, after downloading them if need be."""
     if Path(name).is_dir():
         return Path(name)
     for pattern in ("model*.safetensors", "pytorch_model*.bin"):

@@ -19,7 +19,7 @@ from rlexp.types import Distribution, Tokens
 
 class StockModel(LanguageModel):
     def batching(self, max_tokens: int) -> Batching:
-        """Each sequence is a pass of its own, and data-parallel ranks must make equally many."""
+        """Asks for the smallest micro-batches, as all replicas must make equally many passes."""
         return super().batching(1)
 
     def _forward(self, batch: Batch, distribution: Distribution, received: Tensor | None) -> Tensor:
@@ -45,7 +45,7 @@ class StockModel(LanguageModel):
     def _decode_group(
         self, prompt: Tokens, sequences: list[int], max_new_tokens: int, choose: Choose
     ) -> None:
-        """Only `generate` knows every kind of cache, so it runs, and is told each token."""
+        """Forces `choose`'s tokens on `generate`, since only that knows every kind of cache."""
         live = list(range(len(sequences)))
 
         def dictate(_ids: Tensor, logits: Tensor) -> Tensor:

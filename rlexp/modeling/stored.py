@@ -41,7 +41,7 @@ class TensorFiles:
             ) from None
 
     def read(self, key: str) -> Tensor:
-        """A view of the file: only what is used of it is read, and it is let go with the view."""
+        """Returns a memory-mapped tensor, so that only the parts that are used are read."""
         file = self.files[key]
         if file.suffix == ".bin":
             return _mapped(file)[key]
@@ -82,7 +82,7 @@ class StoredWeights:
 
 
 def find_origins(keys: list[str], model: PreTrainedModel) -> dict[str, Origin]:
-    """By the model's names. A key that the model has no use for is in none of them."""
+    """Maps each of the model's tensor names to its stored keys. Unused keys are left out."""
     wanted: Mapping[str, Tensor] = model.state_dict()
     transforms = get_model_conversion_mapping(model)
     renamings = [t for t in transforms if isinstance(t, WeightRenaming)]

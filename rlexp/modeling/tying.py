@@ -1,4 +1,4 @@
-"""Whether the head is the embedding: as the config says, the tensors show or the user forces."""
+"""Decides whether the head is tied to the embedding, by the config, the weights and the user."""
 
 from dataclasses import dataclass
 
@@ -24,7 +24,7 @@ def settle_tying(
     embedding, head = end_names(module)
     configured = module.get_parameter(embedding) is module.get_parameter(head)
     present = [name for name in (embedding, head) if name in stored.origins]
-    # Whether the checkpoint has a head of its own. A copy of the embedding is none.
+    # Whether the checkpoint has a head of its own. A copy of the embedding does not count.
     distinct = len(present) == 2 and not torch.equal(stored.read(embedding), stored.read(head))
     if not configured and len(present) == 1 and forced is None:
         raise UsageError(
@@ -60,6 +60,6 @@ def set_tying(module: PreTrainedModel, *, tied: bool) -> None:
 
 
 def end_names(module: PreTrainedModel) -> tuple[str, str]:
-    """The names of the embedding's weight and the head's."""
+    """Returns the names of the embedding's weight and of the head's."""
     names = {part: f"{name}.weight" for name, part in module.named_modules()}
     return names[module.get_input_embeddings()], names[module.get_output_embeddings()]

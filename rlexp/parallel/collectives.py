@@ -13,7 +13,7 @@ from rlexp.parallel.groups import Group
 
 
 def fan_out(whole: Tensor, group: Group) -> Tensor:
-    """Marks where ranks start to use one tensor for different parts of the work."""
+    """Returns its input, and all-reduces the gradient in the backward pass."""
     return whole if group.size == 1 else _FanOut.apply(whole, group)
 
 
@@ -22,7 +22,7 @@ def sum_parts(part: Tensor, group: Group) -> Tensor:
 
 
 def stack_parts(part: Tensor, group: Group) -> Tensor:
-    """The ranks' equally shaped parts, along a new first dimension."""
+    """Stacks the ranks' equally shaped parts along a new first dimension."""
     return _StackParts.apply(part, group)
 
 
@@ -32,7 +32,7 @@ def join_parts(part: Tensor, group: Group) -> Tensor:
 
 
 def gather_rows(part: Tensor, group: Group) -> Tensor:
-    """Concatenates the ranks' equally many rows, for each rank to use in its own way."""
+    """All-gathers the ranks' equally many rows. The backward pass sums gradients over ranks."""
     return fan_out(stack_parts(part, group), group).flatten(0, 1)
 
 

@@ -35,7 +35,7 @@ class Root(nn.Module):
 
     @contextmanager
     def unsharded(self) -> Iterator[None]:
-        """Holds all weights at once, so that ranks can go their own pace."""
+        """Keeps all weights gathered, so that ranks can run forward passes independently."""
         layers = self._units()[1:]
         for unit in self._units():
             unit.unshard()
@@ -47,7 +47,7 @@ class Root(nn.Module):
         self.reshard()
 
     def reshard(self) -> None:
-        """A forward pass alone leaves the root's weights gathered, where they would go stale."""
+        """Frees the gathered weights. After only a forward pass, the root's would go stale."""
         for unit in self._units():
             unit.reshard()
 
@@ -84,7 +84,7 @@ def apply_fsdp(root: Root, mesh: Mesh, compute_dtype: torch.dtype) -> None:
 
 @dataclass(frozen=True)
 class _Collective:
-    """What FSDP takes in place of one of its own."""
+    """Adapts a shared-memory collective to FSDP's interface for custom communication."""
 
     perform: Callable[[Tensor, Tensor], None]
 

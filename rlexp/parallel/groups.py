@@ -26,7 +26,7 @@ class Group(Protocol):
         """Returns every rank's value, in the order of the ranks."""
 
     def send_recv(self, send: Transfer | None = None, receive: Transfer | None = None) -> None:
-        """Does both at once, so that two ranks that send to each other cannot block."""
+        """Sends and receives at once, so two ranks that send to each other cannot deadlock."""
 
     def split(self, parts: Sequence[Sequence[int]]) -> "Group":
         """Every rank calls it with the same partition, and gets the part that it is in."""

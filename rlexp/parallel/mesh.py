@@ -11,7 +11,7 @@ from rlexp.parallel.groups import Group
 
 @dataclass(frozen=True)
 class Mesh:
-    """Ranks count through tp first, then cp, dp and pp, so that those that talk most are close."""
+    """A rank's process groups. Ranks are numbered with tp innermost, then cp, dp and pp."""
 
     world: Group
     tp: Group
@@ -49,5 +49,5 @@ class Mesh:
 
     @property
     def reports(self) -> bool:
-        """Whether this rank answers for its data-parallel replica. Its peers would say the same."""
+        """Whether this is the one rank that reports its data-parallel replica's results."""
         return self.is_last_stage and self.tp.rank == 0 and self.cp.rank == 0

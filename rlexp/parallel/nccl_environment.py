@@ -22,19 +22,23 @@ _MAY_DIFFER = (
 
 
 def chosen_variables() -> dict[str, str]:
-    """What the user set where rlexp was started. It goes to every rank."""
+    """Returns the NCCL variables that were set where rlexp started, to send to every rank."""
     return {name: value for name, value in os.environ.items() if name.startswith("NCCL_")}
 
 
 def apply_variables(chosen: Mapping[str, str]) -> None:
-    """A rank calls it before NCCL starts. Its node's own settings beat only our defaults."""
+    """Sets a rank's NCCL variables, before NCCL starts.
+
+    The user's chosen values override the node's, except for those in `_MAY_DIFFER`. The node's
+    values override rlexp's defaults.
+    """
     for name, value in (_DEFAULTS | dict(chosen)).items():
         if name not in os.environ or (name in chosen and not name.startswith(_MAY_DIFFER)):
             os.environ[name] = value
 
 
 def seen_variables() -> dict[str, str]:
-    """From the C library, as NCCL reads them: os.environ misses what extensions have set."""
+    """Reads the NCCL variables from libc, since os.environ misses what extensions have set."""
     table = ctypes.POINTER(ctypes.c_char_p).in_dll(ctypes.CDLL(None), "environ")
     entries = itertools.takewhile(bool, (table[index] for index in itertools.count()))
     pairs = (os.fsdecode(entry).partition("=")[::2] for entry in entries)
@@ -42,7 +46,7 @@ def seen_variables() -> dict[str, str]:
 
 
 def check_agreement(seen: Mapping[str, Mapping[str, str]]) -> None:
-    """Takes each rank's variables by its name."""
+    """Raises if the ranks' NCCL variables differ. `seen` is keyed by the rank's name."""
     for variable in sorted({name for variables in seen.values() for name in variables}):
         holders: dict[str | None, list[str]] = {}
         for rank, variables in seen.items():

@@ -59,7 +59,7 @@ def stored_tensors(model: nn.Module) -> dict[str, Tensor]:
 
 
 def first_names(model: nn.Module) -> dict[str, str]:
-    """Maps each name to the first that the same tensor has."""
+    """Maps each tensor name to that tensor's first name, which differs for a tied weight."""
     firsts: dict[Tensor, str] = {}
     return {name: firsts.setdefault(t, name) for name, t in stored_tensors(model).items()}
 

@@ -21,7 +21,10 @@ Forward = Callable[[int, Tensor | None], Tensor]
 def run_1f1b(
     stages: Group, count: int, forward: Forward, blank_input: Callable[[int], Tensor]
 ) -> None:
-    """Backward passes run if gradients are on. At most one micro-batch per stage is in flight."""
+    """Runs `count` micro-batches through this stage, with backward passes if gradients are on.
+
+    No more micro-batches are in flight than there are stages.
+    """
     learns = torch.is_grad_enabled()
     first, last = stages.rank == 0, stages.rank == stages.size - 1
     before, after = stages.rank - 1, stages.rank + 1

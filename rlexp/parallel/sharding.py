@@ -39,7 +39,7 @@ class Shard:
         return cls(held, owned if cut.owned else None, cut.overlaps)
 
     def chunk(self, rank: int, ranks: int) -> "Shard":
-        """What FSDP leaves of it: the first dimension, split as torch.chunk does."""
+        """Returns a rank's FSDP shard of this part, cut along dimension 0 as torch.chunk does."""
         size = -(-len(self.held[0]) // ranks)
         rows = self.held[0][rank * size : (rank + 1) * size]
         held = (rows, *self.held[1:])
@@ -59,7 +59,7 @@ class Shard:
 
 @dataclass(frozen=True)
 class Sharding:
-    """Tensors go by their name in the whole model; a tied pair goes by the embedding's."""
+    """How a model's tensors are sharded, by name. A tied pair has the embedding's name."""
 
     mesh: Mesh
     catalogue: Tensors  # every weight and stored buffer of every stage, with no data
@@ -68,11 +68,11 @@ class Sharding:
     bridged: str | None  # the tied weight, where the first and last stage each hold a copy
 
     def weights(self) -> dict[str, Tensor]:
-        """Plain views of this rank's parts."""
+        """Returns this rank's shards as plain local tensors, which share the weights' memory."""
         return {name: _local(tensor) for name, tensor in self.tensors.items()}
 
     def take_gradients(self) -> dict[str, Tensor]:
-        """Moves the gradients off the module."""
+        """Returns this rank's gradients, summed where ranks share a weight, and clears `.grad`."""
         gradients = {}
         for name, parameter in self.tensors.items():
             if parameter.requires_grad:
@@ -85,7 +85,7 @@ class Sharding:
         return self.completed(gradients)
 
     def completed(self, gradients: dict[str, Tensor]) -> dict[str, Tensor]:
-        """Adds, in place, what other tensor-parallel ranks and stages found for these weights."""
+        """Sums, in place, the gradients of weights that several tp ranks or stages hold."""
         for name, gradient in gradients.items():
             if self.shards[name].partial:
                 self._sum_partial(name, gradient)
@@ -94,7 +94,7 @@ class Sharding:
         return gradients
 
     def norm(self, gradients: Tensors) -> Tensor:
-        """The unsharded model's norm: each element counts once, on the rank that owns it."""
+        """Returns the global gradient norm. Each element counts once, on the rank that owns it."""
         squares = torch.zeros((), dtype=torch.float64, device=self.mesh.device)
         for owned in self.owned(gradients).values():
             # Row by row, because one float32 sum over millions of terms loses digits.
@@ -118,7 +118,7 @@ class Sharding:
         return self.mesh.world.all_reduce(whole)
 
     def digest(self) -> str:
-        """Of all weights in their true shapes, and so the same under any layout."""
+        """Returns the SHA-256 of all unsharded weights, which is the same under any layout."""
         weights, digest = self.weights(), hashlib.sha256()
         for name in self.catalogue:
             # Summing over ranks turns -0 into 0, and so does adding 0.
@@ -132,7 +132,7 @@ class Sharding:
         gradient.copy_(shard.held_part(self.mesh.stage.all_reduce(whole)))
 
     def _sum_bridged(self, gradient: Tensor) -> None:
-        """a + b and b + a have the same bits, so the copies stay identical."""
+        """Sums a tied weight's gradient over the first and last stage. Both get the same bits."""
         ours, twin = gradient.to(self.mesh.device), self.mesh.pp.size - 1 - self.mesh.pp.rank
         theirs = torch.empty_like(ours)
         self.mesh.pp.send_recv((ours, twin), (theirs, twin))

@@ -24,12 +24,12 @@ from rlexp.parallel.groups import ProcessGroup
 _FOLDER = Path("/dev/shm")
 _SLOT_BYTES = 2**19  # small enough to stay in the cache between a write and its reads
 _LINE = 64  # bytes; each rank's counter has a cache line to itself
-_MOST_RANKS = 8  # each reads what all others wrote
-_SPIN_SECONDS = 0.02  # after which a waiting rank sleeps between looks
+_MOST_RANKS = 8  # larger groups use gloo, since each rank reads what all others wrote
+_SPIN_SECONDS = 0.02  # a waiting rank spins this long, and then sleeps between polls
 
 
 def connect(handle: Any = None, timeout: timedelta | None = None) -> ProcessGroup:
-    """All ranks of a torch.distributed group call it together."""
+    """Wraps a torch.distributed group, with shared memory if possible. All its ranks call it."""
     plain = ProcessGroup(handle, timeout)
     if dist.get_backend(plain.handle) != "gloo" or not 1 < plain.size <= _MOST_RANKS:
         return plain
@@ -75,7 +75,7 @@ class SharedMemoryGroup(ProcessGroup):
         return connect(handle, self._timeout)
 
     def _post(self, rows: Tensor) -> Iterator[tuple[slice, Tensor]]:
-        """Some columns at a time, with every rank's values of them: [ranks, rows, columns]."""
+        """Exchanges `rows` in slices of columns. Yields each with its [ranks, rows, columns]."""
         width = _SLOT_BYTES // (len(rows) * rows.element_size())
         for start in range(0, rows.shape[1], width):
             piece, turn = rows[:, start : start + width], self._turns[self.rank] + 1
@@ -99,14 +99,17 @@ class SharedMemoryGroup(ProcessGroup):
 
 
 def _add_up(parts: Tensor, total: Tensor) -> None:
-    """In the order of the ranks, so that all get the same bits."""
+    """Sums the parts in rank order, so that all ranks get the same bits."""
     torch.add(parts[0], parts[1], out=total)
     for part in parts[2:]:
         total += part
 
 
 def _map(group: ProcessGroup) -> mmap.mmap | None:
-    """None unless every rank could. The file is unlinked at once, and goes with the last rank."""
+    """Maps one shared file on all ranks, or returns None if any rank cannot.
+
+    The file is unlinked at once, so its memory is freed when the last rank exits.
+    """
     size, memory = group.size * (_LINE + 2 * _SLOT_BYTES), None
     path = _FOLDER / group.all_gather_object(f"rlexp-{secrets.token_hex(16)}")[0]
     try:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 
 def share(count: int, rank: int, ranks: int) -> range:
-    """An even split with the remainder on the first ranks: 9 over 4 is 3, 2, 2, 2."""
+    """Returns a rank's part of an even split, larger parts first: 9 over 4 is 3, 2, 2, 2."""
     each, extra = divmod(count, ranks)
     start = rank * each + min(rank, extra)
     return range(start, start + each + (rank < extra))
@@ -25,7 +25,7 @@ class Cut:
         return cls(total, units, units)
 
     def in_rows(self, rows: int) -> "Cut":
-        """The same cut of a dimension in which each unit spans several rows."""
+        """Converts the cut from units to rows, for a dimension of `rows` rows in all."""
         width = rows // self.total
         held, owned = (range(r.start * width, r.stop * width) for r in (self.held, self.owned))
         return Cut(rows, held, owned, self.overlaps)
@@ -50,7 +50,7 @@ class HeadShare:
 
     @property
     def padding(self) -> tuple[int, int]:
-        """Blank query heads to put before and after, so that each kv head has equally many."""
+        """How many zero query heads to add before and after, so each kv head has equally many."""
         if len(self.key_value.held) == 1:
             return 0, 0
         group = self.query.total // self.key_value.total

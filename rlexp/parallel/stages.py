@@ -14,7 +14,7 @@ from rlexp.parallel.tensor import UnsupportedPlanError
 
 
 class StandIn(nn.Module):
-    """Passes its input on, or what the stage received if that is set."""
+    """Replaces another stage's module. It returns `received` if set, and otherwise its input."""
 
     received: Tensor | None = None
 

@@ -30,7 +30,7 @@ class UnsupportedPlanError(Exception):
 
 
 def apply_tp(model: PreTrainedModel, group: Group) -> dict[Tensor, Shard]:
-    """Returns what is left of each parameter that is not simply whole on every rank."""
+    """Shards the model. Returns a Shard for each parameter that is cut or needs a gradient sum."""
     convert_linears(model)
     shards: dict[Tensor, Shard] = {}
     if group.size > 1:
@@ -112,7 +112,7 @@ def _cut_vocabulary(embedding: Any, head: Any, group: Group) -> dict[Tensor, Sha
 
 
 def _cut(parameter: Tensor, dim: int, cut: Cut) -> Shard:
-    """Swaps the data and keeps the parameter, so that a tie survives."""
+    """Cuts a parameter's data in place, so that a tied weight stays tied."""
     shard = Shard.cut(parameter.shape, dim, cut.in_rows(parameter.shape[dim]))
     parameter.data = shard.held_part(parameter.data).clone(memory_format=torch.contiguous_format)
     return shard
@@ -127,6 +127,6 @@ def _fan_out_input(
 
 
 def _embed(lookup: Callable[[Tensor], Tensor], held: range, group: Group, ids: Tensor) -> Tensor:
-    """Goes through the module's own lookup, which may scale its result as Gemma's does."""
+    """Embeds this rank's ids and sums over ranks. `lookup` may scale, as Gemma's does."""
     here = (ids >= held.start) & (ids < held.stop)
     return sum_parts(lookup((ids - held.start) * here) * here[..., None], group)

@@ -1,4 +1,4 @@
-"""Runs with exact numerics must be the same in every bit."""
+"""Checks that runs with exact numerics are the same in every bit."""
 
 import json
 from collections.abc import Iterator, Sequence
@@ -19,7 +19,7 @@ _SAMPLE_FIELDS = ("completion_ids", "reward", "logprobs", "trainer_logprobs")
 
 
 def compare_bits(pairs: Sequence[tuple[Run, Run]]) -> Finding | None:
-    """None where equal bits are not promised."""
+    """Compares pairs of runs bit for bit. Returns None where equal bits are not promised."""
     if not pairs or not all(a.is_exact and len(_platform(a) | _platform(b)) == 1 for a, b in pairs):
         return None
     for a, b in pairs:
@@ -45,7 +45,7 @@ def compare_bits(pairs: Sequence[tuple[Run, Run]]) -> Finding | None:
 
 
 def _platform(run: Run) -> set[tuple[Any, ...]]:
-    """Another kind of device, or another torch, rounds `exp` and the optimizer's step otherwise."""
+    """Returns the devices, offloading and torch versions that a run used. Each affects rounding."""
     stretches = run.stretches or [Stretch.of_status(run.config, run.status)]
     offloads = (settings_of(s, absolute=False).get("parallelism.cpu_offload") for s in stretches)
     pairs = zip(stretches, offloads, strict=True)
@@ -62,7 +62,7 @@ def _metric_gaps(a: Run, b: Run) -> Iterator[tuple[int, str]]:
 
 
 def _sample_gaps(a: Run, b: Run) -> Iterator[tuple[int, str]]:
-    """The runs may have saved different numbers of each step's samples."""
+    """Yields the first difference among the samples that both runs saved."""
     others = _samples(b)
     other = next(others, None)
     for place, sample in _samples(a):
@@ -77,7 +77,7 @@ def _sample_gaps(a: Run, b: Run) -> Iterator[tuple[int, str]]:
 
 
 def _samples(run: Run) -> Iterator[tuple[tuple[int, int], dict[str, Any]]]:
-    """Each with its step, and its number in that step."""
+    """Yields each saved sample, after its step and its index within that step."""
     step = index = -1
     with suppress(ValueError):  # Samples after a damaged line cannot be matched up.
         for sample in records(run.folder / SAMPLES):
@@ -92,6 +92,6 @@ def _weight_gaps(a: Run, b: Run) -> Iterator[tuple[int, str]]:
 
 
 def _weights(run: Run) -> str | None:
-    """Their digest, unless the run has gone on since that was taken."""
+    """Returns the digest of a run's weights, or None if it has none for its latest step."""
     noted = run.status.get("weights") or {}
     return noted["sha256"] if noted.get("step") == run.status["step"] else None

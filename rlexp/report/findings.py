@@ -50,7 +50,7 @@ class Estimate:
 
     @classmethod
     def over_seeds(cls, estimates: Sequence["Estimate"]) -> "Estimate":
-        """A few seeds can agree by luck, so it is never surer than their own margins allow."""
+        """Averages over seeds. A few can agree by luck, so their own margins set a minimum."""
         if len(estimates) == 1:
             return estimates[0]
         mean = cls.mean_of([each.value for each in estimates])
@@ -77,7 +77,10 @@ def ranking_metric(run: Run) -> str | None:
 
 
 def final_score(runs: Sequence[Run], metric: str = "reward") -> Estimate:
-    """The last held-out value, or else the last quarter of training. Several runs are seeds."""
+    """Returns the last held-out value, or else the mean over the last quarter of training.
+
+    Several runs are treated as seeds of one experiment.
+    """
     scores = []
     for run in runs:
         held_out = run.series(f"validation/{metric}")
@@ -92,7 +95,7 @@ def final_score(runs: Sequence[Run], metric: str = "reward") -> Estimate:
 
 
 def first_score(run: Run) -> float:
-    """From the same series as the final one: greedy and sampled rewards do not compare."""
+    """Returns the starting reward, from the series that `final_score` uses so that they compare."""
     if _ends_held_out(run, "reward"):
         return float(run.series("validation/reward").values[0])
     train = run.series("train/reward")
@@ -112,13 +115,13 @@ def grouped(runs: Iterable[Run], key: Callable[[Run], Hashable]) -> list[list[Ru
 
 
 def intent(run: Run, *ignored: str) -> str:
-    """Equal for runs that should learn the same, but for the luck of the seed."""
+    """Returns a key that is equal for runs that should learn the same, apart from the seed."""
     unstated = run.status.get("dtype"), sorted(run.fingerprints.items()), run.changes
     return meant_settings(run.config, *ignored) + repr(unstated)
 
 
 def title(runs: Sequence[Run]) -> str:
-    """What the runs have in common that others lack."""
+    """Names a group of runs by the varied settings that they share."""
     if len(runs) == 1:
         return runs[0].name
     common = {k: v for k, v in runs[0].varied.items() if all(r.varied.get(k) == v for r in runs)}

@@ -1,4 +1,4 @@
-"""Did each run train at all, and did it keep what it gained?"""
+"""Checks whether each run trained at all, and whether its reward collapsed."""
 
 import math
 from collections.abc import Iterator

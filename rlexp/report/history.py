@@ -46,7 +46,7 @@ _FINGERPRINTED = ("dataset.eval_path", "dataset.reward")
 
 @dataclass(frozen=True)
 class Change:
-    step: int  # the first that ran with it
+    step: int  # the first step after the change
     name: str  # a setting's key, or a fingerprint's name
     before: str
     after: str
@@ -58,16 +58,16 @@ class Change:
 
 
 def settings_of(stretch: Stretch, *, absolute: bool) -> dict[str, Any]:
-    """Returns them by dotted key. `absolute` resolves paths, since one file may go by two."""
+    """Returns the settings by dotted key. `absolute` resolves paths, so that they compare."""
     settings = copy.deepcopy(stretch.config)
-    settings.pop("resume", None)  # Where it went on from is no part of what it is.
+    settings.pop("resume", None)  # The checkpoint that it resumed from does not define a run.
     if absolute and stretch.cwd:
         settings = anchored(settings, stretch.cwd)
     return IMPLIED_SETTINGS | flatten(settings)
 
 
 def changes_of(stretches: Sequence[Stretch]) -> list[Change]:
-    """Returns the changes after which a run is not what one that never stopped would be."""
+    """Returns the changes at resumes that make a run differ from an uninterrupted one."""
     return [
         Change(later.first_step, name, json.dumps(before), json.dumps(after))
         for earlier, later in itertools.pairwise(stretches)

@@ -1,4 +1,4 @@
-"""Did layouts that should agree train the same?"""
+"""Judges whether runs that differ only in their layout trained the same."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -30,7 +30,7 @@ _SAMPLE_TRACES = ("reward", "mean_gen_tokens_per_sample", "approx_entropy")
 
 
 def judge_layouts(runs: Sequence[Run]) -> Iterator[Verdict]:
-    """Each layout, with all its seeds, against the first."""
+    """Compares each layout, over all its seeds, with the first layout."""
     runs = list(filter(_has_results, runs))
     for alike in grouped(runs, intent):
         base, *others = _by_layout(alike)
@@ -41,7 +41,7 @@ def judge_layouts(runs: Sequence[Run]) -> Iterator[Verdict]:
 
 
 def _judge(base: Sequence[Run], other: Sequence[Run]) -> Finding | None:
-    """A seed that ended early can show a fault, and otherwise leaves the verdict to the rest."""
+    """Compares two layouts. A seed that ended early is left out, unless the comparison fails."""
     finding, runs = _compare(base, other), (*base, *other)
     furthest = max(run.status["step"] for run in runs)
     behind = {_seed(run) for run in runs if run.status["step"] < furthest}
@@ -70,7 +70,7 @@ def _compare(base: Sequence[Run], other: Sequence[Run]) -> Finding | None:
 
 
 def _incomparable(runs: Sequence[Run]) -> Iterator[Verdict]:
-    """Says so where layouts have the same settings, at the start or the end, and no verdict."""
+    """Reports layouts that share their first or last settings, but cannot be compared."""
     by_start = [g for g in grouped(runs, _first_settings) if any(run.changes for run in g)]
     by_end = grouped(runs, lambda run: meant_settings(run.config))
     texts = {}
@@ -119,13 +119,16 @@ def _scores(base: Sequence[Run], other: Sequence[Run]) -> Finding:
 
 
 def _tolerances(run: Run) -> tuple[float, float]:
-    """Rounding in an earlier stretch stays in the weights, so the coarsest dtype so far counts."""
+    """Returns the tolerances for the first step and for later ones.
+
+    The later one is that of the coarsest dtype so far, since its rounding stays in the weights.
+    """
     dtypes = [each.dtype for each in run.stretches if each.dtype] or [run.status["dtype"]]
     return _TOLERANCE[dtypes[0]][0], max(_TOLERANCE[dtype][1] for dtype in dtypes)
 
 
 def _by_layout(runs: Sequence[Run]) -> list[list[Run]]:
-    """A seed that comes again under one layout starts another group, to be compared as well."""
+    """Groups runs by layout. A repeat of a layout and seed goes in a further group."""
     turns = {
         run: turn
         for same in grouped(runs, lambda r: (_layout(r), _seed(r)))
@@ -147,7 +150,7 @@ def _pairs(base: Sequence[Run], other: Sequence[Run]) -> list[tuple[Run, Run]]:
 
 
 def _rewards(base: Sequence[Run], other: Sequence[Run]) -> Finding:
-    """One token drawn differently sends two sound runs apart, so a late gap alone is no fault."""
+    """Compares rewards. A late gap alone is no fault, as one different token makes runs diverge."""
     pairs = _pairs(base, other)
     for a, b in pairs:
         if fault := _gap_before_training(a, b) or _first_gradient_gap(a, b):
@@ -228,7 +231,7 @@ def _gap_before_training(a: Run, b: Run) -> str | None:
 
 
 def _first_gradient_gap(base: Run, other: Run) -> str | None:
-    """The same samples on the same weights must give the same gradient."""
+    """Describes a gap in gradient norm while both runs had the same samples and weights."""
     tolerance = _tolerances(base)[0]
     norms = base.series("train/grad_norm").beside(other.series("train/grad_norm"))
     for step, a, b in zip(*norms, strict=True):
@@ -253,7 +256,7 @@ def _all_losses(base: Sequence[Run], other: Sequence[Run]) -> Finding | None:
 
 
 def _losses(base: Run, other: Run) -> Finding:
-    """Without sampling, two layouts see the same batches and should have the same losses."""
+    """Compares losses step by step. Without sampling, both layouts see the same batches."""
     first, later = _tolerances(base)
     steps, ours, theirs = base.series("train/loss").beside(other.series("train/loss"))
     compared = ~(np.isnan(ours) & np.isnan(theirs))  # Where both skipped, nothing is known.

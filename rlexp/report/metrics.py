@@ -38,11 +38,11 @@ class Series:
         return Series(self.steps[kept], self.values[kept])
 
     def recent(self) -> np.ndarray:
-        """The last quarter."""
+        """Returns the last quarter of the values."""
         return self.values[-max(len(self) // 4, 1) :]
 
     def beside(self, other: "Series") -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """The steps that both have, and each one's values there."""
+        """Returns the steps that both series have, and each one's values at those steps."""
         steps, ours, theirs = np.intersect1d(self.steps, other.steps, return_indices=True)
         return steps, self.values[ours], other.values[theirs]
 

@@ -1,4 +1,4 @@
-"""Finds a text's last box, and decides whether that holds one number or more than that."""
+"""Finds a text's last LaTeX box, and decides whether it holds just one number."""
 
 import re
 
@@ -26,7 +26,7 @@ def without_words(box: str) -> str:
 
 
 def right_side(box: str) -> str:
-    """Returns nothing for an inequality or a list of solutions."""
+    """Returns what follows the last equals sign, or "" for an inequality or several solutions."""
     return "" if _SEVERAL_VALUES.search(box) else re.split(r"=|\\approx", box)[-1]
 
 

@@ -1,4 +1,4 @@
-"""The rewards that have a name."""
+"""The built-in rewards, which `dataset.reward` selects by name."""
 
 import re
 from collections.abc import Callable
@@ -16,8 +16,8 @@ class Attempt:
     budget_used: float  # its tokens, as a share of sampling.max_new_tokens
     pattern: str
     verifier: Callable[[str], float] | None = None  # of a generated task
-    other_answers: tuple[str, ...] = ()  # that are accepted too
-    content: str | None = None  # the text less its reasoning, if the tokenizer parts the two
+    other_answers: tuple[str, ...] = ()  # further accepted answers
+    content: str | None = None  # the text less its reasoning, if the tokenizer separates them
 
     @property
     def answers(self) -> list[str]:
@@ -40,7 +40,7 @@ def math(attempt: Attempt) -> float:
 
 
 def regex(attempt: Attempt) -> float:
-    """With a group, its last capture must be the answer. Without one, any match will do."""
+    """Scores 1 for a match. If the pattern has a group, its last capture must be the answer."""
     matches = list(re.finditer(attempt.pattern, attempt.text, re.DOTALL))
     if not matches or not matches[-1].re.groups:
         return float(bool(matches))

@@ -38,7 +38,7 @@ class Submission:
 
 @dataclass(frozen=True)
 class Scores:
-    """What one function made of a batch."""
+    """One reward function's results for a batch."""
 
     values: list[float | None]  # None where it does not apply
     metrics: dict[str, float] = field(default_factory=dict)  # from log_metric
@@ -110,13 +110,13 @@ def _parameters(function: Callable[..., Any]) -> Mapping[str, inspect.Parameter]
 
 
 def _wants_messages(parameters: Mapping[str, inspect.Parameter]) -> bool:
-    """TRL's own functions are annotated `completions: list[list[dict[str, str]]]`."""
+    """Says whether `completions` is annotated like TRL's `list[list[dict[str, str]]]`."""
     annotation = str(getattr(parameters.get("completions"), "annotation", "")).lower()
     return bool(re.fullmatch(r"[\w.]+\[[\w.]+\[[\w.]*(dict|mapping)\b[^|]*\]", annotation))
 
 
 def _solution(each: Submission) -> str:
-    """TRL's accuracy rewards read the answer from a column of that name."""
+    """Returns the answer as TRL's accuracy rewards expect it in their `solution` column."""
     if each.item.answer is None:
         raise ContractError("takes `solution`, and the row has no such column and no answer")
     answer = final_answer(each.item.answer)

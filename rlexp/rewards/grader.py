@@ -16,7 +16,7 @@ from rlexp.rewards.process import GradingProcess, RewardError
 from rlexp.rewards.recipe import Part, Recipe
 from rlexp.types import Metrics
 
-_BUILT_IN_CALL = 256  # So many completions are too few to be worth starting another process for.
+_BUILT_IN_CALL = 256  # completions per call; fewer are not worth starting another process for
 _FALLBACK_WINDOW = 3  # One batch in which most rewards fall back may be bad luck.
 _COUNTS = ("unscored", "reward_fallbacks")  # The other metrics of a grading are means.
 
@@ -37,9 +37,9 @@ class Grader:
     def grade(
         self, batch: Sequence[Submission], step: int, per_call: int | None = None, group: int = 1
     ) -> Grades:
-        """`step` counts the steps finished so far, as TRL's `global_step` does.
+        """Grades a batch. `step` counts the finished steps, as TRL's `global_step` does.
 
-        A call has at most `per_call` completions, and each `group` in a row stay together.
+        A call has at most `per_call` completions, and never splits a run of `group` of them.
         """
         grades, fallbacks = Grades([None] * len(batch), {}, [{} for _ in batch]), 0
         for part in self._recipe.parts:
@@ -61,7 +61,7 @@ class Grader:
         self._pool.close()
 
     def _call_size(self, part: Part, most: int, group: int) -> int:
-        """Does not depend on how many workers there are, and so neither do the rewards."""
+        """Returns the completions per call. The worker count changes neither it nor the rewards."""
         if self._recipe.workers:
             return group
         return most if part.module else min(most, math.ceil(_BUILT_IN_CALL / group) * group)
@@ -111,7 +111,7 @@ class Grader:
 
 
 def merged_metrics(gradings: Sequence[tuple[int, Metrics]]) -> Metrics:
-    """Takes the size and the metrics of each of several gradings."""
+    """Merges (size, metrics) pairs: counts are summed, and means are weighted by size."""
     merged = {}
     for name in dict.fromkeys(name for _, found in gradings for name in found):
         sizes, values = zip(*((n, m[name]) for n, m in gradings if name in m), strict=True)

@@ -16,7 +16,7 @@ class MixedGrader:
     def grade(
         self, batch: Sequence[Submission], step: int, per_call: int | None = None, group: int = 1
     ) -> Grades:
-        """A function is given one source's rows at a time, and so sees only their columns."""
+        """Grades each source's rows separately, so a function sees only that source's columns."""
         grades, gradings = Grades([None] * len(batch), {}, [{} for _ in batch]), []
         for name, grader in self._graders.items():
             if not (places := [i for i, each in enumerate(batch) if each.item.source == name]):
@@ -36,7 +36,7 @@ class MixedGrader:
 
 @contextmanager
 def start_graders(recipe: Recipe, steps: int) -> Iterator[Grader | MixedGrader]:
-    """Sources with equal rewards share a grader, since a reward may hold a model."""
+    """Starts the graders. Sources with equal rewards share one, as a reward may hold a model."""
     with ExitStack() as stack:
         distinct = dict.fromkeys(recipe.mix.values() or [recipe])
         started = {each: stack.enter_context(start_grader(each, steps)) for each in distinct}

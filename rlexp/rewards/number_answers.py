@@ -33,7 +33,7 @@ _CONCLUSION = re.compile(
 
 
 def answer_fault(answer: str) -> str | None:
-    """Why `final_number` cannot be trusted with this expected answer, or None if it can."""
+    """Says why `final_number` may misread this expected answer, or returns None."""
     simple = _SIMPLE.fullmatch(answer.rpartition("\n#### ")[2])
     if simple and "\\boxed" not in answer and not _CHANGED_AFTER.match(simple[0], simple.end(1)):
         return None
@@ -62,7 +62,7 @@ def answer_fault(answer: str) -> str | None:
 
 
 def _doubt_among_numbers(last: re.Match[str], sentence: str) -> str | None:
-    """`sentence` is what comes before the last number, in its own sentence."""
+    """Says why the last number may not be the result. `sentence` is its sentence up to it."""
     stated = [NUMBER.match(last.string, each.end()) for each in _STATED.finditer(last.string)]
     if stated and stated[-1] and stated[-1][0] != last[0] and "=" not in sentence:
         return "states a result, and then ends with another number"

@@ -59,7 +59,7 @@ ALGEBRA = re.compile(
 
 
 def final_number(text: str) -> Fraction | None:
-    """The number in the last box, or that the last `#### ` points at, or else the last one.
+    """Returns the number in the last box, or after the last `#### `, or else the last number.
 
     It is None where that is part of a formula which is not read here.
     """
@@ -71,7 +71,7 @@ def final_number(text: str) -> Fraction | None:
 
 
 def locate_result(text: str) -> re.Match[str] | None:
-    """Matches within the text as simplified, or within just the box if there is one."""
+    """Finds the result. The match is in the simplified text, or in its last box if it has one."""
     for spelling, plain in _SPELLINGS.items():
         text = text.replace(spelling, plain)
     text = _THIN_SPACE.sub(",", text).replace("\\,", " ")

@@ -30,7 +30,7 @@ class Call:
     part: Part
     batch: Sequence[Submission]
     step: int
-    groups: int  # Each has dataset.reward_timeout.
+    groups: int  # The call may take dataset.reward_timeout for each group.
 
 
 @dataclass(frozen=True)
@@ -57,7 +57,7 @@ class GradingPool:
         self._side_by_side, self._in_turn = ThreadPoolExecutor(size), ThreadPoolExecutor(1)
 
     def submit(self, call: Call) -> "Future[Outcome]":
-        """Calls of different parts must not overlap."""
+        """Queues a call. The caller must finish one part's calls before it submits another's."""
         if call.part.module and not self._recipe.workers:
             return self._in_turn.submit(self._score, self._first, call)
         return self._side_by_side.submit(self._score_on_any, call)
@@ -125,7 +125,10 @@ class GradingPool:
         return scores
 
     def _usual_allowances(self, call: Call) -> int:
-        """Lets a hang in a large call be noticed sooner. A false alarm costs only time."""
+        """Returns how many timeouts a call may take, judged by the speed of recent calls.
+
+        That lets a hang in a large call be noticed sooner. A false alarm costs only time.
+        """
         if not (paces := self._paces[call.part].copy()):
             return len(call.batch)
         seconds = _SLOWDOWN * sum(paces) / len(paces) * len(call.batch)

@@ -29,7 +29,7 @@ class RewardTimeoutError(RewardError):
 
 
 class GradingProcess:
-    """Starts when it is first needed, and again after it has been lost."""
+    """A subprocess that starts on first use, and again after it has died or been stopped."""
 
     def __init__(self, recipe: Recipe) -> None:
         self._recipe, self._lock, self._closed = recipe, threading.Lock(), False
@@ -60,7 +60,7 @@ class GradingProcess:
     def score(
         self, part: Part, batch: Sequence[Submission], step: int, steps: int, allowances: int = 1
     ) -> Scores:
-        """The call may take `allowances` times the recipe's timeout."""
+        """Scores a batch, within `allowances` times the recipe's timeout."""
         request = replace(part, supplied=None), batch, step, steps  # The code is there already.
         seconds = min(allowances * self._recipe.timeout, _LONGEST_WAIT)
         times = f"{allowances} x " if allowances > 1 else ""
@@ -70,7 +70,7 @@ class GradingProcess:
             answer = self._ask(request, seconds, f" ({times}dataset.reward_timeout)")
             if answer != SIGNALLED:
                 return answer
-            self.stop()  # A new one starts whatever helpers the function keeps anew.
+            self.stop()  # The signal may have killed the function's own subprocesses too.
 
     def stop(self) -> int | None:
         """Ends the process and all that it has started, and returns its exit status."""

@@ -32,7 +32,7 @@ class Part:
     weight: float
     module: str | None  # a file's path or an importable name; None for a built-in reward
     supplied: UserFunction | None = field(default=None, compare=False)  # from the Python API
-    code_hash: str = field(default="", compare=False)  # of such a function
+    code_hash: str = field(default="", compare=False)  # of the supplied function
 
 
 @dataclass(frozen=True)
@@ -49,13 +49,13 @@ class Recipe:
 
     @classmethod
     def of_mix(cls, recipes: Mapping[str, "Recipe"]) -> "Recipe":
-        """Takes a recipe for each source of dataset.mix, by its name."""
+        """Combines the recipes of the sources of dataset.mix, given by source name."""
         code = {path: text for each in recipes.values() for path, text in each.sources.items()}
         return replace(next(iter(recipes.values())), parts=(), sources=code, mix=recipes)
 
     @property
     def fingerprint(self) -> str:
-        """Is the same for two recipes that grade alike, wherever their files are."""
+        """A hash that is equal for two recipes that grade alike, wherever their files are."""
         terms = [(part.name, part.weight, part.code_hash) for part in self.parts]
         facts = terms, self._uses("regex") and self.pattern, digest_of(self.sources)
         mixed = "".join(each.fingerprint for each in self.mix.values())
@@ -96,7 +96,7 @@ class Recipe:
                 )
 
     def answer_notes(self, item: Item) -> list[str]:
-        """Is too slow for every row of a large dataset, and so is asked of those that are used."""
+        """Returns warnings about a row's answer. It is slow, so only used rows are checked."""
         if self.mix:
             return self.mix[item.source].answer_notes(item)
         if item.other_answers and self.needs_answer and all(map(NUMBER.fullmatch, item.answers)):

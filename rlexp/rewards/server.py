@@ -60,7 +60,10 @@ def _outcome(function: Callable[..., Any], *arguments: Any) -> Any:
 
 
 def _note_stop_signals() -> threading.Event:
-    """Outlasts them, while the reward can still terminate subprocesses of its own."""
+    """Returns an event that stop signals set instead of ending this process.
+
+    Forked children get the default handlers back, so the reward can still terminate them.
+    """
     signalled = threading.Event()
 
     def handle_with(handler: Any) -> None:

@@ -44,7 +44,7 @@ class Clients(Generic[W]):
 
     @cached_property
     def reference(self) -> ScorerClient:
-        """It exists only if the algorithm has asked for a reference."""
+        """The client of the reference model, which exists only if the algorithm asked for one."""
         return ScorerClient(self.workers, self.weight_sync)
 
 
@@ -56,7 +56,7 @@ def start_clients(
     worker: Callable[[WorkerSpec, Group], W],
     shared: Path | None = None,
 ) -> Iterator[Clients[W]]:
-    """`worker` builds each trainer rank, and `shared` is a folder that all of them must see."""
+    """Starts the workers. `worker` builds each trainer rank, and all must see `shared`."""
     if placement.in_process:
         with explained_exhaustion("load"):
             workers = LocalWorkerGroup(worker(spec, SingleGroup()))

@@ -9,7 +9,7 @@ U = TypeVar("U")
 
 
 class Future(Generic[T]):
-    """Needs no thread: the ranks work on their own, and `result` is where the driver waits."""
+    """A pending result. It needs no thread, since the driver waits only inside `result`."""
 
     def __init__(self, wait: Callable[[], T], is_done: Callable[[], bool]) -> None:
         self._wait, self._is_done = cache(wait), is_done

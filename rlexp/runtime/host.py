@@ -25,7 +25,7 @@ from rlexp.runtime.memory import explained_exhaustion
 
 class Host:
     def settle(self, address: str, threads: int, nccl: Mapping[str, str], gpu: str | None) -> str:
-        """Comes before anything else. Returns the GPU that the rank sees."""
+        """Sets the rank's threads and environment, before all else. Returns the GPU it sees."""
         torch.set_num_threads(threads)
         # gloo's network thread spins while a sender holds its lock, so it must not push the sender
         # off the core. Threads inherit this policy, which makes a small sum ten times faster.
@@ -43,7 +43,7 @@ class Host:
         return os.environ.get("CUDA_VISIBLE_DEVICES", "")
 
     def keep_stderr(self, log: Path) -> bool:
-        """Appends it to the file, since Ray's own logs go with Ray. Says whether it could."""
+        """Redirects stderr to a file that outlives Ray's own logs. Says whether it could."""
         try:
             descriptor = os.open(log, os.O_WRONLY | os.O_APPEND)
         except OSError:  # This node does not see the run folder.
@@ -83,7 +83,7 @@ class Host:
         return result if answers else None
 
     def sees(self, file: Path) -> bool:
-        """A network file system may take a moment to show a new file."""
+        """Says whether a file appears within 5 seconds, as a network file system may lag."""
         deadline = time.monotonic() + 5
         while not file.exists() and time.monotonic() < deadline:
             time.sleep(0.2)

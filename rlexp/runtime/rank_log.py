@@ -19,7 +19,7 @@ class RankLog:
         return cls(file, file.stat().st_size)
 
     def last_words(self) -> str:
-        """Returns text to append to the news of the rank's death."""
+        """Returns the log's last lines, to append to the error about the rank's death."""
         with self.file.open("rb") as stream:
             stream.seek(max(self.start, self.file.stat().st_size - _BYTES))
             lines = stream.read().decode(errors="replace").strip().splitlines()

@@ -21,7 +21,7 @@ W = TypeVar("W", covariant=True)
 A = TypeVar("A")
 T = TypeVar("T")
 
-_GRACE = 3  # seconds for the other ranks to fail too, so that the cause can be told from its echoes
+_GRACE = 3  # seconds to wait for other ranks to fail too, to tell the cause from its effects
 _NO_ROOM = errno.ENOSPC, errno.EDQUOT
 _COLOUR = re.compile(r"\x1b\[\d+m")
 

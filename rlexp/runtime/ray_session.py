@@ -99,7 +99,7 @@ def _holds_memory(process: psutil.Process) -> bool:
 
 @contextmanager
 def joined_ray(address: str) -> Iterator[Any]:
-    """The cluster keeps its own token and interfaces. Leaving it ends the run's actors."""
+    """Joins a cluster, with its own token and interfaces. Leaving it ends the run's actors."""
     os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
     import ray
 
@@ -133,7 +133,7 @@ def free_resources(ray: Any) -> str:
 
 
 def _object_store_bytes() -> int:
-    """The store carries batches, never weights. Only the part that they fill takes memory."""
+    """Sizes Ray's object store, which holds only batches. Only the filled part takes memory."""
     room = min(psutil.virtual_memory().total // 10, psutil.disk_usage("/dev/shm").free // 2)
     return max(2**29, min(room, 2**33))
 

@@ -32,7 +32,7 @@ class Replicas:
 
     @classmethod
     def for_generation(cls, mesh: Mesh) -> "Replicas":
-        """Decoding has one new token at a time, so context-parallel ranks are replicas too."""
+        """Counts context-parallel ranks as replicas, since decoding has no sequence to split."""
         return cls(mesh.fsdp.size, mesh.tp.size, mesh.pp.size)
 
     def of_rank(self, rank: int) -> int:

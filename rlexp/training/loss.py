@@ -44,7 +44,7 @@ class Loss(ABC):
         """Returns the sums over one micro-batch. It runs on the last pipeline stage."""
 
     def needs_backward(self, batch: Batch) -> np.ndarray:
-        """Is False for each example whose gradient is exactly zero, to save its backward pass."""
+        """Returns False for each example whose gradient is exactly 0, to skip its backward pass."""
         return np.ones(len(batch), bool)
 
 

@@ -16,7 +16,7 @@ from rlexp.types import Metrics
 
 @dataclass(frozen=True)
 class Share:
-    """All that one data-parallel replica is sent of a batch."""
+    """The part of a batch that is sent to one data-parallel replica."""
 
     with_backward: list[MicroBatch]
     forward_only: list[MicroBatch]
@@ -25,7 +25,7 @@ class Share:
 
 @dataclass(frozen=True, eq=False)
 class ShareResult:
-    """All that one replica sends back."""
+    """What one data-parallel replica returns for its share."""
 
     logprobs: np.ndarray  # [tokens], in the order of its micro-batches
     terms: dict[str, list[float]]  # what each micro-batch adds to each mean
@@ -58,7 +58,7 @@ class BatchSplit:
             yield Share(self._copy(with_backward), self._copy(forward_only), self._denominators)
 
     def merge(self, results: Sequence[ShareResult]) -> BatchResult:
-        """Takes one result for each replica, in order."""
+        """Merges the replicas' results, given in replica order, into the batch's result."""
         if fault := next((result.fault for result in results if result.fault), None):
             raise fault
         logprobs = np.empty(len(self._batch.ids), np.float32)
@@ -79,5 +79,5 @@ class BatchSplit:
 
 
 def exact_sum(values: Sequence[float]) -> float:
-    """Does not depend on the order of the values, and so not on which replica found which."""
+    """Sums independently of order, so that the split over replicas cannot change the result."""
     return math.fsum(values) if all(map(math.isfinite, values)) else sum(values)

@@ -13,7 +13,7 @@ _MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
 def save_state(trainer: Trainer, folder: Path) -> dict[str, str]:
-    """Returns the digest of each file that any rank wrote, by its path in `folder`."""
+    """Saves weights and optimizer state. Returns every rank's file digests, by relative path."""
     sharding, world = trainer.model.sharding, trainer.model.mesh.world
     moments: dict[str, TensorSlice] = {}
     for moment in _MOMENTS:
@@ -38,7 +38,7 @@ def restore_state(trainer: Trainer, checkpoint: Checkpoint, *, optimizer: bool) 
 
 
 def moments_of(trainer: Trainer, moment: str) -> Tensors:
-    """AdamW makes its state in its first step, so before that it is made here."""
+    """Returns one AdamW moment of each weight, creating the state if no step has yet."""
     for weight in trainer.weights.values():
         if not (state := trainer.optimizer.state[weight]):
             state["step"] = weight.new_tensor(trainer.progress.updates)

@@ -23,7 +23,7 @@ class Trainer:
     def __init__(self, model: LanguageModel, config: TrainConfig) -> None:
         self.model, self._config = model, config
         self.progress = Progress()
-        self.is_updating = False  # It stays set if an update is cut short, and tears the weights.
+        self.is_updating = False  # It stays set if an interrupted step half-updates the weights.
         # These are plain local tensors, so the optimizer is the same under any layout.
         sharding = model.sharding
         self.weights = {

@@ -1,4 +1,4 @@
-"""AdamW with the same state as torch's, in which an element's place does not affect its update."""
+"""AdamW with torch's state, but unfused, so that sharding does not change an update's bits."""
 
 import math
 from typing import Any

@@ -16,10 +16,10 @@ from torch import Tensor
 from rlexp.parallel.groups import Group, SingleGroup
 
 _FLOAT64_BITS = 53
-_BITS = 21  # that a factor keeps, below the largest in its row
+_BITS = 21  # the bits that a factor keeps, counted down from the largest value in its row
 _FEWEST_BITS = 18  # where a sum is too long to leave that many, its factors go in several slices
 _SMALLEST = 2.0**-100  # a row's scale stays clear of the subnormal numbers
-_GRID = 2.0**-42  # terms below 512 land on it, and their sums are exact up to 2,048
+_GRID = 2.0**-42  # terms below 512 round to multiples of it, and sums are exact up to 2,048
 _SINGLE = SingleGroup()
 
 
@@ -30,38 +30,44 @@ class Rounded:
 
 
 def rounded(matrix: Tensor, group: Group = _SINGLE) -> Rounded:
-    """Each row by itself. `group` holds its other columns."""
+    """Rounds each row to `_BITS` bits under its own scale. `group` holds the other columns."""
     scales = scale_of(matrix, group)
     return Rounded(_keep(matrix, scales, _BITS).double(), scales)
 
 
 def dot(left: Tensor, right: Rounded, terms: int, group: Group = _SINGLE) -> Tensor:
-    """left @ right.T in float64. `terms` bounds the sum's length over all of `group`, and must
-    be the same wherever the result must be."""
+    """Returns left @ right.T in float64.
+
+    `terms` bounds the sum's length over all of `group`. Calls whose results must agree in every bit
+    must pass the same `terms`.
+    """
     return _in_slices(left, lambda part: part @ right.values.mT, terms, group)
 
 
 def mix(left: Tensor, right: Rounded, terms: int, group: Group = _SINGLE) -> Tensor:
-    """left @ right. The rows of `right` have a scale each, so `left` is rounded in their units."""
+    """Returns left @ right. Each row of `right` has a scale, so `left` is rounded in those."""
     scales = right.scales.mT
     return _in_slices(left * scales, lambda part: part.div_(scales) @ right.values, terms, group)
 
 
 def total(values: Tensor, terms: int | None = None) -> Tensor:
-    """Of each row, as [..., 1]."""
+    """Sums each row, as [..., 1], with the same result in any order."""
     bits = min(_FLOAT64_BITS - _log2(terms or values.shape[-1]), 50)
     shift = scale_of(values).double() * (3 * 2.0 ** (52 - bits))
     return values.double().add_(shift).sub_(shift).sum(-1, keepdim=True).float()
 
 
 def on_grid(gradient: Tensor) -> Tensor:
-    """For terms that never meet, and so can agree on no scale. It overwrites a float64 input."""
+    """Rounds to multiples of `_GRID`, for terms from different passes, which share no scale.
+
+    It overwrites a float64 input.
+    """
     shift = 1.5 * 2.0**52 * _GRID
     return gradient.double().add_(shift).sub_(shift)
 
 
 def scale_of(values: Tensor, group: Group = _SINGLE) -> Tensor:
-    """The largest power of two that some float32 value of the row reaches."""
+    """Returns each row's largest magnitude over `group`, rounded down to a power of two."""
     largest = values.abs().amax(-1, keepdim=True)
     if group.size > 1:
         largest = group.all_gather(largest).amax(0)
@@ -82,7 +88,7 @@ def _in_slices(
 
 
 def _keep(values: Tensor, scales: Tensor, bits: int) -> Tensor:
-    """Adding a large number pushes the unwanted bits off the end of a float32."""
+    """Rounds to `bits` bits below the scale, by adding and subtracting a large number."""
     shift = scales * (3 * 2.0 ** (23 - bits))
     return (values + shift).sub_(shift)
 

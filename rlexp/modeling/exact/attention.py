@@ -14,7 +14,7 @@ from rlexp.parallel.shares import Cut
 
 @dataclass(frozen=True)
 class ExactAttention:
-    """Wraps any layout of tokens, and swaps its kernel."""
+    """Wraps a packed or cached attention function, and gives it the exact kernel."""
 
     attend: Attend
     longest: int  # the model's context: a bound on the keys that a cache and a pack share
@@ -35,7 +35,7 @@ class ExactAttention:
 
 
 class _Shared(torch.autograd.Function):
-    """Keys or values, in float64 so that the gradients from all who read them add up exactly.
+    """Casts keys or values to float64, so that all queries' gradients for them add up exactly.
 
     Where several ranks hold a head, its owner gets the whole gradient, and the others none.
     """
@@ -86,7 +86,7 @@ class _Attention(torch.autograd.Function):
 def _weights(
     query: Tensor, key: Tensor, mask: Tensor, layer: Layer, keys: int
 ) -> tuple[Tensor, Tensor | None]:
-    """With the tanh of the scores, if they are soft-capped."""
+    """Returns the attention weights, and the tanh of the scores if they are soft-capped."""
     scores, capped = dot(query, rounded(key), query.shape[-1]).float().mul_(layer.scale), None
     if layer.softcap is not None:
         capped = scores.div_(layer.softcap).tanh_()

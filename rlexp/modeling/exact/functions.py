@@ -22,7 +22,7 @@ def silu(values: Tensor) -> Tensor:
 
 
 def gelu(values: Tensor) -> Tensor:
-    """The approximation by tanh, which is a sigmoid of twice the argument."""
+    """Computes GELU's tanh approximation, using (1 + tanh(x)) / 2 = sigmoid(2x)."""
     inner = values * (values * values * 0.044715 + 1)
     return values * _Sigmoid.apply(inner * math.sqrt(8 / math.pi))
 
@@ -32,14 +32,14 @@ def log_softmax(logits: Tensor) -> Tensor:
 
 
 def narrowed(values: Tensor) -> Tensor:
-    """To float32. On the way back, gradients of copies of one row add up exactly."""
+    """Casts to float32. Gradients are rounded to the grid, so a row's copies add up exactly."""
     return _Narrowed.apply(values) if values.dtype == torch.float64 else values
 
 
 def token_logprobs(
     logits: Tensor, targets: Tensor, kept: Indices | None, distribution: Distribution
 ) -> Tensor:
-    """[4, rows]: the fields of TokenLogprobs, from the whole vocabulary as the sampler has it."""
+    """Returns the fields of TokenLogprobs, [4, rows], from logits over the whole vocabulary."""
     logprobs, columns = log_softmax(logits), targets[:, None]
     sampled = untruncated = logprobs.gather(-1, columns)
     forced = entropy = torch.zeros_like(sampled)

@@ -10,7 +10,7 @@ from torch.distributed.tensor import DTensor
 from rlexp.modeling.exact.arithmetic import scale_of
 from rlexp.parallel.sharding import Shard, Sharding, Tensors
 
-_BITS, _BLOCK = 21, 2048  # so many squares of so many bits fit in a float64
+_BITS, _BLOCK = 21, 2048  # a sum of 2,048 squares of 21-bit integers is exact in float64
 
 
 class GradientAccumulator:
@@ -47,7 +47,7 @@ class GradientAccumulator:
 
 
 def norm(sharding: Sharding, gradients: Tensors) -> Tensor:
-    """Rounds all elements to one scale, and adds up their squares as integers."""
+    """Returns the gradient norm. Elements are rounded to one scale, and squared as integers."""
     mesh, owned = sharding.mesh, [g for g in sharding.owned(gradients).values() if g.numel()]
     peaks = [part.abs().max().to(mesh.device) for part in owned]
     peaks.append(torch.zeros((), device=mesh.device))

@@ -100,12 +100,12 @@ class _Product(torch.autograd.Function):
         if "bias" in kernel.buffers:
             kernel.buffers["bias"]().add_(on_grid(grad).sum(0))
         of_rows = mix(grad, kernel.cache[layer], layer.out_features, layer.output_group).float()
-        # It is complete already, and the block will add up what its ranks return.
+        # This is already summed over ranks, and the block sums again, so only rank 0 returns it.
         return of_rows if layer.output_group.rank == 0 else of_rows.zero_(), None, None, None
 
 
 def _embed(forward: Callable[[Tensor], Tensor], buffer: GradientBuffer, ids: Tensor) -> Tensor:
-    """The module's own forward pass stays, since it may scale or sum what it looks up."""
+    """Runs an embedding's own forward pass, which may scale or sum, with an exact lookup."""
     with _Lookups(buffer):
         return forward(ids)
 

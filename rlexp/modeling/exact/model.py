@@ -1,4 +1,4 @@
-"""The packed model, with exact arithmetic in each of its seams."""
+"""The packed model, with exact arithmetic in its layers, gradients and optimizer."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -44,7 +44,7 @@ class ExactModel(PackedModel):
         )
 
     def batching(self, max_tokens: int) -> Batching:
-        """An example has a pass to itself, or its gradient would round by its neighbours'."""
+        """Gives each example its own pass, so that its rounding does not depend on others."""
         return Batching(PASS_TOKENS, self.mesh.dp_size, isolated=True)
 
     @contextmanager
@@ -65,7 +65,7 @@ class ExactModel(PackedModel):
 
     @contextmanager
     def _steady_weights(self) -> Iterator[None]:
-        """Rounded copies last only while no update can come."""
+        """Clears the cache of rounded weights on entry and exit, so that an update leaves none."""
         self._rounded.clear()
         yield
         self._rounded.clear()
