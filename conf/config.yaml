@@ -19,6 +19,7 @@ cluster:
   wait: 0  # seconds to wait for an autoscaler, or for other jobs to end
   timeout: 1800  # seconds for a rank to load, generate or train, or to wait for the others
   max_restarts: 2  # after a rank dies or hangs
+  parallel_jobs: 1  # a sweep's jobs at a time; auto is as many as the devices hold
 
 sampling:  # GRPO
   temperature: 1.0
@@ -49,12 +50,14 @@ train:
 checkpoint:
   every: 50  # steps between checkpoints, plus the last step; 0 turns saving off
   keep: 2  # the newest ones; null keeps all
+  keep_best: 0  # also keeps so many with the best held-out score; RUN/best names the best
 
 eval:
   every: 12  # steps between evaluations, plus one first and one last; 0 turns them off
   temperature: 0.0  # 0 is greedy
   samples: 1  # per prompt; pass@k is given up to this k
   pass_reward: 1.0  # the least reward that counts as a pass
+  patience: null  # ends the run after so many evaluations with no gain; null never does
 
 hydra:
   run:
@@ -76,7 +79,10 @@ hydra:
         rlexp -m parallelism.tp_size=1,2           a sweep, which ends in a report
         rlexp +sweeps=NAME                         a saved sweep
         rlexp report DIR... [--out DIR] [--check]  compare runs or sweeps
+        rlexp runs [DIR]                           list runs, with their states and scores
+        rlexp diff A B                             where two runs first part, and why
         rlexp resume=DIR [KEY=VALUE ...]           go on with a run or a sweep
+        rlexp -m resume=SWEEP KEY=A,B,C            add the jobs that a sweep lacks
         rlexp export RUN OUT [--dtype D]           a Hugging Face model folder
         rlexp eval [KEY=VALUE ...]                 score a model, an export or a checkpoint
         rlexp dashboard ENTITY                     publish a wandb dashboard

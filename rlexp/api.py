@@ -56,10 +56,13 @@ class RunResult:
         return float(final_score([run], metric).value)
 
 
-def load_config(*overrides: str, config_dir: PathLike | None = None) -> Config:
+def load_config(
+    *overrides: str, config_dir: PathLike | None = None, config_name: str = "config"
+) -> Config:
     """Composes the settings that `rlexp OVERRIDES` would run with, and checks them.
 
-    `config_dir` holds options of your own, as `--config-dir` does.
+    `config_dir` holds configs of your own, as `--config-dir` does, and `config_name` names the one
+    to start from, as `--config-name` does.
     """
     from rlexp.run.compose import compose_config
 
@@ -67,7 +70,8 @@ def load_config(*overrides: str, config_dir: PathLike | None = None) -> Config:
         raise UsageError(
             f'Give each override as a string "KEY=VALUE" of its own, not {wrong[0]!r}.'
         )
-    return compose_config(overrides, Path(config_dir).expanduser() if config_dir else None)
+    folder = Path(config_dir).expanduser() if config_dir else None
+    return compose_config(overrides, folder, config_name)
 
 
 def train(

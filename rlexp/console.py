@@ -19,6 +19,11 @@ def printable(text: str) -> str:
     return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
+def shortened(text: str, width: int) -> str:
+    """Cuts from the middle, since paths and answers differ at their ends."""
+    return text if len(text) <= width else f"{text[: width // 3]}...{text[-2 * width // 3 :]}"
+
+
 def say(text: str = "") -> None:
     tqdm.write(printable(text), file=sys.stdout)
     sys.stdout.flush()
@@ -28,7 +33,11 @@ def say_last(text: str) -> None:
     """Says what the user must see even if stdout's reader, such as `head`, has left."""
     say(text)
     if reader_left():
-        tqdm.write(printable(text), file=sys.stderr)
+        say_aside(text)
+
+
+def say_aside(text: str) -> None:
+    tqdm.write(printable(text), file=sys.stderr)
 
 
 def resume_command(folder: Path) -> str:
@@ -37,11 +46,11 @@ def resume_command(folder: Path) -> str:
 
 
 def warn(text: str) -> None:
-    tqdm.write(f"warning: {printable(text)}", file=sys.stderr)
+    say_aside(f"warning: {text}")
 
 
 def error(text: str) -> None:
-    tqdm.write(f"error: {printable(text)}", file=sys.stderr)
+    say_aside(f"error: {text}")
 
 
 def table(rows: Sequence[Sequence[str]]) -> None:

@@ -20,6 +20,12 @@ def stops_blocked() -> Iterator[None]:
         signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
 
+def requeuing_signals() -> list[signal.Signals]:
+    """Returns the scheduler's warnings on which submitit would requeue this job and exit."""
+    modules = {n: getattr(signal.getsignal(n), "__module__", "") for n in STOP_SIGNALS[3:]}
+    return [number for number, module in modules.items() if module.startswith("submitit.")]
+
+
 def heeded_signals() -> list[signal.Signals]:
     """Leaves out SIGHUP under `nohup`, and a scheduler's warnings where a launcher takes them."""
     fatal = (signal.SIG_DFL, signal.default_int_handler)

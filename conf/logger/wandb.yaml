@@ -1,5 +1,5 @@
 name: wandb
-mode: offline  # online sends to your wandb account
-project: rlexp
-entity: null  # null is your default entity
+mode: null  # offline, online or disabled; null is WANDB_MODE, or else offline
+project: null  # null is WANDB_PROJECT, or else rlexp
+entity: null  # null is WANDB_ENTITY, or else your default entity
 samples_per_step: 32  # completions saved per step; null saves all

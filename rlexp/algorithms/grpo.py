@@ -15,7 +15,7 @@ from pydantic import Field
 from rlexp.algorithms.advantages import custom_advantages, group_advantages, overlong_penalty
 from rlexp.algorithms.base import Algorithm
 from rlexp.algorithms.loop import StepLog
-from rlexp.algorithms.mismatch import batch_mismatch
+from rlexp.algorithms.mismatch import batch_mismatch, worst_sequence
 from rlexp.algorithms.policy_loss import PolicyLoss
 from rlexp.algorithms.rollouts import Draw, Rollouts, Samples, problem_reader
 from rlexp.algorithms.scores import score_metrics
@@ -115,6 +115,7 @@ class GRPO(Algorithm[GrpoConfig, Problem]):
             result = self._update(batch, rollouts.distribution, lr)
         log.add("train", result.metrics | batch_mismatch(batch, result.logprobs))
         log.samples = Samples(rollouts, result.logprobs)
+        log.worst = worst_sequence(batch, result.logprobs)
 
     def evaluate(self, step: int, log: StepLog) -> Sequence[Sample]:
         settings = self.config.eval

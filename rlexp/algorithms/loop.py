@@ -23,6 +23,8 @@ class StepLog:
 
     metrics: Metrics = field(default_factory=dict)
     samples: Sequence[Sample] = field(default_factory=list)
+    held_out: Sequence[Sample] = field(default_factory=list)
+    worst: int | None = None  # the sample with the token on which the two sides differ most
 
     def add(self, section: str, metrics: Metrics) -> None:
         self.metrics.update({f"{section}/{name}": value for name, value in metrics.items()})
@@ -56,7 +58,7 @@ def train(
             on_trained(step, log)
         if evaluates and is_evaluated(config, step):
             with log.timed("evaluate"):
-                algorithm.evaluate(step, log)
+                log.held_out = algorithm.evaluate(step, log)
         yield step, log
 
 

@@ -24,6 +24,15 @@ def batch_mismatch(batch: Batch, trainer_logprobs: np.ndarray) -> Metrics:
     return mismatch_metrics(unmasked(batch.generator_logprobs), unmasked(trainer_logprobs))
 
 
+@np.errstate(invalid="ignore")
+def worst_sequence(batch: Batch, trainer_logprobs: np.ndarray) -> int | None:
+    """Returns the sequence whose unmasked token has the largest gap. NaN is the largest of all."""
+    if not batch.loss_mask.any():
+        return None
+    gaps = np.where(batch.loss_mask, abs(trainer_logprobs - batch.generator_logprobs), -1)
+    return int(np.searchsorted(batch.lengths.cumsum(), gaps.argmax(), side="right"))
+
+
 @np.errstate(over="ignore", invalid="ignore")  # An infinite error is a result to report.
 def mismatch_metrics(generator: Iterable[ArrayLike], trainer: Iterable[ArrayLike]) -> Metrics:
     """Takes each side's log-probabilities by sequence. With no tokens there are no metrics."""

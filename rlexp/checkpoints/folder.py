@@ -6,7 +6,7 @@ import os
 import re
 import secrets
 import shutil
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, fields
@@ -22,6 +22,7 @@ WEIGHTS, OPTIMIZER, MODEL = "weights", "optimizer", "model"
 SOURCE = "source.json"  # in MODEL
 START_MODEL = "start_model"  # in a run that began from another run's weights
 EXPORT_MANIFEST = "export_manifest.json"  # in an export
+BEST = "best"  # in a run: a link to its best checkpoint
 _DRAFT = ".draft_"
 
 
@@ -47,7 +48,7 @@ class Checkpoint:
 
 @contextmanager
 def drafting(run: Path) -> Iterator[Path]:
-    """A folder that no reader takes for a checkpoint. It is removed unless it is published."""
+    """Yields a folder that no reader takes for a checkpoint. It goes unless it is published."""
     draft = run / CHECKPOINTS / f"{_DRAFT}{secrets.token_hex(4)}"
     try:
         draft.mkdir(parents=True)
@@ -57,7 +58,7 @@ def drafting(run: Path) -> Iterator[Path]:
 
 
 def publish(draft: Path, manifest: Manifest, digests: dict[str, str]) -> Checkpoint:
-    """`digests` has those of the files that the ranks wrote, and have flushed."""
+    """Makes a draft a checkpoint. `digests` has the hashes of the files that the ranks wrote."""
     files = {}
     for file in sorted(path for path in draft.rglob("*") if path.is_file()):
         name = file.relative_to(draft).as_posix()
@@ -71,16 +72,38 @@ def publish(draft: Path, manifest: Manifest, digests: dict[str, str]) -> Checkpo
     return Checkpoint(path, manifest)
 
 
-def prune(run: Path, keep: int | None) -> None:
-    """Also clears away what a crash left half written or half removed."""
+def prune(run: Path, keep: int | None, spared: Collection[int] = ()) -> None:
+    """Removes all but the `keep` newest and the `spared` steps, and what a crash left half done."""
     for old in saved_steps(run)[keep:] if keep else ():
-        old.rename(old.with_name(f"{_DRAFT}{secrets.token_hex(4)}"))  # so that it goes at once
+        if step_of(old) not in spared:  # It is renamed first, so that it goes at once.
+            old.rename(old.with_name(f"{_DRAFT}{secrets.token_hex(4)}"))
     for draft in (run / CHECKPOINTS).glob(f"{_DRAFT}*"):
         shutil.rmtree(draft, ignore_errors=True)
 
 
+def link_best(run: Path, step: int | None) -> None:
+    """Points RUN/best at a step's checkpoint, or removes the link if there is no such step."""
+    link = run / BEST
+    if step is not None:
+        draft = run / CHECKPOINTS / f"{_DRAFT}{BEST}"
+        draft.unlink(missing_ok=True)
+        draft.symlink_to(f"{CHECKPOINTS}/step_{step}")  # It is relative, as the run may move.
+        draft.replace(link)
+    elif link.is_symlink():
+        link.unlink()
+
+
+def check_best_exists(path: Path) -> None:
+    if path.name == BEST and not path.exists() and (path.parent / CHECKPOINTS).is_dir():
+        kept = ", ".join(f"{CHECKPOINTS}/{each.name}" for each in saved_steps(path.parent))
+        raise UsageError(
+            f"There is no {path}: a run has it only with checkpoint.keep_best=1 or more. This one "
+            f"has {kept or 'no checkpoint'}."
+        )
+
+
 def saved_steps(run: Path) -> list[Path]:
-    """The newest first."""
+    """Returns a run's checkpoints, the newest first."""
     found = [path for path in (run / CHECKPOINTS).glob("step_*") if step_of(path) is not None]
     return sorted(found, key=lambda path: step_of(path) or 0, reverse=True)
 
@@ -95,7 +118,7 @@ def is_checkpoint(path: Path) -> bool:
 
 
 def run_of(path: Path) -> Path | None:
-    """The run folder that a run or a checkpoint belongs to, unless it was moved out of it."""
+    """Returns the run folder of a run or a checkpoint, or None for one that was moved out."""
     if not is_checkpoint(path):
         return path
     return path.parent.parent if path.parent.name == CHECKPOINTS else None
@@ -110,10 +133,11 @@ def start_model_beside(checkpoint: Path, source: str) -> Path | None:
 def newest_whole(
     path: Path, notes: list[str], *, check: Sequence[str] = ("",)
 ) -> Checkpoint | None:
-    """Of a run; or a checkpoint itself, and if that is damaged, the newest whole one before it.
+    """Returns a run's newest undamaged checkpoint, or the newest that is not after a given one.
 
     The content of the files whose names start as in `check` is verified, and the size of all.
     """
+    check_best_exists(path)
     run, candidates = run_of(path), [path] if is_checkpoint(path) else []
     last = step_of(path) if candidates else None
     candidates += [

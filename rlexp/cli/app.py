@@ -1,33 +1,31 @@
 """The Hydra app: a shell that hands each run or sweep to the same code as the Python API does."""
 
-import itertools
-import math
 import os
+import re
 import sys
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from collections.abc import Sequence
 from contextvars import ContextVar, copy_context
 from dataclasses import asdict
-from datetime import datetime
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, SupportsFloat
 
 import hydra
-from hydra.core.global_hydra import GlobalHydra
 from hydra.core.hydra_config import HydraConfig
-from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.experimental.callback import Callback
 from hydra.types import RunMode
-from omegaconf import DictConfig, OmegaConf
+from omegaconf import DictConfig
 
 from rlexp import console
 from rlexp.checkpoints.folder import run_of, saved_steps
-from rlexp.cli.exits import exit_on_error
+from rlexp.cli import multirun
+from rlexp.cli.exits import exit_on_error, show_error
+from rlexp.cli.extension import split_axes
 from rlexp.cli.hydra_files import config_files, redact_hydra_files
-from rlexp.cli.sweeps import finish_sweep, record_sweep, resume_sweep, run_member
-from rlexp.config.limits import MAX_JOBS
+from rlexp.cli.launchers import is_launcher_override
+from rlexp.cli.sweeps import finish_sweep, resume_sweep
 from rlexp.config.schema import Config
-from rlexp.errors import UsageError
+from rlexp.config.wandb_variables import is_under_agent, leave_agent
+from rlexp.errors import RunError, UsageError
 from rlexp.run.compose import (
     CONF,
     compose_config,
@@ -37,17 +35,19 @@ from rlexp.run.compose import (
 )
 from rlexp.run.evaluation import TWO_MODELS
 from rlexp.run.overrides import prepared, quoted
-from rlexp.run.preflight import Job, check_folder, job_named, plan_job, plan_run, plan_sweep
+from rlexp.run.preflight import Job, check_folder, plan_job, plan_run
 from rlexp.run.resume import given_path, resumed_path, starting_settings
-from rlexp.tracking.folder import SWEEP, read_object
+from rlexp.tracking.folder import STATUS, SWEEP
 from rlexp.tracking.lock import locked
-from rlexp.tracking.names import distinguishing_names, varied_settings
 
 if TYPE_CHECKING:
     from rlexp.run.job import PlannedRun
 
-# Hydra builds the callback and calls the task, and gives the two no other way to meet.
-_plans: ContextVar[Sequence[Callable[[], "PlannedRun"]]] = ContextVar("plans", default=())
+_MULTIRUN_FLAGS = ("-m", "--multirun")
+# Hydra builds the callback and calls the task, and gives the two no other way to meet. The
+# callback itself holds nothing, since a launcher sends it to other processes.
+_planned: ContextVar["PlannedRun | None"] = ContextVar("planned", default=None)
+_multirun: ContextVar[multirun.Multirun | None] = ContextVar("multirun", default=None)
 
 
 def run_evaluation(arguments: list[str]) -> None:
@@ -69,16 +69,39 @@ def run_evaluation(arguments: list[str]) -> None:
 
 
 def run_app(arguments: list[str]) -> None:
-    os.environ["HYDRA_FULL_ERROR"] = "1"  # Hydra then raises, and leaves the reporting to us
-    arguments = prepared(arguments)
+    os.environ["HYDRA_FULL_ERROR"] = "1"  # Hydra then raises, and leaves the reporting to us.
+    arguments = prepared(list(map(_from_agent, arguments)) if is_under_agent() else arguments)
     if resumed := resumed_path(arguments):
         if (resumed / SWEEP).exists():
             _resume_sweep(resumed, arguments)
             return
         arguments = _inserted(_resuming(resumed, arguments), arguments)
     sys.argv[1:] = arguments
-    with explained_hydra_errors():
-        copy_context().run(hydra.main(str(CONF), "config", version_base="1.3")(_job))
+    context = copy_context()
+    try:
+        with explained_hydra_errors():
+            context.run(hydra.main(str(CONF), "config", version_base="1.3")(_job))
+    except BaseException as error:
+        if sweep := context.get(_multirun):
+            _abandon(sweep, error)
+        raise
+
+
+def _abandon(sweep: multirun.Multirun, error: BaseException) -> None:
+    """Ends a sweep that was stopped, or whose sweeper or launcher has failed."""
+    sweep.held.__exit__(type(error), error, error.__traceback__)
+    if isinstance(error, Exception) and any(sweep.folder.rglob(STATUS)):
+        explained = isinstance(error, UsageError)
+        show_error(error if explained else RunError(f"Hydra's plugin has ended the sweep: {error}"))
+        finish_sweep(sweep.folder)
+        sys.exit(1)
+
+
+def _from_agent(argument: str) -> str:
+    """Turns an agent's `--train.lr=0.1` into an override. Hydra's own flags have a dash in them."""
+    if match := re.fullmatch(r"--(?!(?:cfg|package|info)=)([+\w./]+)=(.*)", argument, re.DOTALL):
+        return f"{match[1]}={'null' if match[2] == 'None' else match[2]}"
+    return argument
 
 
 class Checks(Callback):
@@ -89,9 +112,9 @@ class Checks(Callback):
 
     def on_run_start(self, config: DictConfig, **_: Any) -> None:
         with exit_on_error(), explained_hydra_errors():
-            job = Job("", _parse(config), Path(config.hydra.run.dir))
-            run = plan_run(job, "hydra.run.dir")
-            _plans.set([lambda: run])
+            parsed = parse_composed(config, list(config.hydra.overrides.task))
+            job = Job("", parsed, Path(config.hydra.run.dir))
+            _planned.set(plan_run(job, "hydra.run.dir"))
             if not job.resumes_in_place:
                 with locked(job.folder):  # Another run may have taken it during the planning.
                     check_folder(job.folder, "hydra.run.dir")
@@ -99,43 +122,36 @@ class Checks(Callback):
 
     def on_multirun_start(self, config: DictConfig, **_: Any) -> None:
         with exit_on_error(), explained_hydra_errors():
-            loader, folder = GlobalHydra.instance().config_loader(), Path(config.hydra.sweep.dir)
-            jobs, sweep, now = list[Job](), _sweep_overrides(config), datetime.now().astimezone()
-            for name, overrides in zip(distinguishing_names(sweep), sweep, strict=True):
-                with job_named(name):
-                    parsed = _parse(loader.load_sweep_config(config, overrides))
-                jobs.append(Job(name, parsed, folder / str(len(jobs)), now))
-            check_folder(folder, "hydra.sweep.dir")
-            self._held = ExitStack()
-            _plans.set(self._held.enter_context(plan_sweep(jobs)))
-            self._held.enter_context(locked(folder))
-            check_folder(folder, "hydra.sweep.dir")
-            record_sweep(folder, jobs, varied_settings(sweep))
+            if leave_agent():
+                console.warn("A wandb agent expects one run, so this sweep's jobs report apart.")
+            _multirun.set(multirun.begin(config))
 
     def on_multirun_end(self, config: DictConfig, **_: Any) -> None:
-        with exit_on_error(), self._held:
-            finish_sweep(Path(config.hydra.sweep.dir))
+        sweep = _multirun.get()
+        assert sweep is not None
+        with exit_on_error():
+            with sweep.held:
+                if sweep.pool:
+                    sweep.pool.drain()
+            finish_sweep(sweep.folder)
 
 
-def _job(settings: DictConfig) -> None:
-    context, plans = HydraConfig.get(), _plans.get()
-    folder, files = Path(context.runtime.output_dir), config_files(context)
-    config = parse_composed(settings, context.overrides.task)
-    redact_hydra_files(folder, asdict(config))
+def _job(settings: DictConfig) -> SupportsFloat | None:
+    context = HydraConfig.get()
     if context.mode != RunMode.RUN:
-        jobs = read_object(Path(context.runtime.cwd, context.sweep.dir, SWEEP))["jobs"]
-        number = context.job.num
-        job = Job(jobs[number]["name"], config, folder)
-        run_member(job, number, len(jobs), plans[number] if plans else None, files)
-        return
+        return multirun.run_job(context, settings, _multirun.get())
+    config = parse_composed(settings, context.overrides.task)
+    folder, files = Path(context.runtime.output_dir), config_files(context)
+    redact_hydra_files(folder, asdict(config))
     try:
-        run = plans[0]() if plans else plan_job(Job("", config, folder))
+        run = _planned.get() or plan_job(Job("", config, folder))
         run.execute(folder, folder.name, config_files=files)
     except BaseException as error:
         if isinstance(error, KeyboardInterrupt) or saved_steps(folder):
             console.say_last(f"To go on: {console.resume_command(folder)}")
         raise
     console.say(f"Run folder: {folder}")
+    return None
 
 
 def _inserted(overrides: Sequence[str], arguments: Sequence[str]) -> list[str]:
@@ -147,7 +163,7 @@ def _inserted(overrides: Sequence[str], arguments: Sequence[str]) -> list[str]:
 def _resuming(path: Path, arguments: Sequence[str]) -> list[str]:
     """Returns the overrides that put the saved settings first, and choose the folder."""
     overrides, run = starting_from(starting_settings(path), arguments), run_of(path)
-    sweeps = any(a in ("-m", "--multirun") or a.startswith("+sweeps=") for a in arguments)
+    sweeps = any(a in _MULTIRUN_FLAGS or a.startswith("+sweeps=") for a in arguments)
     if run and not sweeps and given_path("hydra.run.dir", arguments) in (None, run):
         # The folder's .hydra stays as the first start wrote it.
         overrides += [
@@ -158,38 +174,18 @@ def _resuming(path: Path, arguments: Sequence[str]) -> list[str]:
 
 
 def _resume_sweep(folder: Path, arguments: Sequence[str]) -> None:
-    overrides = [word for word in arguments if not word.startswith("resume=")]
-    if refused := [word for word in overrides if word.startswith(("-", "hydra.", "+sweeps"))]:
+    launching, axes = list(filter(is_launcher_override, arguments)), list[str]()
+    handled = (*launching, *_MULTIRUN_FLAGS)
+    overrides = [w for w in arguments if w not in handled and not w.startswith("resume=")]
+    if refused := [w for w in overrides if w.startswith(("-", "hydra.", "hydra/", "+sweeps"))]:
         raise UsageError(
             f"A sweep is resumed in its own folder with its own jobs, so {refused[0]} does not "
-            "apply. Settings such as train.steps=100 do, to every job."
+            "apply. Settings such as train.steps=100 do, to every job, and -m KEY=A,B adds jobs."
         )
-    resume_sweep(
-        folder, lambda saved: compose_config([*starting_from(saved, overrides), *overrides])
-    )
+    if any(flag in arguments for flag in _MULTIRUN_FLAGS):
+        axes, overrides = split_axes(folder, overrides)
 
+    def compose(saved: dict[str, Any]) -> Config:
+        return compose_config([*starting_from(saved, overrides), *overrides])
 
-def _parse(composed: DictConfig) -> Config:
-    return parse_composed(composed, list(composed.hydra.overrides.task))
-
-
-def _sweep_overrides(sweep: Any) -> list[list[str]]:
-    """Returns each job's overrides, in the order in which Hydra's sweeper runs them."""
-    saved = OmegaConf.to_container(sweep.hydra, resolve=False)
-    assert isinstance(saved, dict)
-    given = [f"{key}={value}" for key, value in (saved["sweeper"].get("params") or {}).items()]
-    loader = GlobalHydra.instance().config_loader()  # for glob(*)
-    choices = {}
-    for override in OverridesParser.create(loader).parse_overrides(
-        given + saved["overrides"]["task"]
-    ):
-        key = override.get_key_element()
-        swept = override.is_sweep_override()
-        values = (
-            override.sweep_string_iterator() if swept else [override.get_value_element_as_str()]
-        )
-        choices[key] = [f"{key}={value}" for value in itertools.islice(values, MAX_JOBS + 1)]
-    if math.prod(map(len, choices.values())) > MAX_JOBS:
-        keys = " x ".join(key for key, values in choices.items() if len(values) > 1)
-        raise UsageError(f"The sweep over {keys} has more than {MAX_JOBS:,} jobs, the limit.")
-    return [list(job) for job in itertools.product(*choices.values())]
+    resume_sweep(folder, compose, axes, launching)

@@ -22,8 +22,10 @@ def config_files(context: Any) -> list[Path]:
     return [file for file in files if file.is_file()]
 
 
-def redact_hydra_files(folder: Path, settings: Any) -> None:
-    """Hydra has written the overrides as they were typed."""
+def redact_hydra_files(folder: Path, settings: Any, sweep: Path | None = None) -> None:
+    """Takes secrets out of the files in which Hydra has written the overrides as typed."""
+    files = [*folder.glob(".hydra/*.yaml"), *(sweep.glob("multirun.yaml") if sweep else ())]
     for secret in secret_values(settings):
-        for file in (*folder.glob(".hydra/*.yaml"), *folder.parent.glob("multirun.yaml")):
-            file.write_bytes(file.read_bytes().replace(secret.encode(), REDACTED.encode()))
+        for file in files:
+            if secret.encode() in (text := file.read_bytes()):
+                file.write_bytes(text.replace(secret.encode(), REDACTED.encode()))

@@ -12,6 +12,7 @@ from pathlib import Path
 
 from rlexp import api, console
 from rlexp.cli.exits import exit_on_error
+from rlexp.config.schema import Config
 from rlexp.errors import UsageError
 from rlexp.imports import paused_gc
 from rlexp.signals import heeded_signals
@@ -31,6 +32,8 @@ def main() -> None:
         stack.callback(atexit.register, signal.signal, signal.SIGINT, signal.SIG_DFL)
         commands = {
             "report": _report,
+            "runs": _runs,
+            "diff": _diff,
             "data": _data,
             "plan": _plan,
             "doctor": _doctor,
@@ -63,11 +66,45 @@ def _report(arguments: list[str]) -> None:
         sys.exit(1)
 
 
+def _runs(arguments: list[str]) -> None:
+    parser = argparse.ArgumentParser("rlexp runs", description="Lists runs, the oldest first.")
+    parser.add_argument(
+        "folder", metavar="DIR", nargs="?", type=Path, default=Path("outputs"), help="(outputs)"
+    )
+    options = parser.parse_args(arguments)
+
+    from rlexp.report.listing import show_runs
+
+    show_runs(options.folder)
+
+
+def _diff(arguments: list[str]) -> None:
+    parser = argparse.ArgumentParser(
+        "rlexp diff", description="Says where two runs first part, and why. Exits 1 if they do."
+    )
+    parser.add_argument("first", metavar="A", type=Path, help="a run")
+    parser.add_argument("second", metavar="B", type=Path, help="another run")
+    options = parser.parse_args(arguments)
+
+    from rlexp.report.diff import show_diff
+
+    if show_diff(options.first, options.second):
+        sys.exit(1)
+
+
 def _settings_parser(command: str, description: str) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(f"rlexp {command}", description=description)
     parser.add_argument("overrides", metavar="KEY=VALUE", nargs="*", help="as for a run")
-    parser.add_argument("--config-dir", metavar="DIR", type=Path, help="options of your own")
+    parser.add_argument("--config-dir", "-cd", metavar="DIR", type=Path, help="your own configs")
+    parser.add_argument(
+        "--config-name", "-cn", metavar="NAME", default="config", help="the config to start from"
+    )
     return parser
+
+
+def _config_of(options: argparse.Namespace) -> Config:
+    folder, name = options.config_dir, options.config_name
+    return api.load_config(*options.overrides, config_dir=folder, config_name=name)
 
 
 def _data(arguments: list[str]) -> None:
@@ -77,7 +114,7 @@ def _data(arguments: list[str]) -> None:
     options = parser.parse_intermixed_args(arguments)
     if options.rows < 0:
         parser.error("--rows cannot be negative")
-    config = api.load_config(*options.overrides, config_dir=options.config_dir)
+    config = _config_of(options)
 
     from rlexp.run.texts import read_training_rows
 
@@ -92,7 +129,7 @@ def _plan(arguments: list[str]) -> None:
     parser = _settings_parser("plan", "Prints a layout and its memory, from the model's config.")
     parser.add_argument("--gpus-per-node", metavar="N", type=int, default=8, help="(8)")
     options = parser.parse_intermixed_args(arguments)
-    config = api.load_config(*options.overrides, config_dir=options.config_dir)
+    config = _config_of(options)
 
     with paused_gc():
         from rlexp.run.overview import show_plan
@@ -106,7 +143,7 @@ def _doctor(arguments: list[str]) -> None:
         "--layers", metavar="N", type=int, help="compare gradients on the first N (all that fit)"
     )
     options = parser.parse_intermixed_args(arguments)
-    config = api.load_config(*options.overrides, config_dir=options.config_dir)
+    config = _config_of(options)
 
     with paused_gc():
         from rlexp.doctor.visit import show_checks

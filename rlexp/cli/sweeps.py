@@ -1,116 +1,164 @@
-"""Runs a sweep's jobs one by one, ends it with its report, and resumes it."""
+"""What surrounds a sweep's jobs: its record, its report, and going on with it later."""
 
 import json
 import sys
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, replace
 from datetime import datetime
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from rlexp import console
-from rlexp.cli.exits import show_error
+from rlexp.cli.extension import extended
+from rlexp.cli.launchers import check_launcher, launch, launcher_for_resume
+from rlexp.cli.members import Member, status_if_begun, wandb_group
+from rlexp.cli.pool import Pool
 from rlexp.config.schema import Config, LoggerConfig
+from rlexp.config.wandb_variables import with_wandb_variables, without_overruled_mode
 from rlexp.errors import UsageError
-from rlexp.redaction import without_secrets
-from rlexp.run.preflight import Job, job_named, plan_job, plan_sweep
+from rlexp.redaction import redact, secret_values, without_secrets
+from rlexp.run.preflight import Job, job_named, plan_sweep
 from rlexp.run.resume import relocated, starting_settings
-from rlexp.tracking.folder import (
-    CONFIG,
-    IMPLIED_SETTINGS,
-    SWEEP,
-    RunFolder,
-    flatten,
-    read_object,
-    read_status,
-)
-from rlexp.tracking.lock import is_locked, locked
+from rlexp.tracking.folder import CONFIG, IMPLIED_SETTINGS, flatten, read_object
+from rlexp.tracking.lock import locked
+from rlexp.tracking.sweep_record import Entry, SweepRecord
 
-if TYPE_CHECKING:
-    from rlexp.run.job import PlannedRun
+Compose = Callable[[dict[str, Any]], Config]
 
 
-def record_sweep(folder: Path, jobs: Sequence[Job], swept: Sequence[dict[str, str]]) -> None:
-    """Lists the jobs, so that those which never started can be resumed too."""
-    listed = [
-        {"name": job.name, "swept": values, "config": without_secrets(asdict(job.config))}
-        for job, values in zip(jobs, swept, strict=True)
-    ]
-    started = jobs[0].started and jobs[0].started.isoformat()
-    record = {"format": 1, "cwd": str(Path.cwd()), "started": started, "jobs": listed}
-    (folder / SWEEP).write_text(json.dumps(record, indent=2) + "\n")
+def entry_of(
+    sweep: Path, number: int, job: Job, swept: dict[str, str], overrides: Sequence[str]
+) -> Entry:
+    settings = asdict(job.config)
+    typed = [redact(each, secret_values(settings)) for each in overrides]
+    folder = job.folder.resolve().relative_to(sweep.resolve()).as_posix()
+    return Entry(number, folder, job.name, swept, without_secrets(settings), typed or None)
 
 
-def run_member(
-    job: Job,
-    number: int,
-    count: int,
-    planned: "Callable[[], PlannedRun] | None" = None,
-    config_files: Sequence[Path] = (),
+def record_sweep(
+    folder: Path,
+    jobs: Sequence[Job],
+    swept: Sequence[dict[str, str]],
+    overrides: Sequence[Sequence[str]] = (),
 ) -> None:
-    """Runs one job. `planned` fetches its plan, if the sweep has made one."""
-    sweep = job.folder.resolve().parent
-    console.say(f"\nJob {number + 1} of {count}: {job.name}")
+    """Lists the jobs, so that those which never started can be resumed too."""
+    listed = zip(jobs, swept, overrides or [()] * len(jobs), strict=True)
+    entries = [entry_of(folder, number, *each) for number, each in enumerate(listed)]
+    started = jobs[0].started.isoformat() if jobs[0].started else None
+    SweepRecord(str(Path.cwd()), started, entries).write(folder)
+
+
+def run_member(job: Job, number: int, count: int) -> None:
+    """Runs one job of the sweep in whose folder it lies."""
+    with _saying_how_to_go_on(sweep := job.folder.resolve().parent):
+        Member(job, sweep, number, count).run()
+
+
+@contextmanager
+def under_way(sweep: Path) -> Iterator[None]:
+    """Surrounds the running of a sweep's jobs."""
+    from rlexp.report.live import kept_up_to_date
+
+    with _saying_how_to_go_on(sweep), kept_up_to_date(sweep):
+        yield
+
+
+@contextmanager
+def _saying_how_to_go_on(sweep: Path) -> Iterator[None]:
     try:
-        run = planned() if planned else plan_job(job)
-        run.execute(job.folder, job.name, _group(sweep), config_files)
-    except KeyboardInterrupt:
+        yield
+    except BaseException:
         console.say_last(f"To go on: {console.resume_command(sweep)}")
         raise
-    except Exception as error:  # noqa: BLE001 - it is in status.json, and the other jobs go on
-        show_error(error)
-        if is_locked(job.folder) is False:  # a resumed job can fail before it opens its folder
-            with suppress(OSError):
-                RunFolder(job.folder).fail(error)
 
 
-def finish_sweep(folder: Path) -> None:
+def finish_sweep(folder: Path, logger: LoggerConfig | None = None) -> None:
+    """Writes the report, and exits with 1 unless every job has finished."""
     from rlexp.report.build import write_report
+    from rlexp.report.runs import unstarted_jobs
     from rlexp.tracking.wandb_run import log_summary
 
     report = write_report([folder], folder)
-    logger = LoggerConfig(**read_object(folder / SWEEP)["jobs"][0]["config"]["logger"])
+    if logger is None:
+        saved = without_overruled_mode(SweepRecord.read(folder).jobs[0].config)
+        logger = LoggerConfig(**with_wandb_variables(saved["logger"]))
     if logger.name == "wandb":
         charts = {chart.metric: chart.points() for chart in report.charts}
         verdicts = [[str(verdict.result), verdict.text] for verdict in report.verdicts]
         tables = {"verdicts": [["result", "finding"], *verdicts], "runs": report.table}
-        log_summary(logger, folder, _group(folder.resolve()), str(report.result), charts, tables)
-    if any(run.state != "finished" for run in report.runs):
+        log_summary(logger, folder, wandb_group(folder), str(report.result), charts, tables)
+    if unstarted_jobs([folder]) or any(run.state != "finished" for run in report.runs):
         sys.exit(1)
 
 
-def _group(sweep: Path) -> str:
-    return f"{sweep.parent.name}/{sweep.name}"
+def resume_sweep(
+    folder: Path, compose: Compose, axes: Sequence[str] = (), launching: Sequence[str] = ()
+) -> None:
+    """Runs what is left of a sweep.
 
-
-def resume_sweep(folder: Path, compose: Callable[[dict[str, Any]], Config]) -> None:
-    """`compose` applies the command line's overrides to a job's saved settings."""
+    `compose` applies the command line's settings to a job's saved ones. `axes` are overrides such
+    as `seed=0,1,2`, whose missing jobs are added, and `launching` are those of the launcher.
+    """
     with locked(folder):
-        record, jobs = read_object(folder / SWEEP), {}
-        first_start = record.get("started") and datetime.fromisoformat(record["started"])
-        swept = _differing([flatten(entry["config"]) for entry in record["jobs"]])
-        if "train.steps" in swept:
-            swept.append("train.epochs")
-        for number, entry in enumerate(record["jobs"]):
-            run = folder / str(number)
-            status = read_status(run) if (run / CONFIG).exists() else {}
-            started = bool(status)
-            saved = starting_settings(run) if started else relocated(entry["config"], record["cwd"])
-            with job_named(entry["name"]):
-                config = compose(saved)
-                _refuse_change(swept, saved, config)
-            if status.get("state") == "finished" and _is_done(run, status["step"], config):
-                console.say(f"Job {number + 1}, {entry['name']}, has finished.")
-            else:
-                origin = entry["config"]["resume"]  # the sweep may itself go on from a run
-                origin = origin and str(Path(record["cwd"], Path(origin).expanduser()))
-                config = replace(config, resume=str(run) if started else origin)
-                jobs[number] = Job(entry["name"], config, run, first_start)
-        with plan_sweep(list(jobs.values())) as plans:
-            for (number, job), planned in zip(jobs.items(), plans, strict=True):
-                run_member(job, number, len(record["jobs"]), planned)
-    finish_sweep(folder)
+        record = SweepRecord.read(folder)
+        if not record.jobs:
+            raise UsageError(f"{folder} ended before its first trial. Start the search anew.")
+        if axes:
+            record = extended(folder, record, axes)
+        elif record.search and len(record.jobs) < record.search.trials:
+            console.warn("A resume finishes the trials that were begun, and draws no new ones.")
+        members, logger = _unfinished(folder, record, compose)
+        launcher = launcher_for_resume(folder, launching)
+        with ExitStack() as stack:
+            if members and launcher:
+                check_launcher(launcher.hydra.launcher, members[0].job.config)
+            elif members:
+                plans = stack.enter_context(plan_sweep([member.job for member in members]))
+                members = [replace(m, planned=p) for m, p in zip(members, plans, strict=True)]
+            if axes:  # Only now, so that a value which fails its checks adds no job.
+                record.write(folder)
+            if members:
+                with under_way(folder):
+                    _run_all(members, launcher)
+    finish_sweep(folder, logger)
+
+
+def _run_all(members: Sequence[Member], launcher: Any) -> None:
+    if launcher:
+        launch(launcher, members)
+        return
+    pool = Pool(members[0].job.config.cluster.parallel_jobs)
+    for member in members:
+        pool.add(member)
+    pool.drain()
+
+
+def _unfinished(
+    folder: Path, record: SweepRecord, compose: Compose
+) -> tuple[list[Member], LoggerConfig]:
+    """Returns the jobs that have work left, and the logger for the sweep's summary."""
+    first_start = datetime.fromisoformat(record.started) if record.started else None
+    swept = _differing([IMPLIED_SETTINGS | flatten(entry.config) for entry in record.jobs])
+    if "train.steps" in swept:
+        swept.append("train.epochs")
+    members = []
+    for entry in record.jobs:
+        run = folder / entry.folder
+        status = status_if_begun(run)
+        saved = starting_settings(run) if status else relocated(entry.config, record.cwd)
+        with job_named(entry.name):
+            config = compose(saved)
+            _refuse_change(swept, saved, config)
+        if status.get("state") == "finished" and _is_done(run, status, config):
+            console.say(f"Job {entry.number + 1}, {entry.name}, has finished.")
+            continue
+        if origin := entry.config["resume"]:  # The sweep may itself go on from a run.
+            origin = str(Path(record.cwd or "", Path(origin).expanduser()))
+        config = replace(config, resume=str(run) if status else origin)
+        job = Job(entry.name, config, run, first_start)
+        members.append(Member(job, folder, entry.number, record.jobs[-1].number + 1))
+    return members, config.logger
 
 
 def _differing(settings: Sequence[dict[str, Any]]) -> list[str]:
@@ -131,7 +179,10 @@ def _refuse_change(swept: Sequence[str], saved: dict[str, Any], config: Config) 
         )
 
 
-def _is_done(run: Path, step: int, config: Config) -> bool:
-    """Another count of epochs becomes a count of steps only once the job is planned."""
-    epochs = read_object(run / CONFIG)["train"].get("epochs")
-    return step >= config.train.steps and config.train.epochs in (None, epochs)
+def _is_done(run: Path, status: dict[str, Any], config: Config) -> bool:
+    saved = read_object(run / CONFIG)
+    if status.get("stopped_early") and config.eval.patience == saved["eval"]["patience"]:
+        return True
+    # Another count of epochs becomes a count of steps only once the job is planned.
+    same_epochs = config.train.epochs in (None, saved["train"].get("epochs"))
+    return status["step"] >= config.train.steps and same_epochs

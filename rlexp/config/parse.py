@@ -12,6 +12,7 @@ from rlexp.config.algorithms import settings_types
 from rlexp.config.layout import check_layout
 from rlexp.config.limits import check_limits
 from rlexp.config.schema import AlgorithmConfig, Config
+from rlexp.config.wandb_variables import with_wandb_variables
 from rlexp.errors import UsageError, did_you_mean
 from rlexp.nesting import TOO_DEEP, is_too_deep
 
@@ -23,12 +24,15 @@ _REASONS = {
     "sampling.top_p": "1 turns top-p off.",
     "dataset.mix": "Write it as [{path:a.jsonl,weight:3},{path:b.jsonl,weight:1}].",
     "cluster.address": "Give HOST:PORT, auto for the cluster that this node is in, or null.",
+    "logger.mode": "Where it is null, it follows WANDB_MODE.",
 }
 
 
 def parse_config(settings: Mapping[str, Any]) -> Config:
     if deep := next((key for key, value in settings.items() if is_too_deep(value)), None):
         raise UsageError(f"A setting of {deep} {TOO_DEEP}.")
+    if isinstance(settings.get("logger"), dict):
+        settings = {**settings, "logger": with_wandb_variables(settings["logger"])}
     try:
         # Through JSON, since strict mode builds dataclasses from nothing else.
         config = _adapter().validate_json(json.dumps(settings, default=str))
@@ -40,6 +44,8 @@ def parse_config(settings: Mapping[str, Any]) -> Config:
         raise UsageError("train.steps=0 only scores the model, so train.epochs must be null.")
     config.algorithm.check()
     _check_minibatches(config)
+    if config.train.steps:
+        _check_selection(config)
     if config.algorithm.needs.generator:
         _check_sampling(config)
     if config.numerics == "exact":
@@ -93,6 +99,8 @@ def _explain(problem: Mapping[str, Any]) -> str:
     reason = _REASONS.get(key, "")
     if problem["type"] == "string_pattern_mismatch" and key == "cluster.address":
         rule = "that is no address"
+    if key == "cluster.parallel_jobs":
+        rule = "it must be auto, or a whole number above 0"
     if problem["type"] == "string_type":
         reason = f"Quote it: {key}=\"'...'\"."
     return f"{key}={json.dumps(value)}: {rule}. {reason}".strip()
@@ -110,6 +118,15 @@ def _check_minibatches(config: Config) -> None:
             f"train.minibatches={count} is more than the {rows} groups of a step "
             "(train.batch_size). Each mini-batch needs at least one."
         )
+
+
+def _check_selection(config: Config) -> None:
+    keeps_best = config.checkpoint.keep_best
+    if (keeps_best or config.eval.patience) and not config.eval.every:
+        key = "checkpoint.keep_best" if keeps_best else "eval.patience"
+        raise UsageError(f"{key} goes by held-out scores, and eval.every=0 turns those off.")
+    if keeps_best and not config.checkpoint.every:
+        raise UsageError("checkpoint.keep_best keeps nothing, as checkpoint.every=0 saves nothing.")
 
 
 def _check_sampling(config: Config) -> None:

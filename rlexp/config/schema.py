@@ -87,6 +87,7 @@ class ClusterConfig:
     wait: Annotated[float, Field(ge=0, le=1_000_000)]
     timeout: Seconds
     max_restarts: Natural
+    parallel_jobs: Count | Literal["auto"] = 1
 
 
 @dataclass(frozen=True)
@@ -204,6 +205,7 @@ class TrainConfig:
 class CheckpointConfig:
     every: Natural
     keep: Count | None
+    keep_best: Natural = 0
 
 
 @dataclass(frozen=True)
@@ -212,12 +214,13 @@ class EvalConfig:
     temperature: NonNegative
     samples: Count
     pass_reward: float
+    patience: Count | None = None
 
 
 @dataclass(frozen=True)
 class LoggerConfig:
     name: Literal["wandb", "tensorboard", "none"]
-    mode: Literal["offline", "online"]
+    mode: Literal["offline", "online", "disabled"]
     project: Name
     entity: Name | None
     samples_per_step: Natural | None

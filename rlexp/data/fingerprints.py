@@ -12,6 +12,10 @@ def rows_hash(items: Iterable[Item]) -> str:
     return _hash(item.row.columns for item in items)
 
 
+def row_hash(item: Item) -> str:
+    return rows_hash([item])[:8]
+
+
 def prompts_hash(items: Iterable[Item]) -> str:
     """Also covers how the rows were understood and templated."""
     return _hash((i.row.columns, i.prompt.messages, i.replies, i.turns) for i in items)

@@ -20,7 +20,7 @@ _SAMPLE_FIELDS = ("completion_ids", "reward", "logprobs", "trainer_logprobs")
 
 def compare_bits(pairs: Sequence[tuple[Run, Run]]) -> Finding | None:
     """Compares pairs of runs bit for bit. Returns None where equal bits are not promised."""
-    if not pairs or not all(a.is_exact and len(_platform(a) | _platform(b)) == 1 for a, b in pairs):
+    if not pairs or not all(promise_equal_bits(a, b) for a, b in pairs):
         return None
     for a, b in pairs:
         found = [*_metric_gaps(a, b), *_sample_gaps(a, b), *_weight_gaps(a, b)]
@@ -34,14 +34,18 @@ def compare_bits(pairs: Sequence[tuple[Run, Run]]) -> Finding | None:
     steps = min(run.status["step"] for run in runs)
     if not steps:
         return None
-    if not all(_weights(run) and run.status["step"] == steps for run in runs):
+    if not all(final_weights(run) and run.status["step"] == steps for run in runs):
         return Result.UNSURE, f"no bit differs in {steps} steps, but the runs do not end together."
     sampled = all(next(_samples(run), None) for run in runs)
     compared = "metric and saved sample" if sampled else "metric"
     return Result.PASS, (
         f"bit-identical. Every {compared} of {steps} steps is the same, "
-        f"and so are the final weights (SHA-256 {_weights(runs[0]):.12})."
+        f"and so are the final weights (SHA-256 {final_weights(runs[0]):.12})."
     )
+
+
+def promise_equal_bits(a: Run, b: Run) -> bool:
+    return a.is_exact and b.is_exact and len(_platform(a) | _platform(b)) == 1
 
 
 def _platform(run: Run) -> set[tuple[Any, ...]]:
@@ -86,12 +90,12 @@ def _samples(run: Run) -> Iterator[tuple[tuple[int, int], dict[str, Any]]]:
 
 
 def _weight_gaps(a: Run, b: Run) -> Iterator[tuple[int, str]]:
-    ours, theirs = _weights(a), _weights(b)
+    ours, theirs = final_weights(a), final_weights(b)
     if ours and theirs and a.status["step"] == b.status["step"] and ours != theirs:
         yield a.status["step"], "the weights differ"
 
 
-def _weights(run: Run) -> str | None:
+def final_weights(run: Run) -> str | None:
     """Returns the digest of a run's weights, or None if it has none for its latest step."""
     noted = run.status.get("weights") or {}
     return noted["sha256"] if noted.get("step") == run.status["step"] else None

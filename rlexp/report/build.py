@@ -13,19 +13,28 @@ from rlexp.report.runs import read_runs, unstarted_jobs
 from rlexp.report.summary import as_table, summarise, write_csv
 from rlexp.report.verdicts import judge
 
+PAGE = "report.html"
+
+
+def make_report(folders: Sequence[Path]) -> Report:
+    runs = read_runs(folders)
+    verdicts, table = judge(runs, unstarted_jobs(folders)), as_table(list(map(summarise, runs)))
+    return Report(runs, verdicts, make_charts(runs), table)
+
+
+def write_page(report: Report, out: Path, *, live: bool = False) -> Path:
+    """Replaces the page in one step, as a browser may be loading it."""
+    draft = out / f".{PAGE}"
+    draft.write_text(html_page(report, live=live), encoding="utf-8")
+    return draft.replace(out / PAGE)
+
 
 def write_report(folders: Sequence[Path], out: Path) -> Report:
-    runs = read_runs(folders)
-    rows = [summarise(run) for run in runs]
-    report, page = (
-        Report(runs, judge(runs, unstarted_jobs(folders)), make_charts(runs), as_table(rows)),
-        out / "report.html",
-    )
+    report = make_report(folders)
     try:
         out.mkdir(parents=True, exist_ok=True)
-        write_csv(rows, out / "summary.csv")
-        pictures = draw_plots(report.charts, out)
-        page.write_text(html_page(report), encoding="utf-8")
+        write_csv(list(map(summarise, report.runs)), out / "summary.csv")
+        pictures, page = draw_plots(report.charts, out), write_page(report, out)
         page.with_suffix(".md").write_text(markdown_page(report, pictures), encoding="utf-8")
     except OSError as error:
         raise UsageError(

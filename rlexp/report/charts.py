@@ -1,5 +1,6 @@
 """What to draw, whatever draws it: seeds become a band, and a second swept key becomes panels."""
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -9,6 +10,7 @@ from rlexp.report.findings import grouped
 from rlexp.report.history import LAYOUT
 from rlexp.report.metrics import ERROR
 from rlexp.report.runs import Run
+from rlexp.tracking.commentary import REWARD_PART
 from rlexp.tracking.names import label
 
 COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00", "#555555", "#8c6d31")
@@ -26,6 +28,9 @@ class Curve:
     steps: np.ndarray
     values: np.ndarray
     band: tuple[np.ndarray, np.ndarray] | None  # the lowest and highest seed
+    runs: Sequence[Run] = ()
+    seeds: Sequence["Curve"] = ()  # each run's own curve, where there are several
+    thinned: bool = False
 
 
 @dataclass(frozen=True)
@@ -61,7 +66,8 @@ def make_charts(runs: Sequence[Run]) -> list[Chart]:
     leading = [name for run in runs for name in run.charts]
     order = dict.fromkeys([*_FIRST, *leading])
     wanted = {name: [run for run in runs if name in run.charts] for name in order}
-    wanted |= {name: [run for run in runs if run.series(f"train/{name}")] for name in _DETAILS}
+    details = [*_reward_parts(runs), *_DETAILS]
+    wanted |= {name: [run for run in runs if run.series(f"train/{name}")] for name in details}
     line_key = _line_key(runs)
     looks = {
         name: look for look, name in enumerate(dict.fromkeys(_names(r, line_key)[1] for r in runs))
@@ -82,12 +88,35 @@ def make_charts(runs: Sequence[Run]) -> list[Chart]:
             panels.append(Panel(_names(members[0], line_key)[0], training, held_out))
         parts = (part for run in shown for part in run.by_threshold())
         thresholds = {part.status.get("error_threshold", 0) for part in parts} - {0}
-        charts.append(Chart(metric, panels, sorted(thresholds), metric not in _DETAILS))
+        charts.append(Chart(metric, panels, sorted(thresholds), metric not in details))
     return charts
 
 
+def legend_of(charts: Sequence[Chart]) -> dict[int, str]:
+    """Returns each line's label by its look. It says what the line is, over all panels."""
+    curves = [curve for chart in charts for panel in chart.panels for curve in panel.training]
+    labels = {}
+    for look in sorted({curve.look for curve in curves}):
+        own = [curve for curve in curves if curve.look == look]
+        runs = {run.folder: run for curve in own for run in curve.runs}
+        states = Counter(run.state for run in runs.values() if run.state != "finished")
+        remarks = [f"{n} {state}" if len(runs) > 1 else state for state, n in states.items()]
+        if (seeds := max(len(curve.runs) for curve in own)) > 1:
+            kind = "worst" if all(chart.is_error for chart in charts) else "mean"
+            remarks.insert(0, f"{kind} of {seeds} runs")
+        labels[look] = f"{own[0].name} ({', '.join(remarks)})" if remarks else own[0].name
+    return labels
+
+
+def _reward_parts(runs: Sequence[Run]) -> list[str]:
+    """Returns the metrics of the parts of a reward. A single part is the reward itself."""
+    parts = ([name for name in run.metrics if REWARD_PART.fullmatch(name)] for run in runs)
+    names = (name.removeprefix("train/") for own in parts if len(own) > 1 for name in own)
+    return list(dict.fromkeys(names))
+
+
 def _line_key(runs: Sequence[Run]) -> str | None:
-    """The swept key whose values share a panel, a layout's if there is one. None for one panel."""
+    """Returns the swept key whose values share a panel, or None if all runs share one."""
     keys = list(dict.fromkeys(key for run in runs for key in run.condition))
     if len(keys) < 2:
         return None
@@ -98,7 +127,7 @@ def _line_key(runs: Sequence[Run]) -> str | None:
 
 
 def _names(run: Run, line_key: str | None) -> tuple[str, str]:
-    """Of its panel and its line."""
+    """Returns the names of a run's panel and of its line."""
     condition, own_set = run.condition, f"set {run.set_number}" if run.set_number else ""
     if line_key is None:
         return own_set, label(condition) or ("all seeds" if run.varied else run.name)
@@ -119,10 +148,12 @@ def _curve(name: str, look: int, runs: Sequence[Run], metric: str) -> Curve:
     # For the error the line is the worst seed, since a mean would hide one that went wrong.
     line = high if metric == ERROR else np.bincount(places, values) / np.bincount(places)
     kept = _extremes([line, low, high] if len(runs) > 1 else [line])
-    remarks = [f"{len(runs)} runs"] * (len(runs) > 1)
+    remarks = [f"{len(runs)} runs"] if len(runs) > 1 else []
     remarks += sorted({run.state for run in runs} - {"finished"})
     band = (low[kept], high[kept]) if len(runs) > 1 else None
-    return Curve(name, look, ", ".join(remarks), steps[kept], line[kept], band)
+    seeds = [_curve(run.name, look, [run], metric) for run in runs] if len(runs) > 1 else []
+    curve = Curve(name, look, ", ".join(remarks), steps[kept], line[kept], band)
+    return replace(curve, runs=runs, seeds=seeds, thinned=len(kept) < len(steps))
 
 
 def _extremes(rows: Sequence[np.ndarray]) -> np.ndarray:

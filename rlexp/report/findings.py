@@ -4,18 +4,16 @@ import math
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from enum import StrEnum
+from pathlib import Path
 from statistics import fmean, stdev
 
 from rlexp.report.naming import meant_settings
 from rlexp.report.runs import Run
 from rlexp.tracking.names import label
+from rlexp.tracking.scores import RANKED
 
 # Student's t for a two-sided 95% interval, from 1 degree of freedom up.
 _T = (12.71, 4.30, 3.18, 2.78, 2.57, 2.45, 2.36, 2.31, 2.26, 2.23)
-
-
-# A run is ranked by the first of these that it has. The sign says which way is better.
-RANKED = {"reward": 1, "accuracy": 1, "loss": -1}
 
 
 class Result(StrEnum):
@@ -34,6 +32,7 @@ class Verdict:
     result: Result
     text: str
     casts_doubt: bool = False  # Such a warning keeps the whole report from passing.
+    at: tuple[Path, int] | None = None  # the run and step whose worst token it is about
 
 
 @dataclass(frozen=True)

@@ -118,7 +118,7 @@ def _scores(base: Sequence[Run], other: Sequence[Run]) -> Finding:
     return Result.UNSURE, f"{text}, which a broken layout could have scored too."
 
 
-def _tolerances(run: Run) -> tuple[float, float]:
+def tolerances(run: Run) -> tuple[float, float]:
     """Returns the tolerances for the first step and for later ones.
 
     The later one is that of the coarsest dtype so far, since its rounding stays in the weights.
@@ -138,7 +138,8 @@ def _by_layout(runs: Sequence[Run]) -> list[list[Run]]:
 
 
 def _layout(run: Run) -> str:
-    return repr(sorted(item for item in run.config.items() if item[0].startswith(LAYOUT)))
+    keys = (key for key in run.config if key.startswith(LAYOUT) and key != "cluster.parallel_jobs")
+    return repr([(key, run.config[key]) for key in sorted(keys)])
 
 
 def _seed(run: Run) -> int | None:
@@ -232,7 +233,7 @@ def _gap_before_training(a: Run, b: Run) -> str | None:
 
 def _first_gradient_gap(base: Run, other: Run) -> str | None:
     """Describes a gap in gradient norm while both runs had the same samples and weights."""
-    tolerance = _tolerances(base)[0]
+    tolerance = tolerances(base)[0]
     norms = base.series("train/grad_norm").beside(other.series("train/grad_norm"))
     for step, a, b in zip(*norms, strict=True):
         for name in _SAMPLE_TRACES:
@@ -257,7 +258,7 @@ def _all_losses(base: Sequence[Run], other: Sequence[Run]) -> Finding | None:
 
 def _losses(base: Run, other: Run) -> Finding:
     """Compares losses step by step. Without sampling, both layouts see the same batches."""
-    first, later = _tolerances(base)
+    first, later = tolerances(base)
     steps, ours, theirs = base.series("train/loss").beside(other.series("train/loss"))
     compared = ~(np.isnan(ours) & np.isnan(theirs))  # Where both skipped, nothing is known.
     steps, ours, theirs = steps[compared], ours[compared], theirs[compared]

@@ -9,8 +9,9 @@ from typing import TYPE_CHECKING, Any
 
 from rlexp.config.paths import PATH_KEYS
 from rlexp.report.history import FINGERPRINTS, LAYOUT, settings_of
-from rlexp.tracking.folder import SWEEP, flatten, read_object
+from rlexp.tracking.folder import flatten
 from rlexp.tracking.names import distinguishing_names, varied_settings
+from rlexp.tracking.sweep_record import SweepRecord, sweep_around
 
 if TYPE_CHECKING:
     from rlexp.report.runs import Run
@@ -47,23 +48,22 @@ def _named(runs: Sequence[Run]) -> list[Run]:
 
 
 def _swept(runs: Sequence[Run]) -> list[list[str]] | None:
-    """One sweep's jobs go by their overrides, of which one can stand for many settings."""
-    parent = runs[0].folder.parent
-    if not (parent / SWEEP).exists() or any(run.folder.parent != parent for run in runs):
+    """Returns each run's swept overrides, if all are one sweep's. One can set many settings."""
+    if not (sweep := sweep_around(runs[0].folder)):
         return None
-    jobs = {str(number): job for number, job in enumerate(read_object(parent / SWEEP)["jobs"])}
-    if any(run.folder.name not in jobs for run in runs):
+    jobs = {sweep / job.folder: job for job in SweepRecord.read(sweep).jobs}
+    if any(run.folder not in jobs for run in runs):
         return None
     # A resume may have changed some jobs and not others. Paths and steps change by themselves.
     fluid = (*LAYOUT, *PATH_KEYS, "dataset.reward", "algorithm.custom_", "train.steps")
     changed = {
         key
         for run in runs
-        for key, value in flatten(jobs[run.folder.name].get("config", {})).items()
+        for key, value in flatten(jobs[run.folder].config).items()
         if run.config.get(key, value) != value and not key.startswith(fluid)
     }
     names = (
-        jobs[run.folder.name]["swept"] | {key: run.config.get(key) for key in sorted(changed)}
+        jobs[run.folder].swept | {key: run.config.get(key) for key in sorted(changed)}
         for run in runs
     )
     return [[f"{key}={value}" for key, value in each.items()] for each in names]
@@ -87,7 +87,7 @@ def _unstated(runs: Sequence[Run]) -> list[list[str]]:
 
 
 def meant_settings(config: dict[str, Any], *ignored: str) -> str:
-    """Is equal for settings that should learn the same, but for the luck of the seed."""
+    """Returns a key that is equal for settings that should learn the same, but for the seed."""
     skipped = (*LAYOUT, "seed", *ignored)
     return repr(sorted(item for item in config.items() if not item[0].startswith(skipped)))
 
@@ -119,7 +119,7 @@ def _hash(values: list[Any]) -> str:
 
 
 def _settings(runs: Sequence[Run]) -> list[list[str]]:
-    """Less those that only come with a choice such as `algorithm=dapo`."""
+    """Returns each run's settings, less those that come with a choice such as `algorithm=dapo`."""
 
     def implied(key: str) -> bool:
         choice = f"{key.partition('.')[0]}.name"

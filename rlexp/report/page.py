@@ -6,6 +6,7 @@ import json
 import math
 import re
 from collections.abc import Sequence
+from datetime import datetime
 from importlib import resources
 from pathlib import Path
 from typing import Any
@@ -15,19 +16,31 @@ import numpy as np
 from markupsafe import Markup
 
 from rlexp.console import printable
-from rlexp.report.charts import COLOURS, Chart, Curve
-from rlexp.report.error_axis import error_ticks, excess
+from rlexp.report.charts import COLOURS, Chart, Curve, legend_of
+from rlexp.report.error_axis import error_ticks
+from rlexp.report.metrics import ERROR
 from rlexp.report.report import Report
-from rlexp.report.samples import pick_samples
+from rlexp.report.samples import (
+    held_out_steps,
+    pick_held_out,
+    pick_samples,
+    training_steps,
+    worst_tokens,
+)
 from rlexp.report.summary import phase_seconds
 
 _SAMPLE_BYTES = 6_000_000  # of samples.jsonl, over all runs
+_WORST_TOKENS = 4_000  # over all runs
+_MOST_RUNS_ALONE = 100  # Past this, the page holds only the mean of seeds.
+_SCRIPTS = ("common", "charts", "phases", "samples", "start")
 
 
-def html_page(report: Report) -> str:
+def html_page(report: Report, *, live: bool = False) -> str:
+    """Returns the page. A `live` one loads itself anew from time to time."""
     # Plotly's source is inside a script element, which these two would end or confuse.
     plotly = resources.files("plotly").joinpath("package_data/plotly.min.js").read_text("utf-8")
-    own = resources.files(__package__).joinpath("page.js").read_text("utf-8")
+    folder = resources.files(__package__).joinpath("scripts")
+    own = "\n".join(folder.joinpath(f"{name}.js").read_text("utf-8") for name in _SCRIPTS)
     scripts = [re.sub("<(?=/script|!--)", r"\\x3c", script) for script in (plotly, own)]
     hashes = [base64.b64encode(hashlib.sha256(s.encode()).digest()).decode() for s in scripts]
     settings = _settings(report)
@@ -35,7 +48,9 @@ def html_page(report: Report) -> str:
         report=report,
         varied={key: values for key, values in settings.items() if len(set(values)) > 1},
         shared={key: values[0] for key, values in settings.items() if len(set(values)) == 1},
-        data=_data(report),
+        data=_data(report) | {"live": live},
+        written=datetime.now().astimezone(),
+        numbers={run.folder: number for number, run in enumerate(report.runs)},
         scripts=map(Markup, scripts),
         allowed=" ".join(f"'sha256-{each}'" for each in hashes),
     )
@@ -48,6 +63,7 @@ def markdown_page(report: Report, pictures: Sequence[Path]) -> str:
 
     heading, *rows = (f"| {' | '.join(map(text, row))} |" for row in report.table)
     lines = [f"## {report.result.capitalize()}: {text(report.headline)}", ""]
+    lines += [text(report.subject), ""]
     lines += [f"- **{v.result.capitalize()}.** {text(v.text)}" for v in report.verdicts]
     lines += ["", heading, "|---" * len(report.table[0]) + "|", *rows, ""]
     lines += [f"![{picture.stem}]({picture.name})" for picture in pictures]
@@ -73,27 +89,36 @@ def _settings(report: Report) -> dict[str, list[str]]:
 
 
 def _data(report: Report) -> dict[str, Any]:
+    count = len(report.runs)
+    budget = min(_SAMPLE_BYTES // count, 1_500_000)
+    steps = {"training": training_steps(report.runs), "held_out": held_out_steps(report.runs)}
     runs = [
         {
             "name": run.name,
+            "state": run.state,
             "threshold": run.error_threshold,
             "phases": phase_seconds(run),
-            "samples": pick_samples(run, min(_SAMPLE_BYTES // len(report.runs), 1_500_000)),
+            "training": pick_samples(run, budget, steps["training"]),
+            "held_out": pick_held_out(run, budget // 4, steps["held_out"]),
+            "worst": worst_tokens(run, max(_WORST_TOKENS // count, 4)),
         }
         for run in report.runs
     ]
-    return {"colours": COLOURS, "charts": list(map(_chart, report.charts)), "runs": runs}
+    numbers = {run.folder: number for number, run in enumerate(report.runs)}
+    return {
+        "colours": COLOURS,
+        "legend": list(legend_of(report.charts).items()),
+        "charts": [_chart(chart, numbers) for chart in report.charts],
+        "runs": runs,
+    }
 
 
-def _chart(chart: Chart) -> dict[str, Any]:
-    def curve(each: Curve) -> dict[str, Any]:
-        rows = [each.values, *(each.band or ())]
-        values, *band = (_rounded(excess(row) if chart.is_error else row) for row in rows)
-        names = {"name": each.name, "remark": each.remark, "look": each.look}
-        return names | {"steps": each.steps.tolist(), "values": values, "band": band}
-
+def _chart(chart: Chart, numbers: dict[Path, int]) -> dict[str, Any]:
     parts = [
-        {"title": ", ".join(filter(None, (panel.title, part))), "curves": list(map(curve, curves))}
+        {
+            "title": ", ".join(filter(None, (panel.title, part))),
+            "curves": [_curve(curve, chart, numbers) for curve in curves],
+        }
         for panel in chart.panels
         for part, curves in (("training batches", panel.training), ("held out", panel.held_out))
         if any(len(each.steps) for each in curves) and (chart.headline or curves is panel.training)
@@ -102,5 +127,32 @@ def _chart(chart: Chart) -> dict[str, Any]:
     return {"metric": chart.metric, "parts": parts, "ticks": ticks, "thresholds": chart.thresholds}
 
 
-def _rounded(values: np.ndarray) -> list[float | None]:
-    return [float(f"{value:.4g}") if math.isfinite(value) else None for value in values.tolist()]
+def _curve(curve: Curve, chart: Chart, numbers: dict[Path, int]) -> dict[str, Any]:
+    """Values go to the page unrounded, so that whatever digits it prints are true."""
+    seeds = curve.seeds if len(numbers) <= _MOST_RUNS_ALONE else ()
+    own = [numbers[run.folder] for run in curve.runs]
+    return {
+        "name": curve.name,
+        "look": curve.look,
+        "runs": own,
+        "steps": curve.steps.tolist(),
+        "values": _finite(curve.values),
+        "band": list(map(_finite, curve.band or ())),
+        "seeds": [_curve(seed, chart, numbers) for seed in seeds],
+        "worst": [own[i] for i in _worst_runs(curve)] if chart.is_error and curve.seeds else None,
+        "thinned": curve.thinned,
+    }
+
+
+def _worst_runs(curve: Curve) -> list[int]:
+    """Returns, for each point of an error's curve, which of its runs had that error."""
+    errors = np.full((len(curve.runs), len(curve.steps)), -np.inf)
+    for row, run in zip(errors, curve.runs, strict=True):
+        series = run.series(ERROR)
+        _, ours, theirs = np.intersect1d(curve.steps, series.steps, return_indices=True)
+        row[ours] = series.values[theirs]
+    return errors.argmax(0).tolist()  # It takes NaN for the largest.
+
+
+def _finite(values: np.ndarray) -> list[float | None]:
+    return [value if math.isfinite(value) else None for value in values.tolist()]

@@ -12,8 +12,8 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator, NullLocator
 
-from rlexp.console import printable
-from rlexp.report.charts import COLOURS, Chart, Curve
+from rlexp.console import printable, shortened
+from rlexp.report.charts import COLOURS, Chart, Curve, legend_of
 from rlexp.report.error_axis import error_ticks, excess
 
 _STYLE = {
@@ -38,9 +38,9 @@ def draw_plots(charts: Sequence[Chart], out: Path) -> list[Path]:
 
 
 def figure_of(chart: Chart) -> Figure:
-    looks = {_entry(curve): curve.look for panel in chart.panels for curve in panel.training}
-    entries = dict(list(looks.items())[:_MOST_IN_LEGEND])
-    columns = 3 if max(map(len, entries)) < 30 else 1
+    labels = legend_of([chart])
+    entries = {look: _one_line(text, 120) for look, text in list(labels.items())[:_MOST_IN_LEGEND]}
+    columns = 3 if max(map(len, entries.values())) < 36 else 1
     height = 1.1 + 2.8 * len(chart.panels) + 0.22 * math.ceil(len(entries) / columns)
     figure = Figure((9, height), layout="constrained")
     width = 1 + any(panel.held_out for panel in chart.panels)
@@ -48,18 +48,19 @@ def figure_of(chart: Chart) -> Figure:
         len(chart.panels), width, sharey=True, squeeze=False, width_ratios=[2, 1][:width]
     )
     for row, panel in zip(grid, chart.panels, strict=True):
-        where = f"{_shortened(panel.title, 60)}: " * bool(panel.title)
+        where = f"{_one_line(panel.title, 60)}: " if panel.title else ""
         parts = {
             f"{where}{chart.metric}, training batches": panel.training,
             "held out": panel.held_out,
         }
         for axes, (title, curves) in zip(row, parts.items(), strict=False):
-            axes.set(title=title, xlabel="step")
+            thinned = any(curve.thinned for curve in curves)
+            axes.set(title=title, xlabel="step (thinned, keeping peaks)" if thinned else "step")
             axes.xaxis.set_major_locator(MaxNLocator("auto", integer=True, min_n_ticks=1))
             _draw(axes, curves, chart)
-    handles = [Line2D([], [], **_look(look, markers=True)) for look in entries.values()]
-    more = f"The first {len(entries)} of {len(looks)}" if len(looks) > len(entries) else None
-    figure.legend(handles, entries, loc="outside lower center", ncols=columns, title=more)
+    handles = [Line2D([], [], **_look(look, markers=True)) for look in entries]
+    more = f"The first {len(entries)} of {len(labels)}" if len(labels) > len(entries) else None
+    figure.legend(handles, entries.values(), loc="outside lower center", ncols=columns, title=more)
     return figure
 
 
@@ -95,11 +96,5 @@ def _look(index: int, *, markers: bool) -> dict[str, Any]:
     }
 
 
-def _entry(curve: Curve) -> str:
-    return _shortened(curve.name, 100) + f" ({curve.remark})" * bool(curve.remark)
-
-
-def _shortened(text: str, width: int) -> str:
-    """From the middle, since paths differ at their ends."""
-    text = printable(" ".join(text.split()))
-    return text if len(text) <= width else f"{text[: width // 3]}...{text[-2 * width // 3 :]}"
+def _one_line(text: str, width: int) -> str:
+    return shortened(printable(" ".join(text.split())), width)

@@ -1,11 +1,13 @@
 """All that is known about some runs."""
 
+import os
 from collections import Counter
 from dataclasses import dataclass
 
 from rlexp.report.charts import Chart
 from rlexp.report.findings import Result, Verdict
 from rlexp.report.runs import Run
+from rlexp.tracking.sweep_record import sweep_around
 
 _OUTCOMES = {Result.FAIL: "failed", Result.UNSURE: "had no clear result", Result.PASS: "passed"}
 
@@ -29,6 +31,20 @@ class Report:
         return self.result is Result.FAIL
 
     @property
+    def subject(self) -> str:
+        """Says which sweep or runs these are, of which model, and from when."""
+        sweeps = {sweep_around(run.folder) for run in self.runs}
+        sweep = sweeps.pop() if len(sweeps) == 1 else None
+        count, within = len(self.runs), os.path.commonpath([run.folder for run in self.runs])
+        place = f"Run {within}" if count == 1 else f"{count} runs in {within}"
+        if sweep and count > 1:
+            place = f"Sweep {sweep}, {count} runs"
+        models = list(dict.fromkeys(str(run.config.get("model.name", "")) for run in self.runs))
+        model = ", ".join(models) if len(models) <= 3 else f"{len(models)} models"
+        started = f"started {min(run.started for run in self.runs):%Y-%m-%d %H:%M}"
+        return "; ".join(filter(None, (place, model, started)))
+
+    @property
     def headline(self) -> str:
         counts = Counter(verdict.result for verdict in self.verdicts)
         checks, warnings = sum(counts[result] for result in _OUTCOMES), counts[Result.WARN]
@@ -36,7 +52,7 @@ class Report:
             return (
                 "No two of these runs should have trained the same, so there is nothing to check."
             )
-        caveat = f", with {warnings} warning{'s' * (warnings > 1)}" * bool(warnings)
+        caveat = f", with {warnings} warning{'s' * (warnings > 1)}" if warnings else ""
         plural = "s" * (checks > 1)
         if not counts[self.result]:
             return f"{checks} check{plural} passed, but a warning shows that training went wrong."

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from datetime import datetime
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -17,7 +18,9 @@ from rlexp.report.metrics import ERROR, Series, read_metrics
 from rlexp.report.naming import told_apart
 from rlexp.tracking.folder import CONFIG, FORMAT, METRICS, STATUS, SWEEP, read_object
 from rlexp.tracking.lock import is_locked
+from rlexp.tracking.scores import RANKED, HeldOutScores
 from rlexp.tracking.stretches import Stretch, in_effect, read_stretches
+from rlexp.tracking.sweep_record import SweepRecord
 
 
 @dataclass(frozen=True, eq=False)
@@ -54,7 +57,7 @@ class Run:
 
     @property
     def condition(self) -> dict[str, str]:
-        """Runs with the same one are repeats of each other."""
+        """What sets it apart other than the seed. Runs that share it are repeats of each other."""
         return {key: value for key, value in self.varied.items() if key != "seed"}
 
     @cached_property
@@ -63,7 +66,7 @@ class Run:
 
     @property
     def task(self) -> tuple[Any, ...]:
-        """Is equal for runs whose scores measure the same thing."""
+        """A key that is equal for runs whose scores measure the same thing."""
         changed = [(change.name, change.before) for change in self.changes if change.name in TASK]
         return *map(self.fingerprints.get, TASK), *changed
 
@@ -93,6 +96,22 @@ class Run:
         return self.metrics.get(metric) or Series.empty()
 
     @property
+    def started(self) -> datetime:
+        """When it was first started. An older run shows that only by the age of a file."""
+        if self.stretches and self.stretches[0].started:
+            return datetime.fromisoformat(self.stretches[0].started)
+        files = (self.folder / ".hydra" / "config.yaml", self.folder / CONFIG)
+        written = min(file.stat().st_mtime for file in files if file.exists())
+        return datetime.fromtimestamp(written).astimezone()
+
+    @property
+    def held_out(self) -> HeldOutScores:
+        metric = next((name for name in RANKED if self.series(f"validation/{name}")), "reward")
+        series = self.series(f"validation/{metric}")
+        scores = zip(series.steps.tolist(), series.values.tolist(), strict=True)
+        return HeldOutScores(metric, dict(scores))
+
+    @property
     def worst_error(self) -> tuple[int, float] | None:
         """The step and value of the highest token_mult_prob_error. NaN is the highest of all."""
         if not (errors := self.series(ERROR)):
@@ -102,22 +121,22 @@ class Run:
 
 
 def read_runs(folders: Sequence[Path]) -> list[Run]:
-    found = dict.fromkeys(run.resolve() for folder in folders for run in _run_folders(folder))
-    runs = [_read(folder) for folder in found]
+    found = dict.fromkeys(run.resolve() for folder in folders for run in run_folders(folder))
+    runs = [read_run(folder) for folder in found]
     return runs if len(runs) == 1 else told_apart(runs)
 
 
 def unstarted_jobs(folders: Sequence[Path]) -> list[str]:
     return [
-        job["name"]
+        job.name
         for folder in folders
         if (folder / SWEEP).exists()
-        for number, job in enumerate(read_object(folder / SWEEP)["jobs"])
-        if not (folder / str(number) / STATUS).exists()
+        for job in SweepRecord.read(folder).jobs
+        if not (folder / job.folder / STATUS).exists()
     ]
 
 
-def _run_folders(folder: Path) -> list[Path]:
+def run_folders(folder: Path) -> list[Path]:
     if not folder.is_dir():
         raise UsageError(f"There is no folder {folder}.")
     found = [status.parent for status in folder.rglob(STATUS) if status.with_name(CONFIG).exists()]
@@ -126,7 +145,7 @@ def _run_folders(folder: Path) -> list[Path]:
     return sorted(found, key=lambda run: (run.parent, len(run.name), run.name))  # 2 before 10
 
 
-def _read(folder: Path) -> Run:
+def read_run(folder: Path) -> Run:
     status = read_object(folder / STATUS)
     if not isinstance(status.get("format"), int) or "state" not in status:
         raise UsageError(f"{folder / STATUS} is not the status of an rlexp run.")

@@ -1,52 +1,133 @@
 """Picks the samples that the page shows, without reading all of a long run's."""
 
 import json
-from collections.abc import Iterator
-from pathlib import Path
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from statistics import fmean
 from typing import Any
 
-from rlexp.json_lines import whole_lines
+import numpy as np
+
+from rlexp.console import shortened
+from rlexp.report.metrics import ERROR
 from rlexp.report.runs import Run
-from rlexp.tracking.folder import MISMATCHES, SAMPLES
+from rlexp.tracking.folder import HELD_OUT, MISMATCHES, SAMPLES, WORST
+from rlexp.tracking.step_logs import lines_of_step
 
-_STRETCHES = 12
+_TRAINING_STEPS, _HELD_OUT_STEPS, _PEAKS = 12, 6, 4
+_TOKENS_AROUND = 40
+_PROMPT_CHARACTERS = 400
+_STEPS_WITHOUT_LOG = 8  # An older run's worst tokens must be searched for among its samples.
 
-
-def pick_samples(run: Run, budget: int) -> list[dict[str, Any]]:
-    """From about `budget` bytes: stretches all through the run, and its worst mismatches."""
-    picked = []
-    for name, share in ((MISMATCHES, budget // 4), (SAMPLES, budget)):
-        for line in _lines(run.folder / name, share):
-            try:
-                picked.append(_shown(json.loads(line)) | {"worst": name == MISMATCHES})
-            except (ValueError, KeyError, TypeError):  # A damaged line has nothing to show.
-                continue
-    return picked
+Shown = dict[str, Any]
 
 
-def _lines(file: Path, budget: int) -> Iterator[bytes]:
-    size = file.stat().st_size if file.exists() else 0
-    if size <= budget:
-        yield from whole_lines(file)
-        return
-    stretches = max(1, min(_STRETCHES, budget // len(next(whole_lines(file), b" "))))
-    length = budget // stretches
-    for index in range(stretches):
-        left = length
-        for line in whole_lines(file, (size - length) * index // max(stretches - 1, 1)):
-            yield line
-            if (left := left - len(line)) <= 0:
-                break
+def training_steps(runs: Sequence[Run]) -> list[int]:
+    """Returns the steps shown of all runs: evenly spaced ones, and those of the worst errors."""
+    lasts = [run.status["step"] for run in runs]
+    peaks = [run.worst_error for run in runs if run.worst_error and run.worst_error[1] != 1]
+    peaks.sort(key=lambda peak: -np.nan_to_num(peak[1], nan=math.inf))
+    spaced = _spaced(range(1, max(lasts) + 1), _TRAINING_STEPS)
+    return sorted({*spaced, min(lasts), *(step for step, _ in peaks[:_PEAKS])})
 
 
-def _shown(sample: dict[str, Any]) -> dict[str, Any]:
-    tokens = sample.get("tokens") or [sample["completion"]]
-    pairs = zip(sample["logprobs"], sample.get("trainer_logprobs") or (), strict=False)
-    gaps = [None if None in (g, p) else float(f"{p - g:.2g}") for g, p in pairs]
+def held_out_steps(runs: Sequence[Run]) -> list[int]:
+    return _spaced(sorted({s for run in runs for s in run.held_out.by_step}), _HELD_OUT_STEPS)
+
+
+def pick_samples(run: Run, budget: int, steps: Sequence[int] | None = None) -> list[Shown]:
+    """Returns the first samples of each of the steps, from about `budget` bytes of the log."""
+    return _pick(run, SAMPLES, budget, training_steps([run]) if steps is None else steps)
+
+
+def pick_held_out(run: Run, budget: int, steps: Sequence[int]) -> list[Shown]:
+    return _pick(run, HELD_OUT, budget, steps)
+
+
+def worst_tokens(run: Run, most: int) -> dict[int, Shown]:
+    """Returns the text around the worst token of the `most` steps with the highest error."""
+    errors, has_log = run.series(ERROR), (run.folder / WORST).exists()
+    order = np.argsort(-np.nan_to_num(errors.values, nan=math.inf), kind="stable")
+    found = {}
+    for step in errors.steps[order[: most if has_log else _STEPS_WITHOUT_LOG]].tolist():
+        lines = logged = list(lines_of_step(run.folder / WORST, step))
+        if not logged:
+            lines = [e for n in (MISMATCHES, SAMPLES) for e in lines_of_step(run.folder / n, step)]
+        if excerpts := list(_readable(lines, _excerpt)):
+            _, excerpt = max(excerpts, key=lambda each: each[0])
+            found[step] = excerpt | {"of_all": bool(logged), "step_error": _figure(errors.at(step))}
+    return found
+
+
+def _spaced(steps: Sequence[int], most: int) -> list[int]:
+    places = np.linspace(0, len(steps) - 1, min(most, len(steps))).round()
+    return [steps[int(place)] for place in places]
+
+
+def _pick(run: Run, log: str, budget: int, steps: Sequence[int]) -> list[Shown]:
+    picked: dict[str, Shown] = {}
+    for step in steps:
+        lines = _first(lines_of_step(run.folder / log, step), budget // len(steps))
+        for sample in _readable(lines, _shown):
+            same = json.dumps([step, sample["prompt"], sample["tokens"], sample["reward"]])
+            picked.setdefault(same, sample | {"count": 0})["count"] += 1
+    return list(picked.values())
+
+
+def _first(lines: Iterable[bytes], budget: int) -> Iterator[bytes]:
+    for line in lines:
+        yield line
+        if (budget := budget - len(line)) <= 0:
+            return
+
+
+def _readable(lines: Iterable[bytes], read: Callable[[Any], Any]) -> Iterator[Any]:
+    for line in lines:
+        try:
+            yield read(json.loads(line))
+        except (ValueError, KeyError, TypeError):  # A damaged line has nothing to show.
+            continue
+
+
+def gaps_of(sample: dict[str, Any]) -> list[float]:
+    """Returns the trainer's less the generator's log-probabilities. NaN is taken as infinite."""
+    pairs = zip(sample.get("logprobs") or (), sample.get("trainer_logprobs") or (), strict=False)
+    return [math.inf if None in (g, p) else p - g for g, p in pairs]
+
+
+def _shown(sample: dict[str, Any]) -> Shown:
+    tokens, gaps = sample.get("tokens") or [sample["completion"]], gaps_of(sample)
+    with np.errstate(over="ignore"):
+        error = _figure(fmean(np.exp(np.abs(gaps)))) if gaps else None
+    rounded = [float(f"{gap:.3g}") if math.isfinite(gap) else None for gap in gaps]
     return {
         "step": sample["step"],
         "prompt": sample["prompt"],
         "reward": sample["reward"],
         "tokens": tokens,
-        "gaps": gaps if len(gaps) == len(tokens) else [],
+        "gaps": rounded if len(gaps) == len(tokens) else [],
+        "error": error,
     }
+
+
+def _excerpt(sample: dict[str, Any]) -> tuple[float, Shown]:
+    """Returns the size of a sample's largest gap, and the part of the sample around it."""
+    shown, gaps = _shown(sample), gaps_of(sample)
+    if not shown["gaps"]:
+        raise ValueError("The sample has no tokens.")
+    worst = int(np.argmax(np.abs(gaps)))
+    around = slice(max(worst - _TOKENS_AROUND, 0), worst + _TOKENS_AROUND + 1)
+    return abs(gaps[worst]), shown | {
+        "prompt": shortened(shown["prompt"], _PROMPT_CHARACTERS),
+        "tokens": shown["tokens"][around],
+        "gaps": shown["gaps"][around],
+        "first": around.start,
+        "length": len(gaps),
+        "worst": worst,
+        "generator": sample["logprobs"][worst],
+        "trainer": sample["trainer_logprobs"][worst],
+    }
+
+
+def _figure(error: float | None) -> str:
+    return f"{error:.6f}" if error is not None and math.isfinite(error) else "not finite"

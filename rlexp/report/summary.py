@@ -1,6 +1,8 @@
 """One row of figures for each run."""
 
 import csv
+import math
+import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -21,9 +23,12 @@ _SHOWN = {
     "validation_loss_first": ("held-out loss: first", "{:.4f}"),
     "validation_loss_last": ("last", "{:.4f}"),
     "validation_accuracy_last": ("accuracy", "{:.3f}"),
+    "best_score": ("best", "{:.3f}"),
+    "best_step": ("at step", "{}"),
     "max_token_mult_prob_error": ("max prob error", "{:.6f}"),
     "median_step_seconds": ("s/step", "{:.1f}"),
     "tokens_per_second": ("tokens/s", "{:,.0f}"),
+    "folder": ("folder", "{}"),
 }
 _PHASES = ("refit", "generate", "reward", "reference", "train")
 _CURVES = (
@@ -43,6 +48,8 @@ def summarise(run: Run) -> dict[str, Any]:
         row |= {f"{name}_first": values[0], f"{name}_last": values[-1]}
     seconds = run.series("timing/step")
     _, tokens, taken = run.series("train/tokens").beside(seconds)
+    scores = run.held_out
+    best = next(iter(scores.ranking), None) if run.status["step"] else None
     return row | {
         "max_token_mult_prob_error": run.worst_error and run.worst_error[1],
         "error_threshold": run.status.get("error_threshold"),
@@ -51,6 +58,8 @@ def summarise(run: Run) -> dict[str, Any]:
         "error": run.status.get("error"),
         "folder": str(run.folder),
         "set": run.set_number or None,
+        "best_step": best,
+        "best_score": None if best is None else scores.by_step[best],
     }
 
 
@@ -60,10 +69,18 @@ def phase_seconds(run: Run) -> dict[str, float]:
 
 
 def as_table(rows: Sequence[dict[str, Any]]) -> list[list[str]]:
-    """A heading row and the formatted figures, less the columns that no run has."""
-    keys = [key for key in _SHOWN if any(row[key] is not None for row in rows)]
-    body = [["" if r[key] is None else _SHOWN[key][1].format(r[key]) for key in keys] for r in rows]
+    """Returns a heading row and the formatted figures, less the columns that no run has."""
+    keys = [key for key in _SHOWN if any(row.get(key) is not None for row in rows)]
+    within = os.path.commonpath([Path(row["folder"]).parent for row in rows])
+    rows = [row | {"folder": os.path.relpath(row["folder"], within)} for row in rows]
+    body = [[_cell(row.get(key), _SHOWN[key][1]) for key in keys] for row in rows]
     return [[_SHOWN[key][0] for key in keys], *body]
+
+
+def _cell(value: Any, form: str) -> str:
+    if isinstance(value, float) and not math.isfinite(value):
+        return "not finite"
+    return "" if value is None else form.format(value)
 
 
 def write_csv(rows: Sequence[dict[str, Any]], file: Path) -> None:
@@ -77,4 +94,5 @@ def _inert(cell: Any) -> Any:
     """A spreadsheet would run text that starts like a formula."""
     if not isinstance(cell, str):
         return cell
-    return "'" * cell.lstrip().startswith(("=", "+", "-", "@")) + printable(cell)
+    text = printable(cell)
+    return f"'{text}" if cell.lstrip().startswith(("=", "+", "-", "@")) else text

@@ -28,7 +28,7 @@ _HIGH_TRUNCATION, _NO_REWARD = 0.25, 0.02
 
 
 def judge(runs: Sequence[Run], unstarted: Sequence[str] = ()) -> list[Verdict]:
-    """The gravest first."""
+    """Returns the verdicts, the gravest first."""
     rewarded = [run for run in runs if run.series("train/reward")]
     verdicts = [
         *(_unfinished(run) for run in runs if run.state != "finished"),
@@ -39,6 +39,7 @@ def judge(runs: Sequence[Run], unstarted: Sequence[str] = ()) -> list[Verdict]:
         *_collapses(rewarded),
         *_truncation(runs),
         *(verdict for run in runs for verdict in _resumes(run)),
+        *(_stopped_early(run) for run in runs if run.status.get("stopped_early")),
         *_sets(runs),
         *(verdict for peers in grouped(runs, lambda run: run.task) for verdict in _rankings(peers)),
     ]
@@ -52,40 +53,50 @@ def _unfinished(run: Run) -> Verdict:
     return Verdict(Result.UNSURE, f"{run.name} is {run.state}, at step {run.status['step']}.")
 
 
+def _stopped_early(run: Run) -> Verdict:
+    scores, text = run.held_out, f"{run.name} stopped early, at step {run.status['step']}"
+    best = f" Its best was {scores.describe(scores.ranking[0])}." if scores.ranking else ""
+    return Verdict(Result.NOTE, f"{text}, as eval.patience ran out.{best}")
+
+
 def _mismatches(runs: Sequence[Run]) -> Iterator[Verdict]:
     sound = []
     for run in runs:
         assert run.worst_error is not None
         (step, worst), threshold, drift = run.worst_error, run.error_threshold, _drift(run)
+        at = run.folder, step
         if not worst <= threshold:
-            yield Verdict(
-                Result.FAIL,
-                f"{run.name}: generator and trainer disagree. token_mult_prob_error is {worst:.6f} "
-                f"at step {step}, past {threshold}."
-                + f" It drifts upward, {drift}, as when the generator's weights are stale."
-                * bool(drift),
-            )
+            figure = f"{worst:.6f}" if math.isfinite(worst) else "not finite"
+            text = f"token_mult_prob_error is {figure} at step {step}, past {threshold}."
+            if drift:
+                text += f" It drifts upward, {drift}, as when the generator's weights are stale."
+            yield Verdict(Result.FAIL, f"{run.name}: generator and trainer disagree. {text}", at=at)
         elif run.is_exact and worst != 1:
             text = f"token_mult_prob_error is {worst!r} at step {step}, and must be exactly 1."
-            yield Verdict(Result.FAIL, f"{run.name}: with numerics=exact, {text}")
+            yield Verdict(Result.FAIL, f"{run.name}: with numerics=exact, {text}", at=at)
         elif drift:
             text = f"token_mult_prob_error is within {threshold}, but drifts upward, {drift}."
-            yield Verdict(Result.WARN, f"{run.name}: {text}")
+            yield Verdict(Result.WARN, f"{run.name}: {text}", at=at)
         else:
             sound.append(run)
     for alike in grouped(sound, lambda run: (run.error_threshold, run.is_exact)):
-        worst = max(run.series(ERROR).values.max() for run in alike)
+        peaks = [(run.worst_error, run.folder) for run in alike if run.worst_error]
+        (step, worst), folder = max(peaks, key=lambda peak: peak[0][1])
         which = alike[0].name if len(alike) == 1 else f"{len(alike)} runs"
         enough = all(len(run.series(ERROR)) >= _DRIFT_STEPS for run in alike)
         trend = ", and does not drift" if enough else ". There are too few steps to see a drift"
         figure = f"at most {worst:.6f}, within {alike[0].error_threshold}{trend}"
         figure = "exactly 1 at every step" if worst == 1 else figure
         text = f"generator and trainer agree. token_mult_prob_error is {figure}."
-        yield Verdict(Result.PASS, f"{which}: {text}")
+        yield Verdict(Result.PASS, f"{which}: {text}", at=(folder, step) if worst > 1 else None)
 
 
 def _drift(run: Run) -> str | None:
-    """A rise through each third of the run that doubles the distance from 1, clear of rounding."""
+    """Describes an error that rises, by the medians of the run's thirds.
+
+    They must not fall, and last - 1 > max(2 * (first - 1), (threshold - 1) / 10). With a threshold
+    of 1.001, medians of 1.00001, 1.0001 and 1.0003 are a drift.
+    """
     errors = run.series(ERROR).values
     if len(errors) < _DRIFT_STEPS:
         return None
@@ -141,11 +152,13 @@ def _truncation(runs: Sequence[Run]) -> Iterator[Verdict]:
             rates[run.name] = rate
     if rates:
         listed = ", ".join(f"{rate:.0%} in {name}" for name, rate in list(rates.items())[:6])
+        if len(rates) > 6:
+            listed += " and others"
         yield Verdict(
             Result.WARN,
-            f"Toward the end, many completions reach the token limit: {listed}"
-            f"{' and others' * (len(rates) > 6)}. Their rewards measure length as much as skill, "
-            "and cannot be compared. Raise sampling.max_new_tokens.",
+            f"Toward the end, many completions reach the token limit: {listed}. Their rewards "
+            "measure length as much as skill, and cannot be compared. Raise "
+            "sampling.max_new_tokens.",
         )
 
 

@@ -3,11 +3,16 @@
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
 import hydra
 import yaml
+from hydra import version
+from hydra._internal.hydra import Hydra
+from hydra._internal.utils import create_config_search_path
+from hydra.core.config_search_path import SearchPathQuery
 from hydra.core.config_store import ConfigStore
 from hydra.core.global_hydra import GlobalHydra
 from hydra.errors import HydraException, MissingConfigException, OverrideParseException
@@ -16,15 +21,17 @@ from omegaconf.errors import OmegaConfBaseException
 
 from rlexp.config.parse import parse_config, unknown_key
 from rlexp.config.schema import Config
+from rlexp.config.wandb_variables import without_overruled_mode
 from rlexp.errors import UsageError, did_you_mean
 from rlexp.nesting import TOO_DEEP
 from rlexp.run.evaluation import for_evaluation
-from rlexp.run.overrides import prepared, quoted
+from rlexp.run.overrides import prepared
 from rlexp.run.resume import resumed_path, starting_settings
 
 _PACKAGE = Path(__file__).parent.parent
 # A wheel carries conf/ inside the package; a checkout has it beside the package.
 CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"
+RESUMED = "+resumed=saved"  # the override that lays a run's saved settings over the defaults
 _OPEN_ENDED = (
     "model.chat_template_kwargs.",
     "dataset.chat_template_kwargs.",
@@ -33,15 +40,18 @@ _OPEN_ENDED = (
 )
 
 
-def compose_config(overrides: Sequence[str] = (), config_dir: Path | None = None) -> Config:
+def compose_config(
+    overrides: Sequence[str] = (),
+    config_dir: Path | Sequence[Path] | None = None,
+    config_name: str = "config",
+) -> Config:
     """Returns the config that `rlexp OVERRIDES` would run with."""
     overrides = prepared(overrides)
     if resumed := resumed_path(overrides):
         overrides = [*starting_from(starting_settings(resumed), overrides), *overrides]
-    if config_dir:
-        overrides = [*overrides, f"hydra.searchpath=[{quoted(f'file://{config_dir.resolve()}')}]"]
-    with explained_hydra_errors(), _own_hydra():
-        return parse_composed(hydra.compose("config", list(overrides)), overrides)
+    folders = [config_dir] if isinstance(config_dir, Path) else config_dir or ()
+    with explained_hydra_errors(), own_hydra(folders):
+        return parse_composed(hydra.compose(config_name, list(overrides)), overrides)
 
 
 def parse_composed(composed: DictConfig, overrides: Sequence[str]) -> Config:
@@ -52,6 +62,7 @@ def parse_composed(composed: DictConfig, overrides: Sequence[str]) -> Config:
             plain = not OmegaConf.is_config(value)
             settings[key] = value if plain else OmegaConf.to_container(value, resolve=True)
     given = dict(override.lstrip("+").partition("=")[::2] for override in overrides)
+    _check_packages(settings, given)
     if "train.steps" in given and isinstance(settings.get("train"), dict):
         if given.get("train.epochs", "null") != "null":
             raise UsageError("train.epochs stands in place of train.steps. Give one of the two.")
@@ -63,13 +74,25 @@ def parse_composed(composed: DictConfig, overrides: Sequence[str]) -> Config:
     return config
 
 
+def _check_packages(settings: Mapping[str, Any], given: Mapping[str, str]) -> None:
+    """Hydra files a config's settings under the name of its folder, unless its header says not."""
+    known = {each.name for each in fields(Config)}
+    for group in given.keys() & settings.keys() - known:
+        if isinstance(settings[group], dict) and not given[group].startswith("{"):
+            raise UsageError(
+                f"The settings of {group}/{given[group]}.yaml ended up under the key {group}. "
+                "Make this the file's first line: # @package _global_"
+            )
+
+
 def starting_from(settings: Mapping[str, Any], overrides: Sequence[str]) -> list[str]:
     """Returns overrides by which the settings replace the defaults, but in groups chosen anew."""
     chosen = {override.partition("=")[0] for override in overrides}
+    settings = without_overruled_mode(settings)
     saved = {key: value for key, value in settings.items() if key not in {*chosen, "resume"}}
     ConfigStore.instance().store("saved", _literal(saved), group="resumed", package="_global_")
     variants = [f"{key}={saved[key]['name']}" for key in ("algorithm", "backend") if key in saved]
-    return [*variants, "+resumed=saved"]
+    return [*variants, RESUMED]
 
 
 def _literal(value: Any) -> Any:
@@ -82,15 +105,27 @@ def _literal(value: Any) -> Any:
 
 
 @contextmanager
-def _own_hydra() -> Iterator[None]:
-    """Hydra is a singleton, and the caller may be a Hydra app of the user's own."""
-    theirs = GlobalHydra.instance().hydra
+def own_hydra(config_dirs: Sequence[Path] = ()) -> Iterator[None]:
+    """Starts a Hydra that also searches `config_dirs`, as `--config-dir` makes it.
+
+    Hydra is a singleton, and the caller may be a Hydra app of the user's own.
+    """
+    if missing := [folder for folder in config_dirs if not folder.is_dir()]:
+        raise UsageError(f"There is no folder of configs at {missing[0]}.")
+    theirs, their_version = GlobalHydra.instance().hydra, version.getbase()
     GlobalHydra.instance().clear()
     try:
-        with hydra.initialize_config_dir(str(CONF), version_base="1.3"):
-            yield
+        # Hydra's public way, hydra.searchpath, does not reach a primary config.
+        search_path = create_config_search_path(str(CONF))
+        for folder in config_dirs:
+            last = SearchPathQuery(provider="schema")
+            search_path.prepend("command-line", f"file://{folder.resolve()}", last)
+        version.setbase("1.3")
+        Hydra.create_main_hydra2("rlexp", search_path)
+        yield
     finally:
         GlobalHydra.instance().hydra = theirs
+        version.VersionBase.instance().setbase(their_version)
 
 
 @contextmanager

@@ -3,6 +3,7 @@
 import math
 import os
 import shutil
+from collections.abc import Sequence
 
 import torch
 
@@ -69,10 +70,10 @@ def check_fit(placement: Placement, nodes: list[Node], notes: list[str]) -> None
     cuda, gpus = placement.device == "cuda", sum(node.gpus for node in nodes)
     needed = sum(placement.blocks) * cuda
     if placement.address:
-        room = [min(node.cpus, node.gpus) if cuda else node.cpus for node in nodes]
-        if not (placement.wait or fits(placement.blocks, room)):
+        if not (placement.wait or fits(placement.blocks, rank_room(placement, nodes))):
+            cpus = ", and a CPU for each" if cuda else ""
             raise UsageError(
-                f"This run needs {placement.describe_needs()}{', and a CPU for each' * cuda}. "
+                f"This run needs {placement.describe_needs()}{cpus}. "
                 f"The cluster has:{describe_nodes(nodes)}\n"
                 "Use a smaller layout, or set cluster.wait=SECONDS to wait for an autoscaler."
             )
@@ -87,8 +88,13 @@ def check_fit(placement: Placement, nodes: list[Node], notes: list[str]) -> None
         notes.append(f"This run leaves {gpus - needed} of {whose} {gpus} GPUs idle.")
 
 
+def rank_room(placement: Placement, nodes: Sequence[Node]) -> list[int]:
+    """Returns how many ranks each node of a cluster can hold."""
+    return [min(n.cpus, n.gpus) if placement.device == "cuda" else n.cpus for n in nodes]
+
+
 def fits(blocks: list[int], room: list[int]) -> bool:
-    """Whether each block of ranks finds one node with room for it."""
+    """Says whether each block of ranks finds one node with room for it."""
     for block in sorted(blocks, reverse=True):
         if not (fitting := [free for free in room if free >= block]):
             return False

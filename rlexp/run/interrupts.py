@@ -10,13 +10,13 @@ import os
 import signal
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from queue import SimpleQueue
 from typing import Any
 
 from rlexp.errors import WorkerLostError
-from rlexp.signals import heeded_signals
+from rlexp.signals import heeded_signals, requeuing_signals
 
 _GRACE_SECONDS = 10  # Slurm and Kubernetes allow 30 by default, and the save needs the rest.
 _ECHO_SECONDS = 0.2  # A shell, `make` or `timeout` passes on a signal that has arrived already.
@@ -26,6 +26,7 @@ class Stops:
     def __init__(self) -> None:
         self.asked = threading.Event()
         self.urgent = self.quitting = False
+        self.received: set[int] = set()
         self._can_abandon: Callable[[], bool] = lambda: False
         self._deadline, self._last = SimpleQueue[bool](), -_ECHO_SECONDS
 
@@ -39,6 +40,7 @@ class Stops:
             self._can_abandon = lambda: False
 
     def handle(self, number: int, _: Any) -> None:
+        self.received.add(number)
         if time.monotonic() - self._last < _ECHO_SECONDS:
             return
         self._last = time.monotonic()
@@ -77,7 +79,8 @@ def deferred_stops(*, enabled: bool) -> Iterator[Stops]:
     stops = Stops()
     with ExitStack() as stack:
         if enabled and threading.current_thread() is threading.main_thread():
-            for number in heeded_signals():
+            stack.callback(_pass_on, requeuing := requeuing_signals(), stops)
+            for number in heeded_signals() + requeuing:
                 stack.callback(signal.signal, number, signal.signal(number, stops.handle))
             stack.enter_context(stops.keeping_deadline())
         try:
@@ -86,6 +89,12 @@ def deferred_stops(*, enabled: bool) -> Iterator[Stops]:
             if stops.asked.is_set():  # A joined cluster is ending too, so nothing may restart.
                 raise KeyboardInterrupt from None
             raise
+
+
+def _pass_on(numbers: Sequence[int], stops: Stops) -> None:
+    """A launcher's handler exits at once, so it gets its signal only after the step is saved."""
+    for number in stops.received.intersection(numbers):
+        signal.raise_signal(number)
 
 
 def _notify(text: str) -> None:

@@ -10,7 +10,16 @@ from typing import Any
 from rlexp import console
 from rlexp.algorithms.base import Algorithm, Context, algorithm_of
 from rlexp.algorithms.rollouts import RolloutCollector
-from rlexp.checkpoints.folder import Checkpoint, newest_whole, prune, run_of, saved_steps, step_of
+from rlexp.checkpoints.folder import (
+    BEST,
+    Checkpoint,
+    link_best,
+    newest_whole,
+    prune,
+    run_of,
+    saved_steps,
+    step_of,
+)
 from rlexp.config.schema import Config
 from rlexp.errors import UsageError, WorkerLostError
 from rlexp.modeling.source import fetch_weights
@@ -27,7 +36,7 @@ from rlexp.streams import surviving_console
 from rlexp.tracking.folder import RANK_LOGS, RunFolder, open_run_folder, read_status
 from rlexp.tracking.lock import locked
 from rlexp.tracking.tensorboard_run import TensorBoardRun, open_tensorboard
-from rlexp.tracking.wandb_run import WandbRun, open_wandb
+from rlexp.tracking.wandb_run import WandbRun, open_wandb_of_run
 
 
 class PlannedRun(ABC):
@@ -154,8 +163,7 @@ def _open_tracker(
 ) -> AbstractContextManager[WandbRun | TensorBoardRun]:
     if plan.config.logger.name == "tensorboard":
         return open_tensorboard(folder.path, plan.first_step)
-    settings = without_secrets(asdict(plan.config))
-    return open_wandb(plan.config.logger, settings, folder.path, folder.wandb_names)
+    return open_wandb_of_run(plan.config.logger, without_secrets(asdict(plan.config)), folder)
 
 
 def _rewind(folder: RunFolder, start: Checkpoint | None) -> None:
@@ -164,3 +172,5 @@ def _rewind(folder: RunFolder, start: Checkpoint | None) -> None:
     if aside := folder.rewind(step, later):
         console.warn(f"What the run had done past this point is kept in {aside}.")
     prune(folder.path, None)
+    if not (folder.path / BEST).exists():  # Its checkpoint may be among those just set aside.
+        link_best(folder.path, None)

@@ -171,7 +171,7 @@ def _plan(
     policy = check_policy(config, compute_dtype(config, device), notes, started, source)
     generator = generator_layout(config, policy.source.config, notes)
     placement = place(config, device, generator, nodes[0].cpus)
-    check_fit(placement, nodes, notes)
+    check_fit(placement, nodes, notes if config.cluster.parallel_jobs == 1 else [])
     check_memory(policy.source.config, policy.spec, placement, trains=False)
     reference = check_reference(config, policy, notes, started) if with_reference else None
     readers = policy.reader, reference.reader if reference else None

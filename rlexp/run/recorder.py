@@ -1,16 +1,19 @@
 """Takes each step's log to the run folder, the tracker and the console."""
 
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import asdict, replace
 
 from rlexp.algorithms.loop import StepLog
+from rlexp.data.fingerprints import row_hash
 from rlexp.run.plan import Plan
 from rlexp.tracking.commentary import Commentary
-from rlexp.tracking.folder import RunFolder
+from rlexp.tracking.folder import BATCHES, HELD_OUT, WORST, RunFolder
 from rlexp.tracking.mismatch_watch import MismatchWatch
 from rlexp.tracking.tensorboard_run import TensorBoardRun
 from rlexp.tracking.wandb_run import WandbRun
 from rlexp.types import Metrics, Sample
+
+_HELD_OUT_FIELDS = ("prompt", "completion", "reward", "extras")
 
 
 class Recorder:
@@ -20,21 +23,48 @@ class Recorder:
         folder.update_status(
             device=plan.placement.device, dtype=dtype, error_threshold=threshold, rows=plan.rows
         )
-        self._commentary = Commentary(config.train.steps)
+        evaluated_every = config.eval.every if plan.dataset.held_out else 0
+        self._commentary = Commentary(config.train.steps, evaluated_every)
         self._watch = MismatchWatch(config, dtype, threshold, folder, self._spelled)
+        self._samples_per_step = config.logger.samples_per_step
 
-    def record(self, step: int, log: StepLog) -> None:
-        samples = self._spelled(log.samples[: self._plan.config.logger.samples_per_step])
+    def record(self, step: int, log: StepLog, draws: range = range(0)) -> None:
+        """`draws` numbers the rows that the step drew, counting from the run's first."""
+        samples = self._spelled(log.samples[: self._samples_per_step])
+        self._record_rows(step, draws)
+        self._record_held_out(step, log.held_out)
+        if log.worst is not None and self._samples_per_step != 0:
+            self.folder.append(WORST, step, map(asdict, self._spelled([log.samples[log.worst]])))
         self.folder.log(step, log.metrics, samples)
         self._tracker.log(step, log.metrics, samples)
-        self._commentary.log(step, log.metrics)
+        self._commentary.log(step, log.metrics, draws.stop / self._epoch_rows if draws else None)
+        if step and log.samples:
+            self._commentary.show_sample(step, log.samples[0])
         self._watch.check(step, log.metrics, log.samples)
 
-    def amend(self, step: int, metrics: Metrics) -> None:
-        """Adds metrics to the step that was recorded last."""
+    def amend(self, step: int, metrics: Metrics, held_out: Sequence[Sample] = ()) -> None:
+        """Adds an evaluation to the step that was recorded last."""
+        self._record_held_out(step, held_out)
         self.folder.amend(step, metrics)
         self._tracker.log(step, metrics, ())
         self._commentary.log(step, metrics)
+
+    @property
+    def _epoch_rows(self) -> int:
+        """A run that ends within its first epoch may not have tokenised every row."""
+        dataset, stored = self._plan.dataset, self._plan.rows["train"]
+        return max(stored - dataset.skipped.counts.total(), len(dataset.train))
+
+    def _record_rows(self, step: int, draws: range) -> None:
+        dataset = self._plan.dataset
+        if items := [dataset.train_items[dataset.drawn(number)] for number in draws]:
+            rows = {"rows": [i.row.place for i in items], "hashes": list(map(row_hash, items))}
+            self.folder.append(BATCHES, step, [rows])
+
+    def _record_held_out(self, step: int, samples: Sequence[Sample]) -> None:
+        if samples and self._samples_per_step != 0:
+            records = ({name: getattr(s, name) for name in _HELD_OUT_FIELDS} for s in samples)
+            self.folder.append(HELD_OUT, step, records)
 
     def _spelled(self, samples: Sequence[Sample]) -> list[Sample]:
         """Adds each token's text, so that a report needs no tokenizer."""

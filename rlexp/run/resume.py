@@ -8,7 +8,14 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any
 
-from rlexp.checkpoints.folder import Checkpoint, is_checkpoint, newest_whole, run_of, saved_steps
+from rlexp.checkpoints.folder import (
+    Checkpoint,
+    check_best_exists,
+    is_checkpoint,
+    newest_whole,
+    run_of,
+    saved_steps,
+)
 from rlexp.config.paths import anchored
 from rlexp.config.schema import Config
 from rlexp.errors import UsageError
@@ -62,6 +69,7 @@ def given_path(key: str, arguments: Sequence[str]) -> Path | None:
 def is_saved_run(name: str) -> bool:
     """Says whether a model's name is that of a run, a sweep or a checkpoint."""
     path = Path(name).expanduser().resolve()
+    check_best_exists(path)
     marked = any((path / mark).exists() for mark in (STATUS, SWEEP))
     return marked or is_checkpoint(path) or bool(saved_steps(path))
 
@@ -108,6 +116,7 @@ def saved_settings(path: Path) -> dict[str, Any]:
         found = newest_whole(path, [], check=())
         assert found is not None
         return found.manifest.config
+    check_best_exists(path)
     if not (path / CONFIG).exists():
         raise UsageError(f"resume={path} is not a run folder, a checkpoint or a sweep folder.")
     return read_object(path / CONFIG)

@@ -8,13 +8,16 @@ from pathlib import Path
 
 from rlexp import console
 from rlexp.checkpoints.folder import (
+    BEST,
     MODEL,
     Checkpoint,
     Manifest,
     drafting,
+    link_best,
     prune,
     publish,
     saved_steps,
+    step_of,
 )
 from rlexp.checkpoints.source import SourceRecord, describe_source, fingerprint, write_model_files
 from rlexp.config.mix import dataset_title
@@ -26,6 +29,7 @@ from rlexp.redaction import without_secrets
 from rlexp.run.plan import Plan
 from rlexp.runtime.clients import Clients
 from rlexp.runtime.worker import TrainerWorker
+from rlexp.tracking.scores import HeldOutScores
 from rlexp.types import Progress
 
 _BYTES_PER_PARAMETER = 12  # the weight and AdamW's two moments, in float32
@@ -38,6 +42,22 @@ class Saver:
     def is_due(self, step: int) -> bool:
         every = self._settings.every
         return bool(every and step and (step % every == 0 or step == self._plan.config.train.steps))
+
+    def best_steps(self, *unsaved: int) -> list[int]:
+        """Returns the steps that `checkpoint.keep_best` keeps, of those saved and `unsaved`."""
+        if not self._settings.keep_best:
+            return []
+        candidates = {*map(step_of, saved_steps(self.run)), *unsaved} - {0}
+        ranking = HeldOutScores.read(self.run).ranking
+        return [step for step in ranking if step in candidates][: self._settings.keep_best]
+
+    def mark_best(self) -> list[int]:
+        best = self.best_steps()
+        try:
+            link_best(self.run, best[0] if best else None)
+        except OSError as error:  # Some file systems have no links, and a copy may hold a folder.
+            console.warn(f"{self.run / BEST} could not be updated ({first_line(error)}).")
+        return best
 
     def save(
         self,
@@ -72,7 +92,7 @@ class Saver:
                 + (f"{earlier[0].name} is still whole. " if earlier else "")
                 + f"Make room, then: {console.resume_command(self.run)}"
             ) from None
-        prune(self.run, self._settings.keep and self._settings.keep + keep_older)
+        prune(self.run, self._settings.keep and self._settings.keep + keep_older, self.mark_best())
         return saved
 
     def check_identity(self, checkpoint: Checkpoint) -> None:
@@ -117,7 +137,10 @@ def disk_needs(plan: Plan, run: Path) -> tuple[int, int]:
         return copied, 0
     size, present = _BYTES_PER_PARAMETER * parameters, len(saved_steps(run))
     saves = -(-steps // settings.every) - (plan.first_step - 1) // settings.every
-    kept = min(saves, max(settings.keep - present, 0)) if settings.keep else saves
+    if settings.keep_best:  # Any evaluation may be the best so far.
+        saves += (steps - plan.first_step + 1) // plan.config.eval.every
+    most = settings.keep and settings.keep + settings.keep_best
+    kept = min(saves, max(most - present, 0)) if most else saves
     return copied + kept * size, (saves > kept) * size
 
 

@@ -71,16 +71,23 @@ def holdings(
     return found
 
 
+def least_cpu_bytes(
+    model: PreTrainedConfig, spec: ModelSpec, placement: Placement, *, trains: bool
+) -> int:
+    """Returns the least memory of a job's ranks, if they run on this machine's CPU, and else 0."""
+    if placement.device != "cpu" or placement.address:
+        return 0
+    copies = 4 if trains else 1  # with gradients and AdamW's two moments
+    state = copies * _FLOAT32 * skeleton(spec, model).num_parameters()
+    return placement.processes * _PROCESS_BYTES + state
+
+
 def check_memory(
     model: PreTrainedConfig, spec: ModelSpec, placement: Placement, *, trains: bool
 ) -> None:
     """Refuses CPU ranks that cannot fit. An evaluation and the doctor need only the weights."""
-    if placement.device != "cpu" or placement.address:
-        return
-    ranks = placement.ranks + (placement.generator.ranks if placement.generator else 0)
-    copies = 4 if trains else 1  # with gradients and AdamW's two moments
-    state = copies * _FLOAT32 * skeleton(spec, model).num_parameters()
-    if (needed := ranks * _PROCESS_BYTES + state) > (memory := _machine_bytes()):
+    needed, ranks = least_cpu_bytes(model, spec, placement, trains=trains), placement.processes
+    if needed > (memory := machine_bytes()):
         raise UsageError(
             f"{ranks:,} CPU rank{'s' * (ranks > 1)} of this model would need at least "
             f"{needed / 2**30:,.1f} GiB, and this machine has {memory / 2**30:,.1f} GiB. Use fewer "
@@ -88,7 +95,7 @@ def check_memory(
         )
 
 
-def _machine_bytes() -> int:
+def machine_bytes() -> int:
     """Counts swap, and heeds a container's limit."""
     limit = Path("/sys/fs/cgroup/memory.max")
     capped = [int(text)] if limit.exists() and (text := limit.read_text().strip()).isdigit() else []

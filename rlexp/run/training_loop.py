@@ -16,6 +16,7 @@ from rlexp.run.saving import Saver
 from rlexp.runtime.clients import Clients
 from rlexp.runtime.worker import TrainerWorker
 from rlexp.streams import reader_left
+from rlexp.tracking.scores import HeldOutScores
 from rlexp.types import Progress
 
 _SETTLING_SECONDS = 10  # After an error, a rank that is busy for longer is stuck in a collective.
@@ -29,6 +30,7 @@ class _Step:
     rows_drawn: int
     progress: Progress
     updates_submitted: int
+    draws: range = range(0)  # the rows that it drew
     unrecorded: StepLog | None = None
     unsaved: bool = False
 
@@ -50,7 +52,9 @@ class TrainingLoop:
     def run(self, algorithm: Algorithm[Any, Any]) -> None:
         try:
             self._make_up_evaluation(algorithm)
-            self._train(algorithm)
+            self._saver.mark_best()
+            if not self._stop_early():
+                self._train(algorithm)
         except BaseException as error:
             if self._last.unsaved and not self._stops.quitting:
                 self._rescue(error)
@@ -68,10 +72,28 @@ class TrainingLoop:
             with self._stops.abandonable(self._weights_are_finished):
                 if (ended := next(steps, None)) is None:
                     return
-            self._record(*ended)
-            if self._saver.is_due(self._last.number):
+            step, log = ended
+            self._record(step, log)
+            evaluated = "timing/evaluate" in log.metrics
+            if self._saver.is_due(step) or (evaluated and step in self._saver.best_steps(step)):
                 self._save(keep_older=False)
+            if evaluated and self._stop_early():
+                return
         raise KeyboardInterrupt
+
+    def _stop_early(self) -> bool:
+        """Ends the run as after its last step, if `eval.patience` has run out."""
+        config, folder, step = self._plan.config, self._recorder.folder, self._last.number
+        if not config.eval.patience or step == config.train.steps:
+            return False
+        if not HeldOutScores.read(folder.path).exhaust(config.eval.patience):
+            return False
+        if self._last.unsaved:
+            self._save(keep_older=False)
+        self._note_weights(step)
+        folder.update_status(stopped_early=step)
+        console.say(f"Stopping early, as eval.patience={config.eval.patience} has run out.")
+        return True
 
     def _as_finished(self, step: int) -> _Step:
         trainer, drawn = self._clients.trainer, self._plan.dataset.rows_drawn(step)
@@ -80,6 +102,7 @@ class TrainingLoop:
     def _note_trained(self, step: int, log: StepLog) -> None:
         finished = self._as_finished(step)
         finished.unrecorded, finished.unsaved = log, self._plan.config.checkpoint.every > 0
+        finished.draws = range(self._last.rows_drawn, finished.rows_drawn)
         self._last = finished
         if self._stops.urgent:
             raise KeyboardInterrupt
@@ -91,11 +114,15 @@ class TrainingLoop:
         config, folder, self._last.unrecorded = self._plan.config, self._recorder.folder, None
         if self._evaluates and is_evaluated(config, step) and "timing/evaluate" not in log.metrics:
             folder.update_status(unevaluated=step)
-        self._recorder.record(step, log)
+        self._recorder.record(step, log, self._last.draws)
         self._note_final_weights(step)
 
     def _note_final_weights(self, step: int) -> None:
-        if self._plan.config.numerics == "exact" and step == self._plan.config.train.steps:
+        if step == self._plan.config.train.steps:
+            self._note_weights(step)
+
+    def _note_weights(self, step: int) -> None:
+        if self._plan.config.numerics == "exact":
             digest = self._clients.trainer.digest().result()
             self._recorder.folder.update_status(weights={"step": step, "sha256": digest})
 
@@ -104,10 +131,10 @@ class TrainingLoop:
         step, folder, log = self._last.number, self._recorder.folder, StepLog()
         if self._evaluates and folder.unevaluated == step:
             with self._stops.abandonable(lambda: True), log.timed("evaluate"):
-                algorithm.evaluate(step, log)
-            self._recorder.amend(step, log.metrics)
+                samples = algorithm.evaluate(step, log)
+            self._recorder.amend(step, log.metrics, samples)
             self._note_final_weights(step)
-        folder.update_status(unevaluated=None)
+        folder.update_status(unevaluated=None, stopped_early=None)
 
     def _save(self, *, keep_older: bool) -> None:
         last, self._last.unsaved = self._last, False  # A save that has failed is not tried again.

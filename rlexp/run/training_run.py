@@ -5,9 +5,10 @@ from datetime import datetime
 from pathlib import Path
 
 from rlexp import console
-from rlexp.checkpoints.folder import Checkpoint
+from rlexp.checkpoints.folder import BEST, Checkpoint
 from rlexp.config.schema import Config
 from rlexp.data.corpus import Corpus
+from rlexp.errors import UsageError
 from rlexp.run.interrupts import deferred_stops
 from rlexp.run.job import PlannedRun, open_algorithm
 from rlexp.run.origin import with_exported_origin
@@ -21,6 +22,7 @@ from rlexp.run.training_loop import TrainingLoop
 from rlexp.runtime.clients import Clients
 from rlexp.runtime.worker import TrainerWorker
 from rlexp.tracking.folder import read_status
+from rlexp.tracking.scores import HeldOutScores
 from rlexp.user_code import Supplied
 
 
@@ -37,16 +39,24 @@ class TrainingRun(PlannedRun):
         start = resumption.checkpoint if resumption else None
         plan = plan_training(config, corpus, supplied, start, first_start)
         check_memory(plan.policy.source.config, plan.policy.spec, plan.placement, trains=True)
+        if (config.checkpoint.keep_best or config.eval.patience) and not plan.dataset.held_out:
+            raise UsageError(
+                "checkpoint.keep_best and eval.patience go by held-out scores, and this run holds "
+                "no rows out. Give dataset.eval_path or dataset.eval_size."
+            )
         super().__init__(plan.config, plan, resumption, folder)
         self._saver = Saver(plan, folder)
         if self.start:
             self._saver.check_identity(self.start)
         logs = resumption and resumption.run
         self._owes_evaluation = bool(logs and read_status(logs).get("unevaluated"))
+        scores = logs and HeldOutScores.read(logs, plan.first_step - 1)
+        self._out_of_patience = bool(scores and scores.exhaust(config.eval.patience))
 
     @property
     def has_work(self) -> bool:
-        return self.plan.first_step <= self.config.train.steps or self._owes_evaluation
+        steps_left = self.plan.first_step <= self.config.train.steps
+        return (steps_left and not self._out_of_patience) or self._owes_evaluation
 
     @property
     def saves(self) -> bool:
@@ -64,7 +74,11 @@ class TrainingRun(PlannedRun):
             console.say(f"Resuming from {self.start.path}")
         for key, values in self.resumption.changes.items() if self.resumption else ():
             console.say(f"  {key}: {' -> '.join(map(json.dumps, values))}")
-        if not self.has_work:
+        if not self.has_work and plan.first_step <= config.train.steps:
+            console.say(
+                "The run has stopped early. Raise eval.patience, or make it null, to go on."
+            )
+        elif not self.has_work:
             key = "train.epochs" if config.train.epochs else "train.steps"
             console.say(f"All {config.train.steps} steps are done. Raise {key} to go on.")
 
@@ -87,3 +101,8 @@ class TrainingRun(PlannedRun):
             deferred_stops(enabled=self.saves) as stops,
         ):
             TrainingLoop(plan, clients, recorder, saver, stops, start).run(algorithm)
+        if best := saver.best_steps():
+            scores = HeldOutScores.read(folder.path)
+            console.say(f"Best checkpoint, with {scores.describe(best[0])}: {folder.path / BEST}")
+            if scores.ranking[0] == 0:
+                console.warn(f"No checkpoint beats the starting model's {scores.describe(0)}.")

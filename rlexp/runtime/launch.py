@@ -121,7 +121,7 @@ def _start(
         ranks.append(Rank(f"{role} rank {index}", actor, slot.node))
         # Trainer and generator take turns, so each may use all cores. More busy threads than
         # cores make OpenMP's spinning waits many times slower.
-        cores = slot.node.cpus if placement.address else placement.cores
+        cores = slot.node.cpus // placement.sharers if placement.address else placement.cores
         threads = max(1, cores // neighbours[slot.node])
         call = actor.settle.remote(slot.node.address, threads, chosen_variables(), gpu)
         settling[call] = ranks[-1].name

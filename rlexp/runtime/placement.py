@@ -17,7 +17,7 @@ class Node:
 
 @dataclass(frozen=True)
 class GeneratorLayout:
-    """Of a generator that has its own copy of the weights."""
+    """The layout of a generator that has its own copy of the weights."""
 
     tp_size: int
     replicas: int
@@ -40,11 +40,16 @@ class Placement:
     wait: float = 0  # seconds for the cluster to grow
     offloads: bool = False
     logs: Path | None = None  # the folder for each rank's stderr
+    sharers: int = 1  # jobs that share the cores of each node of a cluster
 
     @property
     def in_process(self) -> bool:
         """One rank alone runs in the driver, which spares Ray's start-up."""
         return self.ranks == 1 and not (self.generator or self.address or self.offloads)
+
+    @property
+    def processes(self) -> int:
+        return self.ranks + (self.generator.ranks if self.generator else 0)
 
     @property
     def blocks(self) -> list[int]:
@@ -57,9 +62,9 @@ class Placement:
     def describe_needs(self) -> str:
         unit = "GPU" if self.device == "cuda" else "CPU"
         total, own = sum(self.blocks), sum(self.blocks) - self.ranks
-        split = f" ({self.ranks} to train and {own} to generate)" * bool(own)
+        split = f" ({self.ranks} to train and {own} to generate)" if own else ""
         largest = max(self.blocks)
-        together = f", up to {largest} of them on one node" * bool(self.address and largest > 1)
+        together = f", up to {largest} of them on one node" if self.address and largest > 1 else ""
         return f"{total} {unit}{'s' * (total > 1)}{split}{together}"
 
 

@@ -2,10 +2,14 @@
 
 import math
 import re
+from collections import deque
+from statistics import median
 
 from rlexp import console
-from rlexp.types import Metrics
+from rlexp.types import Metrics, Sample
 
+_STEPS_PER_SAMPLE = 10
+_SAMPLE_CHARACTERS = 160
 _FLAT_STEPS_BEFORE_WARNING = 10
 _NEARLY_ALL = 0.85
 _SHOWN = {
@@ -21,22 +25,56 @@ _SHOWN = {
     "validation/loss": "held-out loss {:.4f}",
     "validation/accuracy": "held-out accuracy {:.2f}",
 }
+REWARD_PART = re.compile(r"train/reward/([^/]+)")
 _SOURCE_SCORE = re.compile(r"validation/source/([^/]+)/(reward|loss|accuracy)")
 
 
 class Commentary:
-    def __init__(self, steps: int) -> None:
-        self._steps = steps
+    def __init__(self, steps: int, evaluated_every: int = 0) -> None:
+        self._steps, self._evaluated_every = steps, evaluated_every
+        self._step_seconds, self._evaluation_seconds = deque[float](maxlen=20), 0.0
         self._flat_steps = 0
         self._warned: set[str] = set()
 
-    def log(self, step: int, metrics: Metrics) -> None:
-        figures = [form.format(metrics[name]) for name, form in _SHOWN.items() if name in metrics]
-        console.say("  ".join([f"step {step:{len(str(self._steps))}}/{self._steps}", *figures]))
+    def log(self, step: int, metrics: Metrics, epoch: float | None = None) -> None:
+        figures = {
+            name: form.format(metrics[name]) for name, form in _SHOWN.items() if name in metrics
+        }
+        parts = [f"{m[1]} {metrics[m[0]]:.3f}" for m in map(REWARD_PART.fullmatch, metrics) if m]
+        if len(parts) > 1 and "train/reward" in figures:
+            figures["train/reward"] += f" ({', '.join(parts)})"
+        line = [f"step {step:{len(str(self._steps))}}/{self._steps}", *figures.values()]
+        if epoch is not None:
+            line.append(f"epoch {epoch:.2f}" if epoch >= 0.1 else f"epoch {epoch:.2g}")
+        if left := self._seconds_left(step, metrics):
+            line.append(f"{_duration(left)} left")
+        console.say("  ".join(line))
         matches = map(_SOURCE_SCORE.fullmatch, metrics)
         if scores := [f"{m[1]} {m[2]} {metrics[m[0]]:.3f}" for m in matches if m]:
             console.say("  ".join(["  held out:", *scores]))
+        self._warn(step, metrics)
 
+    def show_sample(self, step: int, sample: Sample) -> None:
+        if step == 1 or step % _STEPS_PER_SAMPLE == 0:
+            prompt, completion = (
+                console.shortened(repr(text), _SAMPLE_CHARACTERS)
+                for text in (sample.prompt, sample.completion)
+            )
+            reward = "no reward" if sample.reward is None else f"reward {sample.reward:g}"
+            console.say(f"  sample: {prompt} -> {completion}, {reward}")
+
+    def _seconds_left(self, step: int, metrics: Metrics) -> float:
+        """Estimates from the recent steps and the last evaluation. Saving is not counted."""
+        self._evaluation_seconds = metrics.get("timing/evaluate", self._evaluation_seconds)
+        if "timing/step" not in metrics or step >= self._steps:
+            return 0
+        self._step_seconds.append(metrics["timing/step"])
+        every = self._evaluated_every
+        evaluations = math.ceil(self._steps / every) - step // every if every else 0
+        training = (self._steps - step) * median(self._step_seconds)
+        return training + evaluations * self._evaluation_seconds
+
+    def _warn(self, step: int, metrics: Metrics) -> None:
         if not all(math.isfinite(metrics.get(f"train/{n}", 0)) for n in ("loss", "grad_norm")):
             console.warn(
                 "The loss or the gradient is not finite, so the update is skipped "
@@ -76,3 +114,11 @@ class Commentary:
         if text not in self._warned:
             self._warned.add(text)
             console.warn(text)
+
+
+def _duration(seconds: float) -> str:
+    minutes, seconds = divmod(math.ceil(seconds), 60)
+    hours, minutes = divmod(minutes, 60)
+    if hours:
+        return f"{hours}h {minutes:02}m"
+    return f"{minutes}m {seconds:02}s" if minutes else f"{seconds}s"

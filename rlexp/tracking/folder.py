@@ -26,8 +26,9 @@ FORMAT = 1
 STATUS, CONFIG = "status.json", "config.json"
 METRICS, SAMPLES, REFERENCE = "metrics.jsonl", "samples.jsonl", "reference_logprobs.jsonl"
 MISMATCHES, SWEEP = "mismatches.jsonl", "sweep.json"
+HELD_OUT, WORST, BATCHES = "held_out_samples.jsonl", "worst_samples.jsonl", "batches.jsonl"
 PROVENANCE, RANK_LOGS = "provenance", "rank_logs"
-_LOGS = METRICS, SAMPLES, MISMATCHES
+_LOGS = METRICS, SAMPLES, MISMATCHES, HELD_OUT, WORST, BATCHES
 RUN_FILES = (CONFIG, REFERENCE, *_LOGS, CHECKPOINTS, PROVENANCE, START_MODEL)
 # What a run had, if it is older than the key.
 IMPLIED_SETTINGS = {
@@ -45,6 +46,9 @@ IMPLIED_SETTINGS = {
     "model.chat_template": None,
     "model.chat_template_kwargs": None,
     "sampling.stop": None,
+    "cluster.parallel_jobs": 1,
+    "checkpoint.keep_best": 0,
+    "eval.patience": None,
 }
 _LIBRARIES = ("rlexp", "torch", "transformers", "ray", "vllm", "hydra-core", "wandb")
 
@@ -63,7 +67,7 @@ class RunFolder:
 
     @property
     def step(self) -> int:
-        """The last one that the logs hold whole."""
+        """The last step that the logs hold whole."""
         return self._status["step"]
 
     @property
@@ -72,12 +76,9 @@ class RunFolder:
         return self._status.get("unevaluated")
 
     def begin(self, name: str, group: str | None) -> None:
-        # An id of our own, or WANDB_RUN_ID would merge a sweep's jobs.
-        self._status = {
-            "name": name,
-            "group": group,
-            "wandb_id": secrets.token_hex(6),
-        } | self._status
+        given_id = None if group else os.environ.get("WANDB_RUN_ID")  # It would merge a sweep.
+        names = {"name": name, "group": group, "wandb_id": given_id or secrets.token_hex(6)}
+        self._status = names | self._status
         self.update_status(state="running", versions=library_versions(), cwd=str(Path.cwd()))
 
     def update_status(self, **changes: Any) -> None:
@@ -90,8 +91,8 @@ class RunFolder:
         self.update_status(state="failed", error=redact(cause))
 
     def log(self, step: int, metrics: Metrics, samples: Iterable[Sample]) -> None:
-        self._append(SAMPLES, step, map(asdict, samples))
-        self._append(METRICS, step, [metrics])
+        self.append(SAMPLES, step, map(asdict, samples))
+        self.append(METRICS, step, [metrics])
         self.update_status(step=step)
 
     def amend(self, step: int, metrics: Metrics) -> None:
@@ -104,7 +105,7 @@ class RunFolder:
         draft.replace(file)
 
     def log_mismatches(self, step: int, samples: Iterable[Sample]) -> None:
-        self._append(MISMATCHES, step, map(asdict, samples))
+        self.append(MISMATCHES, step, map(asdict, samples))
 
     def flush(self) -> None:
         for log in self._logs():
@@ -123,8 +124,11 @@ class RunFolder:
         self.update_status(unevaluated=read_status(other).get("unevaluated"))
 
     def rewind(self, step: int | None, later: Sequence[Path]) -> Path | None:
-        """Forgets what came after `step`, or everything. What will not simply be done again
-        is kept in the folder that it returns: `later` checkpoints, or logs with no checkpoint."""
+        """Cuts the logs back to `step`, or empties them if that is None.
+
+        The `later` checkpoints, or logs that no checkpoint covers, would be lost for good. They
+        are moved to a folder, which is returned.
+        """
         aside = None
         if later or (step is None and self._logs()):
             (self.path / "superseded").mkdir(exist_ok=True)
@@ -141,14 +145,14 @@ class RunFolder:
         self.update_status(step=step or 0)
         return aside
 
-    def _logs(self) -> list[Path]:
-        return [self.path / name for name in _LOGS if (self.path / name).exists()]
-
-    def _append(self, name: str, step: int, records: Iterable[Mapping[str, Any]]) -> None:
+    def append(self, name: str, step: int, records: Iterable[Mapping[str, Any]]) -> None:
         with (self.path / name).open("a") as file:
             file.writelines(
                 json.dumps(_finite({"step": step, **record})) + "\n" for record in records
             )
+
+    def _logs(self) -> list[Path]:
+        return [self.path / name for name in _LOGS if (self.path / name).exists()]
 
 
 @contextmanager
@@ -162,7 +166,7 @@ def open_run_folder(
     folder.begin(name, group)
     try:
         yield folder
-    except KeyboardInterrupt:
+    except (KeyboardInterrupt, SystemExit):  # A launcher exits when it has requeued the job.
         folder.update_status(state="interrupted")
         raise
     except BaseException as error:
@@ -181,7 +185,7 @@ def open_run_folder(
 
 
 def read_status(run: Path) -> dict[str, Any]:
-    """Empty before the run has started."""
+    """Returns an empty status for a run that has not started."""
     return read_object(run / STATUS) if (run / STATUS).exists() else {}
 
 
@@ -193,7 +197,7 @@ def read_object(file: Path) -> dict[str, Any]:
 
 
 def flatten(settings: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    """By dotted key."""
+    """Returns nested settings by their dotted keys."""
     flat: dict[str, Any] = {}
     for key, value in settings.items():
         flat |= (
@@ -203,7 +207,7 @@ def flatten(settings: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
 
 
 def write_object(file: Path, record: Mapping[str, Any]) -> None:
-    """A reader never sees half of it."""
+    """Replaces the file in one step, so that a reader never sees half of it."""
     draft = file.with_name(f".{file.name}")
     draft.write_text(json.dumps(record, indent=2) + "\n")
     draft.replace(file)

@@ -2,6 +2,7 @@
 
 import os
 import secrets
+import shlex
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -10,9 +11,11 @@ from typing import Any
 from rlexp import console
 from rlexp.config.schema import LoggerConfig
 from rlexp.errors import first_line
+from rlexp.tracking.folder import RunFolder
 from rlexp.types import Metrics, Sample
 
 _STEPS_PER_TABLE_UPLOAD = 10
+_FINISH_SECONDS = 60  # Left alone, wandb waits out an outage for ever.
 
 Points = Sequence[tuple[str, int, float]]  # each with its curve's name and its step
 Tables = Mapping[str, list[list[str]]]  # each with its heading first
@@ -22,6 +25,7 @@ class WandbRun:
     """Does nothing until it is started, or after a failure."""
 
     def __init__(self) -> None:
+        self.id: str | None = None  # Under `wandb agent` it is not the one that was asked for.
         self._run: Any = None
         self._working = False
         self._unsent = False
@@ -33,24 +37,28 @@ class WandbRun:
             os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
             import wandb
 
-            online = logger.mode == "online"
+            online, variables = logger.mode == "online", os.environ
+            # An argument would overrule wandb's variable for it.
+            options: dict[str, Any] = {
+                "dir": variables.get("WANDB_DIR") or folder,
+                "resume": variables.get("WANDB_RESUME") or "allow",  # Offline, it serves the sync.
+            }
+            settings: dict[str, Any] = {
+                "finish_timeout": float(variables.get("WANDB_FINISH_TIMEOUT") or _FINISH_SECONDS),
+                "finish_timeout_raises": True,
+            }
+            if not online:
+                settings |= {"x_disable_stats": True, "x_disable_machine_info": True}
             self._run = wandb.init(
                 mode=logger.mode,
                 project=logger.project,
                 entity=logger.entity,
-                dir=folder,
                 config=dict(config),
-                resume="allow" if online else None,
                 reinit="create_new",
-                settings=wandb.Settings(
-                    silent=True,
-                    console="off",
-                    login_timeout=60,
-                    x_disable_stats=not online,
-                    x_disable_machine_info=not online,
-                ),
-                **names,
+                settings=wandb.Settings(silent=True, console="off", login_timeout=60, **settings),
+                **options | names,
             )
+            self.id = self._run.id
             # wandb drops a step of its own that goes backward, so charts use ours.
             self._run.define_metric("*", step_metric="step")
             columns = ["step", "prompt", "completion", "reward"]
@@ -89,7 +97,14 @@ class WandbRun:
                 self._send_table()
         if self._run is not None:
             with self._tolerant():
-                self._run.finish(exit_code=int(failed))
+                files = Path(self._run.dir).parent
+                try:
+                    self._run.finish(exit_code=int(failed))
+                except TimeoutError:
+                    console.warn(
+                        "wandb did not take all of the run's data in time. Send the rest later "
+                        f"with: wandb sync {shlex.quote(str(files))}"
+                    )
 
     def _send_table(self) -> None:
         if self._unsent:
@@ -122,12 +137,26 @@ def open_wandb(
 ) -> Iterator[WandbRun]:
     run, failed = WandbRun(), True
     try:
-        if logger.name == "wandb":
-            run.start(logger, config, folder, **names)
+        if logger.name == "wandb" and logger.mode != "disabled":
+            group = os.environ.get("WANDB_RUN_GROUP") or names.get("group")
+            run.start(logger, config, folder, **{**names, "group": group})
         yield run
         failed = False
     finally:
         run.finish(failed=failed)
+
+
+@contextmanager
+def open_wandb_of_run(
+    logger: LoggerConfig, config: Mapping[str, Any], folder: RunFolder
+) -> Iterator[WandbRun]:
+    names = folder.wandb_names
+    if given := os.environ.get("WANDB_NAME"):  # A sweep's jobs still need names of their own.
+        names["name"] = f"{given} {names['name']}" if names["group"] else given
+    with open_wandb(logger, config, folder.path, names) as run:
+        if run.id:
+            folder.update_status(wandb_id=run.id)
+        yield run
 
 
 def log_summary(
@@ -138,7 +167,7 @@ def log_summary(
     charts: Mapping[str, Points],
     tables: Tables,
 ) -> None:
-    """A run of its own in a sweep's group."""
+    """Logs a sweep's comparison, as a run of its own in the sweep's group."""
     names = {"name": "summary", "group": group, "job_type": "summary", "id": secrets.token_hex(6)}
     with open_wandb(logger, {}, folder, names) as run:
         run.log_comparison(verdict, charts, tables)

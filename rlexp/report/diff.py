@@ -1,0 +1,136 @@
+"""`rlexp diff`: what differed between two runs, where they first part, and why."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from rlexp import console
+from rlexp.errors import UsageError
+from rlexp.report.differences import Difference, differences
+from rlexp.report.parting import Comparison, Parting, Stage
+from rlexp.report.runs import Run, read_run, run_folders
+from rlexp.tracking.folder import BATCHES
+
+# The differences that can show first at each stage, by their keys or the starts of their keys.
+_MODEL = ("model.name", "model.revision", "model.tie_word_embeddings")
+_ROWS = ("seed", "train", "held_out", "dataset.", "template_date", "model.chat_template")
+_SAMPLING = ("seed", "sampling.", "eval.temperature", "eval.samples", "backend.name", *_MODEL)
+_GRADING = ("reward", "dataset.reward", "dataset.mix", "dataset.answer_", "train", "held_out")
+_LEARNING = ("train.", "algorithm.", "custom_code", *_MODEL)
+_SUSPECTS = {
+    Stage.PROMPTS: (*_ROWS, "train.batch_size", "train.max_length", *_MODEL),
+    Stage.GENERATOR: ("backend.", "sampling."),
+    Stage.MODEL: (*_MODEL, "sampling."),
+    Stage.TOKEN: _SAMPLING,
+    Stage.REWARD: _GRADING,
+    Stage.UPDATE: _LEARNING,
+    Stage.SAMPLES: (*_SAMPLING, *_GRADING, "algorithm.group_size"),
+    Stage.SCORE: (*_SAMPLING, *_GRADING, "algorithm."),
+}
+# These change the rounding at most.
+_HARMLESS = (
+    "train.micro_batch_tokens",
+    "train.activation_checkpointing",
+    "train.compile",
+    "dataset.reward_workers",
+)
+_ELSEWHERE = {
+    Stage.GENERATOR: "a weight update that did not reach the generator, which then is stale",
+    Stage.REWARD: "a reward that is random, or that depends on something outside its files",
+}
+
+
+def show_diff(first: Path, second: Path) -> bool:
+    """Prints the comparison, and says whether the runs part."""
+    a, b = _read(first), _read(second)
+    for name, run in (("A", a), ("B", b)):
+        console.say(f"{name}: {run.folder} ({run.state}, at step {run.status['step']})")
+    found = differences(a, b)
+    _show_differences(found, is_known=bool(a.fingerprints and b.fingerprints))
+    if not (a.metrics and b.metrics):
+        raise UsageError(f"{(b if a.metrics else a).folder} has logged no step to compare.")
+    try:
+        comparison = Comparison(a, b)
+    except (KeyError, TypeError, IndexError) as error:
+        raise UsageError(f"A saved sample or batch of these runs is damaged ({error!r}).") from None
+    constant = all(run.config.get("train.schedule") == "constant" for run in (a, b))
+    idle = (*_HARMLESS, *(("train.steps", "train.epochs") if constant else ()))
+    causes = [each for each in found if each.key not in idle]
+    for parting in comparison.partings:
+        _show_parting(parting, causes, is_exact=comparison.is_exact)
+    if not comparison.partings:
+        _show_agreement(comparison, a, b)
+    elif all(parting.held_out for parting in comparison.partings) and comparison.steps:
+        console.say(f"\nTheir training does not part in {comparison.steps} steps.")
+    return bool(comparison.partings)
+
+
+def _read(folder: Path) -> Run:
+    folder = folder.expanduser()
+    if folder not in (runs := run_folders(folder)):
+        listed = ", ".join(map(str, runs[:4])) + (", ..." if len(runs) > 4 else "")
+        raise UsageError(f"{folder} is not one run. Choose among {listed}")
+    return read_run(folder.resolve())
+
+
+def _show_differences(found: Sequence[Difference], *, is_known: bool) -> None:
+    console.say()
+    for kind in ("settings", "data", "code", "versions"):
+        own = [each for each in found if each.kind == kind]
+        unknown = kind in ("data", "code") and not is_known
+        otherwise = " not recorded in both runs" if unknown else " the same"
+        console.say(f"{kind.capitalize()}:{'' if own else otherwise}")
+        for difference in own:
+            console.say(f"  {difference.text}")
+            for line in difference.lines:
+                console.say(f"    {line}")
+
+
+def _show_parting(parting: Parting, found: Sequence[Difference], *, is_exact: bool) -> None:
+    who = "On held-out rows, the runs" if parting.held_out else "The runs"
+    console.say(f"\n{who} first part at step {parting.step}, in {parting.stage}.")
+    for line in parting.evidence:
+        console.say(f"  {line}")
+    suspects = _suspects(parting, found)
+    if parting.like_rounding and not is_exact and not suspects:
+        if parting.stage in (Stage.SAMPLES, Stage.SCORE):
+            console.say("Rounding may explain it. logger.samples_per_step=null saves the evidence.")
+        else:
+            console.say("Rounding explains it. Under numerics=exact, such runs do not part.")
+        return
+    if is_exact or not parting.like_rounding:
+        console.say("Rounding does not explain it.")
+    else:
+        console.say("Rounding could do as much, but the runs differ in more than that.")
+    if suspects:
+        console.say(f"Likely cause: {'; '.join(each.text for each in suspects)}.")
+    else:
+        guess = _ELSEWHERE.get(parting.stage, "the layout, the code or a library's version")
+        console.say(f"Likely cause: {guess}.")
+
+
+def _suspects(parting: Parting, found: Sequence[Difference]) -> list[Difference]:
+    keys = _SUSPECTS[parting.stage]
+    earlier_updates = parting.step > (0 if parting.held_out else 1)
+    if earlier_updates and parting.stage in (Stage.TOKEN, Stage.SAMPLES, Stage.SCORE):
+        keys += _LEARNING
+    unused = "train" if parting.held_out else "held_out"
+    unrelated = ("dataset.reward",) if parting.stage is Stage.PROMPTS else ()
+    return [
+        each
+        for each in found
+        if any(each.key == key or ("." in key and each.key.startswith(key)) for key in keys)
+        and each.key != unused
+        and not each.key.startswith(unrelated)
+    ]
+
+
+def _show_agreement(comparison: Comparison, a: Run, b: Run) -> None:
+    steps = f"in the {comparison.steps} steps that both have" if comparison.steps else "as scored"
+    compared = ["rows"] if all((run.folder / BATCHES).exists() for run in (a, b)) else []
+    compared += [f"{comparison.samples} saved samples"] if comparison.samples else []
+    console.say(f"\nThe runs do not part {steps}. Compared: {', '.join([*compared, 'metrics'])}.")
+    if comparison.is_exact:
+        console.say("All are the same in every bit.")
+    elif comparison.largest_gap:
+        gap = comparison.largest_gap
+        console.say(f"Log-probabilities differ by up to {gap:.1e}, which rounding can explain.")

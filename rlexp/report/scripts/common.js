@@ -1,0 +1,37 @@
+// What the page's scripts share. They are joined into one, in the order that page.py gives.
+"use strict";
+const byId = (id) => document.getElementById(id);
+const data = JSON.parse(byId("data").textContent);
+const OPTIONS = {
+  responsive: true,
+  displaylogo: false,
+  doubleClick: "reset",
+  modeBarButtons: [["zoom2d", "pan2d", "resetScale2d", "toImage"]],
+};
+const FRAME = {
+  font: { family: "system-ui, sans-serif" },
+  margin: { l: 50, r: 10, t: 24, b: 40 },
+  // On a touch screen a drag must scroll the page. The chart's own buttons still zoom.
+  dragmode: matchMedia("(pointer: coarse)").matches ? false : "zoom",
+};
+
+// What the reader has chosen. It is kept in the browser's history, so that it outlasts a reload.
+const view = {
+  eachRun: false, hiddenLooks: [], hiddenRuns: [],
+  run: null, beside: null, kind: "training", step: null, order: "prompt",
+  ...history.state,
+};
+
+function choose(changes) {
+  history.replaceState(Object.assign(view, changes), "");
+}
+
+// Users' text goes into the page only through this, or through `plain`.
+function add(parent, tag, className = "", text = "") {
+  return parent.appendChild(Object.assign(document.createElement(tag), { className, textContent: text }));
+}
+
+// Plotly reads tags in its labels.
+const plain = (text) => text.replace(/[&<>%]/g, (mark) => `&#${mark.charCodeAt(0)};`);
+const shortened = (text, width) => (text.length > width ? `${text.slice(0, width / 3)}…${text.slice(-2 * width / 3)}` : text);
+const figure = (value, digits = 6) => (value === null ? "not finite" : String(+value.toPrecision(digits)));

@@ -1,0 +1,135 @@
+// A step's worst token, and two runs' answers to the same prompts.
+
+const PROMPTS_PER_PAGE = 8;
+const sizeOf = (gap) => (gap === null ? Infinity : Math.abs(gap));
+const sampled = data.runs.flatMap((run, number) => (
+  run.training.length || run.held_out.length || Object.keys(run.worst).length ? [number] : []
+));
+
+// Returns a token in quotes, with all that cannot be seen written as an escape.
+const quoted = (text) => JSON.stringify(text).replace(/[^\P{C}]|[^\S ]/gu, (mark) => `\\u{${mark.codePointAt(0).toString(16)}}`);
+
+// Shading is full at the step's largest gap, or at the threshold if that is larger.
+function fullShade(run, samples) {
+  const sizes = samples.flatMap((sample) => sample.gaps.map(sizeOf)).filter(Number.isFinite);
+  return sizes.reduce((a, b) => Math.max(a, b), Math.log(run.threshold));
+}
+
+function drawTokens(parent, sample, full) {
+  const completion = add(parent, "div", "completion text");
+  if (sample.first) completion.append("… ");
+  const spans = sample.tokens.map((text, index) => {
+    const gap = sample.gaps[index];
+    const span = add(completion, "span", "", text.replaceAll("\n", "↵\n").replaceAll("\t", "→\t"));
+    if (gap !== undefined) {
+      span.style.background = `rgba(214, 48, 36, ${0.6 * Math.sqrt(Math.min(sizeOf(gap) / full, 1))})`;
+      span.title = `trainer minus generator: ${gap ?? "not finite"} nats`;
+    }
+    return span;
+  });
+  if (sample.first + spans.length < sample.length) completion.append(" …");
+  return spans;
+}
+
+function drawWorst() {
+  const run = data.runs[view.run], sample = run.worst[view.step], card = byId("worst");
+  card.replaceChildren();
+  card.hidden = view.kind !== "training" || !view.step || !data.charts.some((chart) => chart.ticks);
+  if (!sample) {
+    add(card, "div", "hint", `The page has no worst token for step ${view.step} of this run. It holds those of the steps with the highest error, and worst_samples.jsonl has the rest.`);
+    return;
+  }
+  const place = sample.worst - sample.first, among = sample.of_all ? "" : ", among its saved samples,";
+  add(card, "div", "hint text", `${run.name}: token_mult_prob_error is ${sample.step_error} at step ${view.step}`);
+  const line = add(card, "p", "text", `The step's worst token${among} is `);
+  add(line, "code", "", quoted(sample.tokens[place]));
+  line.append(
+    `, number ${sample.worst + 1} of ${sample.length}, with a gap of ${figure(sample.gaps[place], 3)}${sample.gaps[place] === null ? "" : " nats"}. `,
+    `Its log-probability is ${figure(sample.generator)} to the generator and ${figure(sample.trainer)} to the trainer.`,
+  );
+  add(card, "div", "prompt text", sample.prompt);
+  drawTokens(card, sample, fullShade(run, [sample]))[place].className = "marked";
+}
+
+function drawSample(parent, sample, full) {
+  const card = add(parent, "div", "sample");
+  const facts = [`reward ${sample.reward === null ? "none" : figure(sample.reward)}`];
+  if (sample.error) facts.push(`error ${sample.error}`);
+  if (sample.count > 1) facts.push(`sampled ${sample.count} times`);
+  add(card, "div", "hint", facts.join(" · "));
+  drawTokens(card, sample, full);
+}
+
+function drawList() {
+  const columns = [view.run, view.beside].filter((number) => number !== null).map((number) => {
+    const run = data.runs[number], samples = run[view.kind].filter((sample) => sample.step === view.step);
+    const worst = view.kind === "training" && run.worst[view.step];
+    return { run, samples, full: fullShade(run, worst ? [worst, ...samples] : samples) };
+  });
+  const rank = {
+    prompt: () => 0,
+    mismatch: (sample) => -(sample.error === "not finite" ? Number.MAX_VALUE : +sample.error),
+    reward: (sample) => -sample.reward,
+  }[view.order];
+  columns.forEach(({ samples }) => samples.sort((a, b) => rank(a) - rank(b)));
+  const waiting = [...new Set(columns.flatMap(({ samples }) => samples.map((sample) => sample.prompt)))];
+  byId("list").replaceChildren();
+  if (!waiting.length) add(byId("list"), "p", "hint", "The page holds no further samples of this step. The run's folder has all that were saved.");
+  byId("more").onclick = () => {
+    for (const prompt of waiting.splice(0, PROMPTS_PER_PAGE)) {
+      const group = add(byId("list"), "div", "group");
+      add(group, "div", "prompt text", prompt);
+      const row = add(group, "div", "columns");
+      for (const { run, samples, full } of columns) {
+        const column = add(row, "div"), own = samples.filter((sample) => sample.prompt === prompt);
+        if (columns.length > 1) add(column, "div", "name", shortened(run.name, 60));
+        own.forEach((sample) => drawSample(column, sample, full));
+        if (!own.length) add(column, "div", "hint", "No answer to this prompt at this step is in the page.");
+      }
+    }
+    byId("more").hidden = !waiting.length;
+  };
+  byId("more").onclick();
+}
+
+// The steps are those of all runs together, so that changing the run keeps the step.
+const stepsOf = (kind) => [...new Set(data.runs.flatMap((run) => run[kind].map((sample) => sample.step)))];
+
+function showSamples(changes) {
+  choose(changes);
+  const steps = [...new Set([...stepsOf(view.kind), view.step])].sort((a, b) => a - b);
+  byId("step").replaceChildren(...steps.map((step) => new Option(step)));
+  for (const name of ["run", "beside", "kind", "step", "order"]) byId(name).value = view[name] ?? "";
+  drawWorst();
+  drawList();
+}
+
+function openWorst(run, step) {
+  if (!sampled.includes(run)) return;
+  showSamples({ run, step, kind: "training", beside: view.beside === run ? view.run : view.beside });
+  byId("samples").scrollIntoView();
+  byId("worst").focus({ preventScroll: true });
+}
+
+function browseSamples() {
+  for (const link of document.querySelectorAll("a[data-run]")) {
+    link.hidden = !data.runs[link.dataset.run].worst[link.dataset.step];
+    link.onclick = (event) => {
+      event.preventDefault();
+      openWorst(+link.dataset.run, +link.dataset.step);
+    };
+  }
+  byId("samples").hidden = !sampled.length;
+  if (!sampled.length) return;
+  for (const name of ["run", "beside"]) {
+    byId(name).append(...sampled.map((number) => new Option(shortened(data.runs[number].name, 90), number)));
+    byId(name).onchange = ({ target }) => showSamples({ [name]: target.value ? +target.value : null });
+  }
+  const nearest = (kind, step) => stepsOf(kind).sort((a, b) => Math.abs(a - step) - Math.abs(b - step))[0] ?? step;
+  byId("kind").parentNode.hidden = !stepsOf("held_out").length;
+  byId("kind").onchange = ({ target }) => showSamples({ kind: target.value, step: nearest(target.value, view.step) });
+  byId("step").onchange = ({ target }) => showSamples({ step: +target.value });
+  byId("order").onchange = ({ target }) => showSamples({ order: target.value });
+  const first = { run: sampled[0], beside: sampled[1] ?? null, step: nearest("training", 1) };
+  showSamples(sampled.includes(view.run) ? {} : first);
+}
