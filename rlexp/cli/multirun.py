@@ -5,6 +5,7 @@ scores of earlier ones. Either runs its jobs here, or through a launcher in othe
 """
 
 import itertools
+import math
 import os
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
@@ -24,7 +25,7 @@ from rlexp.cli.members import Member, score_of
 from rlexp.cli.pool import Pool
 from rlexp.cli.sweeps import entry_of, record_sweep, under_way
 from rlexp.config.schema import Config
-from rlexp.errors import UsageError
+from rlexp.errors import RunError, UsageError
 from rlexp.run.compose import parse_composed
 from rlexp.run.preflight import Job, check_folder, job_named, plan_sweep
 from rlexp.tracking.lock import locked
@@ -93,26 +94,37 @@ def run_job(context: Any, settings: DictConfig, multirun: Multirun | None) -> Su
     job = Job(name, config, folder, datetime.fromisoformat(record.started or ""))
     enrol(sweep, entry_of(sweep, number, job, swept, own))
     member = Member(job, sweep, number, count, None, config_files(context))
-    if not (multirun and multirun.pool):
+    pool = multirun.pool if multirun else None
+    if multirun and pool:
+        pool.add(replace(member, planned=multirun.plans[number] if multirun.plans else None))
+    else:
         member.run_launched()
-        return score_of(folder) if record.search else None
-    if multirun.plans:
-        multirun.pool.add(replace(member, planned=multirun.plans[number]))
+    if not record.search:
         return None
-    multirun.pool.add(member)
-    return _AwaitedScore(multirun.pool, folder) if multirun.pool.has_waiting else score_of(folder)
+    if "optuna" in context.sweeper["_target_"]:
+        return _OptunaScore(folder, pool)
+    if pool:
+        pool.drain()
+    return score_of(folder)
 
 
 @dataclass(frozen=True)
-class _AwaitedScore:
-    """Optuna asks for no score until it has handed out a batch, which then runs side by side."""
+class _OptunaScore:
+    """A score that is read when Optuna asks, which is once it has handed out a batch of trials.
 
-    pool: Pool
+    That lets a pool run the batch side by side. And an error raised here fails only this trial,
+    while NaN, or an error raised by the job, would end the search.
+    """
+
     run: Path
+    pool: Pool | None
 
     def __float__(self) -> float:
-        self.pool.drain()
-        return score_of(self.run)
+        if self.pool:
+            self.pool.drain()
+        if math.isnan(score := score_of(self.run)):
+            raise RunError(f"{self.run} has no score.")
+        return score
 
 
 def _jobs(config: DictConfig, sweep: Path, overrides: Sequence[list[str]]) -> list[Job]:

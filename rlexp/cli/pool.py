@@ -48,10 +48,6 @@ class Pool:
         self._running: list[_Process] = []
         self._stopping = False
 
-    @property
-    def has_waiting(self) -> bool:
-        return bool(self._waiting)
-
     def add(self, member: Member) -> None:
         if self._wanted == 1:
             member.run()

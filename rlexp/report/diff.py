@@ -54,7 +54,7 @@ def show_diff(first: Path, second: Path) -> bool:
         raise UsageError(f"A saved sample or batch of these runs is damaged ({error!r}).") from None
     constant = all(run.config.get("train.schedule") == "constant" for run in (a, b))
     idle = (*_HARMLESS, *(("train.steps", "train.epochs") if constant else ()))
-    causes = [each for each in found if each.key not in idle]
+    causes = [each for each in found if each.key not in idle and not each.is_inert]
     for parting in comparison.partings:
         _show_parting(parting, causes, is_exact=comparison.is_exact)
     if not comparison.partings:

@@ -4,7 +4,7 @@ import difflib
 import json
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +16,14 @@ from rlexp.report.runs import Run
 
 _MOST_LINES = 20
 _WIDEST = 100
+# The fingerprint that says whether a setting's two values stand for the same thing.
+_FINGERPRINTED = {
+    "dataset.path": "train",
+    "dataset.eval_path": "held_out",
+    "dataset.reward": "reward",
+    "algorithm.custom_loss": "custom_code",
+    "algorithm.custom_advantages": "custom_code",
+}
 
 
 @dataclass(frozen=True)
@@ -24,6 +32,7 @@ class Difference:
     key: str  # a setting's key, a fingerprint's name or a library's
     text: str
     lines: Sequence[str] = ()  # of an edited file
+    is_inert: bool = False  # It names another place, which holds the same thing.
 
 
 def differences(a: Run, b: Run) -> list[Difference]:
@@ -36,12 +45,19 @@ def _settings(a: Run, b: Run) -> Iterator[Difference]:
     for run, settings in ((a, ours), (b, theirs)):
         settings["model.dtype"] = run.stretches[0].dtype or settings.get("model.dtype")
         settings["cluster.device"] = run.stretches[0].device or settings.get("cluster.device")
-    yield from _unequal("settings", ours, theirs)
+    models, prints = [_starting_model(run) for run in (a, b)], a.stretches[0].fingerprints
+    same = {
+        name for name, value in b.stretches[0].fingerprints.items() if prints.get(name) == value
+    }
+    inert = {key for key, name in _FINGERPRINTED.items() if name in same}
+    if models[0] and models[0] == models[1]:
+        inert.add("model.name")
+    for difference in _unequal("settings", ours, theirs):
+        yield replace(difference, is_inert=difference.key in inert)
     for name, run, other in (("A", a, b), ("B", b, a)):
         for change in (each for each in run.changes if each not in other.changes):
             text = f"{name} was resumed at step {change.step} with {change}"
             yield Difference("settings", change.name, text)
-    models = _starting_model(a), _starting_model(b)
     if all(models) and models[0] != models[1]:
         yield Difference("data", "model.name", "the starting model's weights, config or tokenizer")
 

@@ -10,6 +10,7 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from enum import StrEnum
+from pathlib import PurePath
 from typing import Any
 
 import numpy as np
@@ -120,7 +121,8 @@ class Comparison:
         rows = zip(ours["rows"], theirs["rows"], ours["hashes"], theirs["hashes"], strict=False)
         for number, (a, b, our_hash, their_hash) in enumerate(rows, start=1):
             if our_hash != their_hash:
-                where = f"{a} in both, with other content" if a == b else f"{a} in A and {b} in B"
+                edited = PurePath(a).name == PurePath(b).name  # The file may have been copied.
+                where = f"{a} in both, with other content" if edited else f"{a} in A and {b} in B"
                 yield Parting(step, Stage.PROMPTS, [f"The batch's row {number} is {where}."])
         # Dynamic sampling draws more rows after flat groups, which is an effect and no cause.
         if len({run.config.get("train.batch_size") for run in self._runs}) > 1:

@@ -112,7 +112,7 @@ def own_hydra(config_dirs: Sequence[Path] = ()) -> Iterator[None]:
     """
     if missing := [folder for folder in config_dirs if not folder.is_dir()]:
         raise UsageError(f"There is no folder of configs at {missing[0]}.")
-    theirs, their_version = GlobalHydra.instance().hydra, version.getbase()
+    theirs = GlobalHydra.instance().hydra
     GlobalHydra.instance().clear()
     try:
         # Hydra's public way, hydra.searchpath, does not reach a primary config.
@@ -125,7 +125,6 @@ def own_hydra(config_dirs: Sequence[Path] = ()) -> Iterator[None]:
         yield
     finally:
         GlobalHydra.instance().hydra = theirs
-        version.VersionBase.instance().setbase(their_version)
 
 
 @contextmanager

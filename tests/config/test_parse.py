@@ -95,3 +95,15 @@ def test_the_reference_page_lists_every_setting():
 )
 def test_template_arguments_can_be_given_either_way(override):
     assert compose_config([override]).dataset.chat_template_kwargs == {"think": False}
+
+
+def test_a_config_of_ones_own_can_be_the_one_to_start_from(tmp_path):
+    (tmp_path / "mine.yaml").write_text("defaults: [config, _self_]\nseed: 7\n")
+    assert compose_config(["train.lr=1"], tmp_path, "mine").seed == 7
+
+
+def test_an_experiment_file_without_its_header_is_told_so(tmp_path):
+    (tmp_path / "experiment").mkdir()
+    (tmp_path / "experiment/mine.yaml").write_text("train:\n  lr: 0.1\n")
+    with pytest.raises(UsageError, match="first line: # @package _global_"):
+        compose_config(["+experiment=mine"], tmp_path)

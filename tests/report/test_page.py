@@ -1,38 +1,59 @@
 """The page, in a real browser."""
 
 import json
+import math
 import os
+import re
 import shutil
 
+import numpy as np
 import pytest
 from selenium import webdriver
 from selenium.webdriver.common.action_chains import ActionChains
 from selenium.webdriver.common.by import By
+from selenium.webdriver.common.keys import Keys
 from selenium.webdriver.support.ui import Select, WebDriverWait
 
-from rlexp.report.build import write_report
+from rlexp.report.build import make_report, write_page, write_report
 from rlexp.types import Sample
+from tests.commands import read_lines
+from tests.report.long_sweep import NOT_FINITE, PLANTED, SPIKE, record_long_sweep
 from tests.report.recorded import noisy, record
 
 BROWSER, DRIVER = shutil.which("chromium"), shutil.which("chromedriver")
 HOSTILE = "</script><img src=x onerror=alert(1)><b>%{y}</b>"
 QUIET = ("background-networking", "component-update", "sync", "gpu", "quic", "dev-shm-usage")
 
-pytestmark = pytest.mark.skipif(not (BROWSER and DRIVER), reason="needs chromium and chromedriver")
+pytestmark = [
+    pytest.mark.skipif(not (BROWSER and DRIVER), reason="needs chromium and chromedriver"),
+    pytest.mark.xdist_group("browser"),
+]
 
 
 @pytest.fixture(scope="module")
-def browser(tmp_path_factory):
+def hostile(tmp_path_factory):
     folder = tmp_path_factory.mktemp("sweep")
     tokens = ("fine", HOSTILE)
     sample = Sample(
         HOSTILE, "".join(tokens), 1.0, (1,), (2, 3), (-1, -1), (-1, -1.5), 0, {}, tokens
     )
-    for seed, size in ((0, "1"), (1, "1"), (0, HOSTILE), (1, HOSTILE)):
+    for seed, size in ((0, "1"), (1, "1"), (0, HOSTILE * 4), (1, HOSTILE * 4)):
         options = noisy(seed, 0.6 + seed / 10) | {"samples": [sample], "parallelism__tp_size": size}
         record(folder / f"{len(size)}-{seed}", **options)
     write_report([folder], folder)
+    return folder
 
+
+@pytest.fixture(scope="module")
+def long(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("long")
+    record_long_sweep(folder)
+    write_page(make_report([folder]), folder)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def driver():
     options = webdriver.ChromeOptions()
     options.binary_location = BROWSER
     flags = ["headless", "no-first-run", "host-resolver-rules=MAP * ~NOTFOUND"]
@@ -44,55 +65,190 @@ def browser(tmp_path_factory):
         options.add_argument(f"--{flag}")
     options.set_capability("goog:loggingPrefs", {"browser": "ALL", "performance": "ALL"})
     with webdriver.Chrome(options, webdriver.ChromeService(DRIVER)) as driver:
-        driver.set_window_size(1280, 900)
-        driver.get((folder / "report.html").as_uri())
         yield driver
+
+
+@pytest.fixture
+def open_page(driver):
+    def open_page(folder, width=1280, *, touch=False):
+        screen = {"width": width, "height": 800, "deviceScaleFactor": 1, "mobile": touch}
+        driver.get("about:blank")
+        driver.execute_cdp_cmd("Emulation.setDeviceMetricsOverride", screen)
+        driver.execute_cdp_cmd("Emulation.setTouchEmulationEnabled", {"enabled": touch})
+        driver.get_log("performance")
+        driver.get((folder / "report.html").as_uri())
+        return driver
+
+    driver.set_window_size(1400, 1000)
+    yield open_page
+    assert driver.get_log("browser") == []
 
 
 def find(browser, selector):
     return browser.find_elements(By.CSS_SELECTOR, selector)
 
 
-def test_a_chart_can_be_hovered_zoomed_and_thinned_out(browser):
-    def lines():
-        return find(browser, "#chart-reward figure:first-child .js-line")
-
-    assert len(lines()) == 2 * 3  # each with the two edges of its band
-    find(browser, "#legend input")[0].click()
-    assert len(lines()) == 3
-    place = """const plot = document.querySelector('.js-plotly-plot');
-        const {xaxis: x, yaxis: y} = plot._fullLayout;
-        return [x.l2p(6) - x._length / 2, y.l2p(plot.data[5].y[5]) - y._length / 2]"""
-    area = find(browser, "#chart-reward .nsewdrag")[0]
-    ActionChains(browser).move_to_element_with_offset(
-        area, *browser.execute_script(place)
-    ).perform()
-    (tip,) = WebDriverWait(browser, 10).until(lambda _: find(browser, ".hovertext"))
-    assert f"tp_size={HOSTILE}step 6" in tip.text
-
-    span = "return document.querySelector('.js-plotly-plot').layout.xaxis.range"
-    whole = browser.execute_script(span)
-    ActionChains(browser).click_and_hold(area).move_by_offset(90, 60).release().perform()
-    WebDriverWait(browser, 10).until(lambda _: browser.execute_script(span)[0] > whole[0] + 3)
+def text_of(browser, selector):
+    return find(browser, selector)[0].text
 
 
-def test_samples_stay_text_and_are_shaded_by_their_mismatch(browser):
-    Select(browser.find_element(By.ID, "step")).select_by_visible_text("3")
-    (card,) = find(browser, ".sample")
-    assert card.find_element(By.CLASS_NAME, "prompt").text == HOSTILE
-    fine, wrong = find(browser, ".completion span")
-    assert wrong.text == HOSTILE
-    assert fine.value_of_css_property("background-color").endswith(", 0)")
-    assert wrong.value_of_css_property("background-color").endswith(", 0.6)")
-    assert find(browser, "img, b") == []
+def plot_of(browser, metric, panel=0):
+    plot = find(browser, f"#chart-{metric} .js-plotly-plot")[panel]
+    browser.execute_script("arguments[0].scrollIntoView({block: 'center'})", plot)
+    return plot
 
 
-def test_it_fits_a_phone_with_no_console_error_and_no_request(browser):
-    phone = {"width": 375, "height": 700, "deviceScaleFactor": 1, "mobile": False}
-    browser.execute_cdp_cmd("Emulation.setDeviceMetricsOverride", phone)
+def hover(browser, plot, trace, step):
+    """Moves the mouse to a point of a line, and returns what the tooltip says."""
+    place = """const [plot, trace, step] = arguments, {xaxis: x, yaxis: y} = plot._fullLayout;
+        const line = plot.data[trace], height = line.y[line.x.indexOf(step)];
+        return [x.d2p(step) - x._length / 2, y.d2p(height) - y._length / 2]"""
+    offset = map(round, browser.execute_script(place, plot, trace, step))
+    ActionChains(browser).move_to_element_with_offset(find(plot, ".nsewdrag")[0], *offset).perform()
+    return WebDriverWait(browser, 10).until(lambda _: find(plot, ".hovertext"))[0].text
+
+
+def logged(folder, run, step, metric="train/token_mult_prob_error"):
+    return read_lines(folder / run / "metrics.jsonl")[step][metric]
+
+
+def chosen(browser, name):
+    return Select(browser.find_element(By.ID, name)).first_selected_option.text
+
+
+def test_a_verdict_leads_in_one_click_to_the_planted_token(open_page, long):
+    browser, (run, step) = open_page(long), PLANTED
+    (verdict,) = [each for each in find(browser, ".verdict") if f"at step {step}," in each.text]
+    error = f"{logged(long, run, step):.6f}"
+    assert error in verdict.text
+    verdict.find_element(By.LINK_TEXT, "See the worst token").click()
+    card = browser.find_element(By.ID, "worst")
+    assert browser.execute_script("return arguments[0].getBoundingClientRect().top", card) < 400
+    assert (
+        f"lr=2e-06 tp_size=2 seed=1: token_mult_prob_error is {error} at step {step}" in card.text
+    )
+    assert 'worst token is "\\n", number 6 of 9, with a gap of -3.25 nats' in card.text
+    assert "is -0.5 to the generator and -3.75 to the trainer" in card.text
+    assert text_of(card, ".marked") == "↵"
+    shades = [span.value_of_css_property("background-color") for span in find(card, "span")]
+    alphas = [float(re.findall(r"[\d.]+", shade)[3]) for shade in shades]
+    assert alphas.pop(5) == 0.6 and 0 < max(alphas) < 0.2
+
+    Select(browser.find_element(By.ID, "run")).select_by_index(3)
+    assert chosen(browser, "step") == str(step)
+    assert find(browser, ".group .columns > :first-child .sample")
+
+
+def test_a_spike_shows_its_true_value_and_leads_to_its_token(open_page, long):
+    browser, (run, step) = open_page(long), SPIKE
+    plot = plot_of(browser, "token_mult_prob_error")
+    assert f"seed=2step {step}: {logged(long, run, step):.7f}," in hover(browser, plot, 2, step)
+    ActionChains(browser).click().perform()
+    WebDriverWait(browser, 10).until(lambda _: chosen(browser, "step") == str(step))
+    assert (chosen(browser, "run"), text_of(browser, "#worst code")) == (
+        "lr=1e-06 tp_size=1 seed=2",
+        '" spike"',
+    )
+    plot = plot_of(browser, "token_mult_prob_error")
+    assert f"step {NOT_FINITE[1]}: not finite" in hover(browser, plot, 5, NOT_FINITE[1])
+
+
+def test_samples_stand_side_by_side_once_each_with_true_figures(open_page, long):
+    browser = open_page(long)
+    Select(browser.find_element(By.ID, "step")).select_by_visible_text("300")
+    group = find(browser, ".group")[0]
+    assert text_of(group, ".prompt") == "What is 300 + 0?"
+    for column, run in zip(find(group, ".columns > div"), "01", strict=True):
+        first, second, third = read_lines(long / run / "samples.jsonl")[-6:-3]
+        gaps = np.subtract(first["logprobs"], first["trainer_logprobs"])
+        assert first["completion"] == second["completion"] != third["completion"]
+        assert text_of(column, ".sample .hint") == (
+            f"reward 1 · error {np.exp(abs(gaps)).mean():.6f} · sampled 2 times"
+        )
+        shown = [each.text for each in find(column, ".completion")]
+        assert shown == [first["completion"], third["completion"]]
+    Select(browser.find_element(By.ID, "kind")).select_by_visible_text("held out")
+    assert [each.text for each in find(browser, ".sample .completion")] == ["0 at 300", "1 at 300"]
+
+
+def test_seeds_are_a_named_mean_and_each_can_be_read_by_keyboard_or_hidden(open_page, long):
+    browser = open_page(long)
+    assert [label.text for label in find(browser, "#lines label")] == [
+        "tp_size=1 (mean of 3 runs, 1 failed)",
+        "tp_size=2 (mean of 3 runs)",
+    ]
+    assert re.fullmatch(rf"Sweep {long}, 12 runs; tiny; started 20.*", text_of(browser, "#subject"))
+    assert [each.text for each in find(browser, "h2")][3:5] == ["reward/right", "reward/short"]
+    ranges = "return [...document.querySelectorAll('#chart-reward .js-plotly-plot')]"
+    scales = browser.execute_script(f"{ranges}.map(plot => String(plot.layout.yaxis.range))")
+    assert (len(scales), len(set(scales))) == (4, 1)
+
+    def read(*keys):
+        plot_of(browser, "reward").send_keys(*keys)
+        name, step, value = re.match(
+            r"(.*), step (\d+): ([\d.]+)", text_of(browser, "#chart-reward output")
+        ).groups()
+        return name, int(step), float(value)
+
+    values = [logged(long, run, 11, "train/reward") for run in "012"]
+    mean = float(f"{np.mean(values):.6g}")
+    assert read(Keys.HOME, Keys.PAGE_DOWN) == ("tp_size=1", 11, mean)
+    find(browser, "summary")[0].click()
+    find(browser, "#single-runs input")[0].click()
+    assert len(find(plot_of(browser, "reward"), ".js-line")) == 5
+    assert read(Keys.DOWN) == ("lr=1e-06 tp_size=1 seed=2", 11, float(f"{values[2]:.6g}"))
     browser.refresh()
+    assert len(find(plot_of(browser, "reward"), ".js-line")) == 5
+
+
+def test_zooming_keeps_true_labels_on_the_errors_axis(open_page, long):
+    browser = open_page(long)
+    plot = plot_of(browser, "token_mult_prob_error")
+    area = find(plot, ".nsewdrag")[0]
+    ActionChains(browser).click_and_hold(area).move_by_offset(90, 22).release().perform()
+    axis = "return arguments[0].layout.yaxis"
+    WebDriverWait(browser, 10).until(
+        lambda _: np.ptp(browser.execute_script(axis, plot)["range"]) < 2
+    )
+    WebDriverWait(browser, 10).until(lambda _: len(find(plot, ".ytick")) >= 3)
+    zoomed = browser.execute_script(axis, plot)
+    for place, label in zip(zoomed["tickvals"], zoomed["ticktext"], strict=True):
+        assert math.isclose(float(label), 1 + place, rel_tol=1e-12)
+
+
+def test_a_swipe_over_a_chart_scrolls_a_phone(open_page, long):
+    browser = open_page(long, 375, touch=True)
+    plot_of(browser, "reward")
+    before = browser.execute_script("return scrollY")
+    for kind, y in [("Start", 420), *(("Move", 420 - 20 * n) for n in range(1, 10)), ("End", 0)]:
+        points = [{"x": 200, "y": y}] if y else []
+        browser.execute_cdp_cmd(
+            "Input.dispatchTouchEvent", {"type": f"touch{kind}", "touchPoints": points}
+        )
+    WebDriverWait(browser, 10).until(
+        lambda _: browser.execute_script("return scrollY") > before + 99
+    )
+
+
+def test_users_text_stays_text_and_thinning_is_stated(open_page, hostile, tmp_path):
+    browser = open_page(hostile)
+    find(browser, "#legend input")[0].click()
+    assert f"tp_size={HOSTILE}"[:30] in hover(browser, plot_of(browser, "reward"), 2, 6)
+    Select(browser.find_element(By.ID, "step")).select_by_visible_text("3")
+    assert text_of(browser, ".group .prompt") == HOSTILE
+    assert [span.text for span in find(browser, ".sample span")][:2] == ["fine", HOSTILE]
+    assert "among its saved samples" in text_of(browser, "#worst")
+    assert find(browser, "img, b") == []
+    assert "thinned" not in text_of(browser, "figcaption")
+    record(tmp_path, np.linspace(0, 1, 700))
+    write_page(make_report([tmp_path]), tmp_path)
+    assert "thinned" in text_of(open_page(tmp_path), "figcaption")
+
+
+def test_it_fits_a_phone_with_long_names_and_makes_no_request(open_page, hostile):
+    browser = open_page(hostile, 375)
     assert browser.execute_script("return document.documentElement.scrollWidth") <= 375
-    assert browser.get_log("browser") == []
+    assert find(browser, "#runs td")[3].rect["x"] < 340  # the first score
     events = [json.loads(entry["message"])["message"] for entry in browser.get_log("performance")]
     asked = [
         e["params"]["request"]["url"] for e in events if e["method"] == "Network.requestWillBeSent"
@@ -100,3 +256,13 @@ def test_it_fits_a_phone_with_no_console_error_and_no_request(browser):
     assert {url for url in asked if not url.startswith(("data:", "chrome"))} == {
         browser.current_url
     }
+
+
+@pytest.mark.slow
+def test_a_live_page_follows_its_sweep_by_itself(open_page, tmp_path):
+    record(tmp_path / "1")
+    write_page(make_report([tmp_path]), tmp_path, live=True)
+    browser = open_page(tmp_path)
+    record(tmp_path / "2")
+    write_page(make_report([tmp_path]), tmp_path)
+    WebDriverWait(browser, 40).until(lambda _: "2 runs" in browser.title)

@@ -24,7 +24,7 @@ def gravest(folder):
         ({}, "pass", "the same reward at each of 12 steps"),
         ({}, "pass", "at most 1.000001, within 1.001, and does not drift"),
         ({"errors": [1] * 11 + [1.01]}, "fail", "1.010000 at step 12, past 1.001."),
-        ({"errors": [1, math.nan] * 6}, "fail", "nan at step 2"),
+        ({"errors": [1, math.nan] * 6}, "fail", "not finite at step 2"),
         ({"errors": np.linspace(1, 1.1, 12)}, "fail", "as when the generator's weights are stale"),
         ({"errors": np.linspace(1, 1.0009, 12)}, "warning", "within 1.001, but drifts upward"),
         ({"errors": np.linspace(1, 1.00001, 12)}, "pass", "does not drift"),

@@ -13,8 +13,8 @@ function drawPhases() {
   }));
   const short = (name) => plain(name.length > 32 ? `...${name.slice(-29)}` : name);
   Plotly.newPlot(add(byId("time"), "div"), bars, {
-    ...FRAME, barmode: "stack", height: 120 + 26 * runs.length, showlegend: true,
+    ...FRAME, dragmode: false, barmode: "stack", height: 120 + 26 * runs.length, showlegend: true,
     legend: { orientation: "h", y: 1, yanchor: "bottom", traceorder: "normal" },
     yaxis: { tickvals: places, ticktext: runs.map((run) => short(run.name)), autorange: "reversed", automargin: true },
-  }, OPTIONS);
+  }, { ...OPTIONS, displayModeBar: false });
 }

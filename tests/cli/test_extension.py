@@ -1,0 +1,81 @@
+"""Adding jobs to a sweep."""
+
+import json
+import shutil
+
+import pytest
+
+from rlexp.cli.extension import extended, split_axes
+from rlexp.errors import UsageError
+from rlexp.report.runs import read_runs
+from rlexp.tracking.sweep_record import SweepRecord
+from tests.commands import rlexp, small, train
+from tests.run.test_resume import results
+
+EXPERIMENT = "# @package _global_\ntrain:\n  weight_decay: {}\n"
+
+
+@pytest.fixture(scope="module")
+def sweep(model_folder, tmp_path_factory):
+    """A sweep of a user's own experiment file, which has been edited since."""
+    home = tmp_path_factory.mktemp("project")
+    (file := home / "conf/experiment/mine.yaml").parent.mkdir(parents=True)
+    file.write_text(EXPERIMENT.format(0.25))
+    own = ("+experiment=mine", "train.lr=0.01,0.02", "algorithm.group_size=4", "eval.every=0")
+    arguments = ["-m", "-cd", "conf", *small(model_folder(), *own), "hydra.sweep.dir=sweep"]
+    result = rlexp(*arguments, cwd=home)
+    assert result.returncode == 0, result.stderr
+    file.write_text(EXPERIMENT.format(0.5))
+    return home / "sweep"
+
+
+def added(sweep, *axes):
+    return extended(sweep, SweepRecord.read(sweep), axes).jobs
+
+
+def test_only_the_missing_combinations_are_added_and_all_are_named_anew(sweep):
+    jobs = added(sweep, "train.lr=2e-2,0.03", "seed=0,1")
+    assert [job.name for job in jobs] == [
+        f"lr={lr} seed={seed}"
+        for lr, seed in ((0.01, 0), (0.02, 0), (0.02, 1), (0.03, 0), (0.03, 1))
+    ]
+    assert [job.folder for job in jobs] == list("01234")
+    assert {job.config["train"]["weight_decay"] for job in jobs} == {0.25}
+
+
+def test_a_new_option_of_a_group_keeps_the_sweeps_own_overrides(sweep):
+    jobs = added(sweep, "algorithm=grpo,dapo")
+    assert [job.name for job in jobs[1:3]] == ["lr=0.02 algorithm=grpo", "lr=0.01 algorithm=dapo"]
+    old, new = (job.config["algorithm"] for job in (jobs[0], jobs[2]))
+    assert (new["group_size"], new["clip_high"] > old["clip_high"]) == (4, True)
+
+
+def test_one_value_of_a_setting_for_all_jobs_adds_none(sweep):
+    overrides = ["train.steps=9", "cluster.parallel_jobs=2", "seed=1", "checkpoint.keep=1,2"]
+    assert split_axes(sweep, overrides) == (overrides[2:], overrides[:2])
+    with pytest.raises(UsageError, match="In the job train.lr=-1"):
+        added(sweep, "train.lr=-1")
+
+
+@pytest.mark.slow
+def test_a_sweep_in_the_first_format_grows_by_a_job_like_one_run_alone(
+    sweep, model_folder, tmp_path
+):
+    folder = shutil.copytree(sweep, tmp_path / "moved")
+    record = json.loads((folder / "sweep.json").read_text())
+    jobs = [{key: job[key] for key in ("name", "swept", "config")} for job in record["jobs"]]
+    (folder / "sweep.json").write_text(
+        json.dumps({"format": 1, "cwd": record["cwd"], "jobs": jobs})
+    )
+    before = (folder / "sweep.json").read_text(), results(folder / "0")
+
+    assert rlexp("-m", f"resume={folder}", "parallelism.tp_size=1,10").returncode == 2
+    assert (folder / "sweep.json").read_text() == before[0]
+    result = rlexp("-m", f"resume={folder}", "train.lr=0.01,0.03")
+    assert (result.returncode, result.stdout.count("\nstep ")) == (0, 3), result.stderr
+    assert [run.name for run in read_runs([folder])] == ["lr=0.01", "lr=0.02", "lr=0.03"]
+    assert results(folder / "0") == before[1]
+    same = ("train.lr=0.03", "train.weight_decay=0.25", "algorithm.group_size=4", "eval.every=0")
+    train(tmp_path / "alone", *small(model_folder(), *same))
+    assert results(folder / "2") == results(tmp_path / "alone")
+    assert "Adding 0" in rlexp("-m", f"resume={folder}", "train.lr=0.03").stdout

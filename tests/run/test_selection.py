@@ -1,0 +1,53 @@
+"""Keeping the best checkpoints, and stopping early."""
+
+import pytest
+
+from rlexp import api
+from rlexp.checkpoints.folder import saved_steps, step_of
+from rlexp.errors import UsageError
+from rlexp.tracking.scores import HeldOutScores
+from tests.commands import DIGITS, read_lines, small, status, train
+from tests.fixtures.rewards import HELD_OUT
+
+
+def kept(run):
+    return [step_of(path) for path in saved_steps(run)], (run / "best").resolve().name
+
+
+def test_the_best_checkpoints_stay_and_patience_ends_the_run(model_folder, tmp_path, capsys):
+    run = tmp_path / "run"
+    options = ("train.steps=8", "eval.every=1", "checkpoint.keep=1", "checkpoint.keep_best=2")
+    train(run, *small(model_folder(), *options, "eval.patience=3", f"{DIGITS}_but_for_a_script"))
+    assert kept(run) == ([5, 4, 2], "step_2")
+    assert status(run).items() >= {"state": "finished", "step": 5, "stopped_early": 5}.items()
+    saved = read_lines(run / "held_out_samples.jsonl")
+    assert [sample["reward"] for sample in saved[::16]] == HELD_OUT[:6]
+    assert "Its best was held-out reward 0.900 at step 2." in api.compare(run).verdicts[-1].text
+
+    named, numbered = (
+        next(api.export_model(run / source, tmp_path / source).glob("*.safetensors"))
+        for source in ("best", "checkpoints/step_2")
+    )
+    assert named.read_bytes() == numbered.read_bytes()
+
+    assert len(train(run, f"resume={run}")) == 6
+    assert "The run has stopped early" in capsys.readouterr().out
+    train(run, f"resume={run}", "eval.patience=null")
+    assert (kept(run), status(run)["stopped_early"]) == (([8, 6, 2], "step_6"), None)
+
+    train(run, f"resume={run}/checkpoints/step_2", "train.steps=3")
+    assert kept(run) == ([3, 2], "step_2")
+
+
+def test_a_loss_is_best_when_lowest_and_a_tie_goes_to_the_earlier_step():
+    scores = HeldOutScores("loss", {0: 3.0, 2: 1.0, 4: float("nan"), 6: 1.0})
+    assert scores.ranking == [2, 6, 0]
+    assert [scores.exhaust(patience) for patience in (2, 3, None)] == [True, False, False]
+
+
+def test_best_is_explained_where_a_run_has_none(model_folder, tmp_path):
+    train(tmp_path / "run", *small(model_folder(), "train.steps=1", "eval.every=0"))
+    with pytest.raises(UsageError, match="only with checkpoint.keep_best=1"):
+        api.export_model(tmp_path / "run/best", tmp_path / "out")
+    with pytest.raises(UsageError, match="eval.every=0 turns those off"):
+        api.load_config("eval.patience=2", "eval.every=0")
