@@ -15,7 +15,6 @@ from rlexp.cli.launchers import check_launcher, launch, launcher_for_resume
 from rlexp.cli.members import Member, status_if_begun, wandb_group
 from rlexp.cli.pool import Pool
 from rlexp.config.schema import Config, LoggerConfig
-from rlexp.config.wandb_variables import with_wandb_variables, without_overruled_mode
 from rlexp.errors import UsageError
 from rlexp.redaction import redact, secret_values, without_secrets
 from rlexp.run.preflight import Job, job_named, plan_sweep
@@ -80,9 +79,7 @@ def finish_sweep(folder: Path, logger: LoggerConfig | None = None) -> None:
     from rlexp.tracking.wandb_run import log_summary
 
     report = write_report([folder], folder)
-    if logger is None:
-        saved = without_overruled_mode(SweepRecord.read(folder).jobs[0].config)
-        logger = LoggerConfig(**with_wandb_variables(saved["logger"]))
+    logger = logger or LoggerConfig(**SweepRecord.read(folder).jobs[0].config["logger"])
     if logger.name == "wandb":
         charts = {chart.metric: chart.points() for chart in report.charts}
         verdicts = [[str(verdict.result), verdict.text] for verdict in report.verdicts]

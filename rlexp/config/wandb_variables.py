@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 _SYNONYMS = {"dryrun": "offline", "run": "online"}
+_SENDING_LESS = {"online": ("offline", "disabled"), "offline": ("disabled",)}
 
 
 def is_under_agent() -> bool:
@@ -35,7 +36,11 @@ def with_wandb_variables(logger: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def without_overruled_mode(saved: Mapping[str, Any]) -> dict[str, Any]:
-    """Returns a run's saved settings, less a mode that WANDB_MODE overrules in this resume."""
-    if mode_from_environment() and isinstance(saved.get("logger"), dict):
-        return {**saved, "logger": {**saved["logger"], "mode": None}}
+    """Returns a run's saved settings for a resume, in which WANDB_MODE may hold data back.
+
+    It never makes a run upload, since the saved mode may have been the user's own choice.
+    """
+    logger, mode = saved.get("logger"), mode_from_environment()
+    if isinstance(logger, dict) and mode in _SENDING_LESS.get(logger.get("mode", ""), ()):
+        return {**saved, "logger": {**logger, "mode": mode}}
     return dict(saved)

@@ -103,7 +103,7 @@ class WandbRun:
                 except TimeoutError:
                     console.warn(
                         "wandb did not take all of the run's data in time. Send the rest later "
-                        f"with: wandb sync {shlex.quote(str(files))}"
+                        f"with: wandb sync --include-online {shlex.quote(str(files))}"
                     )
 
     def _send_table(self) -> None:

@@ -1,6 +1,7 @@
 """The real wandb client, against a stand-in for its service."""
 
 import json
+import shlex
 import subprocess
 import sys
 
@@ -101,5 +102,6 @@ def test_an_outage_delays_the_end_only_briefly_and_loses_nothing(
     result, run = rlexp(*logged, "logger.mode=online"), tmp_path / "run"
     assert (result.returncode, status(run)["state"]) == (0, "finished")
     service.takes_history = True
-    wandb("sync", result.stderr.partition("wandb sync ")[2].splitlines()[0], cwd=tmp_path)
+    advice = result.stderr.partition("later with: wandb ")[2].splitlines()[0]
+    wandb(*shlex.split(advice), cwd=tmp_path)
     assert len(rewards(service.history(status(run)["wandb_id"]))) == 3
