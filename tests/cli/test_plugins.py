@@ -38,12 +38,13 @@ def test_a_search_gets_each_trials_score_and_names_it_rightly(model_folder, tmp_
 
 @pytest.mark.slow
 def test_a_search_for_a_loss_minimises_and_outlives_a_failed_trial(model_folder, tmp_path):
-    space = ("algorithm=sft", "parallelism.tp_size=1,10", "train.lr=0.001,0.01")
-    sweep = (*OPTUNA[:2], "hydra/sweeper/sampler=grid", f"hydra.sweep.dir={tmp_path}")
+    space = ("algorithm=sft", "parallelism.tp_size=1,10", "train.lr=interval(0.001,0.01)")
+    sweep = (*OPTUNA, "hydra.sweeper.n_trials=6", f"hydra.sweep.dir={tmp_path}")
     result = rlexp(*sweep, *small(model_folder(), *space))
     runs = {run.name: run for run in read_runs([tmp_path])}
     assert result.returncode == 1 and "Traceback" not in result.stderr, result.stderr
-    assert sorted(run.state for run in runs.values()) == ["failed"] * 2 + ["finished"] * 2
+    assert len(runs) == 6
+    assert all((run.state == "failed") == ("tp_size=10" in name) for name, run in runs.items())
     losses = [r.series("validation/loss").at(3) for r in runs.values() if r.state == "finished"]
     best = yaml.safe_load((tmp_path / "optimization_results.yaml").read_text())
     assert best["best_value"] == min(losses) < max(losses)

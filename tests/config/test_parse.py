@@ -1,7 +1,10 @@
+import json
 import re
+from dataclasses import asdict
 from pathlib import Path
 
 import pytest
+from omegaconf import OmegaConf
 
 from rlexp.config.parse import all_keys
 from rlexp.errors import UsageError
@@ -107,3 +110,14 @@ def test_an_experiment_file_without_its_header_is_told_so(tmp_path):
     (tmp_path / "experiment/mine.yaml").write_text("train:\n  lr: 0.1\n")
     with pytest.raises(UsageError, match="first line: # @package _global_"):
         compose_config(["+experiment=mine"], tmp_path)
+
+
+def test_the_reference_page_gives_every_default():
+    page = (Path(__file__).parents[2] / "docs" / "configuration.md").read_text()
+    rows = re.findall(
+        r"^\| `([a-z_.]+)` \| `(.*?)` \|", page.partition("## Settings")[2], re.MULTILINE
+    )
+    defaults = {}
+    for choice in (["algorithm=dpo"], ["backend=vllm"], []):
+        defaults |= flatten(json.loads(json.dumps(asdict(compose_config(choice)))))
+    assert {key: OmegaConf.from_dotlist([f"v={text}"]).v for key, text in rows} == defaults
