@@ -80,7 +80,10 @@ def _call(
 
 
 def _checked(function: UserFunction, value: Any, length: int) -> np.ndarray:
-    """A completion's advantage is one number, or one for each of its tokens."""
+    """Checks what a user's function returned.
+
+    A completion's advantage is one number, or one for each of its tokens.
+    """
     try:
         numbers = np.asarray(value, np.float32)
     except (TypeError, ValueError):

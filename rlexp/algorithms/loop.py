@@ -67,7 +67,10 @@ def is_evaluated(config: Config, step: int) -> bool:
 
 
 def learning_rate(config: TrainConfig, step: int) -> float:
-    """Warm-up starts above 0 and decay ends above it, so that no step is wasted."""
+    """Returns a step's learning rate.
+
+    Warm-up starts above 0 and decay ends above it, so that no step is wasted.
+    """
     if step <= config.warmup_steps:
         return config.lr * step / (config.warmup_steps + 1)
     progress = (step - 1 - config.warmup_steps) / (config.steps - config.warmup_steps)

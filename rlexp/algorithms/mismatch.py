@@ -10,7 +10,10 @@ from rlexp.types import Metrics
 
 
 def error_threshold(*dtypes: str) -> float:
-    """In float32 a stale generator can show as only 1.01, so the usual 1.05 would miss it."""
+    """Returns the highest token_mult_prob_error that counts as agreement.
+
+    In float32 a stale generator can show as only 1.01, so the usual 1.05 would miss it.
+    """
     return 1.001 if set(dtypes) == {"float32"} else 1.05
 
 

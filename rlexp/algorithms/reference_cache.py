@@ -29,7 +29,10 @@ class ReferenceCache:
         return self._totals[_key(example)]
 
     def score(self, batches: Sequence[Sequence[Example]], scorer: "ScorerClient") -> None:
-        """A batch is scored as a whole, so that no sum's last bits depend on the run's length."""
+        """Has the reference score the batches that are not cached.
+
+        A batch is scored as a whole, so that no sum's last bits depend on the run's length.
+        """
         with self._file.open("a") as file:
             for examples in console.progress("reference", "batch", batches):
                 distinct = {_key(example): example for example in examples}

@@ -161,7 +161,10 @@ def _job_folder(sweep: Path, subdir: str) -> Path:
 
 
 def _set_direction(config: DictConfig, job: Config) -> None:
-    """Optuna minimises by default, which would search for the worst reward."""
+    """Sets the direction of a search to suit its score.
+
+    Optuna minimises by default, which would search for the worst reward.
+    """
     from rlexp.algorithms.base import algorithm_of
 
     sweeper, charts = config.hydra.sweeper, algorithm_of(type(job.algorithm)).charts

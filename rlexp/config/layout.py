@@ -16,7 +16,7 @@ def check_layout(layout: ParallelismConfig) -> None:
 
 
 def _suggestions(layout: ParallelismConfig) -> str:
-    """The world sizes on either side, and the nearest tp_size that fits this one."""
+    """Suggests the nearest world sizes that fit, and the nearest tp_size that fits this one."""
     replica, others = layout.ranks_per_replica, layout.cp_size * layout.pp_size
     below = layout.ranks // replica * replica
     lines = [f"parallelism.world_size={size}" for size in (below, below + replica) if size]

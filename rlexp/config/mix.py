@@ -69,7 +69,7 @@ def dataset_title(dataset: Mapping[str, Any]) -> str:
 
 
 def _name(given: Any, dataset: DatasetConfig) -> str:
-    """It becomes part of a metric's name."""
+    """Returns a source's name, which becomes part of its metrics' names."""
     stem = Path(dataset.path).name.partition(".")[0] if dataset.path else None
     name = given or stem or dataset.task or dataset.generate or "source"
     return re.sub(r"[^\w.-]+", "_", str(name))

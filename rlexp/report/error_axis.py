@@ -14,7 +14,7 @@ def excess(errors: np.ndarray) -> np.ndarray:
 
 
 def error_ticks(chart: Chart) -> dict[float, str]:
-    """From the lowest to the highest."""
+    """Returns the labels of the axis by their places, from the lowest to the highest."""
     curves = [curve for panel in chart.panels for curve in panel.training]
     shown = excess(np.concatenate([[1 + 2e-7, 2], *(curve.values for curve in curves)]))
     powers = range(math.floor(math.log10(shown.min())), math.ceil(math.log10(shown.max())) + 1)

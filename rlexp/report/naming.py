@@ -93,7 +93,10 @@ def meant_settings(config: dict[str, Any], *ignored: str) -> str:
 
 
 def _fingerprints(run: Run, runs: Sequence[Run]) -> dict[str, str]:
-    """A run that recorded none takes those of the runs with its settings, if they all agree."""
+    """Returns a run's fingerprints.
+
+    A run that recorded none takes those of the runs with its settings, if they all agree.
+    """
     if run.fingerprints:
         return run.fingerprints
 

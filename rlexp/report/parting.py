@@ -145,7 +145,10 @@ class Comparison:
             yield Parting(step, Stage.GENERATOR, [*evidence, *_worst_token(samples[worse])])
 
     def _trainer(self, step: int, pairs: Pairs) -> Iterator[Parting]:
-        """The same tokens score otherwise only if the weights that began the step differ."""
+        """Compares the trainers' log-probabilities of the tokens that both runs sampled.
+
+        The same tokens score otherwise only if the weights that began the step differ.
+        """
         # An evaluation has only the generator's log-probabilities.
         gaps = [_gaps_between(a, b, "trainer_logprobs" if step else "logprobs") for a, b in pairs]
         if not any(map(len, gaps)):

@@ -85,7 +85,10 @@ def _draw(axes: Axes, curves: Sequence[Curve], chart: Chart) -> None:
 
 
 def _look(index: int, *, markers: bool) -> dict[str, Any]:
-    """Later lines are thinner and broken, so that curves which coincide can all be seen."""
+    """Returns a line's style.
+
+    Later lines are thinner and broken, so that curves which coincide can all be seen.
+    """
     turn = index and 1 + (index - 1) % 3
     return {
         "color": COLOURS[index % len(COLOURS)],

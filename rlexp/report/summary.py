@@ -91,7 +91,7 @@ def write_csv(rows: Sequence[dict[str, Any]], file: Path) -> None:
 
 
 def _inert(cell: Any) -> Any:
-    """A spreadsheet would run text that starts like a formula."""
+    """Escapes a cell. A spreadsheet would run text that starts like a formula."""
     if not isinstance(cell, str):
         return cell
     text = printable(cell)

@@ -75,7 +75,10 @@ def parse_composed(composed: DictConfig, overrides: Sequence[str]) -> Config:
 
 
 def _check_packages(settings: Mapping[str, Any], given: Mapping[str, str]) -> None:
-    """Hydra files a config's settings under the name of its folder, unless its header says not."""
+    """Refuses an experiment file that lacks its header.
+
+    Hydra files a config's settings under the name of its folder, unless its header says not.
+    """
     known = {each.name for each in fields(Config)}
     for group in given.keys() & settings.keys() - known:
         if isinstance(settings[group], dict) and not given[group].startswith("{"):
@@ -96,7 +99,7 @@ def starting_from(settings: Mapping[str, Any], overrides: Sequence[str]) -> list
 
 
 def _literal(value: Any) -> Any:
-    """Saved settings are resolved already, so a `${` in them is text."""
+    """Escapes interpolations. Saved settings are resolved already, so a `${` in them is text."""
     if isinstance(value, dict):
         return {key: _literal(item) for key, item in value.items()}
     if isinstance(value, list):

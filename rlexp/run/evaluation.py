@@ -132,7 +132,10 @@ def with_source_model(config: Config, notes: list[str]) -> tuple[Config, Checkpo
 
 
 def with_own_kwargs(model: ModelConfig, checkpoint: Checkpoint) -> ModelConfig:
-    """A saved run keeps its model's template arguments, unless others are given."""
+    """Returns the model's settings with a checkpoint's template arguments.
+
+    A saved run keeps its model's template arguments, unless others are given.
+    """
     saved = checkpoint.manifest.config["model"].get("chat_template_kwargs")
     return replace(model, chat_template_kwargs=model.chat_template_kwargs or saved)
 

@@ -55,7 +55,10 @@ def with_inputs(
 
 
 def _dataset_settings(config: Config, rows: Sequence[dict[str, Any]]) -> dict[str, Any]:
-    """The path holds a hash of the rows, by which a report tells two datasets apart."""
+    """Returns the settings that stand for rows given from Python.
+
+    The path holds a hash of the rows, by which a report tells two datasets apart.
+    """
     digest, dataset = hashlib.sha256(), config.dataset
     for row in rows:
         digest.update(json.dumps(row, default=str).encode())

@@ -92,7 +92,10 @@ def deferred_stops(*, enabled: bool) -> Iterator[Stops]:
 
 
 def _pass_on(numbers: Sequence[int], stops: Stops) -> None:
-    """A launcher's handler exits at once, so it gets its signal only after the step is saved."""
+    """Raises the signals again that were meant for a launcher.
+
+    A launcher's handler exits at once, so it gets its signal only after the step is saved.
+    """
     for number in stops.received.intersection(numbers):
         signal.raise_signal(number)
 

@@ -28,7 +28,10 @@ def check_policy(
     now: datetime | None = None,
     source: ModelSource | None = None,
 ) -> Model:
-    """`now` is the time that the chat template sees, and `source` replaces `model.name`."""
+    """Opens the policy, and checks it against the layout.
+
+    `now` is the time that the chat template sees, and `source` replaces `model.name`.
+    """
     source, reader = open_policy(config, now, source)
     return Model(source, policy_spec(config, source.name, source.config, dtype, notes), reader)
 
@@ -115,7 +118,7 @@ def _refusal(model: PreTrainedConfig, config: Config) -> str | None:
 
 
 def _packing_fault(model: PreTrainedConfig, config: Config) -> str | None:
-    """For a model that takes the layout. One that can be cut has passed the trial already."""
+    """Returns why a model cannot be packed, or None. One that can be cut has passed already."""
     return layout_fault(model, config) if config.parallelism.ranks_per_replica == 1 else None
 
 

@@ -24,7 +24,7 @@ def prepared(arguments: Sequence[str]) -> list[str]:
 
 
 def quoted(text: str) -> str:
-    """Hydra doubles a backslash only before a quote."""
+    """Quotes a value for an override. Hydra doubles a backslash only before a quote."""
     return "'" + re.sub(r"(\\*)('|$)", lambda m: m[1] * 2 + (m[2] and "\\'"), text) + "'"
 
 

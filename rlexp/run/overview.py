@@ -20,7 +20,7 @@ from rlexp.runtime.placement import Placement
 
 
 def show_plan(config: Config, gpus_per_node: int) -> None:
-    """For hardware that need not be here, so `cluster.device=auto` means GPUs."""
+    """Prints a layout for hardware that need not be here, so `cluster.device=auto` means GPUs."""
     silence_libraries()
     notes: list[str] = []
     name, device = config.model.name, "cpu" if config.cluster.device == "cpu" else "cuda"

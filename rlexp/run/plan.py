@@ -97,7 +97,7 @@ def plan_training(
     start: Checkpoint | None = None,
     started: datetime | None = None,
 ) -> Plan:
-    """The plan's config has `train.epochs` worked out into `train.steps`."""
+    """Plans a training run. The plan's config has `train.epochs` worked out into `train.steps`."""
     silence_libraries()
     notes: list[str] = []
     source, origin = find_origin(config, start, notes)

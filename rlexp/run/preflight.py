@@ -122,7 +122,10 @@ def _unpickle(file: IO[bytes], offset: int) -> PlannedRun:
 
 
 def check_vllm(config: Config) -> None:
-    """A cluster's driver needs none. There the generator's ranks say if they lack it."""
+    """Refuses a local run that needs vLLM and lacks it.
+
+    A cluster's driver needs none. There the generator's ranks say if they lack it.
+    """
     wanted = config.backend.name == "vllm" and config.algorithm.needs.generator
     if wanted and not config.cluster.address and not importlib.util.find_spec("vllm"):
         raise UsageError("backend=vllm needs vLLM. In a clone of rlexp: pip install '.[vllm]'")

@@ -29,7 +29,10 @@ class Recorder:
         self._samples_per_step = config.logger.samples_per_step
 
     def record(self, step: int, log: StepLog, draws: range = range(0)) -> None:
-        """`draws` numbers the rows that the step drew, counting from the run's first."""
+        """Records a step.
+
+        `draws` numbers the rows that the step drew, counting from the run's first.
+        """
         samples = self._spelled(log.samples[: self._samples_per_step])
         self._record_rows(step, draws)
         self._record_held_out(step, log.held_out)

@@ -67,7 +67,10 @@ class Saver:
         *,
         keep_older: bool = False,
     ) -> Checkpoint:
-        """`progress` is the step's own, where the trainer has since skipped an update."""
+        """Writes a step's checkpoint, and prunes the older ones.
+
+        `progress` is the step's own, where the trainer has since skipped an update.
+        """
         plan = self._plan
         try:
             with drafting(self.run) as draft:

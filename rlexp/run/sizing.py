@@ -109,7 +109,10 @@ def _sizes(spec: ModelSpec, model: PreTrainedConfig, rank: int, ranks: int) -> d
 
 
 def _state(config: Config, counts: _Counts) -> int:
-    """A reference counts as a model of the policy's size, unless it is freed before training."""
+    """Returns a rank's bytes of weights, gradients and optimizer state.
+
+    A reference counts as a model of the policy's size, unless it is freed before training.
+    """
     layout, reference = config.parallelism, config.algorithm.needs.reference
     copies = 5 if reference and reference.per_token else 4
     on_device = not layout.cpu_offload
@@ -144,7 +147,7 @@ def _training(
 def _generation(
     config: Config, model: PreTrainedConfig, counts: _Counts, width: int, placement: Placement
 ) -> int:
-    """By the trainer's own ranks. Gradients are freed by then."""
+    """Returns the bytes that generating adds on a trainer's rank, less its freed gradients."""
     if not config.algorithm.needs.generator or placement.generator:
         return 0
     layout = config.parallelism

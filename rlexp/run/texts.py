@@ -20,7 +20,10 @@ def read_training_rows(config: Config, supplied: Supplied = NOTHING) -> Corpus:
 
 
 def read_evaluation_rows(config: Config, supplied: Supplied = NOTHING) -> Corpus:
-    """With nothing to train on, all rows are scored unless the settings hold some out."""
+    """Reads the rows that an evaluation scores.
+
+    With nothing to train on, all rows are scored unless the settings hold some out.
+    """
     corpora = []
     for each in _by_source(config, supplied):
         dataset = each.dataset
@@ -40,7 +43,7 @@ def reward_recipe(config: Config, supplied: Supplied = NOTHING) -> Recipe:
 
 
 def _by_source(config: Config, supplied: Supplied) -> list[Config]:
-    """Also tries the rewards, since one that does not load must fail before much is read."""
+    """Returns a config for each source. It loads the rewards, so that a broken one fails early."""
     configs = [replace(config, dataset=source.dataset) for source in sources_of(config.dataset)]
     graded = configs if config.algorithm.needs.generator else []
     for recipe in dict.fromkeys(reward_recipe(each, supplied) for each in graded):

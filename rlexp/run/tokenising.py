@@ -43,7 +43,10 @@ def tokenise_rows(
     reward: Recipe | None,
     rows: int,
 ) -> Tokenised:
-    """`readers` are the policy's and the reference's, and `rows` is the most that can be drawn."""
+    """Tokenises the rows that a run can reach.
+
+    `readers` are the policy's and the reference's, and `rows` is the most that can be drawn.
+    """
     algorithm, remarks = algorithm_of(type(config.algorithm)), Tally()
 
     def encode(item: Item) -> Any:

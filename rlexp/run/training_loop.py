@@ -127,7 +127,10 @@ class TrainingLoop:
             self._recorder.folder.update_status(weights={"step": step, "sha256": digest})
 
     def _make_up_evaluation(self, algorithm: Algorithm[Any, Any]) -> None:
-        """The run may have stopped between a step's update and the end of its evaluation."""
+        """Runs an evaluation that the last step still lacks.
+
+        The run may have stopped between a step's update and the end of its evaluation.
+        """
         step, folder, log = self._last.number, self._recorder.folder, StepLog()
         if self._evaluates and folder.unevaluated == step:
             with self._stops.abandonable(lambda: True), log.timed("evaluate"):

@@ -31,7 +31,10 @@ class Team:
     endpoint: str | tuple[str, int]
 
     def check_shared(self, folder: Path) -> None:
-        """Each trainer rank writes its own part of a checkpoint."""
+        """Refuses a folder that some ranks cannot see.
+
+        Each trainer rank writes its own part of a checkpoint.
+        """
         with tempfile.NamedTemporaryFile(dir=folder, prefix=".shared_") as token:
             ranks = self.trainer.ranks
             seen = self.trainer.finish(

@@ -219,7 +219,10 @@ def _is_within(line: bytes, step: int | None) -> bool:
 
 
 def _finite(value: Any) -> Any:
-    """JSON has no NaN, and most readers refuse Python's spelling of it."""
+    """Replaces numbers that are not finite with None.
+
+    JSON has no NaN, and most readers refuse Python's spelling of it.
+    """
     if isinstance(value, dict):
         return {key: _finite(item) for key, item in value.items()}
     if isinstance(value, tuple):

@@ -30,7 +30,7 @@ def locked(folder: Path) -> Iterator[None]:
 
 
 def is_locked(folder: Path) -> bool | None:
-    """None where that cannot be known. It creates nothing, and works on a read-only folder."""
+    """Says whether a folder has a writer, or None if that cannot be known. It writes nothing."""
     file = folder / _LOCK
     try:
         with file.open("r+" if os.access(file, os.W_OK) else "r") as opened:  # NFS needs the +.

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 
 
 def distinguishing_names(overrides: Sequence[Sequence[str]]) -> list[str]:
-    """From each run's KEY=VALUE overrides: `tp_size=2 seed=1`. No two names are the same."""
+    """Returns a unique name for each run, such as `tp_size=2 seed=1`, from its overrides."""
     names = [label(settings) for settings in varied_settings(overrides)]
     repeats = Counter(names)
     return [
@@ -15,7 +15,7 @@ def distinguishing_names(overrides: Sequence[Sequence[str]]) -> list[str]:
 
 
 def varied_settings(overrides: Sequence[Sequence[str]]) -> list[dict[str, str]]:
-    """Of each run, the settings that are not the same in all."""
+    """Returns, for each run, the settings that are not the same in all."""
     runs = [dict(_split(override) for override in run) for run in overrides]
     keys = dict.fromkeys(key for run in runs for key in run)
     varied = [key for key in keys if len({run.get(key) for run in runs}) > 1]
