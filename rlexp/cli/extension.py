@@ -1,12 +1,13 @@
 """Adds jobs to a sweep: `rlexp -m resume=SWEEP seed=0,1,2`.
 
 A new job is composed from a sibling's overrides, with the new value in place of the sibling's.
-Whatever else has come to differ since, such as an edited preset or a longer run after a resume,
-it takes from the sibling, so that the two differ only in what their names say.
+What the new value does not touch is taken from the sibling's record, since a YAML file may have
+been edited. A change that resumes have made to all jobs, such as more steps, holds for it too.
 """
 
 import itertools
 import json
+import os
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -17,7 +18,7 @@ from rlexp.cli.grid import given_overrides, grid, grid_axes, key_of
 from rlexp.cli.launchers import MULTIRUN, saved_config_dirs, saved_hydra_settings
 from rlexp.cli.members import status_if_begun
 from rlexp.config.limits import MAX_JOBS
-from rlexp.config.paths import anchored
+from rlexp.config.paths import PATH_KEYS, anchored
 from rlexp.errors import UsageError
 from rlexp.redaction import REDACTED, redact, secret_values, without_secrets
 from rlexp.run.compose import (
@@ -29,7 +30,7 @@ from rlexp.run.compose import (
 )
 from rlexp.run.preflight import job_named
 from rlexp.run.resume import relocated, starting_settings
-from rlexp.tracking.folder import flatten
+from rlexp.tracking.folder import IMPLIED_SETTINGS, flatten
 from rlexp.tracking.names import distinguishing_names, varied_settings
 from rlexp.tracking.sweep_record import Entry, SweepRecord
 
@@ -64,8 +65,10 @@ def extended(sweep: Path, record: SweepRecord, axes: Sequence[str]) -> SweepReco
     with explained_hydra_errors(), own_hydra(saved_config_dirs(saved)):
         combinations, keys = grid(axes), list(map(key_of, grid_axes(axes)))
         jobs = _with_overrides(record.jobs, saved)
-    siblings = [_Sibling(sweep, record, entry, saved) for entry in jobs]
-    known = [sibling.composed for sibling in siblings]
+    jobs = _with_shared_changes(sweep, record.cwd, jobs)
+    siblings = [_Sibling(record.cwd, entry, saved) for entry in jobs]
+    varied = [*keys, *(key for entry in jobs for key in entry.swept)]
+    known = [_identity(sibling.recorded, varied) for sibling in siblings]
     by_rest = {tuple(sibling.overrides_without(keys)): sibling for sibling in siblings}
     if len(by_rest) * len(combinations) > MAX_JOBS:
         raise UsageError(f"The sweep would have more than {MAX_JOBS:,} jobs, the limit.")
@@ -73,52 +76,90 @@ def extended(sweep: Path, record: SweepRecord, axes: Sequence[str]) -> SweepReco
     added = []
     for (rest, sibling), values in itertools.product(by_rest.items(), combinations):
         with job_named(" ".join(values)):
-            composed = sibling.compose(overrides := [*rest, *values])
-        if composed not in known:
-            known.append(composed)
-            added.append(sibling.entry_like(next(numbers), overrides, composed))
+            settings = sibling.settings_with(rest, values)
+        if (identity := _identity(settings, varied)) not in known:
+            known.append(identity)
+            typed = [redact(each, secret_values(settings)) for each in (*rest, *values)]
+            number, config = next(numbers), _as_recorded(without_secrets(settings), record.cwd)
+            added.append(Entry(number, str(number), "", {}, config, typed))
     console.say(f"Adding {len(added)} to the sweep's {len(jobs)} job{'s' * (len(jobs) > 1)}.")
     return record.with_jobs(_renamed([*jobs, *added], keys, saved["runtime"]["choices"]))
 
 
 class _Sibling:
-    def __init__(self, sweep: Path, record: SweepRecord, entry: Entry, hydra: Settings) -> None:
-        run, self._entry, self._hydra = sweep / entry.folder, entry, hydra
-        self._moved = record.cwd != str(Path.cwd())
-        started = bool(status_if_begun(run))
-        self._actual = starting_settings(run) if started else relocated(entry.config, record.cwd)
-        self.composed = self.compose(self.overrides_without(()))
+    def __init__(self, cwd: str | None, entry: Entry, hydra: Settings) -> None:
+        self._overrides, self._hydra = entry.overrides or [], hydra
+        self.recorded = relocated(entry.config, cwd)
 
     def overrides_without(self, keys: Sequence[str]) -> list[str]:
-        return [each for each in self._entry.overrides or () if key_of(each) not in keys]
+        return [each for each in self._overrides if key_of(each) not in keys]
 
-    def compose(self, overrides: Sequence[str]) -> Settings:
+    def settings_with(self, rest: Sequence[str], values: Sequence[str]) -> Settings:
+        """Returns the record's settings, but for those that the values name or change."""
+        new, old = self._compose([*rest, *values]), self._compose(self._overrides)
+        typed = {".".join(key_of(value).split(".")[:2]) for value in values}
+        for key, recorded in _by_key(self.recorded).items():
+            if key in new and key not in typed and new[key] == old.get(key):
+                new[key] = recorded
+        return _nested(new)
+
+    def _compose(self, overrides: Sequence[str]) -> Settings:
         given = [o for o in overrides if key_of(o) != "resume" and REDACTED not in o]
-        if RESUMED in given:  # The sweep began from a run's settings, which the sibling has too.
+        if RESUMED in given:  # The sweep began from a run's settings, which the record has too.
             before = given[: given.index(RESUMED)]
             given = given[len(before) + 1 :]
-            given = [*before, *starting_from(self._actual, given), *given]
+            given = [*before, *starting_from(self.recorded, given), *given]
         folders, name = saved_config_dirs(self._hydra), self._hydra["job"]["config_name"]
-        return json.loads(json.dumps(asdict(compose_config(given, folders, name))))
-
-    def entry_like(self, number: int, overrides: Sequence[str], composed: Settings) -> Entry:
-        settings = _carried_over(composed, self.composed, self._actual)
-        if self._moved:
-            settings = anchored(settings, str(Path.cwd()))
-        settings["resume"] = self._entry.config["resume"]
-        typed = [redact(each, secret_values(settings)) for each in overrides]
-        return Entry(number, str(number), "", {}, without_secrets(settings), typed)
+        return _by_key(json.loads(json.dumps(asdict(compose_config(given, folders, name)))))
 
 
-def _carried_over(new: Settings, sibling: Settings, actual: Settings) -> Settings:
-    """Merges three ways: a setting that the new values leave alone is the sibling's actual one."""
-    merged = dict(new)
-    for key in new.keys() & sibling.keys() & actual.keys():
-        if all(isinstance(each[key], dict) for each in (new, sibling, actual)):
-            merged[key] = _carried_over(new[key], sibling[key], actual[key])
-        elif new[key] == sibling[key]:
-            merged[key] = actual[key]
-    return merged
+def _with_shared_changes(sweep: Path, cwd: str | None, jobs: Sequence[Entry]) -> list[Entry]:
+    """Writes into all entries what every job that has begun has changed alike since its start."""
+    changes = []
+    for entry in (entry for entry in jobs if status_if_begun(sweep / entry.folder)):
+        recorded = _by_key(relocated(entry.config, cwd))
+        actual = _by_key(_as_recorded(starting_settings(sweep / entry.folder), cwd))
+        changes.append({k: v for k, v in actual.items() if recorded.get(k, v) != v})
+    first = changes[0] if changes else {}
+    shared = {k: v for k, v in first.items() if all((k, v) in each.items() for each in changes)}
+    shared.pop("resume", None)
+    return [replace(entry, config=_nested(_by_key(entry.config) | shared)) for entry in jobs]
+
+
+def _identity(settings: Settings, varied: Sequence[str]) -> Settings:
+    """Returns what is equal for two jobs only if one of them would be a repeat."""
+    identity: Settings = IMPLIED_SETTINGS | flatten(
+        anchored(without_secrets(settings), str(Path.cwd()))
+    )
+    for key in (key for key in PATH_KEYS if os.path.exists(identity.get(key) or "")):
+        identity[key] = os.path.realpath(identity[key])
+    return {
+        key: value
+        for key, value in identity.items()
+        if not key.startswith((*_FOR_ALL_JOBS, "resume")) or key.startswith(tuple(varied))
+    }
+
+
+def _as_recorded(settings: Settings, cwd: str | None) -> Settings:
+    """Makes paths absolute, unless the sweep was started in the current folder."""
+    return settings if cwd == str(Path.cwd()) else anchored(settings, str(Path.cwd()))
+
+
+def _by_key(settings: Settings) -> Settings:
+    """Flattens sections only, so that a setting that holds a dict stays one value."""
+    flat: Settings = {}
+    for name, value in settings.items():
+        is_section = isinstance(value, dict)
+        flat |= {f"{name}.{k}": v for k, v in value.items()} if is_section else {name: value}
+    return flat
+
+
+def _nested(flat: Settings) -> Settings:
+    settings: Settings = {}
+    for key, value in flat.items():
+        section, _, name = key.rpartition(".")
+        (settings.setdefault(section, {}) if section else settings)[name] = value
+    return settings
 
 
 def _with_overrides(jobs: Sequence[Entry], hydra: Settings) -> list[Entry]:

@@ -1,6 +1,7 @@
 """Hydra's launchers, such as joblib and submitit, which run a sweep's jobs in other processes."""
 
 from collections.abc import Sequence
+from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -19,6 +20,7 @@ from rlexp import console
 from rlexp.cli.members import Member
 from rlexp.config.schema import Config
 from rlexp.errors import UsageError
+from rlexp.redaction import secret_values
 from rlexp.run.compose import explained_hydra_errors, own_hydra
 from rlexp.run.overrides import quoted
 
@@ -39,6 +41,11 @@ def check_launcher(launcher: Any, config: Config) -> None:
         raise UsageError(
             "The launcher decides how many jobs run at once, so cluster.parallel_jobs must be 1. "
             "To have rlexp decide, use hydra/launcher=basic."
+        )
+    if "submitit" in launcher["_target_"] and secret_values(asdict(config)):
+        console.warn(
+            "submitit keeps the settings, with their secrets, in the sweep's .submitit folder. "
+            "Remove that before you share the sweep."
         )
     shares = "joblib" in launcher["_target_"] and launcher["n_jobs"] != 1
     if shares and config.cluster.device != "cpu" and not config.cluster.address:

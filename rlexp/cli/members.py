@@ -2,8 +2,8 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
-from dataclasses import asdict, dataclass, replace
+from contextlib import chdir, contextmanager, suppress
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -28,6 +28,7 @@ class Member:
     count: int  # of the sweep's jobs; 0 if that is not known
     planned: "Callable[[], PlannedRun] | None" = None  # fetches a plan made beforehand
     config_files: Sequence[Path] = ()
+    cwd: Path = field(default_factory=Path.cwd)  # where it is planned, even under hydra.job.chdir
 
     @property
     def title(self) -> str:
@@ -35,7 +36,8 @@ class Member:
         return f"Job {self.number + 1}{of_all}: {self.job.name}"
 
     def plan(self) -> "PlannedRun":
-        return self.planned() if self.planned else plan_job(self.job)
+        with chdir(self.cwd):
+            return self.planned() if self.planned else plan_job(self.job)
 
     def run(self) -> None:
         console.say(f"\n{self.title}")

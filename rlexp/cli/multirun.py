@@ -93,7 +93,9 @@ def run_job(context: Any, settings: DictConfig, multirun: Multirun | None) -> Su
         raise UsageError(f"hydra.sweep.subdir puts two trials in {folder}. {_NUMBER_THEM}")
     job = Job(name, config, folder, datetime.fromisoformat(record.started or ""))
     enrol(sweep, entry_of(sweep, number, job, swept, own))
-    member = Member(job, sweep, number, count, None, config_files(context))
+    member = Member(
+        job, sweep, number, count, None, config_files(context), Path(context.runtime.cwd)
+    )
     pool = multirun.pool if multirun else None
     if multirun and pool:
         pool.add(replace(member, planned=multirun.plans[number] if multirun.plans else None))
@@ -174,8 +176,9 @@ def _set_direction(config: DictConfig, job: Config) -> None:
         return
     if OmegaConf.is_list(sweeper.direction):
         raise UsageError("A job has one score, so hydra.sweeper.direction takes one direction.")
-    if "hydra.sweeper.direction" not in map(key_of, config.hydra.overrides.hydra):
+    is_typed = "hydra.sweeper.direction" in map(key_of, config.hydra.overrides.hydra)
+    if RANKED[metric] > 0 and not is_typed:
         with read_write(sweeper):
-            sweeper.direction = "maximize" if RANKED[metric] > 0 else "minimize"
+            sweeper.direction = "maximize"
     direction = getattr(sweeper.direction, "name", sweeper.direction)
     console.say(f"Searching to {direction} the final {metric}.")

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from rlexp import console
+from rlexp.checkpoints.folder import saved_steps, step_of
 from rlexp.cli.extension import extended
 from rlexp.cli.launchers import check_launcher, launch, launcher_for_resume
 from rlexp.cli.members import Member, status_if_begun, wandb_group
@@ -150,12 +151,38 @@ def _unfinished(
         if status.get("state") == "finished" and _is_done(run, status, config):
             console.say(f"Job {entry.number + 1}, {entry.name}, has finished.")
             continue
-        if origin := entry.config["resume"]:  # The sweep may itself go on from a run.
-            origin = str(Path(record.cwd or "", Path(origin).expanduser()))
-        config = replace(config, resume=str(run) if status else origin)
+        config = (
+            replace(config, resume=str(run))
+            if status
+            else _from_the_start(config, entry, folder, record)
+        )
         job = Job(entry.name, config, run, first_start)
         members.append(Member(job, folder, entry.number, record.jobs[-1].number + 1))
     return members, config.logger
+
+
+def _from_the_start(config: Config, entry: Entry, folder: Path, record: SweepRecord) -> Config:
+    """Gives a job the checkpoint that its siblings began from, as that run may have gone on."""
+    origin, model = entry.config["resume"], config.model
+    resume = origin and str(Path(record.cwd or "", Path(origin).expanduser()))
+    for sibling in record.jobs:
+        status = status_if_begun(run := folder / sibling.folder)
+        if origin and sibling.config["resume"] == origin and status.get("origin"):
+            resume = _at_step_of(status["origin"], resume)
+        if status and relocated(sibling.config, record.cwd)["model"]["name"] == model.name:
+            used = status.get("scored") or starting_settings(run)["model"]["name"]
+            model = replace(model, name=_at_step_of(used, model.name))
+    return replace(config, resume=resume, model=model)
+
+
+def _at_step_of(checkpoint: str, name: str) -> str:
+    """Returns `name`, or if that is a run which has gone past a checkpoint, that checkpoint."""
+    saved, step = saved_steps(Path(name).expanduser()), step_of(Path(checkpoint))
+    if step is None or not saved or step_of(saved[0]) == step:
+        return name
+    if not (kept := saved[0].with_name(Path(checkpoint).name)).exists():
+        raise UsageError(f"The sweep's jobs began from {kept}, which that run no longer keeps.")
+    return str(kept.resolve())
 
 
 def _differing(settings: Sequence[dict[str, Any]]) -> list[str]:

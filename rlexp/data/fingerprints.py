@@ -5,6 +5,7 @@ import json
 from collections.abc import Iterable
 
 from rlexp.data.items import Item
+from rlexp.types import Example
 
 
 def rows_hash(items: Iterable[Item]) -> str:
@@ -14,6 +15,11 @@ def rows_hash(items: Iterable[Item]) -> str:
 
 def row_hash(item: Item) -> str:
     return rows_hash([item])[:8]
+
+
+def tokens_hash(examples: Iterable[Example]) -> str:
+    """Covers a row's token ids, and which of them are trained on."""
+    return _hash((e.prompt, [(c.ids, c.loss_mask) for c in e.continuations]) for e in examples)[:8]
 
 
 def prompts_hash(items: Iterable[Item]) -> str:

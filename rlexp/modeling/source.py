@@ -1,6 +1,8 @@
 """Fetches a model's files, and reads what can be known without its weights."""
 
+import json
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cache
@@ -9,12 +11,14 @@ from typing import Any
 
 import huggingface_hub
 import transformers
-from huggingface_hub.errors import GatedRepoError
+from huggingface_hub.errors import EntryNotFoundError, GatedRepoError
 from transformers import AutoConfig, AutoTokenizer, GenerationConfig, PreTrainedConfig
 
 from rlexp import console
 from rlexp.errors import UsageError, first_line
 
+WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")  # Each may be an index and shards.
+_DOWNLOADS_AT_ONCE = 8
 _CONTEXT_KEYS = ("max_position_embeddings", "max_seq_len", "max_target_positions")
 _UNSTATED_CONTEXT = 8192  # for recurrent models, which have no limit of their own
 
@@ -108,15 +112,27 @@ def fetch_weights(name: str, revision: str | None = None) -> Path:
     """Returns the folder that holds a model's weights, after downloading them if need be."""
     if Path(name).is_dir():
         return Path(name)
-    for pattern in ("model*.safetensors", "pytorch_model*.bin"):
-        with explained_failure(name, revision):
-            patterns = [pattern, f"{pattern}.index.json"]
-            found = huggingface_hub.snapshot_download(
-                name, revision=revision, allow_patterns=patterns, tqdm_class=console.Bar
+    with explained_failure(name, revision):
+        folder = Path(
+            huggingface_hub.hf_hub_download(name, "config.json", revision=revision)
+        ).parent
+
+        def download(file: str) -> Path:
+            """Asks by name, as transformers does, since not every mirror can list a commit."""
+            found = huggingface_hub.hf_hub_download(
+                name, file, revision=folder.name, tqdm_class=console.Bar
             )
-        if any(Path(found).glob(pattern)):
-            break
-    return Path(found)
+            return Path(found)
+
+        for single in WEIGHT_FILES:
+            with suppress(EntryNotFoundError):
+                return download(single).parent
+            with suppress(EntryNotFoundError):
+                index = json.loads(download(f"{single}.index.json").read_bytes())
+                with ThreadPoolExecutor(_DOWNLOADS_AT_ONCE) as pool:
+                    list(pool.map(download, set(index["weight_map"].values())))
+                return folder
+        raise FileNotFoundError(f"Its weights, such as {WEIGHT_FILES[0]}, could not be fetched.")
 
 
 @contextmanager

@@ -15,6 +15,7 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from rlexp.errors import UsageError, first_line
+from rlexp.modeling.source import WEIGHT_FILES
 from rlexp.parallel.sharding import Box, part_of
 from rlexp.transformers_internals import (
     WeightConverter,
@@ -106,7 +107,7 @@ def find_origins(keys: list[str], model: PreTrainedModel) -> dict[str, Origin]:
 
 
 def _weight_files(folder: Path) -> list[Path]:
-    for single in ("model.safetensors", "pytorch_model.bin"):
+    for single in WEIGHT_FILES:
         if (folder / single).exists():
             return [folder / single]
         if (index := folder / f"{single}.index.json").exists():

@@ -3,7 +3,10 @@
 from collections.abc import Sequence
 from pathlib import Path
 
+import numpy as np
+
 from rlexp import console
+from rlexp.checkpoints.folder import run_of
 from rlexp.errors import UsageError
 from rlexp.report.differences import Difference, differences
 from rlexp.report.parting import Comparison, Parting, Stage
@@ -24,7 +27,7 @@ _SUSPECTS = {
     Stage.REWARD: _GRADING,
     Stage.UPDATE: _LEARNING,
     Stage.SAMPLES: (*_SAMPLING, *_GRADING, "algorithm.group_size"),
-    Stage.SCORE: (*_SAMPLING, *_GRADING, "algorithm."),
+    Stage.SCORE: (*_SAMPLING, *_GRADING, *_ROWS, "train.max_length", "algorithm."),
 }
 # These change the rounding at most.
 _HARMLESS = (
@@ -33,7 +36,17 @@ _HARMLESS = (
     "train.compile",
     "dataset.reward_workers",
 )
+_ROUNDING = (
+    *_HARMLESS[:3],
+    "parallelism.",
+    "backend.",
+    "model.dtype",
+    "numerics",
+    "cluster.device",
+    "torch",
+)
 _ELSEWHERE = {
+    Stage.MODEL: "other weights under the same model.name, or a fault of the layout",
     Stage.GENERATOR: "a weight update that did not reach the generator, which then is stale",
     Stage.REWARD: "a reward that is random, or that depends on something outside its files",
 }
@@ -48,28 +61,32 @@ def show_diff(first: Path, second: Path) -> bool:
     _show_differences(found, is_known=bool(a.fingerprints and b.fingerprints))
     if not (a.metrics and b.metrics):
         raise UsageError(f"{(b if a.metrics else a).folder} has logged no step to compare.")
-    try:
-        comparison = Comparison(a, b)
-    except (KeyError, TypeError, IndexError) as error:
-        raise UsageError(f"A saved sample or batch of these runs is damaged ({error!r}).") from None
     constant = all(run.config.get("train.schedule") == "constant" for run in (a, b))
     idle = (*_HARMLESS, *(("train.steps", "train.epochs") if constant else ()))
     causes = [each for each in found if each.key not in idle and not each.is_inert]
+    rounding = [each for each in found if each.key.startswith(_ROUNDING)]
+    # Where only what is learned differs, a small gap is that setting's, and should be shown.
+    round_alike = not rounding and bool(_matching(causes, _LEARNING))
+    try:
+        comparison = Comparison(a, b, round_alike=round_alike)
+    except (KeyError, TypeError, IndexError) as error:
+        raise UsageError(f"A saved sample or batch of these runs is damaged ({error!r}).") from None
     for parting in comparison.partings:
-        _show_parting(parting, causes, is_exact=comparison.is_exact)
+        _show_parting(parting, causes, rounding, is_exact=comparison.is_exact)
     if not comparison.partings:
         _show_agreement(comparison, a, b)
     elif all(parting.held_out for parting in comparison.partings) and comparison.steps:
-        console.say(f"\nTheir training does not part in {comparison.steps} steps.")
+        console.say("\nTheir training batches show no parting. Those cannot show the last update.")
     return bool(comparison.partings)
 
 
 def _read(folder: Path) -> Run:
-    folder = folder.expanduser()
+    folder = folder.expanduser().resolve()
+    folder = run_of(folder) or folder
     if folder not in (runs := run_folders(folder)):
         listed = ", ".join(map(str, runs[:4])) + (", ..." if len(runs) > 4 else "")
         raise UsageError(f"{folder} is not one run. Choose among {listed}")
-    return read_run(folder.resolve())
+    return read_run(folder)
 
 
 def _show_differences(found: Sequence[Difference], *, is_known: bool) -> None:
@@ -85,7 +102,9 @@ def _show_differences(found: Sequence[Difference], *, is_known: bool) -> None:
                 console.say(f"    {line}")
 
 
-def _show_parting(parting: Parting, found: Sequence[Difference], *, is_exact: bool) -> None:
+def _show_parting(
+    parting: Parting, found: Sequence[Difference], rounding: Sequence[Difference], *, is_exact: bool
+) -> None:
     who = "On held-out rows, the runs" if parting.held_out else "The runs"
     console.say(f"\n{who} first part at step {parting.step}, in {parting.stage}.")
     for line in parting.evidence:
@@ -95,7 +114,9 @@ def _show_parting(parting: Parting, found: Sequence[Difference], *, is_exact: bo
         if parting.stage in (Stage.SAMPLES, Stage.SCORE):
             console.say("Rounding may explain it. logger.samples_per_step=null saves the evidence.")
         else:
-            console.say("Rounding explains it. Under numerics=exact, such runs do not part.")
+            console.say("Rounding explains it.")
+        sources = "; ".join(each.text for each in rounding)
+        console.say(f"What rounds otherwise: {sources or 'perhaps the threads or the hardware'}.")
         return
     if is_exact or not parting.like_rounding:
         console.say("Rounding does not explain it.")
@@ -116,12 +137,13 @@ def _suspects(parting: Parting, found: Sequence[Difference]) -> list[Difference]
     unused = "train" if parting.held_out else "held_out"
     unrelated = ("dataset.reward",) if parting.stage is Stage.PROMPTS else ()
     return [
-        each
-        for each in found
-        if any(each.key == key or ("." in key and each.key.startswith(key)) for key in keys)
-        and each.key != unused
-        and not each.key.startswith(unrelated)
+        d for d in _matching(found, keys) if d.key != unused and not d.key.startswith(unrelated)
     ]
+
+
+def _matching(found: Sequence[Difference], keys: Sequence[str]) -> list[Difference]:
+    starts = tuple(key for key in keys if "." in key)
+    return [each for each in found if each.key in keys or each.key.startswith(starts)]
 
 
 def _show_agreement(comparison: Comparison, a: Run, b: Run) -> None:
@@ -131,6 +153,10 @@ def _show_agreement(comparison: Comparison, a: Run, b: Run) -> None:
     console.say(f"\nThe runs do not part {steps}. Compared: {', '.join([*compared, 'metrics'])}.")
     if comparison.is_exact:
         console.say("All are the same in every bit.")
-    elif comparison.largest_gap:
-        gap = comparison.largest_gap
-        console.say(f"Log-probabilities differ by up to {gap:.1e}, which rounding can explain.")
+        return
+    _, ours, theirs = a.series("train/loss").beside(b.series("train/loss"))
+    gaps = {"Log-probabilities": comparison.largest_gap} if comparison.samples else {}
+    for name, gap in (gaps | {"Losses": np.nanmax(abs(ours - theirs), initial=0)}).items():
+        size = f"differ by up to {gap:.1e}, which rounding can explain" if gap else "are equal"
+        console.say(f"{name} {size}.")
+    console.say(f"A gap counts from {comparison.tolerance(comparison.steps):g}.")

@@ -58,6 +58,8 @@ def _settings(a: Run, b: Run) -> Iterator[Difference]:
         for change in (each for each in run.changes if each not in other.changes):
             text = f"{name} was resumed at step {change.step} with {change}"
             yield Difference("settings", change.name, text)
+    if (scored := [run.status.get("scored") for run in (a, b)])[0] != scored[1] and all(scored):
+        yield Difference("data", "model.name", f"the checkpoint: {scored[0]} against {scored[1]}")
     if all(models) and models[0] != models[1]:
         yield Difference("data", "model.name", "the starting model's weights, config or tokenizer")
 

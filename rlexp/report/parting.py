@@ -25,7 +25,7 @@ from rlexp.tracking.folder import BATCHES, HELD_OUT, SAMPLES
 from rlexp.tracking.step_logs import StepReader
 
 _STANDS_OUT = 10  # A gap that is so many times the last one, or the other run's, is no rounding.
-_FEW = 0.1  # Rounding changes no larger a share of greedy answers.
+_FEW = 0.1  # Rounding changes no larger a share of greedy answers, or of a mean.
 
 Saved = dict[str, Any]  # a sample as it is in the log
 Pairs = Sequence[tuple[Saved, Saved]]
@@ -52,7 +52,9 @@ class Parting:
 
 
 class Comparison:
-    def __init__(self, a: Run, b: Run) -> None:
+    def __init__(self, a: Run, b: Run, *, round_alike: bool = False) -> None:
+        """Runs that `round_alike` are held to a tolerance that does not grow with the steps."""
+        self._round_alike = round_alike
         self._runs, self.is_exact = (a, b), promise_equal_bits(a, b)
         self.steps = min(a.status["step"], b.status["step"])
         self.samples = 0  # that were compared
@@ -90,10 +92,10 @@ class Comparison:
         yield from _rewards(step, pairs)
         for name in ("train/mean_gen_tokens_per_sample", "train/reward"):
             if text := self._apart(name, step, 1e-9):
-                yield Parting(step, Stage.SAMPLES, [text], like_rounding=True)
+                yield Parting(step, Stage.SAMPLES, [text], self._gap(name, step) <= _FEW)
         if text := self._apart("train/lr", step, 1e-9):
             yield Parting(step, Stage.UPDATE, [text])
-        tolerance = self._tolerance(step)
+        tolerance = self.tolerance(step)
         figures = [
             self._apart("train/loss", step, tolerance, least=1),
             self._apart("train/grad_norm", step, tolerance, least=1e-3),
@@ -113,8 +115,9 @@ class Comparison:
             evidence += [f"A: {_quoted(a['completion'])}", f"B: {_quoted(b['completion'])}"]
             yield Parting(step, Stage.TOKEN, evidence, few, held_out=True)
         if text := self._apart("validation/reward", step, 1e-9):
-            yield Parting(step, Stage.SCORE, [text], like_rounding=not pairs, held_out=True)
-        if text := self._apart("validation/loss", step, self._tolerance(step), least=1):
+            small = self._gap("validation/reward", step) <= _FEW
+            yield Parting(step, Stage.SCORE, [text], small and not pairs, held_out=True)
+        if text := self._apart("validation/loss", step, self.tolerance(step), least=1):
             yield Parting(step, Stage.SCORE, [text], held_out=True)
 
     def _rows(self, step: int, ours: Saved, theirs: Saved) -> Iterator[Parting]:
@@ -124,6 +127,10 @@ class Comparison:
                 edited = PurePath(a).name == PurePath(b).name  # The file may have been copied.
                 where = f"{a} in both, with other content" if edited else f"{a} in A and {b} in B"
                 yield Parting(step, Stage.PROMPTS, [f"The batch's row {number} is {where}."])
+        ids = zip(ours["rows"], ours["token_hashes"], theirs["token_hashes"], strict=False)
+        if row := next((row for row, a, b in ids if a != b), None):
+            text = f"{row} has the same content, and other tokens. `rlexp data` shows them."
+            yield Parting(step, Stage.PROMPTS, [text])
         # Dynamic sampling draws more rows after flat groups, which is an effect and no cause.
         if len({run.config.get("train.batch_size") for run in self._runs}) > 1:
             text = f"A drew {len(ours['rows'])} rows, and B {len(theirs['rows'])}."
@@ -156,7 +163,7 @@ class Comparison:
         worst = max(range(len(pairs)), key=lambda index: gaps[index].max(initial=0))
         gap, before = float(gaps[worst].max(initial=0)), self.largest_gap
         self.largest_gap = max(gap, before)
-        if gap > self._tolerance(step):
+        if gap > self.tolerance(step):
             (a, b), place = pairs[worst], int(gaps[worst].argmax())
             ours, theirs = (
                 _logprob(each, place, "trainer_logprobs" if step else "logprobs") for each in (a, b)
@@ -195,10 +202,13 @@ class Comparison:
         like_rounding = drift > 0 and len(other) <= 2 + _STANDS_OUT * drift
         yield Parting(step, Stage.TOKEN, evidence, like_rounding)
 
-    def _tolerance(self, step: int) -> float:
+    def tolerance(self, step: int) -> float:
         if self.is_exact:
             return 0
-        return max(tolerances(run)[step > 1] for run in self._runs)
+        first, later = map(max, zip(*map(tolerances, self._runs), strict=True))
+        if step <= 1:
+            return first
+        return first / _STANDS_OUT if self._round_alike else later
 
     def _gap(self, metric: str, step: int, least: float = 0) -> float:
         """Returns a metric's relative gap, or 0 if a run lacks it. Below `least` it is absolute."""

@@ -52,6 +52,7 @@ class EvaluationRun(PlannedRun):
         plan, folder, log = self.plan, recorder.folder, StepLog()
         if plan.weights:
             clients.trainer.restore(plan.weights, optimizer=False).result()
+            folder.update_status(scored=str(plan.weights.path))
         with open_algorithm(plan, clients, folder.path) as algorithm, log.timed("evaluate"):
             log.samples = algorithm.evaluate(0, log)
         recorder.record(0, log)

@@ -63,6 +63,7 @@ class PlannedRun(ABC):
                 raise UsageError(f"Another rlexp has written to {path} since it was checked.")
             provenance = Provenance(self.config, self.plan, self.resumption)
             with open_run_folder(path, without_secrets(asdict(self.config)), name, group) as folder:
+                folder.update_status(cwd=str(self.plan.cwd))  # Hydra may have left it since.
                 self.announce()
                 resuming = self.resumption.notes if self.resumption else []
                 for note in self.plan.notes + resuming + provenance.changes():

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from datetime import datetime
 from fractions import Fraction
+from pathlib import Path
 from typing import Any
 
 from rlexp.algorithms.mismatch import error_threshold
@@ -50,6 +51,7 @@ class Plan:
     origin: Checkpoint | None = None  # whose weights the run starts from, until they are exported
     started: datetime = datetime.min  # the run's first start, at which its template's clock stands
     fingerprints: dict[str, str] = field(default_factory=dict)  # of what the settings only name
+    cwd: Path = field(default_factory=Path.cwd)  # where the settings' relative paths start
 
     @property
     def sources(self) -> dict[str, bytes]:

@@ -72,8 +72,8 @@ class Provenance:
                 copy = copy.with_name(f"{number}_{copy.name}")
             self._write(run / copy, text.decode(errors="surrogateescape"))
             files[path]["copy"] = copy.as_posix()
-        commit = head_commit(Path.cwd())
-        if diff := commit and uncommitted_diff(Path.cwd()):
+        commit = head_commit(plan.cwd)
+        if diff := commit and uncommitted_diff(plan.cwd):
             self._write(run / folder / "git.diff", diff)
         stretch = Stretch(
             first_step=plan.first_step,
@@ -81,7 +81,7 @@ class Provenance:
             dtype=plan.policy.spec.dtype,
             device=plan.placement.device,
             error_threshold=plan.error_threshold,
-            cwd=str(Path.cwd()),
+            cwd=str(plan.cwd),
             versions=library_versions(),
             fingerprints=plan.fingerprints,
             started=datetime.now().astimezone().isoformat(timespec="seconds"),

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import asdict, replace
 
 from rlexp.algorithms.loop import StepLog
-from rlexp.data.fingerprints import row_hash
+from rlexp.data.fingerprints import row_hash, tokens_hash
 from rlexp.run.plan import Plan
 from rlexp.tracking.commentary import Commentary
 from rlexp.tracking.folder import BATCHES, HELD_OUT, WORST, RunFolder
@@ -60,9 +60,14 @@ class Recorder:
 
     def _record_rows(self, step: int, draws: range) -> None:
         dataset = self._plan.dataset
-        if items := [dataset.train_items[dataset.drawn(number)] for number in draws]:
-            rows = {"rows": [i.row.place for i in items], "hashes": list(map(row_hash, items))}
-            self.folder.append(BATCHES, step, [rows])
+        if drawn := list(map(dataset.drawn, draws)):
+            items = [dataset.train_items[index] for index in drawn]
+            batch = {
+                "rows": [item.row.place for item in items],
+                "hashes": list(map(row_hash, items)),
+                "token_hashes": [tokens_hash(dataset.train[index].examples) for index in drawn],
+            }
+            self.folder.append(BATCHES, step, [batch])
 
     def _record_held_out(self, step: int, samples: Sequence[Sample]) -> None:
         if samples and self._samples_per_step != 0:

@@ -1,6 +1,7 @@
 """Adding jobs to a sweep."""
 
 import json
+import os
 import shutil
 
 import pytest
@@ -9,7 +10,7 @@ from rlexp.cli.extension import extended, split_axes
 from rlexp.errors import UsageError
 from rlexp.report.runs import read_runs
 from rlexp.tracking.sweep_record import SweepRecord
-from tests.commands import rlexp, small, train
+from tests.commands import rlexp, small, status, train
 from tests.run.test_resume import results
 
 EXPERIMENT = "# @package _global_\ntrain:\n  weight_decay: {}\n"
@@ -79,3 +80,39 @@ def test_a_sweep_in_the_first_format_grows_by_a_job_like_one_run_alone(
     train(tmp_path / "alone", *small(model_folder(), *same))
     assert results(folder / "2") == results(tmp_path / "alone")
     assert "Adding 0" in rlexp("-m", f"resume={folder}", "train.lr=0.03").stdout
+
+
+def test_a_typed_value_counts_by_what_the_jobs_ran_with_and_not_by_todays_file(sweep):
+    assert len(added(sweep, "train.weight_decay=0.25")) == 2
+    decays = [job.config["train"]["weight_decay"] for job in added(sweep, "train.weight_decay=0.5")]
+    assert decays == [0.25, 0.25, 0.5, 0.5]
+
+
+def test_a_path_that_is_spelled_another_way_is_the_same_value(sweep, model_folder):
+    assert len(added(sweep, f"model.name={os.path.relpath(model_folder())}")) == 2
+
+
+def test_only_what_resumes_changed_in_all_jobs_goes_into_a_new_one(sweep, tmp_path):
+    folder = shutil.copytree(sweep, tmp_path / "sweep")
+    for job, changes in (
+        ("0", {"steps": 9, "eps": 0.1}),
+        ("1", {"steps": 9, "eps": 0.1, "warmup_steps": 7}),
+    ):
+        config = json.loads((file := folder / job / "config.json").read_text())
+        file.write_text(json.dumps(config | {"train": config["train"] | changes}))
+    new = added(folder, "train.lr=0.5", "train.eps=1e-8")[-1].config["train"]
+    assert (new["steps"], new["eps"], new["warmup_steps"]) == (9, 1e-8, 2)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("command", [("-m", "train.steps=4"), ("eval", "-m")])
+def test_a_new_job_gets_its_siblings_checkpoint_of_a_run_that_has_gone_on(
+    model_folder, tmp_path, command
+):
+    run, folder = tmp_path / "run", tmp_path / "sweep"
+    train(run, *small(model_folder()))
+    assert rlexp(*command, f"resume={run}", "seed=0", f"hydra.sweep.dir={folder}").returncode == 0
+    train(run, f"resume={run}", "train.steps=4")
+    result = rlexp("-m", f"resume={folder}", "seed=1")
+    used = [status(folder / job).get("origin") or status(folder / job)["scored"] for job in "01"]
+    assert used == [str(run / "checkpoints/step_3")] * 2, result.stderr

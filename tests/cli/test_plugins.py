@@ -9,7 +9,7 @@ import yaml
 from rlexp.report.runs import read_runs
 from rlexp.tracking.sweep_record import SweepRecord
 from tests.cli.terminal import Terminal
-from tests.commands import DIGITS, read_lines, rlexp, small, status, train
+from tests.commands import DIGITS, read_lines, rlexp, small, status, train, write_lines
 from tests.run.test_resume import results
 
 OPTUNA = ("-m", "hydra/sweeper=optuna", "hydra.sweeper.sampler.seed=0")
@@ -118,3 +118,12 @@ def test_a_sweep_that_cannot_work_says_why_and_writes_nothing(tmp_path, argument
     result = rlexp("-m", *arguments.split(), cwd=tmp_path)
     assert (result.returncode, list(tmp_path.iterdir())) == (2, [])
     assert message in result.stderr
+
+
+@pytest.mark.slow
+def test_relative_paths_hold_where_a_trial_changes_its_directory(model_folder, tmp_path):
+    write_lines(tmp_path / "rows.jsonl", [{"prompt": f"{n}?", "answer": "1"} for n in range(40)])
+    data = ("dataset=file", "dataset.path=rows.jsonl", "algorithm=sft", "seed=0,1")
+    sweep = (*OPTUNA, "hydra.sweeper.n_trials=1", "hydra.job.chdir=true", "hydra.sweep.dir=s")
+    assert rlexp(*sweep, *small(model_folder(), *data), cwd=tmp_path).returncode == 0
+    assert train(tmp_path / "s/0", f"resume={tmp_path}/s/0", "train.steps=4")[-1]["step"] == 4

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from rlexp import api
 from rlexp.errors import UsageError
 from rlexp.report.diff import show_diff
 from rlexp.runtime.futures import Future
@@ -161,3 +162,23 @@ def test_a_sweep_or_a_damaged_log_is_refused_by_name(base, tmp_path):
     (other / "samples.jsonl").write_text("broken\n" + json.dumps({"step": 1}) + "\n")
     with pytest.raises(UsageError, match="samples.jsonl, line 1"):
         show_diff(base, other)
+
+
+def test_sft_names_another_prompt_and_shows_a_small_change_of_the_optimizer(make, diff):
+    plain = make("algorithm=sft")
+    text = diff(plain, make("algorithm=sft", "dataset.system_prompt=Hello"))
+    assert "has the same content, and other tokens" in text
+    assert cause_in(text).startswith("dataset.system_prompt")
+    assert "Likely cause: train.betas" in diff(
+        plain, make("algorithm=sft", "train.betas=[0.8,0.9]")
+    )
+
+
+def test_two_evaluations_of_one_run_name_their_checkpoints(model_folder, diff, tmp_path):
+    run = tmp_path / "run"
+    for name, start in (("a", small(model_folder())), ("b", (f"resume={run}", "train.steps=5"))):
+        train(run, *start)
+        api.evaluate(api.load_config(f"resume={run}"), out=tmp_path / name)
+    assert f"the checkpoint: {run}/checkpoints/step_3 against" in cause_in(
+        diff(tmp_path / "a", tmp_path / "b")
+    )

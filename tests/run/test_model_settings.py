@@ -9,6 +9,7 @@ from transformers import AutoTokenizer
 
 import rlexp
 from rlexp.errors import UsageError
+from rlexp.modeling.source import fetch_weights
 from rlexp.tracking.commentary import Commentary
 from tests import tiny
 from tests.commands import plan, read_lines, small, train
@@ -95,3 +96,19 @@ def test_a_revision_chooses_the_weights_and_the_tokenizer(tmp_path, monkeypatch)
         plan(*small("org/tiny", "model.revision=gone"))
     with pytest.raises(UsageError, match="is a folder"):
         plan(*small(tmp_path / "copy", "model.revision=old"))
+
+
+def test_a_cached_model_that_lacks_its_weights_or_a_shard_says_so(tmp_path, monkeypatch):
+    repository = tmp_path / "hub/models--org--tiny"
+    (snapshot := repository / "snapshots" / ("0" * 40)).mkdir(parents=True)
+    (repository / "refs").mkdir()
+    (repository / "refs/main").write_text(snapshot.name)
+    (snapshot / "config.json").write_text("{}")
+    index = '{"weight_map": {"a": "one.safetensors", "b": "two.safetensors"}}'
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    for name in ("model.safetensors.index.json", "one.safetensors", "two.safetensors"):
+        with pytest.raises(UsageError, match="Check the name and the network"):
+            fetch_weights("org/tiny")
+        (snapshot / name).write_text(index)
+    assert fetch_weights("org/tiny") == snapshot
