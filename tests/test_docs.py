@@ -35,10 +35,10 @@ def test_the_tutorial_ends_in_a_model_that_has_learned_its_task(tmp_path):
         printed.append(result.stdout)
     assert "Likely cause: train.lr" in "".join(printed)
     trained = [
-        m.get("validation/reward", 0) for m in read_lines(tmp_path / "runs/lr/1/metrics.jsonl")
+        m.get("validation/reward", 0) for m in read_lines(tmp_path / "runs/lr/0/metrics.jsonl")
     ]
     (scored,) = read_lines(tmp_path / "runs/score/metrics.jsonl")
-    assert scored["validation/reward"] == max(trained[1:]) > 0.3
+    assert scored["validation/reward"] == max(trained[1:]) > trained[0] > 0.3
     assert re.fullmatch(r"Sum: \d+\n", printed[-1])
 
 
