@@ -49,25 +49,14 @@ def record_sweep(
     SweepRecord(str(Path.cwd()), started, entries).write(folder)
 
 
-def run_member(job: Job, number: int, count: int) -> None:
-    """Runs one job of the sweep in whose folder it lies."""
-    with _saying_how_to_go_on(sweep := job.folder.resolve().parent):
-        Member(job, sweep, number, count).run()
-
-
 @contextmanager
 def under_way(sweep: Path) -> Iterator[None]:
-    """Surrounds the running of a sweep's jobs."""
+    """Keeps the page up to date while the jobs run, and says how to go on if they are stopped."""
     from rlexp.report.live import kept_up_to_date
 
-    with _saying_how_to_go_on(sweep), kept_up_to_date(sweep):
-        yield
-
-
-@contextmanager
-def _saying_how_to_go_on(sweep: Path) -> Iterator[None]:
     try:
-        yield
+        with kept_up_to_date(sweep):
+            yield
     except BaseException:
         console.say_last(f"To go on: {console.resume_command(sweep)}")
         raise

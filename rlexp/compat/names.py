@@ -19,6 +19,7 @@ MOVED = {
     "rlexp.checkpoints.tensors": _in("checkpoints.tensors", Part="TensorSlice"),
     "rlexp.cli.resume": _in("run.resume", "relocated", "resumed_path", "starting_settings")
     | _in("cli.sweeps", "record_sweep"),
+    "rlexp.cli.sweeps": _in("compat.runs", "run_member"),
     "rlexp.config.schema": _in("algorithms.grpo", "GrpoConfig")
     | _in("algorithms.dpo", "DpoConfig")
     | _in("algorithms.sft", "SftConfig")

@@ -9,6 +9,7 @@ from rlexp.algorithms.dpo import DpoConfig
 from rlexp.algorithms.grpo import GrpoConfig
 from rlexp.algorithms.reference_cache import ReferenceCache
 from rlexp.checkpoints.folder import Checkpoint
+from rlexp.cli.members import Member
 from rlexp.compat.algorithms import Dpo, Grpo, Sft
 from rlexp.compat.losses import DpoLoss
 from rlexp.compat.protocols import Algorithm, Policy
@@ -46,6 +47,10 @@ def check_jobs(jobs: Sequence[Job]) -> None:
 
 def run_job(config: Config, path: Path, name: str, group: str | None = None) -> None:
     plan_job(Job(name, config, path)).execute(path, name, group)
+
+
+def run_member(job: Job, number: int, count: int) -> None:
+    Member(job, job.folder.resolve().parent, number, count).run()
 
 
 @contextmanager
