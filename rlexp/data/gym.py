@@ -22,6 +22,9 @@ class _Task:
     options: str  # as JSON
 
     def score_answer(self, answer: str, entry: dict[str, Any]) -> float:
+        if entry.get("metadata", {}).get("source_dataset", self.name) == "game_of_life_halting":
+            # Its own verifier compares bool(text), and so gives 1 to any text at all.
+            return float(answer.strip("'\".").lower() == entry["answer"].lower())
         task = _create(self.name, self.options)
         try:
             return float(task.score_answer(answer, entry))

@@ -57,3 +57,12 @@ def test_every_task_grades_ordinary_text_and_its_own_answer():
     for task in sorted(reasoning_gym.factory.DATASETS.keys() - {"composite"}):
         check_task(task)
     check_task("composite", "+dataset.task_args.datasets=[{name:gcd},{name:arc_1d,weight:2}]")
+
+
+def test_the_halting_task_rewards_only_the_right_truth_value():
+    config = settings(
+        "dataset=reasoning_gym", "dataset.task=game_of_life_halting", "+dataset.task_args.size=2"
+    )
+    rows = [row.columns for row in gym_rows(config.dataset)]
+    scores = {row["answer"]: [row["verifier"](text) for text in ("true.", "False")] for row in rows}
+    assert scores == {"True": [1, 0], "False": [0, 1]}

@@ -103,7 +103,7 @@ def resident():
 def test_memory_is_flat_over_500_steps(model_folder, tmp_path):
     sizes = {}
 
-    def note(_self, step, _metrics):
+    def note(_self, step, _metrics, _epoch):
         if step in (100, 500):
             sizes[step] = resident()
 
