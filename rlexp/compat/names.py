@@ -88,7 +88,7 @@ COLLECTIVES = {
 RENAMED_METHODS = {
     "rlexp.generation.receiver:Receiver": {"generate": "complete"},
     "rlexp.modeling.exact.gradients:GradientAccumulator": {"account": "buffer", "close": "reduce"},
-    "rlexp.parallel.fsdp:Root": {"gathered": "unsharded", "scatter": "reshard"},
+    "rlexp.parallel.fsdp:Root": {"gathered": "unsharded", "scatter": "reshard_all"},
     "rlexp.parallel.groups:FakeGroup": COLLECTIVES,
     "rlexp.parallel.groups:Group": COLLECTIVES,
     "rlexp.parallel.groups:ProcessGroup": COLLECTIVES,

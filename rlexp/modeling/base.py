@@ -26,7 +26,7 @@ Choose = Callable[[Sequence[int], Tensor], Sequence[int | None]]
 
 
 class LanguageModel(ABC):
-    """One rank's part of a model. Its weights are float32 whatever the arithmetic is."""
+    """One rank's part of a model. The weights that it trains are float32 in any arithmetic."""
 
     optimizer: type[torch.optim.AdamW] = torch.optim.AdamW
 
@@ -47,7 +47,7 @@ class LanguageModel(ABC):
     def scoring(self) -> Iterator[None]:
         """Surrounds all calls of `forward`, and their backward passes, between two updates."""
         yield
-        self._root.reshard()
+        self._root.reshard_all()
 
     def forward(self, batch: Batch, distribution: Distribution, received: Tensor | None) -> Tensor:
         """Runs this pipeline stage on a micro-batch, given the previous stage's output.

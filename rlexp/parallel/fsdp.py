@@ -44,10 +44,13 @@ class Root(nn.Module):
         yield
         for layer in layers:
             layer.set_reshard_after_forward(True)
-        self.reshard()
+        self.reshard_all()
 
-    def reshard(self) -> None:
-        """Frees the gathered weights. After only a forward pass, the root's would go stale."""
+    def reshard_all(self) -> None:
+        """Frees the gathered weights. After only a forward pass, the root's would go stale.
+
+        FSDP gives this class a `reshard` of its own, which leaves the layers gathered.
+        """
         for unit in self._units():
             unit.reshard()
 

@@ -86,4 +86,4 @@ def _allocate(root: Root, mesh: Mesh) -> None:
         parent, _, attribute = name.rpartition(".")
         setattr(root.get_submodule(parent), attribute, tensor)
     root(lambda: None)  # FSDP settles its storage in the first call
-    root.reshard()
+    root.reshard_all()

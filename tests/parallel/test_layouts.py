@@ -169,6 +169,14 @@ def test_two_ranks_each_hold_little_more_than_half(ranks_of, model_folder, name)
     assert ranks.held_bytes() < 0.65 * alone.held_bytes()
 
 
+def test_generation_leaves_no_weights_gathered(ranks_of, model_folder):
+    """They would hold memory, and stand in for any that are restored or swapped in next."""
+    ranks = Rig.on(ranks_of(2), worker_spec(model_folder(), layout=parse("dp2")))
+    before = ranks.held_bytes()
+    ranks.generate(REQUESTS, Sampling(Distribution(), 2, frozenset()))
+    assert ranks.held_bytes() == before
+
+
 def test_context_parallelism_halves_a_long_sequences_activations(ranks_of, model_folder):
     spec, ranks = worker_spec(model_folder()), ranks_of(2)
     ranks = Rig.on(ranks, replace(spec, parallelism=parse("cp2")))
