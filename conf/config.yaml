@@ -1,6 +1,7 @@
 defaults:
   - _self_
   - model: smollm2_135m
+  - adapter: none
   - parallelism: single
   - backend: torch
   - dataset: arithmetic
@@ -83,12 +84,12 @@ hydra:
         rlexp diff A B                             where two runs first part, and why
         rlexp resume=DIR [KEY=VALUE ...]           go on with a run or a sweep
         rlexp -m resume=SWEEP KEY=A,B,C            add the jobs that a sweep lacks
-        rlexp export RUN OUT [--dtype D]           a Hugging Face model folder
+        rlexp export RUN OUT [--adapter]           a Hugging Face model folder, or a PEFT one
         rlexp eval [KEY=VALUE ...]                 score a model, an export or a checkpoint
         rlexp dashboard ENTITY                     publish a wandb dashboard
         rlexp doctor [KEY=VALUE ...]               check a model, layout and backend; say where they go wrong
         rlexp data [KEY=VALUE ...]                 rows as the model will see them, with counts and lengths
-        rlexp plan [KEY=VALUE ...]                 the layout and its memory, with no run
+        rlexp plan [--gpu-memory GB] [KEY=VALUE]   the layout, its memory, and settings that fit
 
       == Groups: choose with GROUP=OPTION ==
 

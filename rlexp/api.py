@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from rlexp import console
+from rlexp.checkpoints.export_folder import check_vacant
 from rlexp.checkpoints.folder import CHECKPOINTS, MODEL, WEIGHTS, newest_whole, run_of
 from rlexp.config.schema import Config
 from rlexp.errors import UsageError
@@ -129,19 +130,21 @@ def export_model(
     strict: bool = False,
     source: PathLike | None = None,
     shard_mb: float = 2048,
+    adapter: bool = False,
+    overwrite: bool = False,
 ) -> Path:
     """Writes a checkpoint, or a run's newest one, as a Hugging Face model folder.
 
     `dtype` defaults to the source model's, or to float32 if that would round most of the training
     away. `strict` fails if a tensor of the source is missing, and `source` says where that model
-    is if it has moved.
+    is if it has moved. A LoRA run gives the merged model, by default in float32, or with `adapter`
+    a PEFT folder. `overwrite` replaces an earlier export.
     """
     disable_telemetry()
     saved, folder, notes = _absolute(run), _absolute(out), list[str]()
     if dtype not in (None, *_EXPORT_DTYPES):
         raise UsageError(f"dtype={dtype!r} is not one of {', '.join(map(repr, _EXPORT_DTYPES))}.")
-    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
-        raise UsageError(f"{folder} is in use. Choose a new or empty folder.")
+    check_vacant(folder, overwrite=overwrite)
     if not (checkpoint := newest_whole(saved, notes, check=(WEIGHTS, MODEL))):
         jobs = ", ".join(sorted(str(found.parent) for found in saved.glob(f"*/{CHECKPOINTS}")))
         hint = f"Choose one of its runs: {jobs}." if jobs else "Give a run that saved one."
@@ -151,9 +154,13 @@ def export_model(
 
     with paused_gc():
         from rlexp.checkpoints.export import ExportOptions, export
+        from rlexp.checkpoints.export_adapter import export_adapter
 
     moved = _absolute(source) if source else None
-    export(checkpoint, folder, ExportOptions(dtype, strict, moved, shard_mb))
+    if adapter:
+        export_adapter(checkpoint, folder, dtype, moved)
+    else:
+        export(checkpoint, folder, ExportOptions(dtype, strict, moved, shard_mb))
     return folder
 
 

@@ -4,6 +4,7 @@ import random
 from dataclasses import replace
 
 import torch
+from peft import LoraConfig, PeftModel, get_peft_model
 from transformers import AutoModelForCausalLM
 
 from rlexp.types import Continuation, Example
@@ -12,6 +13,26 @@ from rlexp.types import Continuation, Example
 def stock_model(folder):
     options = {"attn_implementation": "eager", "dtype": torch.float32}
     return AutoModelForCausalLM.from_pretrained(folder, **options).eval()
+
+
+def save_adapter(base, folder, **options):
+    """Has PEFT save a random adapter. B is not zero, or A would have no gradient."""
+    torch.manual_seed(0)
+    settings = {"r": 4, "lora_alpha": 6, "target_modules": "all-linear", "init_lora_weights": False}
+    get_peft_model(stock_model(base), LoraConfig(**settings | options)).save_pretrained(folder)
+    return str(folder)
+
+
+def peft_model(base, adapter):
+    return PeftModel.from_pretrained(stock_model(base), adapter, is_trainable=True).eval()
+
+
+def adapter_gradients(model):
+    return {
+        name.removeprefix("base_model.model.").replace(".default.", "."): parameter.grad
+        for name, parameter in model.named_parameters()
+        if parameter.requires_grad
+    }
 
 
 def stock_logits(model, prompt, ids):

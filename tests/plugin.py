@@ -11,7 +11,7 @@ from hypothesis import settings
 from rlexp.modeling import probe
 from rlexp.modeling.source import silence_libraries
 from rlexp.run import texts
-from tests import tiny
+from tests import oracle, tiny
 from tests.commands import DIGITS
 from tests.ranks import layout_overrides, parse, start_ranks
 
@@ -60,6 +60,17 @@ def model_folder(tmp_path_factory):
     @cache
     def saved(family="llama", **options):
         return tiny.save(tmp_path_factory.mktemp(family), family, **options)
+
+    return saved
+
+
+@pytest.fixture(scope="session")
+def adapter_folder(tmp_path_factory):
+    """Saves a random PEFT adapter for a model's folder, once."""
+
+    @cache
+    def saved(base):
+        return oracle.save_adapter(base, tmp_path_factory.mktemp("adapter"))
 
     return saved
 

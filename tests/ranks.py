@@ -14,8 +14,10 @@ from rlexp.config.schema import ParallelismConfig
 from rlexp.data.batch import Batch
 from rlexp.doctor.worker import InspectedWorker
 from rlexp.modeling.loading import ModelSpec
+from rlexp.modeling.source import read_config
 from rlexp.parallel.groups import SingleGroup
 from rlexp.parallel.threads import on_threads
+from rlexp.run.adapters import plan_adapter, with_peft_folder
 from rlexp.run.compose import compose_config
 from rlexp.runtime.clients import Clients
 from rlexp.runtime.futures import Future
@@ -81,6 +83,15 @@ def worker_spec(folder, *overrides, device="cpu", layout=None, **model):
     config = settings("train.micro_batch_tokens=30", *overrides)
     policy, layout = ModelSpec(folder, **{"packed": True} | model), layout or config.parallelism
     return WorkerSpec(policy, policy, config.train, config.backend, layout, device)
+
+
+def lora_spec(folder, *overrides, **options):
+    """A worker's spec with the adapter that the overrides describe."""
+    spec = worker_spec(folder, *overrides, "adapter=lora", **options)
+    config = with_peft_folder(settings(f"model.name={folder}", "adapter=lora", *overrides))
+    model = read_config(folder, trust_remote_code=False)
+    policy = replace(spec.policy, adapter=plan_adapter(config, spec.policy, model, []))
+    return replace(spec, policy=policy, reference=policy)
 
 
 class OpenWorker(InspectedWorker):

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from rlexp.checkpoints.folder import MODEL, WEIGHTS, Checkpoint
+from rlexp.checkpoints.folder import MODEL, Checkpoint
 from rlexp.checkpoints.source import SourceRecord, sample_hash
-from rlexp.checkpoints.tensors import TensorSlice, read_parts, stored_blanks
+from rlexp.checkpoints.trained import MergedWeights, SavedWeights
 from rlexp.errors import RunError, UsageError
 from rlexp.modeling.loading import ModelSpec, skeleton
 from rlexp.modeling.source import fetch_weights
@@ -36,9 +36,14 @@ class Contents:
         self._path, self._dtype = checkpoint.path, dtype
         self._revision = checkpoint.manifest.config["model"].get("revision")
         self.record = SourceRecord.read(checkpoint.path / MODEL)
-        self._blanks = stored_blanks(checkpoint.path / WEIGHTS)
         embedding, head = self.record.ends
         self._aliases = {head: embedding} if checkpoint.manifest.tied else {}
+        self.weights: SavedWeights | MergedWeights
+        if checkpoint.manifest.adapter:
+            source = source or self._find_base()
+            self.weights = MergedWeights(checkpoint, self.record, source, lambda: self._skeleton)
+        else:
+            self.weights = SavedWeights(checkpoint)
         self._source = self._open_source(source)
         self.units = list(self._trained_units())
         self.missing: list[str] = []
@@ -61,10 +66,7 @@ class Contents:
     def trained(self, unit: Unit) -> dict[str, Tensor]:
         """Reads a unit's trained tensors from the checkpoint, and returns them by export key."""
         stored = {name: self._aliases.get(name, name) for name in unit.names}
-        values = {
-            name: torch.empty_like(self._blanks[name], device="cpu") for name in stored.values()
-        }
-        read_parts(self._path / WEIGHTS, {name: TensorSlice.whole(v) for name, v in values.items()})
+        values = self.weights.read(set(stored.values()))
         named, first = {name: values[stored[name]] for name in stored}, next(iter(unit.dtypes))
         if first not in self.record.tensors or not self.record.tensors[first].converted:
             return {first: named[unit.names[0]]}
@@ -88,12 +90,12 @@ class Contents:
             size = sum(math.prod(self.record.tensors[k].shape) * dtypes[k].itemsize for k in keys)
             yield Unit(dtypes, names, size)
         # After a forced untying the export needs both embedding and head, and the source has one.
-        for name in sorted(self._blanks.keys() - covered):
+        for name in sorted(self.weights.sizes.keys() - covered):
             twin = next(
                 k for k, t in self.record.tensors.items() if set(t.names) & {*self.record.ends}
             )
             dtype = self._dtype_of(twin)
-            yield Unit({name: dtype}, [name], self._blanks[name].numel() * dtype.itemsize)
+            yield Unit({name: dtype}, [name], self.weights.sizes[name] * dtype.itemsize)
 
     def _dtype_of(self, key: str) -> torch.dtype:
         stored = getattr(torch, self.record.tensors[key].dtype)
@@ -102,14 +104,25 @@ class Contents:
     def _open_source(self, given: Path | None) -> TensorFiles | None:
         if given:
             return TensorFiles(given)
-        folder, record = Path(self.record.folder), self.record
-        needed = not all(tensor.names for tensor in record.tensors.values())
+        needed = not all(tensor.names for tensor in self.record.tensors.values())
         try:
-            if needed and not folder.is_dir() and not Path(record.name).is_absolute():
-                folder = fetch_weights(record.name, self._revision)
+            folder = self._fetch_source() if needed else Path(self.record.folder)
             return TensorFiles(folder, partial_ok=True)
         except UsageError:
             return None
+
+    def _find_base(self) -> Path:
+        if not (folder := self._fetch_source()).is_dir():
+            raise UsageError(
+                f"Merging needs the base model, and {folder} is gone. --source names a copy, and "
+                "--adapter exports the adapter alone."
+            )
+        return folder
+
+    def _fetch_source(self) -> Path:
+        folder, name = Path(self.record.folder), self.record.name
+        is_local = folder.is_dir() or Path(name).is_absolute()
+        return folder if is_local else fetch_weights(name, self._revision)
 
     @cached_property
     def _skeleton(self) -> PreTrainedModel:

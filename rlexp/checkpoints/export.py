@@ -2,26 +2,24 @@
 
 import json
 import shutil
-import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
 import torch
-from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
 
 from rlexp import console
 from rlexp.checkpoints.contents import Contents, Unit
+from rlexp.checkpoints.export_folder import drafted, write_json, write_manifest
 from rlexp.checkpoints.folder import EXPORT_MANIFEST, MODEL, SOURCE, Checkpoint
 from rlexp.checkpoints.source import open_saved_model
-from rlexp.config.mix import dataset_title
-from rlexp.errors import RunError, UsageError, first_line
+from rlexp.errors import UsageError
 from rlexp.modeling.source import silence_libraries
 
 _MOST_LOST = 0.5  # of what training changed, by norm
+_MOST_LOST_IN_MERGING = 0.1
 
 
 @dataclass(frozen=True)
@@ -54,6 +52,9 @@ class _Rounding:
 
 def export(checkpoint: Checkpoint, out: Path, options: ExportOptions) -> None:
     silence_libraries()
+    if (adapter := checkpoint.manifest.adapter) and not options.dtype:
+        # 16 bits would round much of an adapter's update away.
+        options = replace(options, dtype="float32")
     dtype = getattr(torch, options.dtype) if options.dtype else None
     contents = Contents(checkpoint, dtype, options.source)
     if not dtype and (reason := _case_for_float32(contents)):
@@ -68,22 +69,23 @@ def export(checkpoint: Checkpoint, out: Path, options: ExportOptions) -> None:
         if options.strict:
             raise UsageError(text)
         console.warn(f"{text}\nAll else is exported, and {EXPORT_MANIFEST} lists them.")
-    try:
-        out.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix=f".{out.name}.", dir=out.parent) as scratch:
-            draft = Path(scratch, "model")
-            rounding = _write(checkpoint, contents, draft, options)
-            draft.rename(out)
-    except (OSError, SafetensorError) as error:
-        raise RunError(f"Cannot write {out} ({first_line(error)}).") from None
-    if rounding.share > _MOST_LOST:
+    needed = options.source or Path(contents.record.folder)
+    with drafted(out, needed) as draft:
+        rounding = _write(checkpoint, contents, draft, options)
+    if rounding.share > (_MOST_LOST_IN_MERGING if adapter else _MOST_LOST):
         console.warn(
             f"Casting to the export's dtype rounds away {rounding.share:.0%} of what training "
             "changed, by norm. Export with --dtype float32 to keep it."
         )
     copied = sum(not unit.names for unit in contents.units)
     trained = sum(len(unit.dtypes) for unit in contents.units) - copied
-    console.say(f"Exported {checkpoint.path} to {out}: {trained} tensors trained, {copied} copied.")
+    counts = f"{trained} tensors trained, {copied} copied"
+    if adapter:
+        merged = len(adapter["layers"])
+        counts = (
+            f"{trained + copied} tensors in {options.dtype}, {merged} with the adapter merged in"
+        )
+    console.say(f"Exported {checkpoint.path} to {out}: {counts}.")
 
 
 def _case_for_float32(contents: Contents) -> str | None:
@@ -120,15 +122,14 @@ def _write(
         (folder / file).chmod((folder / "config.json").stat().st_mode)  # it is saved as 0600
         files |= {key: file for unit in shard for key in unit.dtypes}
     size = sum(unit.size for unit in contents.units)
-    _dump(
+    write_json(
         folder / "model.safetensors.index.json",
         {"metadata": {"total_size": size}, "weight_map": files},
     )
     copied = [key for unit in contents.units if not unit.names for key in unit.dtypes]
-    record = {"step": checkpoint.manifest.step, "source": contents.record.name, "copied": copied}
-    dataset = checkpoint.manifest.config["dataset"]
-    origin = {"checkpoint": str(checkpoint.path), "dataset": dataset_title(dataset)}
-    _dump(folder / EXPORT_MANIFEST, record | origin | {"missing": contents.missing})
+    write_manifest(
+        folder, checkpoint, contents.record.name, copied=copied, missing=contents.missing
+    )
     return rounding
 
 
@@ -166,10 +167,10 @@ def _write_config(folder: Path, tied: bool, dtype: str | None) -> None:
         part["tie_word_embeddings"] = tied
         if dtype:
             part |= dict.fromkeys({"dtype"} | part.keys() & {"torch_dtype"}, dtype)
-    _dump(folder / "config.json", config)
+    write_json(folder / "config.json", config)
     if not (folder / "generation_config.json").exists():
         keys = ("bos_token_id", "eos_token_id", "pad_token_id")
-        _dump(folder / "generation_config.json", {k: config[k] for k in keys if k in config})
+        write_json(folder / "generation_config.json", {k: config[k] for k in keys if k in config})
 
 
 def _add_stop_tokens(folder: Path, checkpoint: Checkpoint) -> None:
@@ -186,8 +187,4 @@ def _add_stop_tokens(folder: Path, checkpoint: Checkpoint) -> None:
     stated = config.get("eos_token_id")
     known = [i for i in (stated if isinstance(stated, list) else [stated]) if i is not None]
     if missing := sorted(stop_ids - set(known)):
-        _dump(folder / "generation_config.json", config | {"eos_token_id": known + missing})
-
-
-def _dump(file: Path, record: dict[str, Any]) -> None:
-    file.write_text(json.dumps(record, indent=2, sort_keys=True) + "\n")
+        write_json(folder / "generation_config.json", config | {"eos_token_id": known + missing})

@@ -16,7 +16,7 @@ from typing import Any
 from rlexp.errors import UsageError, first_line
 from rlexp.types import Progress
 
-FORMAT = 1
+FORMAT = 2  # Only a checkpoint of an adapter needs it. Any other is still written in format 1.
 CHECKPOINTS, MANIFEST = "checkpoints", "checkpoint.json"
 WEIGHTS, OPTIMIZER, MODEL = "weights", "optimizer", "model"
 SOURCE = "source.json"  # in MODEL
@@ -38,6 +38,7 @@ class Manifest:
     tied: bool
     identity: dict[str, str]  # fingerprints of the model, the reference and the dataset
     config: dict[str, Any]
+    adapter: dict[str, Any] | None = None  # its layers, if the weights are only an adapter's
 
 
 @dataclass(frozen=True)
@@ -64,6 +65,9 @@ def publish(draft: Path, manifest: Manifest, digests: dict[str, str]) -> Checkpo
         name = file.relative_to(draft).as_posix()
         files[name] = {"bytes": file.stat().st_size, "sha256": digests.get(name) or digest(file)}
     record = {"format": FORMAT, **asdict(manifest), "files": files}
+    if not manifest.adapter:
+        record["format"] = 1
+        del record["adapter"]
     (draft / MANIFEST).write_text(json.dumps(record | {"sha256": _seal(record)}, indent=1) + "\n")
     for path in (*draft.rglob("*"), draft):
         _flush(path)
@@ -179,6 +183,7 @@ def read_checkpoint(path: Path, check: Sequence[str] = ("",)) -> Checkpoint:
         for name, found in zip(names, pool.map(digest, (path / n for n in names)), strict=True):
             if found != files[name]["sha256"]:
                 raise DamagedError(f"{name} does not match its checksum")
+    record.setdefault("adapter", None)
     record["progress"] = Progress(**record["progress"])
     return Checkpoint(path, Manifest(*(record[field.name] for field in fields(Manifest))))
 

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import shutil
+from collections.abc import Callable, Iterable
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
@@ -12,9 +13,10 @@ from torch import Tensor
 from rlexp.checkpoints.folder import MODEL, SOURCE, Checkpoint, start_model_beside
 from rlexp.config.mix import source_settings
 from rlexp.data.chat import ChatFormat
+from rlexp.errors import UsageError
 from rlexp.modeling.loading import ModelSpec, skeleton
 from rlexp.modeling.source import ModelSource, fetch_weights, open_model
-from rlexp.modeling.stored import StoredWeights
+from rlexp.modeling.stored import StoredWeights, TensorFiles
 from rlexp.modeling.tying import end_names
 
 _SAMPLED_VALUES = 256
@@ -35,6 +37,7 @@ class SourceRecord:
     folder: str
     ends: list[str]  # the names of the embedding and the head
     tensors: dict[str, SourceTensor]
+    sha256: str | None = None  # of every value, where the model is the frozen base of an adapter
 
     @classmethod
     def read(cls, folder: Path) -> "SourceRecord":
@@ -74,7 +77,25 @@ def describe_source(source: ModelSource, spec: ModelSpec) -> SourceRecord:
             origin.names if origin else [],
             bool(origin and origin.converter),
         )
-    return SourceRecord(source.name, str(folder), list(end_names(module)), tensors)
+    whole = tensors_hash(stored.files.read, origins) if spec.adapter else None
+    return SourceRecord(source.name, str(folder), list(end_names(module)), tensors, whole)
+
+
+def check_base(record: SourceRecord, folder: Path) -> None:
+    """Refuses a base model that differs in any bit from the one that an adapter was trained on."""
+    files, keys = TensorFiles(folder), [key for key, each in record.tensors.items() if each.names]
+    if not files.files.keys() >= set(keys) or tensors_hash(files.read, keys) != record.sha256:
+        raise UsageError(
+            f"The weights in {folder} are not those that the adapter was trained on, and a "
+            "checkpoint of an adapter holds no copy of them."
+        )
+
+
+def tensors_hash(read: Callable[[str], Tensor], keys: Iterable[str]) -> str:
+    digest = hashlib.sha256()
+    for key in sorted(keys):
+        digest.update(read(key).flatten().view(torch.uint8).numpy().data)
+    return digest.hexdigest()
 
 
 def fingerprint(source: ModelSource, record: SourceRecord) -> str:
@@ -84,7 +105,8 @@ def fingerprint(source: ModelSource, record: SourceRecord) -> str:
         k: v for k, v in config.items() if k not in ("transformers_version", "_name_or_path")
     }
     tensors = {key: (each.shape, each.sample) for key, each in record.tensors.items()}
-    facts = settings, tensors, source.tokenizer.get_vocab(), source.tokenizer.chat_template
+    facts = [settings, tensors, source.tokenizer.get_vocab(), source.tokenizer.chat_template]
+    facts += [record.sha256] if record.sha256 else []
     return hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()
 
 
@@ -103,4 +125,5 @@ def write_model_files(folder: Path, source: ModelSource, record: SourceRecord) -
     for pattern in ("config.json", "generation_config.json", "*processor_config.json", "*.py"):
         for file in Path(record.folder).glob(pattern):
             shutil.copyfile(file, folder / file.name)
-    (folder / SOURCE).write_text(json.dumps(asdict(record)) + "\n")
+    stated = {key: value for key, value in asdict(record).items() if value is not None}
+    (folder / SOURCE).write_text(json.dumps(stated) + "\n")

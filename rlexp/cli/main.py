@@ -161,6 +161,10 @@ def _export(arguments: list[str]) -> None:
         choices=["float32", "bfloat16", "float16"],
         help="(the source's, or float32 if that would lose most of the training)",
     )
+    parser.add_argument(
+        "--adapter", action="store_true", help="a PEFT folder, not the merged model"
+    )
+    parser.add_argument("--overwrite", action="store_true", help="replace an earlier export")
     parser.add_argument("--strict", action="store_true", help="fail if a source tensor is missing")
     parser.add_argument("--source", metavar="DIR", type=Path, help="the source model, if it moved")
     parser.add_argument("--shard-mb", metavar="N", type=float, default=2048, help="(2048)")
@@ -172,6 +176,8 @@ def _export(arguments: list[str]) -> None:
         strict=options.strict,
         source=options.source,
         shard_mb=options.shard_mb,
+        adapter=options.adapter,
+        overwrite=options.overwrite,
     )
 
 

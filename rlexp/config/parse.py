@@ -59,6 +59,8 @@ def all_keys() -> list[str]:
 
 def unknown_key(key: str) -> str:
     known = all_keys()
+    if key in known and key.startswith("adapter."):
+        return f"{key} applies only to an adapter. Add adapter=lora."
     if key in known:
         return f"{key} does not apply to the chosen {key.split('.')[0]}."
     elsewhere = [other for other in known if other.split(".")[-1] == key.rsplit(".", 1)[-1]]
@@ -84,7 +86,7 @@ def _keys(schema: Any, prefix: str) -> Iterator[str]:
 
 def _explain(problem: Mapping[str, Any]) -> str:
     place = list(problem["loc"])
-    if place[0] in ("algorithm", "backend"):
+    if place[0] in ("algorithm", "backend", "adapter"):
         del place[1:2]  # the variant's name
     key = ".".join(map(str, place[:2]))
     value = problem["input"]

@@ -7,6 +7,7 @@ from typing import Any
 PATH_KEYS = (
     "model.name",
     "model.chat_template",
+    "adapter.path",
     "algorithm.reference",
     "dataset.path",
     "dataset.eval_path",

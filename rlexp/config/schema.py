@@ -31,6 +31,20 @@ class ModelConfig:
 
 
 @dataclass(frozen=True)
+class NoAdapter:
+    name: Literal["none"] = "none"
+
+
+@dataclass(frozen=True)
+class LoraConfig:
+    name: Literal["lora"] = "lora"
+    rank: Annotated[int, Field(gt=0, le=4096)] = 16
+    alpha: Positive = 32
+    targets: Name | Annotated[list[Name], Field(min_length=1)] = "all-linear"
+    path: Name | None = None
+
+
+@dataclass(frozen=True)
 class ParallelismConfig:
     tp_size: Count
     cp_size: Count
@@ -78,6 +92,7 @@ class VllmConfig(BackendConfig):
     dtype: Literal["float32", "bfloat16"] | None
     memory_fraction: Annotated[float, Field(gt=0, le=1)] | None
     engine_args: dict[str, Any] | None
+    merge_adapter: bool | None = None
 
 
 @dataclass(frozen=True)
@@ -243,6 +258,7 @@ class Config:
     resume: Name | None
     seed: Annotated[int, Field(ge=0, lt=2**32)]
     numerics: Literal["fast", "exact"] = "fast"
+    adapter: Annotated[NoAdapter | LoraConfig, Field(discriminator="name")] = NoAdapter()
     # The keys that overrides named, which tells a user's choice from a preset's. It is no setting,
     # and is None in a config that was made or changed by hand.
     chosen: ClassVar[frozenset[str] | None] = None

@@ -38,3 +38,9 @@ def check_replicas(clients: Clients[InspectedWorker]) -> Check:
         "and the sum over ranks is missing."
     )
     return Check("replicas after an update", "gap", gaps.get(name, 0), 0, cause)
+
+
+def check_base(clients: Clients[InspectedWorker]) -> Check:
+    changed = clients.workers.run(lambda worker: worker.changed_frozen_weights()).result()
+    cause = f"{', '.join(changed[:3])} changed, and only the adapter may."
+    return Check("frozen base after an update", "weights changed", len(changed), 0, cause)

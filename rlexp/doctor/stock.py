@@ -1,7 +1,13 @@
-"""The doctor's baseline: stock transformers, unsharded, in float32, one sequence at a time."""
+"""The doctor's baseline: stock transformers, unsharded, in float32, one sequence at a time.
+
+An adapter is put on it by PEFT.
+"""
 
 import copy
+import tempfile
+import warnings
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -11,7 +17,10 @@ from torch.overrides import TorchFunctionMode
 from transformers import AutoModelForCausalLM
 
 from rlexp.doctor.worker import tracing
+from rlexp.modeling.loading import skeleton
+from rlexp.modeling.lora import is_factor
 from rlexp.modeling.miniature import keep_layers
+from rlexp.modeling.peft_folder import write_adapter
 from rlexp.modeling.tying import set_tying
 from rlexp.run.models import Model
 from rlexp.types import Distribution, Example, Logprobs, singles
@@ -49,6 +58,8 @@ class Stock:
         ).eval()
         if policy.spec.tie_word_embeddings is not None:
             set_tying(self._model, tied=tied)
+        if policy.spec.adapter:
+            _add_adapter(self._model, policy)
 
     def logprobs(self, examples: Sequence[Example], distribution: Distribution) -> list[Tensor]:
         return [
@@ -63,7 +74,8 @@ class Stock:
         count = sum(len(one.continuations[0].ids) for one in singles(examples))
         for one in singles(examples):
             (-self.logprobs([one], distribution)[0].sum() / count).backward()
-        trained = {n: p for n, p in self._model.named_parameters() if p.requires_grad}
+        named = self._model.named_parameters()  # PEFT names its one adapter "default".
+        trained = {n.replace(".default.", "."): p for n, p in named if p.requires_grad}
         found = {n: torch.zeros_like(p) if p.grad is None else p.grad for n, p in trained.items()}
         self._model.zero_grad()
         return found
@@ -96,6 +108,20 @@ class Stock:
         ids = torch.tensor([[*single.prompt, *single.continuations[0].ids[:-1]]])
         logits = self._model(ids, attention_mask=torch.ones_like(ids), use_cache=False).logits
         return logits[0, len(single.prompt) - 1 :, : distribution.vocab_size]
+
+
+def _add_adapter(model: Any, policy: Model) -> None:
+    """Has PEFT load the run's starting adapter into the model, through a folder as a user would."""
+    from peft import PeftModel
+
+    adapter = policy.spec.adapter
+    assert adapter is not None
+    with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings(action="ignore"):
+        if not adapter.path:
+            blanks = skeleton(policy.spec, policy.source.config).named_parameters()
+            factors = {n: adapter.seeded(n, blank.shape) for n, blank in blanks if is_factor(n)}
+            write_adapter(Path(folder), adapter, factors, policy.source.name)
+        PeftModel.from_pretrained(model, adapter.path or folder, is_trainable=True).eval()
 
 
 def _pick(logits: Tensor, single: Example, temperature: float) -> Tensor:

@@ -12,7 +12,7 @@ from rlexp.config.schema import Config
 from rlexp.doctor import probes
 from rlexp.doctor.check import Check
 from rlexp.doctor.generation import RATES, GeneratorChecks
-from rlexp.doctor.ranks import check_environment, check_replicas, check_tie
+from rlexp.doctor.ranks import check_base, check_environment, check_replicas, check_tie
 from rlexp.doctor.stock import Stock
 from rlexp.doctor.tokens import check_tokens
 from rlexp.doctor.training import Comparison
@@ -28,6 +28,7 @@ from rlexp.run.texts import read_training_rows
 from rlexp.runtime.clients import Clients, start_clients
 
 _FEW_LAYERS = 4
+_TRIAL_B_SIZE = 0.1
 
 
 def show_checks(config: Config, layers: int | None) -> bool:
@@ -65,6 +66,9 @@ def examine(
     plan: Plan, layers: int | None = None, worker: type[InspectedWorker] = InspectedWorker
 ) -> Iterator[Check]:
     """Yields the checks in an order in which a cause comes before what follows from it."""
+    if adapter := plan.policy.spec.adapter:  # While B is zero, a wrong adapter changes nothing.
+        policy = replace(plan.policy.spec, adapter=replace(adapter, b_size=_TRIAL_B_SIZE))
+        plan = replace(plan, policy=replace(plan.policy, spec=policy))
     forward_layers, backward_layers = _depths(plan, layers)
     yield from check_tokens(plan)
     fetch_weights(plan.policy.source.name, plan.policy.source.revision)
@@ -86,6 +90,8 @@ def examine(
         yield from _check_generation(plan, clients, None if forward_layers else forward.stock)
         yield check_tie(clients, "after an update")
         yield check_replicas(clients)
+        if adapter:
+            yield check_base(clients)
 
 
 def _comparison(plan: Plan, clients: Clients[InspectedWorker], layers: int | None) -> Comparison:
@@ -118,7 +124,8 @@ def _depths(plan: Plan, asked: int | None) -> tuple[int | None, int | None]:
         psutil.virtual_memory().available / 4 / skeleton(plan.policy.spec, model).num_parameters()
     )
     if plan.placement.device == "cpu" and not plan.placement.address:
-        copies -= 8 if plan.policy.spec.exact else 4  # the ranks' weights, gradients and optimizer
+        # These are the ranks' weights, gradients and optimizer.
+        copies -= (1 if plan.policy.spec.adapter else 4) + 4 * plan.policy.spec.exact
     few = asked or min(depth, max(_FEW_LAYERS, stages))
     needed = 3 if plan.policy.spec.dtype == "float32" else 5  # rounded weights, and their gradients
     return None if copies > 1.5 else few, asked or (None if copies > needed else few)

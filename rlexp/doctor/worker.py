@@ -10,6 +10,7 @@ import torch
 import transformers
 from torch import Tensor, nn
 
+from rlexp.generation.buckets import placed_checksum
 from rlexp.modeling.context import zigzag_rows
 from rlexp.parallel.groups import Group
 from rlexp.parallel.nccl_environment import seen_variables
@@ -49,6 +50,7 @@ class InspectedWorker(TrainerWorker):
     def __init__(self, spec: WorkerSpec, group: Group) -> None:
         super().__init__(spec, group)
         self._whole, self._world = self.trainer, group
+        self._frozen = self._frozen_checksums()
 
     def environment(self) -> list[dict[str, str]]:
         found = {
@@ -78,6 +80,20 @@ class InspectedWorker(TrainerWorker):
                 own[name] = (owners - parts[name].to(owners)).abs().max().item()
         found = self._world.all_gather_object(own)
         return {name: max(each.get(name, 0) for each in found) for name in sharding.catalogue}
+
+    def changed_frozen_weights(self) -> list[str]:
+        """Names the frozen weights whose bits are not what they were at loading, on any rank."""
+        changed = [n for n, found in self._frozen_checksums().items() if found != self._frozen[n]]
+        return sorted({name for own in self._world.all_gather_object(changed) for name in own})
+
+    def _frozen_checksums(self) -> dict[str, int]:
+        sharding = self._whole.model.sharding
+        return {
+            name: int(placed_checksum(part))
+            for name, part in sharding.weights().items()
+            if isinstance(tensor := sharding.tensors[name], nn.Parameter)
+            and not tensor.requires_grad
+        }
 
     def shorten(self, layers: int | None) -> None:
         """Swaps in a trainer with only the first `layers` layers. None restores the whole model."""

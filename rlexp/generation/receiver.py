@@ -14,6 +14,7 @@ from rlexp.generation.engine import Engine
 from rlexp.generation.links import Broadcast, Handle
 from rlexp.generation.weight_sync import WeightSink
 from rlexp.modeling.loading import ModelSpec, skeleton, wrap
+from rlexp.modeling.lora import factors_in
 from rlexp.modeling.source import silence_libraries
 from rlexp.parallel.groups import Group
 from rlexp.parallel.mesh import Mesh
@@ -43,14 +44,21 @@ class Receiver(ABC):
         silence_libraries()
         self.spec, self.device = spec, torch.device(spec.device)
         self.skeleton = skeleton(spec.model)
-        self._needed = list(catalogue_of(self.skeleton))
+        self._needed = self._names = list(catalogue_of(self.skeleton))
         self._arrived: set[str] = set()
         self._shared: Tensor | None = None
+
+    @property
+    def keeps_base(self) -> bool:
+        """Whether it holds a frozen base apart from an adapter, so that it needs the base once."""
+        return self.spec.model.adapter is not None
 
     def connect(self, rendezvous: Rendezvous, rank: int) -> None:
         self._broadcast = Broadcast(rendezvous, rank, self.device)
 
-    def start_update(self, handle: Handle | None) -> None:
+    def start_update(self, handle: Handle | None, with_base: bool = True) -> None:
+        self._needed = self._names if with_base else factors_in(self._names)
+        self._with_base = with_base
         self._arrived, self._shared = set(), handle() if handle else None
         self._open()
 
@@ -68,9 +76,11 @@ class Receiver(ABC):
 
     def finish_update(self, version: int) -> None:
         self._shared = None
-        missing = [name for name in self._needed if name not in self._arrived]
-        refuse_if_any(missing, "the generator never received")
+        self._check_arrived(self._needed)
         self._close(version)
+
+    def _check_arrived(self, names: Iterable[str]) -> None:
+        refuse_if_any(set(names) - self._arrived, "the generator never received")
 
     @abstractmethod
     def complete(

@@ -1,4 +1,4 @@
-"""One rank of a vLLM engine. Only this module and vllm_transfer import vLLM.
+"""One rank of a vLLM engine. Only it, vllm_transfer and vllm_adapter import vLLM.
 
 Each rank is a process of ours with a whole scheduler (vLLM's external launcher), so that vLLM
 starts no process and no server, and its ranks are placed and watched like the trainer's.
@@ -7,9 +7,11 @@ starts no process and no server, and its ranks are placed and watched like the t
 import os
 import secrets
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
+from torch import Tensor
 from vllm import LLM, SamplingParams
 from vllm.platforms import current_platform
 from vllm.v1.executor.uniproc_executor import ExecutorWithExternalLauncher
@@ -17,9 +19,11 @@ from vllm.v1.executor.uniproc_executor import ExecutorWithExternalLauncher
 from rlexp.config.schema import VllmConfig
 from rlexp.errors import RunError, UsageError
 from rlexp.generation.receiver import GeneratorSpec, NamedTensors, Receiver
-from rlexp.generation.vllm_limits import kv_bytes_per_token, refuse_untied
+from rlexp.generation.vllm_adapter import VllmAdapter
+from rlexp.generation.vllm_limits import kv_bytes_per_token, merges_adapter, refuse_untied
 from rlexp.generation.vllm_transfer import TRANSPORT
 from rlexp.modeling.logprobs import EXCLUDED
+from rlexp.modeling.lora import factors_in
 from rlexp.modeling.tying import end_names
 from rlexp.parallel.groups import Group
 from rlexp.transformers_internals import revert_weight_conversion
@@ -36,14 +40,21 @@ class VllmGenerator(Receiver):
                 "published wheel needs a GPU; docs/generation.md has the way to a CPU build."
             )
         os.environ.update(RANK=str(group.rank), LOCAL_RANK="0")
+        assert isinstance(spec.backend, VllmConfig)
+        self._factors: dict[str, Tensor] = {}  # They arrive before any weight of the base.
+        self._adapter: VllmAdapter | None = None
+        if spec.model.adapter and not merges_adapter(spec.backend, spec.model.dtype):
+            self._adapter = VllmAdapter(spec.model.adapter, spec.model.torch_dtype, group)
         try:
             self._llm = LLM(**self._options(group))
         except (TypeError, ValueError, AssertionError) as error:
+            other = "backend.merge_adapter=true or " if self._adapter else ""
             raise UsageError(
                 f"vLLM does not start with {spec.model.name}. Check backend.engine_args and "
-                f"backend.memory_fraction, or use backend=torch.\n{type(error).__name__}: {error}"
+                f"backend.memory_fraction, or use {other}backend=torch.\n"
+                f"{type(error).__name__}: {error}"
             ) from None
-        self._asleep = False
+        self._asleep, self._parameter_names = False, dict(self.skeleton.named_parameters()).keys()
 
         embedding, head = end_names(self.skeleton)
         tied = self.skeleton.get_parameter(embedding) is self.skeleton.get_parameter(head)
@@ -56,6 +67,10 @@ class VllmGenerator(Receiver):
         self._twins = {embedding: head} if tied and has_head else {}
         self._llm.init_weight_transfer_engine({"init_info": {"group": group}})
 
+    @property
+    def keeps_base(self) -> bool:
+        return self._adapter is not None
+
     def complete(self, requests: Sequence[Request], sampling: Sampling) -> list[list[Completion]]:
         # One vLLM request for each sample, so that each has its seed. They share a cached prefix.
         samples = [(request, index) for request in requests for index in range(request.samples)]
@@ -63,8 +78,11 @@ class VllmGenerator(Receiver):
             [{"prompt_token_ids": list(request.prompt)} for request, _ in samples],
             [self._parameters(sampling, (*request.key, index)) for request, index in samples],
             use_tqdm=False,
+            lora_request=self._adapter.request if self._adapter else None,
         )
         completions = (_completion(output.outputs[0], sampling) for output in outputs)
+        if self._adapter:  # vLLM's versions are the base's, and each request named this adapter.
+            completions = (replace(each, version=self._version) for each in completions)
         return [[next(completions) for _ in range(request.samples)] for request in requests]
 
     def sleep(self) -> None:
@@ -81,17 +99,36 @@ class VllmGenerator(Receiver):
     def _open(self) -> None:
         if self._asleep:
             self._llm.wake_up(["weights"])
-        self._llm.start_weight_update()
+        if self._with_base:
+            self._llm.start_weight_update()
 
     def _load(self, tensors: NamedTensors) -> None:
         named = dict(tensors)
+        # The bucket's memory is reused, so the factors are copied.
+        self._factors |= {name: named.pop(name).clone() for name in factors_in(named)}
+        if not named:
+            return
+        if self.spec.model.adapter:
+            self._check_arrived(factors_in(self._needed))
+            named = {name: self._as_run(name, base) for name, base in named.items()}
         copies = {twin: named[name] for name, twin in self._twins.items() if name in named}
         # vLLM reads the names and shapes of a checkpoint, not those of a loaded model.
         own, twins = (revert_weight_conversion(self.skeleton, each) for each in (named, copies))
         self._llm.update_weights({"update_info": {"tensors": own, "twins": twins}})
 
     def _close(self, version: int) -> None:
-        self._llm.finish_weight_update(str(version))
+        if self._with_base:
+            self._llm.finish_weight_update(str(version))
+        if self._adapter:
+            self._adapter.replace(self._llm, self._factors)
+        self._factors, self._version = {}, version
+
+    def _as_run(self, name: str, base: Tensor) -> Tensor:
+        """Returns a tensor of the frozen base as vLLM is to hold it. A merge is rounded once."""
+        adapter = self.spec.model.adapter
+        assert adapter is not None
+        whole = base if self._adapter else adapter.merged(name, base, self._factors)
+        return whole.to(self.spec.model.torch_dtype) if name in self._parameter_names else whole
 
     def _options(self, group: Group) -> dict[str, Any]:
         spec, backend, config = self.spec, self.spec.backend, self.skeleton.config
@@ -128,6 +165,8 @@ class VllmGenerator(Receiver):
                 "kv_cache_memory_bytes": tokens * per_token,
                 "distributed_executor_backend": _CpuExecutor,
             }
+        if self._adapter:
+            options |= self._adapter.engine_options
         return options | (backend.engine_args or {})
 
     def _parameters(self, sampling: Sampling, key: tuple[int, ...]) -> SamplingParams:

@@ -2,11 +2,13 @@
 
 from typing import Any, NoReturn
 
+from rlexp.config.schema import VllmConfig
 from rlexp.errors import UsageError
 
 # vLLM always ties these model types' heads. Any other such model is caught when vLLM starts.
 ALWAYS_TIED = ("gemma", "gemma2")
 _VOCABULARY_PADDING = 64
+_LORA_RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)
 
 
 def takes_tp_size(config: Any, size: int) -> bool:
@@ -17,6 +19,24 @@ def takes_tp_size(config: Any, size: int) -> bool:
     widths = (getattr(text, key, None) for key in ("intermediate_size", "moe_intermediate_size"))
     even = [heads, padded, *(width for width in widths if isinstance(width, int))]
     return not any(n % size for n in even) and not (kv_heads % size and size % kv_heads)
+
+
+def merges_adapter(backend: VllmConfig, dtype: str) -> bool:
+    """Merging is exact in float32, which vLLM's LoRA kernels for CUDA do not take.
+
+    In bfloat16 it would round much of the update away.
+    """
+    return dtype == "float32" if backend.merge_adapter is None else backend.merge_adapter
+
+
+def lora_slot_rank(rank: int) -> int:
+    """Returns the smallest of vLLM's buffer sizes that holds an adapter of this rank."""
+    if rank > _LORA_RANKS[-1]:
+        raise UsageError(
+            f"vLLM takes adapters up to rank {_LORA_RANKS[-1]}, and this one has {rank}. Lower "
+            "adapter.rank, or set backend.merge_adapter=true."
+        )
+    return next(size for size in _LORA_RANKS if size >= rank)
 
 
 def kv_bytes_per_token(config: Any, tp_size: int) -> int:

@@ -50,13 +50,13 @@ class _AccountingEngine(WeightTransferEngine):
             loaded = self.model.load_weights([(name, tensor.clone())])
             if not loaded and name in update_info.tensors:
                 refuse_if_any([name], "vLLM ignored")
-            for parameter in loaded:
+            for parameter in map(_unwrapped, loaded):
                 self._sizes[parameter] += tensor.numel()
                 self._sums[parameter] += int(checksum(tensor))
 
     def finish_weight_update(self) -> None:
         finalize_layerwise_reload(self.model, self.model_config)
-        parameters = dict(self.model.named_parameters())
+        parameters = {_unwrapped(name): p for name, p in self.model.named_parameters()}
         refuse_if_any(parameters.keys() - self._sizes.keys(), "vLLM got nothing for its")
         refuse_if_any(self._differing(parameters), "vLLM holds other values than were sent for its")
 
@@ -79,6 +79,11 @@ class _AccountingEngine(WeightTransferEngine):
                     differing.append(name)
                     break
         return differing
+
+
+def _unwrapped(name: str) -> str:
+    """With adapters on, vLLM wraps each layer, and that shows in only some of its names."""
+    return name.replace(".base_layer.", ".")
 
 
 WeightTransferEngineFactory.register_engine(TRANSPORT, _AccountingEngine)

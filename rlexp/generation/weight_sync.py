@@ -2,7 +2,8 @@
 
 The two sides below go through the same steps, and meet on a channel after each:
 
-1. They compare versions, and stop if the generator is up to date.
+1. They compare versions, and stop if the generator is up to date. If all its ranks still hold a
+   frozen base, only the adapter will travel.
 2. The trainer makes room for one bucket. A colocated generator maps that memory.
 3. For each bucket, the trainer fills it and announces its contents, and the generator loads it.
 4. The generator checks that nothing is missing, and the trainer frees the bucket.
@@ -61,7 +62,8 @@ class WeightSource:
         sender, channel = self._sender, self._channel
         if len(set(channel.all_gather_object(version))) == 1:
             return
-        count, handle = sender.start_update(self._shares_memory)
+        with_base = any(channel.all_gather_object(False))
+        count, handle = sender.start_update(self._shares_memory, with_base)
         channel.all_gather_object((count, handle))
         for index in range(count):
             entries = sender.fill(index)
@@ -92,10 +94,11 @@ class WeightSink:
         versions = channel.all_gather_object(None if forced else self._version)
         if len(set(versions)) == 1:
             return
-        self._version = None
+        has_base = receiver.keeps_base and self._version is not None and not forced
+        with_base, self._version = any(channel.all_gather_object(not has_base)), None
         offers = channel.all_gather_object(None)
         count, _ = offers[0]
-        receiver.start_update(offers[self._rank][1] if self._colocated else None)
+        receiver.start_update(offers[self._rank][1] if self._colocated else None, with_base)
         for _ in range(count):
             entries = channel.all_gather_object(None)[0]
             if not self._with_all_ranks(partial(receiver.receive, entries)):

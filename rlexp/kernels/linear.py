@@ -76,12 +76,15 @@ def _onednn(left: Tensor, right: Tensor) -> Tensor:
 class _Linear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, rows: Tensor, weight: Tensor) -> Tensor:
-        ctx.save_for_backward(rows, weight)
+        ctx.save_for_backward(rows if weight.requires_grad else None, weight)
         return _onednn(rows, weight)
 
     @staticmethod
-    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, Tensor]:
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, Tensor | None]:
         (rows, weight), grad = ctx.saved_tensors, grads[0]
+        of_rows = _onednn(grad, weight.T) if ctx.needs_input_grad[0] else None
+        if rows is None:
+            return of_rows, None
         # oneDNN would transpose `grad` first, which for the head takes longer than it saves.
         tall = len(weight) > 8 * weight.shape[1]
-        return _onednn(grad, weight.T), grad.T @ rows if tall else _onednn(grad.T, rows.T)
+        return of_rows, grad.T @ rows if tall else _onednn(grad.T, rows.T)

@@ -3,6 +3,7 @@
 import copy
 from dataclasses import dataclass, replace
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -13,14 +14,17 @@ from rlexp.errors import UsageError
 from rlexp.modeling.attention import IMPLEMENTATION
 from rlexp.modeling.base import LanguageModel
 from rlexp.modeling.exact.model import ExactModel
+from rlexp.modeling.lora import AdapterSpec, add_adapter, is_factor
 from rlexp.modeling.miniature import keep_layers
 from rlexp.modeling.packed import PackedModel
+from rlexp.modeling.peft_folder import read_factors
 from rlexp.modeling.source import fetch_weights, load_tokenizer, read_config
 from rlexp.modeling.stock import StockModel
 from rlexp.modeling.stored import StoredWeights
 from rlexp.modeling.tying import Tying, set_tying, settle_tying
 from rlexp.parallel.mesh import Mesh
 from rlexp.parallel.parallelize import first_names, stored_tensors
+from rlexp.parallel.sharding import Sharding
 from rlexp.transformers_internals import GradientCheckpointingLayer
 
 
@@ -35,6 +39,7 @@ class ModelSpec:
     exact: bool = False
     layers: int | None = None  # if set, only this many of the first layers are built
     revision: str | None = None
+    adapter: AdapterSpec | None = None
 
     @property
     def torch_dtype(self) -> torch.dtype:
@@ -48,10 +53,13 @@ def load_model(spec: ModelSpec, mesh: Mesh) -> tuple[LanguageModel, Tying]:
     module = skeleton(replace(spec, tie_word_embeddings=None))
     stored = StoredWeights(fetch_weights(spec.name, spec.revision), module)
     tying = settle_tying(module, stored, spec.name, spec.tie_word_embeddings)
-    sources = _sources(module, stored, tying, spec.name)
+    sources = stored_names(module, stored, tying, spec.name)
     model = wrap(module, mesh, packed=spec.packed, dtype=spec.torch_dtype, exact=spec.exact)
     for name, part in model.sharding.weights().items():
-        part.copy_(stored.read(sources[name], model.sharding.shards[name].held))
+        if not is_factor(name):
+            part.copy_(stored.read(sources[name], model.sharding.shards[name].held))
+    if spec.adapter:
+        _start_adapter(model.sharding, spec.adapter)
     return model, tying
 
 
@@ -77,6 +85,8 @@ def skeleton(spec: ModelSpec, config: PreTrainedConfig | None = None) -> PreTrai
     module.initialize_weights()
     if spec.tie_word_embeddings is not None:
         set_tying(module, tied=spec.tie_word_embeddings)
+    if spec.adapter:
+        add_adapter(module, spec.adapter, spec.torch_dtype)
     return module
 
 
@@ -118,7 +128,16 @@ def _recomputed(forward: Any, *args: Any, **kwargs: Any) -> Any:
     return checkpoint(partial(forward, **kwargs), *args, use_reentrant=False)
 
 
-def _sources(
+def _start_adapter(sharding: Sharding, adapter: AdapterSpec) -> None:
+    saved = read_factors(Path(adapter.path)) if adapter.path else None
+    for name, part in sharding.weights().items():
+        if is_factor(name):
+            shape = sharding.catalogue[name].shape
+            whole = saved[name] if saved else adapter.seeded(name, shape)
+            part.copy_(sharding.shards[name].held_part(whole))
+
+
+def stored_names(
     module: PreTrainedModel, stored: StoredWeights, tying: Tying, title: str
 ) -> dict[str, str]:
     """Maps each distinct tensor of the model to the name under which it is stored."""
@@ -132,7 +151,8 @@ def _sources(
     absent = [
         name
         for name in dict.fromkeys(first_names(module).values())
-        if name not in sources or stored.shape(sources[name]) != tensors[name].shape
+        if not is_factor(name)
+        and (name not in sources or stored.shape(sources[name]) != tensors[name].shape)
     ]
     if absent:
         raise UsageError(

@@ -64,6 +64,8 @@ def read_config(
     folder = Path(name).expanduser()
     if name.startswith(("/", ".", "~")) and not folder.is_dir():
         raise UsageError(f"There is no model folder {name}.")
+    if (folder / "adapter_config.json").exists() and not (folder / "config.json").exists():
+        raise UsageError(f"{name} is an adapter, and a whole model is needed here. Merge it.")
     if revision and folder.is_dir():
         raise UsageError(f"model.revision is for a model on the hub, and {name} is a folder.")
     with explained_failure(name, revision):

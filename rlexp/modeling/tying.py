@@ -55,7 +55,7 @@ def set_tying(module: PreTrainedModel, *, tied: bool) -> None:
     if tied:
         head.weight = embedding.weight
     elif head.weight is embedding.weight:
-        head.weight = nn.Parameter(head.weight.detach().clone())
+        head.weight = nn.Parameter(head.weight.detach().clone(), head.weight.requires_grad)
     module.config.tie_word_embeddings = module.config.get_text_config().tie_word_embeddings = tied
 
 

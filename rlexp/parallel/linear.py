@@ -1,9 +1,10 @@
-"""The one linear layer. It knows how tensor parallelism has cut it, and which kernel it runs."""
+"""The one linear layer. It knows its tensor-parallel cut, its kernel and its LoRA adapter."""
 
 from collections.abc import Callable
 from typing import cast
 
 from torch import Tensor, nn
+from transformers import Conv1D
 
 from rlexp.kernels.linear import linear
 from rlexp.parallel.collectives import sum_parts
@@ -19,19 +20,29 @@ class ParallelLinear(nn.Linear):
     input_group: Group  # row-parallel: these ranks each hold some input features
     output_group: Group  # column-parallel: these ranks each add to the input's gradient
     kernel: Callable[["ParallelLinear", Tensor], Tensor]
+    lora_scale: float | None = None  # If it is set, the layer has the two factors below.
+    lora_A: "ParallelLinear"  # noqa: N815 - These are PEFT's names.
+    lora_B: "ParallelLinear"  # noqa: N815
 
     def forward(self, input: Tensor) -> Tensor:
-        return self.kernel(self, input)
+        output = self.kernel(self, input)
+        if self.lora_scale is None:
+            return output
+        return output + self.lora_B(self.lora_A(input) * self.lora_scale)
 
 
 def convert_linears(model: nn.Module) -> None:
     """Changes each plain linear layer's class in place, so that ties and references survive."""
     for module in model.modules():
-        if type(module) is nn.Linear:
+        # GPT-2's Conv1D is a linear layer with a transposed weight. It is never cut.
+        transposed = type(module) is Conv1D and hasattr(module, "lora_scale")
+        if type(module) is nn.Linear or transposed:
             module.__class__ = ParallelLinear
             layer = cast(ParallelLinear, module)
             layer.input_group = layer.output_group = SingleGroup()
-            layer.kernel = _fast_kernel
+            layer.kernel = Conv1D.forward if transposed else _fast_kernel
+            if transposed:
+                layer.in_features, layer.out_features = layer.weight.shape
 
 
 def _fast_kernel(layer: ParallelLinear, features: Tensor) -> Tensor:

@@ -40,7 +40,8 @@ def run_1f1b(
         given, output = in_flight.popleft()
         gradient = None if last else torch.empty_like(output)
         stages.send_recv(_transfer(unsent, after), _transfer(gradient, after))
-        output.backward(gradient)
+        if output.requires_grad:  # A first stage with no adapter has nothing to train.
+            output.backward(gradient)
         return None if given is None else given.grad
 
     gradient = None

@@ -78,8 +78,7 @@ def _cut_block(
     for name, child in block.named_children():
         if name not in styles:
             for parameter in child.parameters():
-                whole = Shard.whole(parameter.shape, owned=group.rank == 0)
-                shards[parameter] = replace(whole, partial=True)
+                shards[parameter] = _summed_whole(parameter, group)
             for layer in child.modules():
                 if isinstance(layer, ParallelLinear):
                     layer.output_group = group
@@ -90,15 +89,32 @@ def _cut_block(
         cut = Cut.even(child.weight.shape[dim], group.rank, group.size)
         if heads:
             cut = heads.key_value if name in ("k_proj", "v_proj") else heads.query
-        shards[child.weight] = _cut(child.weight, dim, cut)
-        if dim == 1:
-            child.input_group = group
-            continue
-        child.output_group = group
-        if child.bias is not None:
-            shards[child.bias] = _cut(child.bias, 0, cut)
+        shards |= (_cut_outputs if dim == 0 else _cut_inputs)(child, cut, group)
     block.register_forward_pre_hook(partial(_fan_out_input, group), with_kwargs=True)
     return shards
+
+
+def _cut_outputs(layer: ParallelLinear, cut: Cut, group: Group) -> dict[Tensor, Shard]:
+    """Column-parallel. An adapter's B is cut alike, so each rank has a part of A's gradient."""
+    layer.output_group = group
+    shards: dict[Tensor, Shard] = {p: _cut(p, 0, cut) for p in layer.parameters(recurse=False)}
+    if layer.lora_scale is not None:
+        shards |= _cut_outputs(layer.lora_B, cut, group)
+        shards[layer.lora_A.weight] = _summed_whole(layer.lora_A.weight, group)
+    return shards
+
+
+def _cut_inputs(layer: ParallelLinear, cut: Cut, group: Group) -> dict[Tensor, Shard]:
+    """Row-parallel. An adapter's A is cut alike, so B does the same on every rank."""
+    layer.input_group = group
+    shards: dict[Tensor, Shard] = {layer.weight: _cut(layer.weight, 1, cut)}
+    if layer.lora_scale is not None:
+        shards |= _cut_inputs(layer.lora_A, cut, group)
+    return shards
+
+
+def _summed_whole(parameter: Tensor, group: Group) -> Shard:
+    return replace(Shard.whole(parameter.shape, owned=group.rank == 0), partial=True)
 
 
 def _cut_vocabulary(embedding: Any, head: Any, group: Group) -> dict[Tensor, Shard]:

@@ -38,6 +38,7 @@ _VERIFIED = (
     "model.name",
     "model.revision",
     "model.chat_template",
+    "adapter.path",
     "dataset.path",
     "algorithm.reference",
 )

@@ -94,7 +94,8 @@ def starting_from(settings: Mapping[str, Any], overrides: Sequence[str]) -> list
     settings = without_overruled_mode(settings)
     saved = {key: value for key, value in settings.items() if key not in {*chosen, "resume"}}
     ConfigStore.instance().store("saved", _literal(saved), group="resumed", package="_global_")
-    variants = [f"{key}={saved[key]['name']}" for key in ("algorithm", "backend") if key in saved]
+    groups = ("algorithm", "backend", "adapter")  # Their options differ in their keys.
+    variants = [f"{key}={saved[key]['name']}" for key in groups if key in saved]
     return [*variants, RESUMED]
 
 

@@ -4,7 +4,14 @@ from transformers import PreTrainedConfig
 
 from rlexp.config.schema import Config, VllmConfig
 from rlexp.errors import UsageError
-from rlexp.generation.vllm_limits import ALWAYS_TIED, refuse_untied, takes_tp_size
+from rlexp.generation.vllm_limits import (
+    ALWAYS_TIED,
+    lora_slot_rank,
+    merges_adapter,
+    refuse_untied,
+    takes_tp_size,
+)
+from rlexp.modeling.loading import ModelSpec
 from rlexp.run.models import layout_fault
 from rlexp.runtime.placement import GeneratorLayout
 
@@ -42,6 +49,24 @@ def generator_layout(
 
 def generator_dtype(config: Config, trainer_dtype: str) -> str:
     return getattr(config.backend, "dtype", None) or trainer_dtype
+
+
+def check_vllm_adapter(config: Config, spec: ModelSpec, device: str, notes: list[str]) -> None:
+    backend = config.backend
+    if not (spec.adapter and isinstance(backend, VllmConfig) and config.algorithm.needs.generator):
+        return
+    dtype = generator_dtype(config, spec.dtype)
+    if not merges_adapter(backend, dtype):
+        lora_slot_rank(max(layer.rank for layer in spec.adapter.layers.values()))
+        if dtype == "float32" and device == "cuda":
+            raise UsageError(
+                "vLLM's LoRA kernels for CUDA do not take float32. Set backend.merge_adapter=true."
+            )
+    elif dtype != "float32":
+        notes.append(
+            "Merging into bfloat16 rounds much of an adapter's update away, so vLLM samples from "
+            "another policy than is trained. Watch token_mult_prob_error."
+        )
 
 
 def _vllm_tp_size(config: Config, model: PreTrainedConfig, notes: list[str]) -> int:

@@ -11,6 +11,7 @@ from rlexp.errors import UsageError
 from rlexp.modeling.loading import ModelSpec
 from rlexp.modeling.probe import find_fault
 from rlexp.modeling.source import ModelSource
+from rlexp.run.adapters import plan_adapter, template_notes
 from rlexp.run.readers import check_context, open_policy, open_reference, reference_reader
 
 
@@ -33,6 +34,7 @@ def check_policy(
     `now` is the time that the chat template sees, and `source` replaces `model.name`.
     """
     source, reader = open_policy(config, now, source)
+    notes += template_notes(config, source.tokenizer.chat_template)
     return Model(source, policy_spec(config, source.name, source.config, dtype, notes), reader)
 
 
@@ -47,7 +49,7 @@ def policy_spec(
         _check_exact(title, model, config, config.parallelism)
     elif fault := _packing_fault(model, config):
         notes.append(f"{title} runs one sequence at a time, with its own cache: {fault}")
-    return ModelSpec(
+    spec = ModelSpec(
         name,
         packed=not fault,
         dtype=dtype,
@@ -56,6 +58,7 @@ def policy_spec(
         exact=exact,
         revision=config.model.revision,
     )
+    return replace(spec, adapter=plan_adapter(config, spec, model, notes))
 
 
 def check_reference(
@@ -69,7 +72,9 @@ def check_reference(
     if wanted.per_token:
         _check_same_tokens(policy, source)
 
-    spec = replace(policy.spec, name=source.name, tie_word_embeddings=None, revision=None)
+    spec = replace(
+        policy.spec, name=source.name, tie_word_embeddings=None, revision=None, adapter=None
+    )
     if refusal := _refusal(source.config, config):
         notes.append(f"The reference {source.name} is data-parallel over all ranks. It {refusal}")
         spec = replace(spec, sharded=False, packed=not layout_fault(source.config, config))

@@ -9,18 +9,21 @@ from pathlib import Path
 from typing import Any
 
 from rlexp.algorithms.mismatch import error_threshold
-from rlexp.checkpoints.folder import Checkpoint
+from rlexp.checkpoints.folder import MODEL, Checkpoint
+from rlexp.checkpoints.source import SourceRecord, check_base
 from rlexp.config.limits import check_evaluation_size
-from rlexp.config.schema import Config
+from rlexp.config.schema import Config, NoAdapter
 from rlexp.data.corpus import Corpus
 from rlexp.data.dataset import ALL_ROWS, Dataset
 from rlexp.data.fingerprints import rows_hash
 from rlexp.errors import UsageError
 from rlexp.generation.receiver import GeneratorSpec
-from rlexp.modeling.source import ModelSource, silence_libraries
+from rlexp.modeling.lora import AdapterSpec
+from rlexp.modeling.source import ModelSource, fetch_weights, silence_libraries
 from rlexp.rewards.recipe import Recipe
+from rlexp.run.adapters import saved_adapter, with_peft_folder
 from rlexp.run.evaluation import with_own_kwargs, with_source_model
-from rlexp.run.generator import generator_dtype, generator_layout
+from rlexp.run.generator import check_vllm_adapter, generator_dtype, generator_layout
 from rlexp.run.hardware import check_fit, compute_dtype, find_nodes, pick_device, place
 from rlexp.run.models import Model, check_policy, check_reference
 from rlexp.run.origin import find_origin
@@ -102,6 +105,7 @@ def plan_training(
     """Plans a training run. The plan's config has `train.epochs` worked out into `train.steps`."""
     silence_libraries()
     notes: list[str] = []
+    config = with_peft_folder(config)
     source, origin = find_origin(config, start, notes)
     if origin:  # The run that it names may go on, so the step is recorded.
         config = replace(
@@ -144,11 +148,20 @@ def plan_evaluation(
 ) -> Plan:
     notes: list[str] = []
     config, weights = with_source_model(config, notes)
+    adapter = saved_adapter(weights, config) if weights else None
+    config = (
+        replace(config, adapter=NoAdapter()) if weights else with_peft_folder(config, trains=False)
+    )
     reference = config.algorithm.needs.reference
     # A reference that scores each step's tokens serves only a penalty in training.
     with_reference = not (reference and reference.per_token)
     started = start_in_checkpoint(weights) or started  # It gets the prompts that it trained on.
-    plan = _plan(config, corpus, supplied, 0, started, with_reference=with_reference)
+    plan = _plan(
+        config, corpus, supplied, 0, started, with_reference=with_reference, adapter=adapter
+    )
+    if weights and adapter:
+        base = fetch_weights(plan.policy.source.name, plan.policy.source.revision)
+        check_base(SourceRecord.read(weights.path / MODEL), base)
     if not plan.dataset.held_out:
         raise UsageError(f"No row can be scored: {plan.dataset.skipped}.")
     return replace(plan, weights=weights, notes=notes + plan.notes)
@@ -163,15 +176,22 @@ def _plan(
     source: ModelSource | None = None,
     *,
     with_reference: bool = True,
+    adapter: AdapterSpec | None = None,
 ) -> Plan:
-    """Probes the models, places the ranks, and tokenises the `rows` that the run can reach."""
+    """Probes the models, places the ranks, and tokenises the `rows` that the run can reach.
+
+    `adapter` is that of a checkpoint, in place of one that the settings describe.
+    """
     silence_libraries()
     notes: list[str] = []
     check_evaluation_size(config, len(corpus.held_out))
     nodes, started = find_nodes(config), started or datetime.now().astimezone()
     device = pick_device(config, nodes)
     policy = check_policy(config, compute_dtype(config, device), notes, started, source)
+    if adapter:
+        policy = replace(policy, spec=replace(policy.spec, adapter=adapter))
     generator = generator_layout(config, policy.source.config, notes)
+    check_vllm_adapter(config, policy.spec, device, notes)
     placement = place(config, device, generator, nodes[0].cpus)
     check_fit(placement, nodes, notes if config.cluster.parallel_jobs == 1 else [])
     check_memory(policy.source.config, policy.spec, placement, trains=False)

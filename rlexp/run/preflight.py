@@ -99,7 +99,12 @@ def plan_job(job: Job, supplied: Supplied = NOTHING) -> PlannedRun:
     """Reads the data, probes the model and places the ranks. It writes nothing."""
     if is_locked(job.folder):
         raise busy_error(job.folder)
-    config, resumption = job.config, find_resumption(job.config, verify=True)
+    config = job.config
+    if config.resume and config.adapter.name != "none":  # The run recorded its folder's settings.
+        from rlexp.run.adapters import with_peft_folder
+
+        config = with_peft_folder(config)
+    resumption = find_resumption(config, verify=True)
     checkpoint, logs = (resumption.checkpoint, resumption.run) if resumption else (None, None)
     started = start_in_checkpoint(checkpoint) or job.started or start_in_folder(logs)
     # The runs' modules import torch, so a bad file is reported before they are imported.

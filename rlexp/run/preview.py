@@ -19,6 +19,7 @@ from rlexp.data.dataset import ALL_ROWS, Dataset
 from rlexp.data.encoding import Reader
 from rlexp.data.items import Item
 from rlexp.modeling.source import silence_libraries
+from rlexp.run.adapters import with_peft_folder
 from rlexp.run.evaluation import saved_checkpoint, with_own_kwargs
 from rlexp.run.readers import open_policy, open_reference, reference_reader
 from rlexp.run.texts import reward_recipe
@@ -70,6 +71,7 @@ def marked_text(chat: ChatFormat, example: Example) -> list[str]:
 
 
 def _readers(config: Config) -> tuple[Reader, Reader | None]:
+    config = with_peft_folder(config, trains=False)
     now, source = datetime.now().astimezone(), None
     if saved := saved_checkpoint(config.model.name, [], check=()):
         source = open_saved_model(saved, trust_remote_code=config.model.trust_remote_code)

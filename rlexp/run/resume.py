@@ -33,7 +33,10 @@ from rlexp.tracking.stretches import read_stretches
 
 # Another value would make the saved weights, optimizer state or reference those of another run,
 # or have the report judge the steps so far by the wrong standard.
-_FIXED = ("algorithm.name", "model.tie_word_embeddings", "numerics")
+_FIXED = (
+    *("algorithm.name", "model.tie_word_embeddings", "numerics"),
+    *("adapter.name", "adapter.rank", "adapter.alpha", "adapter.targets"),
+)
 
 
 @dataclass(frozen=True)

@@ -19,12 +19,19 @@ from rlexp.checkpoints.folder import (
     saved_steps,
     step_of,
 )
-from rlexp.checkpoints.source import SourceRecord, describe_source, fingerprint, write_model_files
+from rlexp.checkpoints.source import (
+    SourceRecord,
+    describe_source,
+    fingerprint,
+    tensors_hash,
+    write_model_files,
+)
 from rlexp.config.mix import dataset_title
 from rlexp.config.paths import nearest_existing
 from rlexp.data.fingerprints import prompts_hash
 from rlexp.errors import RunError, UsageError, first_line
 from rlexp.modeling.loading import skeleton
+from rlexp.modeling.peft_folder import read_factors
 from rlexp.redaction import without_secrets
 from rlexp.run.plan import Plan
 from rlexp.runtime.clients import Clients
@@ -83,6 +90,7 @@ class Saver:
                     clients.tying.tied,
                     self.identity | plan.fingerprints | {"started": plan.started.isoformat()},
                     without_secrets(asdict(plan.config)),
+                    adapter.to_record() if (adapter := plan.policy.spec.adapter) else None,
                 )
                 saved = publish(draft, manifest, digests)
         except Exception as error:
@@ -102,14 +110,16 @@ class Saver:
         config, saved = self._plan.config, checkpoint.manifest
         subjects = {
             "model": f"The model, model.name={config.model.name},",
+            "adapter": "The adapter that the run starts from, adapter.path,",
             "reference": "The reference, algorithm.reference,",
             "dataset": f"The dataset, {dataset_title(asdict(config.dataset))},",
         }
         reasons = {
-            "dataset": "its training rows differ, as read, templated and parted from held-out ones"
+            "dataset": "its training rows differ, as read, templated and parted from held-out ones",
+            "adapter": "its values differ",
         }
         for part, subject in subjects.items():
-            if self.identity[part] != saved.identity[part]:
+            if self.identity.get(part) != saved.identity.get(part):
                 raise UsageError(
                     f"{subject} is not the one that {checkpoint.path} was trained with: "
                     f"{reasons.get(part, 'its weights, config or tokenizer differ')}. To go on "
@@ -122,7 +132,11 @@ class Saver:
         model = reference = fingerprint(plan.policy.source, self._source)
         if (other := plan.reference) and other is not plan.policy:
             reference = fingerprint(other.source, describe_source(other.source, other.spec))
-        return {"model": model, "reference": reference, "dataset": prompts_hash(plan.corpus.train)}
+        found = {"model": model, "reference": reference, "dataset": prompts_hash(plan.corpus.train)}
+        if (adapter := plan.policy.spec.adapter) and adapter.path:
+            factors = read_factors(Path(adapter.path))
+            found["adapter"] = tensors_hash(factors.__getitem__, factors)
+        return found
 
     @cached_property
     def _source(self) -> SourceRecord:
@@ -134,8 +148,9 @@ def disk_needs(plan: Plan, run: Path) -> tuple[int, int]:
     settings, steps = plan.config.checkpoint, plan.config.train.steps
     if not (settings.every or plan.origin) or steps == plan.first_step - 1:
         return 0, 0
-    parameters = skeleton(plan.policy.spec, plan.policy.source.config).num_parameters()
-    copied = 4 * parameters if plan.origin else 0  # That is the starting model, in float32.
+    module = skeleton(plan.policy.spec, plan.policy.source.config)
+    copied = 4 * module.num_parameters() if plan.origin else 0  # the starting model, in float32
+    parameters = module.num_parameters(only_trainable=True)
     if not settings.every:
         return copied, 0
     size, present = _BYTES_PER_PARAMETER * parameters, len(saved_steps(run))

@@ -69,6 +69,8 @@ class TrainingRun(PlannedRun):
         if config.train.epochs:
             rows += f"; train.epochs={config.train.epochs:g} is {config.train.steps:,} steps"
         console.say(f"{config.algorithm.name.upper()} on {model}: {rows}")
+        if adapter := plan.policy.spec.adapter:
+            console.say(f"LoRA on {len(adapter.layers)} layers")
         show_layout(config, plan.policy.source.config, plan.policy.spec, plan.placement)
         if self.start:
             console.say(f"Resuming from {self.start.path}")

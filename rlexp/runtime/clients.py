@@ -81,13 +81,14 @@ def connect_generator(
     team: Team, layout: GeneratorLayout, spec: GeneratorSpec
 ) -> tuple[GeneratorClient, RemoteWeightSyncClient]:
     """Links the generator's ranks to the trainer's, once both host their workers."""
+    # The built-in generator keeps float32 weights, as the trainer does. So does any adapter.
+    narrows = spec.backend.name == "vllm" and not spec.model.adapter
     plan = SyncPlan(
         team.endpoint,
         team.trainer.names,
         team.generator.names,
         layout.colocated,
-        # The built-in generator keeps float32 weights, as the trainer does.
-        spec.model.dtype if spec.backend.name == "vllm" else "float32",
+        spec.model.dtype if narrows else "float32",
         spec.backend.bucket_mb * 2**20,
         team.trainer.timeout,
     )

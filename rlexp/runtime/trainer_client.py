@@ -120,6 +120,11 @@ class ScorerClient(ModelClient[TrainerWorker]):
     def __init__(self, workers: WorkerGroup[TrainerWorker], weight_sync: WeightSyncClient) -> None:
         super().__init__(workers, weight_sync, lambda worker: worker.reference)
 
+    def measure(self, batch: Batch, loss: Loss) -> Future[BatchResult]:
+        return self.dispatch(
+            lambda worker, share: worker.score(share, loss), batch, loss, backward=False
+        )
+
     def release(self) -> Future[None]:
         """Frees the model's memory. Nothing can be scored afterwards."""
         return self._workers.run(lambda worker: worker.release_reference())

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import torch
+from torch import Tensor
 
 from rlexp.config.schema import BackendConfig, ParallelismConfig, TrainConfig
 from rlexp.data.micro_batches import Batching
@@ -18,7 +19,9 @@ from rlexp.parallel.groups import Group
 from rlexp.parallel.mesh import Mesh
 from rlexp.runtime.memory import release_memory, tune_process
 from rlexp.runtime.worker_group import Replicas
-from rlexp.training.trainer import Trainer
+from rlexp.training.loss import Loss
+from rlexp.training.shares import Share, ShareResult
+from rlexp.training.trainer import Trainer, forward_backward
 from rlexp.types import Completion, Request, Sampling
 
 
@@ -55,7 +58,13 @@ class TrainerWorker:
             self.trainer.model, spec.backend, spec.train.micro_batch_tokens, spec.policy.tokenizer
         )
         self._reference: LanguageModel | None = None
-        if reference := spec.reference:
+        self._starting_adapter: dict[str, Tensor] | None = None
+        if spec.policy.adapter and spec.reference == spec.policy:  # The two share the frozen base.
+            self._reference, self._starting_adapter = (
+                self.trainer.model,
+                self.trainer.copy_weights(),
+            )
+        elif reference := spec.reference:
             if not reference.sharded:
                 data_only = replace(spec.parallelism, tp_size=1, cp_size=1, pp_size=1)
                 mesh = Mesh.of(group, replace(data_only, world_size=group.size), spec.device)
@@ -70,6 +79,13 @@ class TrainerWorker:
         assert self._reference is not None, "The run has no reference, or has released it."
         return self._reference
 
+    def score(self, share: Share, loss: Loss) -> ShareResult:
+        """Has the reference score this replica's share of a batch."""
+        if self._starting_adapter is None:
+            return forward_backward(self.reference, share, loss)
+        with self.trainer.with_weights(self._starting_adapter):
+            return forward_backward(self.reference, share, loss)
+
     def describe(self, model: LanguageModel) -> tuple[Batching, Replicas]:
         """Tells the driver how to split batches for one of this rank's models."""
         batching = model.batching(self._spec.train.micro_batch_tokens)
@@ -82,5 +98,5 @@ class TrainerWorker:
         self.sender = Sender(self.trainer.model.sharding, getattr(torch, dtype), limit)
 
     def release_reference(self) -> None:
-        self._reference = None
+        self._reference = self._starting_adapter = None
         release_memory()

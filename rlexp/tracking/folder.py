@@ -49,6 +49,7 @@ IMPLIED_SETTINGS = {
     "cluster.parallel_jobs": 1,
     "checkpoint.keep_best": 0,
     "eval.patience": None,
+    "adapter.name": "none",
 }
 _LIBRARIES = ("rlexp", "torch", "transformers", "ray", "vllm", "hydra-core", "wandb")
 

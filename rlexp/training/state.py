@@ -6,6 +6,7 @@ import torch
 
 from rlexp.checkpoints.folder import OPTIMIZER, WEIGHTS, Checkpoint, digest
 from rlexp.checkpoints.tensors import TensorSlice, read_parts, write_parts
+from rlexp.modeling.lora import factors_in
 from rlexp.parallel.sharding import Sharding, Tensors
 from rlexp.training.trainer import Trainer
 
@@ -19,7 +20,7 @@ def save_state(trainer: Trainer, folder: Path) -> dict[str, str]:
     for moment in _MOMENTS:
         owned = _owned(sharding, moments_of(trainer, moment))
         moments |= {f"{name}.{moment}": part for name, part in owned.items()}
-    files = write_parts(folder / WEIGHTS, _owned(sharding, sharding.weights()), world)
+    files = write_parts(folder / WEIGHTS, _owned(sharding, _stored(sharding)), world)
     files += write_parts(folder / OPTIMIZER, moments, world)
     digests = world.all_gather_object(
         {file.relative_to(folder).as_posix(): digest(file) for file in files}
@@ -31,7 +32,7 @@ def restore_state(trainer: Trainer, checkpoint: Checkpoint, *, optimizer: bool) 
     sharding = trainer.model.sharding
     trainer.progress = checkpoint.manifest.progress
     trainer.optimizer.state.clear()
-    read_parts(checkpoint.path / WEIGHTS, _held(sharding, sharding.weights()))
+    read_parts(checkpoint.path / WEIGHTS, _held(sharding, _stored(sharding)))
     for moment in _MOMENTS if optimizer else ():
         held = _held(sharding, moments_of(trainer, moment))
         read_parts(checkpoint.path / OPTIMIZER, {f"{n}.{moment}": p for n, p in held.items()})
@@ -44,6 +45,14 @@ def moments_of(trainer: Trainer, moment: str) -> Tensors:
             state["step"] = weight.new_tensor(trainer.progress.updates)
             state |= {name: torch.zeros_like(weight) for name in _MOMENTS}
     return {name: trainer.optimizer.state[w][moment] for name, w in trainer.weights.items()}
+
+
+def _stored(sharding: Sharding) -> Tensors:
+    """Returns the weights that a checkpoint holds: those of the adapter if there is one."""
+    weights = sharding.weights()
+    return (
+        {n: weights[n] for n in factors_in(weights)} if factors_in(sharding.catalogue) else weights
+    )
 
 
 def _owned(sharding: Sharding, tensors: Tensors) -> dict[str, TensorSlice]:

@@ -2,7 +2,8 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 
 import torch
@@ -32,7 +33,7 @@ class Trainer:
             if sharding.tensors[name].requires_grad and part.numel()
         }
         self.optimizer = model.optimizer(
-            self.weights.values(),
+            [{"params": list(self.weights.values())}],  # As a group, the list may be empty.
             betas=config.betas,
             eps=config.eps,
             weight_decay=config.weight_decay,
@@ -53,6 +54,24 @@ class Trainer:
             self._skip(total, norm.item())
         update = {"grad_norm": norm.item(), "lr": lr, "skipped_updates": self.progress.skipped}
         return replace(result, update=update)
+
+    def copy_weights(self) -> dict[str, Tensor]:
+        return {name: weight.clone() for name, weight in self.weights.items()}
+
+    @contextmanager
+    def with_weights(self, others: Mapping[str, Tensor]) -> Iterator[None]:
+        """Puts other values in place of the trained weights, and then the same bits back."""
+        own, self.is_updating = self.copy_weights(), True
+        try:
+            self._assign(others)
+            yield
+        finally:
+            self._assign(own)
+            self.is_updating = False
+
+    def _assign(self, values: Mapping[str, Tensor]) -> None:
+        for name, weight in self.weights.items():
+            weight.copy_(values[name])
 
     def _loss_and_faults(self, result: ShareResult) -> list[float]:
         mesh = self.model.mesh

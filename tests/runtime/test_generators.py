@@ -62,7 +62,8 @@ class Saboteur(OpenWorker):
 @contextmanager
 def started(folder, overrides):
     with enough_gpus(3 * ("cuda" in overrides)):
-        found = plan(*small(folder, "model.dtype=float32", *overrides.split()))
+        dtype = [] if "model.dtype" in overrides else ["model.dtype=float32"]
+        found = plan(*small(folder, *dtype, *overrides.split()))
         generator = replace(found.generator_spec, max_length=400, stops_on_text=True)
         with start_clients(found.worker_spec, found.placement, generator, Saboteur) as clients:
             yield Rig(clients)

@@ -50,14 +50,14 @@ def make_exact(
     """Gives a parallelised model its exact kernels. `cache` gets the rounded weights."""
     names = {tensor: name for name, tensor in sharding.tensors.items()}
     for module in model.modules():
-        own = module.named_parameters(recurse=False)
-        buffers: Any = {key: partial(accumulator.buffer, names[tensor]) for key, tensor in own}
+        trained = (pair for pair in module.named_parameters(recurse=False) if pair[1].requires_grad)
+        buffers: Any = {key: partial(accumulator.buffer, names[tensor]) for key, tensor in trained}
         if isinstance(module, ParallelLinear):
             module.kernel = _LinearKernel(buffers, cache)
-        elif isinstance(module, nn.Embedding):
+        elif isinstance(module, nn.Embedding) and buffers:  # A frozen lookup is exact as it is.
             _replace_forward(module, partial(_embed, module.forward, buffers["weight"]))
         elif _is_norm(module):
-            _replace_forward(module, _Norm.of(module, buffers["weight"]))
+            _replace_forward(module, _Norm.of(module, buffers.get("weight")))
         elif activation := _ACTIVATIONS.get(type(module).__name__):
             _replace_forward(module, activation)
 
@@ -94,11 +94,14 @@ class _Product(torch.autograd.Function):
         return result if layer.bias is None else result.add_(layer.bias)
 
     @staticmethod
-    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, None, None, None]:
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, None, None, None]:
         (rows,), grad, layer, kernel = ctx.saved_tensors, grads[0], ctx.layer, ctx.kernel
-        kernel.buffers["weight"]().add_(on_grid(dot(grad.T, rounded(rows.T), len(rows))))
+        if "weight" in kernel.buffers:
+            kernel.buffers["weight"]().add_(on_grid(dot(grad.T, rounded(rows.T), len(rows))))
         if "bias" in kernel.buffers:
             kernel.buffers["bias"]().add_(on_grid(grad).sum(0))
+        if not ctx.needs_input_grad[0]:
+            return None, None, None, None
         of_rows = mix(grad, kernel.cache[layer], layer.out_features, layer.output_group).float()
         # This is already summed over ranks, and the block sums again, so only rank 0 returns it.
         return of_rows if layer.output_group.rank == 0 else of_rows.zero_(), None, None, None
@@ -140,12 +143,12 @@ class _Lookup(torch.autograd.Function):
 @dataclass(frozen=True)
 class _Norm:
     module: Any
-    buffer: GradientBuffer
+    buffer: GradientBuffer | None  # None if the gain is frozen
     eps: float
     offset: float  # Gemma stores each gain less 1
 
     @classmethod
-    def of(cls, module: Any, buffer: GradientBuffer) -> "_Norm":
+    def of(cls, module: Any, buffer: GradientBuffer | None) -> "_Norm":
         eps = module.eps if hasattr(module, "eps") else module.variance_epsilon
         return cls(module, buffer, eps, 1 - type(module)(1).weight.item())
 
@@ -164,7 +167,8 @@ class _Normalised(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, None, None]:
         unit, size, gain = ctx.saved_tensors
-        ctx.norm.buffer().add_(on_grid(grads[0] * unit).flatten(0, -2).sum(0))
+        if ctx.norm.buffer:
+            ctx.norm.buffer().add_(on_grid(grads[0] * unit).flatten(0, -2).sum(0))
         grad = grads[0] * gain
         along = total(grad * unit).div_(unit.shape[-1])
         return grad.sub_(unit * along).div_(size), None, None

@@ -1,0 +1,5 @@
+# @package _global_
+defaults: [lora, _self_]
+
+adapter:
+  rank: 64

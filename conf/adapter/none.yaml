@@ -1,0 +1,1 @@
+name: none  # every weight is trained

@@ -1,0 +1,71 @@
+"""An export's folder: it appears only when it is whole, and may take an earlier export's place."""
+
+import json
+import secrets
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError
+
+from rlexp.checkpoints.folder import EXPORT_MANIFEST, Checkpoint
+from rlexp.config.mix import dataset_title
+from rlexp.errors import RunError, UsageError, first_line
+
+# What an export may write. Any of these that was left over would be taken for part of the new one.
+_EXPORTED = (
+    *("model*.safetensors", "model.safetensors.index.json", "adapter_model.safetensors"),
+    *("config.json", "adapter_config.json", "generation_config.json", "*processor_config.json"),
+    *("tokenizer.json", "tokenizer_config.json", "tokenizer.model", "chat_template.jinja"),
+)
+
+
+def check_vacant(out: Path, *, overwrite: bool) -> None:
+    if not out.exists() or (out.is_dir() and not any(out.iterdir())):
+        return
+    if not (out / EXPORT_MANIFEST).is_file():
+        only = " --overwrite replaces only an earlier export." if overwrite else ""
+        raise UsageError(f"{out} is in use. Choose a new or empty folder.{only}")
+    if not overwrite:
+        raise UsageError(f"{out} is in use. Choose a new or empty folder, or add --overwrite.")
+
+
+@contextmanager
+def drafted(out: Path, source: Path) -> Iterator[Path]:
+    """Yields a path for the export of a model that was trained from `source`, and moves it."""
+    if out.resolve() == source.resolve():
+        raise UsageError(f"{out} is the model that this run started from, and still needs.")
+    try:
+        out.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(prefix=f".{out.name}.", dir=out.parent) as scratch:
+            yield (draft := Path(scratch, "model"))
+            if (out / EXPORT_MANIFEST).exists():
+                _replace(out, draft)
+            else:
+                draft.rename(out)
+    except (OSError, SafetensorError) as error:
+        raise RunError(f"Cannot write {out} ({first_line(error)}).") from None
+
+
+def write_manifest(folder: Path, checkpoint: Checkpoint, source: str, **more: Any) -> None:
+    record = {"step": checkpoint.manifest.step, "source": source}
+    dataset = dataset_title(checkpoint.manifest.config["dataset"])
+    origin = {"checkpoint": str(checkpoint.path), "dataset": dataset}
+    write_json(folder / EXPORT_MANIFEST, record | origin | more)
+
+
+def write_json(file: Path, record: dict[str, Any]) -> None:
+    file.write_text(json.dumps(record, indent=2, sort_keys=True) + "\n")
+
+
+def _replace(out: Path, draft: Path) -> None:
+    """Swaps the folders, and keeps what the user has added to the old one."""
+    earlier = out.rename(out.with_name(f"{out.name}.replaced_{secrets.token_hex(4)}"))
+    draft.rename(out)
+    for entry in list(earlier.iterdir()):
+        if not (out / entry.name).exists() and not any(map(entry.match, _EXPORTED)):
+            entry.rename(out / entry.name)
+    shutil.rmtree(earlier)

@@ -1,0 +1,165 @@
+"""Reads and writes LoRA adapters as the folders that PEFT saves."""
+
+import json
+import re
+import warnings
+from collections import Counter
+from collections.abc import Mapping
+from pathlib import Path
+from pickle import UnpicklingError
+from typing import Any
+
+import torch
+from pydantic import PositiveFloat, PositiveInt, TypeAdapter
+from safetensors import SafetensorError
+from safetensors.torch import load_file, save_file
+from torch import Tensor
+from transformers import Conv1D, PreTrainedModel
+
+from rlexp.errors import UsageError, first_line
+from rlexp.modeling.lora import AdapterSpec, LoraLayer, factors_of, features_of, is_factor
+from rlexp.modeling.lora_targets import ALL_LINEAR, check_targets, shortest_targets
+from rlexp.text_files import read_text
+
+PEFT_CONFIG, PEFT_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+_PREFIX = "base_model.model."
+
+# Any other option that is set makes a variant of LoRA, which computes something else.
+_PLAIN_OPTIONS = {
+    *("peft_type", "peft_version", "task_type", "auto_mapping", "inference_mode"),
+    *("base_model_name_or_path", "revision", "fan_in_fan_out", "ensure_weight_tying"),
+    *("r", "lora_alpha", "rank_pattern", "alpha_pattern", "use_rslora", "lora_dropout"),
+    *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern"),
+    *("init_lora_weights", "eva_config", "megatron_core", "qalora_group_size"),
+}
+# The other initialisations, such as PiSSA, also change the base's weights.
+_PLAIN_STARTS = (True, False, None, "gaussian", "orthogonal", "eva")
+_NUMBERS: dict[str, Any] = {  # PEFT does not check their types.
+    "r": PositiveInt,
+    "lora_alpha": PositiveFloat,
+    "rank_pattern": dict[str, PositiveInt],
+    "alpha_pattern": dict[str, PositiveFloat],
+}
+
+
+def is_peft_folder(name: str) -> bool:
+    return Path(name, PEFT_CONFIG).expanduser().is_file()
+
+
+def read_peft_config(folder: Path) -> Any:
+    """Returns a folder's `LoraConfig`, and refuses all but plain LoRA."""
+    from peft import LoraConfig
+
+    if not (file := folder / PEFT_CONFIG).is_file():
+        raise UsageError(
+            f"There is no {file}. An adapter is a folder that PEFT saved, or that "
+            "`rlexp export RUN OUT --adapter` wrote."
+        )
+    try:
+        stated = dict(json.loads(read_text(file)))
+        if (kind := stated.get("peft_type")) != "LORA":
+            raise UsageError(f"{folder} is a {kind} adapter, and rlexp takes only LORA.")
+        unknown = [k for k, v in stated.items() if k not in _PLAIN_OPTIONS and v and v != "none"]
+        if stated.get("init_lora_weights") not in _PLAIN_STARTS:
+            unknown.append("init_lora_weights")
+        if unknown:
+            raise UsageError(
+                f"{file} has {unknown[0]}={json.dumps(stated[unknown[0]])}, which is more than "
+                "plain LoRA. Merge it with PEFT's merge_and_unload(), and give that as model.name."
+            )
+        for key in stated.keys() & _NUMBERS.keys():
+            TypeAdapter(_NUMBERS[key]).validate_python(stated[key], strict=True)
+        with warnings.catch_warnings(action="ignore"):
+            return LoraConfig(**{key: stated[key] for key in stated.keys() & _PLAIN_OPTIONS})
+    except (ValueError, TypeError) as error:
+        raise UsageError(f"{file} is damaged ({first_line(error)}).") from None
+
+
+def read_factors(folder: Path) -> dict[str, Tensor]:
+    """Returns a folder's tensors, under the names that they have in the model."""
+    pickled = folder / "adapter_model.bin"
+    try:
+        if (folder / PEFT_WEIGHTS).exists() or not pickled.exists():
+            stored = load_file(folder / PEFT_WEIGHTS)
+        else:
+            stored = torch.load(pickled, "cpu", weights_only=True)
+    except (SafetensorError, UnpicklingError, OSError, EOFError, RuntimeError) as error:
+        raise UsageError(f"The adapter in {folder} cannot be read ({first_line(error)}).") from None
+    return {key.removeprefix(_PREFIX): tensor for key, tensor in stored.items()}
+
+
+def read_adapter(folder: Path, model: PreTrainedModel, *, trusted: bool) -> AdapterSpec:
+    """Returns the adapter that PEFT would put on this model. Every tensor must find its place."""
+    from peft.utils.other import get_pattern_key
+
+    config, factors = read_peft_config(folder), read_factors(folder)
+    names = list(dict.fromkeys(re.sub(r"\.(lora_|base_layer\.).*", "", key) for key in factors))
+    check_targets(model, [name.removesuffix(".weight") for name in names], str(folder), trusted)
+    layers, shapes = {}, dict[str, tuple[int, int]]()
+    for name, module in model.named_modules():
+        if name in names if config.target_modules == ALL_LINEAR else _targets(config, name):
+            rank = config.rank_pattern.get(get_pattern_key(config.rank_pattern, name), config.r)
+            alpha = config.alpha_pattern.get(
+                get_pattern_key(config.alpha_pattern, name), config.lora_alpha
+            )
+            if config.use_rslora:  # Its scale is alpha / sqrt(rank).
+                alpha *= rank**0.5
+            layers[name] = LoraLayer(rank, alpha, isinstance(module, Conv1D))
+            inputs, outputs = features_of(module) if name in names else (0, 0)
+            shapes |= dict(zip(factors_of(name), [(rank, inputs), (outputs, rank)], strict=True))
+    _check_tensors(folder, factors, shapes)
+    return AdapterSpec(layers, shortest_targets(layers, model), path=str(folder))
+
+
+def write_adapter(
+    folder: Path,
+    adapter: AdapterSpec,
+    factors: Mapping[str, Tensor],
+    base: str,
+    revision: str | None = None,
+) -> None:
+    from peft import LoraConfig
+
+    usual = Counter(adapter.layers.values()).most_common(1)[0][0]
+    others = {name: layer for name, layer in adapter.layers.items() if layer != usual}
+    config = LoraConfig(
+        task_type="CAUSAL_LM",
+        base_model_name_or_path=base,
+        revision=revision,
+        inference_mode=True,
+        target_modules=list(adapter.targets),
+        r=usual.rank,
+        lora_alpha=usual.alpha,
+        rank_pattern={name: layer.rank for name, layer in others.items()},
+        alpha_pattern={name: layer.alpha for name, layer in others.items()},
+        fan_in_fan_out=usual.transposed,
+    )
+    config.save_pretrained(str(folder))
+    save_file({_PREFIX + n: t for n, t in factors.items()}, folder / PEFT_WEIGHTS, {"format": "pt"})
+    (folder / PEFT_WEIGHTS).chmod((folder / PEFT_CONFIG).stat().st_mode)  # It is saved as 0600.
+
+
+def _targets(config: Any, name: str) -> bool:
+    from peft.tuners.tuners_utils import check_target_module_exists
+
+    return bool(name and config.target_modules and check_target_module_exists(config, name))
+
+
+def _check_tensors(
+    folder: Path, factors: Mapping[str, Tensor], shapes: Mapping[str, tuple[int, int]]
+) -> None:
+    """PEFT would pass over a stray tensor, and start a missing one afresh."""
+    if not factors:
+        raise UsageError(f"The adapter in {folder} has no tensors.")
+    for name in dict.fromkeys([*factors, *shapes]):
+        if name not in shapes or not is_factor(name):
+            fault = f"has {name}, which its {PEFT_CONFIG} does not call for"
+        elif name not in factors:
+            fault = f"lacks {name}, which its {PEFT_CONFIG} calls for"
+        elif (found := tuple(factors[name].shape)) != shapes[name]:
+            fault = f"has {name} in the shape {found}, and this model needs {shapes[name]}"
+        elif not factors[name].isfinite().all():
+            fault = f"has values in {name} that are not finite"
+        else:
+            continue
+        raise UsageError(f"The adapter in {folder} {fault}.")

@@ -1,0 +1,203 @@
+"""Whole runs with an adapter: checkpoints, exports, evaluation and the doctor."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from peft import AutoPeftModelForCausalLM
+from safetensors.torch import load_file, save_file
+
+import rlexp
+from rlexp.checkpoints.tensors import stored_blanks
+from rlexp.doctor.visit import examine
+from rlexp.doctor.worker import InspectedWorker
+from rlexp.errors import UsageError
+from tests import oracle
+from tests.checkpoints.test_export import assert_gives_the_trainers_logprobs, tensors_of
+from tests.commands import plan, read_lines, small, train, write_lines
+from tests.commands import rlexp as command
+
+LORA = ("adapter=lora", "adapter.rank=4", "checkpoint.every=2")
+PAIRS = [{"prompt": f"Q{n}", "chosen": f"{n}{n}", "rejected": "no"} for n in range(8)]
+
+
+def results(metrics):
+    return [{k: v for k, v in row.items() if k.startswith(("train", "valid"))} for row in metrics]
+
+
+def assert_peft_gives_the_trainers_logprobs(model, run):
+    samples = [s for s in read_lines(run / "samples.jsonl") if s["step"] == 3][::8]
+    for sample in samples:
+        logits = oracle.stock_logits(model.eval(), sample["prompt_ids"], sample["completion_ids"])
+        expected = logits[:, :77].log_softmax(-1)[range(len(logits)), sample["completion_ids"]]
+        assert sample["trainer_logprobs"] == pytest.approx(expected.tolist(), abs=1e-4)
+    assert samples
+
+
+@pytest.fixture(scope="module")
+def run(model_folder, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("lora") / "run"
+    train(folder, *small(model_folder(), *LORA, "algorithm.kl_coef=0.01", "eval.every=3"))
+    return folder
+
+
+def score(out, model, *overrides):
+    config = rlexp.load_config(*small(model, *overrides))
+    return rlexp.evaluate(config, out=out).score
+
+
+def test_the_kl_starts_at_zero_and_a_checkpoint_holds_only_the_adapter(run):
+    steps = read_lines(run / "metrics.jsonl")[1:]
+    assert steps[0]["train/kl_penalty"] == 0 < steps[-1]["train/kl_penalty"]
+    assert all(step["train/token_mult_prob_error"] < 1.0001 for step in steps)
+    for part, count in (("weights", 28), ("optimizer", 56)):
+        names = stored_blanks(run / "checkpoints/step_3" / part)
+        assert len(names) == count and all(".lora_" in name for name in names)
+
+
+def test_a_resumed_run_is_the_unbroken_one(run, tmp_path):
+    resumed = train(tmp_path, f"resume={run}/checkpoints/step_2")
+    assert results(resumed) == results(read_lines(run / "metrics.jsonl"))
+
+
+@pytest.mark.parametrize("change", ["adapter.rank=8", "adapter.targets=[q_proj]", "adapter=none"])
+def test_a_resume_cannot_change_the_adapter(run, tmp_path, change):
+    with pytest.raises(UsageError, match=r"adapter\.\w+ was .* cannot change"):
+        train(tmp_path, f"resume={run}", "train.steps=4", change)
+
+
+def test_one_changed_value_of_the_base_is_noticed(model_folder, tmp_path):
+    base = Path(shutil.copytree(model_folder(), tmp_path / "base"))
+    train(run := tmp_path / "run", *small(base, *LORA, "train.steps=1", "eval.every=0"))
+    tensors = {k: t.clone() for k, t in load_file(base / "model.safetensors").items()}
+    tensors["model.layers.1.mlp.up_proj.weight"].view(-1)[400] += 1e-3  # no sample covers it
+    save_file(tensors, base / "model.safetensors", {"format": "pt"})
+    with pytest.raises(UsageError, match="The model, .* is not the one"):
+        train(run, f"resume={run}", "train.steps=2")
+    with pytest.raises(UsageError, match="not those that the adapter was trained on"):
+        rlexp.export_model(run, tmp_path / "merged")
+    with pytest.raises(UsageError, match="not those that the adapter was trained on"):
+        score(tmp_path / "score", run)
+    shutil.rmtree(base)
+    with pytest.raises(UsageError, match="is gone. --source names a copy"):
+        rlexp.export_model(run, tmp_path / "merged")
+    assert rlexp.export_model(run, tmp_path / "merged", source=model_folder()).is_dir()
+    assert rlexp.export_model(run, tmp_path / "adapter", adapter=True).is_dir()
+
+
+@pytest.mark.parametrize(
+    ("family", "override"),
+    [
+        ("llama", "model.tie_word_embeddings=false"),
+        ("llama_untied", "adapter.targets=[o_proj,0.mlp.up_proj]"),
+        ("gpt2", "seed=0"),
+        pytest.param("mixtral", "seed=0", marks=pytest.mark.slow),
+        pytest.param("deepseek_v3", "seed=0", marks=pytest.mark.slow),
+        pytest.param("gpt_neox", "seed=0", marks=pytest.mark.slow),
+        pytest.param("lfm2", "seed=0", marks=pytest.mark.slow),
+    ],
+)
+def test_both_exports_give_the_trainers_logprobs(model_folder, tmp_path, family, override):
+    base, run = model_folder(family), tmp_path / "run"
+    train(run, *small(base, *LORA, "eval.every=0", override))
+    saved = run / "checkpoints/step_2"
+    assert_gives_the_trainers_logprobs(merged := rlexp.export_model(saved, tmp_path / "out"))
+    before, after = tensors_of(Path(base)), tensors_of(merged)
+    changed = [key for key in before if not torch.equal(before[key], after[key])]
+    adapter = rlexp.export_model(saved, tmp_path / "adapter", adapter=True)
+    assert 2 * len(changed) == len(tensors_of(adapter))
+    assert_peft_gives_the_trainers_logprobs(oracle.peft_model(base, adapter), run)
+
+
+def test_a_run_its_adapter_and_its_merged_model_score_alike(run, tmp_path):
+    assert command("export", run, tmp_path / "adapter", "--adapter").returncode == 0
+    merged = rlexp.export_model(run, tmp_path / "merged")
+    first, *_, last = (row.get("validation/reward") for row in read_lines(run / "metrics.jsonl"))
+    assert first != last
+    for number, model in enumerate((run, tmp_path / "adapter", merged)):
+        assert score(tmp_path / str(number), model) == pytest.approx(last)
+    loaded = AutoPeftModelForCausalLM.from_pretrained(tmp_path / "adapter")
+    assert loaded.peft_config["default"].r == 4
+
+
+def test_an_adapter_with_several_ranks_is_exported_as_it_is_trained(model_folder, tmp_path):
+    options = {"use_rslora": True, "rank_pattern": {"v_proj": 2}}
+    start = oracle.save_adapter(base := model_folder(), tmp_path / "start", **options)
+    train(run := tmp_path / "run", *small(start, "adapter=lora", "checkpoint.every=2"))
+    recorded = json.loads((run / "config.json").read_text())
+    assert (recorded["model"]["name"], recorded["adapter"]["rank"]) == (base, 4)
+    adapter = rlexp.export_model(run / "checkpoints/step_2", tmp_path / "out", adapter=True)
+    assert_peft_gives_the_trainers_logprobs(oracle.peft_model(base, adapter), run)
+    oracle.save_adapter(base, start, **options | {"init_lora_weights": True})
+    with pytest.raises(UsageError, match="adapter.path, is not the one"):
+        train(run, f"resume={run}", "train.steps=4")
+
+
+def test_dpo_starts_level_with_its_starting_adapter_and_is_scored_against_it(
+    model_folder, adapter_folder, tmp_path
+):
+    base, rows = model_folder(), write_lines(tmp_path / "pairs.jsonl", PAIRS)
+    data = ("algorithm=dpo", "dataset=file", f"dataset.path={rows}", f"dataset.eval_path={rows}")
+    start = ("adapter=lora", f"adapter.path={adapter_folder(base)}")
+    metrics = train(tmp_path / "run", *small(base, *data, *start, "train.steps=4"))
+    assert metrics[1]["train/loss"] == pytest.approx(torch.tensor(2.0).log().item(), abs=1e-5)
+    assert metrics[-1]["validation/loss"] < 0.6
+    config = rlexp.load_config(*small(tmp_path / "run", *data))
+    (scored,) = rlexp.evaluate(config, out=tmp_path / "score").metrics
+    assert scored["validation/loss"] == pytest.approx(metrics[-1]["validation/loss"], abs=1e-5)
+
+
+def test_a_new_run_starts_from_the_merged_weights_of_a_lora_run(run, tmp_path):
+    metrics = train(tmp_path, *small(run, "train.steps=1"))
+    expected = read_lines(run / "metrics.jsonl")[-1]["validation/reward"]
+    assert metrics[0]["validation/reward"] == pytest.approx(expected)
+
+
+def test_overwrite_replaces_only_an_export_and_keeps_the_users_files(run, tmp_path):
+    out = rlexp.export_model(run, tmp_path / "out")
+    (out / "README.md").write_text("mine")
+    with pytest.raises(UsageError, match="add --overwrite"):
+        rlexp.export_model(run, out)
+    rlexp.export_model(run, out, adapter=True, overwrite=True)
+    assert (out / "README.md").read_text() == "mine"
+    assert not (out / "config.json").exists()
+    assert [file.name for file in out.glob("*.safetensors")] == ["adapter_model.safetensors"]
+    assert list(tmp_path.iterdir()) == [out]
+    with pytest.raises(UsageError, match="only an earlier export"):
+        rlexp.export_model(run, run, overwrite=True)
+
+    base = rlexp.export_model(run, out, overwrite=True)
+    train(tmp_path / "next", *small(base, "train.steps=1", "eval.every=0"))
+    with pytest.raises(UsageError, match="started from, and still needs"):
+        rlexp.export_model(tmp_path / "next", base, overwrite=True)
+    with pytest.raises(UsageError, match="has no adapter"):
+        rlexp.export_model(tmp_path / "next", tmp_path / "other", adapter=True)
+
+
+class HalvedScale(InspectedWorker):
+    def __init__(self, spec, group):
+        super().__init__(spec, group)
+        self.trainer.model.module.model.layers[1].mlp.up_proj.lora_scale /= 2
+
+
+class DriftingBase(InspectedWorker):
+    def replica_gaps(self):
+        self.trainer.model.module.model.layers[0].mlp.up_proj.weight[0, 0] += 1e-6
+        return super().replica_gaps()
+
+
+@pytest.mark.parametrize(
+    ("worker", "failure"),
+    [
+        (InspectedWorker, None),
+        (HalvedScale, "first to diverge is model.layers.1.mlp.up_proj"),
+        (DriftingBase, "model.layers.0.mlp.up_proj.weight changed"),
+    ],
+)
+def test_the_doctor_checks_the_adapter_against_peft(model_folder, worker, failure):
+    checks = list(examine(plan(*small(model_folder(), *LORA)), None, worker))
+    causes = [check.cause for check in checks if not check.passed]
+    assert len(checks) == 16
+    assert failure in causes[0] if failure else causes == []
