@@ -5,7 +5,7 @@ INSTALLED := .venv/.installed
 # Tests start hundreds of processes, each of which would otherwise compile rlexp anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run test bench bench-transport lint install
+.PHONY: run test bench bench-memory bench-transport lint install
 
 # tp_size 2 needs two GPUs, and both jobs must run on the same kind of device.
 run: $(INSTALLED)
@@ -18,6 +18,9 @@ test: $(INSTALLED)
 bench: $(INSTALLED)
 	@$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[bench]'
 	@$(BIN)/python -m benchmarks $(ARGS)
+
+bench-memory: $(INSTALLED)
+	@$(BIN)/python -m benchmarks.memory $(ARGS)
 
 bench-transport: $(INSTALLED)
 	@$(BIN)/python -m benchmarks.transport $(ARGS)

@@ -59,16 +59,16 @@ def _texts(completions: list[Any]) -> Iterator[str]:
 
 def _problem(rng: random.Random, workload: Workload) -> dict[str, str]:
     a, b = rng.randint(1, 20), rng.randint(1, 20)
-    prompt = f"{_prose(rng, workload.sentences)} What is {a} + {b}?".strip()
+    prompt = f"{prose(rng, workload.sentences)} What is {a} + {b}?".strip()
     return {"prompt": prompt, "answer": str(a + b)}
 
 
 def _pair(rng: random.Random, _: Workload) -> dict[str, str]:
-    chosen, rejected = (_prose(rng, rng.randint(6, 20)) for _ in range(2))
-    return {"prompt": f"{_prose(rng, 1)} What else?", "chosen": chosen, "rejected": rejected}
+    chosen, rejected = (prose(rng, rng.randint(6, 20)) for _ in range(2))
+    return {"prompt": f"{prose(rng, 1)} What else?", "chosen": chosen, "rejected": rejected}
 
 
-def _prose(rng: random.Random, sentences: int) -> str:
+def prose(rng: random.Random, sentences: int) -> str:
     """Ten tokens a sentence. Two texts part in their first, so they share no start."""
     places, things = ("Room", "Box", "Table", "Car", "Bag"), ("cups", "books", "keys", "coins")
     return " ".join(

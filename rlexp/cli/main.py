@@ -126,15 +126,27 @@ def _data(arguments: list[str]) -> None:
 
 
 def _plan(arguments: list[str]) -> None:
-    parser = _settings_parser("plan", "Prints a layout and its memory, from the model's config.")
+    parser = _settings_parser("plan", "Prints a layout and its memory. Exits 1 if it does not fit.")
     parser.add_argument("--gpus-per-node", metavar="N", type=int, default=8, help="(8)")
+    parser.add_argument("--gpu-memory", metavar="GB", type=float, help="of one GPU")
+    parser.add_argument("--host-memory", metavar="GB", type=float, help="of one node")
+    parser.add_argument(
+        "--tokens", metavar="N", type=int, help="of a row, before any are sampled (the dataset's)"
+    )
     options = parser.parse_intermixed_args(arguments)
+    sizes = {
+        key: vars(options)[key] for key in ("gpus_per_node", "gpu_memory", "host_memory", "tokens")
+    }
+    for key, value in sizes.items():
+        if value is not None and not 0 < value < 10**9:
+            parser.error(f"--{key.replace('_', '-')} must be above 0, and below a billion")
     config = _config_of(options)
 
     with paused_gc():
         from rlexp.run.overview import show_plan
 
-    show_plan(config, options.gpus_per_node)
+    if not show_plan(config, **sizes):
+        sys.exit(1)
 
 
 def _doctor(arguments: list[str]) -> None:

@@ -94,6 +94,10 @@ class VllmConfig(BackendConfig):
     engine_args: dict[str, Any] | None
     merge_adapter: bool | None = None
 
+    @property
+    def gpu_share(self) -> float:
+        return self.memory_fraction or (0.35 if self.colocated else 0.85)
+
 
 @dataclass(frozen=True)
 class ClusterConfig:

@@ -24,6 +24,7 @@ from rlexp.run.generator import generator_dtype
 from rlexp.run.overview import show_layout
 from rlexp.run.plan import Plan, plan_training
 from rlexp.run.preflight import check_vllm
+from rlexp.run.sizing import estimate_run
 from rlexp.run.texts import read_training_rows
 from rlexp.runtime.clients import Clients, start_clients
 
@@ -43,7 +44,9 @@ def show_checks(config: Config, layers: int | None) -> bool:
             "that transformers can load, so `rlexp export` it."
         )
     console.say(f"Examining {config.model.name}, in {plan.policy.spec.dtype}")
-    show_layout(config, plan.policy.source.config, plan.policy.spec, plan.placement)
+    show_layout(
+        config, plan.policy.source.config, plan.policy.spec, plan.placement, estimate_run(plan)
+    )
     for note in plan.notes:
         console.warn(note)
     if config.resume:

@@ -153,8 +153,10 @@ class VllmGenerator(Receiver):
             "weight_transfer_config": {"backend": TRANSPORT},
         }
         if spec.device == "cuda":
-            fraction = backend.memory_fraction or (0.35 if backend.colocated else 0.85)
-            options |= {"gpu_memory_utilization": fraction, "enable_sleep_mode": backend.colocated}
+            options |= {
+                "gpu_memory_utilization": backend.gpu_share,
+                "enable_sleep_mode": backend.colocated,
+            }
             options["compilation_config"] = {"pass_config": {"fuse_allreduce_rms": False}}
         else:
             tokens = max(backend.cache_tokens, 2 * spec.max_length)

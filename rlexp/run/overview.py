@@ -1,4 +1,4 @@
-"""Prints a layout: at the start of a run, or for `rlexp plan`."""
+"""Prints a layout and its memory: at the start of a run, or for `rlexp plan`."""
 
 import itertools
 from collections.abc import Sequence
@@ -8,30 +8,126 @@ from transformers import PreTrainedConfig
 from rlexp import console
 from rlexp.checkpoints.folder import MODEL
 from rlexp.config.schema import Config
+from rlexp.data.dataset import ALL_ROWS
+from rlexp.errors import UsageError
 from rlexp.modeling.loading import ModelSpec
 from rlexp.modeling.source import read_config, silence_libraries
+from rlexp.run.adapters import with_peft_folder
+from rlexp.run.estimate import GIB, USABLE, Estimate, Estimator, Hardware, size
 from rlexp.run.evaluation import saved_checkpoint
-from rlexp.run.generator import generator_layout
+from rlexp.run.fitting import Search
+from rlexp.run.generator import check_vllm_adapter, generator_layout
 from rlexp.run.hardware import compute_dtype, fits, place
+from rlexp.run.lengths import Lengths
 from rlexp.run.models import policy_spec
-from rlexp.run.sizing import holdings
+from rlexp.run.preview import open_readers
+from rlexp.run.texts import read_training_rows
+from rlexp.run.tokenising import tokenise_rows
 from rlexp.runtime.launch import Team
 from rlexp.runtime.placement import Placement
 
 
-def show_plan(config: Config, gpus_per_node: int) -> None:
-    """Prints a layout for hardware that need not be here, so `cluster.device=auto` means GPUs."""
+def show_plan(
+    config: Config,
+    gpus_per_node: int,
+    gpu_memory: float | None = None,
+    host_memory: float | None = None,
+    tokens: int | None = None,
+) -> bool:
+    """Prints a layout for hardware that need not be here, so `cluster.device=auto` means GPUs.
+
+    Returns False if it does not fit the given GiB. `tokens` stands in for the rows' length.
+    """
     silence_libraries()
-    notes: list[str] = []
+    config, notes = with_peft_folder(config), list[str]()
     name, device = config.model.name, "cpu" if config.cluster.device == "cpu" else "cuda"
+    if gpu_memory and device == "cpu":
+        raise UsageError("This run is on the CPU, so give --host-memory and not --gpu-memory.")
     saved, trust = saved_checkpoint(name, notes, check=()), config.model.trust_remote_code
     folder = str(saved.path / MODEL) if saved else name
     model = read_config(folder, trust_remote_code=trust, revision=config.model.revision)
     spec = policy_spec(config, name, model, compute_dtype(config, device), notes)
+    check_vllm_adapter(config, spec, device, notes)
     placement = place(config, device, generator_layout(config, model, notes), cores=1)
+    lengths = Lengths.assumed(config, tokens) if tokens else _lengths(config, notes)
+    gpu, host = (int(each * GIB) if each else None for each in (gpu_memory, host_memory))
+    hardware = Hardware(gpu, host, gpus_per_node)
+    estimate = Estimator(model, hardware).estimate(config, spec, placement, lengths)
+
     console.say(f"{config.algorithm.name.upper()} on {name}, in {spec.dtype}")
-    show_layout(config, model, spec, placement)
-    if device == "cpu":
+    show_layout(config, model, spec, placement, estimate)
+    console.say(f"That is for sequences of up to {lengths.prompt:,} + {lengths.reply:,} tokens.")
+    _show_needs(placement, gpus_per_node, notes)
+    for note in notes:
+        console.warn(note)
+    if not (gpu or host):
+        return True
+    if not (shortfalls := estimate.shortfalls(hardware)):
+        console.say(f"It fits, with at least {1 - USABLE:.0%} to spare.")
+        return True
+    console.say(f"It does not fit with {1 - USABLE:.0%} to spare: {' and '.join(shortfalls)}.")
+    _show_remedies(Search(config, model, spec, device, lengths, hardware), device)
+    return False
+
+
+def show_layout(
+    config: Config,
+    model: PreTrainedConfig,
+    spec: ModelSpec,
+    placement: Placement,
+    estimate: Estimate | None = None,
+) -> None:
+    layout = config.parallelism
+    estimate = estimate or Estimator(model).estimate(
+        config, spec, placement, Lengths.assumed(config)
+    )
+    console.say(
+        f"Layout: dp {layout.dp_size} x cp {layout.cp_size} x pp {layout.pp_size} x "
+        f"tp {layout.tp_size} = {layout.ranks} {placement.device} rank{'s' * (layout.ranks > 1)}"
+    )
+    rows = [["  ranks", "layers", "heads", "kv heads", "weights and optimizer", "estimated peak"]]
+    for each in estimate.holdings:
+        heads = (each.heads.query.held, each.heads.key_value.held) if each.heads else ((), ())
+        spans = map(_span, (each.layers, *heads))
+        rows.append([f"  {_span(each.ranks)}", *spans, size(each.state), size(each.peak)])
+    console.table(rows)
+    if spec.adapter:
+        ranks = _span(sorted({layer.rank for layer in spec.adapter.layers.values()}))
+        console.say(f"Adapter: LoRA of rank {ranks} on {len(spec.adapter.layers)} layers.")
+    if own := placement.generator:
+        where = "the trainer's devices" if own.colocated else "devices of its own"
+        counted = ", which the peak includes" if own.colocated and placement.device != "cpu" else ""
+        console.say(
+            f"Generator: {config.backend.name}, {own.replicas} replica{'s' * (own.replicas > 1)} "
+            f"at tp {own.tp_size}, on {where}. A rank needs {size(estimate.generator)}{counted}."
+        )
+    offloaded = ", with the weights and optimizer" if layout.cpu_offload else ""
+    console.say(f"Host memory: {size(estimate.host)}{offloaded}.")
+
+
+def show_nodes(team: Team) -> None:
+    for role, actors in (("trainer", team.trainer), ("generator", team.generator)):
+        for node, run in itertools.groupby(enumerate(actors.ranks), lambda pair: pair[1].node):
+            console.say(f"Node {node}: {role} ranks {_span([index for index, _ in run])}")
+
+
+def _lengths(config: Config, notes: list[str]) -> Lengths:
+    """Measures the rows that the run can reach, or says why their lengths are assumed."""
+    train, needs = config.train, config.algorithm.needs
+    rows = ALL_ROWS if train.epochs else train.steps * train.batch_size * needs.batches_per_step
+    try:
+        readers, corpus = open_readers(config), read_training_rows(config)
+        return Lengths.of(config, tokenise_rows(config, corpus, readers, None, rows).dataset)
+    except UsageError as error:
+        notes.append(
+            "The rows' lengths are assumed, and --tokens sets them. A run would stop here with: "
+            + str(error).partition("\n")[0]
+        )
+        return Lengths.assumed(config)
+
+
+def _show_needs(placement: Placement, gpus_per_node: int, notes: list[str]) -> None:
+    if placement.device == "cpu":
         console.say(f"Needs {placement.describe_needs()}.")
     elif max(placement.blocks) > gpus_per_node:
         notes.append(
@@ -41,46 +137,19 @@ def show_plan(config: Config, gpus_per_node: int) -> None:
         nodes = next(n for n in itertools.count(1) if fits(placement.blocks, [gpus_per_node] * n))
         plural = "s" * (nodes > 1)
         console.say(f"Needs {placement.describe_needs()}: {nodes} node{plural} of {gpus_per_node}.")
-    for note in notes:
-        console.warn(note)
 
 
-def show_layout(
-    config: Config, model: PreTrainedConfig, spec: ModelSpec, placement: Placement
-) -> None:
-    layout = config.parallelism
-    console.say(
-        f"Layout: dp {layout.dp_size} x cp {layout.cp_size} x pp {layout.pp_size} x "
-        f"tp {layout.tp_size} = {layout.ranks} {placement.device} rank{'s' * (layout.ranks > 1)}"
-    )
-    rows = [["  ranks", "layers", "heads", "kv heads", "weights and optimizer", "estimated peak"]]
-    for each in holdings(config, model, spec, placement):
-        heads = (each.heads.query.held, each.heads.key_value.held) if each.heads else ((), ())
-        spans = map(_span, (each.layers, *heads))
-        rows.append([f"  {_span(each.ranks)}", *spans, _size(each.state), _size(each.peak)])
-    console.table(rows)
-    if layout.cpu_offload:
-        console.say("Weights and optimizer are in host memory, at 16 bytes per parameter.")
-    if own := placement.generator:
-        where = "the trainer's devices" if own.colocated else "devices of its own"
-        console.say(
-            f"Generator: {config.backend.name}, {own.replicas} replica{'s' * (own.replicas > 1)} "
-            f"at tp {own.tp_size}, on {where}. Its memory is not in the estimate."
-        )
-
-
-def show_nodes(team: Team) -> None:
-    for role, actors in (("trainer", team.trainer), ("generator", team.generator)):
-        for node, run in itertools.groupby(enumerate(actors.ranks), lambda pair: pair[1].node):
-            console.say(f"Node {node}: {role} ranks {_span([index for index, _ in run])}")
+def _show_remedies(search: Search, device: str) -> None:
+    if not (remedies := search.remedies()):
+        console.say("No settings that were tried fit. Use a smaller model or shorter sequences.")
+    for kind, remedy in remedies.items():
+        gpu = f"{size(remedy.estimate.peak)} on a GPU, " if device == "cuda" else ""
+        console.say(f"\nIt fits with {kind} ({gpu}{size(remedy.estimate.host)} on the host). Add:")
+        console.say(f"  {' '.join(remedy.overrides)}")
 
 
 def _span(numbers: Sequence[int]) -> str:
-    if len(numbers) > 1 and numbers[1] == numbers[0] + 1:
+    if len(numbers) > 1 and numbers[-1] - numbers[0] == len(numbers) - 1:
         return f"{numbers[0]}-{numbers[-1]}"
     shown = numbers if len(numbers) < 4 else (*numbers[:2], "...", numbers[-1])
     return ", ".join(map(str, shown))
-
-
-def _size(count: int) -> str:
-    return f"{count / 2**30:.1f} GiB"

@@ -31,7 +31,7 @@ _SAMPLED = 10_000  # So many rows take seconds to tokenise.
 
 def show_data(config: Config, corpus: Corpus, shown: int, *, every_row: bool = False) -> None:
     silence_libraries()
-    needs, train, readers = config.algorithm.needs, config.train, _readers(config)
+    needs, train, readers = config.algorithm.needs, config.train, open_readers(config)
     reward = reward_recipe(config) if needs.generator else None
     reachable = train.steps * train.batch_size * needs.batches_per_step
     rows = ALL_ROWS if every_row or train.epochs else max(reachable, shown, _SAMPLED)
@@ -70,7 +70,8 @@ def marked_text(chat: ChatFormat, example: Example) -> list[str]:
     return texts
 
 
-def _readers(config: Config) -> tuple[Reader, Reader | None]:
+def open_readers(config: Config) -> tuple[Reader, Reader | None]:
+    """Returns the readers of the policy and of the reference, for which no weights are needed."""
     config = with_peft_folder(config, trains=False)
     now, source = datetime.now().astimezone(), None
     if saved := saved_checkpoint(config.model.name, [], check=()):

@@ -1,6 +1,7 @@
 """A training run: steps, checkpoints, and stopping when asked."""
 
 import json
+from dataclasses import replace
 from datetime import datetime
 from pathlib import Path
 
@@ -17,7 +18,7 @@ from rlexp.run.plan import plan_training
 from rlexp.run.recorder import Recorder
 from rlexp.run.resume import Resumption
 from rlexp.run.saving import Saver
-from rlexp.run.sizing import check_memory
+from rlexp.run.sizing import check_room, estimate_run
 from rlexp.run.training_loop import TrainingLoop
 from rlexp.runtime.clients import Clients
 from rlexp.runtime.worker import TrainerWorker
@@ -38,7 +39,8 @@ class TrainingRun(PlannedRun):
     ) -> None:
         start = resumption.checkpoint if resumption else None
         plan = plan_training(config, corpus, supplied, start, first_start)
-        check_memory(plan.policy.source.config, plan.policy.spec, plan.placement, trains=True)
+        self._estimate = estimate_run(plan)
+        plan = replace(plan, notes=plan.notes + check_room(plan, self._estimate))
         if (config.checkpoint.keep_best or config.eval.patience) and not plan.dataset.held_out:
             raise UsageError(
                 "checkpoint.keep_best and eval.patience go by held-out scores, and this run holds "
@@ -69,9 +71,9 @@ class TrainingRun(PlannedRun):
         if config.train.epochs:
             rows += f"; train.epochs={config.train.epochs:g} is {config.train.steps:,} steps"
         console.say(f"{config.algorithm.name.upper()} on {model}: {rows}")
-        if adapter := plan.policy.spec.adapter:
-            console.say(f"LoRA on {len(adapter.layers)} layers")
-        show_layout(config, plan.policy.source.config, plan.policy.spec, plan.placement)
+        show_layout(
+            config, plan.policy.source.config, plan.policy.spec, plan.placement, self._estimate
+        )
         if self.start:
             console.say(f"Resuming from {self.start.path}")
         for key, values in self.resumption.changes.items() if self.resumption else ():

@@ -96,7 +96,7 @@ def test_a_70b_run_is_sized_from_a_config_alone(tmp_path):
     lines = rlexp("plan", f"model.name={tmp_path}", *sizes).stdout.splitlines()
     assert lines[1] == "Layout: dp 8 x cp 1 x pp 2 x tp 4 = 64 cuda ranks"
     # 70.55 billion parameters at 16 bytes each, over 64 ranks
-    assert " ".join(lines[-2].split()).startswith("35, 39, ..., 63 40-79 48-63 6-7 16.4 GiB")
+    assert " ".join(lines[-4].split()).startswith("35, 39, ..., 63 40-79 48-63 6-7 16.4 GiB")
     assert lines[-1] == "Needs 64 GPUs: 8 nodes of 8."
 
 

@@ -1,0 +1,154 @@
+"""A run's peak memory on each device and on the host, and whether that fits."""
+
+from dataclasses import dataclass, replace
+
+import torch
+from transformers import PreTrainedConfig
+
+from rlexp.config.schema import Config, VllmConfig
+from rlexp.modeling.loading import ModelSpec
+from rlexp.parallel.shares import HeadShare
+from rlexp.run.generator import generator_dtype
+from rlexp.run.lengths import Lengths
+from rlexp.run.rank_memory import FLOAT32, RankMemory
+from rlexp.run.rank_shapes import RankShape, rank_shapes
+from rlexp.runtime.placement import Placement
+
+GIB = 2**30
+USABLE = 0.9  # of a device or a host. The rest is the margin for the estimate's error.
+# Measured on a CPU: a process with torch, one with vLLM too, and Ray's own processes together.
+_PROCESS, _VLLM_PROCESS, _RAY = int(0.55 * GIB), int(1.3 * GIB), int(0.4 * GIB)
+_HEAP_SLACK = 1.25  # glibc's heap has holes between the tensors that come and go.
+# These are allowances, not measurements.
+_CUDA_CONTEXT, _CUDA_PROCESS = int(0.75 * GIB), 2 * GIB  # on the device, and on the host
+_CUDA_SLACK = 1.1
+_VLLM_WORKSPACE = int(1.5 * GIB)  # activations, logits and CUDA graphs
+
+
+@dataclass(frozen=True)
+class Holding:
+    """Of the ranks that differ only in their data- and context-parallel place."""
+
+    ranks: range
+    layers: range
+    heads: HeadShare | None
+    state: int  # bytes of weights, gradients, optimizer state and reference
+    peak: int  # with the largest phase of a step, and with a generator that shares the GPU
+
+
+@dataclass(frozen=True)
+class Hardware:
+    """The bytes of one GPU and of one node, where they are known."""
+
+    gpu: int | None = None
+    host: int | None = None
+    gpus_per_node: int = 8
+
+
+@dataclass(frozen=True)
+class Estimate:
+    holdings: list[Holding]
+    generator: int  # the least that each of a generator's own ranks needs, if it has any
+    generator_share: float  # of a GPU, to which vLLM keeps; 1 for the built-in generator
+    host: int  # on the fullest node
+
+    @property
+    def peak(self) -> int:
+        return max(holding.peak for holding in self.holdings)
+
+    def shortfalls(self, hardware: Hardware, usable: float = USABLE) -> list[str]:
+        """Says what does not fit. `usable` is the share of the memory that may be filled."""
+        needs = [("a node's host memory", self.host, hardware.host)]
+        if hardware.gpu:
+            needs.insert(0, ("a trainer's GPU", self.peak, hardware.gpu))
+        found = [
+            f"{what} needs {size(needed)} of its {size(room)}"
+            for what, needed, room in needs
+            if room and needed > usable * room
+        ]
+        room = int(self.generator_share * (hardware.gpu or 0))
+        if hardware.gpu and self.generator > usable * room:
+            found.append(f"the generator needs {size(self.generator)} of its {size(room)}")
+        return found
+
+
+class Estimator:
+    """Estimates many settings of one model, and counts each of its cuts only once."""
+
+    def __init__(self, model: PreTrainedConfig, hardware: Hardware | None = None) -> None:
+        self._model, self._hardware = model, hardware or Hardware()
+        self._counted: dict[tuple[object, ...], list[RankShape]] = {}
+
+    def estimate(
+        self, config: Config, spec: ModelSpec, placement: Placement, lengths: Lengths
+    ) -> Estimate:
+        layout, device = config.parallelism, placement.device
+        shapes = self._shapes(spec, layout.tp_size, layout.pp_size)
+        ranks = [RankMemory(config, spec, shape, lengths, device) for shape in shapes]
+        generator, share = self._generator(config, spec, placement, lengths)
+        taken = max(generator, int(share * (self._hardware.gpu or 0))) if share < 1 else generator
+        per_stage, holdings = layout.ranks // layout.pp_size, []
+        for rank in ranks:
+            shape, first = rank.shape, rank.shape.stage * per_stage
+            numbers = range(first + shape.tp_rank, first + per_stage, layout.tp_size)
+            peak = _peak(rank, placement, taken)
+            holdings.append(Holding(numbers, shape.layers, shape.heads, rank.state, peak))
+        host = self._host(ranks, holdings, placement, generator)
+        return Estimate(holdings, generator, share, host)
+
+    def _generator(
+        self, config: Config, spec: ModelSpec, placement: Placement, lengths: Lengths
+    ) -> tuple[int, float]:
+        """Returns the least bytes of a generator's own rank, and its share of a GPU."""
+        if (own := placement.generator) is None:
+            return 0, 1
+        backend, on_cpu = config.backend, placement.device == "cpu"
+        shape = self._shapes(spec, own.tp_size, 1)[0]
+        if not isinstance(backend, VllmConfig):
+            decoding = RankMemory(config, spec, shape, lengths, placement.device).decoding
+            weights = FLOAT32 * shape.trained + shape.frozen_bytes
+            return weights + decoding(own.replicas) + (_PROCESS if on_cpu else _CUDA_CONTEXT), 1
+        width = getattr(torch, generator_dtype(config, spec.dtype)).itemsize
+        token = len(shape.layers) * shape.keys_and_values * width
+        if on_cpu:
+            cache = token * max(backend.cache_tokens, 2 * lengths.longest)
+            return width * shape.parameters + cache + _VLLM_PROCESS, 1
+        # It starts if one sequence fits, but then it decodes the longest ones one at a time.
+        least = width * shape.parameters + token * lengths.longest + _VLLM_WORKSPACE
+        return least, backend.gpu_share
+
+    def _host(
+        self, ranks: list[RankMemory], holdings: list[Holding], placement: Placement, generator: int
+    ) -> int:
+        driver = 0 if placement.in_process else _PROCESS + _RAY
+        generators = placement.processes - placement.ranks
+        if placement.device == "cpu":
+            return driver + generators * generator + sum(h.peak * len(h.ranks) for h in holdings)
+        nodes = -(-sum(placement.blocks) // self._hardware.gpus_per_node)
+        offloaded = max(rank.sharded_state for rank in ranks) if placement.offloads else 0
+        trainers = min(placement.ranks, self._hardware.gpus_per_node)
+        return driver + trainers * offloaded + -(-placement.processes // nodes) * _CUDA_PROCESS
+
+    def _shapes(self, spec: ModelSpec, tp_size: int, pp_size: int) -> list[RankShape]:
+        key = repr(replace(spec, packed=True)), tp_size, pp_size
+        if key not in self._counted:
+            self._counted[key] = rank_shapes(spec, self._model, tp_size, pp_size)
+        return self._counted[key]
+
+
+def size(count: int) -> str:
+    return f"{count / GIB:,.1f} GiB"
+
+
+def _peak(rank: RankMemory, placement: Placement, generator: int) -> int:
+    own, phases = placement.generator, [rank.training, rank.scoring_reference]
+    if rank.config.algorithm.needs.generator and not own:
+        phases.append(rank.generating)
+    passing = max(phases) - rank.resting
+    if placement.device == "cpu":
+        return _PROCESS + rank.resting + int(_HEAP_SLACK * passing)
+    passing = int(_CUDA_SLACK * passing)
+    if own and own.colocated:  # They take turns, and a sleeping generator keeps its context.
+        bucket = max(rank.config.backend.bucket_mb * 2**20, FLOAT32 * rank.shape.largest)
+        passing = _CUDA_CONTEXT + max(passing, generator + bucket)
+    return _CUDA_CONTEXT + rank.resting + passing

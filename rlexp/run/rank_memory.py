@@ -1,0 +1,199 @@
+"""The bytes that one trainer rank holds, at rest and in each phase of a step.
+
+docs/memory.md gives the terms in words, and how close they come to measured peaks.
+"""
+
+from dataclasses import dataclass
+
+from rlexp.config.schema import Config
+from rlexp.kernels.linear import COPIED_BYTES
+from rlexp.modeling.exact.model import PASS_TOKENS
+from rlexp.modeling.loading import ModelSpec
+from rlexp.modeling.packed import LOGITS_PER_CHUNK
+from rlexp.run.lengths import Lengths
+from rlexp.run.rank_shapes import RankShape
+
+FLOAT32, FLOAT64 = 4, 8  # bytes
+
+
+@dataclass(frozen=True)
+class RankMemory:
+    config: Config
+    spec: ModelSpec
+    shape: RankShape
+    lengths: Lengths
+    device: str
+
+    @property
+    def sharded_state(self) -> int:
+        """This rank's share of the weights, gradients, AdamW's moments and a lasting reference."""
+        reference = self.config.algorithm.needs.reference
+        lasting = self._reference if reference and reference.per_token else 0
+        own = 4 * FLOAT32 * self.shape.trained + self.shape.frozen_bytes
+        return own // self._sharers + lasting
+
+    @property
+    def state(self) -> int:
+        """What of that is on the device, with the unsharded float64 copies of exact numerics."""
+        exact = FLOAT64 * (self.shape.parameters + self.shape.trained) if self.spec.exact else 0
+        return exact + (0 if self._offloads else self.sharded_state)
+
+    @property
+    def resting(self) -> int:
+        """Between two steps there are no gradients."""
+        return 0 if self._offloads else self.sharded_state - self._gradients
+
+    @property
+    def training(self) -> int:
+        activations, scratch = self._activations(), self._scratch() + self._gathered()
+        if self._passes == 1 and not self.spec.exact:
+            # The one backward pass frees activations as it makes gradients.
+            overlap = min(activations, 0 if self._offloads else self._gradients)
+            return self.state + activations + scratch - overlap
+        return self.state + activations + scratch
+
+    @property
+    def scoring_reference(self) -> int:
+        """A reference that is freed before training is there while the optimizer is not."""
+        weights = (FLOAT32 * self.shape.trained + self.shape.frozen_bytes) // self._sharers
+        held = 0 if self._offloads else weights + self._reference
+        return held + self._layer() + self._scratch() + self._gathered()
+
+    @property
+    def generating(self) -> int:
+        """The peak while this rank itself decodes."""
+        whole = self._sharers > 1 or self._offloads  # Then all layers are gathered at once.
+        gathered = self._width * self.shape.parameters if whole else 0
+        return self.resting + gathered + self.decoding(self._sharers)
+
+    def decoding(self, replicas: int) -> int:
+        """Returns what the built-in generator needs beside its weights."""
+        config, shape, longest = self.config, self.shape, self.lengths.longest
+        rollout = config.train.batch_size * config.algorithm.needs.group_size
+        wanted = -(-max(rollout, self.lengths.held_out * config.eval.samples) // replicas)
+        room = min(config.backend.max_sequences, config.backend.cache_tokens // longest)
+        sequences = max(1, min(wanted, room))
+        cache = sequences * longest * len(shape.layers) * shape.keys_and_values * self._width
+        logits = 4 * FLOAT32 * sequences * shape.vocabulary * config.parallelism.tp_size
+        if self.spec.exact:
+            copies = FLOAT64 * shape.parameters
+        elif self._width < FLOAT32:
+            copies = self._width * shape.trained  # autocast's
+        else:
+            copies = min(FLOAT32 * shape.parameters, COPIED_BYTES) if self.device == "cpu" else 0
+        prompts = min(config.train.micro_batch_tokens, sequences * self.lengths.prompt)
+        prefill = max(prompts, self.lengths.prompt) * self._token_in_layer()
+        return cache + logits + copies + prefill
+
+    def _activations(self) -> int:
+        """Returns what the forward passes that are in flight keep for their backward passes."""
+        shape, stages = self.shape, self.config.parallelism.pp_size
+        in_flight = min(stages - shape.stage, self._passes)
+        if not self.config.train.activation_checkpointing:
+            return in_flight * len(shape.layers) * self._layer()
+        inputs = self._tokens * shape.hidden * FLOAT32
+        return in_flight * len(shape.layers) * inputs + self._layer()
+
+    def _layer(self) -> int:
+        """Returns what one layer keeps of one pass."""
+        lengths, needs = self.lengths, self.config.algorithm.needs
+        # Each sequence gathers its own copy of the prompt's keys, on every context-parallel rank.
+        together = max(1, min(needs.group_size, self._pass_tokens // lengths.reply))
+        together = max(together, needs.sequences_per_pass)
+        copies = (lengths.prompt + together * lengths.longest) / (
+            lengths.prompt + together * lengths.reply
+        )
+        keys = int(self._pass_tokens * copies) * self.shape.keys_and_values * self._width
+        # Eager attention keeps its scores, and so does CUDA's only kernel for grouped float32.
+        keeps_scores = not self.spec.packed or (self.device == "cuda" and self._width == FLOAT32)
+        scores = self._scores * FLOAT32 if keeps_scores and not self.spec.exact else 0
+        return self._tokens * self._token_in_layer() + keys + scores
+
+    def _token_in_layer(self) -> int:
+        # A norm keeps its input, and the normalised values too if its gain is trained.
+        norms = self.shape.normed * FLOAT32 * (1 if self.spec.adapter else 2)
+        # Under autocast, each of five projections keeps a copy of its input of its own.
+        inputs = self.shape.hidden * (2 * FLOAT32 if self._width == FLOAT32 else 5 * self._width)
+        # A gated MLP keeps four values for its three matrices, and attention three for its two.
+        inner = (self.shape.inner - self.shape.keys_and_values) * self._width * 4 // 3
+        return norms + inputs + inner
+
+    def _scratch(self) -> int:
+        """Returns what a pass needs only for a moment: logits, masks and one layer's gradients."""
+        shape, lengths, logits = self.shape, self.lengths, 0
+        if shape.stage == self.config.parallelism.pp_size - 1:
+            vocabulary = shape.vocabulary
+            if self.spec.exact:
+                vocabulary *= self.config.parallelism.tp_size
+            values = self._tokens * vocabulary
+            logits = 3 * FLOAT32 * (min(values, LOGITS_PER_CHUNK) if self.spec.packed else values)
+        is_fused = self.device == "cuda" and self._width < FLOAT32 and not shape.softcaps
+        masks = 0 if is_fused else self._tokens * lengths.longest * self._width
+        scores = self._scores * (
+            4 * FLOAT64 if self.spec.exact else 4 * FLOAT32 if shape.softcaps else 0
+        )
+        # The embedding's gradient is made whole before it is added.
+        embedding = 0 if self.spec.adapter else FLOAT32 * shape.largest
+        return logits + masks + scores + embedding + self._layer()
+
+    def _gathered(self) -> int:
+        """Returns the copies of weights that FSDP or autocast makes during a pass."""
+        shape = self.shape
+        if self._sharers == 1 and not self._offloads:
+            return self._width * shape.trained if self._width < FLOAT32 else 0
+        in_use = shape.parameters - shape.in_layers + 2 * shape.in_layers // len(shape.layers)
+        return in_use * (self._width if self.spec.adapter else 2 * FLOAT32)
+
+    @property
+    def _pass_tokens(self) -> int:
+        """The tokens of the largest micro-batch. A sequence, or a pair, is never split."""
+        config, lengths = self.config, self.lengths
+        whole = lengths.prompt + config.algorithm.needs.sequences_per_pass * lengths.reply
+        if not self.spec.packed:
+            return whole
+        if self.spec.exact:
+            return max(whole, min(PASS_TOKENS, lengths.step // config.train.batch_size))
+        per_pass = -(-self._replica_tokens // (2 * config.parallelism.pp_size - 1))
+        return max(whole, min(config.train.micro_batch_tokens, per_pass))
+
+    @property
+    def _replica_tokens(self) -> int:
+        updates = self.config.parallelism.dp_size * self.config.train.minibatches
+        return -(-self.lengths.step // updates)
+
+    @property
+    def _passes(self) -> int:
+        return -(-self._replica_tokens // self._pass_tokens)
+
+    @property
+    def _tokens(self) -> int:
+        return -(-self._pass_tokens // self.config.parallelism.cp_size)
+
+    @property
+    def _scores(self) -> int:
+        return self._tokens * self.lengths.longest * self.shape.query_heads
+
+    @property
+    def _reference(self) -> int:
+        """A reference of another name counts as a model of the policy's size."""
+        if (reference := self.config.algorithm.needs.reference) is None:
+            return 0
+        shares_base = self.spec.adapter and reference.name is None
+        parameters = self.shape.trained if shares_base else self.shape.parameters
+        return FLOAT32 * parameters // self._sharers
+
+    @property
+    def _gradients(self) -> int:
+        return FLOAT32 * self.shape.trained // self._sharers
+
+    @property
+    def _sharers(self) -> int:
+        return self.config.parallelism.dp_size * self.config.parallelism.cp_size
+
+    @property
+    def _offloads(self) -> bool:
+        return self.config.parallelism.cpu_offload
+
+    @property
+    def _width(self) -> int:
+        return self.spec.torch_dtype.itemsize
