@@ -31,6 +31,12 @@ def contenders(workload: str, device: str) -> Contenders:
         if importlib.util.find_spec("vllm"):
             found["vLLM"] = "ours.generate", {"overrides": ("backend=vllm",)}
         return found
+    if WORKLOADS[workload].lora:
+        return {
+            "TRL with PEFT": ("peers.train", {}),
+            "rlexp": ("ours.train", {}),
+            "rlexp, every weight trained": ("ours.train", {"full": True}),
+        }
     found = {"TRL": ("peers.train", {})}
     if workload == "short" and device == "cpu":
         found["TRL, rlexp's allocator settings"] = "peers.train", {"tuned_allocator": True}
@@ -54,13 +60,13 @@ def run(function: str, trial: Trial) -> Result:
     meter = Meter()
     meter.count_positions()
     getattr(importlib.import_module(f"benchmarks.{module}"), name)(trial, meter)
-    return Result(meter.steps[1:], peak_bytes(trial.device))
+    return Result(meter.steps[1:], peak_bytes(trial.device), trial.lora)
 
 
 def compare(workload: str, options: argparse.Namespace, yardstick: Yardstick, folder: Path) -> None:
     rows, steps = folder / "rows.jsonl", 1 + options.steps
     write_rows(WORKLOADS[workload], steps, rows)
-    if workload == "pairs" and options.pairs:
+    if workload.startswith("pairs") and options.pairs:
         rows = options.pairs.resolve()
     trial = Trial(workload, options.model, str(rows), steps, options.device, str(folder))
     trial, results = replace(trial, trl_micro_batch=options.trl_micro_batch), {}

@@ -18,6 +18,7 @@ HEADER = ["median s", "range", "speed", "tokens", "positions", "peak GiB", "of p
 class Result:
     steps: list[Step]  # after the warm-up
     peak_bytes: int
+    frozen: bool = False  # whether the base was
 
     @property
     def seconds(self) -> float:
@@ -44,14 +45,17 @@ class Yardstick:
         cells += [f"{fmean(step.tokens for step in steps):,.0f}"]
         if not steps[0].positions:  # the model was in other processes
             return [*cells, "", "", ""]
-        share = sum(self._operations(step, trains) for step in steps) / sum(times) / self.peak
+        backward = 1 if result.frozen else 2
+        share = (
+            sum(self._operations(step, trains, backward) for step in steps) / sum(times) / self.peak
+        )
         positions = fmean(step.positions for step in steps)
         return [*cells, f"{positions:,.0f}", f"{result.peak_bytes / 2**30:.1f}", f"{share:.0%}"]
 
-    def _operations(self, step: Step, trains: bool) -> float:
-        """A backward pass costs two forward passes. The head counts only for scored tokens."""
-        head_passes = 2 + 2 * step.learning if trains else 1
-        body = self.body * (step.positions + 2 * step.differentiated)
+    def _operations(self, step: Step, trains: bool, backward: int) -> float:
+        """A backward pass costs `backward` forward passes. The head counts for scored tokens."""
+        head_passes = 2 + backward * step.learning if trains else 1
+        body = self.body * (step.positions + backward * step.differentiated)
         return 2 * (body + self.head * step.tokens * head_passes)
 
 

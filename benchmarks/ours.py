@@ -79,6 +79,9 @@ def _plan(trial: Trial) -> Plan:
         settings["algorithm.group_size"] = workloads.GROUP_SIZE
         settings["sampling.max_new_tokens"] = workload.new_tokens
     groups = ["dataset=file", f"algorithm={'grpo' if workload.new_tokens else 'dpo'}"]
+    if trial.lora:
+        groups.append("adapter=lora")
+        settings |= {"adapter.rank": workloads.LORA_RANK, "adapter.alpha": workloads.LORA_ALPHA}
     overrides = [f"{key}={json.dumps(value)}" for key, value in settings.items()]
     config = load_config(*groups, *overrides, *trial.overrides)
     return plan_training(config, read_training_rows(config))

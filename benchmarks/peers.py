@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from datasets import Dataset
+from peft import LoraConfig
 from transformers import AutoModelForCausalLM, AutoTokenizer, PrinterCallback, TrainerCallback
 from trl import DPOConfig, DPOTrainer, GRPOConfig, GRPOTrainer
 
@@ -61,13 +62,20 @@ def _grpo(trial: Trial, meter: Meter) -> GRPOTrainer:
         loss_type="dapo",
         shuffle_dataset=False,
     )
-    return GRPOTrainer(_model(trial), reward, config, train_dataset=_dataset(trial))
+    return GRPOTrainer(_model(trial), reward, config, **_inputs(trial))
 
 
 def _dpo(trial: Trial, _: Meter) -> DPOTrainer:
     settings = _settings(trial, trial.workload.batch_size)
     config = DPOConfig(**settings, max_length=None, train_sampling_strategy="sequential")
-    return DPOTrainer(_model(trial), _model(trial), config, train_dataset=_dataset(trial))
+    reference = None if trial.lora else _model(trial)  # With an adapter, TRL turns that off.
+    return DPOTrainer(_model(trial), reference, config, **_inputs(trial))
+
+
+def _inputs(trial: Trial) -> dict[str, Any]:
+    sizes = {"r": workloads.LORA_RANK, "lora_alpha": workloads.LORA_ALPHA}
+    lora = LoraConfig(task_type="CAUSAL_LM", target_modules="all-linear", **sizes)
+    return {"train_dataset": _dataset(trial), "peft_config": lora if trial.lora else None}
 
 
 def _settings(trial: Trial, rows: int) -> dict[str, Any]:

@@ -23,10 +23,15 @@ class Trial:
     overrides: tuple[str, ...] = ()  # rlexp's
     tuned_allocator: bool = False  # TRL's
     trl_micro_batch: int | None = None
+    full: bool = False  # trains every weight, even in a workload of LoRA
 
     @property
     def workload(self) -> Workload:
         return WORKLOADS[self.workload_name]
+
+    @property
+    def lora(self) -> bool:
+        return self.workload.lora and not self.full
 
 
 @dataclass

@@ -11,6 +11,7 @@ from typing import Any
 from rlexp.rewards.numbers import final_number
 
 GROUP_SIZE = 8
+LORA_RANK, LORA_ALPHA = 16, 32
 LEARNING_RATE = 1e-6  # so low that no contender changes how much its model writes
 
 
@@ -21,12 +22,15 @@ class Workload:
     trl_micro_batch: int  # sequences or pairs in one pass: the fastest found on a CPU
     sentences: int = 0  # put before each question
     cpu_budget: int = 1024  # rlexp's train.micro_batch_tokens: as fast as more, in less memory
+    lora: bool = False  # of LORA_RANK, on all linear layers
 
 
 WORKLOADS = {
     "short": Workload(4, 24, trl_micro_batch=8),
     "long": Workload(4, 24, trl_micro_batch=4, sentences=33),
     "pairs": Workload(8, 0, trl_micro_batch=1, cpu_budget=768),
+    "short_lora": Workload(4, 24, trl_micro_batch=8, lora=True),
+    "pairs_lora": Workload(8, 0, trl_micro_batch=1, cpu_budget=768, lora=True),
     "generation": Workload(4, 64, trl_micro_batch=0),
 }
 

@@ -17,7 +17,7 @@ from rlexp.config.schema import Config
 from rlexp.errors import UsageError
 from rlexp.imports import paused_gc
 from rlexp.json_lines import records
-from rlexp.tracking.folder import METRICS
+from rlexp.tracking.folder import METRICS, flatten
 from rlexp.user_code import Supplied
 
 if TYPE_CHECKING:
@@ -152,6 +152,8 @@ def export_model(
     for note in notes:
         console.warn(note)
 
+    _spare_inputs(checkpoint.path, folder)
+
     with paused_gc():
         from rlexp.checkpoints.export import ExportOptions, export
         from rlexp.checkpoints.export_adapter import export_adapter
@@ -184,6 +186,15 @@ def disable_telemetry() -> None:
         os.environ[name] = "1"
         if constants := sys.modules.get("huggingface_hub.constants"):
             setattr(constants, name, True)
+
+
+def _spare_inputs(checkpoint: Path, out: Path) -> None:
+    from rlexp.run.resume import starting_settings
+
+    settings = flatten(starting_settings(checkpoint))
+    for key in ("adapter.path", "algorithm.reference"):
+        if settings.get(key) and _absolute(settings[key]) == out:
+            raise UsageError(f"{out} is this run's {key}, which it needs to resume or be scored.")
 
 
 def _run(config: Config, supplied: Supplied, out: PathLike | None) -> RunResult:

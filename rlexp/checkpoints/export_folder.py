@@ -17,7 +17,11 @@ from rlexp.errors import RunError, UsageError, first_line
 
 # What an export may write. Any of these that was left over would be taken for part of the new one.
 _EXPORTED = (
-    *("model*.safetensors", "model.safetensors.index.json", "adapter_model.safetensors"),
+    *(
+        "model-?????-of-?????.safetensors",
+        "model.safetensors.index.json",
+        "adapter_model.safetensors",
+    ),
     *("config.json", "adapter_config.json", "generation_config.json", "*processor_config.json"),
     *("tokenizer.json", "tokenizer_config.json", "tokenizer.model", "chat_template.jinja"),
 )

@@ -15,6 +15,7 @@ from rlexp.config.mix import source_settings
 from rlexp.data.chat import ChatFormat
 from rlexp.errors import UsageError
 from rlexp.modeling.loading import ModelSpec, skeleton
+from rlexp.modeling.peft_folder import read_factors
 from rlexp.modeling.source import ModelSource, fetch_weights, open_model
 from rlexp.modeling.stored import StoredWeights, TensorFiles
 from rlexp.modeling.tying import end_names
@@ -91,6 +92,11 @@ def check_base(record: SourceRecord, folder: Path) -> None:
         )
 
 
+def adapter_hash(folder: str) -> str:
+    factors = read_factors(Path(folder))
+    return tensors_hash(factors.__getitem__, factors)
+
+
 def tensors_hash(read: Callable[[str], Tensor], keys: Iterable[str]) -> str:
     digest = hashlib.sha256()
     for key in sorted(keys):
@@ -105,8 +111,7 @@ def fingerprint(source: ModelSource, record: SourceRecord) -> str:
         k: v for k, v in config.items() if k not in ("transformers_version", "_name_or_path")
     }
     tensors = {key: (each.shape, each.sample) for key, each in record.tensors.items()}
-    facts = [settings, tensors, source.tokenizer.get_vocab(), source.tokenizer.chat_template]
-    facts += [record.sha256] if record.sha256 else []
+    facts = settings, tensors, source.tokenizer.get_vocab(), source.tokenizer.chat_template
     return hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()
 
 

@@ -122,7 +122,9 @@ def _with_shared_changes(sweep: Path, cwd: str | None, jobs: Sequence[Entry]) ->
         changes.append({k: v for k, v in actual.items() if recorded.get(k, v) != v})
     first = changes[0] if changes else {}
     shared = {k: v for k, v in first.items() if all((k, v) in each.items() for each in changes)}
-    shared.pop("resume", None)
+    # No resume can change the adapter's keys. They differ where adapter.path has filled them in.
+    for key in ("resume", "adapter.rank", "adapter.alpha", "adapter.targets"):
+        shared.pop(key, None)
     return [replace(entry, config=_nested(_by_key(entry.config) | shared)) for entry in jobs]
 
 

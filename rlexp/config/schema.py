@@ -96,7 +96,9 @@ class VllmConfig(BackendConfig):
 
     @property
     def gpu_share(self) -> float:
-        return self.memory_fraction or (0.35 if self.colocated else 0.85)
+        own = (self.engine_args or {}).get("gpu_memory_utilization")
+        chosen = own if isinstance(own, int | float) else self.memory_fraction
+        return chosen or (0.35 if self.colocated else 0.85)
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,7 @@ from rlexp.runtime.clients import Clients
 from rlexp.types import Continuation, Distribution, Example, Logprobs, Request, Sampling
 
 _MEASURE = "token_mult_prob_error"
-RATES = (1e-5, 1e-4, 1e-3, 1e-2)
+RATES = (1e-5, 1e-4, 1e-3, 1e-2, 3e-2, 1e-1, 3e-1)  # The last ones are for a small adapter.
 _VISIBLE = 1.25  # the error that a generator which missed the update would have, at least
 
 

@@ -19,6 +19,7 @@ from rlexp.doctor.training import Comparison
 from rlexp.doctor.worker import InspectedWorker
 from rlexp.errors import UsageError
 from rlexp.modeling.loading import skeleton
+from rlexp.modeling.lora import block_of
 from rlexp.modeling.source import fetch_weights
 from rlexp.run.generator import generator_dtype
 from rlexp.run.overview import show_layout
@@ -120,15 +121,17 @@ def _check_generation(
 def _depths(plan: Plan, asked: int | None) -> tuple[int | None, int | None]:
     """Returns how many layers stock gets for log-probabilities and for gradients. None is all."""
     model, stages = plan.policy.source.config, plan.config.parallelism.pp_size
-    depth = model.get_text_config().num_hidden_layers
-    if asked is not None and not stages <= asked <= depth:
-        raise UsageError(f"--layers can be {stages} to {depth} for this model and layout.")
+    depth, least = model.get_text_config().num_hidden_layers, stages
+    if adapter := plan.policy.spec.adapter:  # Some layer that is kept must have a gradient.
+        least = max(least, 1 + min(block_of(name) or 0 for name in adapter.layers))
+    if asked is not None and not least <= asked <= depth:
+        raise UsageError(f"--layers can be {least} to {depth} for this model and these settings.")
     copies = (
         psutil.virtual_memory().available / 4 / skeleton(plan.policy.spec, model).num_parameters()
     )
     if plan.placement.device == "cpu" and not plan.placement.address:
         # These are the ranks' weights, gradients and optimizer.
         copies -= (1 if plan.policy.spec.adapter else 4) + 4 * plan.policy.spec.exact
-    few = asked or min(depth, max(_FEW_LAYERS, stages))
+    few = asked or min(depth, max(_FEW_LAYERS, least))
     needed = 3 if plan.policy.spec.dtype == "float32" else 5  # rounded weights, and their gradients
     return None if copies > 1.5 else few, asked or (None if copies > needed else few)

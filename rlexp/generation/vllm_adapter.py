@@ -1,6 +1,5 @@
 """Hands a LoRA adapter to vLLM's own kernels, and checks that they hold every factor."""
 
-import re
 import tempfile
 from collections import defaultdict
 from collections.abc import Mapping
@@ -17,7 +16,7 @@ from rlexp.errors import UsageError, first_line
 from rlexp.generation.buckets import checksum, placed_checksum
 from rlexp.generation.receiver import refuse_if_any
 from rlexp.generation.vllm_limits import lora_slot_rank
-from rlexp.modeling.lora import AdapterSpec, LoraLayer, factors_of
+from rlexp.modeling.lora import AdapterSpec, LoraLayer, block_of, factors_of
 from rlexp.modeling.peft_folder import write_adapter
 from rlexp.parallel.groups import Group
 
@@ -53,7 +52,7 @@ class VllmAdapter:
         (held,) = llm.apply_model(_checksums)
         found = _by_block(self._group.all_gather_object(held))
         lacking = [
-            n for n, t in tensors.items() if int(checksum(t)) % 2**32 not in found[_block(n)]
+            n for n, t in tensors.items() if int(checksum(t)) % 2**32 not in found[block_of(n)]
         ]
         refuse_if_any(lacking, "vLLM's LoRA kernels do not hold")
 
@@ -77,21 +76,17 @@ def _checksums(model: nn.Module) -> dict[Slot, tuple[int, int]]:
     return found
 
 
-def _by_block(ranks: list[dict[Slot, tuple[int, int]]]) -> defaultdict[str, set[int]]:
+def _by_block(ranks: list[dict[Slot, tuple[int, int]]]) -> defaultdict[int | None, set[int]]:
     """Returns the checksums that a whole factor may have, for each transformer block.
 
     vLLM renames and fuses layers, so a factor is looked for in each buffer of its block, and in the
     buffers of one layer together. Ranks that hold the same part count once.
     """
-    found, fused = defaultdict[str, set[int]](set), defaultdict[tuple[str, str], int](int)
+    found, fused = defaultdict[int | None, set[int]](set), defaultdict[tuple[str, str], int](int)
     for slot in ranks[0]:
         total = sum(plain for plain, _ in {rank[slot] for rank in ranks})
-        found[_block(slot[0])].add(total % 2**32)
+        found[block_of(slot[0])].add(total % 2**32)
         fused[slot[:2]] += total
     for (name, _), total in fused.items():
-        found[_block(name)].add(total % 2**32)
+        found[block_of(name)].add(total % 2**32)
     return found
-
-
-def _block(name: str) -> str:
-    return "".join(re.findall(r"\.\d+\b", name)[:1])

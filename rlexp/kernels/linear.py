@@ -7,7 +7,7 @@ of rows with AVX-512. The choice never depends on a timing, since a resumed run 
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -18,6 +18,14 @@ COPIED_BYTES = 2**31
 HAS_AVX512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
 
 
+class LowRank(NamedTuple):
+    """LoRA's term of a frozen weight: scale x b @ a."""
+
+    a: Tensor  # [rank, in]
+    b: Tensor  # [out, rank]
+    scale: float
+
+
 class _Copies:
     """Caches weights in oneDNN's memory layout, which it would otherwise redo for each product."""
 
@@ -25,11 +33,13 @@ class _Copies:
         self._made: dict[Tensor, Tensor] = {}
         self._room = COPIED_BYTES
 
-    def of(self, weight: Tensor) -> Tensor:
+    def of(self, weight: Tensor, lora: LowRank | None) -> Tensor | None:
+        """Returns the copy, with the adapter added in, or None if there is no room for it."""
         if weight not in self._made and weight.nbytes <= self._room:
-            self._made[weight] = torch.ops.mkldnn._reorder_linear_weight(weight, 32)
+            whole = torch.addmm(weight, lora.b, lora.a, alpha=lora.scale) if lora else weight
+            self._made[weight] = torch.ops.mkldnn._reorder_linear_weight(whole, 32)
             self._room -= weight.nbytes
-        return self._made.get(weight, weight)
+        return self._made.get(weight)
 
 
 _copies: ContextVar[_Copies | None] = ContextVar("copies", default=None)
@@ -46,11 +56,19 @@ def fixed_weights() -> Iterator[None]:
         _copies.reset(token)
 
 
-def linear(features: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+def linear(
+    features: Tensor, weight: Tensor, bias: Tensor | None = None, lora: LowRank | None = None
+) -> Tensor:
     if not _applies(features, weight):
-        return F.linear(features, weight, bias)
+        output = F.linear(features, weight, bias)
+        return (
+            output + F.linear(F.linear(features, lora.a) * lora.scale, lora.b) if lora else output
+        )
     rows, copies = features.flatten(0, -2), _copies.get()
-    product = _onednn(rows, copies.of(weight)) if copies else _Linear.apply(rows, weight)
+    if copies and (copy := copies.of(weight, lora)) is not None:
+        product = _onednn(rows, copy)
+    else:
+        product = _Adapted.apply(rows, weight, *lora) if lora else _Linear.apply(rows, weight)
     return (product if bias is None else product + bias).unflatten(0, features.shape[:-1])
 
 
@@ -88,3 +106,24 @@ class _Linear(torch.autograd.Function):
         # oneDNN would transpose `grad` first, which for the head takes longer than it saves.
         tall = len(weight) > 8 * weight.shape[1]
         return of_rows, grad.T @ rows if tall else _onednn(grad.T, rows.T)
+
+
+class _Adapted(torch.autograd.Function):
+    """A frozen weight and its adapter, whose term is added in place in both directions."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, rows: Tensor, weight: Tensor, a: Tensor, b: Tensor, scale: float
+    ) -> Tensor:
+        narrow = (rows @ a.T).mul_(scale)  # [rows, rank]
+        ctx.save_for_backward(rows, weight, a, b, narrow)
+        ctx.scale = scale
+        return _onednn(rows, weight).addmm_(narrow, b.T)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, None, Tensor, Tensor, None]:
+        (rows, weight, a, b, narrow), grad, of_rows = ctx.saved_tensors, grads[0], None
+        of_narrow = (grad @ b).mul_(ctx.scale)
+        if ctx.needs_input_grad[0]:
+            of_rows = _onednn(grad, weight.T).addmm_(of_narrow, a)
+        return of_rows, None, of_narrow.T @ rows, grad.T @ narrow, None

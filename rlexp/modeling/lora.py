@@ -79,8 +79,18 @@ def factors_in(names: Iterable[str]) -> list[str]:
     return [name for name in names if is_factor(name)]
 
 
+def block_of(name: str) -> int | None:
+    """Returns the number of the transformer block that a layer or a tensor is in."""
+    return next((int(part) for part in name.split(".") if part.isdigit()), None)
+
+
 def takes_adapter(module: nn.Module) -> bool:
     return type(module) in (nn.Linear, Conv1D)
+
+
+def is_experts(module: nn.Module) -> bool:
+    """transformers keeps all experts of a layer in one module, as tensors of three dimensions."""
+    return type(module).__name__.endswith("Experts")
 
 
 def features_of(layer: Any) -> tuple[int, int]:
@@ -109,7 +119,7 @@ def _narrow(model: nn.Module, dtype: torch.dtype) -> None:
     """
     for module in model.modules():
         multiplies = isinstance(module, nn.Linear | Conv1D | nn.Embedding)
-        if multiplies or type(module).__name__.endswith("Experts"):
+        if multiplies or is_experts(module):
             for parameter in module.parameters(recurse=False):
                 if parameter.ndim > 1:
                     parameter.data = parameter.data.to(dtype)

@@ -10,10 +10,11 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from rlexp.errors import UsageError, did_you_mean, first_line
-from rlexp.modeling.lora import takes_adapter
+from rlexp.modeling.lora import is_experts, takes_adapter
 from rlexp.modeling.miniature import miniature
 
 ALL_LINEAR = "all-linear"
+_MAMBAS = ("mamba", "mamba2", "falcon_mamba", "falcon_h1", "nemotron_h")
 
 
 def find_targets(
@@ -45,6 +46,8 @@ def check_targets(model: PreTrainedModel, names: Sequence[str], title: str, trus
 def shortest_targets(layers: Iterable[str], model: PreTrainedModel) -> list[str]:
     """Returns names such as `q_proj` where all layers of that name are meant, else whole names."""
     chosen = dict.fromkeys(layers)
+    if any(map(is_experts, model.modules())):  # PEFT would read `up_proj` as the experts' too.
+        return list(chosen)
     shared = {name.rpartition(".")[2] for name, _ in model.named_modules() if name not in chosen}
     ends = {name: name.rpartition(".")[2] for name in chosen}
     return list(dict.fromkeys(name if end in shared else end for name, end in ends.items()))
@@ -70,8 +73,7 @@ def _all_linear(
     head, left_out = model.get_output_embeddings(), []
     for name, module in model.named_modules():
         linear = isinstance(module, nn.Linear) or takes_adapter(module)
-        experts = type(module).__name__.endswith("Experts")
-        if obstacles[name] and module is not head and (linear or experts):
+        if obstacles[name] and module is not head and (linear or is_experts(module)):
             left_out.append(name)
     if not (found := [name for name, obstacle in obstacles.items() if not obstacle]):
         raise UsageError("This model has no plain linear layer for an adapter. Use adapter=none.")
@@ -102,6 +104,8 @@ def _obstacles(model: PreTrainedModel, trusted: bool) -> dict[str, str | None]:
             )
         elif not takes_adapter(module):
             obstacles[name] = f"is a {type(module).__name__}, and no plain linear layer"
+        elif name.endswith(".out_proj") and model.config.model_type in _MAMBAS:
+            obstacles[name] = "is read by Mamba's fused kernels, so PEFT takes no adapter there"
         elif _unnumbered(name) in idle:
             obstacles[name] = "is never called on text, so an adapter there would do nothing"
     return obstacles

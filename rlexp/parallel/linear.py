@@ -6,8 +6,8 @@ from typing import cast
 from torch import Tensor, nn
 from transformers import Conv1D
 
-from rlexp.kernels.linear import linear
-from rlexp.parallel.collectives import sum_parts
+from rlexp.kernels.linear import LowRank, linear
+from rlexp.parallel.collectives import fan_out, sum_parts
 from rlexp.parallel.groups import Group, SingleGroup
 
 
@@ -25,10 +25,13 @@ class ParallelLinear(nn.Linear):
     lora_B: "ParallelLinear"  # noqa: N815
 
     def forward(self, input: Tensor) -> Tensor:
-        output = self.kernel(self, input)
+        return self.kernel(self, input)
+
+    def with_adapter(self, output: Tensor, features: Tensor) -> Tensor:
+        """Adds the adapter's term, for a kernel that computes only the weight's own product."""
         if self.lora_scale is None:
             return output
-        return output + self.lora_B(self.lora_A(input) * self.lora_scale)
+        return output + self.lora_B(self.lora_A(features) * self.lora_scale)
 
 
 def convert_linears(model: nn.Module) -> None:
@@ -40,13 +43,22 @@ def convert_linears(model: nn.Module) -> None:
             module.__class__ = ParallelLinear
             layer = cast(ParallelLinear, module)
             layer.input_group = layer.output_group = SingleGroup()
-            layer.kernel = Conv1D.forward if transposed else _fast_kernel
+            layer.kernel = _transposed_kernel if transposed else _fast_kernel
             if transposed:
                 layer.in_features, layer.out_features = layer.weight.shape
 
 
 def _fast_kernel(layer: ParallelLinear, features: Tensor) -> Tensor:
+    lora = None
+    if layer.lora_scale is not None:
+        # Where the inputs are cut, B multiplies each rank's part, so its gradient is a sum.
+        b = fan_out(layer.lora_B.weight, layer.input_group)
+        lora = LowRank(layer.lora_A.weight, b, layer.lora_scale)
     if layer.input_group.size == 1:
-        return linear(features, layer.weight, layer.bias)
-    total = sum_parts(linear(features, layer.weight), layer.input_group)
+        return linear(features, layer.weight, layer.bias, lora)
+    total = sum_parts(linear(features, layer.weight, None, lora), layer.input_group)
     return total if layer.bias is None else total + layer.bias
+
+
+def _transposed_kernel(layer: ParallelLinear, features: Tensor) -> Tensor:
+    return layer.with_adapter(Conv1D.forward(layer, features), features)

@@ -105,7 +105,7 @@ def _cut_outputs(layer: ParallelLinear, cut: Cut, group: Group) -> dict[Tensor, 
 
 
 def _cut_inputs(layer: ParallelLinear, cut: Cut, group: Group) -> dict[Tensor, Shard]:
-    """Row-parallel. An adapter's A is cut alike, so B does the same on every rank."""
+    """Row-parallel. An adapter's A is cut alike, and B has its whole gradient on every rank."""
     layer.input_group = group
     shards: dict[Tensor, Shard] = {layer.weight: _cut(layer.weight, 1, cut)}
     if layer.lora_scale is not None:

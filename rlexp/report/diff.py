@@ -14,11 +14,11 @@ from rlexp.report.runs import Run, read_run, run_folders
 from rlexp.tracking.folder import BATCHES
 
 # The differences that can show first at each stage, by their keys or the starts of their keys.
-_MODEL = ("model.name", "model.revision", "model.tie_word_embeddings")
+_MODEL = ("model.name", "model.revision", "model.tie_word_embeddings", "adapter.path")
 _ROWS = ("seed", "train", "held_out", "dataset.", "template_date", "model.chat_template")
 _SAMPLING = ("seed", "sampling.", "eval.temperature", "eval.samples", "backend.name", *_MODEL)
 _GRADING = ("reward", "dataset.reward", "dataset.mix", "dataset.answer_", "train", "held_out")
-_LEARNING = ("train.", "algorithm.", "custom_code", *_MODEL)
+_LEARNING = ("train.", "algorithm.", "adapter.", "custom_code", *_MODEL)
 _SUSPECTS = {
     Stage.PROMPTS: (*_ROWS, "train.batch_size", "train.max_length", *_MODEL),
     Stage.GENERATOR: ("backend.", "sampling."),

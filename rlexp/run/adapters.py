@@ -6,6 +6,7 @@ from pathlib import Path
 from transformers import Conv1D, PreTrainedConfig
 
 from rlexp.checkpoints.folder import Checkpoint
+from rlexp.checkpoints.source import adapter_hash
 from rlexp.config.schema import Config, LoraConfig
 from rlexp.errors import UsageError
 from rlexp.modeling.loading import ModelSpec, skeleton
@@ -66,7 +67,13 @@ def saved_adapter(checkpoint: Checkpoint, config: Config) -> AdapterSpec | None:
     reference = config.algorithm.needs.reference
     is_compared = reference and not reference.per_token and reference.name is None
     adapter = AdapterSpec.from_record(checkpoint.manifest.adapter)
-    return replace(adapter, path=start if is_compared else None)
+    if not (is_compared and start):
+        return adapter
+    if adapter_hash(start) != checkpoint.manifest.identity["adapter"]:
+        raise UsageError(
+            f"The run's reference was the adapter in {start}, which has changed since."
+        )
+    return replace(adapter, path=start)
 
 
 def _is_base_of_adapter(config: Config) -> bool:

@@ -21,9 +21,9 @@ from rlexp.checkpoints.folder import (
 )
 from rlexp.checkpoints.source import (
     SourceRecord,
+    adapter_hash,
     describe_source,
     fingerprint,
-    tensors_hash,
     write_model_files,
 )
 from rlexp.config.mix import dataset_title
@@ -31,7 +31,6 @@ from rlexp.config.paths import nearest_existing
 from rlexp.data.fingerprints import prompts_hash
 from rlexp.errors import RunError, UsageError, first_line
 from rlexp.modeling.loading import skeleton
-from rlexp.modeling.peft_folder import read_factors
 from rlexp.redaction import without_secrets
 from rlexp.run.plan import Plan
 from rlexp.runtime.clients import Clients
@@ -110,20 +109,27 @@ class Saver:
         config, saved = self._plan.config, checkpoint.manifest
         subjects = {
             "model": f"The model, model.name={config.model.name},",
+            "base": f"The frozen base, model.name={config.model.name},",
             "adapter": "The adapter that the run starts from, adapter.path,",
             "reference": "The reference, algorithm.reference,",
             "dataset": f"The dataset, {dataset_title(asdict(config.dataset))},",
         }
         reasons = {
             "dataset": "its training rows differ, as read, templated and parted from held-out ones",
-            "adapter": "its values differ",
+            **dict.fromkeys(("base", "adapter"), "its values differ"),
         }
         for part, subject in subjects.items():
             if self.identity.get(part) != saved.identity.get(part):
+                needs_base = saved.adapter and part in ("model", "base")
+                advice = (
+                    "A checkpoint of an adapter is of use only with that model."
+                    if needs_base
+                    else "To go on from the checkpoint's weights, start a new run with it as "
+                    "model.name."
+                )
                 raise UsageError(
                     f"{subject} is not the one that {checkpoint.path} was trained with: "
-                    f"{reasons.get(part, 'its weights, config or tokenizer differ')}. To go on "
-                    "from the checkpoint's weights, start a new run with it as model.name."
+                    f"{reasons.get(part, 'its weights, config or tokenizer differ')}. {advice}"
                 )
 
     @cached_property
@@ -133,9 +139,10 @@ class Saver:
         if (other := plan.reference) and other is not plan.policy:
             reference = fingerprint(other.source, describe_source(other.source, other.spec))
         found = {"model": model, "reference": reference, "dataset": prompts_hash(plan.corpus.train)}
+        if self._source.sha256:
+            found["base"] = self._source.sha256
         if (adapter := plan.policy.spec.adapter) and adapter.path:
-            factors = read_factors(Path(adapter.path))
-            found["adapter"] = tensors_hash(factors.__getitem__, factors)
+            found["adapter"] = adapter_hash(adapter.path)
         return found
 
     @cached_property

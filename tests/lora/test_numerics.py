@@ -57,11 +57,19 @@ def test_uneven_tensor_parallelism_matches_peft(model_folder, adapter_folder, fa
     assert_matches_peft(rig, base, adapter)
 
 
-def test_the_kernel_for_wide_layers_matches_peft(model_folder, adapter_folder, monkeypatch):
+@pytest.mark.parametrize("size", [1, 2])
+def test_the_kernels_for_wide_layers_match_peft(model_folder, adapter_folder, monkeypatch, size):
+    """Decoding has room for merged copies of only some of the weights."""
+    monkeypatch.setattr("rlexp.kernels.linear.COPIED_BYTES", 25_000)
     monkeypatch.setattr("rlexp.kernels.linear.HAS_AVX512", True)
     monkeypatch.setattr("rlexp.kernels.linear.SMALLEST_WEIGHT", 1)
     adapter = adapter_folder(base := model_folder())
-    assert_matches_peft(Rig.alone(lora_spec(base, f"adapter.path={adapter}")), base, adapter)
+    rig = Rig.on_threads(lora_spec(base, f"adapter.path={adapter}"), size)
+    assert_matches_peft(rig, base, adapter)
+    for _ in range(2):
+        groups = rig.generate(REQUESTS, Sampling(Distribution(), 6, frozenset()))
+        outcome = rig.train(oracle.as_examples(REQUESTS, groups), LOSS, 1e-2)
+        assert oracle.prob_error(groups, outcome) < 1.0001
 
 
 @pytest.mark.parametrize(

@@ -14,6 +14,7 @@ from rlexp.checkpoints.tensors import stored_blanks
 from rlexp.doctor.visit import examine
 from rlexp.doctor.worker import InspectedWorker
 from rlexp.errors import UsageError
+from rlexp.report.diff import show_diff
 from tests import oracle
 from tests.checkpoints.test_export import assert_gives_the_trainers_logprobs, tensors_of
 from tests.commands import plan, read_lines, small, train, write_lines
@@ -74,7 +75,7 @@ def test_one_changed_value_of_the_base_is_noticed(model_folder, tmp_path):
     tensors = {k: t.clone() for k, t in load_file(base / "model.safetensors").items()}
     tensors["model.layers.1.mlp.up_proj.weight"].view(-1)[400] += 1e-3  # no sample covers it
     save_file(tensors, base / "model.safetensors", {"format": "pt"})
-    with pytest.raises(UsageError, match="The model, .* is not the one"):
+    with pytest.raises(UsageError, match="The frozen base, .* is not the one"):
         train(run, f"resume={run}", "train.steps=2")
     with pytest.raises(UsageError, match="not those that the adapter was trained on"):
         rlexp.export_model(run, tmp_path / "merged")
@@ -96,7 +97,9 @@ def test_one_changed_value_of_the_base_is_noticed(model_folder, tmp_path):
         pytest.param("mixtral", "seed=0", marks=pytest.mark.slow),
         pytest.param("deepseek_v3", "seed=0", marks=pytest.mark.slow),
         pytest.param("gpt_neox", "seed=0", marks=pytest.mark.slow),
+        pytest.param("deepseek_v3", "adapter.targets=[up_proj]", marks=pytest.mark.slow),
         pytest.param("lfm2", "seed=0", marks=pytest.mark.slow),
+        pytest.param("mamba", "seed=0", marks=pytest.mark.slow),
     ],
 )
 def test_both_exports_give_the_trainers_logprobs(model_folder, tmp_path, family, override):
@@ -136,17 +139,20 @@ def test_an_adapter_with_several_ranks_is_exported_as_it_is_trained(model_folder
 
 
 def test_dpo_starts_level_with_its_starting_adapter_and_is_scored_against_it(
-    model_folder, adapter_folder, tmp_path
+    model_folder, tmp_path
 ):
     base, rows = model_folder(), write_lines(tmp_path / "pairs.jsonl", PAIRS)
     data = ("algorithm=dpo", "dataset=file", f"dataset.path={rows}", f"dataset.eval_path={rows}")
-    start = ("adapter=lora", f"adapter.path={adapter_folder(base)}")
+    start = ("adapter=lora", f"adapter.path={oracle.save_adapter(base, tmp_path / 'start')}")
     metrics = train(tmp_path / "run", *small(base, *data, *start, "train.steps=4"))
     assert metrics[1]["train/loss"] == pytest.approx(torch.tensor(2.0).log().item(), abs=1e-5)
     assert metrics[-1]["validation/loss"] < 0.6
     config = rlexp.load_config(*small(tmp_path / "run", *data))
     (scored,) = rlexp.evaluate(config, out=tmp_path / "score").metrics
     assert scored["validation/loss"] == pytest.approx(metrics[-1]["validation/loss"], abs=1e-5)
+    oracle.save_adapter(base, tmp_path / "start", init_lora_weights=True)
+    with pytest.raises(UsageError, match="which has changed since"):
+        rlexp.evaluate(config, out=tmp_path / "again")
 
 
 def test_a_new_run_starts_from_the_merged_weights_of_a_lora_run(run, tmp_path):
@@ -157,23 +163,55 @@ def test_a_new_run_starts_from_the_merged_weights_of_a_lora_run(run, tmp_path):
 
 def test_overwrite_replaces_only_an_export_and_keeps_the_users_files(run, tmp_path):
     out = rlexp.export_model(run, tmp_path / "out")
-    (out / "README.md").write_text("mine")
+    (out / "model_q4.safetensors").write_text("mine")
     with pytest.raises(UsageError, match="add --overwrite"):
         rlexp.export_model(run, out)
     rlexp.export_model(run, out, adapter=True, overwrite=True)
-    assert (out / "README.md").read_text() == "mine"
+    assert (out / "model_q4.safetensors").read_text() == "mine"
+    (out / "model_q4.safetensors").unlink()
     assert not (out / "config.json").exists()
     assert [file.name for file in out.glob("*.safetensors")] == ["adapter_model.safetensors"]
     assert list(tmp_path.iterdir()) == [out]
     with pytest.raises(UsageError, match="only an earlier export"):
         rlexp.export_model(run, run, overwrite=True)
 
+    train(tmp_path / "further", *small(out, "adapter=lora", "train.steps=1", "eval.every=0"))
+    with pytest.raises(UsageError, match="is this run's adapter.path"):
+        rlexp.export_model(tmp_path / "further", out, adapter=True, overwrite=True)
     base = rlexp.export_model(run, out, overwrite=True)
     train(tmp_path / "next", *small(base, "train.steps=1", "eval.every=0"))
     with pytest.raises(UsageError, match="started from, and still needs"):
         rlexp.export_model(tmp_path / "next", base, overwrite=True)
     with pytest.raises(UsageError, match="has no adapter"):
         rlexp.export_model(tmp_path / "next", tmp_path / "other", adapter=True)
+
+
+def test_a_diff_from_full_training_does_not_blame_the_model(run, model_folder, tmp_path, capsys):
+    train(tmp_path, *small(model_folder(), "algorithm.kl_coef=0.01", "eval.every=3"))
+    capsys.readouterr()
+    assert show_diff(tmp_path, run)
+    printed = capsys.readouterr().out
+    assert "adapter.name" in printed.partition("Likely cause")[2]
+    assert "starting model" not in printed
+
+
+@pytest.mark.slow
+def test_a_sweep_over_one_peft_folder_takes_another(model_folder, tmp_path):
+    base, sweep = model_folder(), tmp_path / "sweep"
+    first, second = (oracle.save_adapter(base, tmp_path / f"r{r}", r=r) for r in (4, 2))
+    settings = small(base, "adapter=lora", f"adapter.path={first}", "train.steps=1", "seed=0,1")
+    assert command("-m", *settings, f"hydra.sweep.dir={sweep}").returncode == 0
+    result = command("-m", f"resume={sweep}", f"adapter.path={second}")
+    assert result.returncode == 0, result.stderr
+    configs = (json.loads(file.read_text()) for file in sorted(sweep.glob("*/config.json")))
+    assert [config["adapter"]["rank"] for config in configs] == [4, 4, 2, 2]
+
+
+def test_the_doctor_keeps_a_layer_that_has_an_adapter(model_folder):
+    found = plan(*small(model_folder(layers=4), *LORA, "adapter.targets=[2.mlp.up_proj]"))
+    with pytest.raises(UsageError, match="--layers can be 3 to 4"):
+        next(examine(found, 2))
+    assert all(check.passed for check in examine(found, 3))
 
 
 class HalvedScale(InspectedWorker):

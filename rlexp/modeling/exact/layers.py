@@ -80,7 +80,7 @@ class _LinearKernel:
         if layer not in self.cache:
             self.cache[layer] = rounded(layer.weight.detach(), layer.input_group)
         rows = _Product.apply(features.flatten(0, -2), layer.weight, layer, self)
-        return rows.unflatten(0, features.shape[:-1])
+        return layer.with_adapter(rows.unflatten(0, features.shape[:-1]), features)
 
 
 class _Product(torch.autograd.Function):

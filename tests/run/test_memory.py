@@ -1,0 +1,135 @@
+"""`rlexp plan`'s estimate, its verdict and its remedies."""
+
+import json
+import re
+from dataclasses import replace
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from benchmarks import memory
+from rlexp import load_config
+from rlexp.errors import UsageError
+from rlexp.run.estimate import GIB
+from rlexp.run.lengths import Lengths
+from rlexp.run.overview import show_plan
+from rlexp.run.sizing import check_room, estimate_run
+from tests.commands import plan, rlexp, small, train, write_lines
+
+QWEN = {"model_type": "qwen2", "num_hidden_layers": 28, "max_position_embeddings": 32768}
+SHAPES = {
+    "1.5B": {"hidden_size": 1536, "intermediate_size": 8960, "vocab_size": 151936}
+    | {"num_attention_heads": 12, "num_key_value_heads": 2, "tie_word_embeddings": True},
+    "7B": {"hidden_size": 3584, "intermediate_size": 18944, "vocab_size": 152064}
+    | {"num_attention_heads": 28, "num_key_value_heads": 4, "tie_word_embeddings": False},
+}
+
+
+@pytest.fixture
+def planned(tmp_path, capsys):
+    """Plans GRPO on a model's shape. Returns whether it fits, and what was printed."""
+
+    def show(shape, *overrides, **hardware):
+        (tmp_path / "config.json").write_text(json.dumps(QWEN | SHAPES[shape]))
+        config = load_config(f"model.name={tmp_path}", "sampling.max_new_tokens=1024", *overrides)
+        return show_plan(config, 8, tokens=512, **hardware), capsys.readouterr().out
+
+    return show
+
+
+def state_and_peak(printed):
+    return tuple(map(float, re.search(r"([\d.]+) GiB +([\d.]+) GiB\n", printed).groups()))
+
+
+@pytest.mark.parametrize(
+    ("shape", "backend", "card"),
+    [("1.5B", "vllm", 24), pytest.param("7B", "vllm", 80, marks=pytest.mark.slow)],
+)
+def test_every_remedy_fits_when_it_is_followed(planned, shape, backend, card):
+    fits, printed = planned(shape, f"backend={backend}", gpu_memory=card)
+    remedies = [line.split() for line in re.findall(r"Add:\n(.*)", printed)]
+    assert not fits and len(remedies) == 3
+    assert ["adapter=lora"] in remedies
+    for remedy in remedies:
+        assert planned(shape, f"backend={backend}", *remedy, gpu_memory=card)[0]
+
+
+def test_the_state_is_as_on_paper_and_the_peak_follows_the_completions(planned):
+    """The model has 1,543.7 million parameters, and rank 16 adds 18.5 million."""
+    short, long = (
+        state_and_peak(planned("1.5B", "adapter=lora", f"sampling.max_new_tokens={n}")[1])
+        for n in (512, 30_000)
+    )
+    assert short[0] == long[0] == round((2 * 1543.7e6 + 16 * 18.5e6) / GIB, 1)
+    assert long[1] > 5 * short[1]
+    with_kl = state_and_peak(planned("1.5B", "adapter=lora", "algorithm.kl_coef=0.1")[1])
+    assert with_kl[0] < short[0] + 0.15
+
+
+def test_vllms_share_of_the_card_counts_and_must_hold_its_weights(planned):
+    lora = ("adapter=lora", "backend=vllm")
+    fits, printed = planned("1.5B", *lora, "backend.memory_fraction=0.9", gpu_memory=24)
+    assert not fits and state_and_peak(printed)[1] > 0.9 * 24 + 3
+    assert re.search(r"Add:\n +backend.memory_fraction=0.6\d?\n", printed)
+    small_share = "backend.engine_args={gpu_memory_utilization:0.1}"
+    fits, printed = planned("1.5B", *lora, small_share, gpu_memory=24)
+    assert not fits and "the generator needs" in printed and "of its 2.4 GiB" in printed
+
+
+def test_offloading_needs_host_memory(planned):
+    fits, printed = planned("1.5B", "parallelism.cpu_offload=true", gpu_memory=24, host_memory=16)
+    assert not fits and "host memory needs 26" in printed and "adapter=lora" in printed
+
+
+def test_the_command_exits_1_where_it_does_not_fit(model_folder):
+    result = rlexp("plan", "--host-memory", "0.1", *small(model_folder()))
+    assert result.returncode == 1 and "No settings that were tried fit" in result.stdout
+    assert rlexp("plan", "--gpu-memory", "nan").returncode == 2
+    with pytest.raises(UsageError, match="give --host-memory"):
+        show_plan(load_config(*small(model_folder())), 8, gpu_memory=24)
+
+
+def test_lengths_are_the_rows_own(model_folder, tmp_path):
+    rows = [{"prompt": "Q" * n, "chosen": "a" * 2 * n, "rejected": "b"} for n in (5, 20, 1, 9)]
+    data = f"dataset.path={write_lines(tmp_path / 'rows.jsonl', rows)}"
+    settings = ("algorithm=dpo", "dataset=file", data, "eval.every=0", "dataset.shuffle=false")
+    found = plan(*small(model_folder(), *settings, "train.batch_size=2"))
+    # The template adds 5 tokens to a prompt, and 1 to a reply.
+    assert Lengths.of(found.config, found.dataset) == Lengths(25, 41, (10 + 13) + (25 + 43), 0)
+
+
+def test_a_run_that_cannot_fit_is_refused_and_one_that_may_not_is_warned(
+    model_folder, tmp_path, monkeypatch
+):
+    found = plan(*small(model_folder()))
+    host = estimate_run(found).host
+    monkeypatch.setattr("rlexp.run.sizing.machine_bytes", lambda: host - 1)
+    assert "may not fit" in check_room(found, estimate_run(found))[0]
+    monkeypatch.setattr("rlexp.run.sizing.machine_bytes", lambda: int(host / 1.6))
+    with pytest.raises(UsageError, match="cannot fit: a node's host memory.* rlexp plan"):
+        train(tmp_path / "run", *small(model_folder()))
+    assert not (tmp_path / "run").exists()
+
+
+def test_a_gpu_that_cannot_hold_the_run_is_named(model_folder, monkeypatch):
+    found = plan(*small(model_folder()))
+    found = replace(found, placement=replace(found.placement, device="cuda"))
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    card = SimpleNamespace(total_memory=2 * GIB)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: card)
+    assert check_room(found, estimate_run(found)) == []
+    card.total_memory = GIB // 4
+    with pytest.raises(UsageError, match="cannot fit: a trainer's GPU needs"):
+        check_room(found, estimate_run(found))
+
+
+@pytest.mark.hub
+@pytest.mark.xdist_group("real_peaks")
+@pytest.mark.parametrize("adapter", ["none", "lora"])
+@pytest.mark.parametrize("case", ["SFT, 200 tokens", "SFT, 2,000 tokens"])
+def test_the_estimate_is_within_a_fifth_of_the_measured_peak(tmp_path, case, adapter):
+    # The second step is the first with the optimizer's state.
+    estimated, measured = memory.compare(case, tmp_path, f"adapter={adapter}", "train.steps=2")
+    assert estimated == pytest.approx(measured, rel=0.2)
