@@ -18,7 +18,6 @@ GIB = 2**30
 USABLE = 0.9  # of a device or a host. The rest is the margin for the estimate's error.
 # Measured on a CPU: a process with torch, one with vLLM too, and Ray's own processes together.
 _PROCESS, _VLLM_PROCESS, _RAY = int(0.55 * GIB), int(1.3 * GIB), int(0.4 * GIB)
-_HEAP_SLACK = 1.25  # glibc's heap has holes between the tensors that come and go.
 # These are allowances, not measurements.
 _CUDA_CONTEXT, _CUDA_PROCESS = int(0.75 * GIB), 2 * GIB  # on the device, and on the host
 _CUDA_SLACK = 1.1
@@ -146,7 +145,7 @@ def _peak(rank: RankMemory, placement: Placement, generator: int) -> int:
         phases.append(rank.generating)
     passing = max(phases) - rank.resting
     if placement.device == "cpu":
-        return _PROCESS + rank.resting + int(_HEAP_SLACK * passing)
+        return _PROCESS + rank.resting + passing + rank.heap_holes(passing)
     passing = int(_CUDA_SLACK * passing)
     if own and own.colocated:  # They take turns, and a sleeping generator keeps its context.
         bucket = max(rank.config.backend.bucket_mb * 2**20, FLOAT32 * rank.shape.largest)

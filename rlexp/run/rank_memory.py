@@ -52,6 +52,15 @@ class RankMemory:
             return self.state + activations + scratch - overlap
         return self.state + activations + scratch
 
+    def heap_holes(self, passing: int) -> int:
+        """Returns what glibc's heap loses between the `passing` bytes that come and go in a step.
+
+        The shares are fitted to measured peaks. A pass reuses the holes of the one before badly.
+        """
+        recomputes = self.config.train.activation_checkpointing
+        freed_early = len(self.shape.layers) * self._layer() if recomputes else 0
+        return int((0.05 if self._passes == 1 else 0.4) * passing + 0.1 * freed_early)
+
     @property
     def scoring_reference(self) -> int:
         """A reference that is freed before training is there while the optimizer is not."""
@@ -96,10 +105,8 @@ class RankMemory:
 
     def _layer(self) -> int:
         """Returns what one layer keeps of one pass."""
-        lengths, needs = self.lengths, self.config.algorithm.needs
+        lengths, together = self.lengths, self._sequences_per_prompt
         # Each sequence gathers its own copy of the prompt's keys, on every context-parallel rank.
-        together = max(1, min(needs.group_size, self._pass_tokens // lengths.reply))
-        together = max(together, needs.sequences_per_pass)
         copies = (lengths.prompt + together * lengths.longest) / (
             lengths.prompt + together * lengths.reply
         )
@@ -125,7 +132,9 @@ class RankMemory:
             vocabulary = shape.vocabulary
             if self.spec.exact:
                 vocabulary *= self.config.parallelism.tp_size
-            values = self._tokens * vocabulary
+            replies = self._sequences_per_prompt * lengths.reply
+            scored = replies / (lengths.prompt + replies) if self.spec.packed else 1
+            values = int(self._tokens * scored) * vocabulary
             logits = 3 * FLOAT32 * (min(values, LOGITS_PER_CHUNK) if self.spec.packed else values)
         is_fused = self.device == "cuda" and self._width < FLOAT32 and not shape.softcaps
         masks = 0 if is_fused else self._tokens * lengths.longest * self._width
@@ -154,7 +163,21 @@ class RankMemory:
         if self.spec.exact:
             return max(whole, min(PASS_TOKENS, lengths.step // config.train.batch_size))
         per_pass = -(-self._replica_tokens // (2 * config.parallelism.pp_size - 1))
-        return max(whole, min(config.train.micro_batch_tokens, per_pass))
+        budget, row = config.train.micro_batch_tokens, lengths.step // config.train.batch_size
+        # Groups join a pass whole. As many are counted as would fit with half-length completions.
+        shorter = row - config.algorithm.needs.group_size * lengths.reply // 2
+        filled = (
+            budget // max(shorter, 1) * row
+            if config.algorithm.needs.generator and row < budget
+            else budget
+        )
+        return max(whole, min(budget, filled, per_pass))
+
+    @property
+    def _sequences_per_prompt(self) -> int:
+        needs = self.config.algorithm.needs
+        fitting = min(needs.group_size, self._pass_tokens // self.lengths.reply)
+        return max(fitting, needs.sequences_per_pass)
 
     @property
     def _replica_tokens(self) -> int:

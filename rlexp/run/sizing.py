@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from rlexp.run.plan import Plan
 
 _PROCESS_BYTES = 300 * 2**20  # A rank needs at least this for Python, Ray and torch.
-_BEYOND_DOUBT = 1.5  # times the memory. No estimate has been found to be that far off.
+_BEYOND_DOUBT = 1.5  # times the memory, which is well past the estimate's measured error
 
 
 def holdings(
