@@ -72,9 +72,11 @@ def compare(workload: str, options: argparse.Namespace, yardstick: Yardstick, fo
     trial, results = replace(trial, trl_micro_batch=options.trl_micro_batch), {}
     entries = contenders(workload, options.device).items()
     for name, (function, changes) in console.progress(workload, "trial", entries):
+        # Each has a folder of its own, or DPO would find the reference's scores already cached.
+        own = replace(trial, folder=tempfile.mkdtemp(dir=folder), **changes)
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
             try:
-                results[name] = process.submit(run, function, replace(trial, **changes)).result()
+                results[name] = process.submit(run, function, own).result()
             except UsageError as error:
                 if "overrides" not in changes:
                     raise

@@ -43,13 +43,14 @@ def compare(case: str, folder: Path, *extra: str) -> tuple[int, int]:
     sentences, own = CASES[case]
     rows = folder / "rows.jsonl"
     _write_rows(rows, sentences, sampled="algorithm" not in own)
+    # The second step is the first that has the optimizer's state.
     overrides = [
         *(
             "dataset=file",
             f"dataset.path={rows}",
             f"dataset.reward={workloads.__file__}:never_flat",
         ),
-        *("cluster.device=cpu", "train.steps=3", "eval.every=0", "checkpoint.every=0"),
+        *("cluster.device=cpu", "train.steps=2", "eval.every=0", "checkpoint.every=0"),
         *("logger=none", *own.split(), *extra),
     ]
     config = load_config(*overrides)

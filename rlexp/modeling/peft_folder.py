@@ -10,7 +10,7 @@ from pickle import UnpicklingError
 from typing import Any
 
 import torch
-from pydantic import PositiveFloat, PositiveInt, TypeAdapter
+from pydantic import PositiveFloat, PositiveInt, TypeAdapter, ValidationError
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor
@@ -58,7 +58,9 @@ def read_peft_config(folder: Path) -> Any:
     try:
         stated = dict(json.loads(read_text(file)))
         if (kind := stated.get("peft_type")) != "LORA":
-            raise UsageError(f"{folder} is a {kind} adapter, and rlexp takes only LORA.")
+            raise UsageError(
+                f'{file} has peft_type={json.dumps(kind)}, and rlexp takes only "LORA".'
+            )
         unknown = [k for k, v in stated.items() if k not in _PLAIN_OPTIONS and v and v != "none"]
         if stated.get("init_lora_weights") not in _PLAIN_STARTS:
             unknown.append("init_lora_weights")
@@ -68,7 +70,7 @@ def read_peft_config(folder: Path) -> Any:
                 "plain LoRA. Merge it with PEFT's merge_and_unload(), and give that as model.name."
             )
         for key in stated.keys() & _NUMBERS.keys():
-            TypeAdapter(_NUMBERS[key]).validate_python(stated[key], strict=True)
+            _check_number(file, key, stated[key])
         with warnings.catch_warnings(action="ignore"):
             return LoraConfig(**{key: stated[key] for key in stated.keys() & _PLAIN_OPTIONS})
     except (ValueError, TypeError) as error:
@@ -137,6 +139,14 @@ def write_adapter(
     config.save_pretrained(str(folder))
     save_file({_PREFIX + n: t for n, t in factors.items()}, folder / PEFT_WEIGHTS, {"format": "pt"})
     (folder / PEFT_WEIGHTS).chmod((folder / PEFT_CONFIG).stat().st_mode)  # It is saved as 0600.
+
+
+def _check_number(file: Path, key: str, value: Any) -> None:
+    try:
+        TypeAdapter(_NUMBERS[key]).validate_python(value, strict=True)
+    except ValidationError as error:
+        rule = error.errors()[0]["msg"].replace("Input should", "it must")
+        raise UsageError(f"{file} has {key}={json.dumps(value)}: {rule}.") from None
 
 
 def _targets(config: Any, name: str) -> bool:

@@ -87,10 +87,10 @@ def edit(folder, **changes):
         ({"bias": "all"}, 'bias="all"'),
         ({"init_lora_weights": "pissa"}, "pissa"),
         ({"a_future_option": 3}, "a_future_option"),
-        ({"peft_type": "IA3"}, "IA3 adapter"),
+        ({"peft_type": "IA3"}, 'peft_type="IA3"'),
         ({"r": 8}, r"in the shape \(4, 53\), and this model needs \(8, 53\)"),
-        ({"r": "4"}, "damaged"),
-        ({"lora_alpha": None}, "damaged"),
+        ({"r": "4"}, 'r="4": it must be a valid integer'),
+        ({"lora_alpha": None}, "lora_alpha=null"),
         ({"target_modules": ["q_proj"]}, "does not call for"),
     ],
 )

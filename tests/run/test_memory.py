@@ -130,6 +130,5 @@ def test_a_gpu_that_cannot_hold_the_run_is_named(model_folder, monkeypatch):
 @pytest.mark.parametrize("adapter", ["none", "lora"])
 @pytest.mark.parametrize("case", ["SFT, 200 tokens", "SFT, 2,000 tokens"])
 def test_the_estimate_is_within_a_fifth_of_the_measured_peak(tmp_path, case, adapter):
-    # The second step is the first with the optimizer's state.
-    estimated, measured = memory.compare(case, tmp_path, f"adapter={adapter}", "train.steps=2")
+    estimated, measured = memory.compare(case, tmp_path, f"adapter={adapter}")
     assert estimated == pytest.approx(measured, rel=0.2)
