@@ -52,6 +52,7 @@ def test_the_console_has_our_lines_and_no_others(sweep):
         "Job",
         "GRPO",
         "Layout",
+        "Host memory",
         "  ",
         "step",
         "run ",
