@@ -53,7 +53,7 @@ def load_model(spec: ModelSpec, mesh: Mesh) -> tuple[LanguageModel, Tying]:
     module = skeleton(replace(spec, tie_word_embeddings=None))
     stored = StoredWeights(fetch_weights(spec.name, spec.revision), module)
     tying = settle_tying(module, stored, spec.name, spec.tie_word_embeddings)
-    sources = stored_names(module, stored, tying, spec.name)
+    sources = _sources(module, stored, tying, spec.name)
     model = wrap(module, mesh, packed=spec.packed, dtype=spec.torch_dtype, exact=spec.exact)
     for name, part in model.sharding.weights().items():
         if not is_factor(name):
@@ -137,7 +137,7 @@ def _start_adapter(sharding: Sharding, adapter: AdapterSpec) -> None:
             part.copy_(sharding.shards[name].held_part(whole))
 
 
-def stored_names(
+def _sources(
     module: PreTrainedModel, stored: StoredWeights, tying: Tying, title: str
 ) -> dict[str, str]:
     """Maps each distinct tensor of the model to the name under which it is stored."""

@@ -16,7 +16,7 @@ from rlexp.runtime.placement import Placement
 
 GIB = 2**30
 USABLE = 0.9  # of a device or a host. The rest is the margin for the estimate's error.
-# Measured on a CPU: a process with torch, one with vLLM too, and Ray's own processes together.
+# A process with torch, one with vLLM too, and Ray's own. Only whole runs' peaks were measured.
 _PROCESS, _VLLM_PROCESS, _RAY = int(0.55 * GIB), int(1.3 * GIB), int(0.4 * GIB)
 # These are allowances, not measurements.
 _CUDA_CONTEXT, _CUDA_PROCESS = int(0.75 * GIB), 2 * GIB  # on the device, and on the host

@@ -47,7 +47,7 @@ class RankMemory:
     def training(self) -> int:
         activations, scratch = self._activations(), self._scratch() + self._gathered()
         if self._passes == 1 or self.spec.exact:
-            # One backward pass frees activations as it makes gradients. Exact ones come after all.
+            # One pass frees activations as it makes gradients. Exact numerics make them at the end.
             overlap = min(activations, 0 if self._offloads else self._gradients)
             return self.state + activations + scratch - overlap
         return self.state + activations + scratch
