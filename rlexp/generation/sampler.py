@@ -34,8 +34,24 @@ def draw(logprobs: Tensor, streams: Sequence[np.random.Generator]) -> Tensor:
     side = math.isqrt(logprobs.shape[-1] - 1) + 1
     padded = F.pad(logprobs, (0, side * side - logprobs.shape[-1]), value=EXCLUDED)
     blocks = padded.unflatten(-1, (side, side))
-    noise = torch.from_numpy(np.stack([stream.gumbel(size=(2, side)) for stream in streams]))
-    noise = noise.to(logprobs)
-    block = (blocks.logsumexp(-1) + noise[:, 0]).argmax(-1)
+    noise = gumbel_noise(streams, (2, side), logprobs.device).to(logprobs.dtype)
+    # Log-probabilities cannot overflow, so they need none of the care that logsumexp takes.
+    block = (blocks.exp().sum(-1).log() + noise[:, 0]).argmax(-1)
     within = blocks[torch.arange(len(block), device=block.device), block]
     return block * side + (within + noise[:, 1]).argmax(-1)
+
+
+def gumbel_noise(
+    streams: Sequence[np.random.Generator], shape: tuple[int, ...], device: torch.device
+) -> Tensor:
+    """Returns what each stream's `gumbel` would, [streams, *shape].
+
+    Only the uniform numbers come from the host, so that a key gives the same tokens on any device.
+    The two logarithms, which are most of the work, are taken on the device.
+    """
+    pinned = device.type == "cuda"
+    uniform = torch.empty(len(streams), *shape, dtype=torch.float64, pin_memory=pinned)
+    for stream, row in zip(streams, uniform.numpy(), strict=True):
+        stream.random(out=row)
+    remainder = (1 - uniform.to(device, non_blocking=True)).clamp_(max=1 - 2**-53)
+    return remainder.log_().neg_().log_().neg_()

@@ -4,10 +4,10 @@ It is used where it beats the default BLAS: on the few rows of a decoding step, 
 of rows with AVX-512. The choice never depends on a timing, since a resumed run must round alike.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import torch
 import torch.nn.functional as F
@@ -26,20 +26,57 @@ class LowRank(NamedTuple):
     scale: float
 
 
+class Projection(Protocol):
+    """A linear layer. Its `siblings`, itself among them, are fed the same input, as q, k and v."""
+
+    @property
+    def siblings(self) -> Sequence["Projection"]: ...
+
+    def operands(self) -> tuple[Tensor, LowRank | None]: ...
+
+
+class _Joined:
+    """The weights of siblings as one matrix in oneDNN's layout, with their adapters added in."""
+
+    def __init__(self, layers: Sequence[Projection]) -> None:
+        weights = [
+            torch.addmm(weight, lora.b, lora.a, alpha=lora.scale) if lora else weight
+            for weight, lora in (layer.operands() for layer in layers)
+        ]
+        whole = torch.cat(weights) if len(weights) > 1 else weights[0]
+        self._weight = torch.ops.mkldnn._reorder_linear_weight(whole, 32)
+        self._layers, self._widths = layers, [len(weight) for weight in weights]
+        self._features: Tensor | None = None
+        self._unclaimed: dict[Projection, Tensor] = {}
+
+    def product(self, layer: Projection, features: Tensor) -> Tensor:
+        """The first sibling to be called multiplies for all, and the others claim their parts."""
+        if len(self._layers) == 1:
+            return _onednn(features, self._weight)
+        if features is not self._features or layer not in self._unclaimed:
+            parts = _onednn(features, self._weight).split_with_sizes(self._widths, -1)
+            self._unclaimed = dict(zip(self._layers, parts, strict=True))
+        own = self._unclaimed.pop(layer)
+        self._features = features if self._unclaimed else None
+        return own.contiguous()
+
+
 class _Copies:
     """Caches weights in oneDNN's memory layout, which it would otherwise redo for each product."""
 
     def __init__(self) -> None:
-        self._made: dict[Tensor, Tensor] = {}
+        self._made: dict[Projection, _Joined | None] = {}
         self._room = COPIED_BYTES
 
-    def of(self, weight: Tensor, lora: LowRank | None) -> Tensor | None:
-        """Returns the copy, with the adapter added in, or None if there is no room for it."""
-        if weight not in self._made and weight.nbytes <= self._room:
-            whole = torch.addmm(weight, lora.b, lora.a, alpha=lora.scale) if lora else weight
-            self._made[weight] = torch.ops.mkldnn._reorder_linear_weight(whole, 32)
-            self._room -= weight.nbytes
-        return self._made.get(weight)
+    def of(self, layer: Projection, features: Tensor) -> _Joined | None:
+        """Returns the layer's copy, or None if oneDNN does not apply or there is no room for it."""
+        if layer not in self._made:
+            weights = [sibling.operands()[0] for sibling in layer.siblings]
+            size = sum(weight.nbytes for weight in weights)
+            fits = size <= self._room and _applies(features, max(weights, key=Tensor.numel))
+            self._room -= size if fits else 0
+            self._made |= dict.fromkeys(layer.siblings, _Joined(layer.siblings) if fits else None)
+        return self._made[layer]
 
 
 _copies: ContextVar[_Copies | None] = ContextVar("copies", default=None)
@@ -56,6 +93,16 @@ def fixed_weights() -> Iterator[None]:
         _copies.reset(token)
 
 
+def project(features: Tensor, layer: Projection, bias: Tensor | None) -> Tensor:
+    """Applies a layer: through its copy inside `fixed_weights`, and as `linear` elsewhere."""
+    copies = None if torch.compiler.is_compiling() else _copies.get()
+    if copies and features.numel() and (joined := copies.of(layer, features)):
+        product = joined.product(layer, features)
+        return product if bias is None else product + bias
+    weight, lora = layer.operands()
+    return linear(features, weight, bias, lora)
+
+
 def linear(
     features: Tensor, weight: Tensor, bias: Tensor | None = None, lora: LowRank | None = None
 ) -> Tensor:
@@ -64,11 +111,8 @@ def linear(
         return (
             output + F.linear(F.linear(features, lora.a) * lora.scale, lora.b) if lora else output
         )
-    rows, copies = features.flatten(0, -2), _copies.get()
-    if copies and (copy := copies.of(weight, lora)) is not None:
-        product = _onednn(rows, copy)
-    else:
-        product = _Adapted.apply(rows, weight, *lora) if lora else _Linear.apply(rows, weight)
+    rows = features.flatten(0, -2)
+    product = _Adapted.apply(rows, weight, *lora) if lora else _Linear.apply(rows, weight)
     return (product if bias is None else product + bias).unflatten(0, features.shape[:-1])
 
 
@@ -88,7 +132,7 @@ def _applies(features: Tensor, weight: Tensor) -> bool:
 
 def _onednn(left: Tensor, right: Tensor) -> Tensor:
     """left @ right.T"""
-    return torch.ops.mkldnn._linear_pointwise(left, right, None, "none", [], "")
+    return torch.ops.mkldnn._linear_pointwise.default(left, right, None, "none", [], "")
 
 
 class _Linear(torch.autograd.Function):

@@ -1,14 +1,17 @@
 """The one linear layer. It knows its tensor-parallel cut, its kernel and its LoRA adapter."""
 
+import itertools
 from collections.abc import Callable
 from typing import cast
 
 from torch import Tensor, nn
 from transformers import Conv1D
 
-from rlexp.kernels.linear import LowRank, linear
+from rlexp.kernels.linear import LowRank, project
 from rlexp.parallel.collectives import fan_out, sum_parts
 from rlexp.parallel.groups import Group, SingleGroup
+
+_SIBLINGS = ("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj")
 
 
 class ParallelLinear(nn.Linear):
@@ -20,12 +23,20 @@ class ParallelLinear(nn.Linear):
     input_group: Group  # row-parallel: these ranks each hold some input features
     output_group: Group  # column-parallel: these ranks each add to the input's gradient
     kernel: Callable[["ParallelLinear", Tensor], Tensor]
+    siblings: tuple["ParallelLinear", ...]  # They take the same input, so decoding can fuse them.
     lora_scale: float | None = None  # If it is set, the layer has the two factors below.
     lora_A: "ParallelLinear"  # noqa: N815 - These are PEFT's names.
     lora_B: "ParallelLinear"  # noqa: N815
 
     def forward(self, input: Tensor) -> Tensor:
         return self.kernel(self, input)
+
+    def operands(self) -> tuple[Tensor, LowRank | None]:
+        if self.lora_scale is None:
+            return self.weight, None
+        # Where the inputs are cut, B multiplies each rank's part, so its gradient is a sum.
+        b = fan_out(self.lora_B.weight, self.input_group)
+        return self.weight, LowRank(self.lora_A.weight, b, self.lora_scale)
 
     def with_adapter(self, output: Tensor, features: Tensor) -> Tensor:
         """Adds the adapter's term, for a kernel that computes only the weight's own product."""
@@ -44,19 +55,24 @@ def convert_linears(model: nn.Module) -> None:
             layer = cast(ParallelLinear, module)
             layer.input_group = layer.output_group = SingleGroup()
             layer.kernel = _transposed_kernel if transposed else _fast_kernel
+            layer.siblings = (layer,)
             if transposed:
                 layer.in_features, layer.out_features = layer.weight.shape
+    for module, names in itertools.product(model.modules(), _SIBLINGS):
+        _link([getattr(module, name, None) for name in names])
+
+
+def _link(candidates: list[object]) -> None:
+    layers = tuple(each for each in candidates if isinstance(each, ParallelLinear))
+    if len({layer.in_features for layer in layers}) == 1:
+        for layer in layers:
+            layer.siblings = layers
 
 
 def _fast_kernel(layer: ParallelLinear, features: Tensor) -> Tensor:
-    lora = None
-    if layer.lora_scale is not None:
-        # Where the inputs are cut, B multiplies each rank's part, so its gradient is a sum.
-        b = fan_out(layer.lora_B.weight, layer.input_group)
-        lora = LowRank(layer.lora_A.weight, b, layer.lora_scale)
     if layer.input_group.size == 1:
-        return linear(features, layer.weight, layer.bias, lora)
-    total = sum_parts(linear(features, layer.weight, None, lora), layer.input_group)
+        return project(features, layer, layer.bias)
+    total = sum_parts(project(features, layer, None), layer.input_group)
     return total if layer.bias is None else total + layer.bias
 
 

@@ -48,7 +48,7 @@ class Hardware:
 class Estimate:
     holdings: list[Holding]
     generator: int  # the least that each of a generator's own ranks needs, if it has any
-    generator_share: float  # of a GPU, to which vLLM keeps; 1 for the built-in generator
+    generator_share: float | None  # of a GPU, which vLLM takes and keeps to
     host: int  # on the fullest node
 
     @property
@@ -65,7 +65,7 @@ class Estimate:
             for what, needed, room in needs
             if room and needed > usable * room
         ]
-        room = int(self.generator_share * (hardware.gpu or 0))
+        room = int((self.generator_share or 1) * (hardware.gpu or 0))
         if hardware.gpu and self.generator > usable * room:
             found.append(f"the generator needs {size(self.generator)} of its {size(room)}")
         return found
@@ -85,7 +85,7 @@ class Estimator:
         shapes = self._shapes(spec, layout.tp_size, layout.pp_size)
         ranks = [RankMemory(config, spec, shape, lengths, device) for shape in shapes]
         generator, share = self._generator(config, spec, placement, lengths)
-        taken = max(generator, int(share * (self._hardware.gpu or 0))) if share < 1 else generator
+        taken = max(generator, int((share or 0) * (self._hardware.gpu or 0)))
         per_stage, holdings = layout.ranks // layout.pp_size, []
         for rank in ranks:
             shape, first = rank.shape, rank.shape.stage * per_stage
@@ -97,21 +97,22 @@ class Estimator:
 
     def _generator(
         self, config: Config, spec: ModelSpec, placement: Placement, lengths: Lengths
-    ) -> tuple[int, float]:
+    ) -> tuple[int, float | None]:
         """Returns the least bytes of a generator's own rank, and its share of a GPU."""
         if (own := placement.generator) is None:
-            return 0, 1
+            return 0, None
         backend, on_cpu = config.backend, placement.device == "cpu"
         shape = self._shapes(spec, own.tp_size, 1)[0]
         if not isinstance(backend, VllmConfig):
             decoding = RankMemory(config, spec, shape, lengths, placement.device).decoding
             weights = FLOAT32 * shape.trained + shape.frozen_bytes
-            return weights + decoding(own.replicas) + (_PROCESS if on_cpu else _CUDA_CONTEXT), 1
+            process = _PROCESS if on_cpu else _CUDA_CONTEXT
+            return weights + decoding(own.replicas) + process, None
         width = getattr(torch, generator_dtype(config, spec.dtype)).itemsize
         token = len(shape.layers) * shape.keys_and_values * width
         if on_cpu:
             cache = token * max(backend.cache_tokens, 2 * lengths.longest)
-            return width * shape.parameters + cache + _VLLM_PROCESS, 1
+            return width * shape.parameters + cache + _VLLM_PROCESS, None
         # It starts if one sequence fits, but then it decodes the longest ones one at a time.
         least = width * shape.parameters + token * lengths.longest + _VLLM_WORKSPACE
         return least, backend.gpu_share

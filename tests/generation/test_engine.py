@@ -7,7 +7,7 @@ import torch
 from transformers import TopKLogitsWarper, TopPLogitsWarper
 
 from rlexp.algorithms.mismatch import mismatch_metrics
-from rlexp.generation.sampler import draw
+from rlexp.generation.sampler import draw, gumbel_noise
 from rlexp.modeling.logprobs import target_logprobs
 from rlexp.parallel.groups import SingleGroup
 from rlexp.types import Distribution, Request, Sampling
@@ -175,3 +175,9 @@ def test_with_no_record_of_the_set_a_token_outside_it_is_forced_in_and_counted(c
     sampled, _, forced, _ = target_logprobs(logits, torch.tensor([1, 3]), None, cut, SingleGroup())
     assert sampled.exp().tolist() == pytest.approx([0.3 / 0.8, 0.05 / 0.85])
     assert forced.tolist() == [0, 1]
+
+
+def test_the_noise_is_numpys_own_so_that_a_key_keeps_its_tokens():
+    ours = gumbel_noise([np.random.default_rng(k) for k in range(3)], (2, 50), torch.device("cpu"))
+    theirs = [np.random.default_rng(key).gumbel(size=(2, 50)) for key in range(3)]
+    np.testing.assert_allclose(ours, theirs, rtol=1e-12, atol=1e-14)

@@ -62,3 +62,15 @@ def test_decoding_copies_what_fits_and_never_uses_a_stale_copy(model_folder, mon
     for groups, current in ((before, False), (after, True)):
         outcome = worker.measure(oracle.as_examples(REQUESTS, groups), objective)
         assert (oracle.prob_error(groups, outcome) < 1.0001) == current
+
+
+def test_siblings_share_one_product_only_for_the_same_input(model_folder, monkeypatch):
+    attention = Rig.alone(worker_spec(model_folder())).model.module.model.layers[0].self_attn
+    layers, product, made = attention.q_proj.siblings, kernel._onednn, []
+    monkeypatch.setattr(kernel, "_onednn", lambda *pair: made.append(1) or product(*pair))
+    for inputs, products in (([torch.randn(2, 36)] * 3, 1), (list(torch.randn(3, 2, 36)), 3)):
+        made.clear()
+        with kernel.fixed_weights():
+            for layer, features in zip(layers, inputs, strict=True):
+                torch.testing.assert_close(layer(features), F.linear(features, layer.weight))
+        assert len(made) == products

@@ -72,6 +72,7 @@ def test_vllms_share_of_the_card_counts_and_must_hold_its_weights(planned):
     fits, printed = planned("1.5B", *lora, "backend.memory_fraction=0.9", gpu_memory=24)
     assert not fits and state_and_peak(printed)[1] > 0.9 * 24 + 3
     assert re.search(r"Add:\n +backend.memory_fraction=0.6\d?\n", printed)
+    assert not planned("1.5B", *lora, "backend.memory_fraction=1", gpu_memory=24)[0]
     small_share = "backend.engine_args={gpu_memory_utilization:0.1}"
     fits, printed = planned("1.5B", *lora, small_share, gpu_memory=24)
     assert not fits and "the generator needs" in printed and "of its 2.4 GiB" in printed
