@@ -38,21 +38,26 @@ CASES = {
 }
 
 
-def compare(case: str, folder: Path, *extra: str) -> tuple[int, int]:
-    """Returns the estimated and the measured bytes of a case, with more overrides."""
+def settings_of(case: str, folder: Path) -> list[str]:
+    """Writes a case's rows into the folder, and returns its overrides."""
     sentences, own = CASES[case]
     rows = folder / "rows.jsonl"
     _write_rows(rows, sentences, sampled="algorithm" not in own)
     # The second step is the first that has the optimizer's state.
-    overrides = [
+    return [
         *(
             "dataset=file",
             f"dataset.path={rows}",
             f"dataset.reward={workloads.__file__}:never_flat",
         ),
         *("cluster.device=cpu", "train.steps=2", "eval.every=0", "checkpoint.every=0"),
-        *("logger=none", *own.split(), *extra),
+        *("logger=none", *own.split()),
     ]
+
+
+def compare(case: str, folder: Path, *extra: str) -> tuple[int, int]:
+    """Returns the estimated and the measured bytes of a case, with more overrides."""
+    overrides = [*settings_of(case, folder), *extra]
     config = load_config(*overrides)
     estimated = estimate_run(plan_training(config, read_training_rows(config))).host
     command = [sys.executable, "-m", "rlexp", *overrides, f"hydra.run.dir={folder / 'run'}"]

@@ -1,14 +1,13 @@
 """Builds ranks for tests, drives them through the real clients, and looks inside them."""
 
-import os
 import threading
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cache, partial
 
-import pytest
 import torch
 
+from benchmarks.gpu_check.sharing import enough_gpus
 from rlexp.algorithms.policy_loss import PolicyLoss
 from rlexp.config.schema import ParallelismConfig
 from rlexp.data.batch import Batch
@@ -21,7 +20,6 @@ from rlexp.run.adapters import plan_adapter, with_peft_folder
 from rlexp.run.compose import compose_config
 from rlexp.runtime.clients import Clients
 from rlexp.runtime.futures import Future
-from rlexp.runtime.host import Host
 from rlexp.runtime.launch import launch
 from rlexp.runtime.placement import Placement
 from rlexp.runtime.worker import WorkerSpec
@@ -38,25 +36,6 @@ def settings(*overrides):
         return compose_config(overrides)
 
 
-class _GpuSharingHost(Host):
-    """NCCL refuses two ranks on one GPU unless it takes them for different machines."""
-
-    def settle(self, address, threads, nccl, gpu):
-        os.environ["NCCL_HOSTID"] = str(os.getpid())
-        return super().settle(address, threads, nccl, "0")
-
-
-@contextmanager
-def enough_gpus(count):
-    """Where there are fewer, the ranks share the first, and NCCL runs over loopback."""
-    with pytest.MonkeyPatch.context() as patch:
-        if 0 < torch.cuda.device_count() < count:
-            patch.setattr("rlexp.runtime.launch.Host", _GpuSharingHost)
-            patch.setattr("rlexp.run.plan.check_fit", lambda *_: None)
-            patch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
-        yield
-
-
 @contextmanager
 def start_ranks(count, device="cpu"):
     placement = Placement(count, device, cores=1, timeout=120)
@@ -65,14 +44,15 @@ def start_ranks(count, device="cpu"):
 
 
 def parse(layout):
-    """Reads a layout such as "dp2 tp2" or "tp2 cuda"."""
+    """Reads a layout such as "dp2 tp2" or "tp2 cuda". "sh2" is a shard_size of 2."""
     sizes = {part[:2]: int(part[2:]) for part in layout.split() if part != "cuda"}
-    return ParallelismConfig.of(**sizes)
+    shard_size = sizes.pop("sh", None)
+    return replace(ParallelismConfig.of(**sizes), shard_size=shard_size)
 
 
 def layout_overrides(layout):
-    keys = ("tp_size", "cp_size", "pp_size", "world_size")
-    return [f"parallelism.{key}={getattr(parse(layout), key)}" for key in keys]
+    keys = ("tp_size", "cp_size", "pp_size", "world_size", "shard_size")
+    return [f"parallelism.{key}={getattr(parse(layout), key) or 'null'}" for key in keys]
 
 
 def grpo_loss(distribution=None):

@@ -6,7 +6,7 @@ import os
 import re
 import secrets
 import shutil
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, fields
@@ -24,6 +24,8 @@ START_MODEL = "start_model"  # in a run that began from another run's weights
 EXPORT_MANIFEST = "export_manifest.json"  # in an export
 BEST = "best"  # in a run: a link to its best checkpoint
 _DRAFT = ".draft_"
+
+Hasher = Callable[[Sequence[Path]], list[str]]  # gives each file's SHA-256
 
 
 class DamagedError(Exception):
@@ -135,7 +137,7 @@ def start_model_beside(checkpoint: Path, source: str) -> Path | None:
 
 
 def newest_whole(
-    path: Path, notes: list[str], *, check: Sequence[str] = ("",)
+    path: Path, notes: list[str], *, check: Sequence[str] = ("",), hasher: Hasher | None = None
 ) -> Checkpoint | None:
     """Returns a run's newest undamaged checkpoint, or the newest that is not after a given one.
 
@@ -150,7 +152,7 @@ def newest_whole(
     faults = []
     for candidate in candidates:
         try:
-            found = read_checkpoint(candidate, check)
+            found = read_checkpoint(candidate, check, hasher)
         except DamagedError as error:
             faults.append(f"{candidate} is damaged: {error}.")
         else:
@@ -161,7 +163,9 @@ def newest_whole(
     return None
 
 
-def read_checkpoint(path: Path, check: Sequence[str] = ("",)) -> Checkpoint:
+def read_checkpoint(
+    path: Path, check: Sequence[str] = ("",), hasher: Hasher | None = None
+) -> Checkpoint:
     try:
         record = dict(json.loads((path / MANIFEST).read_bytes()))
         if record["format"] > FORMAT:
@@ -179,13 +183,18 @@ def read_checkpoint(path: Path, check: Sequence[str] = ("",)) -> Checkpoint:
         if stray not in files:  # it would be read along with the rest
             raise DamagedError(f"{stray} does not belong to it")
     names = [name for name in files if name.startswith(tuple(check))]
-    with ThreadPoolExecutor() as pool:
-        for name, found in zip(names, pool.map(digest, (path / n for n in names)), strict=True):
-            if found != files[name]["sha256"]:
-                raise DamagedError(f"{name} does not match its checksum")
+    hashes = (hasher or digests)([path / name for name in names]) if names else []
+    for name, found in zip(names, hashes, strict=True):
+        if found != files[name]["sha256"]:
+            raise DamagedError(f"{name} does not match its checksum")
     record.setdefault("adapter", None)
     record["progress"] = Progress(**record["progress"])
     return Checkpoint(path, Manifest(*(record[field.name] for field in fields(Manifest))))
+
+
+def digests(files: Sequence[Path]) -> list[str]:
+    with ThreadPoolExecutor() as pool:
+        return list(pool.map(digest, files))
 
 
 def digest(file: Path) -> str:

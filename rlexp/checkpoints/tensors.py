@@ -17,6 +17,7 @@ from torch.distributed.checkpoint.metadata import MetadataIndex, TensorPropertie
 from torch.distributed.checkpoint.planner import TensorWriteData, WriteItemType
 from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
 
+from rlexp import heartbeat
 from rlexp.errors import RunError
 from rlexp.parallel.groups import Group
 from rlexp.parallel.sharding import Box
@@ -98,6 +99,7 @@ class _Saving(dcp.DefaultSavePlanner):
         return dcp.SavePlan(items)
 
     def lookup_object(self, index: MetadataIndex) -> Tensor:
+        heartbeat.beat()
         return self._parts[index.fqn].values.detach().contiguous()
 
 
@@ -117,6 +119,7 @@ class _Loading(dcp.DefaultLoadPlanner):
         return dcp.LoadPlan(items)
 
     def lookup_tensor(self, index: MetadataIndex) -> Tensor:
+        heartbeat.beat()
         return self._parts[index.fqn].values
 
 

@@ -157,7 +157,7 @@ class WholeBatchEngine:
         self: Any, requests: Sequence[Request], sampling: Sampling, version: int
     ) -> Groups:
         mesh = self.model.mesh
-        own = assign_requests(requests, sampling, mesh.fsdp.size)[mesh.fsdp.rank]
+        own = assign_requests(requests, sampling, mesh.data_size)[mesh.data_rank]
         groups = self.complete([requests[index] for index in own], sampling, version)
         done = merge(mesh, dict(zip(own, groups, strict=True)))
         return [done[index] for index in range(len(requests))]

@@ -44,10 +44,10 @@ class Worker(TrainerWorker):
 
     def complete(self, requests: Sequence[Request], sampling: Sampling) -> Groups:
         """Goes through `generate`, which a subclass may have overridden."""
-        replicas = self.engine.model.mesh.fsdp
-        shares = replicas.all_gather_object(list(requests))
+        mesh = self.engine.model.mesh
+        shares = mesh.stage.all_gather_object(list(requests))[:: mesh.tp.size]
         groups = self.generate([request for share in shares for request in share], sampling)
-        return groups[sum(map(len, shares[: replicas.rank])) :][: len(requests)]
+        return groups[sum(map(len, shares[: mesh.data_rank])) :][: len(requests)]
 
     def version(self) -> int:
         return self.trainer.progress.updates

@@ -13,6 +13,14 @@ def check_layout(layout: ParallelismConfig) -> None:
             f"({layout.ranks} = {layout.ranks // replica} x {replica} + {layout.ranks % replica})."
             + _suggestions(layout)
         )
+    if layout.shard_size and layout.dp_size % layout.shard_size:
+        divisors = (
+            str(n) for n in range(1, min(layout.dp_size, 1024) + 1) if not layout.dp_size % n
+        )
+        raise UsageError(
+            f"parallelism.shard_size={layout.shard_size} must divide the number of data-parallel "
+            f"ranks, which is {layout.dp_size}. It can be {', '.join(divisors)}."
+        )
 
 
 def _suggestions(layout: ParallelismConfig) -> str:

@@ -1,7 +1,7 @@
 """The type and range of every setting. Defaults and explanations are in conf/."""
 
 import operator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import reduce
 from typing import Annotated, Any, ClassVar, Literal
 
@@ -51,6 +51,7 @@ class ParallelismConfig:
     pp_size: Count
     world_size: Count | None
     cpu_offload: bool
+    shard_size: Count | None = None
 
     @classmethod
     def of(cls, *, dp: int = 1, cp: int = 1, pp: int = 1, tp: int = 1) -> "ParallelismConfig":
@@ -68,6 +69,16 @@ class ParallelismConfig:
     def dp_size(self) -> int:
         return self.ranks // self.ranks_per_replica
 
+    @property
+    def sharers(self) -> int:
+        """The number of ranks over which FSDP shards one copy of the weights."""
+        return (self.shard_size or self.dp_size) * self.cp_size
+
+    def data_only(self) -> "ParallelismConfig":
+        """Returns the same ranks with data parallelism alone, for a model that cannot be cut."""
+        shard_size = self.shard_size and self.sharers * self.tp_size
+        return ParallelismConfig(1, 1, 1, self.ranks, self.cpu_offload, shard_size)
+
 
 @dataclass(frozen=True)
 class BackendConfig:
@@ -76,9 +87,16 @@ class BackendConfig:
     tp_size: Count | None
     replicas: Count | None
     max_sequences: Count
-    cache_tokens: Count
+    cache_tokens: Count | None
     bucket_mb: Count
     on_mismatch: Literal["warn", "stop"]
+    # It is keyword-only, so that the fields of subclasses keep their places.
+    offload_optimizer: bool = field(default=False, kw_only=True)
+
+    @property
+    def planned_cache_tokens(self) -> int:
+        """The cache's size on a CPU, and the least that a plan allows for on a GPU."""
+        return self.cache_tokens or 65536
 
 
 @dataclass(frozen=True)

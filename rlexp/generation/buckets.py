@@ -7,9 +7,8 @@ import torch
 from torch import Tensor
 
 from rlexp.errors import RunError
+from rlexp.parallel.gather import ALIGNMENT, Gatherer
 from rlexp.parallel.sharding import Box, Sharding, Tensors
-
-_ALIGNMENT = 16  # bytes
 
 
 @dataclass(frozen=True)
@@ -44,23 +43,23 @@ def plan_buckets(catalogue: Tensors, dtype: torch.dtype, limit: int) -> list[lis
 
 def bucket_bytes(entries: Sequence[Entry]) -> int:
     end = max((entry.span.stop for entry in entries), default=0)
-    return end + -end % _ALIGNMENT
+    return end + -end % ALIGNMENT
 
 
-def fill(bucket: Tensor, entries: Sequence[Entry], sharding: Sharding) -> list[Entry]:
+def fill(
+    bucket: Tensor, entries: Sequence[Entry], sharding: Sharding, gather: Gatherer | None = None
+) -> list[Entry]:
     """Gathers tensors into the bucket on every trainer rank, and returns entries with checksums.
 
     Checksums come from the parts as their owners hold them, so they also cover the gathering.
     """
-    bucket, weights = bucket[: bucket_bytes(entries)].zero_(), sharding.weights()
+    (gather or Gatherer(sharding))({entry.name: entry.view(bucket) for entry in entries})
     sums = []
     for entry in entries:
-        region = sharding.contribute(entry.name, weights, entry.view(bucket))
-        box = sharding.shards[entry.name].owned if region.numel() else None
-        sums.append(placed_checksum(region, box))
-    sharding.mesh.world.all_reduce(
-        bucket.view(torch.int32)
-    )  # as integers, so that -0.0 stays itself
+        part, box = bucket[:0], None
+        if (shard := sharding.shards.get(entry.name)) and (box := shard.owned) is not None:
+            part = shard.owned_part(sharding.weight(entry.name)).to(bucket.device, entry.dtype)
+        sums.append(placed_checksum(part, box))
     totals = sharding.mesh.world.all_reduce(torch.stack(sums)).tolist()
     return [replace(e, checksum=total % 2**32) for e, total in zip(entries, totals, strict=True)]
 

@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from rlexp.config.schema import BackendConfig
@@ -13,9 +14,12 @@ from rlexp.data.micro_batches import balance
 from rlexp.errors import RunError
 from rlexp.generation.sampler import draw, truncate
 from rlexp.generation.stopping import has_ended
+from rlexp.generation.vllm_limits import kv_bytes_per_token
 from rlexp.modeling.base import LanguageModel
 from rlexp.modeling.logprobs import tempered
 from rlexp.types import Completion, Request, Sampling, Tokens
+
+_CACHE_SHARE = 0.6  # of a GPU's free memory. The rest is for prefills and logits.
 
 
 @dataclass
@@ -40,6 +44,15 @@ def assign_requests(
     return balance(costs, replicas)
 
 
+def free_bytes(device: torch.device) -> int | None:
+    """Returns a GPU's free memory, with what torch holds and does not use. A CPU gives None."""
+    if device.type != "cuda":
+        return None
+    return (
+        torch.cuda.mem_get_info()[0] + torch.cuda.memory_reserved() - torch.cuda.memory_allocated()
+    )
+
+
 def _drafts(request: Request) -> list[_Draft]:
     streams = (np.random.default_rng([*request.key, i]) for i in range(request.samples))
     return [_Draft(request.prompt, stream) for stream in streams]
@@ -61,30 +74,44 @@ class Engine:
         """
         groups = [_drafts(request) for request in requests]
         with self.model.decoding():
-            for wave in self._waves(groups, sampling.max_new_tokens):
+            for wave in self._waves(groups, sampling.max_new_tokens, self._cache_tokens()):
                 prompts = [draft.prompt for draft in wave]
                 choose = partial(self._choose, wave, sampling)
                 self.model.decode(prompts, sampling.max_new_tokens, choose, self.prefill_tokens)
         return [[draft.finish(version) for draft in group] for group in groups]
 
-    def _waves(self, groups: Sequence[list[_Draft]], new_tokens: int) -> Iterator[list[_Draft]]:
+    def _cache_tokens(self) -> int:
+        """Returns the KV cache's size, on which all ranks of a replica must agree."""
+        model = self.model
+        if self.config.cache_tokens or (free := free_bytes(model.device)) is None:
+            return self.config.planned_cache_tokens
+        mesh, config, width = model.mesh, model.module.config, model.compute_dtype.itemsize
+        free -= model.decoding_bytes()
+        token = kv_bytes_per_token(config, mesh.tp.size) * width / mesh.pp.size
+        own = int(_CACHE_SHARE * free / token)
+        return min(mesh.pp.all_gather_object(min(mesh.tp.all_gather_object(own))))
+
+    def _waves(
+        self, groups: Sequence[list[_Draft]], new_tokens: int, cache_tokens: int
+    ) -> Iterator[list[_Draft]]:
         """Yields batches that fit the KV cache. A group is split only if it alone does not fit."""
+
+        def capacity(longest: _Draft) -> int:
+            fitting = cache_tokens // (len(longest.prompt) + new_tokens)
+            return max(1, min(fitting, self.config.max_sequences))
+
         waiting = sorted(groups, key=lambda group: len(group[0].prompt), reverse=True)
         wave: list[_Draft] = []
         for group in waiting:
-            if wave and len(wave) + len(group) > self._capacity(wave[0], new_tokens):
+            if wave and len(wave) + len(group) > capacity(wave[0]):
                 yield wave
                 wave = []
             wave += group
-            while len(wave) > (capacity := self._capacity(wave[0], new_tokens)):
-                yield wave[:capacity]
-                wave = wave[capacity:]
+            while len(wave) > (size := capacity(wave[0])):
+                yield wave[:size]
+                wave = wave[size:]
         if wave:
             yield wave
-
-    def _capacity(self, longest: _Draft, new_tokens: int) -> int:
-        fitting = self.config.cache_tokens // (len(longest.prompt) + new_tokens)
-        return max(1, min(fitting, self.config.max_sequences))
 
     def _choose(
         self, wave: Sequence[_Draft], sampling: Sampling, live: Sequence[int], logits: Tensor

@@ -3,7 +3,8 @@
 import os
 import pickle
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from datetime import timedelta
 from functools import partial
 from typing import Any
@@ -77,7 +78,8 @@ class Broadcast:
 def shared_bytes(size: int, device: torch.device) -> tuple[Tensor, Handle]:
     """Allocates memory that two processes on one device share, as NCCL cannot link them."""
     if device.type == "cuda":
-        memory = torch.empty(size, dtype=torch.uint8, device=device)
+        with plain_segments():
+            memory = torch.empty(size, dtype=torch.uint8, device=device)
         rebuild, arguments = reduce_tensor(memory)
         return memory, partial(rebuild, *arguments)
     descriptor = os.memfd_create("rlexp")  # it has no name to leave behind after a crash
@@ -86,6 +88,24 @@ def shared_bytes(size: int, device: torch.device) -> tuple[Tensor, Handle]:
     memory = handle()
     weakref.finalize(memory, os.close, descriptor)
     return memory, handle
+
+
+@contextmanager
+def plain_segments() -> Iterator[None]:
+    """Turns torch's `expandable_segments` off for a while.
+
+    Such memory is shared through a system call that most containers forbid.
+    """
+    chosen = os.environ.get("PYTORCH_CUDA_ALLOC_CONF") or os.environ.get("PYTORCH_ALLOC_CONF", "")
+    if "expandable_segments:True" not in chosen.replace(" ", ""):
+        yield
+        return
+    # The call resets every option that it is not given.
+    torch._C._accelerator_setAllocatorSettings(f"{chosen},expandable_segments:False")
+    try:
+        yield
+    finally:
+        torch._C._accelerator_setAllocatorSettings(chosen)
 
 
 def _map_file(path: str, size: int) -> Tensor:

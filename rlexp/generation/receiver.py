@@ -33,6 +33,7 @@ class GeneratorSpec:
     prefill_tokens: int
     max_length: int  # of a prompt with its completion
     stops_on_text: bool = False
+    counts_kept: bool = False  # whether vLLM is to say how many tokens top-k and top-p left
 
 
 class Receiver(ABC):

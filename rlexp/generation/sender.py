@@ -5,6 +5,7 @@ import torch
 from rlexp.generation.buckets import Entry, bucket_bytes, fill, plan_buckets
 from rlexp.generation.links import Broadcast, Handle, shared_bytes
 from rlexp.modeling.lora import factors_in
+from rlexp.parallel.gather import Gatherer
 from rlexp.parallel.rendezvous import Rendezvous
 from rlexp.parallel.sharding import Sharding
 
@@ -18,6 +19,7 @@ class Sender:
         self._adapter_buckets = plan_buckets(adapter, dtype, limit) if adapter else []
         self.buckets = self._adapter_buckets + plan_buckets(base, dtype, limit)
         self._memory = torch.empty(0)
+        self._gather = Gatherer(sharding)
 
     def connect(self, rendezvous: Rendezvous) -> None:
         self._broadcast = Broadcast(rendezvous, 0, self._device)
@@ -35,7 +37,7 @@ class Sender:
 
     def fill(self, index: int) -> list[Entry]:
         """Gathers a bucket. Reading the checksums synchronises the device, so it is then ready."""
-        return fill(self._memory, self.buckets[index], self._sharding)
+        return fill(self._memory, self.buckets[index], self._sharding, self._gather)
 
     def send(self, entries: list[Entry]) -> None:
         self._broadcast(self._memory[: bucket_bytes(entries)])

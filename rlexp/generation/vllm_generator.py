@@ -8,21 +8,30 @@ import os
 import secrets
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 from torch import Tensor
 from vllm import LLM, SamplingParams
+from vllm.exceptions import VLLMValidationError
 from vllm.platforms import current_platform
 from vllm.v1.executor.uniproc_executor import ExecutorWithExternalLauncher
 
+from rlexp import heartbeat
 from rlexp.config.schema import VllmConfig
 from rlexp.errors import RunError, UsageError
 from rlexp.generation.receiver import GeneratorSpec, NamedTensors, Receiver
 from rlexp.generation.vllm_adapter import VllmAdapter
-from rlexp.generation.vllm_limits import kv_bytes_per_token, merges_adapter, refuse_untied
+from rlexp.generation.vllm_limits import (
+    kv_bytes_per_token,
+    merges_adapter,
+    refuse_untied,
+    sampling_arguments,
+    with_engine_args,
+)
+from rlexp.generation.vllm_repairs import limit_vocabulary, restore_constants, save_constants
 from rlexp.generation.vllm_transfer import TRANSPORT
-from rlexp.modeling.logprobs import EXCLUDED
 from rlexp.modeling.lora import factors_in
 from rlexp.modeling.tying import end_names
 from rlexp.parallel.groups import Group
@@ -47,7 +56,7 @@ class VllmGenerator(Receiver):
             self._adapter = VllmAdapter(spec.model.adapter, spec.model.torch_dtype, group)
         try:
             self._llm = LLM(**self._options(group))
-        except (TypeError, ValueError, AssertionError) as error:
+        except (TypeError, ValueError, AssertionError, VLLMValidationError) as error:
             other = "backend.merge_adapter=true or " if self._adapter else ""
             raise UsageError(
                 f"vLLM does not start with {spec.model.name}. Check backend.engine_args and "
@@ -74,18 +83,29 @@ class VllmGenerator(Receiver):
     def complete(self, requests: Sequence[Request], sampling: Sampling) -> list[list[Completion]]:
         # One vLLM request for each sample, so that each has its seed. They share a cached prefix.
         samples = [(request, index) for request in requests for index in range(request.samples)]
-        outputs = self._llm.generate(
+        self._llm.apply_model(partial(limit_vocabulary, size=sampling.distribution.vocab_size))
+        self._llm.enqueue(
             [{"prompt_token_ids": list(request.prompt)} for request, _ in samples],
             [self._parameters(sampling, (*request.key, index)) for request, index in samples],
             use_tqdm=False,
             lora_request=self._adapter.request if self._adapter else None,
         )
-        completions = (_completion(output.outputs[0], sampling) for output in outputs)
+        completions = (_completion(output.outputs[0], sampling) for output in self._finished())
         if self._adapter:  # vLLM's versions are the base's, and each request named this adapter.
             completions = (replace(each, version=self._version) for each in completions)
         return [[next(completions) for _ in range(request.samples)] for request in requests]
 
+    def _finished(self) -> list[Any]:
+        """Runs vLLM until its queue is empty, and returns the outputs in the queue's order."""
+        engine, outputs = self._llm.llm_engine, []
+        while engine.has_unfinished_requests():
+            outputs += [output for output in engine.step() if output.finished]
+            heartbeat.beat()
+        return sorted(outputs, key=lambda output: int(output.request_id))
+
     def sleep(self) -> None:
+        if not self._asleep:
+            (self._constants,) = self._llm.apply_model(save_constants)
         self._llm.sleep(level=2)  # level 1 would keep the old weights, and bring them back
         self._asleep = True
 
@@ -99,6 +119,7 @@ class VllmGenerator(Receiver):
     def _open(self) -> None:
         if self._asleep:
             self._llm.wake_up(["weights"])
+            self._llm.apply_model(partial(restore_constants, saved=self._constants))
         if self._with_base:
             self._llm.start_weight_update()
 
@@ -110,7 +131,7 @@ class VllmGenerator(Receiver):
             return
         if self.spec.model.adapter:
             self._check_arrived(factors_in(self._needed))
-            named = {name: self._as_run(name, base) for name, base in named.items()}
+        named = {name: self._as_run(name, tensor) for name, tensor in named.items()}
         copies = {twin: named[name] for name, twin in self._twins.items() if name in named}
         # vLLM reads the names and shapes of a checkpoint, not those of a loaded model.
         own, twins = (revert_weight_conversion(self.skeleton, each) for each in (named, copies))
@@ -124,10 +145,9 @@ class VllmGenerator(Receiver):
         self._factors, self._version = {}, version
 
     def _as_run(self, name: str, base: Tensor) -> Tensor:
-        """Returns a tensor of the frozen base as vLLM is to hold it. A merge is rounded once."""
-        adapter = self.spec.model.adapter
-        assert adapter is not None
-        whole = base if self._adapter else adapter.merged(name, base, self._factors)
+        """Returns a tensor as vLLM is to hold it. A merge is rounded once."""
+        adapter = None if self._adapter else self.spec.model.adapter
+        whole = adapter.merged(name, base, self._factors) if adapter else base
         return whole.to(self.spec.model.torch_dtype) if name in self._parameter_names else whole
 
     def _options(self, group: Group) -> dict[str, Any]:
@@ -156,10 +176,11 @@ class VllmGenerator(Receiver):
             options |= {
                 "gpu_memory_utilization": backend.gpu_share,
                 "enable_sleep_mode": backend.colocated,
+                "return_sampling_mask": spec.counts_kept,
             }
             options["compilation_config"] = {"pass_config": {"fuse_allreduce_rms": False}}
         else:
-            tokens = max(backend.cache_tokens, 2 * spec.max_length)
+            tokens = max(backend.planned_cache_tokens, 2 * spec.max_length)
             per_token = kv_bytes_per_token(config, group.size) * spec.model.torch_dtype.itemsize
             os.environ["RLEXP_ENGINE"] = group.all_gather_object(secrets.token_hex(8))[0]
             options |= {
@@ -169,17 +190,13 @@ class VllmGenerator(Receiver):
             }
         if self._adapter:
             options |= self._adapter.engine_options
-        return options | (backend.engine_args or {})
+        return with_engine_args(options, backend.engine_args or {})
 
     def _parameters(self, sampling: Sampling, key: tuple[int, ...]) -> SamplingParams:
-        distribution = sampling.distribution
         rows = self.skeleton.get_output_embeddings().out_features
+        masked = self._llm.model_config.return_sampling_mask
         return SamplingParams(
-            temperature=distribution.temperature,
-            top_p=distribution.top_p,
-            top_k=distribution.top_k or 0,
-            logit_bias=dict.fromkeys(range(distribution.vocab_size or rows, rows), EXCLUDED)
-            or None,
+            **sampling_arguments(sampling.distribution, rows, masked=masked),
             seed=int(np.random.default_rng(key).integers(2**63)),
             max_tokens=sampling.max_new_tokens,
             stop_token_ids=sorted(sampling.stop_ids),
@@ -205,4 +222,6 @@ def _completion(output: Any, sampling: Sampling) -> Completion:
     logprobs = tuple(step[token].logprob for token, step in zip(ids, output.logprobs, strict=True))
     version = min(int(span.version) for span in output.weight_versions)
     ended = ids[-1] in sampling.stop_ids or isinstance(output.stop_reason, str)
-    return Completion(ids, logprobs, None, not ended, version)
+    mask = output.sampling_mask if sampling.distribution.truncates else None
+    kept = tuple(map(len, mask.token_ids)) if mask else None
+    return Completion(ids, logprobs, kept, not ended, version)

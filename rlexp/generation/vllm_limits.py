@@ -1,9 +1,11 @@
 """What vLLM can and cannot take, as far as it is known without importing it."""
 
+from collections.abc import Mapping
 from typing import Any, NoReturn
 
 from rlexp.config.schema import VllmConfig
 from rlexp.errors import UsageError
+from rlexp.types import Distribution
 
 # vLLM always ties these model types' heads. Any other such model is caught when vLLM starts.
 ALWAYS_TIED = ("gemma", "gemma2")
@@ -19,6 +21,28 @@ def takes_tp_size(config: Any, size: int) -> bool:
     widths = (getattr(text, key, None) for key in ("intermediate_size", "moe_intermediate_size"))
     even = [heads, padded, *(width for width in widths if isinstance(width, int))]
     return not any(n % size for n in even) and not (kv_heads % size and size % kv_heads)
+
+
+def with_engine_args(options: Mapping[str, Any], chosen: Mapping[str, Any]) -> dict[str, Any]:
+    """Lays the user's arguments over rlexp's at every depth, so that one key drops no other."""
+    merged = dict(options)
+    for key, value in chosen.items():
+        if key == "compilation_config" and isinstance(value, int):  # vLLM reads it as the mode.
+            value = {"mode": value}
+        if isinstance(own := options.get(key), Mapping):
+            if not isinstance(value, Mapping | None):
+                raise UsageError(f"In backend.engine_args, {key} must be a mapping, not {value!r}.")
+            value = with_engine_args(own, value or {})
+        merged[key] = value
+    return merged
+
+
+def sampling_arguments(distribution: Distribution, rows: int, *, masked: bool) -> dict[str, Any]:
+    """With its sampling mask on, vLLM takes only a temperature and a top-k above zero."""
+    if masked and distribution.temperature == 0:
+        return {"temperature": 1, "top_p": 1, "top_k": 1}
+    top_k = distribution.top_k or (rows if masked else 0)
+    return {"temperature": distribution.temperature, "top_p": distribution.top_p, "top_k": top_k}
 
 
 def merges_adapter(backend: VllmConfig, dtype: str) -> bool:

@@ -6,6 +6,7 @@ The two sides below go through the same steps, and meet on a channel after each:
    frozen base, only the adapter will travel.
 2. The trainer makes room for one bucket. A colocated generator maps that memory.
 3. For each bucket, the trainer fills it and announces its contents, and the generator loads it.
+   While a generator on other devices loads one, the trainer fills the next.
 4. The generator checks that nothing is missing, and the trainer frees the bucket.
 """
 
@@ -16,6 +17,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING
 
+from rlexp import heartbeat
 from rlexp.errors import RunError
 from rlexp.generation.links import Channel
 from rlexp.generation.sender import Sender
@@ -54,6 +56,7 @@ class WeightSource:
         self._sender, self._channel = sender, Channel(plan.channel, rank)
         self._is_first = rank == 0
         self._shares_memory = plan.colocated and rank < len(plan.generator)
+        self._overlaps = not plan.colocated  # A colocated generator still reads the bucket.
         self._broadcasts = self._is_first and not plan.colocated
         if self._broadcasts:
             sender.connect(plan.broadcast)
@@ -65,13 +68,16 @@ class WeightSource:
         with_base = any(channel.all_gather_object(False))
         count, handle = sender.start_update(self._shares_memory, with_base)
         channel.all_gather_object((count, handle))
+        ahead = None
         for index in range(count):
-            entries = sender.fill(index)
+            entries = ahead or sender.fill(index)
             channel.all_gather_object(entries if self._is_first else None)
             if self._broadcasts:
                 sender.send(entries)
+            ahead = sender.fill(index + 1) if self._overlaps and index + 1 < count else None
             if not channel.all_succeeded():
                 return
+            heartbeat.beat()
         if channel.all_succeeded():
             sender.finish_update()
             channel.all_succeeded()

@@ -40,9 +40,12 @@ def masked_attention(
     if layer.kernel:
         return layer.kernel(layer, query, key, value, mask)
     if layer.softcap is None:
-        grouped = query.shape[1] != key.shape[1]
+        group = query.shape[1] // key.shape[1]
+        if group > 1 and not query.is_cpu:
+            # On CUDA, the only kernel for both a mask and grouped heads keeps all scores.
+            key, value, group = *(t.repeat_interleave(group, 1) for t in (key, value)), 1
         return F.scaled_dot_product_attention(
-            query, key, value, mask, scale=layer.scale, enable_gqa=grouped
+            query, key, value, mask, scale=layer.scale, enable_gqa=group > 1
         )
     if query.requires_grad:  # keeps the scores, which are quadratic in length, out of memory
         return checkpoint(_softcapped, layer, query, key, value, mask, use_reentrant=False)

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
@@ -15,6 +15,7 @@ from rlexp.data.micro_batches import Batching
 from rlexp.data.packing import pack_batch
 from rlexp.kernels.linear import fixed_weights
 from rlexp.modeling.context import shard_size
+from rlexp.modeling.precision import lower_experts, lowered, using
 from rlexp.parallel.mesh import Mesh
 from rlexp.parallel.parallelize import parallelize
 from rlexp.parallel.sharding import Tensors
@@ -35,6 +36,7 @@ class LanguageModel(ABC):
         self.device = mesh.device
         self._width = module.get_input_embeddings().weight.shape[1]
         module.eval()  # With dropout, the trainer would not score what was sampled.
+        self._experts = lower_experts(module, compute_dtype)
         parallelized = parallelize(module, mesh, compute_dtype)
         self.sharding = parallelized.sharding
         self._root, self._inlet = parallelized.root, parallelized.inlet
@@ -76,6 +78,11 @@ class LanguageModel(ABC):
         """Gathers the weights, on all ranks together. Inside, replicas `decode` independently."""
         return self._root.unsharded()
 
+    def decoding_bytes(self) -> int:
+        """Returns the size of the copies of weights that `decode` makes on a GPU."""
+        cast = (p for p in self.module.parameters() if p.dtype != self.compute_dtype)
+        return sum(p.numel() for p in cast) * self.compute_dtype.itemsize
+
     @fixed_weights()
     def decode(
         self, prompts: Sequence[Tokens], max_new_tokens: int, choose: Choose, prefill_tokens: int
@@ -85,7 +92,10 @@ class LanguageModel(ABC):
         Neighbouring sequences with the same prompt share its prefill. `choose` is called on the
         last stage.
         """
-        self._call(self._decode, prompts, max_new_tokens, choose, prefill_tokens)
+        with ExitStack() as stack:
+            for experts in self._experts:  # They would otherwise be cast for every token.
+                stack.enter_context(using(experts, lowered(experts, self.compute_dtype)))
+            self._call(self._decode, prompts, max_new_tokens, choose, prefill_tokens)
 
     @abstractmethod
     def _forward(self, batch: Batch, distribution: Distribution, received: Tensor | None) -> Tensor:
@@ -98,8 +108,8 @@ class LanguageModel(ABC):
 
     def _call(self, work: Callable[..., Any], *args: Any) -> Any:
         """Runs the work under autocast and through FSDP's root, which gathers the outer weights."""
-        lowered = self.compute_dtype != torch.float32
-        with torch.autocast(self.device.type, torch.bfloat16, enabled=lowered):
+        is_mixed = self.compute_dtype != torch.float32
+        with torch.autocast(self.device.type, torch.bfloat16, enabled=is_mixed):
             return self._root(partial(work, *args))
 
     def _blank_input(self, tokens: int) -> Tensor:

@@ -73,7 +73,8 @@ class KVCache:
         keys[:, :, -1], values[:, :, -1] = key, value
         # The query heads of one kv head pose as a sequence, which reads that head only once.
         query = query.unflatten(1, (key.shape[1], -1))
-        mask = self._mask[..., first:].contiguous()
+        # CUDA's kernel needs an aligned mask, and `contiguous` would not copy a slice of one row.
+        mask = self._mask[..., first:].clone() if first else self._mask
         return masked_attention(layer, query, keys, values, mask).flatten(1, 2)
 
     def _stores(self, layer: Layer, *like: Tensor) -> list[Tensor]:

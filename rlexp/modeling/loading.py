@@ -10,6 +10,7 @@ import torch
 from torch.utils.checkpoint import checkpoint
 from transformers import AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
 
+from rlexp import heartbeat
 from rlexp.errors import UsageError
 from rlexp.modeling.attention import IMPLEMENTATION
 from rlexp.modeling.base import LanguageModel
@@ -18,6 +19,7 @@ from rlexp.modeling.lora import AdapterSpec, add_adapter, is_factor
 from rlexp.modeling.miniature import keep_layers
 from rlexp.modeling.packed import PackedModel
 from rlexp.modeling.peft_folder import read_factors
+from rlexp.modeling.precision import narrow
 from rlexp.modeling.source import fetch_weights, load_tokenizer, read_config
 from rlexp.modeling.stock import StockModel
 from rlexp.modeling.stored import StoredWeights
@@ -40,6 +42,7 @@ class ModelSpec:
     layers: int | None = None  # if set, only this many of the first layers are built
     revision: str | None = None
     adapter: AdapterSpec | None = None
+    frozen: bool = False  # A model that only scores needs no float32 weights to add updates to.
 
     @property
     def torch_dtype(self) -> torch.dtype:
@@ -54,10 +57,13 @@ def load_model(spec: ModelSpec, mesh: Mesh) -> tuple[LanguageModel, Tying]:
     stored = StoredWeights(fetch_weights(spec.name, spec.revision), module)
     tying = settle_tying(module, stored, spec.name, spec.tie_word_embeddings)
     sources = _sources(module, stored, tying, spec.name)
+    if spec.frozen and spec.torch_dtype != torch.float32 and not spec.adapter:
+        narrow(module.requires_grad_(False), spec.torch_dtype, embeddings=False)
     model = wrap(module, mesh, packed=spec.packed, dtype=spec.torch_dtype, exact=spec.exact)
     for name, part in model.sharding.weights().items():
         if not is_factor(name):
             part.copy_(stored.read(sources[name], model.sharding.shards[name].held))
+            heartbeat.beat()
     if spec.adapter:
         _start_adapter(model.sharding, spec.adapter)
     return model, tying
@@ -85,6 +91,7 @@ def skeleton(spec: ModelSpec, config: PreTrainedConfig | None = None) -> PreTrai
     module.initialize_weights()
     if spec.tie_word_embeddings is not None:
         set_tying(module, tied=spec.tie_word_embeddings)
+    _freeze_towers(module)
     if spec.adapter:
         add_adapter(module, spec.adapter, spec.torch_dtype)
     return module
@@ -120,6 +127,15 @@ def compile_blocks(module: PreTrainedModel) -> None:
     for part in module.modules():
         if type(part).__name__.endswith(("MLP", "RMSNorm")):
             part.compile(dynamic=True)
+
+
+def _freeze_towers(module: PreTrainedModel) -> None:
+    """Freezes the parts for images and sound. Text gives them no gradient, but they would decay."""
+    if module.config.get_text_config() is not module.config:
+        parts = module.get_decoder(), module.get_input_embeddings(), module.get_output_embeddings()
+        reached = {parameter for part in parts for parameter in part.parameters()}
+        for parameter in set(module.parameters()) - reached:
+            parameter.requires_grad_(False)
 
 
 def _recomputed(forward: Any, *args: Any, **kwargs: Any) -> Any:

@@ -70,7 +70,7 @@ def nucleus_sizes(ranked: Tensor, top_p: float) -> Tensor:
 def _own_cut(
     logits: Tensor, chosen: Tensor, distribution: Distribution, group: Group
 ) -> tuple[Tensor, Tensor]:
-    """Redoes top-k and top-p, since vLLM does not report which tokens they kept.
+    """Redoes top-k and top-p, where vLLM has not reported how many tokens they kept.
 
     Returns how many tokens each row keeps, and whether the sampled token is outside them.
     """

@@ -15,6 +15,8 @@ import torch
 from torch import Tensor, nn
 from transformers import Conv1D
 
+from rlexp.modeling.precision import narrow
+
 _FACTORS = (".lora_A.weight", ".lora_B.weight")
 
 
@@ -88,11 +90,6 @@ def takes_adapter(module: nn.Module) -> bool:
     return type(module) in (nn.Linear, Conv1D)
 
 
-def is_experts(module: nn.Module) -> bool:
-    """transformers keeps all experts of a layer in one module, as tensors of three dimensions."""
-    return type(module).__name__.endswith("Experts")
-
-
 def features_of(layer: Any) -> tuple[int, int]:
     """Returns the sizes of a linear layer's input and output."""
     rows, columns = layer.weight.shape
@@ -103,29 +100,10 @@ def add_adapter(model: nn.Module, adapter: AdapterSpec, base_dtype: torch.dtype)
     """Freezes a model on the meta device, and gives its layers their factors, with no values."""
     model.requires_grad_(False)
     if base_dtype != torch.float32:
-        _narrow(model, base_dtype)
+        narrow(model, base_dtype, embeddings=True)
     for name, layer in list(model.named_modules()):
         if lora := adapter.layers.get(name):
             inputs, outputs = features_of(layer)
             layer.lora_A = nn.Linear(inputs, lora.rank, bias=False, device="meta")
             layer.lora_B = nn.Linear(lora.rank, outputs, bias=False, device="meta")
             layer.lora_scale = lora.scale
-
-
-def _narrow(model: nn.Module, dtype: torch.dtype) -> None:
-    """Stores the matrices in the dtype that autocast would give them for every product anyway.
-
-    Norms and the residual stream stay in float32, as they do in full training.
-    """
-    for module in model.modules():
-        multiplies = isinstance(module, nn.Linear | Conv1D | nn.Embedding)
-        if multiplies or is_experts(module):
-            for parameter in module.parameters(recurse=False):
-                if parameter.ndim > 1:
-                    parameter.data = parameter.data.to(dtype)
-        if isinstance(module, nn.Embedding):
-            module.register_forward_hook(_widened)
-
-
-def _widened(_module: nn.Module, _args: Any, output: Tensor) -> Tensor:
-    return output.float()

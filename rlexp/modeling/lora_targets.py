@@ -10,8 +10,9 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from rlexp.errors import UsageError, did_you_mean, first_line
-from rlexp.modeling.lora import is_experts, takes_adapter
+from rlexp.modeling.lora import takes_adapter
 from rlexp.modeling.miniature import miniature
+from rlexp.modeling.precision import is_experts
 
 ALL_LINEAR = "all-linear"
 _MAMBAS = ("mamba", "mamba2", "falcon_mamba", "falcon_h1", "nemotron_h")

@@ -1,9 +1,11 @@
 """Attention within a pack. Each segment gathers the keys that it sees, so cost is linear in the
 number of continuations, where one mask over the whole pack would be quadratic."""
 
+import inspect
 import itertools
 from collections.abc import Iterator, Sequence
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 import torch
@@ -17,6 +19,10 @@ from rlexp.modeling.attention import Layer, additive_mask, masked_attention
 
 # A bucket may pad its scores by half, plus about what one more kernel call would cost.
 _PADDING_FACTOR, _PADDING_ALLOWANCE = 1.5, 4096
+# torch 2.11 takes grouped heads without being told, and has no such argument.
+_GROUPED: dict[str, Any] = (
+    {"enable_gqa": True} if "enable_gqa" in inspect.signature(varlen_attn).parameters else {}
+)
 
 
 class PackAttention:
@@ -69,7 +75,7 @@ class _Flash:
             *self._longest,
             scale=layer.scale,
             window_size=(layer.window - 1 if layer.window else -1, 0),
-            enable_gqa=True,
+            **_GROUPED,
         )
         assert isinstance(output, Tensor)
         return output

@@ -10,6 +10,7 @@ from numpy import ndarray
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from rlexp import heartbeat
 from rlexp.data.batch import Batch
 from rlexp.data.micro_batches import fill
 from rlexp.data.packing import pack_batch
@@ -20,11 +21,20 @@ from rlexp.modeling.context import zigzag_shard
 from rlexp.modeling.kv_cache import KVCache
 from rlexp.modeling.logprobs import target_logprobs, tempered
 from rlexp.modeling.pack_attention import PackAttention
+from rlexp.modeling.precision import lowered, using
 from rlexp.parallel.collectives import fan_out, stack_parts, sum_parts
 from rlexp.parallel.shares import share
 from rlexp.types import Distribution, Example, Tokens
 
 LOGITS_PER_CHUNK = 2**25
+
+
+def chunk_rows(vocabulary: int, width: int) -> int:
+    """Returns for how many tokens logits are made at once, given the head's shape.
+
+    Each chunk reads the whole head and adds to its gradient, so chunks grow with the head.
+    """
+    return max(1, LOGITS_PER_CHUNK // vocabulary, width // 2)
 
 
 class PackedModel(LanguageModel):
@@ -80,6 +90,7 @@ class PackedModel(LanguageModel):
             received = self._blank_input(len(ids))
             stages.send_recv(receive=(received, stages.rank - 1))
         hidden = self._hidden(ids, positions, attend, received)
+        heartbeat.beat()
         if not self.mesh.is_last_stage:
             stages.send_recv(send=(hidden.float().contiguous(), stages.rank + 1))
         return hidden
@@ -115,17 +126,19 @@ class PackedModel(LanguageModel):
 
         def score(hidden: Tensor, rows: slice) -> Tensor:
             sizes = None if kept is None else kept[rows]
-            return self._score_chunk(hidden, targets[rows], sizes, distribution)
+            with using(self._head, head):
+                return self._score_chunk(hidden, targets[rows], sizes, distribution)
 
+        # Autocast would cast the head again for each chunk that is recomputed.
+        head, size = lowered(self._head, self.compute_dtype), self._chunk_rows()
         hidden = fan_out(hidden, self.mesh.tp)
-        size = max(1, LOGITS_PER_CHUNK // self._logits_per_row())
         last = slice(max(0, len(hidden) - size), None)
         earlier = [slice(row, min(row + size, last.start)) for row in range(0, last.start, size)]
         chunks = [checkpoint(score, hidden[rows], rows, use_reentrant=False) for rows in earlier]
         return torch.cat([*chunks, score(hidden[last], last)], dim=1)
 
-    def _logits_per_row(self) -> int:
-        return len(self._vocabulary(0))
+    def _chunk_rows(self) -> int:
+        return chunk_rows(len(self._vocabulary(0)), self._width)
 
     def _score_chunk(
         self, hidden: Tensor, targets: Tensor, kept: ndarray | None, distribution: Distribution

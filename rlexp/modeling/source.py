@@ -1,6 +1,7 @@
 """Fetches a model's files, and reads what can be known without its weights."""
 
 import json
+import logging
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
@@ -54,6 +55,8 @@ def context_length(config: PreTrainedConfig) -> int:
 
 def silence_libraries() -> None:
     transformers.logging.set_verbosity_error()
+    # This one says that a model's fast kernels are missing, which can make it many times slower.
+    logging.getLogger("transformers.integrations.hub_kernels").setLevel(logging.WARNING)
     transformers.logging.disable_progress_bar()
     huggingface_hub.logging.set_verbosity_error()
 

@@ -4,10 +4,10 @@ import itertools
 from collections.abc import Sequence
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 from transformers import GenerationConfig, LogitsProcessorList
 
+from rlexp import heartbeat
 from rlexp.data.batch import Batch
 from rlexp.data.micro_batches import Batching
 from rlexp.data.packing import pack_batch
@@ -55,7 +55,8 @@ class StockModel(LanguageModel):
             if not live:
                 raise _AllEndedError
             forced = [tokens.get(row, 0) for row in range(len(sequences))]
-            return F.one_hot(torch.tensor(forced), logits.shape[-1]).to(logits)
+            heartbeat.beat()
+            return torch.zeros_like(logits).scatter_(1, to_device(forced, self.device)[:, None], 1)
 
         ids = torch.tensor([prompt] * len(sequences), device=self.device)
         self.module.generation_config = GenerationConfig()  # no penalty or stop of the model's own

@@ -1,15 +1,18 @@
-"""The cross-rank operations that gradients flow through.
+"""The cross-rank operations that gradients flow through, and the one that sums them.
 
 Every tensor- or context-parallel rank computes the same loss, so the gradient of a tensor that
 all ranks hold whole is already complete on each. That fixes each backward pass below.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from rlexp.parallel.groups import Group
+
+_BUCKET_VALUES = 2**24
 
 
 def fan_out(whole: Tensor, group: Group) -> Tensor:
@@ -34,6 +37,22 @@ def join_parts(part: Tensor, group: Group) -> Tensor:
 def gather_rows(part: Tensor, group: Group) -> Tensor:
     """All-gathers the ranks' equally many rows. The backward pass sums gradients over ranks."""
     return fan_out(stack_parts(part, group), group).flatten(0, 1)
+
+
+def all_reduce_many(tensors: Sequence[Tensor], group: Group, device: torch.device) -> None:
+    """Sums each tensor over the ranks, in place. Small ones share a collective."""
+    buckets: list[list[Tensor]] = []
+    room = 0
+    for tensor in tensors if group.size > 1 else ():
+        if tensor.numel() > room or not buckets:
+            buckets.append([])
+            room = _BUCKET_VALUES
+        buckets[-1].append(tensor)
+        room -= tensor.numel()
+    for bucket in buckets:
+        flat = group.all_reduce(torch.cat([tensor.flatten() for tensor in bucket]).to(device))
+        for tensor, total in zip(bucket, flat.split([t.numel() for t in bucket]), strict=True):
+            tensor.copy_(total.view_as(tensor))
 
 
 def _summed(tensor: Tensor, group: Group) -> Tensor:

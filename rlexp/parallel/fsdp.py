@@ -70,9 +70,7 @@ def apply_fsdp(root: Root, mesh: Mesh, compute_dtype: torch.dtype) -> None:
         "mesh": DeviceMesh.from_group(group, mesh.device.type),
         "offload_policy": CPUOffloadPolicy() if mesh.offloads else OffloadPolicy(),
     }
-    # Left to autocast, each layer's 16-bit copy would be kept whole for the backward pass. On the
-    # CPU, autocast cannot mix 16-bit norms with the float32 residual stream.
-    gather_dtype = compute_dtype if mesh.device.type == "cuda" else torch.float32
+    gather_dtype = _gather_dtype(mesh.device, compute_dtype)
     precision = MixedPrecisionPolicy(gather_dtype, torch.float32, cast_forward_inputs=False)
     layers = [m for m in root.modules() if isinstance(m, GradientCheckpointingLayer)]
     units = [fully_shard(layer, mp_policy=precision, **options) for layer in reversed(layers)]
@@ -83,6 +81,12 @@ def apply_fsdp(root: Root, mesh: Mesh, compute_dtype: torch.dtype) -> None:
         if isinstance(mesh.fsdp, SharedMemoryGroup) and mesh.device.type == "cpu":
             unit.set_custom_all_gather(_Collective(mesh.fsdp.all_gather_into))  # type: ignore[arg-type]
             unit.set_custom_reduce_scatter(_Collective(mesh.fsdp.reduce_scatter))  # type: ignore[arg-type]
+
+
+def _gather_dtype(device: torch.device, compute_dtype: torch.dtype) -> torch.dtype:
+    # Left to autocast, each layer's 16-bit copy would be kept whole for the backward pass. On the
+    # CPU, autocast cannot mix 16-bit norms with the float32 residual stream.
+    return compute_dtype if device.type == "cuda" else torch.float32
 
 
 @dataclass(frozen=True)

@@ -1,12 +1,12 @@
 """A rank's place in a layout: the groups that it belongs to."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache
 
 import torch
 
 from rlexp.config.schema import ParallelismConfig
-from rlexp.parallel.groups import Group
+from rlexp.parallel.groups import Group, SingleGroup
 
 
 @dataclass(frozen=True)
@@ -17,14 +17,18 @@ class Mesh:
     tp: Group
     cp: Group
     pp: Group
-    fsdp: Group  # dp x cp: they use the same weights on different tokens, so they share them out
+    fsdp: Group  # They use the same weights on different tokens, so they share them out.
     stage: Group  # dp x cp x tp
     device: torch.device
     offloads: bool
+    # They hold the same FSDP shard. With no `shard_size` there is one, and `fsdp` is dp x cp.
+    replicas: Group = field(default_factory=SingleGroup)
+    copy: Group | None = None  # fsdp x tp, which hold the stage's weights once; None is `stage`
 
     @classmethod
     def of(cls, world: Group, layout: ParallelismConfig, device: str = "cpu") -> "Mesh":
-        sizes = layout.pp_size, layout.dp_size, layout.cp_size, layout.tp_size
+        sharing = layout.shard_size or layout.dp_size
+        sizes = layout.pp_size, layout.dp_size // sharing, sharing, layout.cp_size, layout.tp_size
         grid = torch.arange(world.size, device="cpu").view(sizes)
         split = cache(world.split)
 
@@ -32,16 +36,27 @@ class Mesh:
             parts = grid.movedim(dims, tuple(range(-len(dims), 0))).flatten(-len(dims))
             return split(tuple(map(tuple, parts.flatten(0, -2).tolist())))
 
-        groups = along(3), along(2), along(0), along(1, 2), along(1, 2, 3)
-        return cls(world, *groups, torch.device(device), layout.cpu_offload)
+        groups = along(4), along(3), along(0), along(2, 3), along(1, 2, 3, 4)
+        return cls(
+            world, *groups, torch.device(device), layout.cpu_offload, along(1), along(2, 3, 4)
+        )
+
+    @property
+    def data_rank(self) -> int:
+        """This rank's place among the dp x cp ranks, each of which works on other tokens."""
+        return self.stage.rank // self.tp.size
+
+    @property
+    def data_size(self) -> int:
+        return self.stage.size // self.tp.size
 
     @property
     def dp_rank(self) -> int:
-        return self.fsdp.rank // self.cp.size
+        return self.data_rank // self.cp.size
 
     @property
     def dp_size(self) -> int:
-        return self.fsdp.size // self.cp.size
+        return self.data_size // self.cp.size
 
     @property
     def is_last_stage(self) -> bool:

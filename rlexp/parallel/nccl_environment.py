@@ -60,3 +60,13 @@ def check_agreement(seen: Mapping[str, Mapping[str, str]]) -> None:
                 f"{variable} is {', but '.join(sides)}. NCCL can hang or fail when the ends of a "
                 "link differ. Set it where you start rlexp, and it is the same on every rank."
             )
+
+
+def nccl_advice(message: str) -> str | None:
+    """Returns the cause and the cure of an NCCL failure that is the machine's, if it is one."""
+    cure = "Set NCCL_NVLS_ENABLE=0 where you start rlexp, or restart NVIDIA's Fabric Manager."
+    if "NVLink SHARP" in message or "transport/nvls" in message:
+        return f"NCCL could not set up NVLink SHARP (NVLS) on this machine's switches. {cure}"
+    if "NCCL error: unhandled cuda error" in message:  # vLLM passes on no more than this.
+        return f"NCCL_DEBUG=WARN shows the cause. A common one is NVLink SHARP (NVLS). {cure}"
+    return None

@@ -45,13 +45,14 @@ def parallelize(model: PreTrainedModel, mesh: Mesh, compute_dtype: torch.dtype) 
         shard = cuts.get(name) or Shard.whole(catalogue[name].shape, owned=mesh.tp.rank == 0)
         if isinstance(tensor, DTensor):
             shard = shard.chunk(mesh.fsdp.rank, mesh.fsdp.size)
-        elif mesh.fsdp.rank > 0:
+        if mesh.replicas.rank > 0 or (mesh.fsdp.rank > 0 and not isinstance(tensor, DTensor)):
             shard = replace(shard, owned=None)
         shards[name] = shard
     # What several stages hold, such as a tied weight, belongs to the first of them.
     for held in mesh.pp.all_gather_object(set(tensors))[: mesh.pp.rank]:
         shards |= {name: replace(shards[name], owned=None) for name in held & set(shards)}
-    return Parallelized(root, inlet, Sharding(mesh, catalogue, shards, tensors, bridged))
+    uncut = frozenset(tensors.keys() - cuts.keys())
+    return Parallelized(root, inlet, Sharding(mesh, catalogue, shards, tensors, bridged, uncut))
 
 
 def stored_tensors(model: nn.Module) -> dict[str, Tensor]:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
+from rlexp.parallel.collectives import all_reduce_many
 from rlexp.parallel.mesh import Mesh
 from rlexp.parallel.shares import Cut
 
@@ -66,10 +67,14 @@ class Sharding:
     shards: Mapping[str, Shard]
     tensors: Tensors  # this rank's, as the module has them
     bridged: str | None  # the tied weight, where the first and last stage each hold a copy
+    uncut: frozenset[str] = frozenset()  # Each tp rank holds these, and gets their whole gradient.
 
     def weights(self) -> dict[str, Tensor]:
         """Returns this rank's shards as plain local tensors, which share the weights' memory."""
-        return {name: _local(tensor) for name, tensor in self.tensors.items()}
+        return {name: self.weight(name) for name in self.tensors}
+
+    def weight(self, name: str) -> Tensor:
+        return _local(self.tensors[name])
 
     def take_gradients(self) -> dict[str, Tensor]:
         """Returns this rank's gradients, summed where ranks share a weight, and clears `.grad`."""
@@ -85,10 +90,22 @@ class Sharding:
         return self.completed(gradients)
 
     def completed(self, gradients: dict[str, Tensor]) -> dict[str, Tensor]:
-        """Sums, in place, the gradients of weights that several tp ranks or stages hold."""
+        """Sums, in place, the gradients of weights that several ranks hold.
+
+        All who hold an element end with the same bits, so that their copies never drift apart.
+        """
+        mesh, complete = self.mesh, {}
         for name, gradient in gradients.items():
             if self.shards[name].partial:
                 self._sum_partial(name, gradient)
+            else:
+                complete[name] = gradient
+        all_reduce_many(list(complete.values()), mesh.replicas, mesh.device)
+        # Each tp rank has summed these over its own NCCL ring, and so has rounded in its own way.
+        uncut = [gradient for name, gradient in complete.items() if name in self.uncut]
+        for gradient in uncut if mesh.tp.rank else ():
+            gradient.zero_()
+        all_reduce_many(uncut, mesh.tp, mesh.device)
         if self.bridged is not None and self.bridged in gradients:
             self._sum_bridged(gradients[self.bridged])
         return gradients

@@ -111,7 +111,7 @@ class Estimator:
         width = getattr(torch, generator_dtype(config, spec.dtype)).itemsize
         token = len(shape.layers) * shape.keys_and_values * width
         if on_cpu:
-            cache = token * max(backend.cache_tokens, 2 * lengths.longest)
+            cache = token * max(backend.planned_cache_tokens, 2 * lengths.longest)
             return width * shape.parameters + cache + _VLLM_PROCESS, None
         # It starts if one sequence fits, but then it decodes the longest ones one at a time.
         least = width * shape.parameters + token * lengths.longest + _VLLM_WORKSPACE
@@ -125,7 +125,7 @@ class Estimator:
         if placement.device == "cpu":
             return driver + generators * generator + sum(h.peak * len(h.ranks) for h in holdings)
         nodes = -(-sum(placement.blocks) // self._hardware.gpus_per_node)
-        offloaded = max(rank.sharded_state for rank in ranks) if placement.offloads else 0
+        offloaded = max(r.sharded_state if placement.offloads else r.parked for r in ranks)
         trainers = min(placement.ranks, self._hardware.gpus_per_node)
         return driver + trainers * offloaded + -(-placement.processes // nodes) * _CUDA_PROCESS
 
@@ -150,5 +150,6 @@ def _peak(rank: RankMemory, placement: Placement, generator: int) -> int:
     passing = int(_CUDA_SLACK * passing)
     if own and own.colocated:  # They take turns, and a sleeping generator keeps its context.
         bucket = max(rank.config.backend.bucket_mb * 2**20, FLOAT32 * rank.shape.largest)
-        passing = _CUDA_CONTEXT + max(passing, generator + bucket)
+        bucket *= 1 if placement.ranks == 1 else 3  # The ranks' parts arrive beside it.
+        passing = _CUDA_CONTEXT + max(passing, generator + bucket - rank.parked)
     return _CUDA_CONTEXT + rank.resting + passing

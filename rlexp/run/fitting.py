@@ -91,23 +91,28 @@ class Search:
         if "adapter" in choice:
             spec = replace(spec, adapter=plan_adapter(config, spec, self._model, []))
         placement = place(config, self._device, generator_layout(config, self._model, []), cores=1)
-        for savings in self._savings():
+        for savings in self._savings(config):
             trial = _changed(config, savings)
             estimate = self._estimator.estimate(trial, spec, placement, self._lengths)
             if not estimate.shortfalls(self._hardware):
                 return Remedy(choice | savings, estimate)
         return None
 
-    def _savings(self) -> list[Changes]:
+    def _savings(self, config: Config) -> list[Changes]:
         """Returns the ways to trade time for memory, those with the fewest changes first."""
-        train, backend, options = self._config.train, self._config.backend, dict[str, list[Any]]()
+        train, backend, options = config.train, config.backend, dict[str, list[Any]]()
         if not train.activation_checkpointing:
             options["train.activation_checkpointing"] = [True]
         options["train.micro_batch_tokens"] = _halvings(train.micro_batch_tokens, _FEWEST_TOKENS)
         if isinstance(backend, VllmConfig) and self._device == "cuda":
             options["backend.memory_fraction"] = [n / 20 for n in range(18, 1, -1)]
+            if backend.colocated and not (
+                backend.offload_optimizer or config.parallelism.cpu_offload
+            ):
+                options["backend.offload_optimizer"] = [True]
         else:
-            options["backend.cache_tokens"] = _halvings(backend.cache_tokens, self._lengths.longest)
+            tokens = backend.planned_cache_tokens
+            options["backend.cache_tokens"] = _halvings(tokens, self._lengths.longest)
         products = itertools.product(*([None, *values] for values in options.values()))
         ways = ({k: v for k, v in zip(options, each, strict=True) if v} for each in products)
         return sorted(ways, key=len)

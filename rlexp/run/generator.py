@@ -1,5 +1,7 @@
 """Chooses the generator's layout, where it has workers of its own."""
 
+import os
+
 from transformers import PreTrainedConfig
 
 from rlexp.config.schema import Config, VllmConfig
@@ -51,6 +53,16 @@ def generator_dtype(config: Config, trainer_dtype: str) -> str:
     return getattr(config.backend, "dtype", None) or trainer_dtype
 
 
+def counts_kept(config: Config, device: str) -> bool:
+    """Says whether vLLM can return its sampling mask. Without it, the trainer guesses at ties.
+
+    Only its CUDA runner has one, and every request must then have a top-k, or be greedy.
+    """
+    has_runner = device == "cuda" and os.environ.get("VLLM_USE_V2_MODEL_RUNNER") != "0"
+    samples_freely = config.eval.every and config.eval.temperature
+    return bool(has_runner and config.sampling.top_k and not samples_freely)
+
+
 def check_vllm_adapter(config: Config, spec: ModelSpec, device: str, notes: list[str]) -> None:
     backend = config.backend
     if not (spec.adapter and isinstance(backend, VllmConfig) and config.algorithm.needs.generator):
@@ -74,6 +86,13 @@ def _vllm_tp_size(config: Config, model: PreTrainedConfig, notes: list[str]) -> 
         refuse_untied(config.model.name, model)
     if any(0 < t < 0.01 for t in (config.sampling.temperature, config.eval.temperature)):
         raise UsageError("vLLM raises a temperature below 0.01 to that. Use at least 0.01.")
+    if max(config.sampling.temperature, config.eval.temperature) > 2:
+        raise UsageError("vLLM takes no temperature above 2. Lower it, or use backend=torch.")
+    if (getattr(config.backend, "engine_args", None) or {}).get("enable_batch_sharded_sampling"):
+        raise UsageError(
+            "With enable_batch_sharded_sampling, vLLM could sample ids that the tokenizer lacks. "
+            "Take it out of backend.engine_args."
+        )
     wanted, trainer = config.backend.tp_size, config.parallelism
     if wanted is not None:
         if not takes_tp_size(model, wanted):

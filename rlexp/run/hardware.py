@@ -3,13 +3,19 @@
 import math
 import os
 import shutil
-from collections.abc import Sequence
 
 import torch
 
 from rlexp.config.schema import Config
 from rlexp.errors import UsageError
-from rlexp.runtime.placement import GeneratorLayout, Node, Placement, describe_nodes
+from rlexp.runtime.placement import (
+    GeneratorLayout,
+    Node,
+    Placement,
+    describe_nodes,
+    fits,
+    rank_room,
+)
 from rlexp.runtime.ray_session import joined_ray, ray_nodes
 
 
@@ -45,6 +51,12 @@ def place(config: Config, device: str, generator: GeneratorLayout | None, cores:
     if layout.cpu_offload and device != "cuda":
         raise UsageError(
             "parallelism.cpu_offload applies only on CUDA, and this run is on the CPU."
+        )
+    takes_turns = device == "cuda" and generator and generator.colocated
+    if config.backend.offload_optimizer and config.algorithm.needs.generator and not takes_turns:
+        raise UsageError(
+            "backend.offload_optimizer applies only on CUDA, to a generator that has its own "
+            "weights on the trainer's GPUs, such as a colocated vLLM. Set it to false."
         )
     compiler = shutil.which(os.environ.get("CXX", "g++"))
     if config.train.compile and device == "cpu" and not (compiler or cluster.address):
@@ -86,17 +98,3 @@ def check_fit(placement: Placement, nodes: list[Node], notes: list[str]) -> None
     if gpus > needed:
         whose = "the cluster's" if placement.address else "this machine's"
         notes.append(f"This run leaves {gpus - needed} of {whose} {gpus} GPUs idle.")
-
-
-def rank_room(placement: Placement, nodes: Sequence[Node]) -> list[int]:
-    """Returns how many ranks each node of a cluster can hold."""
-    return [min(n.cpus, n.gpus) if placement.device == "cuda" else n.cpus for n in nodes]
-
-
-def fits(blocks: list[int], room: list[int]) -> bool:
-    """Says whether each block of ranks finds one node with room for it."""
-    for block in sorted(blocks, reverse=True):
-        if not (fitting := [free for free in room if free >= block]):
-            return False
-        room[room.index(min(fitting))] -= block
-    return True

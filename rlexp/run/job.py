@@ -31,6 +31,7 @@ from rlexp.run.provenance import Provenance
 from rlexp.run.recorder import Recorder
 from rlexp.run.resume import Resumption
 from rlexp.runtime.clients import Clients, start_clients
+from rlexp.runtime.digests import hasher_for
 from rlexp.runtime.worker import TrainerWorker
 from rlexp.streams import surviving_console
 from rlexp.tracking.folder import RANK_LOGS, RunFolder, open_run_folder, read_status
@@ -116,7 +117,8 @@ class PlannedRun(ABC):
                 if restart > most:
                     raise
                 notes: list[str] = []
-                start = newest_whole(folder.path, notes) or start
+                hasher = hasher_for(plan.config.cluster.address, notes)
+                start = newest_whole(folder.path, notes, hasher=hasher) or start
                 origin = start.path.name if start else "the start"
                 for note in (f"{error}\nRestarting from {origin} ({restart} of {most}).", *notes):
                     console.warn(note)

@@ -85,6 +85,8 @@ def show_layout(
         f"Layout: dp {layout.dp_size} x cp {layout.cp_size} x pp {layout.pp_size} x "
         f"tp {layout.tp_size} = {layout.ranks} {placement.device} rank{'s' * (layout.ranks > 1)}"
     )
+    if layout.shard_size and (copies := layout.dp_size // layout.shard_size) > 1:
+        console.say(f"  They hold {copies} copies of the weights (parallelism.shard_size).")
     rows = [["  ranks", "layers", "heads", "kv heads", "weights and optimizer", "estimated peak"]]
     for each in estimate.holdings:
         heads = (each.heads.query.held, each.heads.key_value.held) if each.heads else ((), ())

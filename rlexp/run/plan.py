@@ -23,7 +23,7 @@ from rlexp.modeling.source import ModelSource, fetch_weights, silence_libraries
 from rlexp.rewards.recipe import Recipe
 from rlexp.run.adapters import saved_adapter, with_peft_folder
 from rlexp.run.evaluation import with_own_kwargs, with_source_model
-from rlexp.run.generator import check_vllm_adapter, generator_dtype, generator_layout
+from rlexp.run.generator import check_vllm_adapter, counts_kept, generator_dtype, generator_layout
 from rlexp.run.hardware import check_fit, compute_dtype, find_nodes, pick_device, place
 from rlexp.run.models import Model, check_policy, check_reference
 from rlexp.run.origin import find_origin
@@ -92,6 +92,7 @@ class Plan:
             config.train.micro_batch_tokens,
             longest + config.sampling.max_new_tokens,
             stops_on_text=bool(config.sampling.stop_strings),
+            counts_kept=counts_kept(config, self.placement.device),
         )
 
 

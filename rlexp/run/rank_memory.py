@@ -9,7 +9,7 @@ from rlexp.config.schema import Config
 from rlexp.kernels.linear import COPIED_BYTES
 from rlexp.modeling.exact.model import PASS_TOKENS
 from rlexp.modeling.loading import ModelSpec
-from rlexp.modeling.packed import LOGITS_PER_CHUNK
+from rlexp.modeling.packed import chunk_rows
 from rlexp.run.lengths import Lengths
 from rlexp.run.rank_shapes import RankShape
 
@@ -44,6 +44,12 @@ class RankMemory:
         return 0 if self._offloads else self.sharded_state - self._gradients
 
     @property
+    def parked(self) -> int:
+        """What of that waits on the host while a colocated generator runs."""
+        parks = self.config.backend.offload_optimizer and not self._offloads
+        return 2 * self._gradients if parks else 0
+
+    @property
     def training(self) -> int:
         activations, scratch = self._activations(), self._scratch() + self._gathered()
         if self._passes == 1 or self.spec.exact:
@@ -73,14 +79,15 @@ class RankMemory:
         """The peak while this rank itself decodes."""
         whole = self._sharers > 1 or self._offloads  # Then all layers are gathered at once.
         gathered = self._width * self.shape.parameters if whole else 0
-        return self.resting + gathered + self.decoding(self._sharers)
+        layout = self.config.parallelism
+        return self.resting + gathered + self.decoding(layout.dp_size * layout.cp_size)
 
     def decoding(self, replicas: int) -> int:
         """Returns what the built-in generator needs beside its weights."""
         config, shape, longest = self.config, self.shape, self.lengths.longest
         rollout = config.train.batch_size * config.algorithm.needs.group_size
         wanted = -(-max(rollout, self.lengths.held_out * config.eval.samples) // replicas)
-        room = min(config.backend.max_sequences, config.backend.cache_tokens // longest)
+        room = min(config.backend.max_sequences, config.backend.planned_cache_tokens // longest)
         sequences = max(1, min(wanted, room))
         cache = sequences * longest * len(shape.layers) * shape.keys_and_values * self._width
         logits = 4 * FLOAT32 * sequences * shape.vocabulary * config.parallelism.tp_size
@@ -111,9 +118,9 @@ class RankMemory:
             lengths.prompt + together * lengths.reply
         )
         keys = int(self._pass_tokens * copies) * self.shape.keys_and_values * self._width
-        # Eager attention keeps its scores, and so does CUDA's only kernel for grouped float32.
-        keeps_scores = not self.spec.packed or (self.device == "cuda" and self._width == FLOAT32)
-        scores = self._scores * FLOAT32 if keeps_scores and not self.spec.exact else 0
+        if self.device == "cuda" and self._width == FLOAT32 and (heads := self.shape.heads):
+            keys *= -(-self.shape.query_heads // len(heads.key_value.held))  # See masked_attention.
+        scores = 0 if self.spec.packed else self._scores * FLOAT32  # Eager attention keeps them.
         return self._tokens * self._token_in_layer() + keys + scores
 
     def _token_in_layer(self) -> int:
@@ -135,7 +142,8 @@ class RankMemory:
             replies = self._sequences_per_prompt * lengths.reply
             scored = replies / (lengths.prompt + replies) if self.spec.packed else 1
             values = int(self._tokens * scored) * vocabulary
-            logits = 3 * FLOAT32 * (min(values, LOGITS_PER_CHUNK) if self.spec.packed else values)
+            chunk = vocabulary * chunk_rows(vocabulary, 0 if self.spec.exact else shape.hidden)
+            logits = 3 * FLOAT32 * (min(values, chunk) if self.spec.packed else values)
         is_fused = self.device == "cuda" and self._width < FLOAT32 and not shape.softcaps
         masks = 0 if is_fused else self._tokens * lengths.longest * self._width
         scores = self._scores * (
@@ -202,8 +210,9 @@ class RankMemory:
         if (reference := self.config.algorithm.needs.reference) is None:
             return 0
         shares_base = self.spec.adapter and reference.name is None
-        parameters = self.shape.trained if shares_base else self.shape.parameters
-        return FLOAT32 * parameters // self._sharers
+        shape = self.shape
+        whole = self._width * shape.in_layers + FLOAT32 * (shape.parameters - shape.in_layers)
+        return (FLOAT32 * shape.trained if shares_base else whole) // self._sharers
 
     @property
     def _gradients(self) -> int:
@@ -211,7 +220,7 @@ class RankMemory:
 
     @property
     def _sharers(self) -> int:
-        return self.config.parallelism.dp_size * self.config.parallelism.cp_size
+        return self.config.parallelism.sharers
 
     @property
     def _offloads(self) -> bool:

@@ -20,6 +20,7 @@ from rlexp.config.paths import anchored
 from rlexp.config.schema import Config
 from rlexp.errors import UsageError
 from rlexp.redaction import REDACTED, without_secrets
+from rlexp.runtime.digests import hasher_for
 from rlexp.tracking.folder import (
     CONFIG,
     IMPLIED_SETTINGS,
@@ -138,13 +139,13 @@ def find_resumption(config: Config, *, verify: bool) -> Resumption | None:
     ]
     changes = {key: (old, after[key]) for key, old in before.items() if after.get(key, old) != old}
     changes.pop("resume", None)
-    check = ("",) if verify else ()
+    check, hasher = ("",) if verify else (), hasher_for(config.cluster.address, notes)
     status = read_status(path)
-    checkpoint = newest_whole(path, notes, check=check)
+    checkpoint = newest_whole(path, notes, check=check, hasher=hasher)
     if checkpoint is None and status.get("state") == "finished":
         raise UsageError(f"{path} finished with no checkpoint, so there is nothing to resume.")
     if checkpoint is None and (origin := status.get("origin")):
-        checkpoint = newest_whole(Path(origin), notes, check=check)
+        checkpoint = newest_whole(Path(origin), notes, check=check, hasher=hasher)
         if checkpoint is None:
             raise UsageError(f"{path} has no checkpoint, and {origin}, where it began, is gone.")
     if checkpoint is None:

@@ -15,24 +15,32 @@ import psutil
 import torch
 import torch.distributed as dist
 
+from rlexp import heartbeat
 from rlexp.imports import paused_gc
 from rlexp.parallel.groups import Group
 from rlexp.parallel.nccl_environment import apply_variables
 from rlexp.parallel.rendezvous import Rendezvous, serve_store
 from rlexp.parallel.shared_memory import connect
+from rlexp.runtime.environment import adopt
 from rlexp.runtime.memory import explained_exhaustion
+from rlexp.runtime.ray_session import Pulse, assigned_gpu
 
 
 class Host:
     def settle(self, address: str, threads: int, nccl: Mapping[str, str], gpu: str | None) -> str:
-        """Sets the rank's threads and environment, before all else. Returns the GPU it sees."""
+        """Sets the rank's threads and environment, before all else. Returns the GPU it sees.
+
+        `nccl` has the driver's variables, NCCL's among them. Without a `gpu`, it takes Ray's.
+        """
         torch.set_num_threads(threads)
         # gloo's network thread spins while a sender holds its lock, so it must not push the sender
         # off the core. Threads inherit this policy, which makes a small sum ten times faster.
         with suppress(OSError):
             os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
-        apply_variables(nccl)
-        if gpu is not None:
+        apply_variables({name: value for name, value in nccl.items() if name.startswith("NCCL_")})
+        adopt(nccl)
+        # A cluster may have told Ray not to set this, and every rank would then take the first GPU.
+        if (gpu := assigned_gpu() if gpu is None else gpu) is not None:
             os.environ["CUDA_VISIBLE_DEVICES"] = gpu
         # Left alone, gloo goes by the host's name, which often means loopback, and vLLM asks for
         # a route to the internet.
@@ -41,6 +49,9 @@ class Host:
                 os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
         os.environ.setdefault("VLLM_HOST_IP", address)
         return os.environ.get("CUDA_VISIBLE_DEVICES", "")
+
+    def report_progress(self, pulse: Pulse, interval: float) -> None:
+        heartbeat.listen(pulse.beat, interval)
 
     def keep_stderr(self, log: Path) -> bool:
         """Redirects stderr to a file that outlives Ray's own logs. Says whether it could."""
@@ -60,7 +71,8 @@ class Host:
     def join(self, rendezvous: Rendezvous, rank: int, device: str) -> None:
         self._timeout = timedelta(seconds=rendezvous.timeout)
         dist.init_process_group(
-            "nccl" if device == "cuda" else "gloo",
+            # Over NCCL, Python objects and a checkpoint's plans would take GPU memory for good.
+            "cpu:gloo,cuda:nccl" if device == "cuda" else "gloo",
             store=rendezvous.join(rank),
             rank=rank,
             world_size=len(rendezvous.members),

@@ -11,15 +11,16 @@ from typing import Any
 
 from rlexp import console
 from rlexp.errors import UsageError
-from rlexp.parallel.nccl_environment import chosen_variables
 from rlexp.parallel.rendezvous import Rendezvous
+from rlexp.runtime.environment import drivers_variables
 from rlexp.runtime.host import Host
-from rlexp.runtime.placement import Node, Placement, describe_nodes
+from rlexp.runtime.placement import Node, Placement, describe_nodes, fits, rank_room
 from rlexp.runtime.rank_log import RankLog
-from rlexp.runtime.ray_group import Rank, RayWorkerGroup
-from rlexp.runtime.ray_session import free_resources, joined_ray, local_ray, ray_nodes
+from rlexp.runtime.ray_group import POLLS, Rank, RayWorkerGroup
+from rlexp.runtime.ray_session import Pulse, free_resources, joined_ray, local_ray, ray_nodes
 
 _SCHEDULING_SECONDS = 20  # for a cluster that has the room to say so
+_WHOLE_NODE_SECONDS = 5
 
 
 @dataclass(frozen=True)
@@ -75,6 +76,10 @@ def _assemble(ray: Any, placement: Placement, file: str | None) -> Team:
         generator, _ = _start(ray, placement, "generator", slots[:count], gpus[:count])
     else:
         generator, _ = _start(ray, placement, "generator", own_slots)
+    pulse = Pulse()
+    for rank in (*trainer.ranks, *generator.ranks):
+        rank.actor.report_progress.remote(pulse, placement.timeout / POLLS)
+    trainer, generator = replace(trainer, pulse=pulse), replace(generator, pulse=pulse)
     if placement.logs:
         logs = _keep_stderr(trainer, [*trainer.ranks, *generator.ranks], placement.logs)
         trainer, generator = replace(trainer, logs=logs), replace(generator, logs=logs)
@@ -96,14 +101,29 @@ def _assemble(ray: Any, placement: Placement, file: str | None) -> Team:
 
 def _reserve(ray: Any, placement: Placement) -> list[_Slot]:
     """Reserves one slot for each device, the trainer's first."""
+    # Ray's packing is no promise, and may give part of the trainer's node to the generator.
+    whole, nodes = replace(placement, together=placement.ranks), ray_nodes(ray)
+    if whole != placement and len(nodes) > 1 and fits(whole.blocks, rank_room(whole, nodes)):
+        if slots := _try_to_reserve(ray, whole, _WHOLE_NODE_SECONDS):
+            return slots
+        console.warn(
+            "No node has room for the whole trainer now, so it may be spread over several."
+        )
+    if slots := _try_to_reserve(ray, placement, placement.wait + _SCHEDULING_SECONDS):
+        return slots
+    raise UsageError(
+        f"This run needs {placement.describe_needs()}, and they did not come free. The cluster "
+        f"has {free_resources(ray)} free, of:{describe_nodes(ray_nodes(ray))}\n"
+        "cluster.wait=SECONDS waits for other jobs to end, or for an autoscaler."
+    )
+
+
+def _try_to_reserve(ray: Any, placement: Placement, seconds: float) -> list[_Slot]:
     cuda, blocks = placement.device == "cuda", placement.blocks
     group = ray.util.placement_group([{"CPU": n, "GPU": n * cuda} for n in blocks], "PACK")
-    if not group.wait(placement.wait + _SCHEDULING_SECONDS):
-        raise UsageError(
-            f"This run needs {placement.describe_needs()}, and they did not come free. The cluster "
-            f"has {free_resources(ray)} free, of:{describe_nodes(ray_nodes(ray))}\n"
-            "cluster.wait=SECONDS waits for other jobs to end, or for an autoscaler."
-        )
+    if not group.wait(seconds):
+        ray.util.remove_placement_group(group)
+        return []
     nodes = {node.id: node for node in ray_nodes(ray)}
     homes = ray.util.placement_group_table(group)["bundles_to_node_id"]
     trainers = placement.ranks // placement.together
@@ -126,7 +146,7 @@ def _start(
         # cores make OpenMP's spinning waits many times slower.
         cores = slot.node.cpus // placement.sharers if placement.address else placement.cores
         threads = max(1, cores // neighbours[slot.node])
-        call = actor.settle.remote(slot.node.address, threads, chosen_variables(), gpu)
+        call = actor.settle.remote(slot.node.address, threads, drivers_variables(), gpu)
         settling[call] = ranks[-1].name
     workers = RayWorkerGroup[Any](ray, ranks, placement.timeout)
     return workers, workers.finish(settling)

@@ -1,5 +1,6 @@
 """What a run asks of the hardware."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -70,3 +71,17 @@ class Placement:
 
 def describe_nodes(nodes: list[Node]) -> str:
     return "".join(f"\n  {n}: {n.cpus} CPUs, {n.gpus} GPUs" for n in nodes)
+
+
+def rank_room(placement: Placement, nodes: Sequence[Node]) -> list[int]:
+    """Returns how many ranks each node of a cluster can hold."""
+    return [min(n.cpus, n.gpus) if placement.device == "cuda" else n.cpus for n in nodes]
+
+
+def fits(blocks: list[int], room: list[int]) -> bool:
+    """Says whether each block of ranks finds one node with room for it."""
+    for block in sorted(blocks, reverse=True):
+        if not (fitting := [free for free in room if free >= block]):
+            return False
+        room[room.index(min(fitting))] -= block
+    return True

@@ -4,17 +4,19 @@ import errno
 import re
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
 import torch.distributed as dist
 
 from rlexp.errors import RunError, UsageError, WorkerLostError
 from rlexp.parallel.groups import Group
+from rlexp.parallel.nccl_environment import nccl_advice
 from rlexp.runtime.futures import Future
 from rlexp.runtime.memory import TRAINING_ADVICE
 from rlexp.runtime.placement import Node
 from rlexp.runtime.rank_log import RankLog
+from rlexp.runtime.ray_session import Pulse
 from rlexp.runtime.worker_group import Replicas, WorkerGroup
 
 W = TypeVar("W", covariant=True)
@@ -22,6 +24,7 @@ A = TypeVar("A")
 T = TypeVar("T")
 
 _GRACE = 3  # seconds to wait for other ranks to fail too, to tell the cause from its effects
+POLLS = 10  # times that the ranks' progress is read in one timeout
 _NO_ROOM = errno.ENOSPC, errno.EDQUOT
 _COLOUR = re.compile(r"\x1b\[\d+m")
 
@@ -41,9 +44,10 @@ class RayWorkerGroup(WorkerGroup[W]):
     ranks: Sequence[Rank]
     timeout: float
     logs: Mapping[str, RankLog] = field(default_factory=dict)  # of all groups, by the rank's name
+    pulse: Pulse | None = None  # With it, `timeout` counts from the ranks' last progress.
 
     def __getitem__(self, part: slice) -> "RayWorkerGroup[W]":
-        return RayWorkerGroup(self.ray, self.ranks[part], self.timeout, self.logs)
+        return replace(self, ranks=self.ranks[part])
 
     @property
     def size(self) -> int:
@@ -83,9 +87,11 @@ class RayWorkerGroup(WorkerGroup[W]):
     def finish(self, calls: Calls) -> list[Any]:
         """Waits for the calls. If some fail, it raises the one that caused the others to."""
         pending, failures = list(calls), dict[str, Exception]()
-        deadline = time.monotonic() + self.timeout + _GRACE
+        deadline, beat = time.monotonic() + self.timeout + _GRACE, None
         while pending and (left := deadline - time.monotonic()) > 0:
-            done, pending = self.ray.wait(pending, timeout=left)
+            done, pending = self.ray.wait(pending, timeout=min(left, self.timeout / POLLS))
+            if not (done or failures) and self.pulse and beat != (beat := self.pulse.read()):
+                deadline = time.monotonic() + self.timeout + _GRACE
             try:
                 self.ray.get(done)
             except self.ray.exceptions.RayError as error:
@@ -104,6 +110,9 @@ class RayWorkerGroup(WorkerGroup[W]):
 
     def _diagnosis(self, failures: dict[str, Exception], silent: list[str]) -> RunError:
         for name, error in failures.items():
+            if advice := nccl_advice(str(error)):
+                return RunError(f"{name} failed. {advice}\n{_COLOUR.sub('', str(error))}")
+        for name, error in failures.items():
             if isinstance(error, self.ray.exceptions.OutOfMemoryError):
                 return RunError(
                     f"Ray ended {name}, as its node ran out of memory. {TRAINING_ADVICE}"
@@ -116,8 +125,8 @@ class RayWorkerGroup(WorkerGroup[W]):
                 return RunError(f"{name} failed:\n{_COLOUR.sub('', str(error))}")
         if silent:
             return WorkerLostError(
-                f"{', '.join(silent)} gave no answer within {self.timeout:g} seconds "
-                "(cluster.timeout)."
+                f"{', '.join(silent)} gave no answer within {self.timeout:g} seconds of the last "
+                "progress (cluster.timeout)."
             )
         name, error = next(iter(failures.items()))
         return WorkerLostError(f"{name} lost its peers. {getattr(error, 'cause', error)}")

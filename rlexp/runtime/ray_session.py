@@ -4,6 +4,7 @@ import logging
 import os
 import secrets
 import signal
+import site
 import socket
 import subprocess
 import sys
@@ -13,6 +14,7 @@ import time
 import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -55,7 +57,9 @@ def local_ray(cpus: int, gpus: int) -> Iterator[tuple[Any, Path]]:
         worker_environment["VLLM_HOST_IP"] = "127.0.0.1"
         earlier, started = set(psutil.Process().children(recursive=True)), set[psutil.Process]()
         try:
-            with mock.patch.dict(os.environ, HOME=scratch), stops_blocked():
+            # Python finds what `pip install --user` installed by the home folder too.
+            home = {"HOME": scratch, "PYTHONUSERBASE": site.getuserbase()}
+            with mock.patch.dict(os.environ, home), stops_blocked():
                 _connect(
                     ray,
                     address="local",
@@ -127,6 +131,34 @@ def ray_nodes(ray: Any) -> list[Node]:
     return nodes
 
 
+def assigned_gpu() -> str | None:
+    """Returns the GPU that Ray has reserved for this actor, as CUDA_VISIBLE_DEVICES names it."""
+    ray = sys.modules.get("ray")
+    return ",".join(map(str, ray.get_gpu_ids())) or None if ray and ray.is_initialized() else None
+
+
+@dataclass(frozen=True)
+class Pulse:
+    """A value in Ray's head that changes whenever any of a run's ranks makes progress.
+
+    The driver cannot ask the ranks, since an actor answers no call while it works on another.
+    """
+
+    key: str = field(default_factory=lambda: f"rlexp/pulse/{secrets.token_hex(8)}")
+
+    def beat(self) -> None:
+        _key_value_store()._internal_kv_put(self.key, secrets.token_bytes(8))
+
+    def read(self) -> bytes | None:
+        return _key_value_store()._internal_kv_get(self.key)
+
+
+def _key_value_store() -> Any:
+    from ray.experimental import internal_kv
+
+    return internal_kv
+
+
 def free_resources(ray: Any) -> str:
     free = ray.available_resources()
     return f"{free.get('CPU', 0):g} CPUs and {free.get('GPU', 0):g} GPUs"
@@ -141,7 +173,11 @@ def _object_store_bytes() -> int:
 def _connect(ray: Any, **options: Any) -> None:
     verbose = "NCCL_DEBUG" in os.environ or "VLLM_LOGGING_LEVEL" in os.environ
     on_sigterm = signal.getsignal(signal.SIGTERM)
-    with warnings.catch_warnings(action="ignore"):
+    # Under `uv run`, Ray would upload the working folder and build an environment for each rank.
+    no_upload = mock.patch.object(
+        ray._private.ray_constants, "RAY_ENABLE_UV_RUN_RUNTIME_ENV", False
+    )
+    with warnings.catch_warnings(action="ignore"), no_upload:
         ray.init(log_to_driver=verbose, logging_level=logging.ERROR, **options)
     if threading.current_thread() is threading.main_thread():
         signal.signal(signal.SIGTERM, on_sigterm)  # Ray's own handler aborts the process.

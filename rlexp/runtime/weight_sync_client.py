@@ -55,9 +55,7 @@ class RemoteWeightSyncClient(WeightSyncClient):
 
     def push(self) -> Future[None]:
         forced, self._awake, self.has_weights = not self.has_weights, True, True
-        sending = self._sources.submit(
-            lambda worker, _: worker.weight_source.send(worker.trainer.progress.updates)
-        )
+        sending = self._sources.submit(lambda worker, _: worker.send_weights())
         receiving = self._sinks.submit(lambda worker, _: worker.weight_sink.receive(forced=forced))
         return self._sources.future(sending | receiving).then(lambda _: None)
 

@@ -66,9 +66,8 @@ class TrainerWorker:
             )
         elif reference := spec.reference:
             if not reference.sharded:
-                data_only = replace(spec.parallelism, tp_size=1, cp_size=1, pp_size=1)
-                mesh = Mesh.of(group, replace(data_only, world_size=group.size), spec.device)
-            self._reference, _ = load_model(reference, mesh)
+                mesh = Mesh.of(group, spec.parallelism.data_only(), spec.device)
+            self._reference, _ = load_model(replace(reference, frozen=True), mesh)
         tune_process(spec.device)
 
     def tying(self) -> Tying:
@@ -96,6 +95,11 @@ class TrainerWorker:
 
     def start_sender(self, dtype: str, limit: int) -> None:
         self.sender = Sender(self.trainer.model.sharding, getattr(torch, dtype), limit)
+
+    def send_weights(self) -> None:
+        if self._spec.backend.offload_optimizer:
+            self.trainer.park_optimizer()
+        self.weight_source.send(self.trainer.progress.updates)
 
     def release_reference(self) -> None:
         self._reference = self._starting_adapter = None

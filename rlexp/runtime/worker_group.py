@@ -33,7 +33,7 @@ class Replicas:
     @classmethod
     def for_generation(cls, mesh: Mesh) -> "Replicas":
         """Counts context-parallel ranks as replicas, since decoding has no sequence to split."""
-        return cls(mesh.fsdp.size, mesh.tp.size, mesh.pp.size)
+        return cls(mesh.data_size, mesh.tp.size, mesh.pp.size)
 
     def of_rank(self, rank: int) -> int:
         return rank // self.width % self.count

@@ -50,6 +50,8 @@ IMPLIED_SETTINGS = {
     "checkpoint.keep_best": 0,
     "eval.patience": None,
     "adapter.name": "none",
+    "parallelism.shard_size": None,
+    "backend.offload_optimizer": False,
 }
 _LIBRARIES = ("rlexp", "torch", "transformers", "ray", "vllm", "hydra-core", "wandb")
 

@@ -8,16 +8,14 @@ from rlexp.checkpoints.folder import OPTIMIZER, WEIGHTS, Checkpoint, digest
 from rlexp.checkpoints.tensors import TensorSlice, read_parts, write_parts
 from rlexp.modeling.lora import factors_in
 from rlexp.parallel.sharding import Sharding, Tensors
-from rlexp.training.trainer import Trainer
-
-_MOMENTS = ("exp_avg", "exp_avg_sq")
+from rlexp.training.trainer import MOMENTS, Trainer
 
 
 def save_state(trainer: Trainer, folder: Path) -> dict[str, str]:
     """Saves weights and optimizer state. Returns every rank's file digests, by relative path."""
     sharding, world = trainer.model.sharding, trainer.model.mesh.world
     moments: dict[str, TensorSlice] = {}
-    for moment in _MOMENTS:
+    for moment in MOMENTS:
         owned = _owned(sharding, moments_of(trainer, moment))
         moments |= {f"{name}.{moment}": part for name, part in owned.items()}
     files = write_parts(folder / WEIGHTS, _owned(sharding, _stored(sharding)), world)
@@ -33,7 +31,7 @@ def restore_state(trainer: Trainer, checkpoint: Checkpoint, *, optimizer: bool) 
     trainer.progress = checkpoint.manifest.progress
     trainer.optimizer.state.clear()
     read_parts(checkpoint.path / WEIGHTS, _held(sharding, _stored(sharding)))
-    for moment in _MOMENTS if optimizer else ():
+    for moment in MOMENTS if optimizer else ():
         held = _held(sharding, moments_of(trainer, moment))
         read_parts(checkpoint.path / OPTIMIZER, {f"{n}.{moment}": p for n, p in held.items()})
 
@@ -43,7 +41,7 @@ def moments_of(trainer: Trainer, moment: str) -> Tensors:
     for weight in trainer.weights.values():
         if not (state := trainer.optimizer.state[weight]):
             state["step"] = weight.new_tensor(trainer.progress.updates)
-            state |= {name: torch.zeros_like(weight) for name in _MOMENTS}
+            state |= {name: torch.zeros_like(weight) for name in MOMENTS}
     return {name: trainer.optimizer.state[w][moment] for name, w in trainer.weights.items()}
 
 

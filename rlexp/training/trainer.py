@@ -2,13 +2,14 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 
 import torch
 from torch import Tensor
 
+from rlexp import heartbeat
 from rlexp.config.schema import TrainConfig
 from rlexp.data.micro_batches import MicroBatch
 from rlexp.errors import RunError, UsageError
@@ -18,6 +19,8 @@ from rlexp.training.loss import Loss
 from rlexp.training.scored import ScoredBatch
 from rlexp.training.shares import Share, ShareResult
 from rlexp.types import Progress, TokenLogprobs
+
+MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
 class Trainer:
@@ -55,6 +58,14 @@ class Trainer:
         update = {"grad_norm": norm.item(), "lr": lr, "skipped_updates": self.progress.skipped}
         return replace(result, update=update)
 
+    def park_optimizer(self) -> None:
+        """Moves AdamW's moments to the host. The next update brings them back."""
+        self._move_moments(lambda _: torch.device("cpu"))
+
+    def _move_moments(self, device_for: Callable[[Tensor], torch.device]) -> None:
+        for weight, state in self.optimizer.state.items():
+            state |= {name: state[name].to(device_for(weight)) for name in MOMENTS}
+
     def copy_weights(self) -> dict[str, Tensor]:
         return {name: weight.clone() for name, weight in self.weights.items()}
 
@@ -85,6 +96,7 @@ class Trainer:
         if (limit := self._config.max_grad_norm) is not None:
             torch.nn.utils.clip_grads_with_norm_(self.weights.values(), limit, norm)
         self.optimizer.param_groups[0]["lr"] = lr
+        self._move_moments(lambda weight: weight.device)
         self.is_updating = True
         self.optimizer.step()
         self.optimizer.zero_grad()
@@ -112,6 +124,7 @@ def forward_backward(model: LanguageModel, share: Share, loss: Loss) -> ShareRes
 
     def forward(micro: MicroBatch, received: Tensor | None) -> Tensor:
         output = model.forward(micro.batch, loss.distribution, received)
+        heartbeat.beat()
         if not model.mesh.is_last_stage:
             return output
         if micro.is_filler:

@@ -19,6 +19,7 @@ from tests.ranks import Rig, parse, worker_spec
     "layout",
     [
         *("tp2", "dp2", "pp2", "dp3", "tp4", "dp2 tp2", "pp2 tp2", "dp2 pp2"),
+        *("dp2 sh1", "dp4 sh2", "dp2 tp2 sh1"),
         *(pytest.param(f"{name} cuda", marks=pytest.mark.gpu) for name in ("tp2", "dp2", "pp2")),
     ],
 )

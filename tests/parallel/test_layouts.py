@@ -12,6 +12,7 @@ from rlexp.algorithms.policy_loss import PolicyLoss
 from rlexp.algorithms.sft import CrossEntropyLoss
 from rlexp.checkpoints.folder import Checkpoint, Manifest
 from rlexp.data.batch import Batch
+from rlexp.generation.buckets import unpack
 from rlexp.types import Continuation, Distribution, Example, Request, Sampling
 from tests import oracle
 from tests.oracle import annotate
@@ -23,6 +24,7 @@ LAYOUTS = [
     *("dp3", "cp3", "pp3"),
     *("dp2 tp2", "cp2 tp2", "pp2 tp2", "dp2 cp2", "dp2 pp2", "cp2 pp2"),
     "dp2 pp2 tp2",
+    *("dp2 sh1", "dp4 sh2", "dp2 tp2 sh1", "dp2 cp2 sh1", "dp2 pp2 sh1"),
     *(pytest.param(f"{name} cuda", marks=pytest.mark.gpu) for name in ("dp2", "cp2", "pp2", "tp2")),
     *(pytest.param(f"{name} cuda", marks=pytest.mark.gpu) for name in ("dp2 pp2", "cp2 tp2")),
 ]
@@ -107,6 +109,22 @@ def test_a_checkpoint_moves_between_this_layout_and_one_rank(pair, tmp_path):
     hand_over(alone.save, ranks.restore, tmp_path / "back")
     assert ranks.replicas_agree()
     assert_same_pass(ranks, alone, oracle.random_groups(2), LOSS)
+
+
+def gathered_buckets(worker):
+    """Returns the weights as the generator gets them."""
+    worker.start_sender("bfloat16", 10_000)
+    sender, found = worker.sender, {}
+    for index in range(sender.start_update(shared=False)[0]):
+        found |= {name: t.cpu().clone() for name, t in unpack(sender._memory, sender.fill(index))}
+    return found
+
+
+def test_every_rank_gathers_whole_weights_for_a_generator(pair):
+    """`unpack` checks each rank's tensors against their owners' checksums."""
+    ranks, alone = pair("gemma3")
+    expected = {name: weight.bfloat16() for name, weight in alone.weights().items()}
+    torch.testing.assert_close(ranks.ask(gathered_buckets), expected, rtol=0, atol=0)
 
 
 def test_the_other_losses_and_the_reference_match_one_rank(pair):

@@ -60,7 +60,7 @@ def test_other_architectures_match_stock(model_folder, family, tp_size):
 
 @pytest.mark.parametrize("family", ["gemma2", "gpt_neox"])
 def test_recomputing_layers_and_logits_changes_nothing(model_folder, monkeypatch, family):
-    monkeypatch.setattr("rlexp.modeling.packed.LOGITS_PER_CHUNK", 200)
+    monkeypatch.setattr("rlexp.modeling.packed.chunk_rows", lambda *_: 2)
     spec = worker_spec(model_folder(family), "train.activation_checkpointing=true")
     assert_matches_stock(model_folder(family), gradients_on_threads(spec, 2))
 

@@ -18,7 +18,7 @@ from rlexp.modeling.exact.arithmetic import Rounded
 from rlexp.modeling.exact.attention import ExactAttention
 from rlexp.modeling.exact.layers import make_exact
 from rlexp.modeling.logprobs import tempered
-from rlexp.modeling.packed import PackedModel
+from rlexp.modeling.packed import PackedModel, chunk_rows
 from rlexp.modeling.source import context_length
 from rlexp.parallel.mesh import Mesh
 from rlexp.parallel.sharding import Tensors
@@ -57,6 +57,9 @@ class ExactModel(PackedModel):
         with super().decoding(), self._steady_weights():
             yield
 
+    def decoding_bytes(self) -> int:
+        return sum(weight.numel() for weight in self.module.parameters()) * torch.float64.itemsize
+
     def take_gradients(self) -> dict[str, Tensor]:
         return self._accumulator.reduce()
 
@@ -76,8 +79,9 @@ class ExactModel(PackedModel):
         hidden = super()._hidden(ids, positions, self._exactly(attend), received)
         return hidden.double() if hidden.requires_grad and self.mesh.is_last_stage else hidden
 
-    def _logits_per_row(self) -> int:
-        return self._head.out_features
+    def _chunk_rows(self) -> int:
+        """Keeps chunks small, since each rank holds all of a row's logits, in float64."""
+        return chunk_rows(self._head.out_features, 0)
 
     def _score_chunk(
         self, hidden: Tensor, targets: Tensor, kept: ndarray | None, distribution: Distribution

@@ -1,0 +1,96 @@
+"""The checks that whole runs agree: under any layout, after a resume, and with their generator."""
+
+import math
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from unittest import mock
+
+import numpy as np
+import torch
+from safetensors.torch import load_file
+
+import rlexp
+from benchmarks.gpu_check.bench import STEPS, Bench
+from rlexp.doctor.check import Check
+from rlexp.tracking.folder import read_status
+
+Checks = Sequence[Check]
+ERROR, NORM = "train/token_mult_prob_error", "train/grad_norm"
+
+
+def as_one_rank(bench: Bench, layout: str, both: str = "") -> Checks:
+    """Compares each step of a layout with one rank's. `both` has settings for the two runs."""
+    run, alone = bench.train(f"{both} {layout}".strip()), bench.train(both)
+    return [_same_norms(run, alone), _generator_agrees(run, 1.0001)]
+
+
+def as_on_the_cpu(bench: Bench) -> Checks:
+    return [_same_norms(bench.train(), bench.train("cluster.device=cpu"))]
+
+
+def with_expandable_segments(bench: Bench, layout: str) -> Checks:
+    bench.train()
+    with mock.patch.dict(os.environ, PYTORCH_CUDA_ALLOC_CONF="expandable_segments:True"):
+        return as_one_rank(bench, layout)
+
+
+def generator_agrees(bench: Bench, settings: str, shape: str = "tiny") -> Checks:
+    """Runs that sample other tokens than one rank's can only be compared with their generator."""
+    return [
+        _generator_agrees(bench.train(settings, shape), 1.05 if "bfloat16" in settings else 1.001)
+    ]
+
+
+def experts_agree(bench: Bench) -> Checks:
+    """FSDP casts weights that autocast does not, so the two must be made to agree."""
+    settings = "model.dtype=bfloat16 algorithm=sft"
+    alone, spread = (
+        _series(bench.train(f"{settings} {layout}", "tiny experts"), "train/loss")
+        for layout in ("", "parallelism=fsdp")
+    )
+    return [Check("", "loss against one rank's", _gap(spread, alone), 1e-2)]
+
+
+def resumes(bench: Bench, first: str, second: str, both: str = "") -> Checks:
+    """Goes on under the second layout from the middle of a run under the first."""
+    whole = bench.train(f"{both} {first}".strip())
+    resumed = bench.resume(whole.path / "checkpoints" / f"step_{STEPS // 2}", second)
+    ours, theirs = (bench.apart(_exported, r.path, bench.scratch() / "m") for r in (resumed, whole))
+    if "exact" in both:
+        return [Check("", "weights that differ", np.count_nonzero(ours != theirs), 0)]
+    error = float(np.linalg.norm(ours - theirs) / np.linalg.norm(theirs))
+    return [_same_norms(resumed, whole), Check("", "exported weights' error", error, 1e-4)]
+
+
+def bit_identical(bench: Bench, layout: str, both: str = "numerics=exact") -> Checks:
+    run, alone = bench.train(f"{both} {layout}"), bench.train(both)
+    hashes = {read_status(each.path)["weights"]["sha256"] for each in (run, alone)}
+    return [Check("", "hashes that differ", len(hashes) - 1, 0), _generator_agrees(run, 1)]
+
+
+def _same_norms(run: rlexp.RunResult, expected: rlexp.RunResult) -> Check:
+    gap = _gap(_series(run, NORM), _series(expected, NORM))
+    return Check("", "gradient norms' error", gap, 1e-3)
+
+
+def _generator_agrees(run: rlexp.RunResult, limit: float) -> Check:
+    learned = min(_series(run, NORM)) > 0  # Weights that stand still would hide a missed update.
+    return Check(
+        "", "token_mult_prob_error", _series(run, ERROR).max() if learned else math.nan, limit
+    )
+
+
+def _series(run: rlexp.RunResult, metric: str) -> np.ndarray:
+    by_step = {row["step"]: row.get(metric) for row in run.metrics}
+    return np.array([by_step[step] for step in range(1, STEPS + 1)], dtype=float)
+
+
+def _gap(ours: np.ndarray, theirs: np.ndarray) -> float:
+    return float(np.abs(ours / theirs - 1).max())
+
+
+def _exported(run: Path, folder: Path) -> np.ndarray:
+    rlexp.export_model(run, folder, dtype="float32")
+    tensors = load_file(next(folder.glob("*.safetensors")))
+    return torch.cat([tensors[name].flatten() for name in sorted(tensors)]).numpy()

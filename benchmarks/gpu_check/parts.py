@@ -1,0 +1,106 @@
+"""What is checked, in parts that can each run alone."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+from benchmarks.gpu_check import agreement, costs
+from benchmarks.gpu_check.bench import Bench
+from rlexp.doctor.check import Check
+
+
+@dataclass(frozen=True)
+class Case:
+    name: str
+    run: Callable[[Bench], Sequence[Check]]
+    needs: str = ""  # a module to import, or "cuda"
+
+
+_LAYOUTS = {
+    "tp 2": "parallelism=tp2",
+    "dp 2": "parallelism=fsdp",
+    "cp 2": "parallelism=cp2",
+    "pp 2": "parallelism=pp2",
+    "dp 2 x tp 2": "parallelism.world_size=4 parallelism.tp_size=2",
+    "dp 4, shard_size 2": "parallelism.world_size=4 parallelism.shard_size=2",
+}
+_TP, _DP, _PP = (_LAYOUTS[name] for name in ("tp 2", "dp 2", "pp 2"))
+_APART = "backend.colocated=false"
+_COLOCATED = f"{_DP} backend.tp_size=2"  # With another layout, it has weights of its own.
+_BFLOAT16, _EXACT, _LORA = "model.dtype=bfloat16", "numerics=exact", "adapter=lora"
+_VLLM = "backend=vllm backend.memory_fraction=0.2"
+_CUTS = "sampling.top_k=100 sampling.top_p=0.9"
+
+
+def _same(name: str, layout: str, both: str = "", needs: str = "") -> Case:
+    return Case(name, partial(agreement.as_one_rank, layout=layout, both=both), needs)
+
+
+def _agrees(name: str, settings: str, needs: str = "") -> Case:
+    return Case(name, partial(agreement.generator_agrees, settings=settings), needs)
+
+
+def _identical(name: str, layout: str) -> Case:
+    return Case(name, partial(agreement.bit_identical, layout=layout))
+
+
+def _resumes(name: str, first: str, second: str, both: str = "") -> Case:
+    return Case(name, partial(agreement.resumes, first=first, second=second, both=both))
+
+
+PARTS = {
+    "layouts": [
+        Case("one rank against the CPU", agreement.as_on_the_cpu, "cuda"),
+        *(_same(name, layout) for name, layout in _LAYOUTS.items()),
+        _same("dp 2, offloaded", f"{_DP} parallelism.cpu_offload=true", needs="cuda"),
+    ],
+    "bfloat16": [
+        _agrees("one rank, with a reference", f"{_BFLOAT16} {_CUTS} algorithm.kl_coef=0.1"),
+        *(_agrees(name, f"{_BFLOAT16} {layout}") for name, layout in list(_LAYOUTS.items())[:4]),
+        Case("experts at dp 2", agreement.experts_agree),
+    ],
+    "generators": [
+        _same("apart", f"{_PP} {_APART}"),
+        _same("colocated", _COLOCATED),
+        Case(
+            "colocated, expandable segments, optimizer offloaded",
+            partial(
+                agreement.with_expandable_segments,
+                layout=f"{_COLOCATED} backend.offload_optimizer=true",
+            ),
+            "cuda",
+        ),
+    ],
+    "checkpoints": [
+        _resumes("tp 2 to one rank", _TP, "parallelism.tp_size=1"),
+        _resumes("one rank to dp 2", "", "parallelism.world_size=2"),
+    ],
+    "exact": [
+        _identical("tp 2", _TP),
+        _identical("pp 2", _PP),
+        _identical("dp 4, shard_size 2", _LAYOUTS["dp 4, shard_size 2"]),
+        _resumes("tp 2 resumed on one rank", _TP, "parallelism.tp_size=1", _EXACT),
+    ],
+    "lora": [
+        _same("tp 2", _TP, _LORA),
+        _same("dp 2", _DP, _LORA),
+        _agrees("dp 2 in bfloat16", f"{_LORA} {_BFLOAT16} {_DP}"),
+    ],
+    "memory": [
+        Case(
+            f"{case}, adapter={adapter}",
+            partial(costs.peak_is_as_planned, case=case, adapter=adapter),
+        )
+        for case in ("SFT, 2,000 tokens", "GRPO, 1,000 + 64 tokens")
+        for adapter in ("none", "lora")
+    ],
+    "speed": [
+        Case(name, partial(costs.faster_than_trl, workload=workload), "trl")
+        for name, workload in (("GRPO", "short"), ("GRPO with LoRA", "short_lora"))
+    ],
+    "vllm": [
+        _agrees("colocated", _VLLM, "vllm"),
+        _agrees("apart, with top-k and top-p", f"{_VLLM} {_APART} {_CUTS}", "vllm"),
+        _agrees("LoRA in bfloat16", f"{_VLLM} {_LORA} {_BFLOAT16}", "vllm"),
+    ],
+}

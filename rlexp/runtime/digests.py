@@ -1,0 +1,37 @@
+"""Hashes a checkpoint's files on a cluster's nodes, so that they do not all pass the driver."""
+
+import itertools
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+
+from rlexp.checkpoints.folder import Hasher, digests
+from rlexp.errors import first_line
+from rlexp.runtime.ray_session import joined_ray, ray_nodes
+
+
+def hasher_for(address: str | None, notes: list[str]) -> Hasher:
+    return partial(_on_cluster, address, notes) if address else digests
+
+
+def _on_cluster(address: str, notes: list[str], files: Sequence[Path]) -> list[str]:
+    found: dict[Path, str] = {}
+    with joined_ray(address) as ray:
+        nodes = [node for node in ray_nodes(ray) if node.cpus]
+        on_node = ray.util.scheduling_strategies.NodeAffinitySchedulingStrategy
+        task, shares = ray.remote(num_cpus=0)(digests), {}
+        for index, node in enumerate(nodes):
+            if share := files[index :: len(nodes)]:
+                call = task.options(scheduling_strategy=on_node(node.id, soft=False)).remote(share)
+                shares[call] = node, share
+        for call, (node, share) in shares.items():
+            try:
+                found |= zip(share, ray.get(call), strict=True)
+            except ray.exceptions.RayError as error:  # That is no sign of a damaged file.
+                cause = first_line(getattr(error, "cause", error))
+                notes.append(
+                    f"The node {node} could not check its files ({cause}), so this one did."
+                )
+    left = list(itertools.filterfalse(found.__contains__, files))
+    found |= zip(left, digests(left), strict=True)
+    return [found[file] for file in files]
