@@ -1,5 +1,6 @@
 """Both sides of a weight update, on threads. runtime/test_generators.py runs them on Ray."""
 
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
@@ -48,6 +49,21 @@ def test_the_generator_samples_as_the_trainer_does_after_each_update(sides):
         rig.train(oracle.random_groups(), grpo_loss(), 1e-2)
         stale, fresh = (side.complete(*ASKED)[0][0] for side in (generator, rig.worker))
         assert stale.logprobs != fresh.logprobs
+
+
+def test_the_trainer_fills_ahead_unless_the_generator_reads_its_memory(sides, monkeypatch):
+    rig, generator, push = sides
+    fill, load, second, ahead = rig.worker.sender.fill, generator._load, threading.Event(), []
+
+    def slow_load(tensors):
+        if not ahead:
+            ahead.append(second.wait(1))
+        load(tensors)
+
+    monkeypatch.setattr(rig.worker.sender, "fill", lambda i: (i and second.set()) or fill(i))
+    monkeypatch.setattr(generator, "_load", slow_load)
+    push(0)
+    assert ahead == [hasattr(generator, "_broadcast")]
 
 
 def test_a_missing_tensor_is_named_and_the_next_update_is_whole(sides, monkeypatch):

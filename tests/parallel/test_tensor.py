@@ -110,3 +110,16 @@ def test_ranks_sample_and_score_what_one_rank_does(ranks, model_folder, distribu
 def test_a_rank_holds_only_its_share(model_folder):
     spec = worker_spec(model_folder("llama_untied"))
     assert Rig.on_threads(spec, 3).held_bytes() < 0.36 * Rig.alone(spec).held_bytes()
+
+
+def test_ranks_that_round_a_whole_weights_gradient_differently_keep_equal_copies(model_folder):
+    """On GPUs, each tp rank's comes from another NCCL ring, and from atomic additions."""
+
+    def round_in_its_own_way(worker):
+        factor = 1 + 1e-3 * worker.model.mesh.tp.rank * torch.linspace(-1, 1, 36)
+        worker.model.module.model.norm.weight.register_hook(lambda grad: grad * factor)
+
+    ranks = Rig.on_threads(worker_spec(model_folder(), "train.eps=1"), 2)
+    ranks.ask(round_in_its_own_way)
+    ranks.train(oracle.random_groups(), grpo_loss(), 1.0)
+    assert ranks.replicas_agree()

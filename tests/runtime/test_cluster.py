@@ -1,4 +1,6 @@
 import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 
@@ -24,6 +26,7 @@ def on_cluster(model_folder, unshared):
                 line, env=environment, capture_output=True, text=True, timeout=300
             )
 
+        run.address, run.environment = address, environment
         yield run
 
 
@@ -45,6 +48,38 @@ def test_trainer_and_generator_on_different_nodes_train_as_one_rank(
         assert spread["train/token_mult_prob_error"] < 1.0001
         assert spread["train/reward"] == expected["train/reward"]
         assert spread["train/grad_norm"] == pytest.approx(expected["train/grad_norm"], rel=1e-3)
+
+
+def test_a_trainer_that_fits_one_node_is_not_split_and_the_nodes_check_its_checkpoint(
+    on_cluster, tmp_path
+):
+    layout, folder = ("parallelism=fsdp", "backend.colocated=false"), tmp_path / "run"
+    result = on_cluster(folder, *layout, "checkpoint.every=1", "checkpoint.keep=3")
+    nodes = [line.split(": ")[1] for line in result.stdout.splitlines() if line.startswith("Node")]
+    assert nodes == ["trainer ranks 0-1", "generator ranks 0"], result.stderr
+
+    damaged = next(folder.glob("checkpoints/step_3/optimizer/*.safetensors"))
+    damaged.write_bytes(damaged.read_bytes()[:-4] + b"\1\2\3\4")
+    result = on_cluster(folder, f"resume={folder}")
+    assert result.returncode == 0, result.stderr
+    assert "does not match its checksum. Using step_2" in result.stderr
+    assert "could not check" not in result.stderr
+
+
+def test_ranks_get_the_drivers_token_and_no_log_does(on_cluster, tmp_path):
+    script = (
+        "import os, sys; from rlexp.runtime.launch import *\n"
+        "with launch(Placement(1, 'cpu', 1, 60, address=sys.argv[1])) as team:\n"
+        "    call = team.trainer.ranks[0].actor.__ray_call__\n"
+        "    print(team.trainer.ray.get(call.remote(lambda _: os.environ['HF_TOKEN'])))\n"
+        "    print(team.trainer.ray._private.worker._global_node.get_logs_dir_path())"
+    )
+    line, own = [sys.executable, "-c", script, on_cluster.address], {"HF_TOKEN": "hf_made_up"}
+    printed = subprocess.check_output(line, env=on_cluster.environment | own, text=True)
+    token, logs = printed.splitlines()
+    files = [file for file in Path(logs).rglob("*") if file.is_file()]
+    assert token == own["HF_TOKEN"] and files
+    assert not any(token.encode() in file.read_bytes() for file in files)
 
 
 def test_too_few_resources_is_an_error_that_lists_them(on_cluster, tmp_path):

@@ -62,7 +62,7 @@ def model(shape):
 
 @pytest.mark.parametrize(
     ("shape", "forward", "whole", "traffic"),
-    [("1.5B", 7, 8, 40), ("7B", 22, 30, 50), ("gemma-3-1b", 6, 6.5, 70)],
+    [("1.5B", 5, 8, 40), ("7B", 18.5, 30, 50), ("gemma-3-1b", 4.2, 6.5, 70)],
 )
 def test_a_pass_keeps_to_its_memory_and_its_heads_traffic(model, forward, whole, traffic):
     """Budgets are in GiB, beside the weights. The whole pass's includes the gradients."""
@@ -70,7 +70,6 @@ def test_a_pass_keeps_to_its_memory_and_its_heads_traffic(model, forward, whole,
     head = model.module.get_output_embeddings().weight
     with Ledger(head.numel()) as ledger, torch.enable_grad(), model.scoring():
         total = model.forward(Batch.of(PASS), Distribution(), None)[0].sum()
-        print("FIG", ledger.peak / GIB)
         assert ledger.peak < forward * GIB
         total.backward()
     gradients = sum(weight.grad.nbytes for weight in model.module.parameters())
