@@ -1,11 +1,16 @@
 """Models of real shapes with random weights, for where nothing can be downloaded."""
 
+import json
+import random
 from pathlib import Path
 from typing import Any
 
 import torch
-from tokenizers import Tokenizer, models, pre_tokenizers
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedConfig, PreTrainedTokenizerFast
+from tokenizers.pre_tokenizers import ByteLevel
+from tokenizers.trainers import BpeTrainer
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedConfig, Qwen2Tokenizer
+
+from benchmarks.workloads import prose
 
 _KEYS = (
     "hidden_size",
@@ -29,10 +34,10 @@ _SHAPES: dict[str, tuple[str, tuple[int, ...], dict[str, Any]]] = {
     ),
 }
 _TEMPLATE = (
-    "{% for m in messages %}<{{ m.role }}> {{ m.content }} <end> {% endfor %}"
-    "{% if add_generation_prompt %}<assistant> {% endif %}"
+    "{% for m in messages %}<{{ m.role }}>{{ m.content }}<end>{% endfor %}"
+    "{% if add_generation_prompt %}<assistant>{% endif %}"
 )
-_SPECIALS = ["<end>", "<unknown>", "<user>", "<assistant>", "<system>"]
+_SPECIALS = ["<end>", "<user>", "<assistant>", "<system>"]
 
 
 def config_of(shape: str) -> PreTrainedConfig:
@@ -43,17 +48,29 @@ def config_of(shape: str) -> PreTrainedConfig:
 
 
 def save_model(shape: str, folder: Path) -> None:
-    """Writes random weights, and a tokenizer whose words are the numbers.
-
-    As in real models, the embedding has rows that the tokenizer lacks.
-    """
     config = config_of(shape)
     torch.manual_seed(0)
     with torch.device("cuda" if torch.cuda.is_available() else "cpu"):
         AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
-    words = [*_SPECIALS, *map(str, range(config.vocab_size - 300))]
-    core = Tokenizer(models.WordLevel({word: i for i, word in enumerate(words)}, "<unknown>"))
-    core.pre_tokenizer = pre_tokenizers.Whitespace()
-    core.add_special_tokens(_SPECIALS)
-    ends = {"eos_token": "<end>", "pad_token": "<end>", "chat_template": _TEMPLATE}
-    PreTrainedTokenizerFast(tokenizer_object=core, **ends).save_pretrained(folder)
+    save_tokenizer(config, folder)
+
+
+def save_tokenizer(config: PreTrainedConfig, folder: Path) -> None:
+    """Writes a byte-level BPE that cuts the workloads' prose as real tokenizers do.
+
+    It is of Qwen's class, as which transformers loads any tokenizer beside a Qwen2 model. As in
+    real models, the embedding has rows that the tokenizer lacks.
+    """
+    core = Qwen2Tokenizer().backend_tokenizer
+    trainer = BpeTrainer(
+        special_tokens=_SPECIALS, initial_alphabet=ByteLevel.alphabet(), show_progress=False
+    )
+    texts = [prose(random.Random(seed), 2) for seed in range(100)]
+    core.train_from_iterator([*texts, "Go on. What is"], trainer)
+    learned = json.loads(core.to_str())["model"]
+    vocab, merges = learned["vocab"], [tuple(pair) for pair in learned["merges"]]
+    vocab |= {f"#{i}": i for i in range(len(vocab), config.vocab_size - 300)}
+    ends = dict.fromkeys(("eos_token", "pad_token", "unk_token"), _SPECIALS[0])
+    tokenizer = Qwen2Tokenizer(vocab, merges, extra_special_tokens=_SPECIALS[1:], **ends)
+    tokenizer.chat_template = _TEMPLATE
+    tokenizer.save_pretrained(folder)

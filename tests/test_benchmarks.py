@@ -1,9 +1,21 @@
-import pytest
+import math
+import os
+import random
+import re
+import sys
+from functools import partial
+from unittest import mock
 
-from benchmarks import ours, transport
+import pytest
+from transformers import AutoTokenizer
+
+from benchmarks import ours, shapes, transport
 from benchmarks.figures import Result, Yardstick
+from benchmarks.gpu_check import agreement, command
+from benchmarks.gpu_check.parts import Case
 from benchmarks.trial import Meter, Step, Trial
-from benchmarks.workloads import WORKLOADS
+from benchmarks.workloads import WORKLOADS, prose
+from rlexp.doctor.check import Check
 from tests.commands import write_lines
 
 
@@ -28,3 +40,52 @@ def test_each_of_two_ranks_is_sent_half_of_a_batch_and_its_tokens_come_back_in_p
         [0.5, 0.5], abs=0.02
     )
     assert found.batch_bytes < 18 * 144 * 500  # A Python float alone would take 24 bytes.
+
+
+@pytest.mark.parametrize("shape", ["tiny", "135M", "1.5B", "gemma-3-1b"])
+def test_a_random_models_tokenizer_gives_rows_the_length_that_their_case_names(shape, tmp_path):
+    config, text = shapes.config_of(shape), prose(random.Random(1), 50)
+    config.save_pretrained(tmp_path)
+    shapes.save_tokenizer(config, tmp_path)
+    tokenizer = AutoTokenizer.from_pretrained(tmp_path)
+    ids = tokenizer(text)["input_ids"]
+    assert (len(ids), tokenizer.decode(ids)) == (500, text)
+    assert (tokenizer.eos_token_id, len(tokenizer)) == (0, config.vocab_size - 300)
+
+
+@pytest.fixture
+def gpu_check(monkeypatch, tmp_path, capsys):
+    def run(*parts):
+        log = tmp_path / "log"
+        monkeypatch.setattr(sys, "argv", ["", *parts, "--device=cpu", f"--log={log}"])
+        with mock.patch.dict(os.environ), pytest.raises(SystemExit) as stop:
+            command.main()
+        return stop.value.code, capsys.readouterr().out, log.read_text()
+
+    return run
+
+
+def test_gpu_check_reports_every_case_and_fails_if_one_does(gpu_check, monkeypatch):
+    cases = [
+        Case("raises", lambda _: 1 / 0),
+        Case("too far", lambda _: [Check("", "error", 0.0, 1), Check("", "error", 2.0, 1)]),
+        Case("no number", lambda _: [Check("", "error", math.nan, 1)]),
+        Case("close", lambda _: [Check("", "error", 0.5, 1)]),
+        Case("on a GPU", lambda _: [], "cuda"),
+    ]
+    monkeypatch.setattr(command, "PARTS", {"all": cases})
+    status, table, log = gpu_check()
+    assert re.findall(r"\| all \| .*? \| (.*?) \|", table) == [*["FAIL"] * 3, "PASS", "NOT RUN"]
+    assert (status, "1 passed, 3 failed, 1 not run" in table) == (1, True)
+    assert "ZeroDivisionError" in log
+
+
+@pytest.mark.slow
+def test_a_case_of_gpu_check_passes_on_the_cpu_and_another_training_fails_it(
+    gpu_check, monkeypatch
+):
+    other = Case("other", partial(agreement.as_one_rank, layout="train.lr=2e-3"))
+    monkeypatch.setattr(command, "PARTS", {"two": [command.PARTS["layouts"][1], other]})
+    _, table, _ = gpu_check()
+    assert "| tp 2 | PASS |" in table
+    assert "| other | FAIL | gradient norms' error" in table

@@ -35,21 +35,15 @@ def with_expandable_segments(bench: Bench, layout: str) -> Checks:
         return as_one_rank(bench, layout)
 
 
-def generator_agrees(bench: Bench, settings: str, shape: str = "tiny") -> Checks:
+def generator_agrees(bench: Bench, settings: str) -> Checks:
     """Runs that sample other tokens than one rank's can only be compared with their generator."""
-    return [
-        _generator_agrees(bench.train(settings, shape), 1.05 if "bfloat16" in settings else 1.001)
-    ]
+    return [_generator_agrees(bench.train(settings), 1.05 if "bfloat16" in settings else 1.001)]
 
 
-def experts_agree(bench: Bench) -> Checks:
-    """FSDP casts weights that autocast does not, so the two must be made to agree."""
-    settings = "model.dtype=bfloat16 algorithm=sft"
-    alone, spread = (
-        _series(bench.train(f"{settings} {layout}", "tiny experts"), "train/loss")
-        for layout in ("", "parallelism=fsdp")
-    )
-    return [Check("", "loss against one rank's", _gap(spread, alone), 1e-2)]
+def near_float32(bench: Bench, layout: str, shape: str = "tiny") -> Checks:
+    """Compares gradients in bfloat16 with one rank's in float32. SFT gives both the same tokens."""
+    run = bench.train(f"algorithm=sft model.dtype=bfloat16 {layout}".strip(), shape)
+    return [_same_norms(run, bench.train("algorithm=sft", shape), 3e-2)]
 
 
 def resumes(bench: Bench, first: str, second: str, both: str = "") -> Checks:
@@ -69,9 +63,9 @@ def bit_identical(bench: Bench, layout: str, both: str = "numerics=exact") -> Ch
     return [Check("", "hashes that differ", len(hashes) - 1, 0), _generator_agrees(run, 1)]
 
 
-def _same_norms(run: rlexp.RunResult, expected: rlexp.RunResult) -> Check:
+def _same_norms(run: rlexp.RunResult, expected: rlexp.RunResult, limit: float = 1e-3) -> Check:
     gap = _gap(_series(run, NORM), _series(expected, NORM))
-    return Check("", "gradient norms' error", gap, 1e-3)
+    return Check("", "gradient norms' error", gap, limit)
 
 
 def _generator_agrees(run: rlexp.RunResult, limit: float) -> Check:

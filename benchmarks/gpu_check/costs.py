@@ -48,4 +48,6 @@ def _on_gpu(case: str, folder: Path, *extra: str) -> tuple[int, int]:
     rlexp.train(config, out=folder / "run")
     free, total = torch.cuda.mem_get_info()
     context = total - free - torch.cuda.memory_reserved()
+    # Where the plan is missed, the log tells the tensors' share from the allocator's.
+    print(torch.cuda.memory_summary(abbreviated=True), f"The context holds {context:,} bytes.")
     return planned, torch.cuda.max_memory_reserved() + context

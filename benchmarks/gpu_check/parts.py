@@ -21,14 +21,13 @@ _LAYOUTS = {
     "dp 2": "parallelism=fsdp",
     "cp 2": "parallelism=cp2",
     "pp 2": "parallelism=pp2",
-    "dp 2 x tp 2": "parallelism.world_size=4 parallelism.tp_size=2",
-    "dp 4, shard_size 2": "parallelism.world_size=4 parallelism.shard_size=2",
 }
+_COPIES = "parallelism.world_size=4 parallelism.shard_size=2"
 _TP, _DP, _PP = (_LAYOUTS[name] for name in ("tp 2", "dp 2", "pp 2"))
 _APART = "backend.colocated=false"
 _COLOCATED = f"{_DP} backend.tp_size=2"  # With another layout, it has weights of its own.
 _BFLOAT16, _EXACT, _LORA = "model.dtype=bfloat16", "numerics=exact", "adapter=lora"
-_VLLM = "backend=vllm backend.memory_fraction=0.2"
+_VLLM = "backend=vllm backend.memory_fraction=0.2 cluster.timeout=400"  # It compiles at first.
 _CUTS = "sampling.top_k=100 sampling.top_p=0.9"
 
 
@@ -38,6 +37,10 @@ def _same(name: str, layout: str, both: str = "", needs: str = "") -> Case:
 
 def _agrees(name: str, settings: str, needs: str = "") -> Case:
     return Case(name, partial(agreement.generator_agrees, settings=settings), needs)
+
+
+def _near_float32(name: str, layout: str, shape: str = "tiny") -> Case:
+    return Case(f"{name}, in bfloat16", partial(agreement.near_float32, layout=layout, shape=shape))
 
 
 def _identical(name: str, layout: str) -> Case:
@@ -52,12 +55,19 @@ PARTS = {
     "layouts": [
         Case("one rank against the CPU", agreement.as_on_the_cpu, "cuda"),
         *(_same(name, layout) for name, layout in _LAYOUTS.items()),
+    ],
+    "combined": [
+        _same("dp 2 x tp 2", "parallelism.world_size=4 parallelism.tp_size=2"),
+        _same("dp 4, shard_size 2", _COPIES),
         _same("dp 2, offloaded", f"{_DP} parallelism.cpu_offload=true", needs="cuda"),
     ],
     "bfloat16": [
         _agrees("one rank, with a reference", f"{_BFLOAT16} {_CUTS} algorithm.kl_coef=0.1"),
-        *(_agrees(name, f"{_BFLOAT16} {layout}") for name, layout in list(_LAYOUTS.items())[:4]),
-        Case("experts at dp 2", agreement.experts_agree),
+        *(_agrees(name, f"{_BFLOAT16} {layout}") for name, layout in _LAYOUTS.items()),
+    ],
+    "gradients": [
+        *(_near_float32(name, layout) for name, layout in {"one rank": "", **_LAYOUTS}.items()),
+        _near_float32("experts at dp 2", _DP, "tiny experts"),
     ],
     "generators": [
         _same("apart", f"{_PP} {_APART}"),
@@ -78,7 +88,7 @@ PARTS = {
     "exact": [
         _identical("tp 2", _TP),
         _identical("pp 2", _PP),
-        _identical("dp 4, shard_size 2", _LAYOUTS["dp 4, shard_size 2"]),
+        _identical("dp 4, shard_size 2", _COPIES),
         _resumes("tp 2 resumed on one rank", _TP, "parallelism.tp_size=1", _EXACT),
     ],
     "lora": [
@@ -101,6 +111,7 @@ PARTS = {
     "vllm": [
         _agrees("colocated", _VLLM, "vllm"),
         _agrees("apart, with top-k and top-p", f"{_VLLM} {_APART} {_CUTS}", "vllm"),
-        _agrees("LoRA in bfloat16", f"{_VLLM} {_LORA} {_BFLOAT16}", "vllm"),
+        # At this rate, an adapter that never arrived would be far outside the limit.
+        _agrees("LoRA in bfloat16", f"{_VLLM} {_LORA} {_BFLOAT16} train.lr=2e-2", "vllm"),
     ],
 }
