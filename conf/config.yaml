@@ -18,7 +18,7 @@ cluster:
   device: auto  # auto, cpu or cuda; auto takes CUDA where there is a GPU
   address: null  # HOST:PORT or auto joins a Ray cluster; null starts a private local one
   wait: 0  # seconds to wait for an autoscaler, or for other jobs to end
-  timeout: 1800  # seconds for a rank to load, generate or train, or to wait for the others
+  timeout: 1800  # seconds without progress on any rank, or for one to wait for the others
   max_restarts: 2  # after a rank dies or hangs
   parallel_jobs: 1  # a sweep's jobs at a time; auto is as many as the devices hold
 

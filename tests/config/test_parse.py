@@ -32,6 +32,7 @@ def test_every_shipped_config_loads(file):
             "parallelism.tp_size=2 parallelism.world_size=3",
             "tp x cp x pp = 2 x 1 x 1 = 2 (3 = 1 x 2 + 1)",
         ),
+        ("parallelism.world_size=6 parallelism.shard_size=4", "which is 6. It can be 1, 2, 3, 6."),
         ("cluster.address=local", "that is no address"),
         ("backend.memory_fraction=0.5", "does not apply to the chosen backend"),
         ("backend=vllm backend.dtype=half", 'backend.dtype="half": it must be'),
