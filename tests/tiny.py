@@ -31,6 +31,9 @@ _LATENT = {"num_attention_heads": 4, "num_key_value_heads": 4, "kv_lora_rank": 8
 _LATENT |= {"qk_rope_head_dim": 4, "qk_nope_head_dim": 4, "v_head_dim": 8}
 _EXPERTS = {"n_routed_experts": 12, "num_experts_per_tok": 4, "n_group": 2, "topk_group": 1}
 _EXPERTS |= {"moe_intermediate_size": 8, "first_k_dense_replace": 1}
+# Its layers differ in their heads' size and number.
+_GEMMA4 = _SMALL_GQA | _WINDOWED | {"head_dim": 8, "global_head_dim": 16, "attention_k_eq_v": True}
+_GEMMA4 |= {"num_global_key_value_heads": 1, "hidden_size_per_layer_input": 0}
 
 FAMILIES = {
     "llama": ("llama", _SHAPE | {"tie_word_embeddings": True}),
@@ -40,6 +43,7 @@ FAMILIES = {
     "mistral": ("mistral", _SHAPE | {"sliding_window": 5}),
     "gemma2": ("gemma2", _GEMMA | {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 3.0}),
     "gemma3": ("gemma3_text", _GEMMA | {"num_key_value_heads": 1}),
+    "gemma4": ("gemma4_text", _GEMMA4),
     "gpt2": ("gpt2", {"n_embd": 32, "n_layer": 2, "n_head": 4}),
     "gpt_neox": ("gpt_neox", _SMALL | {"num_attention_heads": 4}),
     "mixtral": ("mixtral", _SMALL_GQA | {"num_local_experts": 4}),

@@ -130,13 +130,16 @@ class Samples(Sequence[Sample]):
         def of_tokens(column: np.ndarray | None) -> tuple[Any, ...]:
             return () if column is None else tuple(column[tokens].tolist())
 
+        logprobs = of_tokens(batch.generator_logprobs)
+        if rollouts.distribution.temperature == 0 and np.isnan(logprobs).all():
+            logprobs = ()  # With its sampling mask on, vLLM gives none for greedy tokens.
         return Sample(
             prompt=problem.item.prompt.question,
             completion=rollouts.texts[index],
             reward=rollouts.rewards[index],
             prompt_ids=problem.ids,
             completion_ids=of_tokens(batch.ids),
-            logprobs=of_tokens(batch.generator_logprobs),
+            logprobs=logprobs,
             trainer_logprobs=of_tokens(self.trainer_logprobs),
             weight_version=min(of_tokens(batch.weight_versions)),
             extras=rollouts.extras[index],

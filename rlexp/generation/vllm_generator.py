@@ -4,9 +4,10 @@ Each rank is a process of ours with a whole scheduler (vLLM's external launcher)
 starts no process and no server, and its ranks are placed and watched like the trainer's.
 """
 
+import math
 import os
 import secrets
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -90,18 +91,20 @@ class VllmGenerator(Receiver):
             use_tqdm=False,
             lora_request=self._adapter.request if self._adapter else None,
         )
-        completions = (_completion(output.outputs[0], sampling) for output in self._finished())
+        completions = self._finished(sampling)
         if self._adapter:  # vLLM's versions are the base's, and each request named this adapter.
             completions = (replace(each, version=self._version) for each in completions)
         return [[next(completions) for _ in range(request.samples)] for request in requests]
 
-    def _finished(self) -> list[Any]:
-        """Runs vLLM until its queue is empty, and returns the outputs in the queue's order."""
-        engine, outputs = self._llm.llm_engine, []
+    def _finished(self, sampling: Sampling) -> Iterator[Completion]:
+        """Runs vLLM until its queue is empty, and returns the completions in the queue's order."""
+        engine, done = self._llm.llm_engine, {}
         while engine.has_unfinished_requests():
-            outputs += [output for output in engine.step() if output.finished]
+            for output in engine.step():
+                if output.finished:  # A sampling mask lists every kept id, so outputs are not kept.
+                    done[int(output.request_id)] = _completion(output.outputs[0], sampling)
             heartbeat.beat()
-        return sorted(outputs, key=lambda output: int(output.request_id))
+        return (done[number] for number in sorted(done))
 
     def sleep(self) -> None:
         if not self._asleep:
@@ -193,10 +196,9 @@ class VllmGenerator(Receiver):
         return with_engine_args(options, backend.engine_args or {})
 
     def _parameters(self, sampling: Sampling, key: tuple[int, ...]) -> SamplingParams:
-        rows = self.skeleton.get_output_embeddings().out_features
         masked = self._llm.model_config.return_sampling_mask
         return SamplingParams(
-            **sampling_arguments(sampling.distribution, rows, masked=masked),
+            **sampling_arguments(sampling.distribution, masked=masked),
             seed=int(np.random.default_rng(key).integers(2**63)),
             max_tokens=sampling.max_new_tokens,
             stop_token_ids=sorted(sampling.stop_ids),
@@ -222,6 +224,8 @@ def _completion(output: Any, sampling: Sampling) -> Completion:
     logprobs = tuple(step[token].logprob for token, step in zip(ids, output.logprobs, strict=True))
     version = min(int(span.version) for span in output.weight_versions)
     ended = ids[-1] in sampling.stop_ids or isinstance(output.stop_reason, str)
+    if output.sampling_mask and sampling.distribution.temperature == 0:
+        logprobs = (math.nan,) * len(ids)  # They were normalised over the one token that was left.
     mask = output.sampling_mask if sampling.distribution.truncates else None
     kept = tuple(map(len, mask.token_ids)) if mask else None
     return Completion(ids, logprobs, kept, not ended, version)

@@ -15,7 +15,10 @@ _LORA_RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)
 
 def takes_tp_size(config: Any, size: int) -> bool:
     """Says whether vLLM can use this tp size. It must split or replicate everything evenly."""
-    text = config.get_text_config()
+    return all(_splits(layer, size) for layer in layer_configs(config))
+
+
+def _splits(text: Any, size: int) -> bool:
     heads, kv_heads = _heads(text)
     padded = text.vocab_size + -text.vocab_size % _VOCABULARY_PADDING
     widths = (getattr(text, key, None) for key in ("intermediate_size", "moe_intermediate_size"))
@@ -37,11 +40,16 @@ def with_engine_args(options: Mapping[str, Any], chosen: Mapping[str, Any]) -> d
     return merged
 
 
-def sampling_arguments(distribution: Distribution, rows: int, *, masked: bool) -> dict[str, Any]:
+def sampling_arguments(distribution: Distribution, *, masked: bool) -> dict[str, Any]:
     """With its sampling mask on, vLLM takes only a temperature and a top-k above zero."""
     if masked and distribution.temperature == 0:
         return {"temperature": 1, "top_p": 1, "top_k": 1}
-    top_k = distribution.top_k or (rows if masked else 0)
+    top_k = distribution.top_k or 0
+    if masked and not top_k:
+        raise UsageError(
+            "vLLM's sampling mask needs a top-k. Set sampling.top_k, or "
+            "backend.engine_args='{return_sampling_mask:false}'."
+        )
     return {"temperature": distribution.temperature, "top_p": distribution.top_p, "top_k": top_k}
 
 
@@ -65,10 +73,22 @@ def lora_slot_rank(rank: int) -> int:
 
 def kv_bytes_per_token(config: Any, tp_size: int) -> int:
     """Returns one rank's KV-cache elements per token. Multiply by the dtype's size for bytes."""
+    return sum(_kv_elements(layer, tp_size) for layer in layer_configs(config))
+
+
+def layer_configs(config: Any) -> list[Any]:
+    """Returns each layer's settings. Where they differ, as in Gemma 4, the model's own raise."""
     text = config.get_text_config()
-    heads, kv_heads = _heads(text)
-    width = getattr(text, "head_dim", None) or text.hidden_size // heads
-    return 2 * text.num_hidden_layers * -(-kv_heads // tp_size) * width
+    return list(text.per_layer_config) if hasattr(text, "num_hidden_layers") else [text]
+
+
+def _kv_elements(layer: Any, tp_size: int) -> int:
+    heads, kv_heads = _heads(layer)
+    if getattr(layer, "kv_lora_rank", None):  # transformers expands latent attention for each head.
+        width = layer.qk_nope_head_dim + layer.qk_rope_head_dim + layer.v_head_dim
+        return -(-heads // tp_size) * width
+    width = getattr(layer, "head_dim", None) or getattr(layer, "hidden_size", 1) // heads
+    return 2 * -(-kv_heads // tp_size) * width
 
 
 def _heads(text: Any) -> tuple[int, int]:

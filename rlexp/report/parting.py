@@ -288,6 +288,8 @@ def _gaps_between(a: Saved, b: Saved, column: str) -> np.ndarray:
 
 
 def _logprob(sample: Saved, place: int, column: str) -> str:
+    if not sample.get(column):
+        return "not recorded"
     return "not finite" if (value := sample[column][place]) is None else f"{value:.7g}"
 
 

@@ -17,6 +17,9 @@ from rlexp.modeling.loading import ModelSpec
 from rlexp.run.models import layout_fault
 from rlexp.runtime.placement import GeneratorLayout
 
+# vLLM holds the kept ids of every token in flight: 1 GiB for 256 sequences of 4,096 at this top-k.
+_LARGEST_MASK = 256
+
 
 def generator_layout(
     config: Config, model: PreTrainedConfig, notes: list[str]
@@ -59,8 +62,7 @@ def counts_kept(config: Config, device: str) -> bool:
     Only its CUDA runner has one, and every request must then have a top-k, or be greedy.
     """
     has_runner = device == "cuda" and os.environ.get("VLLM_USE_V2_MODEL_RUNNER") != "0"
-    samples_freely = config.eval.every and config.eval.temperature
-    return bool(has_runner and config.sampling.top_k and not samples_freely)
+    return has_runner and 0 < (config.sampling.top_k or 0) <= _LARGEST_MASK
 
 
 def check_vllm_adapter(config: Config, spec: ModelSpec, device: str, notes: list[str]) -> None:

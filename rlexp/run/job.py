@@ -117,7 +117,7 @@ class PlannedRun(ABC):
                 if restart > most:
                     raise
                 notes: list[str] = []
-                hasher = hasher_for(plan.config.cluster.address, notes)
+                hasher = hasher_for(plan.config.cluster, notes)
                 start = newest_whole(folder.path, notes, hasher=hasher) or start
                 origin = start.path.name if start else "the start"
                 for note in (f"{error}\nRestarting from {origin} ({restart} of {most}).", *notes):

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from torch import nn
 from transformers import PreTrainedConfig
 
-from rlexp.generation.vllm_limits import kv_bytes_per_token
+from rlexp.generation.vllm_limits import kv_bytes_per_token, layer_configs
 from rlexp.modeling.loading import ModelSpec, skeleton
 from rlexp.parallel.groups import FakeGroup
 from rlexp.parallel.shares import HeadShare, share
@@ -71,7 +71,7 @@ def _shape(
     stage: tuple[int, int],
     tp: tuple[int, int],
 ) -> RankShape:
-    text = model.get_text_config()
+    text = layer_configs(model)[0]
     depth, hidden = getattr(text, "num_hidden_layers", 1), getattr(text, "hidden_size", 1)
     layers = share(depth, *stage)
     heads = head_share(text, *tp) if getattr(text, "num_attention_heads", None) else None

@@ -139,7 +139,7 @@ def find_resumption(config: Config, *, verify: bool) -> Resumption | None:
     ]
     changes = {key: (old, after[key]) for key, old in before.items() if after.get(key, old) != old}
     changes.pop("resume", None)
-    check, hasher = ("",) if verify else (), hasher_for(config.cluster.address, notes)
+    check, hasher = ("",) if verify else (), hasher_for(config.cluster, notes)
     status = read_status(path)
     checkpoint = newest_whole(path, notes, check=check, hasher=hasher)
     if checkpoint is None and status.get("state") == "finished":

@@ -6,15 +6,18 @@ from functools import partial
 from pathlib import Path
 
 from rlexp.checkpoints.folder import Hasher, digests
+from rlexp.config.schema import ClusterConfig
 from rlexp.errors import first_line
 from rlexp.runtime.ray_session import joined_ray, ray_nodes
 
 
-def hasher_for(address: str | None, notes: list[str]) -> Hasher:
-    return partial(_on_cluster, address, notes) if address else digests
+def hasher_for(cluster: ClusterConfig, notes: list[str]) -> Hasher:
+    if cluster.address is None:
+        return digests
+    return partial(_on_cluster, cluster.address, cluster.timeout, notes)
 
 
-def _on_cluster(address: str, notes: list[str], files: Sequence[Path]) -> list[str]:
+def _on_cluster(address: str, timeout: float, notes: list[str], files: Sequence[Path]) -> list[str]:
     found: dict[Path, str] = {}
     with joined_ray(address) as ray:
         nodes = [node for node in ray_nodes(ray) if node.cpus]
@@ -24,10 +27,13 @@ def _on_cluster(address: str, notes: list[str], files: Sequence[Path]) -> list[s
             if share := files[index :: len(nodes)]:
                 call = task.options(scheduling_strategy=on_node(node.id, soft=False)).remote(share)
                 shares[call] = node, share
+        # A node whose mount is stuck would never answer.
+        ray.wait(list(shares), num_returns=len(shares), timeout=timeout)
         for call, (node, share) in shares.items():
             try:
-                found |= zip(share, ray.get(call), strict=True)
+                found |= zip(share, ray.get(call, timeout=0), strict=True)
             except ray.exceptions.RayError as error:  # That is no sign of a damaged file.
+                ray.cancel(call, force=True)
                 cause = first_line(getattr(error, "cause", error))
                 notes.append(
                     f"The node {node} could not check its files ({cause}), so this one did."

@@ -6,8 +6,8 @@ from collections.abc import Mapping
 from rlexp.parallel.nccl_environment import chosen_variables
 
 _PREFIXES = ("HF_", "HUGGING_FACE_", "VLLM_")
-# These describe one machine, so a node's own value stands.
-_NODES_OWN = ("HF_HOME", "HF_HUB_CACHE", "VLLM_CACHE_ROOT")
+# Names that end so are paths on one machine, so a node's own value stands.
+_NODES_OWN = ("_HOME", "_CACHE", "_ROOT", "_PATH", "_DIR")
 _NEVER = ("VLLM_HOST_IP",)
 
 
@@ -27,5 +27,5 @@ def drivers_variables() -> Variables:
 def adopt(variables: Mapping[str, str]) -> None:
     """Sets all but the NCCL variables. Their libraries read them once, as they are imported."""
     for name, value in variables.items():
-        if name.startswith(_PREFIXES) and not (name in _NODES_OWN and name in os.environ):
+        if name.startswith(_PREFIXES) and not (name.endswith(_NODES_OWN) and name in os.environ):
             os.environ[name] = value

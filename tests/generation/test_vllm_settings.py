@@ -1,16 +1,19 @@
 """What rlexp asks of vLLM, as far as that can be seen without it."""
 
+import math
 from types import SimpleNamespace
 
 import pytest
 import torch
 from torch import nn
 
+from rlexp.algorithms.rollouts import Rollouts, Samples
+from rlexp.data.batch import Batch
 from rlexp.errors import UsageError
 from rlexp.generation.vllm_limits import sampling_arguments, with_engine_args
 from rlexp.generation.vllm_repairs import restore_constants, save_constants
 from rlexp.run.generator import counts_kept
-from rlexp.types import Distribution
+from rlexp.types import Completion, Distribution
 from tests.commands import plan, small
 from tests.ranks import settings
 
@@ -52,14 +55,13 @@ def test_the_mask_is_asked_for_only_where_every_request_can_have_one():
     top_k = "sampling.top_k=20"
     assert counts_kept(settings(top_k), "cuda")
     assert not counts_kept(settings(top_k), "cpu") and not counts_kept(settings(), "cuda")
-    assert not counts_kept(settings(top_k, "eval.temperature=1"), "cuda")
-    for distribution, top in (
-        (Distribution(0), 1),
-        (Distribution(0.7), 83),
-        (Distribution(top_k=5), 5),
-    ):
-        arguments = sampling_arguments(distribution, 83, masked=True)
+    assert counts_kept(settings(top_k, "eval.temperature=1"), "cuda")
+    assert not counts_kept(settings("sampling.top_k=1000"), "cuda")
+    for distribution, top in ((Distribution(0), 1), (Distribution(top_k=5), 5)):
+        arguments = sampling_arguments(distribution, masked=True)
         assert arguments["temperature"] > 0 and arguments["top_k"] == top
+    with pytest.raises(UsageError, match="needs a top-k"):
+        sampling_arguments(Distribution(0.7), masked=True)
 
 
 def test_alibis_slopes_come_back_after_a_sleep_at_their_address():
@@ -71,3 +73,11 @@ def test_alibis_slopes_come_back_after_a_sleep_at_their_address():
     slopes.zero_()
     restore_constants(model, saved)
     assert slopes.tolist() == [0.5, 0.25]
+
+
+@pytest.mark.parametrize(("temperature", "logged"), [(0, 0), (1, 1)])
+def test_only_a_greedy_sample_is_logged_without_its_log_probabilities(temperature, logged):
+    batch = Batch.of_completions([(5,)], [[Completion((7,), (math.nan,), None, False, 0)]])
+    problem = SimpleNamespace(ids=(5,), item=SimpleNamespace(prompt=SimpleNamespace(question="?")))
+    rollouts = Rollouts([problem], batch, Distribution(temperature), ["7"], [0.0], [{}], [])
+    assert len(Samples(rollouts)[0].logprobs) == logged

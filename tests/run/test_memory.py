@@ -7,14 +7,17 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from transformers import AutoModelForCausalLM
 
 from benchmarks import memory
 from rlexp import load_config
 from rlexp.errors import UsageError
+from rlexp.generation.vllm_limits import kv_bytes_per_token, takes_tp_size
 from rlexp.run.estimate import GIB
 from rlexp.run.lengths import Lengths
 from rlexp.run.overview import show_plan
 from rlexp.run.sizing import check_room, estimate_run
+from tests import tiny
 from tests.commands import plan, rlexp, small, train, write_lines
 
 QWEN = {"model_type": "qwen2", "num_hidden_layers": 28, "max_position_embeddings": 32768}
@@ -133,3 +136,23 @@ def test_a_gpu_that_cannot_hold_the_run_is_named(model_folder, monkeypatch):
 def test_the_estimate_is_within_a_fifth_of_the_measured_peak(tmp_path, case, adapter):
     estimated, measured = memory.compare(case, tmp_path, f"adapter={adapter}")
     assert estimated == pytest.approx(measured, rel=0.2)
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt2", "gemma4", "deepseek_v3"])
+def test_the_cache_is_counted_as_the_keys_and_values_that_reach_attention(family, monkeypatch):
+    attend, seen = torch.nn.functional.scaled_dot_product_attention, []
+
+    def counting(query, key, value, *args, **kwargs):
+        seen.append(key.numel() + value.numel())
+        return attend(query, key, value, *args, **kwargs)
+
+    monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", counting)
+    config = tiny.config(family)
+    AutoModelForCausalLM.from_config(config)(torch.tensor([[7]]))
+    assert kv_bytes_per_token(config, 1) == sum(seen)
+
+
+def test_a_model_whose_layers_differ_is_planned_and_trained(model_folder, tmp_path):
+    assert [takes_tp_size(tiny.config("gemma4"), size) for size in (2, 3)] == [True, False]
+    last = train(tmp_path / "run", *small(model_folder("gemma4"), "eval.every=0"))[-1]
+    assert last["train/token_mult_prob_error"] < 1.0001 and last["train/grad_norm"] > 0

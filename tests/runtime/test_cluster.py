@@ -1,3 +1,4 @@
+import hashlib
 import subprocess
 import sys
 from pathlib import Path
@@ -64,6 +65,18 @@ def test_a_trainer_that_fits_one_node_is_not_split_and_the_nodes_check_its_check
     assert result.returncode == 0, result.stderr
     assert "does not match its checksum. Using step_2" in result.stderr
     assert "could not check" not in result.stderr
+
+
+def test_files_that_a_node_does_not_hash_in_time_are_hashed_by_the_driver(on_cluster, tmp_path):
+    (file := tmp_path / "file").write_bytes(b"abc")
+    script = (
+        "import sys; from pathlib import Path; from rlexp.runtime.digests import _on_cluster\n"
+        "print(*_on_cluster(sys.argv[1], 1e-3, notes := [], [Path(sys.argv[2])]), *notes)"
+    )
+    line = [sys.executable, "-c", script, on_cluster.address, file]
+    printed = subprocess.check_output(line, env=on_cluster.environment, text=True)
+    assert printed.startswith(f"{hashlib.sha256(b'abc').hexdigest()} The node")
+    assert "timed out" in printed
 
 
 def test_ranks_get_the_drivers_token_and_no_log_does(on_cluster, tmp_path):
