@@ -23,6 +23,10 @@ import sys, torch, triton, triton.language, vllm.triton_utils as utils
 import vllm.model_executor.warmup.jit_warmup_triton_helper
 utils.triton, utils.tl = triton, triton.language
 from vllm.v1.sample.ops.topk_topp_triton import apply_top_k_top_p_triton as cut
+from triton.runtime import interpreter
+class Counter(int):  # Compiled, a loop's counter is a tensor, and the kernel casts it.
+    def to(self, dtype): return int(self)
+interpreter.range = lambda *limits: list(map(Counter, range(*limits)))
 def column(value, dtype):
     return value and torch.full((2,), value, dtype=dtype)
 cases = torch.load(sys.argv[1])
