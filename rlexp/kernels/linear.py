@@ -106,7 +106,8 @@ def project(features: Tensor, layer: Projection, bias: Tensor | None) -> Tensor:
 def linear(
     features: Tensor, weight: Tensor, bias: Tensor | None = None, lora: LowRank | None = None
 ) -> Tensor:
-    if not _applies(features, weight):
+    # On any CPU an adapter adds in place: its temporaries' holes can fill a fifth of the heap.
+    if not (_is_plain_cpu(features, weight) if lora else _applies(features, weight)):
         output = F.linear(features, weight, bias)
         return (
             output + F.linear(F.linear(features, lora.a) * lora.scale, lora.b) if lora else output
@@ -116,18 +117,29 @@ def linear(
     return (product if bias is None else product + bias).unflatten(0, features.shape[:-1])
 
 
-def _applies(features: Tensor, weight: Tensor) -> bool:
+def _is_plain_cpu(features: Tensor, weight: Tensor) -> bool:
     return (
         not torch.compiler.is_compiling()
         and features.is_cpu
-        and (HAS_AVX512 or _copies.get() is not None)
         and features.dtype == weight.dtype == torch.float32
-        and weight.numel() >= SMALLEST_WEIGHT
         and features.numel() > 0
         and features.ndim > 1
         and not torch.is_autocast_enabled("cpu")
+    )
+
+
+def _applies(features: Tensor, weight: Tensor) -> bool:
+    return (
+        _is_plain_cpu(features, weight)
+        and (HAS_AVX512 or _copies.get() is not None)
+        and weight.numel() >= SMALLEST_WEIGHT
         and torch.backends.mkldnn.is_available()
     )
+
+
+def _product(left: Tensor, right: Tensor) -> Tensor:
+    """left @ right.T, by the faster library."""
+    return _onednn(left, right) if _applies(left, right) else left @ right.T
 
 
 def _onednn(left: Tensor, right: Tensor) -> Tensor:
@@ -162,12 +174,12 @@ class _Adapted(torch.autograd.Function):
         narrow = (rows @ a.T).mul_(scale)  # [rows, rank]
         ctx.save_for_backward(rows, weight, a, b, narrow)
         ctx.scale = scale
-        return _onednn(rows, weight).addmm_(narrow, b.T)
+        return _product(rows, weight).addmm_(narrow, b.T)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, None, Tensor, Tensor, None]:
         (rows, weight, a, b, narrow), grad, of_rows = ctx.saved_tensors, grads[0], None
         of_narrow = (grad @ b).mul_(ctx.scale)
         if ctx.needs_input_grad[0]:
-            of_rows = _onednn(grad, weight.T).addmm_(of_narrow, a)
+            of_rows = _product(grad, weight.T).addmm_(of_narrow, a)
         return of_rows, None, of_narrow.T @ rows, grad.T @ narrow, None

@@ -35,6 +35,27 @@ def test_a_product_and_its_gradients_match_float64(rows, shape):
     assert max(map(oracle.relative_error, ours, theirs)) < 2e-6
 
 
+@pytest.mark.parametrize("has_avx512", [True, False])
+def test_an_adapter_adds_in_place_on_any_processor_and_matches_float64(monkeypatch, has_avx512):
+    monkeypatch.setattr(kernel, "HAS_AVX512", has_avx512)
+    torch.manual_seed(0)
+    weight = torch.randn(90, 40)
+    inputs = [torch.randn(2, 7, 40), torch.randn(4, 40), torch.randn(90, 4)]
+
+    def results(function, dtype):
+        leaves = [t.to(dtype, copy=True).requires_grad_() for t in inputs]
+        output = function(*leaves)
+        return output.detach(), *torch.autograd.grad(output.square().sum(), leaves)
+
+    with torch.profiler.profile() as profile:
+        ours = results(
+            lambda x, a, b: kernel.linear(x, weight, None, kernel.LowRank(a, b, 0.5)), torch.float32
+        )
+    theirs = results(lambda x, a, b: x @ (weight.double() + 0.5 * b @ a).T, torch.float64)
+    assert max(map(oracle.relative_error, ours, theirs)) < 2e-6
+    assert [event.name for event in profile.events()].count("aten::addmm_") == 2
+
+
 @pytest.mark.parametrize(("family", "tp_size"), [("llama", 1), ("llama_untied", 2)])
 def test_a_model_trains_the_same_through_it(model_folder, family, tp_size):
     folder = model_folder(family)
