@@ -42,8 +42,9 @@ def generator_agrees(bench: Bench, settings: str) -> Checks:
 
 def near_float32(bench: Bench, layout: str, shape: str = "tiny") -> Checks:
     """Compares gradients in bfloat16 with one rank's in float32. SFT gives both the same tokens."""
-    run = bench.train(f"algorithm=sft model.dtype=bfloat16 {layout}".strip(), shape)
-    return [_same_norms(run, bench.train("algorithm=sft", shape), 3e-2)]
+    both = "algorithm=sft train.lr=1e-5"  # At a higher rate, rounding makes the weights part.
+    run = bench.train(f"{both} model.dtype=bfloat16 {layout}".strip(), shape)
+    return [_same_norms(run, bench.train(both, shape), 3e-2)]
 
 
 def resumes(bench: Bench, first: str, second: str, both: str = "") -> Checks:
