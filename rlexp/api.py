@@ -44,7 +44,7 @@ class RunResult:
 
     @property
     def score(self) -> float:
-        """The figure by which a report ranks the run: its reward, else accuracy, else loss.
+        """The figure by which a report ranks the run: reward, accuracy, teacher_kl or loss.
 
         It is the last held-out value, or without one the mean of the last quarter of training.
         """
@@ -192,7 +192,7 @@ def _spare_inputs(checkpoint: Path, out: Path) -> None:
     from rlexp.run.resume import starting_settings
 
     settings = flatten(starting_settings(checkpoint))
-    for key in ("adapter.path", "algorithm.reference"):
+    for key in ("adapter.path", "algorithm.reference", "algorithm.teacher"):
         if settings.get(key) and _absolute(settings[key]) == out:
             raise UsageError(f"{out} is this run's {key}, which it needs to resume or be scored.")
 

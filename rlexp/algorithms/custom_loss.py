@@ -17,18 +17,20 @@ if TYPE_CHECKING:
     from rlexp.training.scored import ScoredBatch
 
 
-def custom_token_losses(function: UserFunction, scored: ScoredBatch, old: Tensor) -> Tensor:
+def custom_token_losses(
+    function: UserFunction, scored: ScoredBatch, old: Tensor, advantages: Tensor
+) -> Tensor:
     import torch
 
     batch, logprobs = scored.batch, scored.logprobs
     stored = {
-        "advantages": (batch.advantages, None),
         "generator_logprobs": (batch.generator_logprobs, None),
         "ref_logprobs": (batch.ref_logprobs, None),
         "token_ids": (batch.ids, torch.long),
         "weight_versions": (batch.weight_versions, torch.long),
     }
     columns = {"logprobs": logprobs.sampled, "old_logprobs": old, "loss_mask": scored.mask}
+    columns["advantages"] = advantages
     columns |= {n: scored.tensor(c, dtype) for n, (c, dtype) in stored.items() if c is not None}
     pieces = {name: scored.by_sequence(column) for name, column in columns.items()}
     # Ranks on Ray run a copy, so a single rank must not carry state from step to step either.

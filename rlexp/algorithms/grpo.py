@@ -7,7 +7,7 @@ settings in conf/algorithm/. The loss is in policy_loss.py.
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from statistics import fmean
-from typing import Annotated, Literal
+from typing import Annotated, ClassVar, Literal
 
 import numpy as np
 from pydantic import Field
@@ -90,6 +90,7 @@ class GrpoConfig(AlgorithmConfig):
 class GRPO(Algorithm[GrpoConfig, Problem]):
     settings_type = GrpoConfig
     charts = ("reward", "token_mult_prob_error")
+    loss_type: ClassVar[type[PolicyLoss]] = PolicyLoss
 
     @staticmethod
     def row_reader(config: Config) -> Callable[[Row], Item]:
@@ -104,30 +105,31 @@ class GRPO(Algorithm[GrpoConfig, Problem]):
             self.clients.weight_sync.push().result()
         rollouts = self._roll_out(step, log)
         batch = replace(rollouts.batch, advantages=self._advantages(rollouts))
-        if self.settings.mask_truncated and batch.truncated is not None:
-            finished = ~batch.truncated.repeat(batch.lengths)
-            batch = replace(batch, loss_mask=batch.loss_mask & finished)
         if self.settings.kl_coef:
             with log.timed("reference"):
                 scores = self.clients.reference.logprobs(batch, rollouts.distribution.untruncated)
                 batch = replace(batch, ref_logprobs=scores.result())
-        with log.timed("train"):
-            result = self._update(batch, rollouts.distribution, lr)
-        log.add("train", result.metrics | batch_mismatch(batch, result.logprobs))
-        log.samples = Samples(rollouts, result.logprobs)
-        log.worst = worst_sequence(batch, result.logprobs)
+        self._train(rollouts, batch, lr, log)
 
     def evaluate(self, step: int, log: StepLog) -> Sequence[Sample]:
-        settings = self.config.eval
+        return Samples(self._score_held_out(step, log))
+
+    def _training_draw(self, step: int) -> Draw:
+        return Draw((_TRAINING, step), self.settings.group_size, self.config.sampling.temperature)
+
+    def _evaluation_draw(self) -> Draw:
+        return Draw((_EVALUATION, 0), self.config.eval.samples, self.config.eval.temperature)
+
+    def _score_held_out(self, step: int, log: StepLog) -> Rollouts:
+        settings, draw = self.config.eval, self._evaluation_draw()
         self.clients.weight_sync.push().result()
-        draw = Draw((_EVALUATION, 0), settings.samples, settings.temperature)
         rollouts = self.collector.collect_held_out(self.dataset.held_out, draw, step)
         scores = score_metrics(rollouts.group_rewards, settings.pass_reward)
         log.add("validation", rollouts.metrics | scores)
         for name, groups in self.dataset.held_out_by_source().items():
             own = rollouts.select(groups).group_rewards
             log.add(f"validation/source/{name}", score_metrics(own, settings.pass_reward))
-        return Samples(rollouts)
+        return rollouts
 
     def _roll_out(self, step: int, log: StepLog) -> Rollouts:
         """Samples and grades this step's groups, and returns those to train on.
@@ -135,7 +137,7 @@ class GRPO(Algorithm[GrpoConfig, Problem]):
         DAPO's dynamic sampling draws further rows in place of groups whose rewards are all equal.
         """
         wanted, tries = self.config.train.batch_size, self.settings.max_rollouts
-        draw = Draw((_TRAINING, step), self.settings.group_size, self.config.sampling.temperature)
+        draw = self._training_draw(step)
         rollouts = self.collector.collect(self.dataset.batch(step), draw, step - 1, log)
         while len(rollouts.varied) < wanted and len(rollouts.gradings) < tries:
             rows, draw = self.dataset.another_batch(step), replace(draw, first=len(rollouts))
@@ -158,7 +160,8 @@ class GRPO(Algorithm[GrpoConfig, Problem]):
         if function := self.context.functions.get("custom_advantages"):
             return custom_advantages(function, rollouts, shaped)
         advantages: list[float] = []
-        for group in batch.groups:
+        # A lone completion has no group to beat, so it is compared with the rest of the step.
+        for group in batch.groups if settings.group_size > 1 else [range(len(shaped))]:
             advantages += group_advantages(
                 shaped[group.start : group.stop],
                 scale=settings.scale_advantages,
@@ -166,13 +169,25 @@ class GRPO(Algorithm[GrpoConfig, Problem]):
             )
         return np.array(advantages, np.float32).repeat(batch.lengths)
 
+    def _train(self, rollouts: Rollouts, batch: Batch, lr: float, log: StepLog) -> np.ndarray:
+        """Makes and logs the step's updates. Returns the log-probabilities from before them."""
+        if self.settings.mask_truncated and batch.truncated is not None:
+            finished = ~batch.truncated.repeat(batch.lengths)
+            batch = replace(batch, loss_mask=batch.loss_mask & finished)
+        with log.timed("train"):
+            result = self._update(batch, rollouts.distribution, lr)
+        log.add("train", result.metrics | batch_mismatch(batch, result.logprobs))
+        log.samples = Samples(rollouts, result.logprobs)
+        log.worst = worst_sequence(batch, result.logprobs)
+        return result.logprobs
+
     def _update(self, batch: Batch, distribution: Distribution, lr: float) -> BatchResult:
         """Goes over the mini-batches `updates_per_rollout` times, with an optimizer step on each.
 
         Returns the updates' mean metrics, and the log-probabilities from before the first.
         """
         trainer, settings = self.clients.trainer, self.settings
-        loss = PolicyLoss(
+        loss = self.loss_type(
             settings,
             replace(distribution, with_entropy=settings.entropy_coef > 0),
             self.config.sampling.max_new_tokens,

@@ -85,11 +85,15 @@ class PolicyLoss(Loss):
             terms["forced_fraction"] = logprobs.forced
         return {name: scored.masked(term.to(new.dtype)).sum() for name, term in terms.items()}
 
+    def advantages(self, scored: ScoredBatch, old: Tensor) -> Tensor:
+        return scored.tensor(scored.batch.advantages)
+
     def _surrogate(self, scored: ScoredBatch, old: Tensor) -> dict[str, Tensor]:
         if self.custom:
-            return {"policy_loss": custom_token_losses(self.custom, scored, old)}
+            advantages = self.advantages(scored, old)
+            return {"policy_loss": custom_token_losses(self.custom, scored, old, advantages)}
         config, new = self.config, scored.logprobs.sampled
-        advantage = scored.masked(scored.tensor(scored.batch.advantages))
+        advantage = scored.masked(self.advantages(scored, old))
         gap = scored.masked(new - old)
         if config.ratio != "token":
             gap = scored.spread_sums(gap)

@@ -19,7 +19,7 @@ from rlexp.data.encoding import Problem
 from rlexp.data.forms import Forms, Item
 from rlexp.data.rows import Row
 from rlexp.rewards.calling import Submission
-from rlexp.rewards.grader import Grader, merged_metrics
+from rlexp.rewards.grader import Grader, Grades, merged_metrics
 from rlexp.rewards.mixed import MixedGrader
 from rlexp.rewards.recipe import read_recipe
 from rlexp.types import Distribution, Metrics, Request, Sample, Sampling
@@ -153,7 +153,7 @@ class RolloutCollector:
     config: Config
     chat: ChatFormat
     generator: GeneratorClient
-    grader: Grader | MixedGrader
+    grader: Grader | MixedGrader | None  # None if the run has no reward
 
     def collect(self, problems: Sequence[Problem], draw: Draw, done: int, log: StepLog) -> Rollouts:
         with log.timed("generate"):
@@ -162,6 +162,9 @@ class RolloutCollector:
             return self._grade(problems, batch, draw, done)
 
     def collect_held_out(self, problems: Sequence[Problem], draw: Draw, done: int) -> Rollouts:
+        return self._grade(problems, self.sample_held_out(problems, draw), draw, done)
+
+    def sample_held_out(self, problems: Sequence[Problem], draw: Draw) -> Batch:
         """Generates in pieces, so that a progress bar can follow."""
         size, batches = max(1, self.config.backend.max_sequences // draw.group_size), []
         with console.progress("evaluating", "prompt", total=len(problems)) as bar:
@@ -169,7 +172,7 @@ class RolloutCollector:
                 piece = problems[first : first + size]
                 batches.append(self._generate(piece, replace(draw, first=first)))
                 bar.update(len(piece))
-        return self._grade(problems, Batch.concatenate(batches), draw, done)
+        return Batch.concatenate(batches)
 
     def sampling(self, temperature: float) -> Sampling:
         settings = self.config.sampling
@@ -201,7 +204,9 @@ class RolloutCollector:
         usual, size = self.config.algorithm.needs.group_size, draw.group_size
         group = max(usual // size, 1) * size
         step = max(self.config.train.batch_size * usual // size, 1) * size
-        grades = self.grader.grade(submissions, done, step, group)
+        grades = Grades.blank(len(submissions))
+        if self.grader:
+            grades = self.grader.grade(submissions, done, step, group)
         return Rollouts(
             list(problems),
             batch,

@@ -24,6 +24,7 @@ from rlexp.cli.launchers import MULTIRUN, check_launcher, runs_here
 from rlexp.cli.members import Member, score_of
 from rlexp.cli.pool import Pool
 from rlexp.cli.sweeps import entry_of, record_sweep, under_way
+from rlexp.config.mix import is_graded
 from rlexp.config.schema import Config
 from rlexp.errors import RunError, UsageError
 from rlexp.run.compose import parse_composed
@@ -170,7 +171,7 @@ def _set_direction(config: DictConfig, job: Config) -> None:
     from rlexp.algorithms.base import algorithm_of
 
     sweeper, charts = config.hydra.sweeper, algorithm_of(type(job.algorithm)).charts
-    metric = next((name for name in RANKED if name in charts), "loss")
+    metric = "reward" if is_graded(job) else next((m for m in RANKED if m in charts), "loss")
     if "direction" not in sweeper:
         console.say(f"Each trial's score is its final {metric}.")
         return

@@ -11,7 +11,7 @@ from typing import Any
 
 from pydantic import ConfigDict, TypeAdapter, ValidationError
 
-from rlexp.config.schema import DatasetConfig
+from rlexp.config.schema import Config, DatasetConfig
 from rlexp.errors import UsageError, did_you_mean
 
 # These say where rows are, so each source has its own. It inherits all other settings.
@@ -53,6 +53,12 @@ def sources_of(dataset: DatasetConfig) -> list[Source]:
             Source(f"{name}_{len(sources) + 1}" if name in taken else name, weight, checked)
         )
     return sources
+
+
+def is_graded(config: Config) -> bool:
+    """Says whether the run samples completions, and has a reward for any of them."""
+    sources = sources_of(config.dataset)
+    return config.algorithm.needs.generator and any(each.dataset.reward for each in sources)
 
 
 def source_settings(dataset: Mapping[str, Any]) -> list[dict[str, Any]]:

@@ -11,6 +11,7 @@ from pydantic import TypeAdapter, ValidationError
 from rlexp.config.algorithms import settings_types
 from rlexp.config.layout import check_layout
 from rlexp.config.limits import check_limits
+from rlexp.config.mix import is_graded, sources_of
 from rlexp.config.schema import AlgorithmConfig, Config
 from rlexp.config.wandb_variables import with_wandb_variables
 from rlexp.errors import UsageError, did_you_mean
@@ -48,6 +49,7 @@ def parse_config(settings: Mapping[str, Any]) -> Config:
         _check_selection(config)
     if config.algorithm.needs.generator:
         _check_sampling(config)
+        _check_reward(config)
     if config.numerics == "exact":
         _check_exact(config)
     return config
@@ -143,6 +145,15 @@ def _check_sampling(config: Config) -> None:
             f"sampling.max_new_tokens={new} leaves no room for a prompt in "
             f"train.max_length={total}. Lower the first or raise the second."
         )
+
+
+def _check_reward(config: Config) -> None:
+    algorithm = config.algorithm
+    if algorithm.needs.reward and not all(s.dataset.reward for s in sources_of(config.dataset)):
+        raise UsageError(f"algorithm={algorithm.name} needs a reward, and dataset.reward is null.")
+    for key in () if is_graded(config) else ("custom_advantages", "overlong_buffer"):
+        if getattr(algorithm, key, None):
+            raise UsageError(f"algorithm.{key} works on rewards, and dataset.reward is null.")
 
 
 def _check_exact(config: Config) -> None:

@@ -9,6 +9,7 @@ PATH_KEYS = (
     "model.chat_template",
     "adapter.path",
     "algorithm.reference",
+    "algorithm.teacher",
     "dataset.path",
     "dataset.eval_path",
 )

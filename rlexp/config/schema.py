@@ -138,7 +138,7 @@ class DatasetConfig:
     answer_key: Name | None
     chosen_key: Name | None
     rejected_key: Name | None
-    reward: Name
+    reward: Name | None
     reward_pattern: Name | None
     reward_timeout: Seconds
     reward_fallback: float | None
@@ -167,6 +167,8 @@ class Reference:
     # If so, it scores each step's tokens, and must have the policy's tokenizer. If not, it scores
     # the rows' text before the first step, and is then freed.
     per_token: bool
+    role: str = "reference"  # what messages call it. Its setting is algorithm.ROLE.
+    in_evaluation: bool = False  # whether one that scores tokens also scores held-out ones
 
 
 @dataclass(frozen=True)
@@ -178,6 +180,7 @@ class Needs:
     batches_per_step: int = 1  # the most that a step draws from the dataset
     sequences_per_pass: int = 1  # that its loss must see together
     minibatches: bool = False  # whether it follows train.minibatches
+    reward: bool = True  # whether the completions that it samples must be graded
 
     @property
     def generator(self) -> bool:

@@ -93,11 +93,11 @@ def final_score(runs: Sequence[Run], metric: str = "reward") -> Estimate:
     return Estimate.over_seeds(scores)
 
 
-def first_score(run: Run) -> float:
-    """Returns the starting reward, from the series that `final_score` uses so that they compare."""
-    if _ends_held_out(run, "reward"):
-        return float(run.series("validation/reward").values[0])
-    train = run.series("train/reward")
+def first_score(run: Run, metric: str = "reward") -> float:
+    """Returns the starting score, from the series that `final_score` uses so that they compare."""
+    if _ends_held_out(run, metric):
+        return float(run.series(f"validation/{metric}").values[0])
+    train = run.series(f"train/{metric}")
     return float(train.values[: max(len(train) // 4, 1)].mean())
 
 

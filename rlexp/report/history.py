@@ -41,6 +41,7 @@ _VERIFIED = (
     "adapter.path",
     "dataset.path",
     "algorithm.reference",
+    "algorithm.teacher",
 )
 _FINGERPRINTED = ("dataset.eval_path", "dataset.reward")
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from functools import partial
 from statistics import fmean, stdev
 
 import numpy as np
@@ -16,6 +17,7 @@ from rlexp.report.findings import (
     first_score,
     grouped,
     intent,
+    ranking_metric,
     title,
 )
 from rlexp.report.health import find_collapse, has_moved, is_flat
@@ -56,7 +58,7 @@ def _judge(base: Sequence[Run], other: Sequence[Run]) -> Finding | None:
 def _compare(base: Sequence[Run], other: Sequence[Run]) -> Finding | None:
     if not base[0].series("train/loss"):
         return compare_bits(_pairs(base, other)) or _scores(base, other)
-    compare = _rewards if base[0].series("train/reward") else _all_losses
+    compare = _sampled if base[0].series(f"train/{_score_name(base[0])}") else _all_losses
     finding = compare_bits(_pairs(base, other)) or compare(base, other)
     if not finding or finding[0] is not Result.PASS:
         return finding
@@ -102,14 +104,19 @@ def _difference(a: Run, b: Run) -> str:
 
 def _has_results(run: Run) -> bool:
     only_scored = run.config.get("train.steps") == 0
-    return bool(run.series("validation/reward" if only_scored else "train/loss"))
+    return bool(run.series(f"validation/{_score_name(run)}" if only_scored else "train/loss"))
+
+
+def _score_name(run: Run) -> str:
+    """Names the figure that a run's samples are judged by."""
+    return "teacher_kl" if ranking_metric(run) == "teacher_kl" else "reward"
 
 
 def _scores(base: Sequence[Run], other: Sequence[Run]) -> Finding:
     for a, b in _pairs(base, other) or [(base[0], other[0])]:
         if fault := _gap_before_training(a, b):
             return Result.FAIL, fault
-    ours, theirs = final_score(base), final_score(other)
+    ours, theirs = (final_score(side, _score_name(base[0])) for side in (base, other))
     text = f"the same weights score {theirs} and {ours}"
     # A broken layout scores about 0, so the check has power only where that would have stood out.
     equal = ours.value == theirs.value and 0 < ours.margin < math.inf
@@ -150,24 +157,25 @@ def _pairs(base: Sequence[Run], other: Sequence[Run]) -> list[tuple[Run, Run]]:
     return [(a, b) for a in base for b in other if _seed(a) == _seed(b)]
 
 
-def _rewards(base: Sequence[Run], other: Sequence[Run]) -> Finding:
-    """Compares rewards. A late gap alone is no fault, as one different token makes runs diverge."""
-    pairs = _pairs(base, other)
+def _sampled(base: Sequence[Run], other: Sequence[Run]) -> Finding:
+    """Compares scores. A late gap alone is no fault, as one different token makes runs diverge."""
+    pairs, name = _pairs(base, other), _score_name(base[0])
     for a, b in pairs:
         if fault := _gap_before_training(a, b) or _first_gradient_gap(a, b):
             return Result.FAIL, fault
     parted = min((step for pair in pairs for step in _partings(*pair)), default=None)
     if pairs and parted is None:
-        steps = min(len(run.series("train/reward")) for pair in pairs for run in pair)
+        steps = min(len(run.series(f"train/{name}")) for pair in pairs for run in pair)
         if all(is_flat(a) and not _same_samples(a, b) for a, b in pairs):
             text = "rewards never varied within a group, so they say nothing about the samples"
             return Result.UNSURE, f"{text}, which differ."
         seeds = f", for each of {len(pairs)} seeds" if len(pairs) > 1 else ""
-        return Result.PASS, f"the same reward at each of {steps} steps{seeds}."
-    start = f"rewards part at step {parted}; " if pairs else ""
-    if len({run.series("train/reward").steps[-1] for run in (*base, *other)}) > 1:
+        return Result.PASS, f"the same {name} at each of {steps} steps{seeds}."
+    subject = "rewards" if name == "reward" else "their KLs"
+    start = f"{subject} part at step {parted}; " if pairs else ""
+    if len({run.series(f"train/{name}").steps[-1] for run in (*base, *other)}) > 1:
         return Result.UNSURE, f"{start}the runs have not all come equally far."
-    result, text = _final_rewards(base, other, pairs)
+    result, text = _final_scores(base, other, pairs)
     return result, start + text
 
 
@@ -176,26 +184,28 @@ def _same_samples(a: Run, b: Run) -> bool:
     return all(np.allclose(ours, theirs, rtol=1e-4) for _, ours, theirs in traces)
 
 
-def _final_rewards(
+def _final_scores(
     base: Sequence[Run], other: Sequence[Run], pairs: Sequence[tuple[Run, Run]]
 ) -> Finding:
-    ours, theirs = final_score(base), final_score(other)
+    name = _score_name(base[0])
+    score = partial(final_score, metric=name)
+    ours, theirs = score(base), score(other)
     text, seeded = (
-        f"reward ends at {theirs.value:.3f} against {ours.value:.3f}",
+        f"{name} ends at {theirs.value:.3f} against {ours.value:.3f}",
         min(len(base), len(other)) > 1,
     )
     gap = theirs - ours
     if len(pairs) > 1:
-        gap = Estimate.over_seeds([final_score([b]) - final_score([a]) for a, b in pairs])
+        gap = Estimate.over_seeds([score([b]) - score([a]) for a, b in pairs])
     text += f", a gap of {gap}"
     if len(pairs) > 1:
         text += f" over {len(pairs)} paired seeds"
-    start = fmean(map(first_score, (*base, *other)))
+    start = fmean(first_score(run, name) for run in (*base, *other))
     low, high = sorted((ours.value, theirs.value))
     if low < start - gap.margin and high > start + gap.margin:
         return Result.FAIL, f"{text}. From {start:.3f}, one learned and the other collapsed."
     if seeded:
-        spread = max(stdev(final_score([run]).value for run in side) for side in (base, other))
+        spread = max(stdev(score([run]).value for run in side) for side in (base, other))
         text += f"; seeds spread by {spread:.3f}"
         if gap.excludes_zero and abs(gap.value) > 2 * spread:
             return Result.FAIL, f"{text}. Chance does not explain that."
@@ -211,14 +221,17 @@ def _final_rewards(
 
 
 def _partings(a: Run, b: Run) -> Iterator[int]:
-    for metric in ("train/reward", "validation/reward"):
+    name = _score_name(a)
+    rounding = 0 if name == "reward" else tolerances(a)[0]  # The same text gets the same reward.
+    for metric in (f"train/{name}", f"validation/{name}"):
         steps, ours, theirs = a.series(metric).beside(b.series(metric))
-        yield from steps[ours != theirs][:1].tolist()
+        yield from steps[~np.isclose(ours, theirs, rtol=rounding, atol=0)][:1].tolist()
 
 
 def _gap_before_training(a: Run, b: Run) -> str | None:
+    name = _score_name(a)
     first, second = (
-        [run.series(f"validation/{name}").at(0) for name in ("reward", "reward_stderr")]
+        [run.series(f"validation/{each}").at(0) for each in (name, f"{name}_stderr")]
         for run in (a, b)
     )
     if None in (*first, *second):
@@ -227,7 +240,7 @@ def _gap_before_training(a: Run, b: Run) -> str | None:
     # Three standard errors, since another generator draws other samples.
     if abs(ours - theirs) > 3 * math.hypot(our_error, their_error):
         figures = f"{theirs:.3f} against {ours:.3f}"
-        return f"held-out reward is {figures} before any training, on the same weights."
+        return f"held-out {name} is {figures} before any training, on the same weights."
     return None
 
 

@@ -117,8 +117,9 @@ class Comparison:
         if text := self._apart("validation/reward", step, 1e-9):
             small = self._gap("validation/reward", step) <= _FEW
             yield Parting(step, Stage.SCORE, [text], small and not pairs, held_out=True)
-        if text := self._apart("validation/loss", step, self.tolerance(step), least=1):
-            yield Parting(step, Stage.SCORE, [text], held_out=True)
+        for name in ("validation/loss", "validation/teacher_kl"):
+            if text := self._apart(name, step, self.tolerance(step), least=1):
+                yield Parting(step, Stage.SCORE, [text], held_out=True)
 
     def _rows(self, step: int, ours: Saved, theirs: Saved) -> Iterator[Parting]:
         rows = zip(ours["rows"], theirs["rows"], ours["hashes"], theirs["hashes"], strict=False)

@@ -51,7 +51,9 @@ class Run:
     def charts(self) -> tuple[str, ...]:
         """The metrics that lead its report. For an algorithm that is not here, those it logged."""
         if settings := settings_types().get(self.config.get("algorithm.name", "")):
-            return algorithm_of(settings).charts
+            rewarded = self.series("train/reward") or self.series("validation/reward")
+            charts = algorithm_of(settings).charts
+            return (*charts, "reward") if rewarded and "reward" not in charts else charts
         usual = ("reward", "token_mult_prob_error", "loss")
         return tuple(name for name in usual if self.series(f"train/{name}")) or usual[:2]
 

@@ -22,6 +22,8 @@ _SHOWN = {
     "validation_reward_last": ("last", "{:.3f}"),
     "validation_loss_first": ("held-out loss: first", "{:.4f}"),
     "validation_loss_last": ("last", "{:.4f}"),
+    "validation_teacher_kl_first": ("held-out teacher KL: first", "{:.4f}"),
+    "validation_teacher_kl_last": ("last", "{:.4f}"),
     "validation_accuracy_last": ("accuracy", "{:.3f}"),
     "best_score": ("best", "{:.3f}"),
     "best_step": ("at step", "{}"),
@@ -30,7 +32,7 @@ _SHOWN = {
     "tokens_per_second": ("tokens/s", "{:,.0f}"),
     "folder": ("folder", "{}"),
 }
-_PHASES = ("refit", "generate", "reward", "reference", "train")
+_PHASES = ("refit", "generate", "reward", "reference", "teacher", "train")
 _CURVES = (
     "train/reward",
     "train/loss",
@@ -43,9 +45,7 @@ _CURVES = (
 def summarise(run: Run) -> dict[str, Any]:
     row: dict[str, Any] = {"run": run.name, "state": run.state, "steps": run.status["step"]}
     for metric in _CURVES:
-        values: list[float | None] = run.series(metric).values.tolist() or [None]
-        name = metric.replace("/", "_")
-        row |= {f"{name}_first": values[0], f"{name}_last": values[-1]}
+        row |= _ends(run, metric)
     seconds = run.series("timing/step")
     _, tokens, taken = run.series("train/tokens").beside(seconds)
     scores = run.held_out
@@ -60,7 +60,14 @@ def summarise(run: Run) -> dict[str, Any]:
         "set": run.set_number or None,
         "best_step": best,
         "best_score": None if best is None else scores.by_step[best],
+        **_ends(run, "validation/teacher_kl"),
     }
+
+
+def _ends(run: Run, metric: str) -> dict[str, float | None]:
+    values: list[float | None] = run.series(metric).values.tolist() or [None]
+    name = metric.replace("/", "_")
+    return {f"{name}_first": values[0], f"{name}_last": values[-1]}
 
 
 def phase_seconds(run: Run) -> dict[str, float]:

@@ -146,7 +146,7 @@ def _after_forced_tie(run: Run, runs: Sequence[Run]) -> str | None:
 
 def _truncation(runs: Sequence[Run]) -> Iterator[Verdict]:
     rates = {}
-    for run in runs:
+    for run in (run for run in runs if ranking_metric(run) != "teacher_kl"):
         series = run.series("train/truncation_rate") or run.series("validation/truncation_rate")
         if series and (rate := series.recent().mean()) > _HIGH_TRUNCATION:
             rates[run.name] = rate
@@ -202,6 +202,10 @@ def _task_of(peers: Sequence[Run]) -> str:
     return f"{text}: {'; '.join(names)}"
 
 
+def _teacher(run: Run) -> str | None:
+    return run.config.get("algorithm.teacher")
+
+
 def _rankings(runs: Sequence[Run]) -> Iterator[Verdict]:
     """Runs that were meant to differ are put in order, and none fails for its place."""
     for metric, sign in RANKED.items():
@@ -213,6 +217,9 @@ def _rankings(runs: Sequence[Run]) -> Iterator[Verdict]:
         ]
         scores = [(title(entry), final_score(entry, metric)) for entry in entries]
         if len(scores) < 2:
+            continue
+        if metric == "teacher_kl" and len(grouped(scored, _teacher)) > 1:
+            yield Verdict(Result.NOTE, "The runs' teachers differ, so their KLs are not ranked.")
             continue
         scores.sort(key=lambda pair: np.nan_to_num(-sign * pair[1].value, nan=math.inf))
         lead = scores[0][1] - scores[1][1]

@@ -27,6 +27,10 @@ class Grades:
     metrics: Metrics
     extras: list[dict[str, str]]  # per completion, from the functions' log_extra
 
+    @classmethod
+    def blank(cls, count: int) -> "Grades":
+        return cls([None] * count, {}, [{} for _ in range(count)])
+
 
 class Grader:
     def __init__(self, recipe: Recipe, process: GradingProcess, steps: int) -> None:
@@ -41,7 +45,7 @@ class Grader:
 
         A call has at most `per_call` completions, and never splits a run of `group` of them.
         """
-        grades, fallbacks = Grades([None] * len(batch), {}, [{} for _ in batch]), 0
+        grades, fallbacks = Grades.blank(len(batch)), 0
         for part in self._recipe.parts:
             size = self._call_size(part, per_call or len(batch), group)
             pieces = [batch[start : start + size] for start in range(0, len(batch), size)]

@@ -17,7 +17,7 @@ class MixedGrader:
         self, batch: Sequence[Submission], step: int, per_call: int | None = None, group: int = 1
     ) -> Grades:
         """Grades each source's rows separately, so a function sees only that source's columns."""
-        grades, gradings = Grades([None] * len(batch), {}, [{} for _ in batch]), []
+        grades, gradings = Grades.blank(len(batch)), []
         for name, grader in self._graders.items():
             if not (places := [i for i, each in enumerate(batch) if each.item.source == name]):
                 continue

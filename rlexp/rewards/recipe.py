@@ -119,7 +119,8 @@ class Recipe:
 
 
 def read_recipe(config: "DatasetConfig", max_new_tokens: int) -> Recipe:
-    parts = tuple(_part(term.strip()) for term in config.reward.split("+"))
+    terms = config.reward.split("+") if config.reward else []
+    parts = tuple(_part(term.strip()) for term in terms)
     names = [part.name for part in parts]
     if len(set(names)) < len(names):
         raise UsageError(f"dataset.reward has two parts called {max(names, key=names.count)}.")

@@ -82,6 +82,11 @@ def _with_own_task(config: Config, chosen: Collection[str]) -> Config:
     is_arithmetic = dataset_title(saved["dataset"]) == "arithmetic"
     if not (is_arithmetic or any(key.partition(".")[0] == "algorithm" for key in chosen)):
         settings["algorithm"] = saved["algorithm"]
+    if (
+        settings["algorithm"]["name"] != saved["algorithm"]["name"]
+        and not saved["dataset"]["reward"]
+    ):
+        del saved["dataset"]["reward"]  # The run did without one, and this algorithm may not.
     for section in ("dataset", "sampling"):
         settings[section] |= {
             key: value
@@ -175,6 +180,11 @@ def _same_rows(given: Mapping[str, Any], saved: Mapping[str, Any]) -> bool:
 
 def show_score(metrics: Metrics, prompts: int) -> None:
     figures = {name.removeprefix("validation/"): value for name, value in metrics.items()}
+    if "teacher_kl_stderr" in figures:
+        console.say(
+            f"KL to the teacher {figures['teacher_kl']:.4f} per token on {prompts:,} prompts; "
+            f"standard error {figures['teacher_kl_stderr']:.4f}"
+        )
     if "reward_low" not in figures:
         return
     console.say(

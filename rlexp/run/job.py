@@ -144,11 +144,13 @@ class PlannedRun(ABC):
 def open_algorithm(
     plan: Plan, clients: Clients[TrainerWorker], path: Path
 ) -> Iterator[Algorithm[Any, Any]]:
-    """Builds the plan's algorithm, with the grading process if it samples completions."""
+    """Builds the plan's algorithm, with the grading process if it has a reward."""
     config, collector = plan.config, None
     with ExitStack() as stack:
-        if plan.reward:
-            grader = stack.enter_context(start_graders(plan.reward, config.train.steps))
+        if config.algorithm.needs.generator:
+            grader = None
+            if plan.reward:
+                grader = stack.enter_context(start_graders(plan.reward, config.train.steps))
             collector = RolloutCollector(config, plan.policy.reader.chat, clients.generator, grader)
         steps = range(plan.first_step, config.train.steps + 1)
         context = Context(config, plan.dataset, clients, path, steps, collector, plan.functions)

@@ -7,6 +7,7 @@ from transformers import PreTrainedConfig
 
 from rlexp.config.schema import Config, ParallelismConfig
 from rlexp.data.encoding import Reader
+from rlexp.data.items import Prompt
 from rlexp.errors import UsageError
 from rlexp.modeling.loading import ModelSpec
 from rlexp.modeling.probe import find_fault
@@ -69,21 +70,29 @@ def check_reference(
     if wanted.name is None:
         return policy
     source = open_reference(config, wanted.name)
+    reader = reference_reader(config, source, now)
     if wanted.per_token:
-        _check_same_tokens(policy, source)
+        _check_same_tokens(policy, source, wanted.role)
+        if _writes_other_prompts(policy, reader):
+            notes.append(
+                f"The {wanted.role} {source.name} has another chat template than the policy, and "
+                "scores prompts as the policy's writes them."
+            )
 
     spec = replace(
         policy.spec, name=source.name, tie_word_embeddings=None, revision=None, adapter=None
     )
     if refusal := _refusal(source.config, config):
-        notes.append(f"The reference {source.name} is data-parallel over all ranks. It {refusal}")
+        notes.append(
+            f"The {wanted.role} {source.name} is data-parallel over all ranks. It {refusal}"
+        )
         spec = replace(spec, sharded=False, packed=not layout_fault(source.config, config))
     else:
         spec = replace(spec, packed=not _packing_fault(source.config, config))
     if spec.exact:
         layout = config.parallelism if spec.sharded else ParallelismConfig.of()
-        _check_exact(f"the reference {source.name}", source.config, config, layout)
-    return Model(source, spec, reference_reader(config, source, now))
+        _check_exact(f"the {wanted.role} {source.name}", source.config, config, layout)
+    return Model(source, spec, reader)
 
 
 def _check_exact(
@@ -95,19 +104,24 @@ def _check_exact(
         raise UsageError(f"numerics=exact does not cover {title}: {fault}. Set numerics=fast.")
 
 
-def _check_same_tokens(policy: Model, reference: ModelSource) -> None:
+def _writes_other_prompts(policy: Model, reference: Reader) -> bool:
+    hello = Prompt([{"role": "user", "content": "Hello"}])
+    return reference.chat.prompt_ids(hello) != policy.reader.chat.prompt_ids(hello)
+
+
+def _check_same_tokens(policy: Model, reference: ModelSource, role: str) -> None:
     if reference.tokenizer.get_vocab() != policy.source.tokenizer.get_vocab():
         raise UsageError(
-            f"algorithm.reference={reference.name} has another tokenizer than the policy. "
-            "GRPO's KL penalty compares the two token by token, which has no meaning across "
-            "tokenizers. Choose a reference with the same tokenizer; DPO accepts any."
+            f"algorithm.{role}={reference.name} has another tokenizer than the policy, "
+            f"{policy.source.name}. The two are compared token by token, which has no meaning "
+            f"across tokenizers. Choose a {role} with the same tokenizer; only DPO accepts any."
         )
     sampled = min(policy.reader.chat.vocab_size, policy.source.embedding_rows or 0)
     if (rows := reference.embedding_rows) and rows < sampled:
         token = reference.tokenizer.convert_ids_to_tokens(rows)
         raise UsageError(
             f"The policy can sample the token {token!r}, whose id is past the {rows} rows of the "
-            f"embedding of algorithm.reference={reference.name}. Resize that as the policy's."
+            f"embedding of algorithm.{role}={reference.name}. Resize that as the policy's."
         )
     check_context(reference, "train.max_length", policy.reader.max_length)
 

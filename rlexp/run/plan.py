@@ -12,6 +12,7 @@ from rlexp.algorithms.mismatch import error_threshold
 from rlexp.checkpoints.folder import MODEL, Checkpoint
 from rlexp.checkpoints.source import SourceRecord, check_base
 from rlexp.config.limits import check_evaluation_size
+from rlexp.config.mix import is_graded
 from rlexp.config.schema import Config, NoAdapter
 from rlexp.data.corpus import Corpus
 from rlexp.data.dataset import ALL_ROWS, Dataset
@@ -49,7 +50,7 @@ class Plan:
     weights: Checkpoint | None  # to score in place of the model's own
     rows: dict[str, Any]  # how many were used, cut and left out
     notes: list[str]  # warnings, for when the run starts
-    reward: Recipe | None = None  # if the algorithm samples completions
+    reward: Recipe | None = None  # if the algorithm samples completions, and has them graded
     functions: Mapping[str, UserFunction] = field(default_factory=dict)  # by `custom_` setting
     origin: Checkpoint | None = None  # whose weights the run starts from, until they are exported
     started: datetime = datetime.min  # the run's first start, at which its template's clock stands
@@ -154,8 +155,8 @@ def plan_evaluation(
         replace(config, adapter=NoAdapter()) if weights else with_peft_folder(config, trains=False)
     )
     reference = config.algorithm.needs.reference
-    # A reference that scores each step's tokens serves only a penalty in training.
-    with_reference = not (reference and reference.per_token)
+    # A reference that scores each step's tokens may serve only a penalty in training.
+    with_reference = not (reference and reference.per_token and not reference.in_evaluation)
     started = start_in_checkpoint(weights) or started  # It gets the prompts that it trained on.
     plan = _plan(
         config, corpus, supplied, 0, started, with_reference=with_reference, adapter=adapter
@@ -198,7 +199,7 @@ def _plan(
     check_memory(policy.source.config, policy.spec, placement, trains=False)
     reference = check_reference(config, policy, notes, started) if with_reference else None
     readers = policy.reader, reference.reader if reference else None
-    reward = reward_recipe(config, supplied) if config.algorithm.needs.generator else None
+    reward = reward_recipe(config, supplied) if is_graded(config) else None
     tokenised = tokenise_rows(config, corpus, readers, reward, rows)
     dataset, counts = tokenised.dataset, tokenised.counts
     notes += tokenised.notes

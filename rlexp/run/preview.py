@@ -11,7 +11,7 @@ import numpy as np
 
 from rlexp import console
 from rlexp.checkpoints.source import open_saved_model
-from rlexp.config.mix import sources_of
+from rlexp.config.mix import is_graded, sources_of
 from rlexp.config.schema import Config
 from rlexp.data.chat import ChatFormat
 from rlexp.data.corpus import Corpus
@@ -32,7 +32,7 @@ _SAMPLED = 10_000  # So many rows take seconds to tokenise.
 def show_data(config: Config, corpus: Corpus, shown: int, *, every_row: bool = False) -> None:
     silence_libraries()
     needs, train, readers = config.algorithm.needs, config.train, open_readers(config)
-    reward = reward_recipe(config) if needs.generator else None
+    reward = reward_recipe(config) if is_graded(config) else None
     reachable = train.steps * train.batch_size * needs.batches_per_step
     rows = ALL_ROWS if every_row or train.epochs else max(reachable, shown, _SAMPLED)
     tokenised = tokenise_rows(config, corpus, readers, reward, rows)
@@ -50,7 +50,7 @@ def show_data(config: Config, corpus: Corpus, shown: int, *, every_row: bool = F
     if len(dataset.train) + dataset.skipped.counts.total() < len(corpus.train):
         console.say(f"{len(dataset.train):,} training rows were tokenised. --all checks the rest.")
     if unused := dict.fromkeys(name for item in corpus.train for name in item.unused):
-        others = ", but a reward function gets" if needs.generator else ""
+        others = ", but a reward function gets" if reward else ""
         console.say(f"Columns that the model does not see{others}: {', '.join(unused)}")
     for note in tokenised.notes:
         console.warn(note)
@@ -112,7 +112,7 @@ def _titles(item: Item, count: int) -> Iterator[str]:
 
 
 def _show_counts(config: Config, corpus: Corpus, dataset: Dataset[Any]) -> None:
-    sources, graded = sources_of(config.dataset), config.algorithm.needs.generator
+    sources, graded = sources_of(config.dataset), is_graded(config)
     train = Counter(item.source for item in corpus.train)
     held_out = Counter(item.source for item in dataset.held_out_items)
     total = sum(source.weight for source in sources)
@@ -120,7 +120,7 @@ def _show_counts(config: Config, corpus: Corpus, dataset: Dataset[Any]) -> None:
     for each in sources:
         name = each.name or each.dataset.path or each.dataset.generate or ""
         counts = f"{train[each.name]:,}", f"{held_out[each.name]:,}", f"{each.weight / total:.0%}"
-        rows.append([name, *counts, each.dataset.reward if graded else ""])
+        rows.append([name, *counts, (each.dataset.reward or "") if graded else ""])
     console.table(rows)
 
 

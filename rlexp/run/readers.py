@@ -38,11 +38,16 @@ def open_policy(
     return source, Reader(_chat(source, config, now, model.chat_template), max_length)
 
 
+def reference_role(config: Config) -> str:
+    """Returns what the algorithm calls its frozen model, which is also its setting's name."""
+    return wanted.role if (wanted := config.algorithm.needs.reference) else "reference"
+
+
 def open_reference(config: Config, name: str, *, needs_weights: bool = True) -> ModelSource:
     if is_saved_run(name):
         raise UsageError(
-            f"algorithm.reference={name} is a run or a checkpoint. `rlexp export` it, and "
-            "give the export. Without a reference, the policy's starting weights serve as one."
+            f"algorithm.{reference_role(config)}={name} is a run or a checkpoint. `rlexp export` "
+            "it, and give the export."
         )
     trust = config.model.trust_remote_code
     return open_model(name, trust_remote_code=trust, needs_weights=needs_weights)

@@ -33,6 +33,7 @@ from rlexp.errors import RunError, UsageError, first_line
 from rlexp.modeling.loading import skeleton
 from rlexp.redaction import without_secrets
 from rlexp.run.plan import Plan
+from rlexp.run.readers import reference_role
 from rlexp.runtime.clients import Clients
 from rlexp.runtime.worker import TrainerWorker
 from rlexp.tracking.scores import HeldOutScores
@@ -111,7 +112,7 @@ class Saver:
             "model": f"The model, model.name={config.model.name},",
             "base": f"The frozen base, model.name={config.model.name},",
             "adapter": "The adapter that the run starts from, adapter.path,",
-            "reference": "The reference, algorithm.reference,",
+            "reference": "The {0}, algorithm.{0},".format(reference_role(config)),
             "dataset": f"The dataset, {dataset_title(asdict(config.dataset))},",
         }
         reasons = {

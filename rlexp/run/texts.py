@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from rlexp.algorithms.base import algorithm_of
-from rlexp.config.mix import sources_of
+from rlexp.config.mix import is_graded, sources_of
 from rlexp.config.schema import Config
 from rlexp.data.corpus import Corpus, has_own_held_out, load_corpus, mixed
 from rlexp.rewards.grader import start_grader
@@ -45,7 +45,7 @@ def reward_recipe(config: Config, supplied: Supplied = NOTHING) -> Recipe:
 def _by_source(config: Config, supplied: Supplied) -> list[Config]:
     """Returns a config for each source. It loads the rewards, so that a broken one fails early."""
     configs = [replace(config, dataset=source.dataset) for source in sources_of(config.dataset)]
-    graded = configs if config.algorithm.needs.generator else []
+    graded = configs if is_graded(config) else []
     for recipe in dict.fromkeys(reward_recipe(each, supplied) for each in graded):
         with start_grader(recipe, config.train.steps):
             pass

@@ -14,6 +14,7 @@ _FLAT_STEPS_BEFORE_WARNING = 10
 _NEARLY_ALL = 0.85
 _SHOWN = {
     "train/reward": "reward {:.3f}",
+    "train/teacher_kl": "teacher KL {:.4f}",
     "train/loss": "loss {:.4f}",
     "train/accuracy": "accuracy {:.2f}",
     "train/margin": "margin {:.3f}",
@@ -22,11 +23,12 @@ _SHOWN = {
     "train/mean_gen_tokens_per_sample": "tokens {:.1f}",
     "timing/step": "{:.1f}s",
     "validation/reward": "held-out reward {:.3f}",
+    "validation/teacher_kl": "held-out teacher KL {:.4f}",
     "validation/loss": "held-out loss {:.4f}",
     "validation/accuracy": "held-out accuracy {:.2f}",
 }
 REWARD_PART = re.compile(r"train/reward/([^/]+)")
-_SOURCE_SCORE = re.compile(r"validation/source/([^/]+)/(reward|loss|accuracy)")
+_SOURCE_SCORE = re.compile(r"validation/source/([^/]+)/(reward|teacher_kl|loss|accuracy)")
 
 
 class Commentary:
@@ -97,7 +99,10 @@ class Commentary:
                 "is nothing to learn from. Read samples.jsonl: the task may be too hard or too "
                 "easy, or the reward may not fit the answers."
             )
-        if step == 1 and (share := metrics.get("train/truncation_rate", 0)) >= _NEARLY_ALL:
+        # A teacher scores every token, so it needs no completion to reach its answer.
+        needs_answers = "train/reward" in metrics or "train/teacher_kl" not in metrics
+        share = metrics.get("train/truncation_rate", 0)
+        if step == 1 and needs_answers and share >= _NEARLY_ALL:
             console.warn(
                 f"{share:.0%} of the completions were cut off at sampling.max_new_tokens, so few "
                 "can have reached an answer. Raise it, or set sampling.stop. A model that thinks "

@@ -9,7 +9,7 @@ from rlexp.json_lines import whole_lines
 from rlexp.tracking.folder import METRICS
 
 # A run is ranked by the first of these that it has. The sign says which way is better.
-RANKED = {"reward": 1, "accuracy": 1, "loss": -1}
+RANKED = {"reward": 1, "accuracy": 1, "teacher_kl": -1, "loss": -1}
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,126 @@
+"""On-policy distillation: the student samples, and a teacher scores each token.
+
+From GKD (Agarwal et al., 2023), as a policy gradient. With q the student and p the teacher, a
+token's advantage is log p - log q. Since E_q[grad log q] = 0,
+
+    E_q[-(log p - log q) grad log q] = grad KL(q || p)
+
+at each position, with the tokens before it held fixed. That is the reverse KL. A k3 penalty toward
+the teacher estimates the same number, but its gradient is the forward KL's.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Literal
+
+import numpy as np
+
+from rlexp.algorithms.grpo import GRPO, GrpoConfig
+from rlexp.algorithms.loop import StepLog
+from rlexp.algorithms.policy_loss import PolicyLoss
+from rlexp.algorithms.rollouts import Rollouts, Samples
+from rlexp.config.schema import Count, Name, Needs, NonNegative, Reference
+from rlexp.data.batch import Batch
+from rlexp.errors import UsageError
+from rlexp.types import Distribution, Metrics, Sample
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from rlexp.training.scored import ScoredBatch
+
+
+@dataclass(frozen=True)
+class DistillConfig(GrpoConfig):
+    name: Literal["distill"]  # type: ignore[assignment]
+    group_size: Count
+    teacher: Name = field(kw_only=True)
+    reward_coef: NonNegative = field(kw_only=True)
+
+    @property
+    def needs(self) -> Needs:
+        teacher = Reference(self.teacher, per_token=True, role="teacher", in_evaluation=True)
+        return replace(super().needs, reference=teacher, reward=False)
+
+    def check(self) -> None:
+        if self.kl_coef or self.reference:
+            raise UsageError(
+                "algorithm=distill holds the student to algorithm.teacher, and loads no second "
+                "frozen model. Leave algorithm.kl_coef and algorithm.reference out."
+            )
+        if self.max_rollouts > 1:
+            raise UsageError(
+                "algorithm.max_rollouts replaces groups that teach nothing, and under a teacher "
+                "there are none. Leave it at 1."
+            )
+        super().check()
+
+
+@dataclass(frozen=True)
+class DistillLoss(PolicyLoss):
+    """Adds the teacher's term here, where the student's log-probabilities cost no further pass."""
+
+    def needs_backward(self, batch: Batch) -> np.ndarray:
+        return np.array([batch.loss_mask[batch.tokens_of(each)].any() for each in batch.groups])
+
+    def advantages(self, scored: ScoredBatch, old: Tensor) -> Tensor:
+        return super().advantages(scored, old) + (scored.tensor(scored.batch.ref_logprobs) - old)
+
+
+class Distill(GRPO):
+    settings_type = DistillConfig
+    settings: DistillConfig
+    charts = ("teacher_kl", "token_mult_prob_error")
+    loss_type = DistillLoss
+
+    def step(self, step: int, lr: float, log: StepLog) -> None:
+        with log.timed("refit"):
+            self.clients.weight_sync.push().result()
+        draw = self._training_draw(step)
+        rollouts = self.collector.collect(self.dataset.batch(step), draw, step - 1, log)
+        with log.timed("teacher"):
+            teacher = self._teacher_logprobs(rollouts.batch, rollouts.distribution)
+        batch = replace(rollouts.batch, advantages=self._advantages(rollouts), ref_logprobs=teacher)
+        student = self._train(rollouts, batch, lr, log)
+        kl = sampled_kl(batch, student - teacher)["teacher_kl"]
+        log.add("train", rollouts.metrics | {"teacher_kl": kl})
+
+    def evaluate(self, step: int, log: StepLog) -> Sequence[Sample]:
+        rollouts = self._score_held_out(step, log)
+        batch, distribution = rollouts.batch, rollouts.distribution
+        if not distribution.temperature:  # Greedy tokens are no sample of the student.
+            draw = replace(self._evaluation_draw(), temperature=self.config.sampling.temperature)
+            batch = self.collector.sample_held_out(self.dataset.held_out, draw)
+            distribution = self.collector.sampling(draw.temperature).distribution
+        student = self.clients.trainer.logprobs(batch, distribution).result()
+        gaps = student - self._teacher_logprobs(batch, distribution)
+        log.add("validation", sampled_kl(batch, gaps))
+        for name, groups in self.dataset.held_out_by_source().items():
+            log.add(f"validation/source/{name}", sampled_kl(batch, gaps, groups))
+        return Samples(rollouts)
+
+    def _teacher_logprobs(self, batch: Batch, distribution: Distribution) -> np.ndarray:
+        """The teacher is not cut by top-p or top-k, which could leave a sampled token out."""
+        return self.clients.reference.logprobs(batch, distribution.untruncated).result()
+
+    def _advantages(self, rollouts: Rollouts) -> np.ndarray:
+        return self.settings.reward_coef * super()._advantages(rollouts)
+
+
+def sampled_kl(batch: Batch, gaps: np.ndarray, groups: Sequence[int] | None = None) -> Metrics:
+    """Returns the mean over tokens of `gaps`, log q - log p, with its standard error.
+
+    A prompt's tokens are not independent, so the error is that of a ratio of sums over prompts.
+    """
+    chosen = batch.groups if groups is None else [batch.groups[index] for index in groups]
+    if not (parts := [gaps[batch.tokens_of(group)].astype(np.float64) for group in chosen]):
+        return {}
+    sums, counts = np.array([part.sum() for part in parts]), np.array(list(map(len, parts)))
+    metrics = {"teacher_kl": (mean := float(sums.sum() / counts.sum()))}
+    if len(parts) > 1:
+        spread = (sums - mean * counts).std(ddof=1) / counts.mean()
+        metrics["teacher_kl_stderr"] = float(spread / math.sqrt(len(parts)))
+    return metrics
