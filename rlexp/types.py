@@ -61,6 +61,14 @@ class Completion:
 
 
 @dataclass(frozen=True)
+class Encoding:
+    """A text as a reward model is fed it."""
+
+    ids: Tokens
+    type_ids: Tokens = ()  # which text of a pair each token is from, if the model is told
+
+
+@dataclass(frozen=True)
 class Sample:
     """A graded completion, as it is logged."""
 

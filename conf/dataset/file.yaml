@@ -9,12 +9,23 @@ prompt_key: null  # the prompt's column; null finds the usual names
 answer_key: null  # the expected answer's column, or SFT's completion
 chosen_key: null  # DPO's preferred response
 rejected_key: null
-reward: number  # number, exact, math, regex, length, FILE.py:FUNCTION, or a sum: number+0.1*length
+reward: number  # number, exact, math, regex, length, judge, model:ID, FILE.py:FUNCTION, or a sum: number+0.1*length
 reward_pattern: null  # for regex
 reward_format: auto  # what your function gets: text, messages, or auto for as the row is
 reward_workers: null  # processes that each grade a group at a time; null gives your function the whole batch
 reward_timeout: 60  # seconds for each group that a reward function is called on
 reward_fallback: null  # the reward where a function fails; null stops the run
+reward_devices: 1  # reserved for model:ID, each with a whole copy; 0 shares the trainer's first
+judge:  # for reward=judge
+  url: null  # an OpenAI-compatible address, such as http://localhost:8000/v1
+  model: null  # the name that the server knows it by
+  prompt: null  # with {completion}, and {prompt}, {answer} or any {column}; null asks for 0 to 1
+  pattern: null  # a regular expression with a group around the score; null finds "Score: X"
+  range: null  # [lowest, highest]; a score outside it is unreadable
+  concurrency: 16  # requests at a time
+  retries: 4  # after a 429, a 5xx, a lost connection or reward_timeout seconds of silence
+  key_variable: OPENAI_API_KEY  # the environment variable that holds the key
+  request_args: null  # more of the request, such as {max_tokens: 512}; the temperature is 0
 eval_path: null  # held-out rows of their own; null splits some off, whatever the seed
 eval_subset: null  # of eval_path; null is dataset.subset if eval_path has that, and else none
 eval_split: null  # held-out split of a hub dataset or a folder

@@ -88,7 +88,7 @@ class GrpoConfig(AlgorithmConfig):
 
 
 class GRPO(Algorithm[GrpoConfig, Problem]):
-    settings_type = GrpoConfig
+    settings_type: ClassVar[type[GrpoConfig]] = GrpoConfig
     charts = ("reward", "token_mult_prob_error")
     loss_type: ClassVar[type[PolicyLoss]] = PolicyLoss
 

@@ -64,10 +64,14 @@ def is_graded(config: Config) -> bool:
 def source_settings(dataset: Mapping[str, Any]) -> list[dict[str, Any]]:
     """Does the same for stored settings, and checks nothing."""
     inherited = {**dataset, **dict.fromkeys(_OWN), "mix": None}
-    return [
+    sources = [
         inherited | {key: value for key, value in entry.items() if key not in ("name", "weight")}
         for entry in dataset.get("mix") or ()
-    ] or [dict(dataset)]
+    ]
+    for own in sources:
+        if isinstance(own.get("judge"), dict):
+            own["judge"] = dataset.get("judge", {}) | own["judge"]
+    return sources or [dict(dataset)]
 
 
 def dataset_title(dataset: Mapping[str, Any]) -> str:
@@ -88,9 +92,11 @@ def _checked(settings: dict[str, Any], where: str) -> DatasetConfig:
         problem = error.errors()[0]
         rule = problem["msg"].replace("Input should", "it must")
         value = json.dumps(problem["input"])
-        raise UsageError(f"{where}: {problem['loc'][1]}={value}: {rule}.") from None
+        key = ".".join(map(str, problem["loc"][1 : 3 if problem["loc"][1] == "judge" else 2]))
+        raise UsageError(f"{where}: {key}={value}: {rule}.") from None
 
 
 @cache
 def _adapter() -> TypeAdapter[list[DatasetConfig]]:
-    return TypeAdapter(list[DatasetConfig], config=ConfigDict(strict=True, allow_inf_nan=False))
+    rules = ConfigDict(extra="forbid", strict=True, allow_inf_nan=False)
+    return TypeAdapter(list[DatasetConfig], config=rules)

@@ -1,6 +1,7 @@
 """Turns composed settings into a Config, or says what is wrong with them."""
 
 import json
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import fields, is_dataclass
 from functools import cache
@@ -12,7 +13,7 @@ from rlexp.config.algorithms import settings_types
 from rlexp.config.layout import check_layout
 from rlexp.config.limits import check_limits
 from rlexp.config.mix import is_graded, sources_of
-from rlexp.config.schema import AlgorithmConfig, Config
+from rlexp.config.schema import AlgorithmConfig, Config, JudgeConfig
 from rlexp.config.wandb_variables import with_wandb_variables
 from rlexp.errors import UsageError, did_you_mean
 from rlexp.nesting import TOO_DEEP, is_too_deep
@@ -90,7 +91,7 @@ def _explain(problem: Mapping[str, Any]) -> str:
     place = list(problem["loc"])
     if place[0] in ("algorithm", "backend", "adapter"):
         del place[1:2]  # the variant's name
-    key = ".".join(map(str, place[:2]))
+    key = ".".join(map(str, place[: 3 if place[:2] == ["dataset", "judge"] else 2]))
     value = problem["input"]
     if problem["type"] == "unexpected_keyword_argument":
         while isinstance(value, dict) and value:  # +trian.lr=1 makes a whole unknown section
@@ -151,9 +152,22 @@ def _check_reward(config: Config) -> None:
     algorithm = config.algorithm
     if algorithm.needs.reward and not all(s.dataset.reward for s in sources_of(config.dataset)):
         raise UsageError(f"algorithm={algorithm.name} needs a reward, and dataset.reward is null.")
+    for source in sources_of(config.dataset):
+        _check_judge(source.dataset.judge)
     for key in () if is_graded(config) else ("custom_advantages", "overlong_buffer"):
         if getattr(algorithm, key, None):
             raise UsageError(f"algorithm.{key} works on rewards, and dataset.reward is null.")
+
+
+def _check_judge(judge: JudgeConfig) -> None:
+    """Its messages do not quote the values, which may hold a key."""
+    if judge.url and not re.fullmatch(r"https?://[^\s/@?#]+(/[^\s?#]*)?", judge.url):
+        raise UsageError(
+            "dataset.judge.url must be like http://HOST:PORT/v1, with no password or query. A run "
+            "stores its settings, so a key belongs in the variable dataset.judge.key_variable."
+        )
+    if not judge.key_variable.isidentifier():
+        raise UsageError("dataset.judge.key_variable takes a variable's name, and not the key.")
 
 
 def _check_exact(config: Config) -> None:

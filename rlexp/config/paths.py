@@ -13,6 +13,7 @@ PATH_KEYS = (
     "dataset.path",
     "dataset.eval_path",
 )
+_FILE_OR_MODEL = r"[^\s+*:][^+*:]*\.py(?=:)|(?<=\bmodel:)[^+@]*[^\s+@]"
 
 
 def anchored(settings: dict[str, Any], cwd: str) -> dict[str, Any]:
@@ -29,7 +30,7 @@ def anchored(settings: dict[str, Any], cwd: str) -> dict[str, Any]:
             elif value and name == "dataset.mix":
                 values[key] = [anchored({"dataset": dict(each)}, cwd)["dataset"] for each in value]
             elif value and (name == "dataset.reward" or name.startswith("algorithm.custom_")):
-                values[key] = re.sub(r"[^\s+*:][^+*:]*\.py(?=:)", absolute, value)
+                values[key] = re.sub(_FILE_OR_MODEL, absolute, value)
     return settings
 
 

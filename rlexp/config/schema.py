@@ -130,6 +130,19 @@ class ClusterConfig:
 
 
 @dataclass(frozen=True)
+class JudgeConfig:
+    url: Name | None = None
+    model: Name | None = None
+    prompt: Name | None = None
+    pattern: Name | None = None
+    range: tuple[float, float] | None = None
+    concurrency: Annotated[int, Field(gt=0, le=1000)] = 16  # The client has 1,000 connections.
+    retries: Annotated[int, Field(ge=0, le=100)] = 4
+    key_variable: Name = "OPENAI_API_KEY"
+    request_args: dict[str, Any] | None = None
+
+
+@dataclass(frozen=True)
 class DatasetConfig:
     path: Name | None
     subset: Name | None
@@ -157,6 +170,8 @@ class DatasetConfig:
     reward_format: Literal["auto", "text", "messages"] = "auto"
     eval_subset: Name | None = None
     mix: list[dict[str, Any]] | None = None  # rlexp.config.mix reads its sources.
+    reward_devices: Annotated[int, Field(ge=0, le=1024)] = 1
+    judge: JudgeConfig = JudgeConfig()
 
 
 @dataclass(frozen=True)

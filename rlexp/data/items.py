@@ -22,6 +22,13 @@ class Prompt:
     def question(self) -> str:
         return self.messages[-1]["content"]
 
+    @property
+    def transcript(self) -> str:
+        """The messages as plain text, with their roles if there are several."""
+        if len(self.messages) == 1:
+            return self.question
+        return "\n\n".join(f"{each['role']}: {each['content']}" for each in self.messages)
+
 
 @dataclass(frozen=True, slots=True)
 class Item:

@@ -1,4 +1,4 @@
-"""Fills `dataset.template` from a row."""
+"""Fills `dataset.template`, or another setting of its form, from a row."""
 
 import re
 
@@ -14,12 +14,12 @@ _FIELD = re.compile(
 
 
 class Template:
-    def __init__(self, text: str) -> None:
-        self._text = text
+    def __init__(self, text: str, key: str = "dataset.template") -> None:
+        self._text, self._key = text, key
         self.names = {match["name"] for match in _FIELD.finditer(text)} - {None}
         if not self.names:
             raise UsageError(
-                "dataset.template has no {prompt} or {column} in it, so every prompt would be "
+                f"{key} has no {{prompt}} or {{column}} in it, so every prompt would be "
                 "the same. Write single braces with no spaces inside."
             )
 
@@ -32,6 +32,6 @@ class Template:
             head, dot, _ = match["name"].partition(".")
             if dot and "prompt" in self.names and not (row.has(head) or row.has(match["name"])):
                 return match[0]  # It is text, such as {self.value}.
-            return text_cell(row, column_named(row, match["name"], "dataset.template"))
+            return text_cell(row, column_named(row, match["name"], self._key))
 
         return _FIELD.sub(value, self._text)

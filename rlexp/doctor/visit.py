@@ -82,7 +82,8 @@ def examine(
     if generator:
         longest = max(generator.max_length, probes.prompt_length(plan) + probes.NEW_TOKENS)
         generator = replace(generator, max_length=longest)
-    with start_clients(spec, plan.placement, generator, worker) as clients:
+    placement = replace(plan.placement, reward_devices=None)
+    with start_clients(spec, placement, generator, worker) as clients:
         yield check_environment(clients, plan.policy.spec.dtype)
         yield check_tie(clients, "after loading")
         forward = backward = _comparison(plan, clients, forward_layers)

@@ -17,7 +17,15 @@ from rlexp.tracking.folder import BATCHES
 _MODEL = ("model.name", "model.revision", "model.tie_word_embeddings", "adapter.path")
 _ROWS = ("seed", "train", "held_out", "dataset.", "template_date", "model.chat_template")
 _SAMPLING = ("seed", "sampling.", "eval.temperature", "eval.samples", "backend.name", *_MODEL)
-_GRADING = ("reward", "dataset.reward", "dataset.mix", "dataset.answer_", "train", "held_out")
+_GRADING = (
+    "reward",
+    "dataset.reward",
+    "dataset.judge",
+    "dataset.mix",
+    "dataset.answer_",
+    "train",
+    "held_out",
+)
 _LEARNING = ("train.", "algorithm.", "adapter.", "custom_code", *_MODEL)
 _SUSPECTS = {
     Stage.PROMPTS: (*_ROWS, "train.batch_size", "train.max_length", *_MODEL),

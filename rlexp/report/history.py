@@ -23,6 +23,8 @@ LAYOUT = (
     "train.compile",
     "dataset.reward_workers",
     "dataset.reward_timeout",
+    "dataset.reward_devices",
+    *(f"dataset.judge.{key}" for key in ("url", "concurrency", "retries", "key_variable")),
 )
 # How messages name each fingerprint. Scores compare only if the first three are equal.
 FINGERPRINTS = {

@@ -2,18 +2,19 @@
 
 import math
 from collections import defaultdict, deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Future, wait
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 from statistics import fmean
 
 from rlexp import console
 from rlexp.errors import UsageError
-from rlexp.rewards.calling import Submission
-from rlexp.rewards.pool import Call, GradingPool, Outcome
+from rlexp.rewards.calling import Scores, Submission
+from rlexp.rewards.pool import Call, GradingPool, Outcome, blame
 from rlexp.rewards.process import GradingProcess, RewardError
-from rlexp.rewards.recipe import Part, Recipe
+from rlexp.rewards.recipe import ModelName, Part, Recipe
+from rlexp.rewards.scorer import NoScore, Scorer
 from rlexp.types import Metrics
 
 _BUILT_IN_CALL = 256  # completions per call; fewer are not worth starting another process for
@@ -33,8 +34,15 @@ class Grades:
 
 
 class Grader:
-    def __init__(self, recipe: Recipe, process: GradingProcess, steps: int) -> None:
-        self._recipe, self._pool = recipe, GradingPool(recipe, process, steps)
+    def __init__(
+        self,
+        recipe: Recipe,
+        process: GradingProcess,
+        steps: int,
+        scorers: Mapping[Part, Scorer] | None = None,
+    ) -> None:
+        self._recipe, self._pool = recipe, GradingPool(recipe.functions_only(), process, steps)
+        self._scorers = scorers or {}
         self._fallback_shares = {p: deque[float](maxlen=_FALLBACK_WINDOW) for p in recipe.parts}
         self._warned: set[tuple[Part, str]] = set()
 
@@ -46,14 +54,17 @@ class Grader:
         A call has at most `per_call` completions, and never splits a run of `group` of them.
         """
         grades, fallbacks = Grades.blank(len(batch)), 0
+        unknown: set[int] = set()
         for part in self._recipe.parts:
-            size = self._call_size(part, per_call or len(batch), group)
-            pieces = [batch[start : start + size] for start in range(0, len(batch), size)]
-            calls = [Call(part, each, step, math.ceil(len(each) / group)) for each in pieces]
-            futures = [self._pool.submit(call) for call in calls]
-            outcomes = [self._await(*pair) for pair in zip(calls, futures, strict=True)]
+            if part.is_function:
+                outcomes = self._call_function(part, batch, step, per_call or len(batch), group)
+            else:
+                outcomes = [self._ask_scorer(part, batch)]
+                unknown |= {i for i, value in enumerate(outcomes[0].scores.values) if value is None}
             fallbacks += self._count_fallbacks(part, outcomes, len(batch), step)
             _add(grades, part, outcomes)
+        for index in unknown:  # The sum of the other parts would count the missing one as 0.
+            grades.rewards[index] = None
         if rewards := [reward for reward in grades.rewards if reward is not None]:
             grades.metrics["reward"] = fmean(rewards)
         grades.metrics["unscored"] = grades.rewards.count(None)
@@ -63,6 +74,32 @@ class Grader:
 
     def close(self) -> None:
         self._pool.close()
+
+    def _call_function(
+        self, part: Part, batch: Sequence[Submission], step: int, most: int, group: int
+    ) -> list[Outcome]:
+        size = self._call_size(part, most, group)
+        pieces = [batch[start : start + size] for start in range(0, len(batch), size)]
+        calls = [Call(part, each, step, math.ceil(len(each) / group)) for each in pieces]
+        futures = [self._pool.submit(call) for call in calls]
+        return [self._await(*pair) for pair in zip(calls, futures, strict=True)]
+
+    def _ask_scorer(self, part: Part, batch: Sequence[Submission]) -> Outcome:
+        scorer, fallback = self._scorers[part], self._recipe.fallback
+        results = scorer.score(batch)
+        missing = [
+            (r, each) for r, each in zip(results, batch, strict=True) if isinstance(r, NoScore)
+        ]
+        cause = ""
+        if missing:
+            gravest, sample = max(missing, key=lambda pair: pair[0].is_fault)
+            cause = blame(part, gravest.cause, sample)
+            if gravest.is_fault and fallback is None:
+                raise UsageError(f"{cause} Fix it, or set dataset.reward_fallback to go on.")
+        kinds = [result.kind for result, _ in missing]
+        shares = {kind: kinds.count(kind) / len(batch) for kind in scorer.kinds}
+        values = [fallback if isinstance(result, NoScore) else result for result in results]
+        return Outcome(Scores(values, shares), len(missing), cause)
 
     def _call_size(self, part: Part, most: int, group: int) -> int:
         """Returns the completions per call. The worker count changes neither it nor the rewards."""
@@ -99,13 +136,16 @@ class Grader:
         if not failures:
             return 0
         cause = next(each.cause for each in outcomes if each.failures)
+        has_fallback = self._recipe.fallback is not None
         if (share := fmean(shares)) > 0.5:
+            advice = ", or have it return a value where it expects to fail" if part.module else ""
             raise UsageError(
                 f"{cause} Of the latest completions, {share:.0%} would get "
-                "dataset.reward_fallback, which is too many to learn from. Fix the reward, or "
-                "have it return a value where it expects to fail."
+                f"{'dataset.reward_fallback' if has_fallback else 'no reward'}, which is too many "
+                f"to learn from. Fix the reward{advice}."
             )
-        self._warn_once(part, "failed", f"{cause} Such failures get the fallback, and are counted.")
+        fate = "the fallback" if has_fallback else "no reward"
+        self._warn_once(part, "failed", f"{cause} Such failures get {fate}, and are counted.")
         return failures
 
     def _warn_once(self, part: Part, kind: str, text: str) -> None:
@@ -144,11 +184,22 @@ def _add(grades: Grades, part: Part, outcomes: Sequence[Outcome]) -> None:
 
 
 @contextmanager
-def start_grader(recipe: Recipe, steps: int) -> Iterator[Grader]:
-    process = GradingProcess(recipe)
-    with closing(Grader(recipe, process, steps)) as grader:
+def start_grader(
+    recipe: Recipe, steps: int, models: Mapping[ModelName, Scorer] | None = None
+) -> Iterator[Grader]:
+    """Starts a recipe's grading process and judge. `models` are its reward models, if any."""
+    process = GradingProcess(functions := recipe.functions_only())
+    with ExitStack() as stack:
+        scorers = {part: (models or {})[part.model] for part in recipe.parts if part.model}
+        if recipe.judge:
+            from rlexp.rewards.judge import open_judge  # Its client takes a second to import.
+
+            judge = open_judge(recipe.judge, recipe.timeout, goes_on=recipe.fallback is not None)
+            scorers[next(part for part in recipe.parts if part.judge)] = stack.enter_context(judge)
+        grader = stack.enter_context(closing(Grader(recipe, process, steps, scorers)))
         try:
-            process.start()
+            if functions.parts:
+                process.start()
         except RewardError as error:
             raise UsageError(f"dataset.reward cannot be loaded: {error}") from None
         yield grader

@@ -6,7 +6,8 @@ from statistics import fmean
 
 from rlexp.rewards.calling import Submission
 from rlexp.rewards.grader import Grader, Grades, merged_metrics, start_grader
-from rlexp.rewards.recipe import Recipe
+from rlexp.rewards.recipe import ModelName, Recipe
+from rlexp.rewards.scorer import Scorer
 
 
 class MixedGrader:
@@ -35,10 +36,14 @@ class MixedGrader:
 
 
 @contextmanager
-def start_graders(recipe: Recipe, steps: int) -> Iterator[Grader | MixedGrader]:
+def start_graders(
+    recipe: Recipe, steps: int, models: Mapping[ModelName, Scorer] | None = None
+) -> Iterator[Grader | MixedGrader]:
     """Starts the graders. Sources with equal rewards share one, as a reward may hold a model."""
     with ExitStack() as stack:
         distinct = dict.fromkeys(recipe.mix.values() or [recipe])
-        started = {each: stack.enter_context(start_grader(each, steps)) for each in distinct}
+        started = {
+            each: stack.enter_context(start_grader(each, steps, models)) for each in distinct
+        }
         by_source = {name: started[each] for name, each in recipe.mix.items()}
         yield MixedGrader(by_source) if by_source else started[recipe]

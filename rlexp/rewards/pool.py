@@ -99,7 +99,7 @@ class GradingPool:
             try:
                 self._call(process, replace(call, batch=[each]), 1)
             except RewardError as error:
-                causes[index] = _blame(call.part, f"{error}. It failed on", each)
+                causes[index] = blame(call.part, f"{error}. It failed on", each)
                 if self._recipe.fallback is None or self._closed:
                     return Outcome(Scores([]), 1, causes[index])
         # A function may compare completions, so the values that they got alone cannot be used.
@@ -111,7 +111,7 @@ class GradingPool:
             scores = self._call(process, rest, allowances) if kept else Scores([])
         except RewardError as error:
             fault = f"{error}. It fails on no completion alone; the call began with"
-            return Outcome(Scores([fallback] * size), size, _blame(call.part, fault, rest.batch[0]))
+            return Outcome(Scores([fallback] * size), size, blame(call.part, fault, rest.batch[0]))
         if not causes:
             return Outcome(scores, overcome=call_error)
         values = _placed(scores.values, kept, size, fallback)
@@ -140,7 +140,7 @@ def _placed(values: Sequence[T], places: Sequence[int], size: int, filler: T) ->
     return [by_place.get(place, filler) for place in range(size)]
 
 
-def _blame(part: Part, fault: str, sample: Submission) -> str:
+def blame(part: Part, fault: str, sample: Submission) -> str:
     return (
         f"The reward {part.name} {fault} the completion {sample.text[:500]!r} for the prompt "
         f"{sample.item.prompt.question[:200]!r} ({sample.item.row.place})."

@@ -1,6 +1,7 @@
 """Reads `dataset.reward`: a weighted sum such as `number+0.5*my_file.py:tidy`."""
 
 import hashlib
+import importlib.util
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -12,6 +13,7 @@ from rlexp.data.rows import UnusableRowError
 from rlexp.errors import UsageError, did_you_mean
 from rlexp.rewards.answer_lists import listed
 from rlexp.rewards.builtin import BUILT_IN
+from rlexp.rewards.judge_text import Rubric
 from rlexp.rewards.maths import readings
 from rlexp.rewards.number_answers import answer_fault
 from rlexp.rewards.numbers import NUMBER
@@ -19,9 +21,17 @@ from rlexp.user_code import PYTHON, Supplied, UserFunction
 from rlexp.user_files import Sources, digest_of, read_sources
 
 if TYPE_CHECKING:  # The grading process imports this module, and starts sooner without pydantic.
-    from rlexp.config.schema import DatasetConfig
+    from rlexp.config.schema import DatasetConfig, JudgeConfig
 
 _TERM = re.compile(r"(?:(?P<weight>-?(?:\d+\.?\d*|\.\d+)(?:e-?\d+)?)\s*\*\s*)?(?P<target>.+)")
+
+
+@dataclass(frozen=True)
+class ModelName:
+    """The `ID@LABEL` of `model:ID@LABEL`."""
+
+    name: str  # a hub id, or a folder's absolute path
+    label: str | None
 
 
 @dataclass(frozen=True)
@@ -33,6 +43,13 @@ class Part:
     module: str | None  # a file's path or an importable name; None for a built-in reward
     supplied: UserFunction | None = field(default=None, compare=False)  # from the Python API
     code_hash: str = field(default="", compare=False)  # of the supplied function
+    model: ModelName | None = None
+    judge: str = ""  # All of a judge's settings as text, so that equal judges compare equal.
+
+    @property
+    def is_function(self) -> bool:
+        """Whether a grading process computes it. A `Scorer` computes the others."""
+        return not (self.model or self.judge)
 
 
 @dataclass(frozen=True)
@@ -46,6 +63,7 @@ class Recipe:
     sources: Sources = field(default_factory=dict, compare=False)  # of the user's functions
     format: str = "auto"  # dataset.reward_format
     mix: Mapping[str, "Recipe"] = field(default_factory=dict, compare=False)  # in place of parts
+    judge: "JudgeConfig | None" = field(default=None, compare=False)  # if a part asks one
 
     @classmethod
     def of_mix(cls, recipes: Mapping[str, "Recipe"]) -> "Recipe":
@@ -56,15 +74,23 @@ class Recipe:
     @property
     def fingerprint(self) -> str:
         """A hash that is equal for two recipes that grade alike, wherever their files are."""
-        terms = [(part.name, part.weight, part.code_hash) for part in self.parts]
-        facts = terms, self._uses("regex") and self.pattern, digest_of(self.sources)
+        # A reward model is named for its folder. The plan adds a hash of its weights instead.
+        terms = [("" if p.model else p.name, p.weight, p.code_hash) for p in self.parts]
+        facts: tuple[object, ...] = (
+            terms,
+            self._uses("regex") and self.pattern,
+            digest_of(self.sources),
+        )
+        if judge := self.judge:
+            facts += (judge.model, Rubric.of(judge), judge.request_args)
         mixed = "".join(each.fingerprint for each in self.mix.values())
         return hashlib.sha256((mixed or repr(facts)).encode()).hexdigest()
 
     @property
     def needs_answer(self) -> bool:
         compares = self._uses("regex") and re.compile(self.pattern).groups > 0
-        return compares or any(map(self._uses, ("number", "exact", "math")))
+        judged = self.judge is not None and Rubric.of(self.judge).needs_answer
+        return compares or judged or any(map(self._uses, ("number", "exact", "math")))
 
     def with_functions(self, supplied: Supplied) -> "Recipe":
         """Attaches the code: functions that the Python API was given, and the user's files."""
@@ -85,7 +111,12 @@ class Recipe:
     def without_user_code(self) -> "Recipe":
         return replace(self, parts=tuple(p for p in self.parts if not p.module), sources={})
 
+    def functions_only(self) -> "Recipe":
+        return replace(self, parts=tuple(p for p in self.parts if p.is_function), judge=None)
+
     def check_answer(self, item: Item) -> None:
+        if self.judge:
+            Rubric.of(self.judge).question(item, "")  # The row must have the prompt's columns.
         if self._uses("verifier") and not callable(item.row.columns.get("verifier")):
             raise UsageError("dataset.reward=verifier is for the tasks of dataset=reasoning_gym.")
         for answer in item.answers if self._uses("number") else ():
@@ -115,12 +146,12 @@ class Recipe:
         return []
 
     def _uses(self, name: str) -> bool:
-        return any(part.name == name and part.module is None for part in self.parts)
+        return any(part == Part(name, part.weight, None) for part in self.parts)
 
 
 def read_recipe(config: "DatasetConfig", max_new_tokens: int) -> Recipe:
     terms = config.reward.split("+") if config.reward else []
-    parts = tuple(_part(term.strip()) for term in terms)
+    parts = tuple(_part(term.strip(), config) for term in terms)
     names = [part.name for part in parts]
     if len(set(names)) < len(names):
         raise UsageError(f"dataset.reward has two parts called {max(names, key=names.count)}.")
@@ -128,16 +159,24 @@ def read_recipe(config: "DatasetConfig", max_new_tokens: int) -> Recipe:
         _check_pattern(config.reward_pattern)
     pattern = config.reward_pattern or ""
     limits = config.reward_timeout, config.reward_fallback, config.reward_workers
-    return Recipe(parts, pattern, max_new_tokens, *limits, format=config.reward_format)
+    judge = config.judge if any(part.judge for part in parts) else None
+    return Recipe(parts, pattern, max_new_tokens, *limits, format=config.reward_format, judge=judge)
 
 
-def _part(term: str) -> Part:
+def _part(term: str, config: "DatasetConfig") -> Part:
     match = _TERM.fullmatch(term)
+    if match and match["target"] == "judge":
+        _check_judge(config.judge)
+        return Part("judge", float(match["weight"] or 1), None, judge=repr(config.judge))
+    if match and (model := _model_name(match["target"])):
+        title = "_".join(filter(None, (Path(model.name).name, model.label)))
+        return Part(re.sub(r"[^\w.-]+", "_", title), float(match["weight"] or 1), None, model=model)
     module, _, name = match["target"].rpartition(":") if match else ("", "", "")
     if not match or not (module or name in BUILT_IN):
+        known = [*BUILT_IN, "judge"]
         raise UsageError(
-            f"dataset.reward: there is no reward {term!r}.{did_you_mean(name, BUILT_IN)} Use "
-            f"{', '.join(BUILT_IN)}, FILE.py:FUNCTION, or a sum such as number+0.1*length."
+            f"dataset.reward: there is no reward {term!r}.{did_you_mean(name, known)} Use "
+            f"{', '.join(known)}, model:ID, FILE.py:FUNCTION, or a sum such as number+0.1*length."
         )
     name, _, code_hash = name.partition("@") if module == PYTHON else (name, "", "")
     if module.endswith(".py"):
@@ -145,6 +184,28 @@ def _part(term: str) -> Part:
             raise UsageError(f"dataset.reward: there is no file {module}.")
         module = str(Path(module).expanduser().resolve())
     return Part(name, float(match["weight"] or 1), module or None, code_hash=code_hash)
+
+
+def _model_name(target: str) -> ModelName | None:
+    """Reads `model:ID`, unless that names a function in a module of the user's called `model`."""
+    if not target.startswith("model:"):
+        return None
+    name, _, label = target.removeprefix("model:").partition("@")
+    if not name:
+        raise UsageError("dataset.reward=model: needs a hub id or a folder after the colon.")
+    if (folder := Path(name).expanduser()).is_dir():
+        return ModelName(str(folder.resolve()), label or None)
+    module = importlib.util.find_spec("model") if name.isidentifier() else None
+    return None if module and module.origin else ModelName(name, label or None)
+
+
+def _check_judge(judge: "JudgeConfig") -> None:
+    if not (judge.url and judge.model):
+        raise UsageError(
+            "dataset.reward=judge needs dataset.judge.url, such as http://localhost:8000/v1, and "
+            "dataset.judge.model."
+        )
+    Rubric.of(judge)
 
 
 def _check_pattern(pattern: str | None) -> None:

@@ -36,6 +36,7 @@ _OPEN_ENDED = (
     "model.chat_template_kwargs.",
     "dataset.chat_template_kwargs.",
     "dataset.task_args.",
+    "dataset.judge.request_args.",
     "backend.engine_args.",
 )
 

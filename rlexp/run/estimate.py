@@ -1,5 +1,6 @@
 """A run's peak memory on each device and on the host, and whether that fits."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 import torch
@@ -12,6 +13,7 @@ from rlexp.run.generator import generator_dtype
 from rlexp.run.lengths import Lengths
 from rlexp.run.rank_memory import FLOAT32, RankMemory
 from rlexp.run.rank_shapes import RankShape, rank_shapes
+from rlexp.run.reward_models import RewardSource
 from rlexp.runtime.placement import Placement
 
 GIB = 2**30
@@ -22,6 +24,7 @@ _PROCESS, _VLLM_PROCESS, _RAY = int(0.55 * GIB), int(1.3 * GIB), int(0.4 * GIB)
 _CUDA_CONTEXT, _CUDA_PROCESS = int(0.75 * GIB), 2 * GIB  # on the device, and on the host
 _CUDA_SLACK = 1.1
 _VLLM_WORKSPACE = int(1.5 * GIB)  # activations, logits and CUDA graphs
+_REWARD_PASS = 24  # values for each token and hidden unit, in a layer that keeps no activations
 
 
 @dataclass(frozen=True)
@@ -50,6 +53,7 @@ class Estimate:
     generator: int  # the least that each of a generator's own ranks needs, if it has any
     generator_share: float | None  # of a GPU, which vLLM takes and keeps to
     host: int  # on the fullest node
+    reward: int = 0  # of each rank of the reward models
 
     @property
     def peak(self) -> int:
@@ -65,6 +69,8 @@ class Estimate:
             for what, needed, room in needs
             if room and needed > usable * room
         ]
+        if hardware.gpu and self.reward > usable * hardware.gpu:
+            found.append(f"a reward model needs {size(self.reward)} of its {size(hardware.gpu)}")
         room = int((self.generator_share or 1) * (hardware.gpu or 0))
         if hardware.gpu and self.generator > usable * room:
             found.append(f"the generator needs {size(self.generator)} of its {size(room)}")
@@ -74,8 +80,16 @@ class Estimate:
 class Estimator:
     """Estimates many settings of one model, and counts each of its cuts only once."""
 
-    def __init__(self, model: PreTrainedConfig, hardware: Hardware | None = None) -> None:
+    def __init__(
+        self,
+        model: PreTrainedConfig,
+        hardware: Hardware | None = None,
+        reference: PreTrainedConfig | None = None,
+        reward_models: Iterable[RewardSource] = (),
+    ) -> None:
+        """`reference` is the config of a reference or teacher that is another model."""
         self._model, self._hardware = model, hardware or Hardware()
+        self._reference, self._reward_models = reference, list(reward_models)
         self._counted: dict[tuple[object, ...], list[RankShape]] = {}
 
     def estimate(
@@ -83,7 +97,10 @@ class Estimator:
     ) -> Estimate:
         layout, device = config.parallelism, placement.device
         shapes = self._shapes(spec, layout.tp_size, layout.pp_size)
-        ranks = [RankMemory(config, spec, shape, lengths, device) for shape in shapes]
+        frozen = replace(spec, adapter=None, tie_word_embeddings=None)
+        reference = self._shapes(frozen, 1, 1, self._reference)[0] if self._reference else None
+        ranks = [RankMemory(config, spec, shape, lengths, device, reference) for shape in shapes]
+        reward = self._reward(config, spec, lengths, device)
         generator, share = self._generator(config, spec, placement, lengths)
         taken = max(generator, int((share or 0) * (self._hardware.gpu or 0)))
         per_stage, holdings = layout.ranks // layout.pp_size, []
@@ -91,9 +108,22 @@ class Estimator:
             shape, first = rank.shape, rank.shape.stage * per_stage
             numbers = range(first + shape.tp_rank, first + per_stage, layout.tp_size)
             peak = _peak(rank, placement, taken)
+            if device == "cuda" and placement.reward_devices == 0 and 0 in numbers:
+                peak += reward
             holdings.append(Holding(numbers, shape.layers, shape.heads, rank.state, peak))
         host = self._host(ranks, holdings, placement, generator)
-        return Estimate(holdings, generator, share, host)
+        host += placement.reward_ranks * reward if device == "cpu" else 0
+        return Estimate(holdings, generator, share, host, reward)
+
+    def _reward(self, config: Config, spec: ModelSpec, lengths: Lengths, device: str) -> int:
+        """Returns the bytes of a rank that holds the reward models, and runs one at a time."""
+        if not (models := self._reward_models):
+            return 0
+        tokens = max(lengths.longest, min(config.train.micro_batch_tokens, lengths.step))
+        hidden = max(getattr(each.config.get_text_config(), "hidden_size", 0) for each in models)
+        values = sum(each.parameters for each in models) + _REWARD_PASS * hidden * tokens
+        process = _PROCESS if device == "cpu" else _CUDA_CONTEXT
+        return process + spec.torch_dtype.itemsize * values
 
     def _generator(
         self, config: Config, spec: ModelSpec, placement: Placement, lengths: Lengths
@@ -121,7 +151,7 @@ class Estimator:
         self, ranks: list[RankMemory], holdings: list[Holding], placement: Placement, generator: int
     ) -> int:
         driver = 0 if placement.in_process else _PROCESS + _RAY
-        generators = placement.processes - placement.ranks
+        generators = placement.generator.ranks if placement.generator else 0
         if placement.device == "cpu":
             return driver + generators * generator + sum(h.peak * len(h.ranks) for h in holdings)
         nodes = -(-sum(placement.blocks) // self._hardware.gpus_per_node)
@@ -129,10 +159,12 @@ class Estimator:
         trainers = min(placement.ranks, self._hardware.gpus_per_node)
         return driver + trainers * offloaded + -(-placement.processes // nodes) * _CUDA_PROCESS
 
-    def _shapes(self, spec: ModelSpec, tp_size: int, pp_size: int) -> list[RankShape]:
-        key = repr(replace(spec, packed=True)), tp_size, pp_size
+    def _shapes(
+        self, spec: ModelSpec, tp_size: int, pp_size: int, other: PreTrainedConfig | None = None
+    ) -> list[RankShape]:
+        key = repr(replace(spec, packed=True)), tp_size, pp_size, other is None
         if key not in self._counted:
-            self._counted[key] = rank_shapes(spec, self._model, tp_size, pp_size)
+            self._counted[key] = rank_shapes(spec, other or self._model, tp_size, pp_size)
         return self._counted[key]
 
 

@@ -87,10 +87,15 @@ def _with_own_task(config: Config, chosen: Collection[str]) -> Config:
         and not saved["dataset"]["reward"]
     ):
         del saved["dataset"]["reward"]  # The run did without one, and this algorithm may not.
-    for section in ("dataset", "sampling"):
-        settings[section] |= {
+    judge = saved["dataset"].pop("judge", {})
+    for section, given, values in (
+        ("dataset", settings["dataset"], saved["dataset"]),
+        ("dataset.judge", settings["dataset"]["judge"], judge),
+        ("sampling", settings["sampling"], saved["sampling"]),
+    ):
+        given |= {
             key: value
-            for key, value in saved[section].items()
+            for key, value in values.items()
             if not any(f"{each}.".startswith(f"{section}.{key}.") for each in chosen)
         }
     return parse_config(settings)

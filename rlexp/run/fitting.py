@@ -48,10 +48,11 @@ class Search:
         device: str,
         lengths: Lengths,
         hardware: Hardware,
+        estimator: Estimator,
     ) -> None:
         self._config, self._model, self._spec, self._device = config, model, spec, device
         self._lengths, self._hardware = lengths, hardware
-        self._estimator = Estimator(model, hardware)
+        self._estimator = estimator
 
     def remedies(self) -> dict[str, Remedy]:
         """Returns the nearest settings of each kind that fit, by what they cost.

@@ -8,6 +8,7 @@ import torch
 
 from rlexp.config.schema import Config
 from rlexp.errors import UsageError
+from rlexp.run.reward_models import named_reward_models
 from rlexp.runtime.placement import (
     GeneratorLayout,
     Node,
@@ -75,6 +76,7 @@ def place(config: Config, device: str, generator: GeneratorLayout | None, cores:
         cluster.address,
         cluster.wait,
         layout.cpu_offload,
+        reward_devices=config.dataset.reward_devices if named_reward_models(config) else None,
     )
 
 
@@ -91,9 +93,10 @@ def check_fit(placement: Placement, nodes: list[Node], notes: list[str]) -> None
             )
     elif needed > gpus:  # CPU ranks may outnumber the cores
         smaller = f"Use at most {gpus} rank{'s' * (gpus > 1)}, or set" if gpus else "Set"
+        shared = " dataset.reward_devices=0 puts reward models on the trainer's first GPU."
         raise UsageError(
             f"This layout needs {placement.describe_needs()}, one for each rank, and torch sees "
-            f"{gpus}. {smaller} cluster.device=cpu."
+            f"{gpus}. {smaller} cluster.device=cpu.{shared if placement.reward_devices else ''}"
         )
     if gpus > needed:
         whose = "the cluster's" if placement.address else "this machine's"

@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import asdict, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +26,9 @@ from rlexp.errors import UsageError, WorkerLostError
 from rlexp.modeling.source import fetch_weights
 from rlexp.redaction import without_secrets
 from rlexp.rewards.mixed import start_graders
+from rlexp.rewards.model_scorer import ModelScorer
+from rlexp.rewards.recipe import ModelName
+from rlexp.rewards.scorer import Scorer
 from rlexp.run.overview import show_nodes
 from rlexp.run.plan import Plan
 from rlexp.run.provenance import Provenance
@@ -130,7 +134,12 @@ class PlannedRun(ABC):
         plan, shared = self.plan, folder.path if self.saves else None
         placement = replace(plan.placement, logs=folder.path / RANK_LOGS)
         with start_clients(
-            plan.worker_spec, placement, plan.generator_spec, TrainerWorker, shared
+            plan.worker_spec,
+            placement,
+            plan.generator_spec,
+            TrainerWorker,
+            shared,
+            plan.reward_spec,
         ) as clients:
             if clients.team and plan.config.cluster.address:
                 show_nodes(clients.team)
@@ -150,13 +159,24 @@ def open_algorithm(
         if config.algorithm.needs.generator:
             grader = None
             if plan.reward:
-                grader = stack.enter_context(start_graders(plan.reward, config.train.steps))
+                grader = stack.enter_context(
+                    start_graders(plan.reward, config.train.steps, _scorers(plan, clients))
+                )
             collector = RolloutCollector(config, plan.policy.reader.chat, clients.generator, grader)
         steps = range(plan.first_step, config.train.steps + 1)
         context = Context(config, plan.dataset, clients, path, steps, collector, plan.functions)
         algorithm = algorithm_of(type(config.algorithm))(context)
         algorithm.start()
         yield algorithm
+
+
+def _scorers(plan: Plan, clients: Clients[TrainerWorker]) -> dict[ModelName, Scorer]:
+    if not (client := clients.reward):
+        return {}
+    return {
+        name: ModelScorer(model.reader(), partial(client.score, model.spec))
+        for name, model in plan.reward_models.items()
+    }
 
 
 def _state_of(path: Path) -> object:

@@ -28,11 +28,18 @@ def quoted(text: str) -> str:
     return "'" + re.sub(r"(\\*)('|$)", lambda m: m[1] * 2 + (m[2] and "\\'"), text) + "'"
 
 
+def _path_in(code: str) -> str:
+    """Returns the path of `FILE.py:FUNCTION`, or of `model:FOLDER@LABEL`."""
+    if code.startswith("model:"):
+        return code.removeprefix("model:").partition("@")[0]
+    return code.rpartition(":")[0]
+
+
 def _with_quoted_path(argument: str) -> str:
     key, _, value = argument.partition("=")
     if key not in (*_FOLDERS, *PATH_KEYS, *_CODE) or re.fullmatch(r"""null|['"].*|""", value):
         return argument
-    exists = os.path.exists(os.path.expanduser(value.rpartition(":")[0] if key in _CODE else value))
+    exists = os.path.exists(os.path.expanduser(_path_in(value) if key in _CODE else value))
     if exists or (key in _FOLDERS and "\\" not in value):  # A backslash is Hydra's own escape.
         return f"{key}={quoted(value)}"
     if not value.isascii() and not re.search(r"""['"({\[]""", value):  # It may be a sweep.

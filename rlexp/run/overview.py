@@ -21,6 +21,7 @@ from rlexp.run.hardware import compute_dtype, fits, place
 from rlexp.run.lengths import Lengths
 from rlexp.run.models import policy_spec
 from rlexp.run.preview import open_readers
+from rlexp.run.reward_models import open_reward_models
 from rlexp.run.texts import read_training_rows
 from rlexp.run.tokenising import tokenise_rows
 from rlexp.runtime.launch import Team
@@ -52,7 +53,9 @@ def show_plan(
     lengths = Lengths.assumed(config, tokens) if tokens else _lengths(config, notes)
     gpu, host = (int(each * GIB) if each else None for each in (gpu_memory, host_memory))
     hardware = Hardware(gpu, host, gpus_per_node)
-    estimate = Estimator(model, hardware).estimate(config, spec, placement, lengths)
+    reward_models = open_reward_models(config, spec.dtype).values()
+    estimator = Estimator(model, hardware, _reference_config(config, notes), reward_models)
+    estimate = estimator.estimate(config, spec, placement, lengths)
 
     console.say(f"{config.algorithm.name.upper()} on {name}, in {spec.dtype}")
     show_layout(config, model, spec, placement, estimate)
@@ -66,7 +69,7 @@ def show_plan(
         console.say(f"It fits, with at least {1 - USABLE:.0%} to spare.")
         return True
     console.say(f"It does not fit with {1 - USABLE:.0%} to spare: {' and '.join(shortfalls)}.")
-    _show_remedies(Search(config, model, spec, device, lengths, hardware), device)
+    _show_remedies(Search(config, model, spec, device, lengths, hardware, estimator), device)
     return False
 
 
@@ -103,14 +106,36 @@ def show_layout(
             f"Generator: {config.backend.name}, {own.replicas} replica{'s' * (own.replicas > 1)} "
             f"at tp {own.tp_size}, on {where}. A rank needs {size(estimate.generator)}{counted}."
         )
+    if placement.reward_ranks:
+        count, where = placement.reward_ranks, "devices of their own"
+        if not placement.reward_devices:
+            included = "" if placement.device == "cpu" else ", whose peak includes them"
+            where = f"the trainer's first device{included}"
+        console.say(
+            f"Reward models: {count} rank{'s' * (count > 1)}, on {where}. A rank needs "
+            f"{size(estimate.reward)}."
+        )
     offloaded = ", with the weights and optimizer" if layout.cpu_offload else ""
     console.say(f"Host memory: {size(estimate.host)}{offloaded}.")
 
 
 def show_nodes(team: Team) -> None:
-    for role, actors in (("trainer", team.trainer), ("generator", team.generator)):
-        for node, run in itertools.groupby(enumerate(actors.ranks), lambda pair: pair[1].node):
+    roles = {"trainer": team.trainer, "generator": team.generator, "reward": team.reward}
+    for role, actors in roles.items():
+        ranks = enumerate(actors.ranks if actors else ())
+        for node, run in itertools.groupby(ranks, lambda pair: pair[1].node):
             console.say(f"Node {node}: {role} ranks {_span([index for index, _ in run])}")
+
+
+def _reference_config(config: Config, notes: list[str]) -> PreTrainedConfig | None:
+    if not (wanted := config.algorithm.needs.reference) or wanted.name is None:
+        return None
+    try:
+        return read_config(wanted.name, trust_remote_code=config.model.trust_remote_code)
+    except UsageError as error:
+        cause = str(error).partition("\n")[0]
+        notes.append(f"The {wanted.role} is counted as a model of the policy's size. {cause}")
+        return None
 
 
 def _lengths(config: Config, notes: list[str]) -> Lengths:

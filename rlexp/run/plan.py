@@ -1,5 +1,6 @@
 """Everything about a run that can be checked and settled before a weight is loaded."""
 
+import hashlib
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -21,7 +22,7 @@ from rlexp.errors import UsageError
 from rlexp.generation.receiver import GeneratorSpec
 from rlexp.modeling.lora import AdapterSpec
 from rlexp.modeling.source import ModelSource, fetch_weights, silence_libraries
-from rlexp.rewards.recipe import Recipe
+from rlexp.rewards.recipe import ModelName, Recipe
 from rlexp.run.adapters import saved_adapter, with_peft_folder
 from rlexp.run.evaluation import with_own_kwargs, with_source_model
 from rlexp.run.generator import check_vllm_adapter, counts_kept, generator_dtype, generator_layout
@@ -29,10 +30,12 @@ from rlexp.run.hardware import check_fit, compute_dtype, find_nodes, pick_device
 from rlexp.run.models import Model, check_policy, check_reference
 from rlexp.run.origin import find_origin
 from rlexp.run.resume import start_in_checkpoint
+from rlexp.run.reward_models import RewardSource, check_lengths, open_reward_models
 from rlexp.run.sizing import check_memory
 from rlexp.run.texts import reward_recipe
 from rlexp.run.tokenising import tokenise_rows
 from rlexp.runtime.placement import Placement
+from rlexp.runtime.reward_client import RewardSpec
 from rlexp.runtime.worker import WorkerSpec
 from rlexp.user_code import NOTHING, Supplied, UserFunction, load_function
 from rlexp.user_files import MAX_FILES, digest_of
@@ -56,6 +59,7 @@ class Plan:
     started: datetime = datetime.min  # the run's first start, at which its template's clock stands
     fingerprints: dict[str, str] = field(default_factory=dict)  # of what the settings only name
     cwd: Path = field(default_factory=Path.cwd)  # where the settings' relative paths start
+    reward_models: Mapping[ModelName, RewardSource] = field(default_factory=dict)
 
     @property
     def sources(self) -> dict[str, bytes]:
@@ -79,6 +83,13 @@ class Plan:
             config.parallelism,
             self.placement.device,
         )
+
+    @property
+    def reward_spec(self) -> RewardSpec | None:
+        if not (models := tuple(each.spec for each in self.reward_models.values())):
+            return None
+        tokens = self.config.train.micro_batch_tokens
+        return RewardSpec(models, self.placement.device, tokens, self.policy.spec.exact)
 
     @property
     def generator_spec(self) -> GeneratorSpec | None:
@@ -200,20 +211,25 @@ def _plan(
     reference = check_reference(config, policy, notes, started) if with_reference else None
     readers = policy.reader, reference.reader if reference else None
     reward = reward_recipe(config, supplied) if is_graded(config) else None
+    reward_models = open_reward_models(config, policy.spec.dtype)
     tokenised = tokenise_rows(config, corpus, readers, reward, rows)
     dataset, counts = tokenised.dataset, tokenised.counts
     notes += tokenised.notes
+    notes += check_lengths(config, reward_models.values(), dataset)
     if reward and len(reward.sources) >= MAX_FILES:
         notes.append(f"Only the first {MAX_FILES} files that the reward imports are recorded.")
     fingerprints = {"held_out": rows_hash(corpus.held_out)}
     if reward:
         fingerprints["reward"] = reward.fingerprint
+    for model in reward_models.values():
+        both = fingerprints["reward"] + model.fingerprint()
+        fingerprints["reward"] = hashlib.sha256(both.encode()).hexdigest()
     if any(reader and reader.chat.writes_date for reader in readers):
         fingerprints["template_date"] = started.date().isoformat()
     plan = Plan(
         config, placement, policy, reference, corpus, dataset, 1, None, counts, notes, reward
     )
-    return replace(plan, started=started, fingerprints=fingerprints)
+    return replace(plan, started=started, fingerprints=fingerprints, reward_models=reward_models)
 
 
 def _sources_of(functions: Mapping[str, UserFunction]) -> dict[str, bytes]:

@@ -3,7 +3,7 @@
 docs/memory.md gives the terms in words, and how close they come to measured peaks.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from rlexp.config.schema import Config
 from rlexp.kernels.linear import COPIED_BYTES
@@ -23,12 +23,12 @@ class RankMemory:
     shape: RankShape
     lengths: Lengths
     device: str
+    reference_shape: RankShape | None = None  # of the whole of a reference that is another model
 
     @property
     def sharded_state(self) -> int:
         """This rank's share of the weights, gradients, AdamW's moments and a lasting reference."""
-        reference = self.config.algorithm.needs.reference
-        lasting = self._reference if reference and reference.per_token else 0
+        lasting = self._reference if self._reference_lasts else 0
         own = 4 * FLOAT32 * self.shape.trained + self.shape.frozen_bytes
         return own // self._sharers + lasting
 
@@ -71,8 +71,19 @@ class RankMemory:
     def scoring_reference(self) -> int:
         """A reference that is freed before training is there while the optimizer is not."""
         weights = (FLOAT32 * self.shape.trained + self.shape.frozen_bytes) // self._sharers
-        held = 0 if self._offloads else weights + self._reference
-        return held + self._layer() + self._scratch() + self._gathered()
+        held = (
+            0
+            if self._offloads
+            else self.resting
+            if self._reference_lasts
+            else weights + self._reference
+        )
+        layer = self._layer() + self._gathered()
+        if self.reference_shape:  # Its pass keeps and gathers one layer of its own size at a time.
+            own = replace(self, shape=self.reference_shape)
+            gathered = self._width * own._in_use if self._sharers > 1 or self._offloads else 0
+            layer = (own._layer() + gathered) // self.config.parallelism.tp_size
+        return held + layer + self._scratch()
 
     @property
     def generating(self) -> int:
@@ -158,8 +169,13 @@ class RankMemory:
         shape = self.shape
         if self._sharers == 1 and not self._offloads:
             return self._width * shape.trained if self._width < FLOAT32 else 0
-        in_use = shape.parameters - shape.in_layers + 2 * shape.in_layers // len(shape.layers)
-        return in_use * (self._width if self.spec.adapter else 2 * FLOAT32)
+        return self._in_use * (self._width if self.spec.adapter else 2 * FLOAT32)
+
+    @property
+    def _in_use(self) -> int:
+        """The parameters that FSDP has gathered at one time: two layers, and all outside layers."""
+        shape = self.shape
+        return shape.parameters - shape.in_layers + 2 * shape.in_layers // len(shape.layers)
 
     @property
     def _pass_tokens(self) -> int:
@@ -206,13 +222,19 @@ class RankMemory:
 
     @property
     def _reference(self) -> int:
-        """A reference of another name counts as a model of the policy's size."""
+        """A reference whose shape is not known counts as a model of the policy's size."""
         if (reference := self.config.algorithm.needs.reference) is None:
             return 0
         shares_base = self.spec.adapter and reference.name is None
-        shape = self.shape
+        shape, layout = self.reference_shape or self.shape, self.config.parallelism
         whole = self._width * shape.in_layers + FLOAT32 * (shape.parameters - shape.in_layers)
+        if self.reference_shape:
+            whole //= layout.tp_size * layout.pp_size
         return (FLOAT32 * shape.trained if shares_base else whole) // self._sharers
+
+    @property
+    def _reference_lasts(self) -> bool:
+        return bool((reference := self.config.algorithm.needs.reference) and reference.per_token)
 
     @property
     def _gradients(self) -> int:

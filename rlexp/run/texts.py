@@ -47,7 +47,7 @@ def _by_source(config: Config, supplied: Supplied) -> list[Config]:
     configs = [replace(config, dataset=source.dataset) for source in sources_of(config.dataset)]
     graded = configs if is_graded(config) else []
     for recipe in dict.fromkeys(reward_recipe(each, supplied) for each in graded):
-        with start_grader(recipe, config.train.steps):
+        with start_grader(recipe.functions_only(), config.train.steps):
             pass
     return configs
 

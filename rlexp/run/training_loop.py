@@ -148,7 +148,8 @@ class TrainingLoop:
     def _rescue(self, error: BaseException) -> None:
         """Saves the last finished step. The error that ends the run matters more than its own."""
         last, asked = self._last, isinstance(error, KeyboardInterrupt)
-        if isinstance(error, WorkerLostError) and not self._plan.placement.generator:
+        placement = self._plan.placement
+        if isinstance(error, WorkerLostError) and placement.processes == placement.ranks:
             return  # It was one of the trainer's ranks, and its part of the weights is gone.
         patience = self._plan.config.cluster.timeout if asked else _SETTLING_SECONDS
         try:

@@ -15,6 +15,7 @@ from rlexp.runtime.generator_worker import build_generator
 from rlexp.runtime.launch import Team, launch
 from rlexp.runtime.memory import explained_exhaustion
 from rlexp.runtime.placement import GeneratorLayout, Placement
+from rlexp.runtime.reward_client import RewardClient, RewardSpec, RewardWorker
 from rlexp.runtime.trainer_client import ScorerClient, TrainerClient
 from rlexp.runtime.weight_sync_client import RemoteWeightSyncClient, WeightSyncClient
 from rlexp.runtime.worker import TrainerWorker, WorkerSpec
@@ -24,16 +25,17 @@ W = TypeVar("W", bound=TrainerWorker, covariant=True)
 
 
 class Clients(Generic[W]):
-    """The roles of a run: `trainer`, `generator`, `reference` and `weight_sync`."""
+    """The roles of a run: `trainer`, `generator`, `reference`, `reward` and `weight_sync`."""
 
     def __init__(
         self,
         workers: WorkerGroup[W],
         team: Team | None = None,
         remote: tuple[GeneratorClient, WeightSyncClient] | None = None,
+        reward: RewardClient | None = None,
     ) -> None:
         """Without a `remote` generator, the trainer's own ranks generate."""
-        self.workers, self.team = workers, team
+        self.workers, self.team, self.reward = workers, team, reward
         self.tying, replicas = workers.run(
             lambda worker: (worker.tying(), Replicas.for_generation(worker.trainer.model.mesh))
         ).result()
@@ -55,6 +57,7 @@ def start_clients(
     generator: GeneratorSpec | None,
     worker: Callable[[WorkerSpec, Group], W],
     shared: Path | None = None,
+    reward: RewardSpec | None = None,
 ) -> Iterator[Clients[W]]:
     """Starts the workers. `worker` builds each trainer rank, and all must see `shared`."""
     if placement.in_process:
@@ -66,6 +69,10 @@ def start_clients(
     with launch(placement) as team:
         if shared:
             team.check_shared(shared)
+        reward_client = None
+        if reward and team.reward:  # It loads first, as a generator sizes itself by free memory.
+            team.reward.host(partial(RewardWorker, reward))
+            reward_client = RewardClient(team.reward, reward)
         team.trainer.host(partial(worker, spec))
         remote = None
         if generator and placement.generator:
@@ -74,7 +81,7 @@ def start_clients(
             generator = replace(generator, model=replace(generator.model, tie_word_embeddings=tied))
             team.generator.host(partial(build_generator, generator))
             remote = connect_generator(team, placement.generator, generator)
-        yield Clients(team.trainer, team, remote)
+        yield Clients(team.trainer, team, remote, reward_client)
 
 
 def connect_generator(

@@ -30,6 +30,7 @@ class Team:
     trainer: RayWorkerGroup[Any]
     generator: RayWorkerGroup[Any]  # replica after replica; none if the trainer generates
     endpoint: str | tuple[str, int]
+    reward: RayWorkerGroup[Any] | None = None  # for reward models
 
     def check_shared(self, folder: Path) -> None:
         """Refuses a folder that some ranks cannot see.
@@ -69,20 +70,25 @@ def launch(placement: Placement) -> Iterator[Team]:
 
 def _assemble(ray: Any, placement: Placement, file: str | None) -> Team:
     slots, layout = _reserve(ray, placement), placement.generator
-    own_slots, shares = slots[placement.ranks :], bool(layout and layout.colocated)
+    reward_start = len(slots) - (placement.reward_devices or 0)
+    own_slots, shares = slots[placement.ranks : reward_start], bool(layout and layout.colocated)
     trainer, gpus = _start(ray, placement, "trainer", slots[: placement.ranks])
     count = layout.ranks if layout else 0
     if shares:
         generator, _ = _start(ray, placement, "generator", slots[:count], gpus[:count])
     else:
         generator, _ = _start(ray, placement, "generator", own_slots)
-    pulse = Pulse()
-    for rank in (*trainer.ranks, *generator.ranks):
+    if placement.reward_devices == 0:
+        reward, _ = _start(ray, placement, "reward", slots[:1], gpus[:1])
+    else:
+        reward, _ = _start(ray, placement, "reward", slots[reward_start:])
+    pulse, everyone = Pulse(), [*trainer.ranks, *generator.ranks, *reward.ranks]
+    for rank in everyone:
         rank.actor.report_progress.remote(pulse, placement.timeout / POLLS)
-    trainer, generator = replace(trainer, pulse=pulse), replace(generator, pulse=pulse)
-    if placement.logs:
-        logs = _keep_stderr(trainer, [*trainer.ranks, *generator.ranks], placement.logs)
-        trainer, generator = replace(trainer, logs=logs), replace(generator, logs=logs)
+    logs = _keep_stderr(trainer, everyone, placement.logs) if placement.logs else {}
+    trainer, generator, reward = (
+        replace(each, pulse=pulse, logs=logs) for each in (trainer, generator, reward)
+    )
 
     first = trainer.ranks[0]
     address = first.node.address
@@ -90,17 +96,18 @@ def _assemble(ray: Any, placement: Placement, file: str | None) -> Team:
     endpoint = file or (address, ray.get(first.actor.serve_store.remote(address)))
     groups, size = {"trainer": trainer}, layout.tp_size if layout else 1
     groups |= {f"generator {i // size}": generator[i : i + size] for i in range(0, count, size)}
+    groups |= {f"reward {i}": reward[i : i + 1] for i in range(reward.size)}
     joining = {}
     for label, group in groups.items():
         rendezvous = Rendezvous(endpoint, label, group.names, placement.timeout)
         for index, rank in enumerate(group.ranks):
             joining[rank.actor.join.remote(rendezvous, index, placement.device)] = rank.name
     trainer.finish(joining)
-    return Team(trainer, generator, endpoint)
+    return Team(trainer, generator, endpoint, reward if reward.size else None)
 
 
 def _reserve(ray: Any, placement: Placement) -> list[_Slot]:
-    """Reserves one slot for each device, the trainer's first."""
+    """Reserves one slot for each device: the trainer's, the generator's, the reward models'."""
     # Ray's packing is no promise, and may give part of the trainer's node to the generator.
     whole, nodes = replace(placement, together=placement.ranks), ray_nodes(ray)
     if whole != placement and len(nodes) > 1 and fits(whole.blocks, rank_room(whole, nodes)):
@@ -127,7 +134,8 @@ def _try_to_reserve(ray: Any, placement: Placement, seconds: float) -> list[_Slo
     nodes = {node.id: node for node in ray_nodes(ray)}
     homes = ray.util.placement_group_table(group)["bundles_to_node_id"]
     trainers = placement.ranks // placement.together
-    order = sorted(range(len(blocks)), key=lambda block: (block >= trainers, homes[block]))
+    rewards = len(blocks) - (placement.reward_devices or 0)
+    order = sorted(range(len(blocks)), key=lambda b: (b >= trainers, b >= rewards, homes[b]))
     in_bundle = ray.util.scheduling_strategies.PlacementGroupSchedulingStrategy
     return [_Slot(in_bundle(group, b), nodes[homes[b]]) for b in order for _ in range(blocks[b])]
 

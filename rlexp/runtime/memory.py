@@ -14,6 +14,7 @@ from rlexp.errors import RunError, first_line
 _SHARE_OUT = "raise parallelism.world_size or parallelism.tp_size"
 _ADVICE = {
     "generate": "Lower backend.cache_tokens, backend.max_sequences or sampling.max_new_tokens.",
+    "reward": "Lower train.micro_batch_tokens, or set dataset.reward_devices to at least 1.",
     "load": f"For the trainer, {_SHARE_OUT}; for a generator, backend.tp_size.",
 }
 TRAINING_ADVICE = (

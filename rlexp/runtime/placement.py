@@ -42,15 +42,21 @@ class Placement:
     offloads: bool = False
     logs: Path | None = None  # the folder for each rank's stderr
     sharers: int = 1  # jobs that share the cores of each node of a cluster
+    # The devices that are reserved for reward models. At 0 they share the trainer's first.
+    reward_devices: int | None = None
+
+    @property
+    def reward_ranks(self) -> int:
+        return 0 if self.reward_devices is None else max(self.reward_devices, 1)
 
     @property
     def in_process(self) -> bool:
         """One rank alone runs in the driver, which spares Ray's start-up."""
-        return self.ranks == 1 and not (self.generator or self.address or self.offloads)
+        return self.processes == 1 and not (self.address or self.offloads)
 
     @property
     def processes(self) -> int:
-        return self.ranks + (self.generator.ranks if self.generator else 0)
+        return self.ranks + (self.generator.ranks if self.generator else 0) + self.reward_ranks
 
     @property
     def blocks(self) -> list[int]:
@@ -58,12 +64,14 @@ class Placement:
         blocks = [self.together] * (self.ranks // self.together)
         if self.generator and not self.generator.colocated:
             blocks += [self.generator.tp_size] * self.generator.replicas
-        return blocks
+        return blocks + [1] * (self.reward_devices or 0)
 
     def describe_needs(self) -> str:
         unit = "GPU" if self.device == "cuda" else "CPU"
-        total, own = sum(self.blocks), sum(self.blocks) - self.ranks
-        split = f" ({self.ranks} to train and {own} to generate)" if own else ""
+        total, scoring = sum(self.blocks), self.reward_devices or 0
+        uses = {"train": self.ranks, "generate": total - self.ranks - scoring, "reward": scoring}
+        *first, last = (f"{count} to {use}" for use, count in uses.items() if count)
+        split = f" ({', '.join(first)} and {last})" if first else ""
         largest = max(self.blocks)
         together = f", up to {largest} of them on one node" if self.address and largest > 1 else ""
         return f"{total} {unit}{'s' * (total > 1)}{split}{together}"

@@ -17,6 +17,7 @@ from typing import Any
 
 from rlexp import console
 from rlexp.checkpoints.folder import CHECKPOINTS, START_MODEL
+from rlexp.config.schema import JudgeConfig
 from rlexp.errors import RunError, UsageError, first_line
 from rlexp.json_lines import cut_back
 from rlexp.redaction import redact
@@ -52,6 +53,8 @@ IMPLIED_SETTINGS = {
     "adapter.name": "none",
     "parallelism.shard_size": None,
     "backend.offload_optimizer": False,
+    "dataset.reward_devices": 1,
+    **{f"dataset.judge.{key}": value for key, value in asdict(JudgeConfig()).items()},
 }
 _LIBRARIES = ("rlexp", "torch", "transformers", "ray", "vllm", "hydra-core", "wandb")
 

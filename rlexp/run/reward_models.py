@@ -1,0 +1,118 @@
+"""Opens and checks the reward models that `dataset.reward` names, before any weight is loaded."""
+
+import hashlib
+import json
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import (
+    AutoConfig,
+    AutoModelForSequenceClassification,
+    AutoTokenizer,
+    PreTrainedConfig,
+)
+
+from rlexp.checkpoints.source import sample_hash
+from rlexp.config.mix import is_graded, sources_of
+from rlexp.config.schema import Config
+from rlexp.data.dataset import Dataset
+from rlexp.data.encoding import Problem
+from rlexp.errors import UsageError, did_you_mean
+from rlexp.modeling.reward_model import RewardModelSpec
+from rlexp.modeling.source import context_length, explained_failure, fetch_weights
+from rlexp.modeling.stored import TensorFiles
+from rlexp.rewards.model_scorer import RewardReader
+from rlexp.rewards.recipe import ModelName, read_recipe
+
+_CLASSIFIER = "ForSequenceClassification"
+
+
+@dataclass(frozen=True)
+class RewardSource:
+    spec: RewardModelSpec
+    config: PreTrainedConfig
+
+    def reader(self) -> RewardReader:
+        name, trust = self.spec.name, self.spec.trust_remote_code
+        with explained_failure(name):
+            tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=trust)
+        if len(tokenizer) <= len(tokenizer.added_tokens_decoder):
+            raise UsageError(f"The reward model {name} has no tokenizer files.")
+        return RewardReader(tokenizer, min(context_length(self.config), tokenizer.model_max_length))
+
+    @cached_property
+    def parameters(self) -> int:
+        with torch.device("meta"):
+            return AutoModelForSequenceClassification.from_config(
+                self.config, trust_remote_code=self.spec.trust_remote_code
+            ).num_parameters()
+
+    def fingerprint(self) -> str:
+        """Hashes its template, its label and a sample of its weights, but not its location."""
+        files = TensorFiles(fetch_weights(self.spec.name))
+        weights = {key: sample_hash(files.read(key)) for key in files.blanks}
+        facts = weights, self.spec.label, self.reader().tokenizer.chat_template
+        return hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()
+
+
+def named_reward_models(config: Config) -> list[ModelName]:
+    sources = sources_of(config.dataset) if is_graded(config) else []
+    parts = (part for each in sources for part in read_recipe(each.dataset, 1).parts)
+    return list(dict.fromkeys(part.model for part in parts if part.model))
+
+
+def open_reward_models(config: Config, dtype: str) -> dict[ModelName, RewardSource]:
+    trust = config.model.trust_remote_code
+    return {model: _open(model, dtype, trust) for model in named_reward_models(config)}
+
+
+def check_lengths(
+    config: Config, models: Iterable[RewardSource], dataset: Dataset[Any]
+) -> list[str]:
+    """Tries each model's template on the longest prompt, and warns if its context is short."""
+    rows = [row for row in dataset.train + dataset.held_out if isinstance(row, Problem)]
+    notes, new = [], config.sampling.max_new_tokens
+    for model in models if rows else ():
+        reader, longest = model.reader(), max(rows, key=lambda row: len(row.ids))
+        if (length := len(reader.encode(longest.item.prompt, "").ids)) + new > reader.max_length:
+            notes.append(
+                f"The reward model {model.spec.name} reads {reader.max_length:,} tokens, and a "
+                f"prompt has {length:,} before up to {new:,} new ones. A sequence that is too long "
+                "for it gets no reward, or dataset.reward_fallback."
+            )
+    return notes
+
+
+def _open(model: ModelName, dtype: str, trust: bool) -> RewardSource:
+    if model.name.startswith(("/", ".", "~")) and not Path(model.name).is_dir():
+        raise UsageError(f"dataset.reward: there is no model folder {model.name}.")
+    with explained_failure(model.name):
+        config = AutoConfig.from_pretrained(model.name, trust_remote_code=trust)
+    classes = [*(config.architectures or ()), *getattr(config, "auto_map", ())]
+    if classes and not any(name.endswith(_CLASSIFIER) for name in classes):
+        raise UsageError(
+            f"The reward model {model.name} is a {classes[0]}, which has no head that scores a "
+            f"text. Give one that was saved as a ...{_CLASSIFIER}, or serve this one as a judge."
+        )
+    return RewardSource(RewardModelSpec(model.name, _label(model, config), dtype, trust), config)
+
+
+def _label(model: ModelName, config: PreTrainedConfig) -> int | None:
+    labels = {str(name): int(index) for index, name in config.id2label.items()}
+    if len(labels) == 1:
+        if model.label:
+            raise UsageError(
+                f"The reward model {model.name} has one score. Leave @{model.label} out."
+            )
+        return None
+    if model.label not in labels:
+        raise UsageError(
+            f"The reward model {model.name} has the labels {', '.join(labels)}. Name the one whose "
+            f"probability is the reward: model:{model.name}@LABEL."
+            + did_you_mean(model.label or "", labels)
+        )
+    return labels[model.label]

@@ -1,0 +1,178 @@
+"""On-policy distillation, against the exact reverse KL and stock transformers."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+
+import rlexp
+from rlexp.algorithms.distill import DistillLoss, sampled_kl
+from rlexp.data.batch import Batch
+from rlexp.errors import UsageError
+from rlexp.types import Continuation, Distribution, Example
+from tests import oracle, tiny
+from tests.commands import DIGITS, plan, read_lines, small, status, train
+from tests.ranks import Rig, settings, worker_spec
+
+WORDS = 77  # The tokenizer's share of the tiny models' vocabulary.
+
+
+@pytest.fixture(scope="module")
+def teacher(model_folder):
+    return model_folder("qwen3", seed=1, layers=4)
+
+
+@pytest.fixture(scope="module")
+def distil(model_folder, teacher):
+    def overrides(*more):
+        given = small(model_folder(), "algorithm=distill", f"algorithm.teacher={teacher}")
+        return [
+            *(each for each in given if each != DIGITS),
+            "train.lr=3e-3",
+            "train.steps=4",
+            *more,
+        ]
+
+    return overrides
+
+
+@pytest.fixture(scope="module")
+def run(distil, tmp_path_factory):
+    train(folder := tmp_path_factory.mktemp("distil"), *distil("checkpoint.every=2"))
+    return folder
+
+
+def figures(metrics, name):
+    return [row[name] for row in metrics if name in row]
+
+
+@pytest.mark.parametrize("temperature", [1.0, 0.7])
+def test_the_expected_gradient_is_the_exact_reverse_kls(model_folder, temperature):
+    """Each token is trained on alone, and its gradient weighted by its chance of being drawn."""
+    shape = {"vocab_size": 7, "layers": 1}
+    student, teacher = model_folder(**shape), model_folder("qwen3", seed=1, **shape)
+    prompt, stock = (1, 4, 2, 6), oracle.stock_model(student)
+
+    def logprobs(model):
+        return (oracle.stock_logits(model, prompt, [0])[0] / temperature).log_softmax(-1)
+
+    def gradient_of(value):
+        names, parameters = zip(*stock.named_parameters(), strict=True)
+        found = torch.autograd.grad(value, parameters, retain_graph=True)
+        return dict(zip(names, found, strict=True))
+
+    q, p = logprobs(stock), logprobs(oracle.stock_model(teacher)).detach()
+    reverse, forward = gradient_of(q.exp() @ (q - p)), gradient_of(p.exp() @ (p - q))
+
+    rig = Rig.alone(worker_spec(student))
+    loss = DistillLoss(settings("algorithm=distill").algorithm, Distribution(temperature))
+    expected = dict.fromkeys(reverse, 0)
+    for token, chance in enumerate(q.exp().tolist()):
+        batch = Batch.of([Example(prompt, (Continuation((token,), advantage=0.0),))])
+        _, found, _ = rig.gradients(replace(batch, ref_logprobs=p[[token]].numpy()), loss)
+        expected = {name: total + chance * found[name] for name, total in expected.items()}
+    oracle.assert_same_gradients(expected, reverse)
+    assert min(oracle.relative_error(expected[name], forward[name]) for name in forward) > 0.01
+
+
+def stock_step(run, student, teacher, rewarded=lambda samples: [0] * len(samples), temperature=1):
+    """Returns the first step's KL and gradient norm, as stock transformers has them."""
+    samples = [each for each in read_lines(run / "samples.jsonl") if each["step"] == 1]
+    models = oracle.stock_model(student), oracle.stock_model(teacher)
+
+    def logprobs(model, sample):
+        ids = sample["completion_ids"]
+        logits = oracle.stock_logits(model, sample["prompt_ids"], ids)[:, :WORDS]
+        return (logits / temperature).log_softmax(-1)[range(len(ids)), ids]
+
+    q, p = (torch.cat([logprobs(model, each) for each in samples]) for model in models)
+    lengths = torch.tensor([len(each["completion_ids"]) for each in samples])
+    advantages = (p - q).detach() + torch.tensor(rewarded(samples)).repeat_interleave(lengths)
+    (-(advantages * q).mean()).backward()
+    norm = torch.nn.utils.get_total_norm([each.grad for each in models[0].parameters()])
+    return pytest.approx((float((q - p).detach().mean()), float(norm)), rel=1e-4)
+
+
+def logged(run):
+    first = next(row for row in read_lines(run / "metrics.jsonl") if row["step"] == 1)
+    assert first["train/token_mult_prob_error"] < 1.0001
+    return first["train/teacher_kl"], first["train/grad_norm"]
+
+
+def test_a_step_needs_no_reward_and_the_held_out_kl_falls(run, model_folder, teacher):
+    assert logged(run) == stock_step(run, model_folder(), teacher)
+    metrics = read_lines(run / "metrics.jsonl")
+    before, after = figures(metrics, "validation/teacher_kl")
+    assert 0 < after < 0.8 * before and not figures(metrics, "train/reward")
+
+
+def test_a_reward_is_added_to_groups_of_one(distil, model_folder, teacher, tmp_path):
+    def rewarded(samples):
+        rewards = np.array([each["reward"] for each in samples])
+        assert rewards.std() > 0
+        return 0.5 * (rewards - rewards.mean()) / (rewards.std(ddof=1) + 1e-4)
+
+    lone = "algorithm.group_size=1", "train.batch_size=8", "train.steps=1", "eval.every=0"
+    train(tmp_path, *distil(*lone, DIGITS, "algorithm.reward_coef=0.5", "sampling.temperature=0.7"))
+    assert logged(tmp_path) == stock_step(tmp_path, model_folder(), teacher, rewarded, 0.7)
+
+
+def test_a_student_has_nothing_to_learn_from_itself(distil, model_folder, tmp_path):
+    itself = f"algorithm.teacher={model_folder()}", "train.steps=1", "eval.temperature=0"
+    metrics = train(tmp_path, *distil(*itself))
+    assert logged(tmp_path) == pytest.approx((0, 0), abs=1e-5)
+    assert metrics[0]["validation/teacher_kl"] == pytest.approx(0, abs=1e-6)
+
+
+@pytest.mark.parametrize(
+    "layout", ["tp2", "dp2", "cp2", pytest.param("pp2", marks=pytest.mark.slow), "dp2 tp2"]
+)
+def test_every_layout_distils_alike(distil, run, on_layout, tmp_path):
+    metrics, expected = train(tmp_path, *distil(*on_layout)), read_lines(run / "metrics.jsonl")
+    for name in ("train/teacher_kl", "train/grad_norm", "validation/teacher_kl"):
+        assert figures(metrics, name) == pytest.approx(figures(expected, name), rel=1e-4)
+
+
+@pytest.mark.parametrize("layout", ["tp2"])
+def test_an_exact_adapter_has_the_same_bits_at_tp_2_and_across_a_resume(
+    distil, on_layout, tmp_path
+):
+    exact = distil("numerics=exact", "adapter=lora", "train.steps=2", "eval.every=0")
+    metrics = train(tmp_path / "one", *exact, "checkpoint.every=1")
+    train(tmp_path / "two", f"resume={tmp_path}/one/checkpoints/step_1", *on_layout)
+    assert min(figures(metrics, "train/grad_norm")) > 0
+    assert status(tmp_path / "one")["weights"] == status(tmp_path / "two")["weights"]
+
+
+def test_eval_gives_the_runs_last_kl(run, tmp_path):
+    config = rlexp.load_config(f"resume={run}", "dataset.eval_size=16")
+    last = read_lines(run / "metrics.jsonl")[-1]["validation/teacher_kl"]
+    assert rlexp.evaluate(config, out=tmp_path).score == pytest.approx(last, rel=1e-5)
+
+
+def test_the_standard_error_is_over_prompts():
+    """Worked by hand: sums of 2 and 10 over 2 tokens each are means of 1 and 5."""
+    batch = Batch.of([Example((1,), (Continuation((2, 3)),))] * 2)
+    found = sampled_kl(batch, np.array([0.0, 2, 5, 5]))
+    assert found == pytest.approx({"teacher_kl": 3, "teacher_kl_stderr": 2})
+
+
+def test_a_teacher_with_another_tokenizer_is_refused_by_name(distil, tmp_path):
+    other = tiny.save(tmp_path, "llama", words=tiny.tokenizer(merges=[("1", "2")]))
+    with pytest.raises(UsageError, match="another tokenizer") as error:
+        plan(*distil(f"algorithm.teacher={other}"))
+    assert other in str(error.value) and "teacher" in str(error.value)
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("algorithm.kl_coef=0.1", "loads no second frozen model"),
+        ("algorithm.max_rollouts=2", "Leave it at 1"),
+        ("algorithm.overlong_buffer=0.5", "works on rewards, and dataset.reward is null"),
+    ],
+)
+def test_settings_that_would_do_nothing_are_refused(distil, override, message):
+    with pytest.raises(UsageError, match=message):
+        plan(*distil(override))
