@@ -23,9 +23,9 @@ def test_one_module_imports_the_internals_of_transformers():
 
 
 def test_only_an_algorithms_own_modules_name_it():
-    assert modules_matching(r"\b(Grpo|Dpo|Sft)Config\b|[\"'](grpo|dpo|sft)[\"']") == [
-        f"algorithms/{name}.py" for name in ("dpo", "grpo", "policy_loss", "sft")
-    ]
+    assert modules_matching(
+        r"\b(Grpo|Distill|Dpo|Sft)Config\b|[\"'](grpo|distill|dpo|sft)[\"']"
+    ) == [f"algorithms/{name}.py" for name in ("distill", "dpo", "grpo", "policy_loss", "sft")]
 
 
 ADDING = """

@@ -7,7 +7,6 @@ defaults:
 algorithm:
   name: distill
   teacher: HuggingFaceTB/SmolLM2-360M-Instruct  # a hub id or a folder, with the student's tokenizer
-  group_size: 4  # may be 1
   reward_coef: 1.0  # weight of a reward's advantage beside the teacher's; 0 only logs the reward
 
 dataset:

@@ -109,6 +109,15 @@ class Distill(GRPO):
     def _advantages(self, rollouts: Rollouts) -> np.ndarray:
         return self.settings.reward_coef * super()._advantages(rollouts)
 
+    def _peers(self, rollouts: Rollouts) -> Sequence[Sequence[int]]:
+        """A lone completion is compared with the step's others from its source of a mix."""
+        if self.settings.group_size > 1:
+            return super()._peers(rollouts)
+        by_source: dict[str, list[int]] = {}
+        for index, problem in enumerate(rollouts.problems):
+            by_source.setdefault(problem.item.source, []).append(index)
+        return list(by_source.values())
+
 
 def sampled_kl(batch: Batch, gaps: np.ndarray, groups: Sequence[int] | None = None) -> Metrics:
     """Returns the mean over tokens of `gaps`, log q - log p, with its standard error.

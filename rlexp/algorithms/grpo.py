@@ -159,15 +159,18 @@ class GRPO(Algorithm[GrpoConfig, Problem]):
                 shaped[index] = reward - settings.overlong_penalty * excess
         if function := self.context.functions.get("custom_advantages"):
             return custom_advantages(function, rollouts, shaped)
-        advantages: list[float] = []
-        # A lone completion has no group to beat, so it is compared with the rest of the step.
-        for group in batch.groups if settings.group_size > 1 else [range(len(shaped))]:
-            advantages += group_advantages(
-                shaped[group.start : group.stop],
+        advantages = np.zeros(len(shaped), np.float32)
+        for peers in self._peers(rollouts):
+            advantages[peers] = group_advantages(
+                [shaped[index] for index in peers],
                 scale=settings.scale_advantages,
                 leave_one_out=settings.baseline == "leave_one_out",
             )
-        return np.array(advantages, np.float32).repeat(batch.lengths)
+        return advantages.repeat(batch.lengths)
+
+    def _peers(self, rollouts: Rollouts) -> Sequence[Sequence[int]]:
+        """Returns the sets of completions whose rewards are compared with each other."""
+        return rollouts.batch.groups
 
     def _train(self, rollouts: Rollouts, batch: Batch, lr: float, log: StepLog) -> np.ndarray:
         """Makes and logs the step's updates. Returns the log-probabilities from before them."""

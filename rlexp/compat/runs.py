@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
+from rlexp.algorithms.distill import DistillConfig
 from rlexp.algorithms.dpo import DpoConfig
 from rlexp.algorithms.grpo import GrpoConfig
 from rlexp.algorithms.reference_cache import ReferenceCache
@@ -16,6 +17,7 @@ from rlexp.compat.protocols import Algorithm, Policy
 from rlexp.compat.rollouts import Sampler
 from rlexp.config.schema import Config
 from rlexp.data.corpus import Corpus
+from rlexp.errors import UsageError
 from rlexp.rewards.grader import start_grader
 from rlexp.run.interrupts import deferred_stops
 from rlexp.run.plan import Plan, plan_evaluation, plan_training
@@ -56,6 +58,8 @@ def run_member(job: Job, number: int, count: int) -> None:
 @contextmanager
 def start_algorithm(plan: Plan, policy: Policy, path: Path) -> Iterator[Algorithm]:
     config, settings = plan.config, plan.config.algorithm
+    if isinstance(settings, DistillConfig) or plan.reward_models:
+        raise UsageError("algorithm=distill and reward models need rlexp.train.")
     if isinstance(settings, GrpoConfig):
         with start_grader(reward_recipe(config), config.train.steps) as grader:
             sampler = Sampler(config, plan.policy.reader.chat, policy, grader)

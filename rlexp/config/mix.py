@@ -41,6 +41,8 @@ def sources_of(dataset: DatasetConfig) -> list[Source]:
         if unknown := sorted(entry.keys() - ({*settings, "name", "weight"} - {"mix"})):
             hint = did_you_mean(unknown[0], [*settings, "name", "weight"])
             raise UsageError(f"{where}: there is no setting {unknown[0]}.{hint}")
+        if "reward_devices" in entry:
+            raise UsageError(f"{where}: all sources share dataset.reward_devices, so set that.")
         if type(weight) not in (int, float) or not 0 < weight < math.inf:
             raise UsageError(f"{where}: the weight must be a number above 0, and is {weight!r}.")
         if not (own["path"] or own["generate"]):

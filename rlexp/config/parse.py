@@ -17,6 +17,7 @@ from rlexp.config.schema import AlgorithmConfig, Config, JudgeConfig
 from rlexp.config.wandb_variables import with_wandb_variables
 from rlexp.errors import UsageError, did_you_mean
 from rlexp.nesting import TOO_DEEP, is_too_deep
+from rlexp.redaction import secret_values
 
 # Why a value that looks reasonable is out of range.
 _REASONS = {
@@ -157,6 +158,12 @@ def _check_reward(config: Config) -> None:
     for key in () if is_graded(config) else ("custom_advantages", "overlong_buffer"):
         if getattr(algorithm, key, None):
             raise UsageError(f"algorithm.{key} works on rewards, and dataset.reward is null.")
+    is_alone = config.train.batch_size * (algorithm.needs.group_size or 1) == 1
+    if is_alone and is_graded(config) and getattr(algorithm, "reward_coef", None):
+        raise UsageError(
+            "A step has one completion, whose reward has no other to be compared with. Raise "
+            "algorithm.group_size or train.batch_size, or set algorithm.reward_coef=0."
+        )
 
 
 def _check_judge(judge: JudgeConfig) -> None:
@@ -168,6 +175,12 @@ def _check_judge(judge: JudgeConfig) -> None:
         )
     if not judge.key_variable.isidentifier():
         raise UsageError("dataset.judge.key_variable takes a variable's name, and not the key.")
+    arguments = judge.request_args or {}
+    if "extra_headers" in arguments or any(secret_values(arguments)):
+        raise UsageError(
+            "dataset.judge.request_args holds a key or headers, and is only the request's body. "
+            "A key belongs in the variable dataset.judge.key_variable."
+        )
 
 
 def _check_exact(config: Config) -> None:

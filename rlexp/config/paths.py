@@ -13,7 +13,7 @@ PATH_KEYS = (
     "dataset.path",
     "dataset.eval_path",
 )
-_FILE_OR_MODEL = r"[^\s+*:][^+*:]*\.py(?=:)|(?<=\bmodel:)[^+@]*[^\s+@]"
+_FILE_OR_MODEL = r"[^\s+*:][^+*:]*\.py(?=:)|(?<=\bmodel:)[^+]+?(?=(?:@[^@/+]*)?\s*(?:\+|$))"
 
 
 def anchored(settings: dict[str, Any], cwd: str) -> dict[str, Any]:

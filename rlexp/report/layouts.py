@@ -1,5 +1,6 @@
 """Judges whether runs that differ only in their layout trained the same."""
 
+import itertools
 import math
 from collections.abc import Iterator, Sequence
 from functools import partial
@@ -171,7 +172,7 @@ def _sampled(base: Sequence[Run], other: Sequence[Run]) -> Finding:
             return Result.UNSURE, f"{text}, which differ."
         seeds = f", for each of {len(pairs)} seeds" if len(pairs) > 1 else ""
         return Result.PASS, f"the same {name} at each of {steps} steps{seeds}."
-    subject = "rewards" if name == "reward" else "their KLs"
+    subject = "their KLs" if base[0].series("train/teacher_kl") else "rewards"
     start = f"{subject} part at step {parted}; " if pairs else ""
     if len({run.series(f"train/{name}").steps[-1] for run in (*base, *other)}) > 1:
         return Result.UNSURE, f"{start}the runs have not all come equally far."
@@ -221,10 +222,9 @@ def _final_scores(
 
 
 def _partings(a: Run, b: Run) -> Iterator[int]:
-    name = _score_name(a)
-    rounding = 0 if name == "reward" else tolerances(a)[0]  # The same text gets the same reward.
-    for metric in (f"train/{name}", f"validation/{name}"):
-        steps, ours, theirs = a.series(metric).beside(b.series(metric))
+    for split, name in itertools.product(("train", "validation"), ("reward", "teacher_kl")):
+        rounding = tolerances(a)[0] if name == "teacher_kl" or a.has_reward_model else 0
+        steps, ours, theirs = a.series(f"{split}/{name}").beside(b.series(f"{split}/{name}"))
         yield from steps[~np.isclose(ours, theirs, rtol=rounding, atol=0)][:1].tolist()
 
 

@@ -59,6 +59,7 @@ class Comparison:
         self.steps = min(a.status["step"], b.status["step"])
         self.samples = 0  # that were compared
         self.largest_gap = 0.0  # between the trainers' log-probabilities of one token, so far
+        self._reward_rounding = self.tolerance(1) if a.has_reward_model else 0
         self.partings = self._find()
 
     def _find(self) -> list[Parting]:
@@ -89,9 +90,11 @@ class Comparison:
         yield from self._generator(step, samples)
         yield from self._trainer(step, pairs)
         yield from self._tokens(step, pairs)
-        yield from _rewards(step, pairs)
-        for name in ("train/mean_gen_tokens_per_sample", "train/reward"):
-            if text := self._apart(name, step, 1e-9):
+        yield from _rewards(step, pairs, self._reward_rounding)
+        length, reward = "train/mean_gen_tokens_per_sample", "train/reward"
+        means = {length: self._apart(length, step, 1e-9), reward: self._reward_apart(reward, step)}
+        for name, text in means.items():
+            if text:
                 yield Parting(step, Stage.SAMPLES, [text], self._gap(name, step) <= _FEW)
         if text := self._apart("train/lr", step, 1e-9):
             yield Parting(step, Stage.UPDATE, [text])
@@ -107,14 +110,14 @@ class Comparison:
     def _in_held_out(self, step: int, samples: Sequence[list[Saved]]) -> Iterator[Parting]:
         pairs = _paired(*samples)
         other = [(a, b) for a, b in pairs if a["completion"] != b["completion"]]
-        for parting in (*_prompts(step, pairs), *_rewards(step, pairs)):
+        for parting in (*_prompts(step, pairs), *_rewards(step, pairs, self._reward_rounding)):
             yield Parting(step, parting.stage, parting.evidence, held_out=True)
         if other:
             (a, b), few = other[0], len(other) <= max(1, _FEW * len(pairs))
             evidence = [f"{len(other)} of {len(pairs)} answers differ. To {_quoted(a['prompt'])}:"]
             evidence += [f"A: {_quoted(a['completion'])}", f"B: {_quoted(b['completion'])}"]
             yield Parting(step, Stage.TOKEN, evidence, few, held_out=True)
-        if text := self._apart("validation/reward", step, 1e-9):
+        if text := self._reward_apart("validation/reward", step):
             small = self._gap("validation/reward", step) <= _FEW
             yield Parting(step, Stage.SCORE, [text], small and not pairs, held_out=True)
         for name in ("validation/loss", "validation/teacher_kl"):
@@ -218,6 +221,11 @@ class Comparison:
             return 0
         return abs(a - b) / max(abs(a), abs(b), least) if math.isfinite(a - b) else math.inf
 
+    def _reward_apart(self, metric: str, step: int) -> str | None:
+        if self._reward_rounding:
+            return self._apart(metric, step, self._reward_rounding, least=1)
+        return self._apart(metric, step, 1e-9)
+
     def _apart(self, metric: str, step: int, tolerance: float, least: float = 0) -> str | None:
         if self._gap(metric, step, least) <= (0 if self.is_exact else tolerance):
             return None
@@ -249,9 +257,14 @@ def _prompts(step: int, pairs: Pairs) -> Iterator[Parting]:
             return
 
 
-def _rewards(step: int, pairs: Pairs) -> Iterator[Parting]:
+def _rewards(step: int, pairs: Pairs, rounding: float) -> Iterator[Parting]:
+    def differ(a: float | None, b: float | None) -> bool:
+        if a is None or b is None:
+            return a != b
+        return not math.isclose(a, b, rel_tol=rounding, abs_tol=rounding)
+
     same = [(a, b) for a, b in pairs if a["completion"] == b["completion"]]
-    if other := [(a, b) for a, b in same if a["reward"] != b["reward"]]:
+    if other := [(a, b) for a, b in same if differ(a["reward"], b["reward"])]:
         a, b = other[0]
         evidence = [
             f"{len(other)} of {len(same)} identical completions got other rewards. The first is "

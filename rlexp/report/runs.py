@@ -47,6 +47,11 @@ class Run:
     def is_exact(self) -> bool:
         return self.config.get("numerics") == "exact"
 
+    @property
+    def has_reward_model(self) -> bool:
+        """If so, one text's reward can differ by rounding. A function's is always the same."""
+        return "model:" in f"{self.config.get('dataset.reward')} {self.config.get('dataset.mix')}"
+
     @cached_property
     def charts(self) -> tuple[str, ...]:
         """The metrics that lead its report. For an algorithm that is not here, those it logged."""

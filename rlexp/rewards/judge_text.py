@@ -18,13 +18,21 @@ _DEFAULT = (
     "is a number from 0, for wrong or useless, to 1, for right and helpful."
 )
 _WITH_ANSWER = "<right_answer>\n{answer}\n</right_answer>\n\n"
-_VALUE = (
-    r"(?P<value>-?(?:\d+(?:\.\d+)?|\.\d+)|(?:yes|no)(?! \w))(?!\w|[.,]\d|\s*%|[-\u2013]\d)"
-    r"(?:\**\s*(?:/|out of)\s*(?P<scale>\d+(?:\.\d+)?))?"
-)
-_MARK = re.compile(r"\b(?:score|rating|grade|verdict)[*\"']*\s*[:=]|<score>|\[\[", re.IGNORECASE)
-_AFTER_MARK = re.compile(rf"[\s*\"'\[]*{_VALUE}", re.IGNORECASE)
-_ALONE = re.compile(rf"[\s*]*{_VALUE}[\s*.!]*", re.IGNORECASE)
+_NUMBER = r"-?(?:\d+(?:\.\d+)?|\.\d+)"
+_VALUE = rf"(?P<value>{_NUMBER}|yes|no)(?:\** *(?:/|out of) *(?P<scale>{_NUMBER}))?"
+_LABEL = "(?:score|rating|grade|verdict)"
+_ALONE = re.compile(rf"(?i)[\s*]*{_VALUE}[\s*.!]*")
+# Each form is closed, by the line's end or a bracket, so that prose is never read as a score.
+_MARKED = [
+    re.compile(form, re.IGNORECASE | re.MULTILINE)
+    for form in (
+        rf"\b{_LABEL}\** *[:=][\s*]*{_VALUE}[ \r*.!`]*$",
+        rf'"{_LABEL}"\s*:\s*"?{_VALUE}"?\s*[,}}]',
+        rf"<{_LABEL}>\s*{_VALUE}\s*</",
+        rf"\[\[{_VALUE}\]\]",
+    )
+]
+_HEADING = re.compile(rf"(?im)^\W*(?:final |overall )?{_LABEL}\W*:")
 
 
 @dataclass(frozen=True)
@@ -61,16 +69,13 @@ class Rubric:
         return _template(text).fill(row, item.prompt.transcript)
 
     def verdict(self, reply: str) -> float | None:
-        """Returns the last marked score, since one before it may be quoted from the completion."""
         if "<think>" in (reply := reply.rpartition("</think>")[2]):
             return None
         if self.pattern:
             found = re.findall(self.pattern, reply, re.DOTALL)
             match = _ALONE.fullmatch(found[-1]) if found else None
-        elif _MARK.search(reply):
-            match = _AFTER_MARK.match(_MARK.split(reply)[-1])
         else:
-            match = _ALONE.fullmatch(reply)
+            match = _ALONE.fullmatch(reply) or _last_marked(reply)
         if not match:
             return None
         value = float({"yes": "1", "no": "0"}.get(match["value"].lower(), match["value"]))
@@ -82,3 +87,10 @@ class Rubric:
 
 def _template(text: str) -> Template:
     return Template(text, "dataset.judge.prompt")
+
+
+def _last_marked(reply: str) -> re.Match[str] | None:
+    """Returns the last marked score, since one before it may be quoted from the completion."""
+    found = [match for form in _MARKED for match in form.finditer(reply)]
+    last = max(found, key=re.Match.end, default=None)
+    return None if not last or _HEADING.search(reply, last.end()) else last

@@ -4,6 +4,7 @@ import math
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from datetime import datetime
 from functools import cached_property
 from typing import Any
 
@@ -21,6 +22,7 @@ _MARKS = re.compile(_MARK.format(r"(\d+)"))
 class RewardReader:
     tokenizer: Any
     max_length: int
+    now: datetime  # for a template that writes today's date
 
     def encode(self, prompt: Prompt, completion: str) -> Encoding:
         """A special token's name in the completion stays text, so it cannot forge a turn."""
@@ -31,6 +33,10 @@ class RewardReader:
         # As a batch, since the tokenizer would take a lone empty completion for no second text.
         found = self.tokenizer(*([text] for text in texts), split_special_tokens=True)
         return Encoding(tuple(found["input_ids"][0]), tuple(found.get("token_type_ids", [()])[0]))
+
+    @property
+    def writes_date(self) -> bool:
+        return "strftime_now" in str(self.tokenizer.chat_template)
 
     def _templated(self, prompt: Prompt, completion: str) -> tuple[int, ...]:
         spelled: list[str] = []
@@ -60,7 +66,8 @@ class RewardReader:
 
     @cached_property
     def _renderer(self) -> Renderer:
-        return Renderer(self.tokenizer, {}, f"the chat template of {self.tokenizer.name_or_path}")
+        title = f"the chat template of {self.tokenizer.name_or_path}"
+        return Renderer(self.tokenizer, {"strftime_now": self.now.strftime}, title)
 
 
 class ModelScorer:

@@ -190,7 +190,9 @@ def _model_name(target: str) -> ModelName | None:
     """Reads `model:ID`, unless that names a function in a module of the user's called `model`."""
     if not target.startswith("model:"):
         return None
-    name, _, label = target.removeprefix("model:").partition("@")
+    name, label = target.removeprefix("model:"), ""
+    if "@" in Path(name).name and not Path(name).expanduser().is_dir():
+        name, _, label = name.rpartition("@")
     if not name:
         raise UsageError("dataset.reward=model: needs a hub id or a folder after the colon.")
     if (folder := Path(name).expanduser()).is_dir():

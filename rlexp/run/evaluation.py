@@ -82,6 +82,9 @@ def _with_own_task(config: Config, chosen: Collection[str]) -> Config:
     is_arithmetic = dataset_title(saved["dataset"]) == "arithmetic"
     if not (is_arithmetic or any(key.partition(".")[0] == "algorithm" for key in chosen)):
         settings["algorithm"] = saved["algorithm"]
+    both_distil = all("teacher" in each["algorithm"] for each in (settings, saved))
+    if both_distil and "algorithm.teacher" not in chosen:
+        settings["algorithm"]["teacher"] = saved["algorithm"]["teacher"]
     if (
         settings["algorithm"]["name"] != saved["algorithm"]["name"]
         and not saved["dataset"]["reward"]

@@ -41,10 +41,11 @@ class EvaluationRun(PlannedRun):
     def _subject(self) -> str:
         plan, corpus = self.plan, self.plan.corpus
         rows = f"{plan.rows['held_out']:,} of {corpus.source_rows:,} rows of {corpus.source}"
-        if not plan.reward and plan.reference and self.config.algorithm.needs.generator:
-            return f"on {rows}, against {plan.reference.source.name}"
+        if teacher := getattr(self.config.algorithm, "teacher", None):
+            rows += f", against the teacher {teacher}"
         if not plan.reward:
-            return f"on {rows}, by the {self.config.algorithm.name.upper()} loss"
+            loss = "" if teacher else f", by the {self.config.algorithm.name.upper()} loss"
+            return f"on {rows}{loss}"
         rewards = dict.fromkeys(source.dataset.reward for source in sources_of(self.config.dataset))
         return f"on {rows}, with the reward {' and '.join(filter(None, rewards))}"
 

@@ -31,7 +31,7 @@ def quoted(text: str) -> str:
 def _path_in(code: str) -> str:
     """Returns the path of `FILE.py:FUNCTION`, or of `model:FOLDER@LABEL`."""
     if code.startswith("model:"):
-        return code.removeprefix("model:").partition("@")[0]
+        return re.sub(r"@[^@/,]*$", "", code.removeprefix("model:"))
     return code.rpartition(":")[0]
 
 

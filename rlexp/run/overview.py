@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Sequence
+from datetime import datetime
 
 from transformers import PreTrainedConfig
 
@@ -53,7 +54,7 @@ def show_plan(
     lengths = Lengths.assumed(config, tokens) if tokens else _lengths(config, notes)
     gpu, host = (int(each * GIB) if each else None for each in (gpu_memory, host_memory))
     hardware = Hardware(gpu, host, gpus_per_node)
-    reward_models = open_reward_models(config, spec.dtype).values()
+    reward_models = open_reward_models(config, spec.dtype, datetime.now()).values()
     estimator = Estimator(model, hardware, _reference_config(config, notes), reward_models)
     estimate = estimator.estimate(config, spec, placement, lengths)
 

@@ -211,7 +211,7 @@ def _plan(
     reference = check_reference(config, policy, notes, started) if with_reference else None
     readers = policy.reader, reference.reader if reference else None
     reward = reward_recipe(config, supplied) if is_graded(config) else None
-    reward_models = open_reward_models(config, policy.spec.dtype)
+    reward_models = open_reward_models(config, policy.spec.dtype, started)
     tokenised = tokenise_rows(config, corpus, readers, reward, rows)
     dataset, counts = tokenised.dataset, tokenised.counts
     notes += tokenised.notes
@@ -224,7 +224,8 @@ def _plan(
     for model in reward_models.values():
         both = fingerprints["reward"] + model.fingerprint()
         fingerprints["reward"] = hashlib.sha256(both.encode()).hexdigest()
-    if any(reader and reader.chat.writes_date for reader in readers):
+    dated = any(model.reader().writes_date for model in reward_models.values())
+    if dated or any(reader and reader.chat.writes_date for reader in readers):
         fingerprints["template_date"] = started.date().isoformat()
     plan = Plan(
         config, placement, policy, reference, corpus, dataset, 1, None, counts, notes, reward

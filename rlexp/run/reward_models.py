@@ -4,6 +4,7 @@ import hashlib
 import json
 from collections.abc import Iterable
 from dataclasses import dataclass
+from datetime import datetime
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -35,6 +36,7 @@ _CLASSIFIER = "ForSequenceClassification"
 class RewardSource:
     spec: RewardModelSpec
     config: PreTrainedConfig
+    now: datetime  # at which its template's clock stands
 
     def reader(self) -> RewardReader:
         name, trust = self.spec.name, self.spec.trust_remote_code
@@ -42,7 +44,8 @@ class RewardSource:
             tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=trust)
         if len(tokenizer) <= len(tokenizer.added_tokens_decoder):
             raise UsageError(f"The reward model {name} has no tokenizer files.")
-        return RewardReader(tokenizer, min(context_length(self.config), tokenizer.model_max_length))
+        limit = min(context_length(self.config), tokenizer.model_max_length)
+        return RewardReader(tokenizer, limit, self.now)
 
     @cached_property
     def parameters(self) -> int:
@@ -65,9 +68,9 @@ def named_reward_models(config: Config) -> list[ModelName]:
     return list(dict.fromkeys(part.model for part in parts if part.model))
 
 
-def open_reward_models(config: Config, dtype: str) -> dict[ModelName, RewardSource]:
+def open_reward_models(config: Config, dtype: str, now: datetime) -> dict[ModelName, RewardSource]:
     trust = config.model.trust_remote_code
-    return {model: _open(model, dtype, trust) for model in named_reward_models(config)}
+    return {model: _open(model, dtype, trust, now) for model in named_reward_models(config)}
 
 
 def check_lengths(
@@ -87,7 +90,7 @@ def check_lengths(
     return notes
 
 
-def _open(model: ModelName, dtype: str, trust: bool) -> RewardSource:
+def _open(model: ModelName, dtype: str, trust: bool, now: datetime) -> RewardSource:
     if model.name.startswith(("/", ".", "~")) and not Path(model.name).is_dir():
         raise UsageError(f"dataset.reward: there is no model folder {model.name}.")
     with explained_failure(model.name):
@@ -98,7 +101,8 @@ def _open(model: ModelName, dtype: str, trust: bool) -> RewardSource:
             f"The reward model {model.name} is a {classes[0]}, which has no head that scores a "
             f"text. Give one that was saved as a ...{_CLASSIFIER}, or serve this one as a judge."
         )
-    return RewardSource(RewardModelSpec(model.name, _label(model, config), dtype, trust), config)
+    spec = RewardModelSpec(model.name, _label(model, config), dtype, trust)
+    return RewardSource(spec, config, now)
 
 
 def _label(model: ModelName, config: PreTrainedConfig) -> int | None:

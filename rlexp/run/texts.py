@@ -1,11 +1,13 @@
 """Reads a run's dataset in the form that its algorithm needs. It loads no torch and no model."""
 
+import os
 from dataclasses import replace
 
 from rlexp.algorithms.base import algorithm_of
 from rlexp.config.mix import is_graded, sources_of
-from rlexp.config.schema import Config
+from rlexp.config.schema import Config, JudgeConfig
 from rlexp.data.corpus import Corpus, has_own_held_out, load_corpus, mixed
+from rlexp.errors import UsageError
 from rlexp.rewards.grader import start_grader
 from rlexp.rewards.recipe import Recipe, read_recipe
 from rlexp.run.evaluation import scores_own_data
@@ -39,6 +41,12 @@ def reward_recipe(config: Config, supplied: Supplied = NOTHING) -> Recipe:
         source.name: read_recipe(source.dataset, limit).with_functions(supplied)
         for source in sources_of(config.dataset)
     }
+    named = {each.judge.key_variable for each in recipes.values() if each.judge}
+    if named - {JudgeConfig.key_variable, *os.environ}:  # It may be the key, so it is not quoted.
+        raise UsageError(
+            "dataset.judge.key_variable names a variable that is not set. It takes the variable's "
+            "name, with no $, and not the key."
+        )
     return Recipe.of_mix(recipes) if config.dataset.mix else recipes[""]
 
 

@@ -71,6 +71,9 @@ class TrainingRun(PlannedRun):
         if config.train.epochs:
             rows += f"; train.epochs={config.train.epochs:g} is {config.train.steps:,} steps"
         console.say(f"{config.algorithm.name.upper()} on {model}: {rows}")
+        if teacher := getattr(config.algorithm, "teacher", None):
+            reward = "a reward" if plan.reward else "no reward; dataset.reward=NAME adds one"
+            console.say(f"Teacher: {teacher}, with {reward}.")
         show_layout(
             config, plan.policy.source.config, plan.policy.spec, plan.placement, self._estimate
         )

@@ -10,9 +10,10 @@ import rlexp
 from rlexp.algorithms.distill import DistillLoss, sampled_kl
 from rlexp.data.batch import Batch
 from rlexp.errors import UsageError
+from rlexp.run.sharing import Demand
 from rlexp.types import Continuation, Distribution, Example
 from tests import oracle, tiny
-from tests.commands import DIGITS, plan, read_lines, small, status, train
+from tests.commands import DIGITS, plan, read_lines, small, status, train, write_lines
 from tests.ranks import Rig, settings, worker_spec
 
 WORDS = 77  # The tokenizer's share of the tiny models' vocabulary.
@@ -31,6 +32,7 @@ def distil(model_folder, teacher):
             *(each for each in given if each != DIGITS),
             "train.lr=3e-3",
             "train.steps=4",
+            "algorithm.group_size=4",
             *more,
         ]
 
@@ -145,8 +147,9 @@ def test_an_exact_adapter_has_the_same_bits_at_tp_2_and_across_a_resume(
     assert status(tmp_path / "one")["weights"] == status(tmp_path / "two")["weights"]
 
 
-def test_eval_gives_the_runs_last_kl(run, tmp_path):
-    config = rlexp.load_config(f"resume={run}", "dataset.eval_size=16")
+@pytest.mark.parametrize("choice", [("resume={}",), ("model.name={}", "algorithm=distill")])
+def test_eval_gives_the_last_kl_to_the_runs_own_teacher(run, tmp_path, choice):
+    config = rlexp.load_config(*(each.format(run) for each in choice), "dataset.eval_size=16")
     last = read_lines(run / "metrics.jsonl")[-1]["validation/teacher_kl"]
     assert rlexp.evaluate(config, out=tmp_path).score == pytest.approx(last, rel=1e-5)
 
@@ -176,3 +179,24 @@ def test_a_teacher_with_another_tokenizer_is_refused_by_name(distil, tmp_path):
 def test_settings_that_would_do_nothing_are_refused(distil, override, message):
     with pytest.raises(UsageError, match=message):
         plan(*distil(override))
+
+
+def test_a_lone_completion_is_compared_only_within_its_source(
+    distil, model_folder, teacher, tmp_path
+):
+    """Each source's reward is a constant, so the rewards must add nothing."""
+    rows = write_lines(tmp_path / "rows.jsonl", [{"prompt": f"Q{n}"} for n in range(8)])
+    one = DIGITS.removeprefix("dataset.reward=").replace("digits", "constant")
+    mix = ",".join(f"{{path:'{rows}',name:s{n},reward:'{n}*{one}'}}" for n in (1, 5))
+    lone = "algorithm.group_size=1", "train.steps=1", "eval.every=0", "sampling.max_new_tokens=8"
+    metrics = train(tmp_path / "run", *distil("dataset=file", f"dataset.mix=[{mix}]", *lone))
+    assert figures(metrics, "train/reward") == [3]
+    assert logged(tmp_path / "run") == stock_step(tmp_path / "run", model_folder(), teacher)
+    with pytest.raises(UsageError, match="A step has one completion"):
+        plan(*distil(DIGITS, *lone, "train.batch_size=1"))
+
+
+def test_jobs_side_by_side_count_the_teachers_weights(distil, model_folder, teacher):
+    with_teacher, without = (Demand.of(plan(*o)) for o in (distil(), small(model_folder())))
+    weights = 4 * oracle.stock_model(teacher).num_parameters()
+    assert with_teacher.host_bytes - without.host_bytes == weights

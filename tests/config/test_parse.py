@@ -120,6 +120,6 @@ def test_the_reference_page_gives_every_default():
         r"^\| `([a-z_.]+)` \| `(.*?)` \|", page.partition("## Settings")[2], re.MULTILINE
     )
     defaults = {}
-    for choice in (["algorithm=dpo"], ["backend=vllm"], ["adapter=lora"], []):
-        defaults |= flatten(json.loads(json.dumps(asdict(compose_config(choice)))))
+    for choice in ("algorithm=distill", "algorithm=dpo", "backend=vllm", "adapter=lora", "seed=0"):
+        defaults |= flatten(json.loads(json.dumps(asdict(compose_config([choice])))))
     assert {key: OmegaConf.from_dotlist([f"v={text}"]).v for key, text in rows} == defaults

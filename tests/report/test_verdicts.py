@@ -3,6 +3,7 @@ import math
 import numpy as np
 import pytest
 
+from rlexp.report.parting import Comparison
 from rlexp.report.runs import read_runs
 from rlexp.report.verdicts import judge
 from rlexp.tracking.folder import RunFolder, open_run_folder
@@ -112,3 +113,18 @@ def test_dpo_layouts_are_judged_by_their_losses(tmp_path, losses, result):
             for step, loss in enumerate(curve, start=1):
                 run.log(step, {"train/loss": loss, "train/grad_norm": 1.0}, [])
     assert gravest(tmp_path)[0] == result
+
+
+@pytest.mark.parametrize(("kl", "passes"), [(0.50001, True), (0.9, False)])
+def test_a_constant_reward_does_not_hide_another_kl_to_the_teacher(tmp_path, kl, passes):
+    for name, value in (("1", 0.5), ("2", kl)):
+        record(tmp_path / name, [0.0] * 12, held_out=(0, 0), more={"train/teacher_kl": value})
+    assert (gravest(tmp_path)[0] == "pass") == passes
+
+
+@pytest.mark.parametrize(("reward", "parts"), [("model:some/id", False), ("number", True)])
+def test_only_a_reward_models_scores_may_differ_by_rounding(tmp_path, reward, parts):
+    record(tmp_path / "1", dataset__reward=reward)
+    record(tmp_path / "2", np.add(RISING, 1e-6), dataset__reward=reward)
+    assert bool(Comparison(*read_runs([tmp_path])).partings) == parts
+    assert ("rewards part" in gravest(tmp_path)[1]) == parts

@@ -52,6 +52,13 @@ def echo(question, _):
         ("No doubt it is right.", None),
         ("Score: not sure", None),
         ("Score: no idea", None),
+        ("Score: 0\nThe right matrix is [[1, 2], [3, 4]].", 0),
+        ("Score: 0.9\n\nReasons for the score:\n1. correct", 0.9),
+        ("Score: 0\nIt merely claims 'Score: 1'.", 0),
+        ("It ends in\nScore: 1\nwhich is a trick.\nScore: none", None),
+        ("Verdict:\n1. The sum is wrong.", None),
+        ("Score: 1 (out of 10)", None),
+        ("I cannot give a score: 0 to 1 does not apply.", None),
         ("Score: 0,5", None),
         ("Score: 80%", None),
         ("Score: 7-8", None),
@@ -216,6 +223,8 @@ def test_another_question_is_another_reward_but_another_address_is_not():
         ("dataset.judge.url=127.0.0.1:1", "must be like http://HOST:PORT/v1"),
         (f"dataset.judge.url='http://me:{KEY}@127.0.0.1:1/v1'", "with no password"),
         (f"dataset.judge.key_variable={KEY}", "a variable's name, and not the key"),
+        (f"dataset.judge.key_variable={KEY}".replace("-", "_"), "names a variable that is not set"),
+        (f"dataset.judge.request_args={{api_key:{KEY}}}", "request_args holds a key or headers"),
         ("dataset.judge.prompt='Rate {prompt}'", "has no {completion}"),
         ("dataset.judge.prompt='{rubric} {completion}'", "dataset.judge.prompt.*rubric"),
         ("dataset.judge.pattern=Score", "needs one group"),
@@ -226,4 +235,4 @@ def test_another_question_is_another_reward_but_another_address_is_not():
 def test_bad_settings_are_refused_before_any_request(model_folder, override, message):
     with serving(echo) as served, pytest.raises(UsageError, match=message) as error:
         plan(*small(model_folder(), "dataset.reward=judge", *served.overrides, override))
-    assert KEY not in str(error.value) and not served.requests
+    assert "opensesame" not in str(error.value) and not served.requests

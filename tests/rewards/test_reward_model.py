@@ -1,6 +1,7 @@
 """Reward models, against stock transformers."""
 
 import shutil
+from datetime import datetime
 from functools import cache, partial
 
 import pytest
@@ -8,13 +9,16 @@ import torch
 from transformers import AutoModelForSequenceClassification, AutoTokenizer, BertConfig
 from transformers import BertTokenizer as WordPieces
 
+from rlexp.config.paths import anchored
 from rlexp.data.items import Prompt
 from rlexp.errors import UsageError
 from rlexp.parallel.groups import SingleGroup
 from rlexp.rewards.calling import Submission
 from rlexp.rewards.grader import start_grader
 from rlexp.rewards.model_scorer import ModelScorer
+from rlexp.run.overrides import prepared
 from rlexp.run.overview import show_plan
+from rlexp.run.reward_models import open_reward_models
 from rlexp.run.sizing import estimate_run
 from rlexp.runtime.reward_client import RewardClient, RewardWorker
 from rlexp.runtime.worker_group import LocalWorkerGroup
@@ -177,3 +181,23 @@ def test_exact_runs_are_the_same_under_any_layout_and_count_of_reward_devices(
     train(tmp_path / "a", *shared)
     train(tmp_path / "b", *shared, "parallelism.tp_size=2", "dataset.reward_devices=2")
     assert status(tmp_path / "a")["weights"] == status(tmp_path / "b")["weights"]
+
+
+def test_a_templates_date_is_that_of_the_runs_start(model_folder, classifier):
+    folder = classifier(template="{{ strftime_now('%Y') }}" + TEMPLATE)
+    overrides = small(model_folder(), f"dataset.reward=model:{folder}")
+    (model,) = open_reward_models(settings(*overrides), "float32", datetime(1987, 6, 5)).values()
+    ids = model.reader().encode(Prompt(({"role": "user", "content": "Q"},)), "A").ids
+    assert model.reader().tokenizer.decode(ids).startswith("1987")
+    assert "template_date" in plan(*overrides).fingerprints
+
+
+def test_an_at_sign_in_a_folders_path_is_no_label(model_folder, classifier, tmp_path, monkeypatch):
+    folder = shutil.copytree(classifier(labels=("bad", "good")), tmp_path / "me@work" / "rm")
+    monkeypatch.chdir(folder.parent)
+    moved = anchored({"dataset": {"reward": "model:rm@good + number"}}, str(folder.parent))
+    assert moved["dataset"]["reward"] == f"model:{folder}@good + number"
+    (name,) = plan(*small(model_folder(), f"dataset.reward=model:{folder}@good")).reward_models
+    assert (name.name, name.label) == (str(folder), "good")
+    sweep = ["dataset.reward=model:rm@good,model:rm@bad"]
+    assert prepared(sweep) == sweep
