@@ -16,9 +16,9 @@ class Terminal:
         self._master, slave = pty.openpty()
         os.set_blocking(self._master, False)
         line = f"{shlex.join(command(*arguments))} {pipe}"
-        self.shell = psutil.Popen(
-            ["setsid", "--ctty", "bash", "-c", line], stdin=slave, stdout=slave, stderr=slave
-        )
+        # If the tests run under nohup, the shell would otherwise inherit an ignored SIGHUP.
+        shell = ["env", "--default-signal=HUP", "setsid", "--ctty", "bash", "-c", line]
+        self.shell = psutil.Popen(shell, stdin=slave, stdout=slave, stderr=slave)
         os.close(slave)
         self.family, self.output = {self.shell}, ""
 
