@@ -174,7 +174,7 @@ def _scorers(plan: Plan, clients: Clients[TrainerWorker]) -> dict[ModelName, Sco
     if not (client := clients.reward):
         return {}
     return {
-        name: ModelScorer(model.reader(), partial(client.score, model.spec))
+        name: ModelScorer(model.reader, partial(client.score, model.spec))
         for name, model in plan.reward_models.items()
     }
 

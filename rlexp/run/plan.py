@@ -85,6 +85,11 @@ class Plan:
         )
 
     @property
+    def other_model(self) -> Model | None:
+        """The reference or teacher, unless that is the policy's own start."""
+        return None if self.reference is self.policy else self.reference
+
+    @property
     def reward_spec(self) -> RewardSpec | None:
         if not (models := tuple(each.spec for each in self.reward_models.values())):
             return None
@@ -224,7 +229,7 @@ def _plan(
     for model in reward_models.values():
         both = fingerprints["reward"] + model.fingerprint()
         fingerprints["reward"] = hashlib.sha256(both.encode()).hexdigest()
-    dated = any(model.reader().writes_date for model in reward_models.values())
+    dated = any(model.reader.writes_date for model in reward_models.values())
     if dated or any(reader and reader.chat.writes_date for reader in readers):
         fingerprints["template_date"] = started.date().isoformat()
     plan = Plan(

@@ -71,13 +71,10 @@ class RankMemory:
     def scoring_reference(self) -> int:
         """A reference that is freed before training is there while the optimizer is not."""
         weights = (FLOAT32 * self.shape.trained + self.shape.frozen_bytes) // self._sharers
-        held = (
-            0
-            if self._offloads
-            else self.resting
-            if self._reference_lasts
-            else weights + self._reference
-        )
+        if self._offloads:
+            held = 0
+        else:
+            held = self.resting if self._reference_lasts else weights + self._reference
         layer = self._layer() + self._gathered()
         if self.reference_shape:  # Its pass keeps and gathers one layer of its own size at a time.
             own = replace(self, shape=self.reference_shape)

@@ -38,6 +38,7 @@ class RewardSource:
     config: PreTrainedConfig
     now: datetime  # at which its template's clock stands
 
+    @cached_property
     def reader(self) -> RewardReader:
         name, trust = self.spec.name, self.spec.trust_remote_code
         with explained_failure(name):
@@ -58,7 +59,7 @@ class RewardSource:
         """Hashes its template, its label and a sample of its weights, but not its location."""
         files = TensorFiles(fetch_weights(self.spec.name))
         weights = {key: sample_hash(files.read(key)) for key in files.blanks}
-        facts = weights, self.spec.label, self.reader().tokenizer.chat_template
+        facts = weights, self.spec.label, self.reader.tokenizer.chat_template
         return hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()
 
 
@@ -80,7 +81,7 @@ def check_lengths(
     rows = [row for row in dataset.train + dataset.held_out if isinstance(row, Problem)]
     notes, new = [], config.sampling.max_new_tokens
     for model in models if rows else ():
-        reader, longest = model.reader(), max(rows, key=lambda row: len(row.ids))
+        reader, longest = model.reader, max(rows, key=lambda row: len(row.ids))
         if (length := len(reader.encode(longest.item.prompt, "").ids)) + new > reader.max_length:
             notes.append(
                 f"The reward model {model.spec.name} reads {reader.max_length:,} tokens, and a "

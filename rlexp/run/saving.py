@@ -137,7 +137,7 @@ class Saver:
     def identity(self) -> dict[str, str]:
         plan = self._plan
         model = reference = fingerprint(plan.policy.source, self._source)
-        if (other := plan.reference) and other is not plan.policy:
+        if other := plan.other_model:
             reference = fingerprint(other.source, describe_source(other.source, other.spec))
         found = {"model": model, "reference": reference, "dataset": prompts_hash(plan.corpus.train)}
         if self._source.sha256:

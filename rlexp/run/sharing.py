@@ -31,7 +31,7 @@ def _frozen_bytes(plan: Plan) -> int:
     """Counts the reward models, and a reference or teacher that is another model."""
     parameters = sum(model.parameters for model in plan.reward_models.values())
     total = plan.placement.reward_ranks * parameters * plan.policy.spec.torch_dtype.itemsize
-    if (other := plan.reference) and other is not plan.policy:
+    if other := plan.other_model:
         total += sum(each.nbytes for each in skeleton(other.spec, other.source.config).parameters())
     return total
 

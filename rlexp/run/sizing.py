@@ -33,11 +33,10 @@ def holdings(
 def estimate_run(plan: Plan, *, sampled: int | None = None) -> Estimate:
     """Estimates a run on its own rows. `sampled` stands in for the completions' length."""
     lengths = Lengths.of(plan.config, plan.dataset, sampled=sampled)
-    other = plan.reference if plan.reference is not plan.policy else None
     estimator = Estimator(
         plan.policy.source.config,
         local_hardware(plan.placement),
-        other.source.config if other else None,
+        plan.other_model.source.config if plan.other_model else None,
         plan.reward_models.values(),
     )
     return estimator.estimate(plan.config, plan.policy.spec, plan.placement, lengths)
