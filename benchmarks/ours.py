@@ -79,6 +79,11 @@ def _plan(trial: Trial) -> Plan:
         settings["algorithm.group_size"] = workloads.GROUP_SIZE
         settings["sampling.max_new_tokens"] = workload.new_tokens
     groups = ["dataset=file", f"algorithm={'grpo' if workload.new_tokens else 'dpo'}"]
+    if workload.max_turns:
+        groups.append("environment=lookup")
+        settings["dataset.generate"] = None
+        settings["model.chat_template"] = str(workloads.tool_template())
+        settings["environment.max_turns"] = workload.max_turns
     if trial.lora:
         groups.append("adapter=lora")
         settings |= {"adapter.rank": workloads.LORA_RANK, "adapter.alpha": workloads.LORA_ALPHA}

@@ -1,5 +1,6 @@
 """The trials of TRL and of transformers' `generate`."""
 
+import os
 from contextlib import ExitStack
 from typing import Any
 
@@ -11,6 +12,7 @@ from trl import DPOConfig, DPOTrainer, GRPOConfig, GRPOTrainer
 
 from benchmarks import workloads
 from benchmarks.trial import Meter, Trial
+from rlexp.data.lookup import lookup
 from rlexp.runtime.memory import tune_process
 
 _ROLES = {"prompt": "user", "chosen": "assistant", "rejected": "assistant"}
@@ -62,7 +64,14 @@ def _grpo(trial: Trial, meter: Meter) -> GRPOTrainer:
         loss_type="dapo",
         shuffle_dataset=False,
     )
-    return GRPOTrainer(_model(trial), reward, config, **_inputs(trial))
+    inputs = _inputs(trial)
+    if turns := trial.workload.max_turns:
+        os.environ["TRL_EXPERIMENTAL_SILENCE"] = "1"
+        config.max_tool_calling_iterations = turns - 1
+        tokenizer = AutoTokenizer.from_pretrained(trial.model, padding_side="left")
+        tokenizer.chat_template = workloads.tool_template().read_text()
+        inputs |= {"tools": [lookup], "processing_class": tokenizer}
+    return GRPOTrainer(_model(trial), reward, config, **inputs)
 
 
 def _dpo(trial: Trial, _: Meter) -> DPOTrainer:
@@ -106,9 +115,15 @@ def _dataset(trial: Trial) -> Dataset:
     rows = workloads.read_rows(trial.rows)[: trial.steps * trial.workload.batch_size]
     return Dataset.from_list(
         [
-            row | {k: [{"role": role, "content": row[k]}] for k, role in _ROLES.items() if k in row}
+            row
+            | {
+                k: [{"role": role, "content": row[k]}]
+                for k, role in _ROLES.items()
+                if isinstance(row.get(k), str)
+            }
             for row in rows
-        ]
+        ],
+        on_mixed_types="use_json",  # Only some messages have tool calls.
     )
 
 

@@ -5,9 +5,11 @@ import random
 import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass
+from importlib import resources
 from pathlib import Path
 from typing import Any
 
+from rlexp.data.lookup import lookup_rows
 from rlexp.rewards.numbers import final_number
 
 GROUP_SIZE = 8
@@ -23,6 +25,7 @@ class Workload:
     sentences: int = 0  # put before each question
     cpu_budget: int = 1024  # rlexp's train.micro_batch_tokens: as fast as more, in less memory
     lora: bool = False  # of LORA_RANK, on all linear layers
+    max_turns: int = 0  # if it is the lookup task, with its tool
 
 
 WORKLOADS = {
@@ -31,6 +34,7 @@ WORKLOADS = {
     "pairs": Workload(8, 0, trl_micro_batch=1, cpu_budget=768),
     "short_lora": Workload(4, 24, trl_micro_batch=8, lora=True),
     "pairs_lora": Workload(8, 0, trl_micro_batch=1, cpu_budget=768, lora=True),
+    "episodes": Workload(4, 96, trl_micro_batch=4, max_turns=3),
     "generation": Workload(4, 64, trl_micro_batch=0),
 }
 
@@ -38,8 +42,15 @@ WORKLOADS = {
 def write_rows(workload: Workload, steps: int, file: Path) -> None:
     rng = random.Random(0)
     make = _problem if workload.new_tokens else _pair
-    rows = (make(rng, workload) for _ in range(steps * workload.batch_size))
+    rows = [make(rng, workload) for _ in range(steps * workload.batch_size)]
+    if workload.max_turns:
+        rows = [row.columns for row in rng.sample(list(lookup_rows()), len(rows))]
     file.write_text("".join(json.dumps(row) + "\n" for row in rows))
+
+
+def tool_template() -> Path:
+    """TRL takes tools only under a template that it knows. Qwen2.5's has SmolLM2's markers."""
+    return Path(str(resources.files("trl")), "chat_templates", "qwen2_5.jinja")
 
 
 def read_rows(file: str) -> list[dict[str, Any]]:

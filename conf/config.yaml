@@ -5,6 +5,7 @@ defaults:
   - parallelism: single
   - backend: torch
   - dataset: arithmetic
+  - environment: none
   - algorithm: grpo
   - logger: wandb
   - override hydra/job_logging: none
@@ -26,7 +27,7 @@ sampling:  # GRPO
   temperature: 1.0
   top_p: 1.0  # 1 is off
   top_k: null  # null is off; applied before top_p
-  max_new_tokens: 256  # dataset=arithmetic lowers it
+  max_new_tokens: 256  # of all turns of an episode, with its observations; dataset=arithmetic lowers it
   stop: null  # strings that end a completion, and are its last words
 
 train:

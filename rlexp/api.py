@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
@@ -83,17 +83,24 @@ def train(
     rewards: Rewards | None = None,
     loss: Function | None = None,
     advantages: Function | None = None,
+    tools: Sequence[Function] | None = None,
+    environment_factory: Function | None = None,
+    dialogue: Function | None = None,
 ) -> RunResult:
     """Trains as `config` says, in the folder `out` or a new one under outputs/.
 
     The other arguments take the place of settings: `dataset`, a list of dicts or a
     `datasets.Dataset`, of `dataset.path`; `rewards`, a list of functions whose values are added,
     of `dataset.reward`; `loss` and `advantages` of `algorithm.custom_loss` and
-    `algorithm.custom_advantages`. A config with `resume=` goes on in that run's folder.
+    `algorithm.custom_advantages`; `tools`, `environment_factory` and `dialogue` of the settings
+    under `environment`. A config with `resume=` goes on in that run's folder.
     """
     from rlexp.run.inputs import with_inputs
 
-    config, supplied = with_inputs(_checked(config), dataset, rewards, loss, advantages)
+    environment = {"tools": tools, "environment_factory": environment_factory, "dialogue": dialogue}
+    config, supplied = with_inputs(
+        _checked(config), dataset, rewards, loss, advantages, environment
+    )
     if out is None and config.resume:
         out = run_of(Path(config.resume).expanduser().resolve())
     return _run(config, supplied, out)
@@ -105,6 +112,9 @@ def evaluate(
     out: PathLike | None = None,
     dataset: Any = None,
     rewards: Rewards | None = None,
+    tools: Sequence[Function] | None = None,
+    environment_factory: Function | None = None,
+    dialogue: Function | None = None,
 ) -> RunResult:
     """Scores `model.name`, which may be a model, a run or a checkpoint, and saves every sample.
 
@@ -115,9 +125,13 @@ def evaluate(
     from rlexp.run.inputs import with_inputs
 
     chosen = _checked(config).chosen
-    config, supplied = with_inputs(as_evaluation(config), dataset, rewards)
+    environment = {"tools": tools, "environment_factory": environment_factory, "dialogue": dialogue}
+    config, supplied = with_inputs(as_evaluation(config), dataset, rewards, environment=environment)
     if chosen is not None:
         given = {"dataset.path": dataset, "dataset.reward": rewards}
+        given |= {
+            f"environment.{k.removeprefix('environment_')}": v for k, v in environment.items()
+        }
         config = for_evaluation(config, chosen | {k for k, v in given.items() if v is not None})
     return _run(config, supplied, out)
 

@@ -52,6 +52,17 @@ class Request:
 
 
 @dataclass(frozen=True)
+class TurnRequest:
+    """One turn to sample. It draws its randomness from `key` and nothing else."""
+
+    episode: int
+    prompt: Tokens  # all of the episode so far
+    key: tuple[int, ...]
+    max_tokens: int
+    is_last: bool  # whether it is known that no turn follows
+
+
+@dataclass(frozen=True)
 class Completion:
     ids: Tokens  # with the stop token, if one came
     logprobs: Logprobs  # from the decoding step that chose each token
@@ -82,6 +93,7 @@ class Sample:
     weight_version: int
     extras: dict[str, str]  # what reward functions logged about it
     tokens: tuple[str, ...] = ()  # the text of each completion id; filled in for those saved
+    loss_mask: tuple[int, ...] = ()  # 1 for a sampled token, and 0 for one of an observation
 
 
 @dataclass(frozen=True)

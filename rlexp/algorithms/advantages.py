@@ -74,6 +74,7 @@ def _call(
         truncated=lambda: np.asarray(batch.truncated)[scored].tolist(),
         completions=lambda: [rollouts.texts[index] for index in scored],
         completion_ids=lambda: lists(batch.ids),
+        loss_mask=lambda: lists(batch.loss_mask),
         logprobs=lambda: lists(batch.generator_logprobs),
         row=lambda: dict(rollouts.problems[example].item.row.columns),
     )

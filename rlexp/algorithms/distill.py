@@ -125,7 +125,8 @@ def sampled_kl(batch: Batch, gaps: np.ndarray, groups: Sequence[int] | None = No
     A prompt's tokens are not independent, so the error is that of a ratio of sums over prompts.
     """
     chosen = batch.groups if groups is None else [batch.groups[index] for index in groups]
-    if not (parts := [gaps[batch.tokens_of(group)].astype(np.float64) for group in chosen]):
+    spans = map(batch.tokens_of, chosen)
+    if not (parts := [gaps[span][batch.sampled[span]].astype(np.float64) for span in spans]):
         return {}
     sums, counts = np.array([part.sum() for part in parts]), np.array(list(map(len, parts)))
     metrics = {"teacher_kl": (mean := float(sums.sum() / counts.sum()))}

@@ -98,7 +98,8 @@ class GRPO(Algorithm[GrpoConfig, Problem]):
 
     @staticmethod
     def encode(item: Item, config: Config, policy: Reader, reference: Reader | None) -> Problem:
-        return encode_problem(item, policy, config.sampling.max_new_tokens)
+        limit, has_environment = config.sampling.max_new_tokens, config.environment.is_used
+        return encode_problem(item, policy, limit, has_environment=has_environment)
 
     def step(self, step: int, lr: float, log: StepLog) -> None:
         with log.timed("refit"):
@@ -153,7 +154,7 @@ class GRPO(Algorithm[GrpoConfig, Problem]):
         """Returns each token's advantage, from the rewards less DAPO's penalty on length."""
         settings, batch, limit = self.settings, rollouts.batch, self.config.sampling.max_new_tokens
         shaped = list(rollouts.rewards)
-        for index, length in enumerate(batch.lengths.tolist()):
+        for index, length in enumerate(rollouts.lengths):
             if (reward := shaped[index]) is not None:
                 excess = overlong_penalty(length, limit, settings.overlong_buffer)
                 shaped[index] = reward - settings.overlong_penalty * excess

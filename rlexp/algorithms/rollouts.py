@@ -1,9 +1,12 @@
-"""Rollouts: completions that are sampled for prompts, and then graded."""
+"""Rollouts: episodes that are played from prompts, and then graded.
+
+A completion is all of an episode after its prompt. Without an environment, that is one turn.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from statistics import fmean
 from typing import TYPE_CHECKING, Any
@@ -18,14 +21,18 @@ from rlexp.data.chat import ChatFormat
 from rlexp.data.encoding import Problem
 from rlexp.data.forms import Forms, Item
 from rlexp.data.rows import Row
+from rlexp.episodes.episode import Episode, as_batch
+from rlexp.episodes.player import Player, Stage
 from rlexp.rewards.calling import Submission
 from rlexp.rewards.grader import Grader, Grades, merged_metrics
 from rlexp.rewards.mixed import MixedGrader
 from rlexp.rewards.recipe import read_recipe
-from rlexp.types import Distribution, Metrics, Request, Sample, Sampling
+from rlexp.types import Distribution, Metrics, Sample, Sampling
 
 if TYPE_CHECKING:
     from rlexp.runtime.generator_client import GeneratorClient
+
+Groups = list[list[Episode]]
 
 
 def problem_reader(config: Config) -> Callable[[Row], Item]:
@@ -63,6 +70,7 @@ class Rollouts:
     rewards: list[float | None]  # None where no reward applies
     extras: list[dict[str, str]]  # what reward functions logged
     gradings: list[tuple[int, Metrics]]  # for each round, its count of groups and its metrics
+    episodes: list[Episode] = field(default_factory=list)  # if they were played in an environment
 
     def __len__(self) -> int:
         return len(self.problems)
@@ -76,6 +84,7 @@ class Rollouts:
             self.rewards + later.rewards,
             self.extras + later.extras,
             self.gradings + later.gradings,
+            self.episodes + later.episodes,
         )
 
     def select(self, groups: Sequence[int]) -> Rollouts:
@@ -87,7 +96,13 @@ class Rollouts:
             texts=[self.texts[index] for index in kept],
             rewards=[self.rewards[index] for index in kept],
             extras=[self.extras[index] for index in kept],
+            episodes=[self.episodes[index] for index in kept] if self.episodes else [],
         )
+
+    @property
+    def lengths(self) -> list[int]:
+        """Each completion's tokens, with its observations and without any of its prompt."""
+        return list(map(len, self.episodes)) or self.batch.lengths.tolist()
 
     @property
     def group_rewards(self) -> list[list[float | None]]:
@@ -105,6 +120,12 @@ class Rollouts:
             "truncation_rate": float(self.batch.truncated.mean()),
             "mean_gen_tokens_per_sample": int(self.batch.loss_mask.sum()) / len(self.texts),
         }
+        if episodes := self.episodes:
+            metrics |= {
+                "turns": fmean(len(each.turns) for each in episodes),
+                "tool_calls": fmean(each.tool_calls for each in episodes),
+                "tool_errors": fmean(each.tool_errors for each in episodes),
+            }
         metrics |= merged_metrics(self.gradings)
         if rewards := [reward for reward in self.rewards if reward is not None]:
             metrics["reward"] = fmean(rewards)
@@ -126,23 +147,29 @@ class Samples(Sequence[Sample]):
             return [self[each] for each in range(len(self))[index]]
         rollouts, batch = self.rollouts, self.rollouts.batch
         tokens, problem = batch.token_slices[index], rollouts.problems[batch.example_of[index]]
+        prompt, prompt_ids = problem.item.prompt, problem.ids
+        if rollouts.episodes:
+            episode = rollouts.episodes[index]
+            prompt, prompt_ids = episode.prompt, episode.prompt_ids
+            tokens = slice(tokens.stop - len(episode), tokens.stop)
 
         def of_tokens(column: np.ndarray | None) -> tuple[Any, ...]:
             return () if column is None else tuple(column[tokens].tolist())
 
         logprobs = of_tokens(batch.generator_logprobs)
-        if rollouts.distribution.temperature == 0 and np.isnan(logprobs).all():
+        if rollouts.distribution.temperature == 0 and np.isnan(logprobs[:1]).all():
             logprobs = ()  # With its sampling mask on, vLLM gives none for greedy tokens.
         return Sample(
-            prompt=problem.item.prompt.question,
+            prompt=prompt.question,
             completion=rollouts.texts[index],
             reward=rollouts.rewards[index],
-            prompt_ids=problem.ids,
+            prompt_ids=prompt_ids,
             completion_ids=of_tokens(batch.ids),
             logprobs=logprobs,
             trainer_logprobs=of_tokens(self.trainer_logprobs),
             weight_version=min(of_tokens(batch.weight_versions)),
             extras=rollouts.extras[index],
+            loss_mask=tuple(map(int, of_tokens(batch.sampled))),
         )
 
 
@@ -154,25 +181,19 @@ class RolloutCollector:
     chat: ChatFormat
     generator: GeneratorClient
     grader: Grader | MixedGrader | None  # None if the run has no reward
+    stage: Stage | None = None  # None if it has no environment
 
     def collect(self, problems: Sequence[Problem], draw: Draw, done: int, log: StepLog) -> Rollouts:
         with log.timed("generate"):
-            batch = self._generate(problems, draw)
+            groups = self._play(problems, draw)
         with log.timed("reward"):
-            return self._grade(problems, batch, draw, done)
+            return self._grade(problems, groups, draw, done)
 
     def collect_held_out(self, problems: Sequence[Problem], draw: Draw, done: int) -> Rollouts:
-        return self._grade(problems, self.sample_held_out(problems, draw), draw, done)
+        return self._grade(problems, self._play_in_pieces(problems, draw), draw, done)
 
     def sample_held_out(self, problems: Sequence[Problem], draw: Draw) -> Batch:
-        """Generates in pieces, so that a progress bar can follow."""
-        size, batches = max(1, self.config.backend.max_sequences // draw.group_size), []
-        with console.progress("evaluating", "prompt", total=len(problems)) as bar:
-            for first in range(0, len(problems), size):
-                piece = problems[first : first + size]
-                batches.append(self._generate(piece, replace(draw, first=first)))
-                bar.update(len(piece))
-        return Batch.concatenate(batches)
+        return as_batch(self._play_in_pieces(problems, draw))
 
     def sampling(self, temperature: float) -> Sampling:
         settings = self.config.sampling
@@ -183,23 +204,45 @@ class RolloutCollector:
             distribution, settings.max_new_tokens, self.chat.stop_ids, settings.stop_strings
         )
 
-    def _generate(self, problems: Sequence[Problem], draw: Draw) -> Batch:
-        requests = [
-            Request(problem.ids, (self.config.seed, *draw.seed_key, index), draw.group_size)
+    def _play(self, problems: Sequence[Problem], draw: Draw) -> Groups:
+        key, samples = (self.config.seed, *draw.seed_key), range(draw.group_size)
+        groups = [
+            [Episode(problem.item.prompt, problem.ids, (*key, index, each)) for each in samples]
             for index, problem in enumerate(problems, start=draw.first)
         ]
-        return self.generator.generate(requests, self.sampling(draw.temperature)).result()
+        rows = [problem.item.row for problem in problems for _ in samples]
+        player = Player(self.config.sampling.max_new_tokens, self.stage)
+        with self.generator.session(self.sampling(draw.temperature)) as session:
+            player.play([episode for group in groups for episode in group], rows, session)
+        return groups
 
-    def _submission(self, problem: Problem, ids: np.ndarray) -> Submission:
-        tokens = tuple(ids.tolist())
-        message = self.chat.parse(problem.item.prompt, problem.ids, tokens)
-        return Submission(problem.item, self.chat.decode(tokens), ids, message)
+    def _play_in_pieces(self, problems: Sequence[Problem], draw: Draw) -> Groups:
+        """That lets a progress bar follow."""
+        size, groups = max(1, self.config.backend.max_sequences // draw.group_size), Groups()
+        with console.progress("evaluating", "prompt", total=len(problems)) as bar:
+            for first in range(0, len(problems), size):
+                piece = problems[first : first + size]
+                groups += self._play(piece, replace(draw, first=first))
+                bar.update(len(piece))
+        return groups
 
-    def _grade(self, problems: Sequence[Problem], batch: Batch, draw: Draw, done: int) -> Rollouts:
-        submissions = [
-            self._submission(problems[example], ids)
-            for example, ids in zip(batch.example_of, batch.by_sequence(batch.ids), strict=True)
-        ]
+    def _submission(self, problem: Problem, episode: Episode) -> Submission:
+        """Its text is the last turn's alone, or an answer in a tool's output would be rewarded."""
+        last, item = tuple(episode.turns[-1].ids.tolist()), problem.item
+        if not self.stage:
+            message = self.chat.parse(item.prompt, problem.ids, last)
+            return Submission(item, self.chat.decode(last), episode.ids, message)
+        item, messages = replace(item, prompt=episode.prompt), episode.messages
+        text, state = self.chat.decode(last), episode.final_state
+        return Submission(item, text, episode.ids, messages[-1], messages, state)
+
+    def _grade(
+        self, problems: Sequence[Problem], groups: Groups, draw: Draw, done: int
+    ) -> Rollouts:
+        pairs = zip(problems, groups, strict=True)
+        submissions = [self._submission(problem, each) for problem, own in pairs for each in own]
+        episodes = [episode for group in groups for episode in group] if self.stage else []
+        texts = [self.chat.decode(tuple(episode.ids.tolist())) for episode in episodes]
         # An evaluation's calls are about as large as those in training, and keep groups whole.
         usual, size = self.config.algorithm.needs.group_size, draw.group_size
         group = max(usual // size, 1) * size
@@ -209,10 +252,11 @@ class RolloutCollector:
             grades = self.grader.grade(submissions, done, step, group)
         return Rollouts(
             list(problems),
-            batch,
+            as_batch(groups),
             self.sampling(draw.temperature).distribution,
-            [submission.text for submission in submissions],
+            texts or [submission.text for submission in submissions],
             grades.rewards,
             grades.extras,
             [(len(problems), grades.metrics)],
+            episodes,
         )

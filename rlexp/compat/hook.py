@@ -94,6 +94,9 @@ def _alias_methods(base: Any, renames: Mapping[str, str]) -> None:
         super(base, cls).__init_subclass__(**options)
         alias(cls)
 
+    for old, new in renames.items():
+        if not hasattr(base, old) and new not in vars(base):  # It is inherited.
+            setattr(base, new, getattr(base, new))
     alias(base)
     base.__init_subclass__ = classmethod(on_subclass)
 

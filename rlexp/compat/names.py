@@ -39,6 +39,7 @@ MOVED = {
     | _in("compat.training", "Portion", "portion_of", "portion_rows"),
     "rlexp.modeling.exact.gradients": _in("modeling.exact.gradients", Ledger="GradientAccumulator"),
     "rlexp.modeling.exact.layers": _in("modeling.exact.layers", Account="GradientBuffer"),
+    "rlexp.modeling.kv_cache": _in("compat.kv_cache", "KVCache"),
     "rlexp.parallel.distribute": _in(
         "parallel.parallelize",
         *("catalogue_of", "first_names", "stored_tensors"),

@@ -1,8 +1,9 @@
 """Rollouts as released: a list of groups, which a Sampler extends through a Policy."""
 
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
-from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -15,9 +16,18 @@ from rlexp.config.schema import Config
 from rlexp.data.batch import Batch
 from rlexp.data.chat import ChatFormat
 from rlexp.data.encoding import Problem
+from rlexp.episodes.episode import SampledTurn
 from rlexp.rewards.grader import Grader
-from rlexp.runtime.futures import Future
-from rlexp.types import Completion, Distribution, Logprobs, Metrics, Request, Sample, Sampling
+from rlexp.types import (
+    Completion,
+    Distribution,
+    Logprobs,
+    Metrics,
+    Request,
+    Sample,
+    Sampling,
+    TurnRequest,
+)
 
 
 @dataclass(frozen=True)
@@ -64,13 +74,12 @@ class Sampler:
     def extend(
         self, rollout: Rollout, problems: Sequence[Problem], done: int, log: StepLog
     ) -> None:
-        def generate(requests: Sequence[Request], _: Sampling) -> Future[Batch]:
+        def generate(requests: Sequence[Request], _: Sampling) -> Sequence[Sequence[Completion]]:
             keyed = [Request(r.prompt, (*rollout.key, r.key[-1]), r.samples) for r in requests]
-            groups = self.policy.generate(keyed, rollout.sampling)
-            return Future.of(Batch.of_completions([each.prompt for each in keyed], groups))
+            return self.policy.generate(keyed, rollout.sampling)
 
         draw = Draw((0, 0), rollout.size, 1, first=len(rollout.groups))
-        new = self._collector(SimpleNamespace(generate=generate)).collect(problems, draw, done, log)
+        new = self._collector(WholeGroupGenerator(generate)).collect(problems, draw, done, log)
         rollout.graded.extend(new.gradings)
         for problem, own, at in zip(
             problems, as_completions(new.batch), new.batch.groups, strict=True
@@ -81,6 +90,25 @@ class Sampler:
 
     def _collector(self, generator: Any = None) -> RolloutCollector:
         return RolloutCollector(self.config, self.chat, generator, self.grader)
+
+
+@dataclass
+class WholeGroupGenerator:
+    """Serves single turns from a function that samples whole groups at once."""
+
+    generate: Callable[[Sequence[Request], Sampling], Sequence[Sequence[Completion]]]
+
+    def session(self, sampling: Sampling) -> AbstractContextManager["WholeGroupGenerator"]:
+        self._sampling = sampling
+        return nullcontext(self)
+
+    def advance(self, turns: Sequence[TurnRequest], *_: object) -> dict[int, SampledTurn]:
+        sizes = Counter((turn.prompt, turn.key[:-1]) for turn in turns)
+        groups = self.generate(
+            [Request(*each, size) for each, size in sizes.items()], self._sampling
+        )
+        sampled = (SampledTurn.of(completion) for group in groups for completion in group)
+        return dict(zip((turn.episode for turn in turns), sampled, strict=True))
 
 
 class SamplerAsCollector:

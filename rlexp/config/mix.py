@@ -58,9 +58,9 @@ def sources_of(dataset: DatasetConfig) -> list[Source]:
 
 
 def is_graded(config: Config) -> bool:
-    """Says whether the run samples completions, and has a reward for any of them."""
-    sources = sources_of(config.dataset)
-    return config.algorithm.needs.generator and any(each.dataset.reward for each in sources)
+    """Says whether the run samples completions, and may have a reward for any of them."""
+    has_reward = any(each.dataset.reward for each in sources_of(config.dataset))
+    return config.algorithm.needs.generator and (has_reward or config.environment.has_class)
 
 
 def source_settings(dataset: Mapping[str, Any]) -> list[dict[str, Any]]:

@@ -47,6 +47,7 @@ def parse_config(settings: Mapping[str, Any]) -> Config:
         raise UsageError("train.steps=0 only scores the model, so train.epochs must be null.")
     config.algorithm.check()
     _check_minibatches(config)
+    _check_environment(config)
     if config.train.steps:
         _check_selection(config)
     if config.algorithm.needs.generator:
@@ -126,6 +127,32 @@ def _check_minibatches(config: Config) -> None:
         )
 
 
+def _check_environment(config: Config) -> None:
+    environment = config.environment
+    if environment.factory and environment.dialogue:
+        raise UsageError(
+            "An episode has one class: environment.factory or environment.dialogue. "
+            "environment.tools can go with either."
+        )
+    if environment.is_used and not config.algorithm.needs.generator:
+        raise UsageError(
+            f"algorithm={config.algorithm.name} samples nothing, so it has no use for an "
+            "environment. Set environment=none."
+        )
+    if not environment.is_used and (environment.max_turns or 1) > 1:
+        raise UsageError(
+            "environment.max_turns needs something that answers a turn: environment.tools, "
+            "environment.factory or environment.dialogue."
+        )
+    is_lookup = config.dataset.generate == "lookup" and not (
+        config.dataset.path or config.dataset.mix
+    )
+    if is_lookup and config.algorithm.needs.generator and not environment.is_used:
+        raise UsageError(
+            "dataset=lookup cannot be solved without its tool. Add environment=lookup."
+        )
+
+
 def _check_selection(config: Config) -> None:
     keeps_best = config.checkpoint.keep_best
     if (keeps_best or config.eval.patience) and not config.eval.every:
@@ -151,7 +178,8 @@ def _check_sampling(config: Config) -> None:
 
 def _check_reward(config: Config) -> None:
     algorithm = config.algorithm
-    if algorithm.needs.reward and not all(s.dataset.reward for s in sources_of(config.dataset)):
+    has_reward = all(source.dataset.reward for source in sources_of(config.dataset))
+    if algorithm.needs.reward and not (has_reward or config.environment.has_class):
         raise UsageError(f"algorithm={algorithm.name} needs a reward, and dataset.reward is null.")
     for source in sources_of(config.dataset):
         _check_judge(source.dataset.judge)

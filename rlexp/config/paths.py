@@ -13,6 +13,7 @@ PATH_KEYS = (
     "dataset.path",
     "dataset.eval_path",
 )
+_CODE_KEYS = ("dataset.reward", "environment.tools", "environment.factory", "environment.dialogue")
 _FILE_OR_MODEL = r"[^\s+*:][^+*:]*\.py(?=:)|(?<=\bmodel:)[^+]+?(?=(?:@[^@/+]*)?\s*(?:\+|$))"
 
 
@@ -29,7 +30,9 @@ def anchored(settings: dict[str, Any], cwd: str) -> dict[str, Any]:
                 values[key] = re.sub(".+", absolute, value)
             elif value and name == "dataset.mix":
                 values[key] = [anchored({"dataset": dict(each)}, cwd)["dataset"] for each in value]
-            elif value and (name == "dataset.reward" or name.startswith("algorithm.custom_")):
+            elif name == "environment.tools" and isinstance(value, list):
+                values[key] = [re.sub(_FILE_OR_MODEL, absolute, each) for each in value]
+            elif value and (name in _CODE_KEYS or name.startswith("algorithm.custom_")):
                 values[key] = re.sub(_FILE_OR_MODEL, absolute, value)
     return settings
 

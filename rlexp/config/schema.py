@@ -163,7 +163,7 @@ class DatasetConfig:
     chat_template: bool
     chat_template_kwargs: dict[str, Any] | None
     shuffle: bool
-    generate: Literal["arithmetic", "reasoning_gym"] | None
+    generate: Literal["arithmetic", "lookup", "reasoning_gym"] | None
     task: Name | None
     task_args: dict[str, Any] | None
     reward_workers: Annotated[int, Field(gt=0, le=1024)] | None = None
@@ -172,6 +172,30 @@ class DatasetConfig:
     mix: list[dict[str, Any]] | None = None  # rlexp.config.mix reads its sources.
     reward_devices: Annotated[int, Field(ge=0, le=1024)] = 1
     judge: JudgeConfig = JudgeConfig()
+
+
+@dataclass(frozen=True)
+class EnvironmentConfig:
+    name: Name = "none"
+    tools: Name | list[Name] | None = None
+    factory: Name | None = None
+    dialogue: Name | None = None
+    max_turns: Count | None = None
+    timeout: Seconds = 60
+    max_output: Count = 8000
+    workers: Annotated[int, Field(gt=0, le=16384)] = 256
+
+    @property
+    def tool_list(self) -> list[str]:
+        return [self.tools] if isinstance(self.tools, str) else self.tools or []
+
+    @property
+    def has_class(self) -> bool:
+        return bool(self.factory or self.dialogue)
+
+    @property
+    def is_used(self) -> bool:
+        return bool(self.tools) or self.has_class
 
 
 @dataclass(frozen=True)
@@ -301,6 +325,7 @@ class Config:
     seed: Annotated[int, Field(ge=0, lt=2**32)]
     numerics: Literal["fast", "exact"] = "fast"
     adapter: Annotated[NoAdapter | LoraConfig, Field(discriminator="name")] = NoAdapter()
+    environment: EnvironmentConfig = EnvironmentConfig()
     # The keys that overrides named, which tells a user's choice from a preset's. It is no setting,
     # and is None in a config that was made or changed by hand.
     chosen: ClassVar[frozenset[str] | None] = None

@@ -35,6 +35,8 @@ class Batch:
     generator_logprobs: ndarray | None = field(default=None, metadata=_TOKEN)
     kept: ndarray | None = field(default=None, metadata=_TOKEN)
     weight_versions: ndarray | None = field(default=None, metadata=_TOKEN)
+    # True where an environment wrote the token. It is read, and its log-probabilities are all 0.
+    observed: ndarray | None = field(default=None, metadata=_TOKEN, kw_only=True)
 
     # An algorithm adds those that its loss reads. `old_logprobs` are from before the step's first
     # update, and `ref_totals` are the reference's summed log-probabilities of each sequence.
@@ -105,6 +107,11 @@ class Batch:
     def token_count(self) -> int:
         """Counts each prompt once, however many sequences continue it."""
         return len(self.prompt_ids) + len(self.ids)
+
+    @cached_property
+    def sampled(self) -> ndarray:
+        """True for each token that is scored, which is all but those of observations."""
+        return np.ones(len(self.ids), np.bool_) if self.observed is None else ~self.observed
 
     @cached_property
     def groups(self) -> list[range]:

@@ -33,11 +33,12 @@ class ChatFormat:
         template_file: str | None = None,
     ) -> None:
         """`now` fixes the date for a template that writes today's, as Llama 3.2's does."""
-        self._tokenizer, self._embedding_rows = tokenizer, embedding_rows
+        self.tokenizer, self._embedding_rows = tokenizer, embedding_rows
         if (end := tokenizer.eos_token_id) is None:
             end = min(end_ids, default=None)
         self.has_template = use_template and bool(tokenizer.chat_template)
         by_choice = not use_template or self.has_template
+        self.plain_end = end
         self._plain = PlainFormat(tokenizer.name_or_path, end, self._end_text(end), by_choice)
         kwargs = dict(template_kwargs or {}) | ({"strftime_now": now.strftime} if now else {})
         self.template: ChatTemplate | None = None
@@ -60,8 +61,11 @@ class ChatFormat:
         return len(texts) > 1
 
     def prompt(self, prompt: Prompt) -> tuple[Tokens, Notes]:
-        text, notes = self._format(prompt).prompt(prompt)
+        text, notes = self.prompt_text(prompt)
         return self.start_ids(prompt, text), notes
+
+    def prompt_text(self, prompt: Prompt) -> tuple[str, Notes]:
+        return self._format(prompt).prompt(prompt)
 
     def prompt_ids(self, prompt: Prompt) -> Tokens:
         return self.prompt(prompt)[0]
@@ -72,14 +76,14 @@ class ChatFormat:
 
     def start_ids(self, prompt: Prompt, text: str) -> Tokens:
         """Tokenises a sequence's start. Untemplated text gets a BOS if the tokenizer adds one."""
-        ids, bos = self._checked(self._encode(text)), self._tokenizer.bos_token_id
+        ids, bos = self._checked(self._encode(text)), self.tokenizer.bos_token_id
         if self.is_templated(prompt) or ids[:1] == (bos,):
             return ids
-        return self._checked((bos, *ids)) if self._tokenizer.encode("a")[:1] == [bos] else ids
+        return self._checked((bos, *ids)) if self.tokenizer.encode("a")[:1] == [bos] else ids
 
     def turn_ids(self, prompt: Prompt, turn: Turn, *, ended: bool = True) -> Tokens:
         """Returns the ids that the model must generate after `turn.before`, stop token included."""
-        ids = self._encode_after(turn.before, turn.text)
+        ids = self.encode_after(turn.before, turn.text)
         if not turn.before and ids[:1] == self.start_ids(prompt, ""):  # a text with its own BOS
             ids = ids[1:]
         if ended and turn.end is not None and ids[-1:] != (turn.end,):
@@ -108,7 +112,7 @@ class ChatFormat:
                 yield _masked_example(ids, mask)
                 ids, mask = (), ()
             rest = turn.before[len(text) :]
-            gap = self._encode_after(text, rest) if ids else self.start_ids(prompt, turn.before)
+            gap = self.encode_after(text, rest) if ids else self.start_ids(prompt, turn.before)
             reply = self.turn_ids(prompt, turn)
             ids, mask = ids + gap + reply, mask + (False,) * len(gap) + (True,) * len(reply)
             text = turn.before + turn.text + self._end_text(turn.end)
@@ -120,17 +124,17 @@ class ChatFormat:
     def decode(self, ids: Tokens) -> str:
         """Returns a completion's text, without its stop token."""
         body = ids[:-1] if ids and ids[-1] in self.stop_ids else ids
-        text = self._tokenizer.decode(list(body), skip_special_tokens=True)
+        text = self.tokenizer.decode(list(body), skip_special_tokens=True)
         ending = self.template and self.template.ending
         return text.removesuffix(ending.lead) if ending and ending.token is None else text
 
     def parse(self, prompt: Prompt, prompt_ids: Tokens, ids: Tokens) -> Message | None:
         """Splits a completion into content, reasoning and tool calls, if the tokenizer can."""
-        if not (self.is_templated(prompt) and getattr(self._tokenizer, "response_template", None)):
+        if not (self.is_templated(prompt) and getattr(self.tokenizer, "response_template", None)):
             return None
         try:
             context = {"prefix": list(prompt_ids), "tools": list(prompt.tools) or None}
-            message = self._tokenizer.parse_response(list(ids), **context)
+            message = self.tokenizer.parse_response(list(ids), **context)
         except (ValueError, TypeError):  # The model wrote a malformed call, which stays text.
             return None
         end = self._end_text(ids[-1]) if ids and ids[-1] in self.stop_ids else ""
@@ -139,10 +143,10 @@ class ChatFormat:
 
     def spell(self, ids: Tokens) -> tuple[str, ...]:
         """Returns the text that each token adds. A multi-token character goes to its last token."""
-        if not self._tokenizer.is_fast:
-            return tuple(self._tokenizer.decode([token]) for token in ids)
+        if not self.tokenizer.is_fast:
+            return tuple(self.tokenizer.decode([token]) for token in ids)
         stream = DecodeStream(skip_special_tokens=False)
-        return tuple(stream.step(self._tokenizer.backend_tokenizer, token) or "" for token in ids)
+        return tuple(stream.step(self.tokenizer.backend_tokenizer, token) or "" for token in ids)
 
     def is_templated(self, prompt: Prompt) -> bool:
         return self.has_template and not (prompt.verbatim or prompt.plain)
@@ -151,12 +155,12 @@ class ChatFormat:
         return self.template if self.template and self.is_templated(prompt) else self._plain
 
     def _end_text(self, end: int | None) -> str:
-        return "" if end is None else self._tokenizer.convert_ids_to_tokens(end) or ""
+        return "" if end is None else self.tokenizer.convert_ids_to_tokens(end) or ""
 
     def _encode(self, text: str) -> Tokens:
-        return tuple(self._tokenizer.encode(text, add_special_tokens=False))
+        return tuple(self.tokenizer.encode(text, add_special_tokens=False))
 
-    def _encode_after(self, before: str, text: str) -> Tokens:
+    def encode_after(self, before: str, text: str) -> Tokens:
         """Tokenises `text` in context, unless a token would then straddle the boundary."""
         start, whole = self._encode(before), self._encode(before + text)
         in_context = whole[: len(start)] == start
@@ -166,8 +170,8 @@ class ChatFormat:
         """Refuses an id past the embedding, which tensor parallelism would embed as zeros."""
         if self._embedding_rows and (last := max(ids, default=0)) >= self._embedding_rows:
             raise UsageError(
-                f"the token {self._tokenizer.convert_ids_to_tokens(last)!r} has the id {last}, and "
-                f"the embedding of {self._tokenizer.name_or_path} has only {self._embedding_rows} "
+                f"the token {self.tokenizer.convert_ids_to_tokens(last)!r} has the id {last}, and "
+                f"the embedding of {self.tokenizer.name_or_path} has only {self._embedding_rows} "
                 "rows. Call resize_token_embeddings(len(tokenizer)) on the model, and save it."
             )
         return ids

@@ -14,6 +14,7 @@ from rlexp.data.columns import Columns
 from rlexp.data.folders import is_saved_dataset, unread_files
 from rlexp.data.gym import gym_rows
 from rlexp.data.items import Item
+from rlexp.data.lookup import lookup_rows
 from rlexp.data.rows import Row, UnusableRowError
 from rlexp.data.sources import (
     ColumnarRecords,
@@ -173,7 +174,8 @@ def _rows(
         names = Columns(config).known_names()
         return read_rows(path, split=split, subset=subset, known_names=names)
     if config.generate:
-        return arithmetic_rows() if config.generate == "arithmetic" else gym_rows(config)
+        built_in = {"arithmetic": arithmetic_rows, "lookup": lookup_rows}.get(config.generate)
+        return built_in() if built_in else gym_rows(config)
     raise UsageError("dataset.path is not set. Give it a file, a folder or a hub id.")
 
 

@@ -3,10 +3,12 @@
 import bisect
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 from rlexp.data.chat import ChatFormat
 from rlexp.data.chat_templates.reasoning import CLOSE, field_of
 from rlexp.data.chat_templates.turns import Notes, Turn
+from rlexp.data.episode_format import EpisodeFormat
 from rlexp.data.items import Item, Prompt
 from rlexp.data.messages import Message
 from rlexp.data.rows import UnusableRowError
@@ -19,6 +21,10 @@ class Reader:
 
     chat: ChatFormat
     max_length: int
+
+    @cached_property
+    def episodes(self) -> EpisodeFormat:
+        return EpisodeFormat(self.chat)
 
 
 @dataclass(frozen=True)
@@ -54,8 +60,10 @@ class Demonstration:
     notes: Notes = frozenset()
 
 
-def encode_problem(item: Item, policy: Reader, max_new_tokens: int) -> Problem:
-    ids, notes = policy.chat.prompt(item.prompt)
+def encode_problem(
+    item: Item, policy: Reader, max_new_tokens: int, *, has_environment: bool = False
+) -> Problem:
+    ids, notes = (policy.episodes if has_environment else policy.chat).prompt(item.prompt)
     if len(ids) + max_new_tokens > policy.max_length:
         raise UnusableRowError("too long")
     return Problem(item, ids, notes=notes)

@@ -5,15 +5,25 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from rlexp.algorithms.mismatch import mismatch_metrics
+from rlexp.algorithms.mismatch import batch_mismatch, mismatch_metrics
 from rlexp.data.batch import Batch
+from rlexp.data.items import Prompt
 from rlexp.doctor.check import Check
 from rlexp.doctor.probes import NEW_TOKENS, UnlikelihoodLoss
 from rlexp.doctor.stock import Stock
 from rlexp.doctor.training import as_tuples, trainer_logprobs
 from rlexp.doctor.worker import InspectedWorker
+from rlexp.episodes.episode import Episode, as_batch
 from rlexp.runtime.clients import Clients
-from rlexp.types import Continuation, Distribution, Example, Logprobs, Request, Sampling
+from rlexp.types import (
+    Continuation,
+    Distribution,
+    Example,
+    Logprobs,
+    Request,
+    Sampling,
+    TurnRequest,
+)
 
 _MEASURE = "token_mult_prob_error"
 RATES = (1e-5, 1e-4, 1e-3, 1e-2, 3e-2, 1e-1, 3e-1)  # The last ones are for a small adapter.
@@ -75,6 +85,32 @@ class GeneratorChecks:
             )
 
         yield Check.of("generator after an update", _MEASURE, after.error, threshold, updated)
+
+    def check_later_turns(self, threshold: float) -> Check:
+        """Plays episodes of two turns. Their second turns start one by one, as after slow tools."""
+        size, sampling = NEW_TOKENS // 3, Sampling(self.distribution, NEW_TOKENS, frozenset())
+        episodes = [Episode(Prompt([]), each.prompt, (*each.key, 0)) for each in self.requests]
+        firsts = [TurnRequest(n, e.prompt_ids, e.key, size, False) for n, e in enumerate(episodes)]
+        self.clients.weight_sync.push().result()
+        with self.clients.generator.session(sampling) as session:
+            finished = session.advance(firsts, (), None)
+            while finished:
+                number, first = finished.popitem()
+                episode = episodes[number]
+                episode.turns.append(first)
+                episode.observations.append(episode.prompt_ids[:size])
+                whole = episode.prompt_ids + tuple(episode.ids.tolist())
+                second = TurnRequest(number, whole, (*episode.key, 1), size, True)
+                finished |= session.advance([second], (), None)
+                episode.turns.append(finished.pop(number))
+        batch = as_batch([[episode] for episode in episodes])
+        scored = self.clients.trainer.logprobs(batch, self.distribution).result()
+        cause = (
+            "The generator and the trainer disagree on episodes. Suspect the cached keys of "
+            "earlier turns, or the positions after an observation."
+        )
+        error = batch_mismatch(batch, scored)[_MEASURE]
+        return Check("generator over two turns", _MEASURE, error, threshold, cause)
 
     def _generate(self, sampling: Sampling) -> Batch:
         self.clients.weight_sync.push().result()

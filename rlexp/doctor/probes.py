@@ -24,7 +24,8 @@ class UnlikelihoodLoss(CrossEntropyLoss):
 def prompts(plan: Plan) -> list[Prompt]:
     """Returns some of the run's own prompts, enough for every data-parallel rank to have one."""
     count = min(max(2, plan.config.parallelism.dp_size), _MOST_EXAMPLES)
-    return list(map(_prompt, plan.corpus.train[:count]))
+    own = list(map(_prompt, plan.corpus.train[:count]))
+    return list(map(plan.policy.reader.episodes.shown, own)) if plan.environment else own
 
 
 def _prompt(item: Item) -> Prompt:

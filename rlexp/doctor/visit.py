@@ -117,6 +117,8 @@ def _check_generation(
     own, generator = (1, 1) if plan.policy.spec.exact else thresholds
     yield checks.check_decoding(own)
     yield from checks.check_generator(generator)
+    if plan.environment:
+        yield checks.check_later_turns(generator)
 
 
 def _depths(plan: Plan, asked: int | None) -> tuple[int | None, int | None]:

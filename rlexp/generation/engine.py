@@ -1,8 +1,9 @@
 """The built-in generator. It runs on any layout, so it can use the trainer's own weights."""
 
+import itertools
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,19 +13,22 @@ from torch import Tensor
 from rlexp.config.schema import BackendConfig
 from rlexp.data.micro_batches import balance
 from rlexp.errors import RunError
+from rlexp.generation.admission import AdmissionQueue
 from rlexp.generation.sampler import draw, truncate
+from rlexp.generation.session import Session, complete
 from rlexp.generation.stopping import has_ended
 from rlexp.generation.vllm_limits import kv_bytes_per_token
 from rlexp.modeling.base import LanguageModel
+from rlexp.modeling.decoder import Decoder
 from rlexp.modeling.logprobs import tempered
-from rlexp.types import Completion, Request, Sampling, Tokens
+from rlexp.types import Completion, Request, Sampling, TurnRequest
 
 _CACHE_SHARE = 0.6  # of a GPU's free memory. The rest is for prefills and logits.
 
 
 @dataclass
 class _Draft:
-    prompt: Tokens
+    turn: TurnRequest
     stream: np.random.Generator
     ids: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
@@ -53,11 +57,6 @@ def free_bytes(device: torch.device) -> int | None:
     )
 
 
-def _drafts(request: Request) -> list[_Draft]:
-    streams = (np.random.default_rng([*request.key, i]) for i in range(request.samples))
-    return [_Draft(request.prompt, stream) for stream in streams]
-
-
 @dataclass(frozen=True)
 class Engine:
     model: LanguageModel
@@ -65,20 +64,23 @@ class Engine:
     prefill_tokens: int
     tokenizer: Callable[[], Any] | None = None  # is loaded only for stop strings
 
+    @contextmanager
+    def session(self, sampling: Sampling, version: int) -> Iterator[Session]:
+        """All replicas must open one, even with no turns, since they gather the weights together.
+
+        Only the last stage sees tokens.
+        """
+        with self.model.decoding():
+            queue = AdmissionQueue(
+                self._cache_tokens(), self.config.max_sequences, sampling.max_new_tokens
+            )
+            with self.model.decoder(self.prefill_tokens) as decoder:
+                yield _Session(self, decoder, queue, sampling, version)
+
     def complete(
         self, requests: Sequence[Request], sampling: Sampling, version: int
     ) -> list[list[Completion]]:
-        """Samples a group for each of this replica's requests. Only the last stage sees tokens.
-
-        All replicas must call it, even with no requests, since they gather the weights together.
-        """
-        groups = [_drafts(request) for request in requests]
-        with self.model.decoding():
-            for wave in self._waves(groups, sampling.max_new_tokens, self._cache_tokens()):
-                prompts = [draft.prompt for draft in wave]
-                choose = partial(self._choose, wave, sampling)
-                self.model.decode(prompts, sampling.max_new_tokens, choose, self.prefill_tokens)
-        return [[draft.finish(version) for draft in group] for group in groups]
+        return complete(self.session(sampling, version), requests, sampling)
 
     def _cache_tokens(self) -> int:
         """Returns the KV cache's size, on which all ranks of a replica must agree."""
@@ -91,44 +93,53 @@ class Engine:
         own = int(_CACHE_SHARE * free / token)
         return min(mesh.pp.all_gather_object(min(mesh.tp.all_gather_object(own))))
 
-    def _waves(
-        self, groups: Sequence[list[_Draft]], new_tokens: int, cache_tokens: int
-    ) -> Iterator[list[_Draft]]:
-        """Yields batches that fit the KV cache. A group is split only if it alone does not fit."""
 
-        def capacity(longest: _Draft) -> int:
-            fitting = cache_tokens // (len(longest.prompt) + new_tokens)
-            return max(1, min(fitting, self.config.max_sequences))
+@dataclass
+class _Session:
+    """Continuous batching: waiting turns join the running ones as the cache has room."""
 
-        waiting = sorted(groups, key=lambda group: len(group[0].prompt), reverse=True)
-        wave: list[_Draft] = []
-        for group in waiting:
-            if wave and len(wave) + len(group) > capacity(wave[0]):
-                yield wave
-                wave = []
-            wave += group
-            while len(wave) > (size := capacity(wave[0])):
-                yield wave[:size]
-                wave = wave[size:]
-        if wave:
-            yield wave
+    engine: Engine
+    decoder: Decoder
+    queue: AdmissionQueue
+    sampling: Sampling
+    version: int
+    _running: dict[int, _Draft] = field(default_factory=dict)
 
-    def _choose(
-        self, wave: Sequence[_Draft], sampling: Sampling, live: Sequence[int], logits: Tensor
-    ) -> list[int | None]:
-        drafts, distribution = [wave[index] for index in live], sampling.distribution
+    def advance(
+        self, turns: Sequence[TurnRequest], ended: Sequence[int], passes: int | None
+    ) -> dict[int, Completion]:
+        self.decoder.drop(self.queue.release(ended))
+        self.queue.add(turns)
+        return self.engine.model.call(self._run, passes)
+
+    def _run(self, passes: int | None) -> dict[int, Completion]:
+        finished: dict[int, Completion] = {}
+        for _ in itertools.islice(itertools.count(), passes):
+            arrivals = self.queue.admit(self.decoder.resize)
+            self._running |= {t.episode: _Draft(t, np.random.default_rng(t.key)) for t in arrivals}
+            if not self._running:
+                break
+            prompts = {turn.episode: turn.prompt for turn in arrivals}
+            done = [self._running.pop(each) for each in self.decoder.step(prompts, self._choose)]
+            finished |= {draft.turn.episode: draft.finish(self.version) for draft in done}
+            self.decoder.drop(self.queue.release(d.turn.episode for d in done if d.turn.is_last))
+        return finished
+
+    def _choose(self, running: Sequence[int], logits: Tensor) -> list[int | None]:
+        model, sampling, distribution = self.engine.model, self.sampling, self.sampling.distribution
+        drafts = [self._running[episode] for episode in running]
         logits = tempered(logits, distribution)
         if distribution.truncates:
             logits, kept = truncate(logits, distribution)
             for draft, size in zip(drafts, kept.tolist(), strict=True):
                 draft.kept.append(size)
-        logprobs = self.model.log_softmax(logits)
+        logprobs = model.log_softmax(logits)
         if distribution.temperature == 0:
             tokens = logprobs.argmax(-1)
         else:
             tokens = draw(logprobs, [draft.stream for draft in drafts])
         # Ranks that disagreed once would go on to hang in different collectives.
-        tokens = self.model.mesh.tp.all_gather(tokens)[0]
+        tokens = model.mesh.tp.all_gather(tokens)[0]
         chosen = logprobs.gather(-1, tokens[:, None])[:, 0].tolist()
         if np.isnan(chosen).any():
             raise RunError("The model's logits are not finite. Try a lower train.lr.")
@@ -137,7 +148,7 @@ class Engine:
         for draft, token, logprob in zip(drafts, tokens.tolist(), chosen, strict=True):
             draft.ids.append(token)
             draft.logprobs.append(logprob)
-            draft.ended = has_ended(draft.ids, sampling, self.tokenizer)
-            full = len(draft.ids) == sampling.max_new_tokens
+            draft.ended = has_ended(draft.ids, sampling, self.engine.tokenizer)
+            full = len(draft.ids) == draft.turn.max_tokens
             following.append(None if draft.ended or full else token)
         return following

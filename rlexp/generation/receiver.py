@@ -1,7 +1,8 @@
 """One rank of a generator that has its own copy of the weights, and how each update is checked."""
 
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Collection, Iterable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 
 import torch
@@ -12,6 +13,7 @@ from rlexp.errors import RunError
 from rlexp.generation.buckets import Entry, bucket_bytes, unpack
 from rlexp.generation.engine import Engine
 from rlexp.generation.links import Broadcast, Handle
+from rlexp.generation.session import Session, SessionHost
 from rlexp.generation.weight_sync import WeightSink
 from rlexp.modeling.loading import ModelSpec, skeleton, wrap
 from rlexp.modeling.lora import factors_in
@@ -20,7 +22,7 @@ from rlexp.parallel.groups import Group
 from rlexp.parallel.mesh import Mesh
 from rlexp.parallel.parallelize import catalogue_of
 from rlexp.parallel.rendezvous import Rendezvous
-from rlexp.types import Completion, Request, Sampling
+from rlexp.types import Sampling
 
 NamedTensors = Iterable[tuple[str, Tensor]]
 
@@ -36,7 +38,7 @@ class GeneratorSpec:
     counts_kept: bool = False  # whether vLLM is to say how many tokens top-k and top-p left
 
 
-class Receiver(ABC):
+class Receiver(SessionHost):
     """A generator rank. It reads no weights from disk: all arrive as checked updates."""
 
     weight_sink: WeightSink  # set once the ranks of both sides have started
@@ -84,11 +86,6 @@ class Receiver(ABC):
         refuse_if_any(set(names) - self._arrived, "the generator never received")
 
     @abstractmethod
-    def complete(
-        self, requests: Sequence[Request], sampling: Sampling
-    ) -> list[list[Completion]]: ...
-
-    @abstractmethod
     def sleep(self) -> None:
         """Gives the device's memory to the trainer, and forgets the weights."""
 
@@ -121,8 +118,8 @@ class TorchGenerator(Receiver):
         self._weights = self._sharding.weights()
         self._version = -1
 
-    def complete(self, requests: Sequence[Request], sampling: Sampling) -> list[list[Completion]]:
-        return self._engine.complete(requests, sampling, self._version)
+    def session(self, sampling: Sampling) -> AbstractContextManager[Session]:
+        return self._engine.session(sampling, self._version)
 
     def sleep(self) -> None:
         for weight in self._weights.values():

@@ -4,10 +4,12 @@ Each rank is a process of ours with a whole scheduler (vLLM's external launcher)
 starts no process and no server, and its ranks are placed and watched like the trainer's.
 """
 
+import itertools
 import math
 import os
 import secrets
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -17,12 +19,14 @@ from torch import Tensor
 from vllm import LLM, SamplingParams
 from vllm.exceptions import VLLMValidationError
 from vllm.platforms import current_platform
+from vllm.sampling_params import RequestOutputKind
 from vllm.v1.executor.uniproc_executor import ExecutorWithExternalLauncher
 
 from rlexp import heartbeat
 from rlexp.config.schema import VllmConfig
 from rlexp.errors import RunError, UsageError
 from rlexp.generation.receiver import GeneratorSpec, NamedTensors, Receiver
+from rlexp.generation.session import Session
 from rlexp.generation.vllm_adapter import VllmAdapter
 from rlexp.generation.vllm_limits import (
     kv_bytes_per_token,
@@ -37,7 +41,7 @@ from rlexp.modeling.lora import factors_in
 from rlexp.modeling.tying import end_names
 from rlexp.parallel.groups import Group
 from rlexp.transformers_internals import revert_weight_conversion
-from rlexp.types import Completion, Request, Sampling
+from rlexp.types import Completion, Sampling, TurnRequest
 
 
 class VllmGenerator(Receiver):
@@ -81,30 +85,35 @@ class VllmGenerator(Receiver):
     def keeps_base(self) -> bool:
         return self._adapter is not None
 
-    def complete(self, requests: Sequence[Request], sampling: Sampling) -> list[list[Completion]]:
-        # One vLLM request for each sample, so that each has its seed. They share a cached prefix.
-        samples = [(request, index) for request in requests for index in range(request.samples)]
+    @contextmanager
+    def session(self, sampling: Sampling) -> Iterator[Session]:
         self._llm.apply_model(partial(limit_vocabulary, size=sampling.distribution.vocab_size))
-        self._llm.enqueue(
-            [{"prompt_token_ids": list(request.prompt)} for request, _ in samples],
-            [self._parameters(sampling, (*request.key, index)) for request, index in samples],
-            use_tqdm=False,
-            lora_request=self._adapter.request if self._adapter else None,
-        )
-        completions = self._finished(sampling)
-        if self._adapter:  # vLLM's versions are the base's, and each request named this adapter.
-            completions = (replace(each, version=self._version) for each in completions)
-        return [[next(completions) for _ in range(request.samples)] for request in requests]
+        self._sampling, self._episodes = sampling, dict[str, int]()  # by vLLM's request id
+        yield self
 
-    def _finished(self, sampling: Sampling) -> Iterator[Completion]:
-        """Runs vLLM until its queue is empty, and returns the completions in the queue's order."""
-        engine, done = self._llm.llm_engine, {}
-        while engine.has_unfinished_requests():
-            for output in engine.step():
-                if output.finished:  # A sampling mask lists every kept id, so outputs are not kept.
-                    done[int(output.request_id)] = _completion(output.outputs[0], sampling)
+    def advance(
+        self, turns: Sequence[TurnRequest], ended: Sequence[int], passes: int | None
+    ) -> dict[int, Completion]:
+        """Each turn is a request of its own. vLLM's prefix cache has what came before it."""
+        engine, finished = self._llm.llm_engine, {}
+        for turn in turns:
+            self._episodes[name := str(next(self._llm.request_counter))] = turn.episode
+            engine.add_request(
+                name,
+                self._llm.renderer.render_cmpl([{"prompt_token_ids": list(turn.prompt)}])[0],
+                self._parameters(self._sampling, turn),
+                lora_request=self._adapter.request if self._adapter else None,
+            )
+        for _ in itertools.islice(itertools.count(), passes):
+            if not engine.has_unfinished_requests():
+                break
+            for output in engine.step():  # A sampling mask lists every kept id, so none is kept.
+                completion = _completion(output.outputs[0], self._sampling)
+                if self._adapter:  # vLLM's versions are the base's, and the request named this one.
+                    completion = replace(completion, version=self._version)
+                finished[self._episodes.pop(output.request_id)] = completion
             heartbeat.beat()
-        return (done[number] for number in sorted(done))
+        return finished
 
     def sleep(self) -> None:
         if not self._asleep:
@@ -195,12 +204,13 @@ class VllmGenerator(Receiver):
             options |= self._adapter.engine_options
         return with_engine_args(options, backend.engine_args or {})
 
-    def _parameters(self, sampling: Sampling, key: tuple[int, ...]) -> SamplingParams:
+    def _parameters(self, sampling: Sampling, turn: TurnRequest) -> SamplingParams:
         masked = self._llm.model_config.return_sampling_mask
         return SamplingParams(
             **sampling_arguments(sampling.distribution, masked=masked),
-            seed=int(np.random.default_rng(key).integers(2**63)),
-            max_tokens=sampling.max_new_tokens,
+            seed=int(np.random.default_rng(turn.key).integers(2**63)),
+            max_tokens=turn.max_tokens,
+            output_kind=RequestOutputKind.FINAL_ONLY,
             stop_token_ids=sorted(sampling.stop_ids),
             ignore_eos=True,  # only the tokens above stop it, as they do the built-in generator
             logprobs=0,

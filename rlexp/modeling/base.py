@@ -15,15 +15,12 @@ from rlexp.data.micro_batches import Batching
 from rlexp.data.packing import pack_batch
 from rlexp.kernels.linear import fixed_weights
 from rlexp.modeling.context import shard_size
+from rlexp.modeling.decoder import Choose, Decoder
 from rlexp.modeling.precision import lower_experts, lowered, using
 from rlexp.parallel.mesh import Mesh
 from rlexp.parallel.parallelize import parallelize
 from rlexp.parallel.sharding import Tensors
 from rlexp.types import Distribution, Tokens
-
-# Takes the indices of the live sequences and their next-token logits, [sequences, vocabulary].
-# Returns each one's next token, or None where the sequence has ended.
-Choose = Callable[[Sequence[int], Tensor], Sequence[int | None]]
 
 
 class LanguageModel(ABC):
@@ -57,7 +54,12 @@ class LanguageModel(ABC):
         The last stage returns the fields of TokenLogprobs, [4, tokens]. Any other returns its
         hidden states, [rows, width].
         """
-        return self._call(self._forward, batch, distribution, received)
+        return self.call(self._forward, batch, distribution, received)
+
+    def call(self, work: Callable[..., Any], *args: Any) -> Any:
+        """Runs the work under autocast and through FSDP's root, which gathers the outer weights."""
+        with self._autocast():
+            return self._root(partial(work, *args))
 
     def blank_input(self, batch: Batch) -> Tensor:
         """Allocates a buffer to receive the previous pipeline stage's output."""
@@ -75,42 +77,46 @@ class LanguageModel(ABC):
         return logits.log_softmax(-1)
 
     def decoding(self) -> AbstractContextManager[None]:
-        """Gathers the weights, on all ranks together. Inside, replicas `decode` independently."""
+        """Gathers the weights, on all ranks together. Inside, replicas decode independently."""
         return self._root.unsharded()
 
     def decoding_bytes(self) -> int:
-        """Returns the size of the copies of weights that `decode` makes on a GPU."""
+        """Returns the size of the copies of weights that a decoder makes on a GPU."""
         cast = (p for p in self.module.parameters() if p.dtype != self.compute_dtype)
         return sum(p.numel() for p in cast) * self.compute_dtype.itemsize
 
-    @fixed_weights()
+    @contextmanager
+    def decoder(self, prefill_tokens: int) -> Iterator[Decoder]:
+        """Starts decoding. No weight may change until it ends."""
+        with fixed_weights(), self._autocast(), ExitStack() as stack:
+            for experts in self._experts:  # They would otherwise be cast for every token.
+                stack.enter_context(using(experts, lowered(experts, self.compute_dtype)))
+            yield self._decoder(prefill_tokens)
+
     def decode(
         self, prompts: Sequence[Tokens], max_new_tokens: int, choose: Choose, prefill_tokens: int
     ) -> None:
-        """Feeds each sequence the tokens that `choose` picks, until it has ended them all.
+        """Feeds each sequence the tokens that `choose` picks, until it has ended them all."""
 
-        Neighbouring sequences with the same prompt share its prefill. `choose` is called on the
-        last stage.
-        """
-        with ExitStack() as stack:
-            for experts in self._experts:  # They would otherwise be cast for every token.
-                stack.enter_context(using(experts, lowered(experts, self.compute_dtype)))
-            self._call(self._decode, prompts, max_new_tokens, choose, prefill_tokens)
+        def run(decoder: Decoder) -> None:
+            decoder.resize(len(prompts), max(map(len, prompts)) + max_new_tokens)
+            ended = decoder.step(dict(enumerate(prompts)), choose)
+            while len(ended) < len(prompts):
+                ended += decoder.step({}, choose)
+
+        with self.decoder(prefill_tokens) as decoder:
+            self.call(run, decoder)
 
     @abstractmethod
     def _forward(self, batch: Batch, distribution: Distribution, received: Tensor | None) -> Tensor:
         """Does the work of `forward`. The usual one is `PackedModel._forward`, in packed.py."""
 
     @abstractmethod
-    def _decode(
-        self, prompts: Sequence[Tokens], max_new_tokens: int, choose: Choose, prefill_tokens: int
-    ) -> None: ...
+    def _decoder(self, prefill_tokens: int) -> Decoder: ...
 
-    def _call(self, work: Callable[..., Any], *args: Any) -> Any:
-        """Runs the work under autocast and through FSDP's root, which gathers the outer weights."""
-        is_mixed = self.compute_dtype != torch.float32
-        with torch.autocast(self.device.type, torch.bfloat16, enabled=is_mixed):
-            return self._root(partial(work, *args))
+    def _autocast(self) -> torch.autocast:
+        """It keeps its casts of the weights until the outermost one is left."""
+        return torch.autocast(self.device.type, torch.bfloat16, self.compute_dtype != torch.float32)
 
     def _blank_input(self, tokens: int) -> Tensor:
         return torch.empty(tokens, self._width, device=self.device)

@@ -1,7 +1,5 @@
 """The fast path: a model whose attention rlexp owns, so it can be packed and cut across ranks."""
 
-import itertools
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -12,19 +10,17 @@ from torch.utils.checkpoint import checkpoint
 
 from rlexp import heartbeat
 from rlexp.data.batch import Batch
-from rlexp.data.micro_batches import fill
 from rlexp.data.packing import pack_batch
 from rlexp.kernels.transfer import Indices, to_device
 from rlexp.modeling.attention import Attend
-from rlexp.modeling.base import Choose, LanguageModel
+from rlexp.modeling.base import LanguageModel
 from rlexp.modeling.context import zigzag_shard
-from rlexp.modeling.kv_cache import KVCache
+from rlexp.modeling.decoder import Decoder, PackedDecoder
 from rlexp.modeling.logprobs import target_logprobs, tempered
-from rlexp.modeling.pack_attention import PackAttention
 from rlexp.modeling.precision import lowered, using
 from rlexp.parallel.collectives import fan_out, stack_parts, sum_parts
 from rlexp.parallel.shares import share
-from rlexp.types import Distribution, Example, Tokens
+from rlexp.types import Distribution
 
 LOGITS_PER_CHUNK = 2**25
 
@@ -43,45 +39,20 @@ class PackedModel(LanguageModel):
         hidden = self._hidden(own.ids, self._tensor(own.positions), own.attend, received)
         if not self.mesh.is_last_stage:
             return hidden.to(torch.float32, copy=True)  # FSDP's hooks cannot go on a view
+        wanted = batch.sampled[own.scored]  # An observation's tokens get no logits.
+        tokens = own.scored[wanted]
         scored = self._score(
-            hidden.index_select(0, self._tensor(own.predicting_rows)),
-            self._tensor(batch.ids[own.scored]),
-            None if batch.kept is None else batch.kept[own.scored],
+            hidden.index_select(0, self._tensor(own.predicting_rows[wanted])),
+            self._tensor(batch.ids[tokens]),
+            None if batch.kept is None else batch.kept[tokens],
             distribution,
         )
         # A loss may need a whole sequence's sum, so each context-parallel rank gets all tokens.
         whole = scored.new_zeros(len(scored), len(batch.ids))
-        return sum_parts(whole.index_copy(1, self._tensor(own.scored), scored), self.mesh.cp)
+        return sum_parts(whole.index_copy(1, self._tensor(tokens), scored), self.mesh.cp)
 
-    def _decode(
-        self, prompts: Sequence[Tokens], max_new_tokens: int, choose: Choose, prefill_tokens: int
-    ) -> None:
-        cache = KVCache([len(prompt) for prompt in prompts], max_new_tokens, self.device)
-        live = list(range(len(prompts)))
-        hidden = self._prefill(prompts, cache, prefill_tokens)
-        while True:
-            chosen = choose(live, self._whole_logits(hidden)) if self.mesh.is_last_stage else []
-            chosen = self.mesh.pp.all_gather_object(chosen)[-1]
-            tokens = {slot: token for slot, token in enumerate(chosen) if token is not None}
-            if not tokens:
-                return
-            slots = cache.keep(list(tokens))
-            live = [live[slot] for slot in slots]
-            hidden = self._relay([tokens[slot] for slot in slots], cache.advance(), cache)
-
-    def _prefill(self, prompts: Sequence[Tokens], cache: KVCache, budget: int) -> Tensor:
-        """Fills the cache, and returns the hidden state of each sequence's last prompt token."""
-        groups = [(prompt, len(list(same))) for prompt, same in itertools.groupby(prompts)]
-        sizes = (size for _, size in groups)
-        last: list[Tensor] = []
-        for indices in fill([len(prompt) for prompt, _ in groups], budget):
-            tokens = pack_batch(Batch.of([Example(groups[index][0], ()) for index in indices]))
-            rows = [copy for prompt in tokens.prompt_rows for copy in [prompt] * next(sizes)]
-            attend: Attend = PackAttention(tokens.segments, self.device)
-            attend = cache.recording(attend, sum(map(len, last)), rows)
-            hidden = self._relay(tokens.ids, self._tensor(tokens.positions), attend)
-            last.append(hidden[self._tensor([prompt[-1] for prompt in rows])])
-        return torch.cat(last)
+    def _decoder(self, prefill_tokens: int) -> Decoder:
+        return PackedDecoder(self._relay, self._whole_logits, self.mesh, prefill_tokens)
 
     def _relay(self, ids: Indices, positions: Tensor, attend: Attend) -> Tensor:
         """Makes one pass through all stages, each in its turn."""

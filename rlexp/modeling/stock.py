@@ -1,7 +1,7 @@
 """The plain path, for models that cannot be packed: their own attention, cache and head."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Mapping
 
 import torch
 from torch import Tensor
@@ -12,7 +12,8 @@ from rlexp.data.batch import Batch
 from rlexp.data.micro_batches import Batching
 from rlexp.data.packing import pack_batch
 from rlexp.kernels.transfer import to_device
-from rlexp.modeling.base import Choose, LanguageModel
+from rlexp.modeling.base import LanguageModel
+from rlexp.modeling.decoder import Choose, Decoder
 from rlexp.modeling.logprobs import target_logprobs, tempered
 from rlexp.types import Distribution, Tokens
 
@@ -26,21 +27,23 @@ class StockModel(LanguageModel):
         singles = (batch.take([range(index, index + 1)]) for index in range(len(batch.lengths)))
         return torch.cat([self._score(single, distribution) for single in singles], dim=1)
 
-    def _decode(
-        self, prompts: Sequence[Tokens], max_new_tokens: int, choose: Choose, prefill_tokens: int
-    ) -> None:
-        # One prompt at a time needs no padding, which recurrent layers would read as text.
-        for prompt, same in itertools.groupby(range(len(prompts)), key=prompts.__getitem__):
-            self._decode_group(prompt, list(same), max_new_tokens, choose)
+    def _decoder(self, prefill_tokens: int) -> Decoder:
+        return _StockDecoder(self._decode_group)
 
     def _score(self, single: Batch, distribution: Distribution) -> Tensor:
         pack = pack_batch(single)  # The pack of one sequence is the plain sequence.
-        ids, rows = to_device(pack.ids, self.device), to_device(pack.predicting_rows, self.device)
+        (tokens,) = single.sampled.nonzero()
+        ids, rows, targets = (
+            to_device(each, self.device)
+            for each in (pack.ids, pack.predicting_rows[tokens], single.ids[tokens])
+        )
         mask = torch.ones_like(ids[None])
         output = self.module(input_ids=ids[None], attention_mask=mask, use_cache=False)
         logits = tempered(output.logits[0, rows], distribution)
-        targets = to_device(single.ids, self.device)
-        return target_logprobs(logits, targets, single.kept, distribution, self.mesh.tp)
+        kept = None if single.kept is None else single.kept[tokens]
+        scored = target_logprobs(logits, targets, kept, distribution, self.mesh.tp)
+        whole = scored.new_zeros(len(scored), len(single.ids))
+        return whole.index_copy(1, to_device(tokens, self.device), scored)
 
     def _decode_group(
         self, prompt: Tokens, sequences: list[int], max_new_tokens: int, choose: Choose
@@ -71,6 +74,25 @@ class StockModel(LanguageModel):
             )
         except _AllEndedError:
             return
+
+
+class _StockDecoder:
+    """Runs each turn to its end, from the sequence's start, since `generate` cannot pause."""
+
+    def __init__(self, decode_group: Callable[[Tokens, list[int], int, Choose], None]) -> None:
+        self._decode_group, self._tokens = decode_group, 0
+
+    def resize(self, sequences: int, tokens: int) -> None:
+        self._tokens = tokens
+
+    def step(self, arrivals: Mapping[int, Tokens], choose: Choose) -> list[int]:
+        # One prompt at a time needs no padding, which recurrent layers would read as text.
+        for prompt, same in itertools.groupby(arrivals, arrivals.__getitem__):
+            self._decode_group(prompt, list(same), self._tokens - len(prompt), choose)
+        return list(arrivals)
+
+    def drop(self, sequences: Iterable[int]) -> None:
+        """It holds nothing between turns."""
 
 
 class _AllEndedError(Exception):

@@ -17,7 +17,10 @@ COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00", "#5
 _BUCKETS = 200
 _MOST_PANELS = 12
 _FIRST = ("reward", "token_mult_prob_error")
-_DETAILS = ("grad_norm", "truncation_rate", "mean_gen_tokens_per_sample", "approx_entropy")
+_DETAILS = (
+    *("grad_norm", "truncation_rate", "mean_gen_tokens_per_sample", "approx_entropy"),
+    *("turns", "tool_errors"),
+)
 
 
 @dataclass(frozen=True)

@@ -23,6 +23,7 @@ _FINGERPRINTED = {
     "dataset.reward": "reward",
     "algorithm.custom_loss": "custom_code",
     "algorithm.custom_advantages": "custom_code",
+    **{f"environment.{key}": "environment" for key in ("tools", "factory", "dialogue")},
 }
 
 

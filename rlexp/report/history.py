@@ -31,6 +31,7 @@ FINGERPRINTS = {
     "train": "training rows",
     "held_out": "held-out rows",
     "reward": "reward code",
+    "environment": "environment code",
     "custom_code": "custom code",
     "template_date": "template date",
 }

@@ -56,6 +56,7 @@ def _swept(runs: Sequence[Run]) -> list[list[str]] | None:
         return None
     # A resume may have changed some jobs and not others. Paths and steps change by themselves.
     fluid = (*LAYOUT, *PATH_KEYS, "dataset.reward", "algorithm.custom_", "train.steps")
+    fluid += ("environment.tools", "environment.factory", "environment.dialogue")
     changed = {
         key
         for run in runs

@@ -3,6 +3,7 @@
 import json
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import compress
 from statistics import fmean
 from typing import Any
 
@@ -97,8 +98,11 @@ def gaps_of(sample: dict[str, Any]) -> list[float]:
 
 def _shown(sample: dict[str, Any]) -> Shown:
     tokens, gaps = sample.get("tokens") or [sample["completion"]], gaps_of(sample)
+    mask = sample.get("loss_mask") or [1] * len(gaps)
+    if turns := sample.get("turns"):
+        tokens, mask = turns, [1 - index % 2 for index in range(len(turns))]
     with np.errstate(over="ignore"):
-        error = _figure(fmean(np.exp(np.abs(gaps)))) if gaps else None
+        error = _figure(fmean(np.exp(np.abs(list(compress(gaps, mask)))))) if gaps else None
     rounded = [float(f"{gap:.3g}") if math.isfinite(gap) else None for gap in gaps]
     return {
         "step": sample["step"],
@@ -106,6 +110,7 @@ def _shown(sample: dict[str, Any]) -> Shown:
         "reward": sample["reward"],
         "tokens": tokens,
         "gaps": rounded if len(gaps) == len(tokens) else [],
+        "mask": [] if all(mask) else mask,
         "error": error,
     }
 
@@ -121,6 +126,7 @@ def _excerpt(sample: dict[str, Any]) -> tuple[float, Shown]:
         "prompt": shortened(shown["prompt"], _PROMPT_CHARACTERS),
         "tokens": shown["tokens"][around],
         "gaps": shown["gaps"][around],
+        "mask": shown["mask"][around],
         "first": around.start,
         "length": len(gaps),
         "worst": worst,

@@ -15,6 +15,7 @@ from rlexp.data.items import Item
 from rlexp.data.messages import Message
 from rlexp.errors import did_you_mean
 from rlexp.rewards.builtin import BUILT_IN, Attempt
+from rlexp.rewards.final_state import FinalState
 from rlexp.rewards.maths import UndecidedError, delimited, final_answer
 from rlexp.rewards.recipe import Part, Recipe
 from rlexp.types import Tokens
@@ -34,6 +35,9 @@ class Submission:
     text: str
     ids: "Tokens | ndarray"
     message: Message | None = None  # the completion, if the tokenizer can parse it
+    # In an episode, `text` and `message` are the last turn's, and these are all after the prompt.
+    messages: Sequence[Message] = ()
+    final_state: FinalState | None = None
 
 
 @dataclass(frozen=True)
@@ -135,6 +139,10 @@ def _arguments(
         for each in batch
     )
     prompts, completions = zip(*exchanges, strict=True)
+    if batch[0].final_state:
+        columns["environments"] = [
+            each.final_state and each.final_state.environment() for each in batch
+        ]
     return columns | {
         "prompts": list(prompts),
         "completions": list(completions),
@@ -149,7 +157,8 @@ def _listed(ids: "Tokens | ndarray") -> list[int]:
 def _exchange(each: Submission, as_messages: bool) -> tuple[Any, Any]:
     prompt = each.item.prompt
     if as_messages:
-        return prompt.messages, [each.message or {"role": "assistant", "content": each.text}]
+        reply = each.message or {"role": "assistant", "content": each.text}
+        return prompt.messages, list(each.messages or [reply])
     return prompt.question, each.text
 
 

@@ -63,6 +63,7 @@ class Grader:
                 unknown |= {i for i, value in enumerate(outcomes[0].scores.values) if value is None}
             fallbacks += self._count_fallbacks(part, outcomes, len(batch), step)
             _add(grades, part, outcomes)
+        unknown |= _add_environment(grades, batch)
         for index in unknown:  # The sum of the other parts would count the missing one as 0.
             grades.rewards[index] = None
         if rewards := [reward for reward in grades.rewards if reward is not None]:
@@ -181,6 +182,14 @@ def _add(grades: Grades, part: Part, outcomes: Sequence[Outcome]) -> None:
         grades.metrics[f"reward/{part.name}"] = fmean(applied.values())
     for name, pairs in logged.items():
         grades.metrics[f"reward/{part.name}/{name}"] = fmean(*zip(*pairs, strict=True))
+
+
+def _add_environment(grades: Grades, batch: Sequence[Submission]) -> set[int]:
+    """Adds what the environments' get_reward gave. Returns the episodes whose own was lost."""
+    states = [each.final_state for each in batch if each.final_state]
+    if states:
+        _add(grades, Part(states[0].name, 1, None), [Outcome(Scores([s.reward for s in states]))])
+    return {index for index, state in enumerate(states) if state.is_lost}
 
 
 @contextmanager

@@ -1,22 +1,16 @@
 """A process in which reward functions run, so that one that hangs can be killed."""
 
-import os
-import signal
 import subprocess
-import sys
 import threading
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import replace
-from multiprocessing import Pipe
 from typing import Any
 
+from rlexp.keeper import IMPORT_SECONDS, start_kept, stop_kept
 from rlexp.rewards.calling import Scores, Submission
 from rlexp.rewards.recipe import Part, Recipe
-from rlexp.signals import stops_blocked
 
 SIGNALLED = "signalled"  # The answer of a process that a stop signal has reached.
-_IMPORT_SECONDS = 300  # A reward file may load a model of its own.
 _LONGEST_WAIT = 2_000_000  # The system call overflows soon after so many seconds.
 
 
@@ -36,23 +30,12 @@ class GradingProcess:
         self._child: subprocess.Popen[bytes] | None = None
 
     def start(self) -> None:
-        self._pipe, theirs = Pipe()
-        # Not multiprocessing, which would run the caller's main module again.
-        command = f"from rlexp.rewards.server import serve; serve({theirs.fileno()})"
-        path = os.pathsep.join(map(str, sys.path))
-        with theirs, self._lock, stops_blocked():
+        with self._lock:
             if self._closed:
                 raise RewardError("was cancelled")
-            self._child = subprocess.Popen(
-                [sys.executable, "-P", "-c", command],
-                bufsize=0,
-                stdin=subprocess.PIPE,  # It ends when this pipe is written to, or closed.
-                env=os.environ | {"PYTHONPATH": path, "PYTHONUNBUFFERED": "1"},
-                pass_fds=[theirs.fileno()],
-                start_new_session=True,  # The terminal's signals are for the driver.
-            )
+            self._pipe, self._child = start_kept("rlexp.rewards.server")
         try:
-            self._ask(self._recipe, _IMPORT_SECONDS, "")
+            self._ask(self._recipe, IMPORT_SECONDS, "")
         except RewardError:
             self.stop()
             raise
@@ -76,13 +59,7 @@ class GradingProcess:
         """Ends the process and all that it has started, and returns its exit status."""
         with self._lock:
             child, self._child = self._child, None
-        if child is None:
-            return None
-        with suppress(subprocess.TimeoutExpired):
-            child.communicate(b"\n", timeout=5)
-        with suppress(ProcessLookupError, PermissionError):
-            os.killpg(child.pid, signal.SIGKILL)  # This is in case its keeper was killed.
-        return child.wait()
+        return None if child is None else stop_kept(child)
 
     def close(self) -> None:
         """Stops it for good. Another thread may be waiting in `score`."""

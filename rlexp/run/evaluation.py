@@ -95,6 +95,7 @@ def _with_own_task(config: Config, chosen: Collection[str]) -> Config:
         ("dataset", settings["dataset"], saved["dataset"]),
         ("dataset.judge", settings["dataset"]["judge"], judge),
         ("sampling", settings["sampling"], saved["sampling"]),
+        ("environment", settings["environment"], saved.get("environment", {})),
     ):
         given |= {
             key: value

@@ -3,7 +3,7 @@
 import hashlib
 import json
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict
 from typing import Any
 
@@ -24,8 +24,12 @@ def with_inputs(
     rewards: Rewards | None = None,
     loss: Function | None = None,
     advantages: Function | None = None,
+    environment: Mapping[str, Any] | None = None,
 ) -> tuple[Config, Supplied]:
-    """Returns the config, checked anew, and the objects that its `<python>` values stand for."""
+    """Returns the config, checked anew, and the objects that its `<python>` values stand for.
+
+    `environment` has `tools`, `environment_factory` and `dialogue`.
+    """
     settings, functions = asdict(config), dict[str, Function]()
     algorithm, rows = config.algorithm, None if dataset is None else python_rows(dataset)
 
@@ -51,6 +55,14 @@ def with_inputs(
             if f"custom_{argument}" not in settings["algorithm"]:
                 raise UsageError(f"{argument}= does not apply to algorithm={algorithm.name}.")
             settings["algorithm"][f"custom_{argument}"] = reference(argument, function)
+    for argument, given in (environment or {}).items():
+        if argument == "tools" and given is not None:
+            tools = given if isinstance(given, list | tuple) else [given]
+            settings["environment"]["tools"] = [reference(argument, tool) for tool in tools]
+        elif given is not None:
+            settings["environment"][argument.removeprefix("environment_")] = reference(
+                argument, given
+            )
     return parse_config(settings), Supplied(rows, functions)
 
 

@@ -29,6 +29,7 @@ from rlexp.rewards.mixed import start_graders
 from rlexp.rewards.model_scorer import ModelScorer
 from rlexp.rewards.recipe import ModelName
 from rlexp.rewards.scorer import Scorer
+from rlexp.run.environments import open_stage
 from rlexp.run.overview import show_nodes
 from rlexp.run.plan import Plan
 from rlexp.run.provenance import Provenance
@@ -162,7 +163,12 @@ def open_algorithm(
                 grader = stack.enter_context(
                     start_graders(plan.reward, config.train.steps, _scorers(plan, clients))
                 )
-            collector = RolloutCollector(config, plan.policy.reader.chat, clients.generator, grader)
+            reader, stage = plan.policy.reader, None
+            if plan.environment:
+                stage = stack.enter_context(
+                    open_stage(config, plan.environment, reader, plan.reward)
+                )
+            collector = RolloutCollector(config, reader.chat, clients.generator, grader, stage)
         steps = range(plan.first_step, config.train.steps + 1)
         context = Context(config, plan.dataset, clients, path, steps, collector, plan.functions)
         algorithm = algorithm_of(type(config.algorithm))(context)

@@ -2,10 +2,12 @@
 
 import hashlib
 import math
+from collections import ChainMap
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from datetime import datetime
 from fractions import Fraction
+from functools import reduce
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +20,7 @@ from rlexp.config.schema import Config, NoAdapter
 from rlexp.data.corpus import Corpus
 from rlexp.data.dataset import ALL_ROWS, Dataset
 from rlexp.data.fingerprints import rows_hash
+from rlexp.episodes.spec import EnvironmentSpec
 from rlexp.errors import UsageError
 from rlexp.generation.receiver import GeneratorSpec
 from rlexp.modeling.lora import AdapterSpec
@@ -60,11 +63,13 @@ class Plan:
     fingerprints: dict[str, str] = field(default_factory=dict)  # of what the settings only name
     cwd: Path = field(default_factory=Path.cwd)  # where the settings' relative paths start
     reward_models: Mapping[ModelName, RewardSource] = field(default_factory=dict)
+    environment: EnvironmentSpec | None = None
 
     @property
     def sources(self) -> dict[str, bytes]:
         """The files of the user's code."""
-        return {**(self.reward.sources if self.reward else {}), **_sources_of(self.functions)}
+        owners = (each.sources for each in (self.reward, self.environment) if each)
+        return dict(ChainMap(_sources_of(self.functions), *map(dict, owners)))
 
     @property
     def error_threshold(self) -> float:
@@ -102,12 +107,15 @@ class Plan:
             return None
         config, spec = self.config, self.policy.spec
         longest = max(len(problem.ids) for problem in self.dataset.train + self.dataset.held_out)
+        longest += config.sampling.max_new_tokens
+        if config.environment.has_class:  # Its reset may make a prompt of any length.
+            longest = self.policy.reader.max_length
         return GeneratorSpec(
             replace(spec, dtype=generator_dtype(config, spec.dtype)),
             config.backend,
             self.placement.device,
             config.train.micro_batch_tokens,
-            longest + config.sampling.max_new_tokens,
+            longest,
             stops_on_text=bool(config.sampling.stop_strings),
             counts_kept=counts_kept(config, self.placement.device),
         )
@@ -224,18 +232,32 @@ def _plan(
     if reward and len(reward.sources) >= MAX_FILES:
         notes.append(f"Only the first {MAX_FILES} files that the reward imports are recorded.")
     fingerprints = {"held_out": rows_hash(corpus.held_out)}
+    environment = None
+    if config.environment.is_used:
+        environment = EnvironmentSpec.of(config.environment, supplied)
+        fingerprints["environment"] = environment.fingerprint
     if reward:
-        fingerprints["reward"] = reward.fingerprint
-    for model in reward_models.values():
-        both = fingerprints["reward"] + model.fingerprint()
-        fingerprints["reward"] = hashlib.sha256(both.encode()).hexdigest()
+        others = [model.fingerprint() for model in reward_models.values()]
+        if environment and environment.factory:  # Its class may give the reward.
+            others.append(environment.fingerprint)
+        fingerprints["reward"] = reduce(_hash_both, others, reward.fingerprint)
     dated = any(model.reader.writes_date for model in reward_models.values())
     if dated or any(reader and reader.chat.writes_date for reader in readers):
         fingerprints["template_date"] = started.date().isoformat()
     plan = Plan(
         config, placement, policy, reference, corpus, dataset, 1, None, counts, notes, reward
     )
-    return replace(plan, started=started, fingerprints=fingerprints, reward_models=reward_models)
+    return replace(
+        plan,
+        started=started,
+        fingerprints=fingerprints,
+        reward_models=reward_models,
+        environment=environment,
+    )
+
+
+def _hash_both(first: str, second: str) -> str:
+    return hashlib.sha256((first + second).encode()).hexdigest()
 
 
 def _sources_of(functions: Mapping[str, UserFunction]) -> dict[str, bytes]:

@@ -21,6 +21,7 @@ _CONSEQUENCES = {
     "compared with earlier ones.",
     "held_out": "The held-out rows have changed since step {step}{path}. Held-out scores from here "
     "on cannot be compared with earlier ones.",
+    "environment": "The tools or the environment have changed since step {step}{files}.",
     "custom_code": "The custom loss or advantages have changed since step {step}{files}.",
 }
 

@@ -1,5 +1,6 @@
 """Takes each step's log to the run folder, the tracker and the console."""
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import asdict, replace
 
@@ -71,8 +72,16 @@ class Recorder:
 
     def _record_held_out(self, step: int, samples: Sequence[Sample]) -> None:
         if samples and self._samples_per_step != 0:
-            records = ({name: getattr(s, name) for name in _HELD_OUT_FIELDS} for s in samples)
-            self.folder.append(HELD_OUT, step, records)
+            self.folder.append(HELD_OUT, step, map(self._held_out_record, samples))
+
+    def _held_out_record(self, sample: Sample) -> dict[str, object]:
+        """It has no tokens. An episode's `turns` are the model's texts and the observations."""
+        record = {name: getattr(sample, name) for name in _HELD_OUT_FIELDS}
+        if not all(sample.loss_mask):
+            tokens = zip(sample.loss_mask, self._spelled([sample])[0].tokens, strict=True)
+            runs = itertools.groupby(tokens, lambda token: token[0])
+            record["turns"] = ["".join(text for _, text in run) for _, run in runs]
+        return record
 
     def _spelled(self, samples: Sequence[Sample]) -> list[Sample]:
         """Adds each token's text, so that a report needs no tokenizer."""

@@ -7,18 +7,21 @@ from rlexp.algorithms.base import algorithm_of
 from rlexp.config.mix import is_graded, sources_of
 from rlexp.config.schema import Config, JudgeConfig
 from rlexp.data.corpus import Corpus, has_own_held_out, load_corpus, mixed
+from rlexp.data.items import Item
+from rlexp.data.rows import Row
+from rlexp.data.tools import Tool
 from rlexp.errors import UsageError
 from rlexp.rewards.grader import start_grader
 from rlexp.rewards.recipe import Recipe, read_recipe
+from rlexp.run.environments import tool_schemas, with_tools
 from rlexp.run.evaluation import scores_own_data
 from rlexp.user_code import NOTHING, Supplied
 
 
 def read_training_rows(config: Config, supplied: Supplied = NOTHING) -> Corpus:
-    parts = _by_source(config, supplied)
-    return _joined(
-        config, [_read(each, supplied, hold_out=config.eval.every > 0) for each in parts]
-    )
+    parts, tools = _by_source(config, supplied), tool_schemas(config, supplied)
+    holds_out = config.eval.every > 0
+    return _joined(config, [_read(each, supplied, tools, hold_out=holds_out) for each in parts])
 
 
 def read_evaluation_rows(config: Config, supplied: Supplied = NOTHING) -> Corpus:
@@ -26,11 +29,11 @@ def read_evaluation_rows(config: Config, supplied: Supplied = NOTHING) -> Corpus
 
     With nothing to train on, all rows are scored unless the settings hold some out.
     """
-    corpora = []
+    corpora, tools = [], tool_schemas(config, supplied)
     for each in _by_source(config, supplied):
         dataset = each.dataset
         held = bool(has_own_held_out(dataset) or dataset.eval_size or scores_own_data(each))
-        corpus = _read(each, supplied, hold_out=held)
+        corpus = _read(each, supplied, tools, hold_out=held)
         corpora.append(corpus if held else replace(corpus, held_out=corpus.train))
     return replace(_joined(config, corpora), leaked=sum(corpus.leaked for corpus in corpora))
 
@@ -60,9 +63,13 @@ def _by_source(config: Config, supplied: Supplied) -> list[Config]:
     return configs
 
 
-def _read(config: Config, supplied: Supplied, *, hold_out: bool) -> Corpus:
+def _read(config: Config, supplied: Supplied, tools: list[Tool], *, hold_out: bool) -> Corpus:
     reader = algorithm_of(type(config.algorithm)).row_reader(config)
-    return load_corpus(config.dataset, reader, hold_out=hold_out, supplied=supplied)
+
+    def understand(row: Row) -> Item:
+        return with_tools(reader(row), tools) if config.environment.is_used else reader(row)
+
+    return load_corpus(config.dataset, understand, hold_out=hold_out, supplied=supplied)
 
 
 def _joined(config: Config, corpora: list[Corpus]) -> Corpus:

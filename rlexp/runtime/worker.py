@@ -1,6 +1,6 @@
 """One trainer rank: a plain class, which runs in the driver's process or in a Ray actor."""
 
-from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 
 import torch
@@ -10,6 +10,7 @@ from rlexp.config.schema import BackendConfig, ParallelismConfig, TrainConfig
 from rlexp.data.micro_batches import Batching
 from rlexp.generation.engine import Engine
 from rlexp.generation.sender import Sender
+from rlexp.generation.session import Session, SessionHost
 from rlexp.generation.weight_sync import WeightSource
 from rlexp.modeling.base import LanguageModel
 from rlexp.modeling.loading import ModelSpec, checkpoint_activations, compile_blocks, load_model
@@ -22,7 +23,7 @@ from rlexp.runtime.worker_group import Replicas
 from rlexp.training.loss import Loss
 from rlexp.training.shares import Share, ShareResult
 from rlexp.training.trainer import Trainer, forward_backward
-from rlexp.types import Completion, Request, Sampling
+from rlexp.types import Sampling
 
 
 @dataclass(frozen=True)
@@ -44,7 +45,7 @@ def load_trainer(spec: ModelSpec, config: TrainConfig, mesh: Mesh) -> tuple[Trai
     return Trainer(model, config), tying
 
 
-class TrainerWorker:
+class TrainerWorker(SessionHost):
     """Holds a rank's part of the policy and of the reference, and generates from the policy."""
 
     weight_source: WeightSource  # set where the generator has ranks of its own
@@ -90,8 +91,8 @@ class TrainerWorker:
         batching = model.batching(self._spec.train.micro_batch_tokens)
         return batching, Replicas.for_training(model.mesh)
 
-    def complete(self, requests: Sequence[Request], sampling: Sampling) -> list[list[Completion]]:
-        return self.engine.complete(requests, sampling, self.trainer.progress.updates)
+    def session(self, sampling: Sampling) -> AbstractContextManager[Session]:
+        return self.engine.session(sampling, self.trainer.progress.updates)
 
     def start_sender(self, dtype: str, limit: int) -> None:
         self.sender = Sender(self.trainer.model.sharding, getattr(torch, dtype), limit)

@@ -87,6 +87,11 @@ class Commentary:
                 "No reward applies to some completions, so they get an advantage of 0. "
                 "train/unscored counts them."
             )
+        calls = metrics.get("train/tool_calls")
+        if step == 1 and calls and metrics["train/tool_errors"] >= _NEARLY_ALL * calls:
+            console.warn(
+                "Nearly every tool call ended in an error. samples.jsonl has their messages."
+            )
         if metrics.get("train/reward/math/undecided"):
             self._warn_once(
                 "math-verify failed or timed out on some completions, so they score 0. "

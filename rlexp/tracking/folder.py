@@ -17,7 +17,7 @@ from typing import Any
 
 from rlexp import console
 from rlexp.checkpoints.folder import CHECKPOINTS, START_MODEL
-from rlexp.config.schema import JudgeConfig
+from rlexp.config.schema import EnvironmentConfig, JudgeConfig
 from rlexp.errors import RunError, UsageError, first_line
 from rlexp.json_lines import cut_back
 from rlexp.redaction import redact
@@ -55,6 +55,7 @@ IMPLIED_SETTINGS = {
     "backend.offload_optimizer": False,
     "dataset.reward_devices": 1,
     **{f"dataset.judge.{key}": value for key, value in asdict(JudgeConfig()).items()},
+    **{f"environment.{key}": value for key, value in asdict(EnvironmentConfig()).items()},
 }
 _LIBRARIES = ("rlexp", "torch", "transformers", "ray", "vllm", "hydra-core", "wandb")
 

@@ -68,5 +68,6 @@ class MismatchWatch:
 
 
 def _gap(sample: Sample) -> float:
-    gap = fmean(abs(g - p) for g, p in zip(sample.logprobs, sample.trainer_logprobs, strict=True))
+    gaps = [abs(g - p) for g, p in zip(sample.logprobs, sample.trainer_logprobs, strict=True)]
+    gap = fmean(gaps, sample.loss_mask or None)
     return math.inf if math.isnan(gap) else gap

@@ -8,7 +8,7 @@ from rlexp.algorithms.base import Context
 from rlexp.algorithms.grpo import GRPO
 from rlexp.algorithms.loop import StepLog
 from rlexp.algorithms.rollouts import RolloutCollector
-from rlexp.data.batch import Batch
+from rlexp.compat.rollouts import WholeGroupGenerator
 from rlexp.data.corpus import Tally
 from rlexp.data.dataset import Dataset
 from rlexp.data.encoding import Problem
@@ -36,8 +36,7 @@ class FakeModel:
             logprobs = (-1.0 - self.version - last * self.truncated_error,) * (index + 1)
             return Completion((7,) * (index + 1), logprobs, None, last, self.version)
 
-        groups = [[completion(i, r.samples) for i in range(r.samples)] for r in requests]
-        return Future.of(Batch.of_completions([r.prompt for r in requests], groups))
+        return [[completion(i, r.samples) for i in range(r.samples)] for r in requests]
 
     def logprobs(self, batch, distribution):
         self.calls.append(("logprobs", batch))
@@ -69,7 +68,8 @@ def grpo_step(*overrides, model=None, reward=by_length, functions=None):
 
     chat = SimpleNamespace(vocab_size=9, stop_ids=frozenset(), decode=lambda ids: "x" * len(ids))
     chat.parse = lambda *_: None
-    collector = RolloutCollector(config, chat, model, SimpleNamespace(grade=grade))
+    generator = WholeGroupGenerator(model.generate)
+    collector = RolloutCollector(config, chat, generator, SimpleNamespace(grade=grade))
     clients = SimpleNamespace(trainer=model, weight_sync=SimpleNamespace(push=lambda: Future.of(0)))
     dataset = Dataset(rows, [], Tally(), config.train.batch_size, None)
     context = Context(config, dataset, clients, None, range(1, 2), collector, functions or {})

@@ -74,6 +74,7 @@ def test_custom_advantages_never_see_a_completion_with_no_reward():
         "truncated": [False, True],
         "completions": ["x", "xxx"],
         "completion_ids": [[7], [7, 7, 7]],
+        "loss_mask": [[True], [True, True, True]],
         "logprobs": [[-1], [-1, -1, -1]],
         "row": {"n": 0},
     }

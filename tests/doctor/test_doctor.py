@@ -93,7 +93,7 @@ def test_a_doubled_bos_is_named_wherever_it_comes_from(model_folder, monkeypatch
     words = tiny.tokenizer("{{ bos_token }}" + tiny.TEMPLATE)
     (found,) = failures(tiny.save(tmp_path, "llama", words=words))
     assert "BOS is doubled" in found.cause
-    monkeypatch.setattr(ChatFormat, "start_ids", lambda s, _, t: tuple(s._tokenizer.encode(t)))
+    monkeypatch.setattr(ChatFormat, "start_ids", lambda s, _, t: tuple(s.tokenizer.encode(t)))
     first, second = failures(model_folder())
     assert "BOS is doubled" in first.cause and "From token 1" in second.cause
 

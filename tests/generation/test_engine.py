@@ -8,6 +8,7 @@ from transformers import TopKLogitsWarper, TopPLogitsWarper
 
 from rlexp.algorithms.mismatch import mismatch_metrics
 from rlexp.generation.sampler import draw, gumbel_noise
+from rlexp.modeling.kv_cache import SlotCache
 from rlexp.modeling.logprobs import target_logprobs
 from rlexp.parallel.groups import SingleGroup
 from rlexp.types import Distribution, Request, Sampling
@@ -131,15 +132,14 @@ def test_samples_depend_on_their_key_and_not_on_the_batch(model_folder):
 
 
 @pytest.mark.parametrize(("limit", "most"), [("max_sequences=3", 3), ("cache_tokens=100", 6)])
-def test_a_large_batch_goes_in_waves_with_the_same_result(model_folder, monkeypatch, limit, most):
+def test_a_large_batch_waits_for_slots_with_the_same_result(model_folder, monkeypatch, limit, most):
     expected = ids_of(Rig.alone(worker_spec(model_folder())).generate(REQUESTS, PLAIN))
-    worker, waves = Rig.alone(worker_spec(model_folder(), f"backend.{limit}")), []
-    decode = type(worker.model).decode
-    monkeypatch.setattr(
-        type(worker.model), "decode", lambda *args: waves.append(len(args[1])) or decode(*args)
-    )
+    worker, shapes = Rig.alone(worker_spec(model_folder(), f"backend.{limit}")), []
+    resize = SlotCache.resize
+    monkeypatch.setattr(SlotCache, "resize", lambda *args: shapes.append(args[1:]) or resize(*args))
     assert ids_of(worker.generate(REQUESTS, PLAIN)) == expected
-    assert max(waves) <= most
+    assert max(slots for slots, _ in shapes) <= most
+    assert "cache" not in limit or max(slots * columns for slots, columns in shapes) <= 100
 
 
 def test_a_prompt_is_fed_once_and_a_finished_sequence_no_more(model_folder):

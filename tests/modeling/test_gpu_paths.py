@@ -37,8 +37,10 @@ def test_repeated_heads_give_what_grouped_ones_do(monkeypatch):
 def test_the_mask_of_a_last_sequence_is_aligned_under_a_sliding_window(monkeypatch):
     masks = []
     monkeypatch.setattr(kv_cache, "masked_attention", lambda _, q, k, v, m: masks.append(m) or q)
-    cache = kv_cache.KVCache([7], 2, torch.device("cpu"))
-    cache.advance()
+    cache = kv_cache.SlotCache(torch.device("cpu"))
+    cache.resize(1, 9)
+    cache.recording(None, [0], [range(7)])
+    cache.advance([0])
     cache(LAYER, *(torch.zeros(1, heads, 8) for heads in (6, 2, 2)))
     assert masks[0].shape[-1] == 5 and masks[0].data_ptr() % 32 == 0
 
@@ -88,9 +90,9 @@ def test_the_cache_follows_a_gpus_free_memory(model_folder, monkeypatch, free, l
     monkeypatch.setattr("rlexp.generation.engine.free_bytes", lambda _: free)
     spec = worker_spec(model_folder())
     rig, waves = Rig.alone(replace(spec, backend=replace(spec.backend, cache_tokens=limit))), []
-    monkeypatch.setattr(rig.model, "decode", lambda prompts, *_: waves.append(len(prompts)))
+    rig.model.module.lm_head.register_forward_hook(lambda _, a, out: waves.append(len(out)))
     rig.worker.complete([Request((6,) * 10, (0,), 8)], Sampling(Distribution(), 10, frozenset()))
-    assert max(waves) == wave and sum(waves) == 8
+    assert max(waves) == wave
 
 
 def test_a_parked_optimizer_comes_back_to_its_weights_device(model_folder, monkeypatch):

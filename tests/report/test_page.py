@@ -116,6 +116,22 @@ def chosen(browser, name):
     return Select(browser.find_element(By.ID, name)).first_selected_option.text
 
 
+def test_an_episode_is_shown_turn_by_turn_and_its_error_is_of_sampled_tokens(open_page, tmp_path):
+    tokens, mask = ("call", "()", HOSTILE, "42"), (1, 1, 0, 1)
+    sample = Sample(
+        "?", "", 1.0, (1,), (2, 3, 4, 5), (-1, -1, 0, -1), (-2, -2, 0, -2), 0, {}, tokens, mask
+    )
+    record(tmp_path / "run", **noisy(0, 0.6) | {"samples": [sample]})
+    write_report([tmp_path / "run"], tmp_path)
+    browser = open_page(tmp_path)
+    assert [each.text for each in find(browser, "#list .turn")] == [
+        "model, turn 1\ncall()",
+        f"environment, not trained on\n{HOSTILE}",
+        "model, turn 2\n42",
+    ]
+    assert f"error {math.e:.6f}" in text_of(browser, "#list .sample .hint")
+
+
 def test_a_verdict_leads_in_one_click_to_the_planted_token(open_page, long):
     browser, (run, step) = open_page(long), PLANTED
     (verdict,) = [each for each in find(browser, ".verdict") if f"at step {step}," in each.text]

@@ -7,11 +7,13 @@ from functools import partial
 
 import pytest
 
+from rlexp.algorithms.mismatch import batch_mismatch
 from rlexp.errors import RunError
 from rlexp.runtime.clients import start_clients
 from rlexp.types import Distribution, Request, Sampling
 from tests import oracle
 from tests.commands import plan, small
+from tests.episodes.playing import interleaved
 from tests.generation.test_engine import check_stop_strings
 from tests.ranks import OpenWorker, Rig, enough_gpus, grpo_loss, worker_spec
 
@@ -126,6 +128,30 @@ def run(request, model_folder):
 def test_a_stop_string_ends_a_completion_on_the_token_that_completes_it(run):
     refit(rig := run[0])
     check_stop_strings(rig, REQUESTS)
+
+
+def test_later_turns_are_sampled_as_the_trainer_scores_them(run):
+    rig, _, is_vllm = run
+    refit(rig)
+    batch = interleaved(rig, [LONG[:260], LONG[:140], LONG[:5]], DISTRIBUTIONS[1])
+    scored = rig.clients.trainer.logprobs(batch, DISTRIBUTIONS[1]).result()
+    assert batch_mismatch(batch, scored)["token_mult_prob_error"] < 1.0001
+    if is_vllm:  # The third turn follows a block of 128 that the second's observation completed.
+        rig.clients.team.generator.run(note_cache_hits).result()
+        interleaved(rig, [LONG[::-1][:120]], DISTRIBUTIONS[1], samples=1)
+        hits = rig.clients.team.generator.run(lambda worker: worker.hits).result()
+        assert hits[0] < 120 < hits[-1]
+
+
+def note_cache_hits(worker):
+    engine, worker.hits = worker._llm.llm_engine, []
+
+    def step(step=engine.step):
+        outputs = step()
+        worker.hits += [output.num_cached_tokens for output in outputs]
+        return outputs
+
+    engine.step = step
 
 
 def test_the_first_completions_are_the_starting_models(run):

@@ -36,8 +36,8 @@ class ChatTemplate:
         exchange = self.renderer.render(Prompt([QUESTION]), ANSWER)  # A broken template fails here.
         finder, attempt = EndingFinder(added_tokens, end_ids), self.renderer.attempt
         self.ending = finder.of_reply(attempt)
-        self._call_ending = finder.of_call(partial(attempt, tools=[marked_tool()]), self.ending)
-        self.stop_ids = {each.token for each in (self.ending, self._call_ending)}
+        self.call_ending = finder.of_call(partial(attempt, tools=[marked_tool()]), self.ending)
+        self.stop_ids = {each.token for each in (self.ending, self.call_ending)}
         tags = {reasoning.OPEN, reasoning.CLOSE}  # A prompt may well ask for these.
         self._markers = {match[0] for match in finder.within(exchange)} - tags
         self._notes: dict[object, Notes] = {}
@@ -79,7 +79,7 @@ class ChatTemplate:
         self._check_words(reply["content"], text)
         if before != asked:
             notes |= {mismatch_note(self.renderer, shape, asked[len(before) :])}
-        ending = self._call_ending if reply.get("tool_calls") else self.ending
+        ending = self.call_ending if reply.get("tool_calls") else self.ending
         if ending.token is None and ending.lead:
             notes |= {
                 f"The chat template ends a turn with {ending.lead!r}, which is no special token of "

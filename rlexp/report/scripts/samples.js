@@ -18,9 +18,15 @@ function fullShade(run, samples) {
 function drawTokens(parent, sample, full) {
   const completion = add(parent, "div", "completion text");
   if (sample.first) completion.append("… ");
+  let turn = completion, turns = 0;
   const spans = sample.tokens.map((text, index) => {
-    const gap = sample.gaps[index];
-    const span = add(completion, "span", "", text.replaceAll("\n", "↵\n").replaceAll("\t", "→\t"));
+    const observed = sample.mask[index] === 0, gap = observed ? undefined : sample.gaps[index];
+    if (sample.mask[index] !== sample.mask[index - 1]) {  // Only an episode has a mask.
+      turn = add(completion, "div", observed ? "turn observed" : "turn");
+      const number = sample.first || observed ? "" : `, turn ${++turns}`;
+      add(turn, "div", "hint", observed ? "environment, not trained on" : `model${number}`);
+    }
+    const span = add(turn, "span", "", text.replaceAll("\n", "↵\n").replaceAll("\t", "→\t"));
     if (gap !== undefined) {
       span.style.background = `rgba(214, 48, 36, ${0.6 * Math.sqrt(Math.min(sizeOf(gap) / full, 1))})`;
       span.title = `trainer minus generator: ${gap ?? "not finite"} nats`;

@@ -1,0 +1,162 @@
+"""The tokens around an episode's sampled turns: its prompt, and each observation.
+
+A template may rewrite history, as Qwen3's drops earlier reasoning. So an episode is never rendered
+whole. An observation is rendered after a stand-in turn, and its ids are appended to those sampled.
+"""
+
+import json
+import re
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cached_property
+
+from rlexp.data.chat import ChatFormat
+from rlexp.data.chat_templates.dialect import ANSWER, QUESTION
+from rlexp.data.chat_templates.marks import (
+    AGAIN,
+    ARGUMENT,
+    SAID,
+    TOOL,
+    marked_call,
+    marked_tool,
+    shows,
+)
+from rlexp.data.chat_templates.text_tools import with_text_tools
+from rlexp.data.chat_templates.tool_calls import HERMES, KNOWN_TEMPLATES, Call, CallParser
+from rlexp.data.chat_templates.turns import Notes
+from rlexp.data.items import Prompt
+from rlexp.data.messages import Conversation, Message
+from rlexp.errors import UsageError
+from rlexp.types import Tokens
+
+_SEAM = "\ufdd0"  # a noncharacter, at which text is tokenised in two pieces
+_HEADER = 64  # tokens, which hold all that a template writes to open a turn
+_AS_TEXT = (
+    "The chat template has no form of tool calls that rlexp can read, so tools are listed in the "
+    "system message and called in <tool_call> tags. The model may need examples, or SFT, for that."
+)
+
+
+class EpisodeFormat:
+    def __init__(self, chat: ChatFormat) -> None:
+        self._chat, self._tokenizer = chat, chat.tokenizer
+        added = self._tokenizer.get_added_vocab()
+        self._markers = sorted((t for t in added if len(t.strip()) > 1), key=len, reverse=True)
+
+    def prompt(self, prompt: Prompt, more: str = "") -> tuple[Tokens, Notes]:
+        """Tokenises a prompt, with the environment's text at the end of its last message."""
+        text, notes = self._chat.prompt_text(self.shown(extended(prompt, self._inert(more))))
+        first, *rest = text.split(_SEAM)
+        as_text = {_AS_TEXT} if prompt.tools and not self._native_parser(prompt) else set()
+        return self._chat.start_ids(prompt, first) + self._apart(rest), notes | as_text
+
+    def shown(self, prompt: Prompt) -> Prompt:
+        """Returns a prompt as the chat template gets it."""
+        is_native = not prompt.tools or self._native_parser(prompt)
+        return prompt if is_native else with_text_tools(prompt)
+
+    def read(self, prompt: Prompt, before: Tokens, ids: Tokens) -> tuple[Message, list[Call]]:
+        """Returns a finished turn as a message, and the calls in it."""
+        parser = self._native_parser(prompt) or CallParser(self._tokenizer, HERMES)
+        body = len(ids) - (ids[-1] in self._chat.stop_ids)
+        header, text, end = map(self._text, (before[-_HEADER:], ids[:body], ids[body:]))
+        return parser.parse(header, text, end, list(prompt.tools))
+
+    def observation(self, prompt: Prompt, last_id: int, messages: Conversation) -> Tokens:
+        """Returns the ids between two turns, which hold tools' results or a user's reply."""
+        closer, text = self._after_turn(prompt, messages)
+        # Any stop token closes a reply. A call may need its own, which also opens the results.
+        needs_own = False
+        if (template := self._chat.template) and template.call_ending != template.ending:
+            needs_own = closer == self._token(template.call_ending.token)
+        if closer == self._token(last_id) or (last_id in self._chat.stop_ids and not needs_own):
+            before = closer
+        else:
+            before, text = "\n", closer + text
+        first, *rest = text.split(_SEAM)
+        return self._chat.encode_after(before, first) + self._apart(rest)
+
+    def _after_turn(self, prompt: Prompt, messages: Conversation) -> tuple[str, str]:
+        """Returns the token with which the template closes a turn, and what it writes after it."""
+        is_native = messages[0]["role"] == "tool" and self._native_parser(prompt)
+        turn, new = _stand_in(messages) if is_native else (ANSWER, messages)
+        new = [each | {"content": self._inert(each["content"])} for each in new]
+        shown = self.shown(replace(prompt, messages=[QUESTION, turn, *new], conversational=True))
+        text, mark = self._chat.prompt_text(shown)[0], ARGUMENT if is_native else SAID
+        # The first mark is the stand-in's, whatever the messages after it hold.
+        found = re.search(f"{mark}|{re.escape(json.dumps(mark)[1:-1])}", text)
+        if not found:
+            raise UsageError("The chat template leaves out earlier turns, so it has no episodes.")
+        rest, template = text[found.end() :], self._chat.template
+        if not (template and self._chat.is_templated(prompt)):
+            closer = self._token(self._chat.plain_end)
+            return closer, rest.partition(closer)[2] if closer else rest
+        ending = template.call_ending if is_native else template.ending
+        if (closer := self._token(ending.token)) and closer in rest:
+            return closer, rest.partition(closer)[2]
+        rest = rest.removeprefix(ending.lead)
+        # gpt-oss closes an earlier reply with another token than it ends a last one with.
+        closer = next((each for each in self._markers if closer and rest.startswith(each)), "")
+        return closer, rest.removeprefix(closer)
+
+    def _native_parser(self, prompt: Prompt) -> CallParser | None:
+        return self._parser if self._chat.is_templated(prompt) else None
+
+    @cached_property
+    def _parser(self) -> CallParser | None:
+        """The first parser that reads back a call that the template writes, if it writes any."""
+        call, tools = Call("look_up", {"key": "a b"}), [marked_tool()]
+        asking, result = Prompt([QUESTION], tools=tools), {"role": "tool", "content": AGAIN}
+        written = marked_call(call.name, call.arguments["key"])
+        try:
+            turn = self._chat.turn(
+                asking, {"role": "assistant", "content": "", "tool_calls": [written]}
+            )
+            stand_in, results = _stand_in([result | {"name": call.name}])
+            whole, _ = self._chat.prompt_text(
+                replace(asking, messages=[QUESTION, stand_in, *results])
+            )
+        except UsageError:
+            return None
+        own = [None] if getattr(self._tokenizer, "response_template", None) else []
+        for template in (*own, *KNOWN_TEMPLATES) if shows(whole, TOOL + ARGUMENT + AGAIN) else ():
+            parser = CallParser(self._tokenizer, template)
+            if parser.parse(turn.before, turn.text, self._token(turn.end), tools)[1] == [call]:
+                return parser
+        return None
+
+    def _inert(self, text: str) -> str:
+        """Puts a seam inside each of the tokenizer's markers, so that it is spelled as text."""
+        text = text.replace(_SEAM, "\ufffd")
+        if present := [
+            re.escape(marker.strip()) for marker in self._markers if marker.strip() in text
+        ]:
+            return re.sub(f"(?=(?:{'|'.join(present)}))(.)", rf"\1{_SEAM}", text)
+        return text
+
+    def _apart(self, pieces: Sequence[str]) -> Tokens:
+        # After a line break, a SentencePiece tokenizer adds no space of its own.
+        return tuple(token for each in pieces for token in self._chat.encode_after("\n", each))
+
+    def _text(self, ids: Tokens) -> str:
+        return self._tokenizer.decode(list(ids), clean_up_tokenization_spaces=False)
+
+    def _token(self, number: int | None) -> str:
+        return "" if number is None else self._tokenizer.convert_ids_to_tokens(number)
+
+
+def extended(prompt: Prompt, more: str) -> Prompt:
+    """Appends text to a prompt's last message, as TRL does with what `reset` returns."""
+    last = prompt.messages[-1] | {"content": prompt.question + more}
+    return replace(prompt, messages=[*prompt.messages[:-1], last])
+
+
+def _stand_in(results: Conversation) -> tuple[Message, Conversation]:
+    """Returns a turn whose last call is marked, and the results with the ids of its calls."""
+    values = ["value"] * (len(results) - 1) + [ARGUMENT]
+    named = [each | {"tool_call_id": f"{index:09}"} for index, each in enumerate(results)]
+    calls = [
+        marked_call(each["name"], value) | {"id": each["tool_call_id"]}
+        for each, value in zip(named, values, strict=True)
+    ]
+    return {"role": "assistant", "content": "", "tool_calls": calls}, named

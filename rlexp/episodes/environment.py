@@ -1,0 +1,140 @@
+"""An environment as the driver sees it: each request is a future, and holds up no other episode."""
+
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import replace
+from queue import Empty, LifoQueue
+from typing import Concatenate, ParamSpec, TypeVar
+
+from rlexp import console
+from rlexp.data.chat_templates.tool_calls import Call
+from rlexp.data.rows import Row
+from rlexp.episodes.host import Description, Host, Key, Result
+from rlexp.episodes.processes import ForkServer, ProcessLostError, ToolProcess
+from rlexp.episodes.spec import EnvironmentSpec
+from rlexp.errors import UsageError
+from rlexp.keeper import IMPORT_SECONDS
+from rlexp.rewards.final_state import FinalState
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+_GRACE = 2  # seconds for an overdue call to be interrupted, before its process is killed
+
+
+class Environment:
+    """Owns the tools' processes. A thread waits on each that is busy."""
+
+    def __init__(self, spec: EnvironmentSpec, *, copies: bool = False) -> None:
+        """`copies` says whether reward functions are to get the environments."""
+        self.spec, self.copies, self._server = spec, copies, ForkServer(spec)
+        self.threads, self._idle = ThreadPoolExecutor(spec.workers), LifoQueue[ToolProcess]()
+        self._warned = False
+
+    def describe(self) -> Description:
+        try:
+            return self._server.fork().ask(IMPORT_SECONDS, Host.describe)
+        except ProcessLostError as error:
+            raise UsageError(f"The environment {error} as it was built.") from None
+
+    def take(self) -> ToolProcess:
+        try:
+            return self._idle.get_nowait()
+        except Empty:
+            return self._server.fork()
+
+    def give_back(self, process: ToolProcess) -> None:
+        self._idle.put(process)
+
+    def warn_of_loss(self, text: str) -> None:
+        if not self._warned:
+            self._warned = True
+            console.warn(text)
+
+    def close(self) -> None:
+        self.threads.shutdown(wait=False, cancel_futures=True)
+        self._server.close()
+
+
+class Instance:
+    """One episode's use of an environment.
+
+    With a class, it has a process from `reset` to `finish`. Without, it has one only during a call.
+    """
+
+    def __init__(self, environment: Environment, row: Row) -> None:
+        self._environment, self._spec, self._row = environment, environment.spec, row
+        self._process: ToolProcess | None = None
+        self.is_lost = False
+
+    def reset(self, key: Key) -> "Future[str | None]":
+        def reset() -> str | None:
+            text, self._if_lost = self._strictly(Host.reset, self._row.columns, key, copies)
+            return text
+
+        copies = self._environment.copies
+        return self._environment.threads.submit(reset)
+
+    def call(self, calls: Sequence[Call], key: Key) -> "Future[list[Result]]":
+        """Makes the calls one after another, since each may change what the next one finds."""
+        return self._environment.threads.submit(
+            lambda: [self._call(call, (*key, index)) for index, call in enumerate(calls)]
+        )
+
+    def step(self, text: str, key: Key) -> "Future[str | None]":
+        return self._environment.threads.submit(lambda: self._strictly(Host.step, text, key))
+
+    def finish(self, key: Key) -> "Future[FinalState]":
+        def finish() -> FinalState:
+            state = self._if_lost
+            if not self.is_lost:
+                state = self._strictly(Host.finish, key, self._environment.copies)
+                self._release()
+            return replace(state, code=self._spec.factory.sources) if self._spec.factory else state
+
+        return self._environment.threads.submit(finish)
+
+    def _call(self, call: Call, key: Key) -> Result:
+        if call.fault or self.is_lost:
+            return Result.error(call.fault or "The environment has ended.")
+        try:
+            result = self._ask(Host.call, call.name, call.arguments, key)
+        except ProcessLostError as error:
+            self._process, self.is_lost = None, self._spec.factory is not None
+            if self.is_lost:
+                self._environment.warn_of_loss(
+                    f"The tool {call.name} {error}, and the environment's state went with the "
+                    f"process ({self._row.place}). Such an episode gets no reward, and is counted "
+                    "as unscored."
+                )
+            crash = Result.error(f"The tool {error}.")
+            return Result.of_timeout(self._spec.timeout) if error.hung else crash
+        if not self._spec.factory:
+            self._release(kill=result.timed_out)  # What it started may still be running.
+        return result
+
+    def _strictly(
+        self, method: Callable[Concatenate[Host, P], T], *args: P.args, **kwargs: P.kwargs
+    ) -> T:
+        try:
+            return self._ask(method, *args, **kwargs)
+        except ProcessLostError as error:
+            fault = f"The environment {error} in {method.__name__.replace('finish', 'get_reward')}."
+        except UsageError as error:
+            fault = str(error)
+        raise UsageError(f"{fault} That was in an episode of {self._row.place}.")
+
+    def _ask(
+        self, method: Callable[Concatenate[Host, P], T], *args: P.args, **kwargs: P.kwargs
+    ) -> T:
+        self._process = self._process or self._environment.take()
+        calls = 2 if method is Host.reset else 1  # It builds the environment, too.
+        return self._process.ask(calls * self._spec.timeout + _GRACE, method, *args, **kwargs)
+
+    def _release(self, *, kill: bool = False) -> None:
+        process, self._process = self._process, None
+        assert process is not None
+        if kill:
+            process.kill()
+        else:
+            self._environment.give_back(process)

@@ -1,0 +1,227 @@
+"""Runs the user's tools and environments as TRL does. This runs in a tool process."""
+
+import asyncio
+import inspect
+import math
+import random
+import signal
+import sys
+import zlib
+from collections.abc import Callable
+from dataclasses import dataclass
+from types import ModuleType
+from typing import Any, NoReturn
+
+from rlexp.data.tools import Tool
+from rlexp.episodes.spec import Code, EnvironmentSpec
+from rlexp.errors import UsageError, did_you_mean
+from rlexp.rewards.final_state import Copy, FinalState
+from rlexp.user_code import describe_error, import_code
+
+Key = tuple[int, ...]
+_NO_TOOLS = ("reset", "get_reward")
+
+
+@dataclass(frozen=True)
+class Result:
+    """What the model is told after a call."""
+
+    text: str
+    is_error: bool = False
+    timed_out: bool = False
+
+    @classmethod
+    def error(cls, message: str, *, timed_out: bool = False) -> "Result":
+        return cls(str({"error": message}), True, timed_out)
+
+    @classmethod
+    def of_timeout(cls, seconds: float) -> "Result":
+        return cls.error(f"The tool did not return within {seconds:g} seconds.", timed_out=True)
+
+
+@dataclass(frozen=True)
+class Description:
+    schemas: list[Tool]
+    has_reward: bool
+
+
+class _Overdue(BaseException):
+    """It is no `Exception`, so that a tool's own `except Exception` lets it pass."""
+
+
+class Host:
+    def __init__(self, spec: EnvironmentSpec) -> None:
+        self._spec, self._modules = spec, dict[str, ModuleType]()
+        self._functions = list(map(self._load, spec.tools))
+        self._factory = self._load(spec.factory) if spec.factory else None
+        self._environment: Any = None
+        self._runner = asyncio.Runner()  # one loop for the process, as a client may be bound to it
+
+    def describe(self) -> Description:
+        from transformers import utils  # Only the process that describes needs it.
+
+        self._build()
+        schemas = []
+        for name, tool in self._tools().items():
+            try:
+                schemas.append(utils.get_json_schema(tool))
+            except (utils.DocstringParsingException, utils.TypeHintParsingException) as error:
+                hint = (
+                    " A method whose name starts with _ is no tool."
+                    if inspect.ismethod(tool)
+                    else ""
+                )
+                raise UsageError(
+                    f"The tool {name} needs type hints, and a docstring whose Args: section "
+                    f"describes each argument. {str(error).rstrip('.')}.{hint}"
+                ) from None
+        return Description(schemas, hasattr(self._environment, "get_reward"))
+
+    def reset(self, row: dict[str, Any], key: Key, copies: bool) -> tuple[str | None, FinalState]:
+        """Returns the text for the prompt, and what stands for the environment if it gets lost."""
+        _seed(key)
+        self._build()
+        return self._text("reset", **row), self._state(copies, is_lost=True)
+
+    def call(self, name: str, arguments: dict[str, Any], key: Key) -> Result:
+        _seed(key)
+        if not (tool := self._tools().get(name)):
+            return Result.error(self._cut(f"Tool {name} not found."))
+        try:
+            return Result(self._cut(_as_text(self._run(tool, **arguments))))
+        except _Overdue:
+            return Result.of_timeout(self._spec.timeout)
+        except (Exception, SystemExit, asyncio.CancelledError) as error:  # noqa: BLE001 - The model is told.
+            return Result.error(self._cut(str(error) or type(error).__name__))
+
+    def step(self, text: str, key: Key) -> str | None:
+        _seed(key)
+        reply = self._text("step", text)
+        return None if reply is None else self._cut(reply)
+
+    def finish(self, key: Key, copies: bool) -> FinalState:
+        _seed(key)
+        reward = self._method("get_reward") if hasattr(self._environment, "get_reward") else None
+        if reward is not None and not (hasattr(reward, "__float__") and math.isfinite(reward)):
+            self._refuse("get_reward", f"returned {reward!r:.80}, not a finite number or None")
+        state = self._state(copies, None if reward is None else float(reward))
+        self._environment = None
+        return state
+
+    def _load(self, code: Code) -> Callable[..., Any]:
+        if code.supplied:
+            return code.supplied.function
+        try:
+            if code.module not in self._modules:
+                self._modules[code.module] = import_code(code.module, self._spec.sources)
+        except Exception as error:  # noqa: BLE001 - It is the user's code.
+            raise UsageError(f"{code.key}: {code.module} {describe_error(error)}.") from None
+        module = self._modules[code.module]
+        if not callable(found := getattr(module, code.name, None)):
+            hint = did_you_mean(code.name, dir(module)) if found is None else ""
+            raise UsageError(
+                f"{code.key}: {code.module} has no function or class {code.name}.{hint}"
+            )
+        return found
+
+    def _build(self) -> None:
+        if self._factory:
+            self._environment = self._strictly("__init__", self._factory)
+            for name in ("reset", "step") if self._spec.is_dialogue else ("reset",):
+                if not callable(getattr(self._environment, name, None)):
+                    self._refuse(name, "is missing")
+
+    def _tools(self) -> dict[str, Callable[..., Any]]:
+        tools = list(self._functions)
+        if self._environment is not None and not self._spec.is_dialogue:
+            # They are listed on the class, since the instance would evaluate its properties.
+            names = (
+                name for name, _ in inspect.getmembers(type(self._environment), inspect.isfunction)
+            )
+            public = (name for name in names if not name.startswith("_") and name not in _NO_TOOLS)
+            tools += [getattr(self._environment, name) for name in public]
+        by_name: dict[str, Callable[..., Any]] = {}
+        for tool in tools:
+            if not (inspect.isroutine(inspect.unwrap(tool)) and hasattr(tool, "__name__")):
+                raise UsageError(
+                    f"environment.tools takes functions, and {tool!r:.80} is none. A class whose "
+                    "methods are tools goes in environment.factory."
+                )
+            if by_name.setdefault(tool.__name__, tool) is not tool:
+                raise UsageError(f"Two tools are called {tool.__name__}. Rename one.")
+        return by_name
+
+    def _text(self, method: str, /, *arguments: Any, **keywords: Any) -> str | None:
+        if (text := self._method(method, *arguments, **keywords)) is None:
+            return None
+        if not isinstance(text, str):
+            self._refuse(method, f"returned {text!r:.80}, which is neither text nor None")
+        return _as_text(text)
+
+    def _method(self, name: str, /, *arguments: Any, **keywords: Any) -> Any:
+        return self._strictly(name, getattr(self._environment, name), *arguments, **keywords)
+
+    def _strictly(self, name: str, code: Callable[..., Any], /, *args: Any, **keywords: Any) -> Any:
+        """Runs what the model did not call. A fault there is the user's, and stops the run."""
+        try:
+            return self._run(code, *args, **keywords)
+        except _Overdue:
+            late = f"did not return within {self._spec.timeout:g} seconds (environment.timeout)"
+            self._refuse(name, late)
+        except Exception as error:  # noqa: BLE001 - It is the user's code.
+            self._refuse(name, describe_error(error))
+
+    def _run(self, code: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:
+        """Interrupts code that is overdue, which spares the environment's state. A kill is next."""
+        seconds = self._spec.timeout
+        signal.signal(signal.SIGALRM, _interrupt)
+        signal.setitimer(signal.ITIMER_REAL, seconds)
+        try:
+            returned = code(*arguments, **keywords)
+        finally:
+            signal.setitimer(signal.ITIMER_REAL, 0)
+        if not inspect.isawaitable(returned):
+            return returned
+
+        async def wait() -> Any:
+            task = asyncio.ensure_future(returned)
+            await asyncio.wait([task], timeout=seconds)
+            return task.result() if not task.cancel() else _interrupt()
+
+        return self._runner.run(wait())
+
+    def _cut(self, text: str) -> str:
+        text, limit = _as_text(text), self._spec.max_output
+        if len(text) <= limit:
+            return text
+        return f"{text[:limit]}\n[{len(text) - limit} more characters were cut]"
+
+    def _state(
+        self, copies: bool, reward: float | None = None, *, is_lost: bool = False
+    ) -> FinalState:
+        copy = Copy.of(self._environment) if copies else None
+        return FinalState(type(self._environment).__name__, reward, copy, is_lost)
+
+    def _refuse(self, method: str, fault: str) -> NoReturn:
+        assert self._spec.factory is not None
+        name = self._spec.factory.name.partition("@")[0]
+        raise UsageError(f"{self._spec.factory.key}: {name}.{method} {fault}.") from None
+
+
+def _interrupt(*_: object) -> NoReturn:
+    raise _Overdue
+
+
+def _seed(key: Key) -> None:
+    """A process serves whichever episode comes, so its own random state would not repeat."""
+    random.seed(seed := zlib.crc32(repr(key).encode()))
+    if numpy := sys.modules.get("numpy"):
+        numpy.random.seed(seed)
+
+
+def _as_text(result: object) -> str:
+    """Joins TRL's lists of text parts. Half of a surrogate pair would crash a tokenizer."""
+    parts = result if isinstance(result, list) else []
+    if parts and all(isinstance(part, dict) and part.get("type") == "text" for part in parts):
+        result = "".join(part["text"] for part in parts)
+    return str(result).encode(errors="replace").decode()

@@ -1,0 +1,114 @@
+"""Decoding a step at a time, so that sequences can join, pause for a tool, and go on."""
+
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Protocol
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rlexp.data.batch import Batch
+from rlexp.data.micro_batches import fill
+from rlexp.data.packing import Segment, pack_batch, rows_of
+from rlexp.kernels.transfer import Indices, to_device
+from rlexp.modeling.attention import Attend
+from rlexp.modeling.kv_cache import SlotCache
+from rlexp.modeling.pack_attention import PackAttention
+from rlexp.parallel.mesh import Mesh
+from rlexp.types import Example, Tokens
+
+# Takes the numbers of the running sequences and their next-token logits, [sequences, vocabulary].
+# Returns each one's next token, or None where its turn has ended.
+Choose = Callable[[Sequence[int], Tensor], Sequence[int | None]]
+Prefilled = Iterator[tuple[list[int], Tensor]]  # sequences, and their last tokens' hidden states
+
+
+class Decoder(Protocol):
+    def resize(self, sequences: int, tokens: int) -> None:
+        """Makes room for so many sequences, of up to so many tokens each."""
+
+    def step(self, arrivals: Mapping[int, Tokens], choose: Choose) -> list[int]:
+        """Starts a turn for each arrival, and gives all running sequences at least one more token.
+
+        An arrival is a whole sequence so far. `choose` is called on the last stage, and every stage
+        returns the sequences whose turns have ended. They are held until they are dropped.
+        """
+
+    def drop(self, sequences: Iterable[int]) -> None: ...
+
+
+class PackedDecoder:
+    def __init__(
+        self,
+        relay: Callable[[Indices, Tensor, Attend], Tensor],
+        logits: Callable[[Tensor], Tensor],
+        mesh: Mesh,
+        prefill_tokens: int,
+    ) -> None:
+        """`relay` takes ids and positions to hidden states, and `logits` takes those further."""
+        self._relay, self._logits, self._mesh, self._budget = relay, logits, mesh, prefill_tokens
+        self._cache = SlotCache(mesh.device)
+        self._next: dict[int, int] = {}  # each running sequence's newest token
+
+    def resize(self, sequences: int, tokens: int) -> None:
+        self._cache.resize(sequences, tokens)
+
+    def drop(self, sequences: Iterable[int]) -> None:
+        self._cache.drop(sequences)
+
+    def step(self, arrivals: Mapping[int, Tokens], choose: Choose) -> list[int]:
+        new = {each: ids for each, ids in arrivals.items() if each not in self._cache.lengths}
+        resumed = {each: ids for each, ids in arrivals.items() if each not in new}
+        passes = [*self._feed_running(), *self._feed_prompts(new), *self._feed_more(resumed)]
+        running = [sequence for sequences, _ in passes for sequence in sequences]
+        chosen: Sequence[int | None] = []
+        if self._mesh.is_last_stage:
+            chosen = choose(running, self._logits(torch.cat([hidden for _, hidden in passes])))
+        chosen = self._mesh.pp.all_gather_object(chosen)[-1]
+        self._next = {
+            s: token for s, token in zip(running, chosen, strict=True) if token is not None
+        }
+        return [sequence for sequence in running if sequence not in self._next]
+
+    def _feed_running(self) -> Prefilled:
+        if self._next:
+            order, positions = self._cache.advance(self._next)
+            yield order, self._relay([self._next[each] for each in order], positions, self._cache)
+
+    def _feed_prompts(self, prompts: Mapping[int, Tokens]) -> Prefilled:
+        """Neighbours with the same prompt, or the same start of one, share its rows."""
+        groups = [
+            (ids, list(same)) for ids, same in itertools.groupby(prompts, prompts.__getitem__)
+        ]
+        for indices in fill([len(ids) for ids, _ in groups], self._budget):
+            pack = pack_batch(Batch.of([Example(groups[index][0], ()) for index in indices]))
+            rows = {
+                sequence: own
+                for index, own in zip(indices, pack.prompt_rows, strict=True)
+                for sequence in groups[index][1]
+            }
+            yield self._prefill(pack.ids, pack.segments, rows)
+
+    def _feed_more(self, whole: Mapping[int, Tokens]) -> Prefilled:
+        """Feeds only what the cache lacks: a turn's last token, and the observation after it."""
+        tails = [(each, ids[self._cache.lengths[each] :]) for each, ids in whole.items()]
+        for indices in fill([len(tail) for _, tail in tails], self._budget):
+            chosen = dict(tails[index] for index in indices)
+            cached = sum(self._cache.lengths[each] for each in chosen)
+            segments, context, rows = [], range(0), range(cached, cached)
+            for sequence, tail in chosen.items():
+                context = range(context.stop, context.stop + self._cache.lengths[sequence])
+                rows = range(rows.stop, rows.stop + len(tail))
+                segments.append(Segment(rows, (context,), shift=cached))
+            own = {s: rows_of([each.local_rows]) for s, each in zip(chosen, segments, strict=True)}
+            yield self._prefill(rows_of(list(chosen.values())), segments, own)
+
+    def _prefill(
+        self, ids: Indices, segments: Sequence[Segment], rows: Mapping[int, np.ndarray]
+    ) -> tuple[list[int], Tensor]:
+        device, sequences = self._mesh.device, list(rows)
+        attend = self._cache.recording(PackAttention(segments, device), sequences, [*rows.values()])
+        positions = rows_of([range(each.first_position, each.end_position) for each in segments])
+        hidden = self._relay(ids, to_device(positions, device), attend)
+        return sequences, hidden[to_device([own[-1] for own in rows.values()], device)]

@@ -1,0 +1,51 @@
+"""Checks a run's environment before anything loads, and opens it when the run starts."""
+
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from dataclasses import replace
+
+from rlexp.config.mix import sources_of
+from rlexp.config.schema import Config
+from rlexp.data.encoding import Reader
+from rlexp.data.items import Item
+from rlexp.data.tools import Tool
+from rlexp.episodes.environment import Environment
+from rlexp.episodes.player import Stage
+from rlexp.episodes.spec import EnvironmentSpec
+from rlexp.errors import UsageError
+from rlexp.rewards.recipe import Recipe
+from rlexp.user_code import Supplied
+
+
+def tool_schemas(config: Config, supplied: Supplied) -> list[Tool]:
+    """Loads the environment in a process of its own, so that a broken one fails early."""
+    if not config.environment.is_used:
+        return []
+    with closing(Environment(EnvironmentSpec.of(config.environment, supplied))) as environment:
+        description = environment.describe()
+    has_reward = all(source.dataset.reward for source in sources_of(config.dataset))
+    if config.algorithm.needs.reward and not (has_reward or description.has_reward):
+        raise UsageError(
+            f"algorithm={config.algorithm.name} needs a reward. dataset.reward is null, and the "
+            "environment has no get_reward()."
+        )
+    return description.schemas
+
+
+def with_tools(item: Item, schemas: list[Tool]) -> Item:
+    """Offers the model the tools that can be run, in place of any that the row lists."""
+    unused = item.unused
+    if item.prompt.tools and list(item.prompt.tools) != schemas:
+        unused += tuple(name for name in ("tools", "functions") if name in item.row.columns)
+    return replace(item, prompt=replace(item.prompt, tools=schemas), unused=unused)
+
+
+@contextmanager
+def open_stage(
+    config: Config, spec: EnvironmentSpec, policy: Reader, reward: Recipe | None
+) -> Iterator[Stage]:
+    recipes = [reward, *reward.mix.values()] if reward else []
+    copies = any(part.module for recipe in recipes for part in recipe.parts)
+    with closing(Environment(spec, copies=copies)) as environment:
+        turns, chat = config.environment.max_turns, policy.chat
+        yield Stage(environment, chat, policy.episodes, turns, policy.max_length)

@@ -1,0 +1,224 @@
+"""Whole runs with tools and dialogues, on tiny models."""
+
+import itertools
+import random
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+import rlexp
+from rlexp.doctor.visit import examine
+from rlexp.errors import UsageError
+from rlexp.modeling.kv_cache import SlotCache
+from tests import oracle, tiny
+from tests.commands import plan, read_lines, small, train, write_lines
+from tests.episodes.playing import AGENTS, call, tools
+from tests.fixtures import agents
+
+CHATTER = f"environment.dialogue={AGENTS}:Chatter", "dataset.reward=null"
+SIZES = "sampling.max_new_tokens=60", "sampling.stop=[e,t,a,o,i,n,s,r]", "train.batch_size=2"
+SIZES += ("algorithm.group_size=4", "dataset.eval_size=4")
+
+
+def save_caller(folder, seed=0):
+    """Some tokens are whole calls, so that a random model makes them."""
+    words = tiny.tokenizer()
+    words.add_tokens([call("late", a=9), call("late", a=99), call("late", a=999), "<tool_call>"])
+    words.add_tokens([call("late", a="?"), call("absent")])
+    return tiny.save(folder, "llama", seed=seed, words=words, max_position_embeddings=512)
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return save_caller(tmp_path_factory.mktemp("caller"))
+
+
+def run(folder, out, *overrides, **inputs):
+    chosen = {each.partition("=")[0] for each in overrides}
+    sizes = (each for each in SIZES if each.partition("=")[0] not in chosen)
+    return train(out, *small(folder, *sizes, *overrides), **inputs)
+
+
+def turns_of(sample):
+    mask = sample["loss_mask"]
+    return sum(now > before for before, now in zip([0, *mask], mask, strict=False))
+
+
+@pytest.mark.parametrize("name", ["Chatter", "Unseeded"])
+def test_a_runs_update_is_stocks_on_the_ids_as_sampled(tmp_path, name):
+    """With a huge epsilon, AdamW's first update is the gradient, scaled."""
+    words = tiny.tokenizer(merges=list(itertools.product("0123456789", repeat=2)))
+    folder = tiny.save(tmp_path / "model", "llama", words=words, vocab_size=len(words))
+    plain = "train.eps=1e3", "train.lr=1e3", "train.warmup_steps=0", "train.max_grad_norm=null"
+    chosen = f"environment.dialogue={AGENTS}:{name}", "dataset.reward=null", "train.steps=1"
+    more = "logger.samples_per_step=null", "algorithm.group_size=32", "eval.every=0"
+    (metrics,) = run(folder, tmp_path / "run", *plain, *chosen, *more)
+    samples, stock = read_lines(tmp_path / "run/samples.jsonl"), oracle.stock_model(folder)
+    spelled = [words.encode("".join(s["tokens"]), add_special_tokens=False) for s in samples]
+    assert any(ids != s["completion_ids"] for ids, s in zip(spelled, samples, strict=True))
+    assert metrics["train/turns"] == sum(map(turns_of, samples)) / 64 > 2
+    assert (len({tuple(s["prompt_ids"]) for s in samples}) > 2) == (name == "Unseeded")
+
+    rewards = torch.tensor([s["reward"] for s in samples]).view(2, 32)
+    advantages = (rewards - rewards.mean(1, keepdim=True)) / (rewards.std(1, keepdim=True) + 1e-4)
+    count = sum(sum(s["loss_mask"]) for s in samples)
+    for sample, advantage in zip(samples, advantages.flatten(), strict=True):
+        logprobs = oracle.stock_logprobs(stock, sample["prompt_ids"], sample["completion_ids"])
+        logprobs = logprobs * torch.tensor(sample["loss_mask"])
+        assert sample["trainer_logprobs"] == pytest.approx(logprobs.tolist(), abs=1e-4)
+        (-advantage * logprobs.sum() / count).backward()
+    assert metrics["train/mean_gen_tokens_per_sample"] == count / 64
+    norm = torch.cat([each.grad.flatten() for each in stock.parameters()]).norm()
+    assert metrics["train/grad_norm"] == pytest.approx(norm.item(), rel=1e-4)
+    export = rlexp.export_model(tmp_path / "run", tmp_path / "out")
+    trained = load_file(next(export.glob("*.safetensors")))
+    name, weight = "model.layers.0.mlp.up_proj.weight", stock.model.layers[0].mlp.up_proj.weight
+    assert oracle.relative_error(weight.detach() - trained[name], weight.grad) < 1e-3
+
+
+@pytest.fixture(scope="module")
+def exact(folder, tmp_path_factory):
+    def exact(*overrides):
+        out = tmp_path_factory.mktemp("exact") / "run"
+        chosen = tools("late"), "numerics=exact", "sampling.max_new_tokens=100", "eval.every=0"
+        metrics = run(
+            folder, out, *chosen, "sampling.stop=[e,t,a]", "checkpoint.every=1", *overrides
+        )
+        return out, metrics
+
+    return exact(), exact
+
+
+def evidence(out):
+    export = rlexp.export_model(
+        out, out.parent / f"{out.name}_export", dtype="float32", overwrite=True
+    )
+    return read_lines(out / "samples.jsonl"), next(export.glob("*.safetensors")).read_bytes()
+
+
+def test_exact_runs_with_delayed_tools_repeat_across_a_resume(exact, tmp_path):
+    (out, metrics), _ = exact
+    assert all(m["train/token_mult_prob_error"] == 1 and m["train/grad_norm"] > 0 for m in metrics)
+    assert sum(m["train/tool_calls"] - m["train/tool_errors"] for m in metrics[1:]) > 0.2
+    train(tmp_path / "fork", f"resume={out}/checkpoints/step_2")
+    assert evidence(tmp_path / "fork") == evidence(out)
+
+
+@pytest.mark.parametrize("layout", ["tp2", "dp2", "pp2"])
+def test_they_have_the_same_bits_under_a_layout(exact, on_layout):
+    (alone, _), run = exact
+    assert evidence(run(*on_layout)[0]) == evidence(alone)
+
+
+def test_a_lora_run_is_scored_again_in_its_own_environment(folder, tmp_path):
+    metrics = run(folder, tmp_path / "run", *CHATTER, "adapter=lora", "algorithm.kl_coef=0.1")
+    assert all(m["train/token_mult_prob_error"] < 1.0001 for m in metrics[1:])
+    assert metrics[-1]["train/kl_penalty"] > 0 and metrics[-1]["validation/turns"] > 1
+    config = rlexp.load_config(f"model.name={tmp_path / 'run'}", "logger=none")
+    (scored,) = rlexp.evaluate(config, out=tmp_path / "score").metrics
+    for name in ("validation/reward", "validation/reward/Chatter", "validation/turns"):
+        assert scored[name] == metrics[-1][name]
+    held_out = read_lines(tmp_path / "run/held_out_samples.jsonl")
+    assert any("<user>ab" in each["turns"][1] for each in held_out if "turns" in each)
+
+
+def test_a_teacher_scores_only_the_students_tokens(folder, tmp_path):
+    teacher = save_caller(tmp_path / "teacher", seed=1)
+    chosen = "algorithm=distill", f"algorithm.teacher={teacher}", "train.steps=1", "eval.every=0"
+    (metrics,) = run(folder, tmp_path / "run", *CHATTER, *chosen, "logger.samples_per_step=null")
+    stock, gaps = oracle.stock_model(teacher), []
+    for s in read_lines(tmp_path / "run/samples.jsonl"):
+        logprobs = oracle.stock_logprobs(stock, s["prompt_ids"], s["completion_ids"]).detach()
+        gaps.append((torch.tensor(s["logprobs"]) - logprobs)[torch.tensor(s["loss_mask"]) == 1])
+    assert metrics["train/teacher_kl"] == pytest.approx(torch.cat(gaps).mean().item(), rel=1e-4)
+
+
+def test_a_class_and_a_tool_can_come_from_python(folder, tmp_path):
+    bonus = 5
+
+    class Local:
+        def reset(self, **row):
+            self.bonus = bonus
+
+    def reward(environments, completions, **_):
+        assert all(isinstance(each, Local) for each in environments)
+        return [
+            each.bonus + len(turns) for each, turns in zip(environments, completions, strict=True)
+        ]
+
+    rows = [{"prompt": [{"role": "user", "content": f"{n}?"}]} for n in range(9)]
+    given = {"tools": [agents.late], "environment_factory": Local, "rewards": [reward]}
+    overrides = "train.steps=1", "eval.every=0", "sampling.max_new_tokens=150", "sampling.stop=null"
+    (metrics,) = run(folder, tmp_path / "run", *overrides, dataset=rows, **given)
+    assert metrics["train/reward"] >= 5 + 2 * metrics["train/turns"] - 1 > 6
+
+
+def test_a_run_that_its_environment_stops_is_saved_and_an_edit_is_noticed(folder, tmp_path, capsys):
+    code = "class Game:\n  def reset(self, n, **_): assert n < 2\n  def step(self, text): pass\n"
+    (file := tmp_path / "game.py").write_text(code)
+    rows = write_lines(tmp_path / "rows.jsonl", [{"prompt": f"{n}?", "n": n} for n in range(4)])
+    chosen = f"environment.dialogue={file}:Game", f"dataset.path={rows}", "dataset.shuffle=false"
+    with pytest.raises(UsageError, match=r"Game\.reset raised AssertionError.*jsonl, line [34]"):
+        run(folder, tmp_path / "run", *chosen, "eval.every=0")
+    assert torch.is_grad_enabled()
+    file.write_text(code.replace("n < 2", "True"))
+    assert len(train(tmp_path / "run", f"resume={tmp_path / 'run'}")) == 3
+    assert f"the environment have changed since step 1 ({file})" in capsys.readouterr().err
+
+
+def test_the_doctor_finds_a_fault_that_only_later_turns_show(folder, monkeypatch):
+    planned = plan(*small(folder, tools("multiply")))
+
+    def failures():
+        return [check.name for check in examine(planned) if not check.passed]
+
+    assert failures() == []
+    places = SlotCache._places
+
+    def first_slot_only(cache, sequences, spans):
+        found = places(cache, sequences, spans)
+        is_history = spans[0].stop < cache.lengths[sequences[0]]
+        return found * torch.tensor([[0], [1]]) if is_history else found
+
+    monkeypatch.setattr(SlotCache, "_places", first_slot_only)
+    assert failures() == ["generator over two turns"]
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        (["environment=lookup", "algorithm=sft"], "samples nothing"),
+        (["dataset=lookup"], "Add environment=lookup"),
+        (["environment.max_turns=3"], "needs something that answers"),
+        (["environment.factory=a.py:A", "environment.dialogue=a.py:B"], "one class"),
+        ([tools("late"), "dataset.reward=null"], "needs a reward"),
+        (
+            ["environment.factory=tests.fixtures.agents:Silent", "dataset.reward=null"],
+            "no get_reward",
+        ),
+    ],
+)
+def test_settings_that_cannot_work_are_refused(folder, overrides, message):
+    with pytest.raises(UsageError, match=message):
+        plan(*small(folder, *overrides))
+
+
+@pytest.mark.hub
+def test_a_real_model_learns_to_look_up_and_is_at_chance_when_the_tool_is_noise(tmp_path):
+    sizes = "train.steps=4", "dataset.eval_size=32", "logger=none", "cluster.device=cpu"
+    metrics = train(tmp_path / "run", "environment=lookup", *sizes)
+    assert metrics[-1]["validation/reward"] > metrics[0]["validation/reward"] + 0.3
+    assert all(each["train/token_mult_prob_error"] < 1.0001 for each in metrics[1:])
+
+    def lookup(item: str) -> int:
+        """Finds the shelf that an item is on.
+
+        Args:
+            item: Its colour and name.
+        """
+        return random.randint(10, 99)
+
+    config = rlexp.load_config(f"model.name={tmp_path / 'run'}", "logger=none")
+    (noisy,) = rlexp.evaluate(config, out=tmp_path / "noise", tools=[lookup]).metrics
+    assert noisy["validation/tool_calls"] > 0.5 and noisy["validation/reward"] < 0.1

@@ -1,0 +1,158 @@
+"""Tools and environments in their processes, with turns that come from a script."""
+
+import random
+import time
+
+import psutil
+import pytest
+
+from rlexp.data.items import Item
+from rlexp.data.rows import Row
+from rlexp.errors import UsageError
+from rlexp.rewards.calling import Submission
+from rlexp.rewards.grader import start_grader
+from rlexp.run.texts import reward_recipe
+from tests.data import templates
+from tests.episodes.playing import AGENTS, QUESTION, call, scripted_stage, tools
+from tests.ranks import settings
+
+LIMITS = "environment.timeout=1", "environment.max_output=100"
+
+
+@pytest.fixture(scope="module")
+def reader():
+    return templates.reader(templates.tokenizer("qwen3"))
+
+
+@pytest.fixture(scope="module")
+def play(reader):
+    with scripted_stage(reader, tools("multiply", "shout", "misbehave", "late"), *LIMITS) as play:
+        yield play
+
+
+@pytest.fixture(scope="module")
+def count(reader):
+    chosen = f"environment.factory={AGENTS}:Locked", f"dataset.reward={AGENTS}:count_of"
+    with scripted_stage(reader, *chosen, tools("misbehave"), *LIMITS) as play:
+        yield play
+
+
+def results(episode):
+    return [each["content"] for each in episode.messages if each["role"] == "tool"]
+
+
+def grade(episodes, reward):
+    batch = [
+        Submission(Item(Row({}, "rows", 1), e.prompt), "", e.ids, None, e.messages, e.final_state)
+        for e in episodes
+    ]
+    with start_grader(reward_recipe(settings(f"dataset.reward={AGENTS}:{reward}")), 1) as grader:
+        return grader.grade(batch, 0)
+
+
+def test_whatever_goes_wrong_is_a_message_and_the_episode_goes_on(play, tmp_path):
+    late = "{'error': 'The tool did not return within 1 seconds.'}"
+    cases = {
+        call("misbehave", how="raise"): "{'error': \"'no such thing'\"}",
+        call("misbehave", how="exit"): "{'error': 'SystemExit'}",
+        call("misbehave", how="crash"): "{'error': 'The tool ended its process (exit status -9).'}",
+        call("misbehave", how="100"): late,
+        call("misbehave", how=str(tmp_path / "pid")): late,
+        call("shout", text="forever"): late,
+        call("divide"): "{'error': 'Tool divide not found.'}",
+        call("multiply", a=1): "missing 1 required positional argument",
+        "<tool_call>{</tool_call>": "malformed",
+    }
+    episodes = play(*([text, call("multiply", a=6, b=7), "Done."] for text in cases))
+    for episode, expected in zip(episodes, cases.values(), strict=True):
+        assert expected in results(episode)[0] and results(episode)[1] == "42"
+        assert (len(episode.turns), episode.tool_calls, episode.tool_errors) == (3, 2, 1)
+    pid = int((tmp_path / "pid").read_text())
+    assert not psutil.pid_exists(pid) or psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+
+
+def test_output_is_cut_at_the_limit_and_is_always_text(play):
+    (episode,) = play([call("misbehave", how="flood") + call("misbehave", how="surrogate"), "."])
+    assert results(episode) == ["x" * 100 + "\n[9900 more characters were cut]", "a?"]
+
+
+def test_the_limit_covers_all_turns_and_a_result_that_overflows_is_taken_back(play):
+    script = [call("shout", text="a"), "It is A."]
+    (whole,) = play(script)
+    first, observation = len(whole.turns[0].ids), len(whole.observations[0])
+    (cut,), (rolled_back,) = (play(script, limit=first + observation + n) for n in (3, 0))
+    assert not whole.truncated and cut.truncated and rolled_back.truncated
+    assert list(cut.ids) == list(whole.ids[: first + observation + 3])
+    assert (len(rolled_back), results(rolled_back)) == (first, [])
+
+
+def test_a_tools_randomness_depends_on_its_episode_and_turn_alone(play):
+    scripts = [[call("late", a=10**9)] * 2 + ["."]] * 6
+    first, second = ([results(each) for each in play(*scripts)] for _ in range(2))
+    assert first == second and len({value for each in first for value in each}) == 12
+
+
+def test_a_slow_tool_holds_up_no_other_episode(play):
+    """Each episode has one long call in three. In rounds, every round would last that long."""
+    rng = random.Random(0)
+    sleeps = [rng.sample([0.9, rng.uniform(0, 0.1), 0.01], 3) for _ in range(32)]
+    play(*[[call("misbehave", how="0.3"), "."]] * 32)  # That starts the processes.
+    scripts = [[*(call("misbehave", how=f"{s:.3f}") for s in each), "."] for each in sleeps]
+    start = time.monotonic()
+    episodes = play(*scripts)
+    assert time.monotonic() - start < 1.5 * max(map(sum, sleeps))
+    assert all(results(each) == ["fine"] * 3 for each in episodes)
+
+
+def test_each_episode_has_its_own_environment_and_rewards_get_it(count):
+    scripts = [[call("increment", step=n), call("increment", step=n), "."] for n in (1, 2, 3)]
+    episodes = count(*scripts, start=10)
+    assert [results(each) for each in episodes] == [["11", "12"], ["12", "14"], ["13", "16"]]
+    assert episodes[0].prompt.question == "Count. It is at 10." != QUESTION[0]["content"]
+    grades = grade(episodes, "count_of")
+    assert grades.rewards == pytest.approx([13.2, 15.4, 17.6])
+    assert grades.metrics["reward/Locked"] == pytest.approx(1.4)
+    with pytest.raises(UsageError, match=r"Locked\.lock cannot be pickled"):
+        grade(episodes[:1], "is_locked")
+
+
+def test_a_timeout_spares_the_state_and_a_crash_leaves_the_episode_unscored(count, capsys):
+    add = call("increment", step=5)
+    slow, dead = count(*([add, call("misbehave", how=how), add, "."] for how in ("100", "crash")))
+    assert results(slow)[2] == "10" and (len(dead.turns), dead.tool_errors) == (2, 1)
+    assert grade([slow, dead], "count_of").rewards == [11, None]
+    assert "gets no reward" in capsys.readouterr().err
+
+
+def test_a_dialogue_sees_its_last_turn_and_few_workers_serve_many_episodes(reader):
+    chosen = f"environment.dialogue={AGENTS}:Chatter", "environment.max_turns=2"
+    before = set(psutil.Process().children(recursive=True))
+    with scripted_stage(reader, *chosen, "environment.workers=2") as play:
+        episodes = play(*[["ab", "12"]] * 7)
+        started = set(psutil.Process().children(recursive=True)) - before
+    assert [(len(e.turns), e.final_state.reward) for e in episodes] == [(2, 0.5)] * 7
+    assert [each["role"] for each in episodes[0].messages] == ["assistant", "user", "assistant"]
+    assert len(started) <= 5 and not any(each.is_running() for each in started)
+
+
+@pytest.mark.parametrize(
+    ("chosen", "message"),
+    [
+        (tools("multipy"), "no function or class multipy. Did you mean multiply"),
+        (tools("undocumented"), "undocumented needs type hints, and a docstring"),
+        (tools("Counter"), "goes in environment.factory"),
+        (
+            f"environment.tools=[{AGENTS}:shout,tests.fixtures.agents:shout]",
+            "Two tools are called shout",
+        ),
+        ("environment.tools=absent.py:f", "there is no file absent.py"),
+        ("environment.tools=absent:f", "No module named 'absent'"),
+        (f"environment.dialogue={AGENTS}:Counter", r"Counter\.step is missing"),
+        (f"environment.dialogue={AGENTS}:Numeric", "returned 7, which is neither text nor None"),
+        (f"environment.dialogue={AGENTS}:Broken", r"ZeroDivisionError.*line \d+.*rows, line 1"),
+    ],
+    ids=lambda value: value[-30:],
+)
+def test_a_fault_in_the_users_code_is_named(reader, chosen, message):
+    with pytest.raises(UsageError, match=message), scripted_stage(reader, chosen) as play:
+        play(["Hello."])
