@@ -14,6 +14,7 @@ from rlexp.rewards.numbers import final_number
 
 GROUP_SIZE = 8
 LORA_RANK, LORA_ALPHA = 16, 32
+_WORKED_EXAMPLES = 3  # With fewer, the untrained model seldom calls its tool.
 LEARNING_RATE = 1e-6  # so low that no contender changes how much its model writes
 
 
@@ -44,7 +45,7 @@ def write_rows(workload: Workload, steps: int, file: Path) -> None:
     make = _problem if workload.new_tokens else _pair
     rows = [make(rng, workload) for _ in range(steps * workload.batch_size)]
     if workload.max_turns:
-        rows = [row.columns for row in rng.sample(list(lookup_rows()), len(rows))]
+        rows = [row.columns for row in rng.sample(list(lookup_rows(_WORKED_EXAMPLES)), len(rows))]
     file.write_text("".join(json.dumps(row) + "\n" for row in rows))
 
 

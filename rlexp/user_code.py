@@ -157,6 +157,13 @@ def import_code(source: str, sources: Sources) -> ModuleType:
     return module
 
 
+def import_once(source: str, sources: Sources) -> ModuleType:
+    """Is like `import_code`, but a file that this process has run already is not run again."""
+    known = sys.modules.get(Path(source).stem), sys.modules.get(f"user_{Path(source).stem}")
+    same = (module for module in known if module and getattr(module, "__file__", "") == source)
+    return next(same, None) or import_code(source, sources)
+
+
 def describe_error(error: Exception) -> str:
     """Says what was raised and, unless that was in rlexp itself, where."""
     frame = traceback.extract_tb(error.__traceback__)[-1]

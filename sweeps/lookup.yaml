@@ -4,6 +4,11 @@ defaults:
   - override /environment: lookup
   - override /dataset: lookup
 
+train:
+  steps: 8
+eval:
+  every: 4
+
 hydra:
   mode: MULTIRUN
   sweeper:

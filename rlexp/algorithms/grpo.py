@@ -98,8 +98,7 @@ class GRPO(Algorithm[GrpoConfig, Problem]):
 
     @staticmethod
     def encode(item: Item, config: Config, policy: Reader, reference: Reader | None) -> Problem:
-        limit, has_environment = config.sampling.max_new_tokens, config.environment.is_used
-        return encode_problem(item, policy, limit, has_environment=has_environment)
+        return encode_problem(item, policy, config.sampling.max_new_tokens)
 
     def step(self, step: int, lr: float, log: StepLog) -> None:
         with log.timed("refit"):

@@ -37,7 +37,7 @@ Groups = list[list[Episode]]
 
 def problem_reader(config: Config) -> Callable[[Row], Item]:
     """Returns a function that reads a row as a prompt, with the answer if the reward needs one."""
-    forms = Forms(config.dataset)
+    forms = Forms(config.dataset, prompt_is_optional=config.environment.has_class)
     recipe = read_recipe(config.dataset, config.sampling.max_new_tokens)
     needs_answer = recipe.needs_answer
 
@@ -193,7 +193,9 @@ class RolloutCollector:
         return self._grade(problems, self._play_in_pieces(problems, draw), draw, done)
 
     def sample_held_out(self, problems: Sequence[Problem], draw: Draw) -> Batch:
-        return as_batch(self._play_in_pieces(problems, draw))
+        groups = self._play_in_pieces(problems, draw)
+        self._end_rollout()
+        return as_batch(groups)
 
     def sampling(self, temperature: float) -> Sampling:
         settings = self.config.sampling
@@ -226,6 +228,10 @@ class RolloutCollector:
                 bar.update(len(piece))
         return groups
 
+    def _end_rollout(self) -> None:
+        if self.stage:
+            self.stage.environment.end_rollout()
+
     def _submission(self, problem: Problem, episode: Episode) -> Submission:
         """Its text is the last turn's alone, or an answer in a tool's output would be rewarded."""
         last, item = tuple(episode.turns[-1].ids.tolist()), problem.item
@@ -233,8 +239,9 @@ class RolloutCollector:
             message = self.chat.parse(item.prompt, problem.ids, last)
             return Submission(item, self.chat.decode(last), episode.ids, message)
         item, messages = replace(item, prompt=episode.prompt), episode.messages
-        text, state = self.chat.decode(last), episode.final_state
-        return Submission(item, text, episode.ids, messages[-1], messages, state)
+        # Nor is a call that was never made an answer.
+        text = messages[-1]["content"] if "tool_calls" in messages[-1] else self.chat.decode(last)
+        return Submission(item, text, episode.ids, messages[-1], messages, episode.final_state)
 
     def _grade(
         self, problems: Sequence[Problem], groups: Groups, draw: Draw, done: int
@@ -250,6 +257,7 @@ class RolloutCollector:
         grades = Grades.blank(len(submissions))
         if self.grader:
             grades = self.grader.grade(submissions, done, step, group)
+        self._end_rollout()
         return Rollouts(
             list(problems),
             as_batch(groups),

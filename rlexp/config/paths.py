@@ -13,7 +13,10 @@ PATH_KEYS = (
     "dataset.path",
     "dataset.eval_path",
 )
-_CODE_KEYS = ("dataset.reward", "environment.tools", "environment.factory", "environment.dialogue")
+CODE_KEYS = (
+    *("dataset.reward", "algorithm.custom_loss", "algorithm.custom_advantages"),
+    *("environment.tools", "environment.factory", "environment.dialogue"),
+)
 _FILE_OR_MODEL = r"[^\s+*:][^+*:]*\.py(?=:)|(?<=\bmodel:)[^+]+?(?=(?:@[^@/+]*)?\s*(?:\+|$))"
 
 
@@ -32,7 +35,7 @@ def anchored(settings: dict[str, Any], cwd: str) -> dict[str, Any]:
                 values[key] = [anchored({"dataset": dict(each)}, cwd)["dataset"] for each in value]
             elif name == "environment.tools" and isinstance(value, list):
                 values[key] = [re.sub(_FILE_OR_MODEL, absolute, each) for each in value]
-            elif value and (name in _CODE_KEYS or name.startswith("algorithm.custom_")):
+            elif value and (name in CODE_KEYS or name.startswith("algorithm.custom_")):
                 values[key] = re.sub(_FILE_OR_MODEL, absolute, value)
     return settings
 

@@ -60,10 +60,10 @@ class Demonstration:
     notes: Notes = frozenset()
 
 
-def encode_problem(
-    item: Item, policy: Reader, max_new_tokens: int, *, has_environment: bool = False
-) -> Problem:
-    ids, notes = (policy.episodes if has_environment else policy.chat).prompt(item.prompt)
+def encode_problem(item: Item, policy: Reader, max_new_tokens: int) -> Problem:
+    ids, notes = (policy.episodes if item.prompt.has_environment else policy.chat).prompt(
+        item.prompt
+    )
     if len(ids) + max_new_tokens > policy.max_length:
         raise UnusableRowError("too long")
     return Problem(item, ids, notes=notes)

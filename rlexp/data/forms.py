@@ -30,9 +30,9 @@ _VERDICT_COLUMNS = ("label", "kto_tag")  # In unpaired preference data, false ma
 
 
 class Forms:
-    def __init__(self, config: "DatasetConfig") -> None:
+    def __init__(self, config: "DatasetConfig", *, prompt_is_optional: bool = False) -> None:
         self._config, self.columns = config, Columns(config)
-        self._prompts = Prompts(config, self.columns)
+        self._prompts = Prompts(config, self.columns, is_optional=prompt_is_optional)
         self._first_pairs: dict[tuple[str, bool], Row] = {}  # by file, and whether it has a prompt
 
     def problem(self, row: Row, *, needs_answer: bool) -> Item:

@@ -17,6 +17,7 @@ class Prompt:
     tools: Sequence[Tool] = ()
     template_kwargs: Mapping[str, Any] | None = None  # the row's own override the dataset's
     plain: bool = False  # whether its dataset does without the chat template
+    has_environment: bool = False  # If so, its tools can be run, and the model must be shown them.
 
     @property
     def question(self) -> str:

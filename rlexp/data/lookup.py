@@ -27,11 +27,14 @@ def lookup(item: str) -> int:
     return 10 + zlib.crc32(item.encode()) % 90
 
 
-def lookup_rows() -> Iterator[Row]:
-    """Each prompt has one worked example, from which a model with no tool format can start."""
-    example, *items = _ITEMS
-    for number, item in enumerate(items, start=1):
-        columns = {"prompt": [*_solved(example), _question(item)], "answer": str(lookup(item))}
+def lookup_rows(examples: int = 1) -> Iterator[Row]:
+    """Each prompt has a worked example, from which a model with no tool format can start."""
+    worked = [
+        message for item in _ITEMS[:: len(_ITEMS) // examples + 1] for message in _solved(item)
+    ]
+    asked = [item for item in _ITEMS if _question(item) not in worked]
+    for number, item in enumerate(asked, start=1):
+        columns = {"prompt": [*worked, _question(item)], "answer": str(lookup(item))}
         yield Row(columns, "lookup", number, "row")
 
 

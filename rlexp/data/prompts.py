@@ -18,8 +18,11 @@ KWARGS_COLUMNS = ("chat_template_kwargs", "enable_thinking")  # TRL's, and verl'
 
 
 class Prompts:
-    def __init__(self, config: "DatasetConfig", columns: Columns) -> None:
-        self._config, self._columns = config, columns
+    def __init__(
+        self, config: "DatasetConfig", columns: Columns, *, is_optional: bool = False
+    ) -> None:
+        """A prompt `is_optional` where an environment's reset can supply it."""
+        self._config, self._columns, self._is_optional = config, columns, is_optional
         self._template = Template(config.template) if config.template else None
         self.placeholders = self._template.names if self._template else set()
 
@@ -30,6 +33,8 @@ class Prompts:
     def stated(self, row: Row) -> str | Conversation:
         if self._template and "prompt" not in self._template.names:
             return ""  # made from other columns alone
+        if self._is_optional and not (self._config.prompt_key or self.is_stated(row)):
+            return [{"role": "user", "content": ""}]
         if not self._columns.find(row, "prompt") and self._columns.find(row, "messages"):
             return self.conversation(row)
         start = text_or_conversation(row, self._columns.require(row, "prompt"))
@@ -56,7 +61,7 @@ class Prompts:
                 filled(messages[-1]["content"])
             text = self._template.fill(row, messages[-1]["content"])
             messages[-1] = messages[-1] | {"content": text}
-        if messages[-1]["role"] != "tool":
+        if messages[-1]["role"] != "tool" and not self._is_optional:
             filled(messages[-1]["content"])
         if isinstance(start, str) and self._has(row, "history") and (earlier := history_of(row)):
             messages[:0], read = earlier, [*read, "history"]

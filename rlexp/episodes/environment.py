@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import replace
 from queue import Empty, LifoQueue
 from typing import Concatenate, ParamSpec, TypeVar
@@ -9,7 +10,7 @@ from typing import Concatenate, ParamSpec, TypeVar
 from rlexp import console
 from rlexp.data.chat_templates.tool_calls import Call
 from rlexp.data.rows import Row
-from rlexp.episodes.host import Description, Host, Key, Result
+from rlexp.episodes.host import Host, Key, Result
 from rlexp.episodes.processes import ForkServer, ProcessLostError, ToolProcess
 from rlexp.episodes.spec import EnvironmentSpec
 from rlexp.errors import UsageError
@@ -31,11 +32,20 @@ class Environment:
         self.threads, self._idle = ThreadPoolExecutor(spec.workers), LifoQueue[ToolProcess]()
         self._warned = False
 
-    def describe(self) -> Description:
+    def inspect(self, method: Callable[[Host], T]) -> T:
+        """Asks about the user's code, in a process that serves no episode."""
         try:
-            return self._server.fork().ask(IMPORT_SECONDS, Host.describe)
+            answer = (process := self._server.fork()).ask(IMPORT_SECONDS, method)
         except ProcessLostError as error:
             raise UsageError(f"The environment {error} as it was built.") from None
+        self._retire(process)
+        return answer
+
+    def end_rollout(self) -> None:
+        """Ends the graded episodes' processes, with whatever their environments left running."""
+        if self.spec.factory:
+            used = [self._idle.get_nowait() for _ in range(self._idle.qsize())]
+            list(self.threads.map(self._retire, used))
 
     def take(self) -> ToolProcess:
         try:
@@ -54,6 +64,11 @@ class Environment:
     def close(self) -> None:
         self.threads.shutdown(wait=False, cancel_futures=True)
         self._server.close()
+
+    def _retire(self, process: ToolProcess) -> None:
+        with suppress(ProcessLostError):
+            process.ask(self.spec.timeout, Host.clear)
+            process.kill()
 
 
 class Instance:
@@ -90,7 +105,9 @@ class Instance:
             if not self.is_lost:
                 state = self._strictly(Host.finish, key, self._environment.copies)
                 self._release()
-            return replace(state, code=self._spec.factory.sources) if self._spec.factory else state
+            if (code := self._spec.factory) and code.module.endswith(".py"):
+                return replace(state, file=code.module, sources=code.sources)
+            return state
 
         return self._environment.threads.submit(finish)
 

@@ -1,6 +1,7 @@
 """Runs the user's tools and environments as TRL does. This runs in a tool process."""
 
 import asyncio
+import gc
 import inspect
 import math
 import random
@@ -9,14 +10,13 @@ import sys
 import zlib
 from collections.abc import Callable
 from dataclasses import dataclass
-from types import ModuleType
 from typing import Any, NoReturn
 
 from rlexp.data.tools import Tool
 from rlexp.episodes.spec import Code, EnvironmentSpec
 from rlexp.errors import UsageError, did_you_mean
 from rlexp.rewards.final_state import Copy, FinalState
-from rlexp.user_code import describe_error, import_code
+from rlexp.user_code import describe_error, import_once
 
 Key = tuple[int, ...]
 _NO_TOOLS = ("reset", "get_reward")
@@ -51,7 +51,8 @@ class _Overdue(BaseException):
 
 class Host:
     def __init__(self, spec: EnvironmentSpec) -> None:
-        self._spec, self._modules = spec, dict[str, ModuleType]()
+        self._spec = spec
+        self._finished: list[object] = []  # Rewards may read what they would clean up as they go.
         self._functions = list(map(self._load, spec.tools))
         self._factory = self._load(spec.factory) if spec.factory else None
         self._environment: Any = None
@@ -60,8 +61,7 @@ class Host:
     def describe(self) -> Description:
         from transformers import utils  # Only the process that describes needs it.
 
-        self._build()
-        schemas = []
+        has_reward, schemas = self.has_reward(), []
         for name, tool in self._tools().items():
             try:
                 schemas.append(utils.get_json_schema(tool))
@@ -75,7 +75,11 @@ class Host:
                     f"The tool {name} needs type hints, and a docstring whose Args: section "
                     f"describes each argument. {str(error).rstrip('.')}.{hint}"
                 ) from None
-        return Description(schemas, hasattr(self._environment, "get_reward"))
+        return Description(schemas, has_reward)
+
+    def has_reward(self) -> bool:
+        self._build()
+        return hasattr(self._environment, "get_reward")
 
     def reset(self, row: dict[str, Any], key: Key, copies: bool) -> tuple[str | None, FinalState]:
         """Returns the text for the prompt, and what stands for the environment if it gets lost."""
@@ -105,18 +109,21 @@ class Host:
         if reward is not None and not (hasattr(reward, "__float__") and math.isfinite(reward)):
             self._refuse("get_reward", f"returned {reward!r:.80}, not a finite number or None")
         state = self._state(copies, None if reward is None else float(reward))
-        self._environment = None
+        self._finished.append(self._environment)
         return state
+
+    def clear(self) -> None:
+        """Lets go of its environments, so that they can clean up after themselves."""
+        self._environment, self._finished = None, []
+        gc.collect()
 
     def _load(self, code: Code) -> Callable[..., Any]:
         if code.supplied:
             return code.supplied.function
         try:
-            if code.module not in self._modules:
-                self._modules[code.module] = import_code(code.module, self._spec.sources)
+            module = import_once(code.module, self._spec.sources)
         except Exception as error:  # noqa: BLE001 - It is the user's code.
             raise UsageError(f"{code.key}: {code.module} {describe_error(error)}.") from None
-        module = self._modules[code.module]
         if not callable(found := getattr(module, code.name, None)):
             hint = did_you_mean(code.name, dir(module)) if found is None else ""
             raise UsageError(

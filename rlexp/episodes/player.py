@@ -61,7 +61,7 @@ class Player:
         has_class = bool(stage and stage.environment.spec.factory)
         if stage and instance and has_class:  # A group's episodes are reset alike.
             text = yield instance.reset(episode.key[:-1])
-            room = min(room, _add_to_prompt(stage, episode, text, row)) if text else room
+            room = _add_to_prompt(stage, episode, text or "", room, row)
         context = episode.prompt_ids
         for turn in itertools.count():
             is_last = not stage or turn + 1 == stage.max_turns
@@ -85,17 +85,22 @@ class Player:
             episode.final_state = yield instance.finish(episode.key)
 
 
-def _add_to_prompt(stage: Stage, episode: Episode, text: str, row: Row) -> int:
-    """Appends what `reset` returned to the prompt, and returns the tokens that are left."""
-    episode.prompt_ids, _ = stage.format.prompt(episode.prompt, text)
-    episode.prompt = extended(episode.prompt, text)
-    if (room := stage.max_length - len(episode.prompt_ids)) < 1:
+def _add_to_prompt(stage: Stage, episode: Episode, text: str, room: int, row: Row) -> int:
+    """Appends what `reset` returned to the prompt, and returns the room that is left after it."""
+    if not (episode.prompt.question + text).strip():
+        raise row.error("the prompt is empty, and the environment's reset returned no text.")
+    before, allowance = len(episode.prompt_ids), stage.environment.spec.max_output
+    if text:
+        episode.prompt_ids, _ = stage.format.prompt(episode.prompt, text)
+        episode.prompt = extended(episode.prompt, text)
+    length = len(episode.prompt_ids)
+    if length > before + allowance or length >= stage.max_length:
         raise row.error(
-            f"with the text from the environment's reset, the prompt has "
-            f"{len(episode.prompt_ids):,} tokens, and the limit is {stage.max_length:,} "
-            "(train.max_length, or the model's context)."
+            f"the environment's reset adds {length - before:,} tokens to a prompt of {before:,}. "
+            f"It may add {allowance:,} (environment.max_output), and a whole episode may have "
+            f"{stage.max_length:,} (train.max_length, or the model's context)."
         )
-    return room
+    return min(room, stage.max_length - length)
 
 
 def _respond(
@@ -145,7 +150,8 @@ class _Scheduler:
     def _collect(self, *, block: bool) -> None:
         if block:
             wait(self._futures, return_when=FIRST_COMPLETED)
-        wait(self._new_futures, timeout=_QUICK)
+        if len(self._turns) == self._sampling:  # The generator has nothing under way.
+            wait(self._new_futures, timeout=_QUICK)
         self._new_futures = []
         for future in [future for future in self._futures if future.done()]:
             self._resume(self._futures.pop(future), future.result())

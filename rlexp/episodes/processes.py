@@ -29,12 +29,9 @@ class ProcessLostError(Exception):
 class ForkServer:
     def __init__(self, spec: EnvironmentSpec) -> None:
         self._lock = threading.Lock()
-        self._pipe, self._child = start_kept("rlexp.episodes.server")
-        try:
-            self._load(spec)
-        except BaseException:
+        if not self._start(spec, preloads=True):
             self.close()
-            raise
+            self._start(spec, preloads=False)
 
     def fork(self) -> "ToolProcess":
         try:
@@ -42,12 +39,14 @@ class ForkServer:
             with theirs, self._lock:
                 self._pipe.send(None)
                 send_handle(self._pipe, theirs.fileno(), self._child.pid)
-                return ToolProcess(self, ours, self._pipe.recv())
+                process = ToolProcess(self, ours, self._pipe.recv())
         except (EOFError, OSError) as error:
             raise RunError(
                 f"No process can be started for a tool ({str(error) or 'their server has ended'}). "
                 "If memory or open files ran out, lower environment.workers."
             ) from None
+        _await_import(ours)
+        return process
 
     def kill(self, pid: int) -> int:
         try:
@@ -60,15 +59,27 @@ class ForkServer:
     def close(self) -> None:
         stop_kept(self._child)
 
-    def _load(self, spec: EnvironmentSpec) -> None:
+    def _start(self, spec: EnvironmentSpec, *, preloads: bool) -> bool:
+        """Returns whether it is safe to fork from, as it is unless the import opened something."""
+        self._pipe, self._child = start_kept("rlexp.episodes.server")
         try:
-            self._pipe.send(spec)
-            if not self._pipe.poll(IMPORT_SECONDS):
-                raise UsageError(f"The environment's code took over {IMPORT_SECONDS} s to import.")
-            if error := self._pipe.recv():
-                raise error
-        except (EOFError, OSError):
-            raise UsageError("The environment's code ended its process on import.") from None
+            self._pipe.send((spec, preloads))
+            return _await_import(self._pipe)
+        except BaseException:
+            self.close()
+            raise
+
+
+def _await_import(pipe: Connection) -> Any:
+    try:
+        if not pipe.poll(IMPORT_SECONDS):
+            raise UsageError(f"The environment's code took over {IMPORT_SECONDS} s to import.")
+        answer = pipe.recv()
+    except (EOFError, OSError):
+        raise UsageError("The environment's code ended its process on import.") from None
+    if isinstance(answer, UsageError):
+        raise answer
+    return answer
 
 
 @dataclass(frozen=True)

@@ -1,17 +1,25 @@
-"""A fork server: it imports the user's code once, and forks a tool process when it is asked to."""
+"""A fork server: it imports the user's code once, and forks a tool process when it is asked to.
 
+Forked processes would share a connection or file that the import opened, and lose its threads. For
+such code the driver starts another server, whose processes each do their own import.
+"""
+
+import gc
 import os
 import signal
 import sys
+import threading
 import traceback
+from collections.abc import Callable
 from contextlib import suppress
 from multiprocessing.connection import Connection
 from multiprocessing.reduction import recv_handle
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import psutil
 
 from rlexp.episodes.host import Host
+from rlexp.episodes.spec import EnvironmentSpec
 from rlexp.errors import UsageError
 from rlexp.keeper import fork_keeper, kill_descendants, note_stop_signals
 from rlexp.streams import surviving_console
@@ -23,19 +31,31 @@ def serve(descriptor: int) -> None:
     pipe = fork_keeper(descriptor)
     note_stop_signals()
     with surviving_console(), suppress(EOFError, ConnectionError):
-        pin_imports((spec := pipe.recv()).sources)
-        try:
-            host = Host(spec)
-        except UsageError as error:
-            pipe.send(error)
+        spec, preloads = pipe.recv()
+        pin_imports(spec.sources)
+        before, host = _resources(), None
+        if preloads and isinstance(host := _outcome(Host, spec), UsageError):
+            pipe.send(host)
             return
-        pipe.send(None)
+        pipe.send(_resources() == before)
+        gc.freeze()  # A collection in a forked process would otherwise copy all of this memory.
         while True:
             pid = pipe.recv()
-            pipe.send(_kill(pid) if pid else _fork(host, pipe))
+            pipe.send(_kill(pid) if pid else _fork(host or spec, pipe))
 
 
-def _fork(host: Host, pipe: Connection) -> int:
+def _resources() -> tuple[int, int]:
+    return psutil.Process().num_fds(), threading.active_count()
+
+
+def _outcome(function: Callable[..., Any], *arguments: Any) -> Any:
+    try:
+        return function(*arguments)
+    except UsageError as error:
+        return error
+
+
+def _fork(host: Host | EnvironmentSpec, pipe: Connection) -> int:
     with Connection(recv_handle(pipe)) as own:
         if not (pid := os.fork()):
             pipe.close()
@@ -43,17 +63,16 @@ def _fork(host: Host, pipe: Connection) -> int:
     return pid
 
 
-def _answer(host: Host, pipe: Connection) -> NoReturn:
+def _answer(given: Host | EnvironmentSpec, pipe: Connection) -> NoReturn:
     try:
         os.setpgid(0, 0)
         os.set_inheritable(pipe.fileno(), False)
         note_stop_signals()
+        host = given if isinstance(given, Host) else _outcome(Host, given)
+        pipe.send(host if isinstance(host, UsageError) else None)
         while True:
             method, arguments = pipe.recv()
-            try:
-                pipe.send(method(host, *arguments))
-            except UsageError as error:
-                pipe.send(error)
+            pipe.send(_outcome(method, host, *arguments))
     except (EOFError, ConnectionError):
         pass
     except Exception:  # noqa: BLE001 - The driver learns of it from the closed pipe.

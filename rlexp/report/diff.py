@@ -15,9 +15,11 @@ from rlexp.tracking.folder import BATCHES
 
 # The differences that can show first at each stage, by their keys or the starts of their keys.
 _MODEL = ("model.name", "model.revision", "model.tie_word_embeddings", "adapter.path")
+_ENVIRONMENT = ("environment", "environment.")
 _ROWS = ("seed", "train", "held_out", "dataset.", "template_date", "model.chat_template")
 _SAMPLING = ("seed", "sampling.", "eval.temperature", "eval.samples", "backend.name", *_MODEL)
 _GRADING = (
+    *_ENVIRONMENT,
     "reward",
     "dataset.reward",
     "dataset.judge",
@@ -28,10 +30,11 @@ _GRADING = (
 )
 _LEARNING = ("train.", "algorithm.", "adapter.", "custom_code", *_MODEL)
 _SUSPECTS = {
-    Stage.PROMPTS: (*_ROWS, "train.batch_size", "train.max_length", *_MODEL),
+    Stage.PROMPTS: (*_ROWS, *_ENVIRONMENT, "train.batch_size", "train.max_length", *_MODEL),
     Stage.GENERATOR: ("backend.", "sampling."),
     Stage.MODEL: (*_MODEL, "sampling."),
-    Stage.TOKEN: _SAMPLING,
+    Stage.TOKEN: (*_SAMPLING, *_ENVIRONMENT),
+    Stage.OBSERVATION: (*_ENVIRONMENT, "sampling.max_new_tokens", "seed"),
     Stage.REWARD: _GRADING,
     Stage.UPDATE: _LEARNING,
     Stage.SAMPLES: (*_SAMPLING, *_GRADING, "algorithm.group_size"),
@@ -43,6 +46,7 @@ _HARMLESS = (
     "train.activation_checkpointing",
     "train.compile",
     "dataset.reward_workers",
+    "environment.workers",
 )
 _ROUNDING = (
     *_HARMLESS[:3],
@@ -56,6 +60,7 @@ _ROUNDING = (
 _ELSEWHERE = {
     Stage.MODEL: "other weights under the same model.name, or a fault of the layout",
     Stage.GENERATOR: "a weight update that did not reach the generator, which then is stale",
+    Stage.OBSERVATION: "a tool or an environment whose answers do not repeat, or a timeout",
     Stage.REWARD: "a reward that is random, or that depends on something outside its files",
 }
 

@@ -36,6 +36,7 @@ class Stage(StrEnum):
     GENERATOR = "the generator's weights"
     MODEL = "the starting model's log-probabilities"
     TOKEN = "a sampled token"
+    OBSERVATION = "what the environment answered"
     REWARD = "the reward"
     UPDATE = "the update"
     SAMPLES = "samples that were not saved"
@@ -204,7 +205,12 @@ class Comparison:
         )
         # With the same noise, a token flips with about the chance of its log-probability's gap.
         like_rounding = drift > 0 and len(other) <= 2 + _STANDS_OUT * drift
-        yield Parting(step, Stage.TOKEN, evidence, like_rounding)
+        if 0 in (*a.get("loss_mask", [])[place:][:1], *b.get("loss_mask", [])[place:][:1]):
+            rests = ("".join(each["tokens"][place:]) for each in (a, b))
+            answers = (f"{name}: {_quoted(rest)}" for name, rest in zip("AB", rests, strict=True))
+            yield Parting(step, Stage.OBSERVATION, [evidence[0], *answers])
+        else:
+            yield Parting(step, Stage.TOKEN, evidence, like_rounding)
 
     def tolerance(self, step: int) -> float:
         if self.is_exact:

@@ -11,8 +11,9 @@ from statistics import fmean
 from types import ModuleType, SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
+from rlexp.data.chat_templates.text_tools import as_plain
 from rlexp.data.items import Item
-from rlexp.data.messages import Message
+from rlexp.data.messages import Conversation, Message
 from rlexp.errors import did_you_mean
 from rlexp.rewards.builtin import BUILT_IN, Attempt
 from rlexp.rewards.final_state import FinalState
@@ -38,6 +39,11 @@ class Submission:
     # In an episode, `text` and `message` are the last turn's, and these are all after the prompt.
     messages: Sequence[Message] = ()
     final_state: FinalState | None = None
+
+    @property
+    def between(self) -> Conversation:
+        """The messages between the prompt and the last turn, as plain text."""
+        return as_plain(self.messages[:-1])
 
 
 @dataclass(frozen=True)

@@ -1,39 +1,41 @@
 """An environment as its episode left it, on its way to the reward functions in another process."""
 
 import pickle
-import sys
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
 import cloudpickle
 
-from rlexp.user_code import import_code
+from rlexp.user_code import import_once
 from rlexp.user_files import Sources
 
 
 @dataclass(frozen=True)
 class Copy:
-    """An object with those of its attributes that can be pickled."""
+    """An object's class and attributes. Each is pickled alone, so that none spoils the rest."""
 
-    pickled: bytes
-    left_out: tuple[str, ...] = ()
+    kind: bytes
+    attributes: dict[str, bytes]  # empty for one that cannot be pickled
 
     @classmethod
     def of(cls, original: object) -> "Copy":
-        if whole := _pickled(original):
-            return cls(whole)
-        state = {name: value for name, value in vars(original).items() if _pickled(value)}
-        left_out = tuple(name for name in vars(original) if name not in state)
-        return cls(cloudpickle.dumps((type(original), state)), left_out)
+        state: Any = object.__getstate__(original)  # With __slots__, it is a pair.
+        parts = (part or {} for part in (state if isinstance(state, tuple) else [state]))
+        pickled = {name: _pickled(value) for part in parts for name, value in part.items()}
+        return cls(cloudpickle.dumps(type(original)), pickled)
 
     def load(self) -> Any:
-        if not self.left_out:
-            return pickle.loads(self.pickled)
-        kind, state = pickle.loads(self.pickled)
-        absent = {name: _absent(kind.__name__, name) for name in self.left_out}
-        copy: Any = object.__new__(type(kind.__name__, (kind,), absent))
-        vars(copy).update(state)
+        kind, state = pickle.loads(self.kind), {}
+        for name, pickled in self.attributes.items():
+            with suppress(Exception):  # Reading the attribute will say that it is absent.
+                state[name] = pickle.loads(pickled)
+        changes: dict[str, Any] = {n: _absent(kind, n) for n in self.attributes if n not in state}
+        if hasattr(kind, "__del__"):  # What it would clean up is the original's.
+            changes["__del__"] = lambda _: None
+        copy: Any = object.__new__(type(kind.__name__, (kind,), changes) if changes else kind)
+        for name, value in state.items():
+            object.__setattr__(copy, name, value)
         return copy
 
 
@@ -43,31 +45,27 @@ class FinalState:
     reward: float | None = None  # from its get_reward
     copy: Copy | None = None  # only if the user has a reward function that could read it
     is_lost: bool = False  # Its process was killed, so the episode gets no reward.
-    code: Sources = field(default_factory=dict)  # The first file defines the class.
+    file: str = ""  # that defines the class, if Python would not find it by its module's name
+    sources: Sources = field(default_factory=dict)
 
     def environment(self) -> Any:
         assert self.copy is not None
-        for file in list(self.code)[:1]:
-            if all(getattr(each, "__dict__", {}).get("__file__") != file for each in _modules()):
-                import_code(file, self.code)
+        if self.file:
+            import_once(self.file, self.sources)
         return self.copy.load()
 
 
-def _modules() -> list[object]:
-    return list(sys.modules.values())
-
-
-def _pickled(value: object) -> bytes | None:
+def _pickled(value: object) -> bytes:
     with suppress(Exception):  # Pickling runs the user's code.
         return cloudpickle.dumps(value)
-    return None
+    return b""
 
 
-def _absent(owner: str, name: str) -> property:
+def _absent(owner: type, name: str) -> property:
     def refuse(_: object) -> NoReturn:
         raise RuntimeError(
-            f"{owner}.{name} cannot be pickled, so it stayed in the environment's process. Use it "
-            "in get_reward(), or keep what the reward needs in a plain attribute"
+            f"{owner.__name__}.{name} cannot be pickled, so it stayed in the environment's "
+            "process. Use it in get_reward(), or keep what the reward needs in a plain attribute"
         )
 
     return property(refuse)

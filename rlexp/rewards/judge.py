@@ -36,7 +36,7 @@ class Judge:
         )
 
     def score(self, batch: Sequence[Submission]) -> list[float | NoScore]:
-        questions = [self._rubric.question(each.item, each.text) for each in batch]
+        questions = [self._rubric.question(each.item, each.text, each.between) for each in batch]
         # Equal completions must not get an advantage over each other from the judge's own noise.
         verdicts = self._portal.call(self._ask_all, list(dict.fromkeys(questions)))
         unasked = NoScore("failed", "was not asked about")

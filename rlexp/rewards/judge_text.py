@@ -1,10 +1,12 @@
 """What a judge is asked, and how its verdict is read."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
-from rlexp.data.items import Item
+from rlexp.data.items import Item, Prompt
+from rlexp.data.messages import Message
 from rlexp.data.template import Template
 from rlexp.errors import UsageError
 
@@ -60,13 +62,14 @@ class Rubric:
     def needs_answer(self) -> bool:
         return bool(self.prompt and "answer" in _template(self.prompt).names)
 
-    def question(self, item: Item, completion: str) -> str:
+    def question(self, item: Item, completion: str, between: Sequence[Message] = ()) -> str:
+        """In an episode, the turns `between` the prompt and the last one count as the prompt's."""
         given = {"completion": completion}
         if item.answer is not None:
             given["answer"] = " or ".join(item.answers)
         text = self.prompt or _DEFAULT % ("" if item.answer is None else _WITH_ANSWER)
         row = replace(item.row, columns=item.row.columns | given)
-        return _template(text).fill(row, item.prompt.transcript)
+        return _template(text).fill(row, Prompt([*item.prompt.messages, *between]).transcript)
 
     def verdict(self, reply: str) -> float | None:
         if "<think>" in (reply := reply.rpartition("</think>")[2]):

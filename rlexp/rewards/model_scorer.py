@@ -10,6 +10,7 @@ from typing import Any
 
 from rlexp.data.chat_templates.renderer import Renderer
 from rlexp.data.items import Prompt
+from rlexp.data.messages import Message
 from rlexp.rewards.calling import Submission
 from rlexp.rewards.scorer import NoScore
 from rlexp.types import Encoding
@@ -24,11 +25,13 @@ class RewardReader:
     max_length: int
     now: datetime  # for a template that writes today's date
 
-    def encode(self, prompt: Prompt, completion: str) -> Encoding:
-        """A special token's name in the completion stays text, so it cannot forge a turn."""
+    def encode(self, prompt: Prompt, completion: str, between: Sequence[Message] = ()) -> Encoding:
+        """A special token's name after the prompt stays text, so it cannot forge a turn."""
         if self.tokenizer.chat_template and not prompt.verbatim:
-            return Encoding(self._templated(prompt, completion))
-        start = prompt.transcript
+            return Encoding(
+                self._templated(prompt, [*between, {"role": "assistant", "content": completion}])
+            )
+        start = Prompt([*prompt.messages, *between]).transcript
         texts = (start, completion) if self.tokenizer.sep_token else (start + completion,)
         # As a batch, since the tokenizer would take a lone empty completion for no second text.
         found = self.tokenizer(*([text] for text in texts), split_special_tokens=True)
@@ -38,16 +41,19 @@ class RewardReader:
     def writes_date(self) -> bool:
         return "strftime_now" in str(self.tokenizer.chat_template)
 
-    def _templated(self, prompt: Prompt, completion: str) -> tuple[int, ...]:
+    def _templated(self, prompt: Prompt, turns: Sequence[Message]) -> tuple[int, ...]:
         spelled: list[str] = []
 
         def mark(match: re.Match[str]) -> str:
             spelled.append(match[0])
             return _MARK.format(len(spelled) - 1)
 
-        reply = {"role": "assistant", "content": self._specials.sub(mark, completion)}
+        marked = [
+            {"role": each["role"], "content": self._specials.sub(mark, each["content"])}
+            for each in turns
+        ]
         # The row's template arguments are meant for the policy's template.
-        text = self._renderer.render(replace(prompt, template_kwargs=None), reply)
+        text = self._renderer.render(replace(prompt, template_kwargs=None), *marked)
         ids: list[int] = []
         for index, piece in enumerate(_MARKS.split(text) if spelled else [text]):
             is_spelled = index % 2 == 1
@@ -81,7 +87,9 @@ class ModelScorer:
     def score(self, batch: Sequence[Submission]) -> list[float | NoScore]:
         """A sequence is never cut, since the score would then be that of another text."""
         limit = self._reader.max_length
-        encodings = [self._reader.encode(each.item.prompt, each.text) for each in batch]
+        encodings = [
+            self._reader.encode(each.item.prompt, each.text, each.between) for each in batch
+        ]
         fitting = [each for each in dict.fromkeys(encodings) if len(each.ids) <= limit]
         scores: dict[Encoding, float | NoScore] = {
             each: value if math.isfinite(value) else NoScore("failed", f"gave {value} for", True)

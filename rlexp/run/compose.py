@@ -24,6 +24,7 @@ from rlexp.config.schema import Config
 from rlexp.config.wandb_variables import without_overruled_mode
 from rlexp.errors import UsageError, did_you_mean
 from rlexp.nesting import TOO_DEEP
+from rlexp.run.environments import with_own_reward
 from rlexp.run.evaluation import for_evaluation
 from rlexp.run.overrides import prepared
 from rlexp.run.resume import resumed_path, starting_settings
@@ -68,7 +69,7 @@ def parse_composed(composed: DictConfig, overrides: Sequence[str]) -> Config:
         if given.get("train.epochs", "null") != "null":
             raise UsageError("train.epochs stands in place of train.steps. Give one of the two.")
         settings["train"]["epochs"] = None  # It may come from a preset or from a resumed run.
-    config = parse_config(settings)
+    config = with_own_reward(parse_config(settings), given)
     if "train.steps" in given and not config.train.steps and not config.resume:
         config = for_evaluation(config, given)
     object.__setattr__(config, "chosen", frozenset(given))

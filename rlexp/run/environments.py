@@ -1,20 +1,38 @@
 """Checks a run's environment before anything loads, and opens it when the run starts."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import replace
 
+from rlexp import console
 from rlexp.config.mix import sources_of
 from rlexp.config.schema import Config
 from rlexp.data.encoding import Reader
 from rlexp.data.items import Item
 from rlexp.data.tools import Tool
 from rlexp.episodes.environment import Environment
+from rlexp.episodes.host import Host
 from rlexp.episodes.player import Stage
 from rlexp.episodes.spec import EnvironmentSpec
 from rlexp.errors import UsageError
 from rlexp.rewards.recipe import Recipe
-from rlexp.user_code import Supplied
+from rlexp.user_code import NOTHING, Supplied
+
+
+def with_own_reward(
+    config: Config, chosen: Collection[str], supplied: Supplied = NOTHING
+) -> Config:
+    """Leaves out the default reward where the environment gives one. `chosen` are the keys set."""
+    is_default = config.dataset.reward == "number" and not {"dataset.reward", "resumed"} & {*chosen}
+    if not (is_default and config.environment.has_class):
+        return config
+    with closing(Environment(EnvironmentSpec.of(config.environment, supplied))) as environment:
+        if not environment.inspect(Host.has_reward):
+            return config
+    console.say(
+        "The reward is the environment's get_reward(). dataset.reward=number would add that."
+    )
+    return replace(config, dataset=replace(config.dataset, reward=None))
 
 
 def tool_schemas(config: Config, supplied: Supplied) -> list[Tool]:
@@ -22,7 +40,7 @@ def tool_schemas(config: Config, supplied: Supplied) -> list[Tool]:
     if not config.environment.is_used:
         return []
     with closing(Environment(EnvironmentSpec.of(config.environment, supplied))) as environment:
-        description = environment.describe()
+        description = environment.inspect(Host.describe)
     has_reward = all(source.dataset.reward for source in sources_of(config.dataset))
     if config.algorithm.needs.reward and not (has_reward or description.has_reward):
         raise UsageError(
@@ -37,7 +55,9 @@ def with_tools(item: Item, schemas: list[Tool]) -> Item:
     unused = item.unused
     if item.prompt.tools and list(item.prompt.tools) != schemas:
         unused += tuple(name for name in ("tools", "functions") if name in item.row.columns)
-    return replace(item, prompt=replace(item.prompt, tools=schemas), unused=unused)
+    return replace(
+        item, prompt=replace(item.prompt, tools=schemas, has_environment=True), unused=unused
+    )
 
 
 @contextmanager

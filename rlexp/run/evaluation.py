@@ -18,7 +18,7 @@ from rlexp.checkpoints.folder import (
 )
 from rlexp.config.mix import dataset_title, source_settings
 from rlexp.config.parse import parse_config
-from rlexp.config.schema import Config, DatasetConfig, ModelConfig
+from rlexp.config.schema import Config, DatasetConfig, EnvironmentConfig, ModelConfig
 from rlexp.data.corpus import has_own_held_out
 from rlexp.errors import UsageError
 from rlexp.run.resume import is_saved_run, starting_settings
@@ -88,6 +88,7 @@ def _with_own_task(config: Config, chosen: Collection[str]) -> Config:
     if (
         settings["algorithm"]["name"] != saved["algorithm"]["name"]
         and not saved["dataset"]["reward"]
+        and not _environment_of(saved).has_class
     ):
         del saved["dataset"]["reward"]  # The run did without one, and this algorithm may not.
     judge = saved["dataset"].pop("judge", {})
@@ -103,6 +104,10 @@ def _with_own_task(config: Config, chosen: Collection[str]) -> Config:
             if not any(f"{each}.".startswith(f"{section}.{key}.") for each in chosen)
         }
     return parse_config(settings)
+
+
+def _environment_of(saved: Mapping[str, Any]) -> EnvironmentConfig:
+    return EnvironmentConfig(**saved.get("environment", {}))
 
 
 def saved_checkpoint(
@@ -132,6 +137,11 @@ def with_source_model(config: Config, notes: list[str]) -> tuple[Config, Checkpo
     # Held-out rows of their own are checked against the training rows as they are read.
     if scores_own_data(config) and not (split or has_own_held_out(config.dataset)):
         notes.append("The run did not hold out these same rows, so it may have trained on them.")
+    if _environment_of(saved).is_used and not config.environment.is_used:
+        notes.append(
+            "The run was trained in an environment, and is scored without one. "
+            "`rlexp eval resume=RUN` keeps its own."
+        )
     template = config.model.chat_template
     if not template and saved["model"].get("chat_template"):  # The file that it names may be gone.
         template = str(checkpoint.path / MODEL / "chat_template.jinja")

@@ -12,6 +12,7 @@ from rlexp.config.schema import Config
 from rlexp.data.sources import python_rows
 from rlexp.errors import UsageError
 from rlexp.run.compose import compose_config
+from rlexp.run.environments import with_own_reward
 from rlexp.user_code import PYTHON, Supplied, UserFunction
 
 Function = Callable[..., Any]
@@ -63,7 +64,10 @@ def with_inputs(
             settings["environment"][argument.removeprefix("environment_")] = reference(
                 argument, given
             )
-    return parse_config(settings), Supplied(rows, functions)
+    changed, supplied = parse_config(settings), Supplied(rows, functions)
+    if changed.environment != config.environment and rewards is None and config.chosen is not None:
+        changed = with_own_reward(changed, config.chosen, supplied)
+    return changed, supplied
 
 
 def _dataset_settings(config: Config, rows: Sequence[dict[str, Any]]) -> dict[str, Any]:

@@ -5,12 +5,11 @@ import os
 import re
 from collections.abc import Sequence
 
-from rlexp.config.paths import PATH_KEYS
+from rlexp.config.paths import CODE_KEYS, PATH_KEYS
 from rlexp.errors import UsageError
 from rlexp.nesting import MAX_DEPTH, TOO_DEEP
 
 _FOLDERS = ("resume", "hydra.run.dir", "hydra.sweep.dir")  # None of these can be swept.
-_CODE = ("dataset.reward", "algorithm.custom_loss", "algorithm.custom_advantages")
 
 
 def prepared(arguments: Sequence[str]) -> list[str]:
@@ -37,9 +36,11 @@ def _path_in(code: str) -> str:
 
 def _with_quoted_path(argument: str) -> str:
     key, _, value = argument.partition("=")
-    if key not in (*_FOLDERS, *PATH_KEYS, *_CODE) or re.fullmatch(r"""null|['"].*|""", value):
+    if key not in (*_FOLDERS, *PATH_KEYS, *CODE_KEYS) or re.fullmatch(r"""null|['"].*|""", value):
         return argument
-    exists = os.path.exists(os.path.expanduser(_path_in(value) if key in _CODE else value))
+    if key == "environment.tools" and re.fullmatch(r"""\[[^'"]+\]""", value) and "],[" not in value:
+        return f"{key}=[{','.join(quoted(each.strip()) for each in value[1:-1].split(','))}]"
+    exists = os.path.exists(os.path.expanduser(_path_in(value) if key in CODE_KEYS else value))
     if exists or (key in _FOLDERS and "\\" not in value):  # A backslash is Hydra's own escape.
         return f"{key}={quoted(value)}"
     if not value.isascii() and not re.search(r"""['"({\[]""", value):  # It may be a sweep.

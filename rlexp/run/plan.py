@@ -108,8 +108,8 @@ class Plan:
         config, spec = self.config, self.policy.spec
         longest = max(len(problem.ids) for problem in self.dataset.train + self.dataset.held_out)
         longest += config.sampling.max_new_tokens
-        if config.environment.has_class:  # Its reset may make a prompt of any length.
-            longest = self.policy.reader.max_length
+        if config.environment.has_class:  # Its reset may add to a prompt.
+            longest = min(longest + config.environment.max_output, self.policy.reader.max_length)
         return GeneratorSpec(
             replace(spec, dtype=generator_dtype(config, spec.dtype)),
             config.backend,

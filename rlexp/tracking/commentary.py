@@ -88,8 +88,8 @@ class Commentary:
                 "train/unscored counts them."
             )
         calls = metrics.get("train/tool_calls")
-        if step == 1 and calls and metrics["train/tool_errors"] >= _NEARLY_ALL * calls:
-            console.warn(
+        if calls and metrics["train/tool_errors"] >= _NEARLY_ALL * calls:
+            self._warn_once(
                 "Nearly every tool call ended in an error. samples.jsonl has their messages."
             )
         if metrics.get("train/reward/math/undecided"):

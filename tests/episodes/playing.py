@@ -7,6 +7,7 @@ from pathlib import Path
 from rlexp.data.items import Prompt
 from rlexp.data.rows import Row
 from rlexp.episodes.episode import Episode, SampledTurn, as_batch
+from rlexp.episodes.host import Host
 from rlexp.episodes.player import Player
 from rlexp.episodes.spec import EnvironmentSpec
 from rlexp.run.environments import open_stage
@@ -47,7 +48,7 @@ def scripted_stage(reader, *overrides):
     config = settings(*overrides)
     spec, reward = EnvironmentSpec.of(config.environment), reward_recipe(config)
     with open_stage(config, spec, reader, reward) as stage:
-        prompt = Prompt(QUESTION, True, tools=stage.environment.describe().schemas)
+        prompt = Prompt(QUESTION, True, tools=stage.environment.inspect(Host.describe).schemas)
 
         def play(*scripts, limit=2000, **columns):
             ids, _ = stage.format.prompt(prompt)

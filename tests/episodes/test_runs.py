@@ -11,6 +11,7 @@ import rlexp
 from rlexp.doctor.visit import examine
 from rlexp.errors import UsageError
 from rlexp.modeling.kv_cache import SlotCache
+from rlexp.report.diff import show_diff
 from tests import oracle, tiny
 from tests.commands import plan, read_lines, small, train, write_lines
 from tests.episodes.playing import AGENTS, call, tools
@@ -165,6 +166,74 @@ def test_a_run_that_its_environment_stops_is_saved_and_an_edit_is_noticed(folder
     file.write_text(code.replace("n < 2", "True"))
     assert len(train(tmp_path / "run", f"resume={tmp_path / 'run'}")) == 3
     assert f"the environment have changed since step 1 ({file})" in capsys.readouterr().err
+
+
+GAME = """
+import pathlib, tempfile
+from . import helper
+
+class Game:
+    def reset(self, number, **_):
+        self.folder = tempfile.TemporaryDirectory(dir=pathlib.Path(__file__).parent)
+        self.wrapper = helper.Wrapper()
+        return f"Say {number}."
+
+    def step(self, text):
+        pathlib.Path(self.folder.name, "said").write_text(text)
+
+    def get_reward(self):
+        return 2
+
+    def __del__(self):
+        pathlib.Path(self.folder.name, "said").unlink()
+"""
+HELPER = """
+class Wrapper:
+    def __init__(self):
+        self.inner = []
+
+    def __getattr__(self, name):
+        return getattr(self.inner, name)
+"""
+READER = """
+import pathlib
+
+def same(environments, completions, **_):
+    said = [pathlib.Path(each.folder.name, "said").read_text() for each in environments]
+    return [text == turns[-1]["content"] for text, turns in zip(said, completions)]
+"""
+
+
+def test_an_environment_supplies_prompt_and_reward_and_lives_until_it_is_graded(
+    folder, tmp_path, monkeypatch
+):
+    (package := tmp_path / "games").mkdir()
+    files = {
+        "__init__": "from .game import Game",
+        "game": GAME,
+        "helper": HELPER,
+        "../read": READER,
+    }
+    for name, code in files.items():
+        (package / f"{name}.py").write_text(code)
+    monkeypatch.syspath_prepend(tmp_path)
+    rows = write_lines(tmp_path / "rows.jsonl", [{"number": n} for n in range(4)])
+    chosen = "environment.dialogue=games.game:Game", "dataset=file", f"dataset.path={rows}"
+    assert rlexp.load_config(*chosen).dataset.reward is None
+    assert rlexp.load_config(*chosen, "dataset.reward=number").dataset.reward == "number"
+    reward = f"dataset.reward={tmp_path}/read.py:same"
+    metrics = run(folder, tmp_path / "run", *chosen, reward, "eval.every=0", "train.steps=2")
+    assert [each["train/reward"] for each in metrics] == [3, 3]
+    assert read_lines(tmp_path / "run/samples.jsonl")[0]["prompt"].startswith("Say ")
+    assert not list(package.glob("tmp*"))
+
+
+def test_diff_blames_an_environment_that_does_not_repeat(folder, tmp_path, capsys):
+    for name in "ab":
+        chosen = f"environment.dialogue={AGENTS}:Fickle", "dataset.reward=null", "train.steps=1"
+        run(folder, tmp_path / name, *chosen, "eval.every=0")
+    assert show_diff(tmp_path / "a", tmp_path / "b")
+    assert "at step 1, in what the environment answered" in capsys.readouterr().out
 
 
 def test_the_doctor_finds_a_fault_that_only_later_turns_show(folder, monkeypatch):

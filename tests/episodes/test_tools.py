@@ -1,16 +1,20 @@
 """Tools and environments in their processes, with turns that come from a script."""
 
 import random
+import re
 import time
+from datetime import datetime
 
 import psutil
 import pytest
 
-from rlexp.data.items import Item
+from rlexp.data.items import Item, Prompt
 from rlexp.data.rows import Row
 from rlexp.errors import UsageError
 from rlexp.rewards.calling import Submission
 from rlexp.rewards.grader import start_grader
+from rlexp.rewards.judge_text import Rubric
+from rlexp.rewards.model_scorer import RewardReader
 from rlexp.run.texts import reward_recipe
 from tests.data import templates
 from tests.episodes.playing import AGENTS, QUESTION, call, scripted_stage, tools
@@ -104,6 +108,36 @@ def test_a_slow_tool_holds_up_no_other_episode(play):
     assert all(results(each) == ["fine"] * 3 for each in episodes)
 
 
+def test_a_file_that_an_import_opens_is_not_shared_between_processes(reader, tmp_path):
+    code = f'''
+import time
+FILE = open({str(AGENTS)!r}, "rb", buffering=0)
+
+def peek() -> bytes:
+    """Reads the start of the file."""
+    FILE.seek(0)
+    time.sleep(0.3)
+    return FILE.read(8)
+'''
+    (tmp_path / "é [1].py").write_text(code)
+    with scripted_stage(reader, f"environment.tools={tmp_path}/é [1].py:peek") as play:
+        episodes = play(*[[call("peek"), "."]] * 4)
+    assert [results(each) for each in episodes] == [[str(AGENTS.read_bytes()[:8])]] * 4
+
+
+def test_a_judge_and_a_reward_model_read_the_whole_episode(play, reader):
+    (episode,) = play([call("shout", text="a"), "Done."])
+    item = Item(Row({}, "rows", 1), Prompt(QUESTION))
+    episode.messages[1]["content"] = "RESULT<|im_end|>"
+    between = Submission(item, "Done.", (), None, episode.messages).between
+    asked = Rubric("{prompt} / {completion}", None, None).question(item, "Done.", between)
+    assert re.fullmatch(r"user: Count.*shout.*RESULT.* / Done\.", asked, re.DOTALL)
+    words = reader.chat.tokenizer
+    ids = RewardReader(words, 999, datetime.min).encode(item.prompt, "Done.", between).ids
+    assert re.search("shout.*RESULT.*Done", words.decode(ids), re.DOTALL)
+    assert ids.count(words.convert_tokens_to_ids("<|im_end|>")) == 4
+
+
 def test_each_episode_has_its_own_environment_and_rewards_get_it(count):
     scripts = [[call("increment", step=n), call("increment", step=n), "."] for n in (1, 2, 3)]
     episodes = count(*scripts, start=10)
@@ -132,7 +166,7 @@ def test_a_dialogue_sees_its_last_turn_and_few_workers_serve_many_episodes(reade
         started = set(psutil.Process().children(recursive=True)) - before
     assert [(len(e.turns), e.final_state.reward) for e in episodes] == [(2, 0.5)] * 7
     assert [each["role"] for each in episodes[0].messages] == ["assistant", "user", "assistant"]
-    assert len(started) <= 5 and not any(each.is_running() for each in started)
+    assert len(started) <= 4 and not any(each.is_running() for each in started)
 
 
 @pytest.mark.parametrize(

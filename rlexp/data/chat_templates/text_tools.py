@@ -2,6 +2,7 @@
 
 import itertools
 import json
+from collections.abc import Sequence
 from dataclasses import replace
 
 from rlexp.data.items import Prompt
@@ -17,13 +18,14 @@ _INSTRUCTION = (
 def with_text_tools(prompt: Prompt) -> Prompt:
     """Lists the tools in the system message, and makes plain messages of calls and results."""
     tools = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in prompt.tools)
-    text, messages = _INSTRUCTION.format(tools=tools), _plain(prompt.messages)
+    text, messages = _INSTRUCTION.format(tools=tools), as_plain(prompt.messages)
     if messages[0]["role"] == "system":
         text = f"{messages.pop(0)['content']}\n\n{text}"
     return replace(prompt, messages=[{"role": "system", "content": text}, *messages], tools=())
 
 
-def _plain(messages: Conversation) -> Conversation:
+def as_plain(messages: Sequence[Message]) -> Conversation:
+    """Writes calls into their messages' text, and makes results a user's message."""
     plain: Conversation = []
     for is_result, run in itertools.groupby(messages, lambda message: message["role"] == "tool"):
         if is_result:
