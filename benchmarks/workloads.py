@@ -69,6 +69,19 @@ def never_flat(completions: list[Any], **_: Any) -> list[float]:
     return [zlib.crc32(text.encode()) / 2**32 for text in _texts(completions)]
 
 
+class ThreeTurns:
+    """A dialogue whose replies differ in length, whatever the model says."""
+
+    def reset(self, **_: Any) -> None:
+        self.turns = 0
+
+    def step(self, _: str) -> str | None:
+        self.turns += 1
+        return (
+            prose(random.Random(random.random()), random.randint(1, 2)) if self.turns < 3 else None
+        )
+
+
 def _texts(completions: list[Any]) -> Iterator[str]:
     return (each if isinstance(each, str) else each[-1]["content"] for each in completions)
 

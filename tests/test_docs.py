@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from rlexp import api
+from rlexp.run.texts import read_training_rows
 from tests.commands import read_lines, rlexp
 
 ROOT = Path(__file__).parents[1]
@@ -40,6 +41,14 @@ def test_the_tutorial_ends_in_a_model_that_has_learned_its_task(tmp_path):
     (scored,) = read_lines(tmp_path / "runs/score/metrics.jsonl")
     assert scored["validation/reward"] == max(trained[1:]) > trained[0] > 0.3
     assert re.fullmatch(r"Sum: \d+\n", printed[-1])
+
+
+def test_the_tools_and_environments_of_the_docs_load(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    commands = [block.split()[1:] for block in write_files_of("episodes.md", tmp_path)[1:]]
+    first_rows = [read_training_rows(api.load_config(*each)).train[0] for each in commands]
+    offered = [[tool["function"]["name"] for tool in row.prompt.tools] for row in first_rows]
+    assert offered == [["add"], ["increment"], []]
 
 
 def test_the_experiment_and_sweep_files_compose(tmp_path):

@@ -29,6 +29,11 @@ _COLOCATED = f"{_DP} backend.tp_size=2"  # With another layout, it has weights o
 _BFLOAT16, _EXACT, _LORA = "model.dtype=bfloat16", "numerics=exact", "adapter=lora"
 _VLLM = "backend=vllm backend.memory_fraction=0.2 cluster.timeout=400"  # It compiles at first.
 _CUTS = "sampling.top_k=100 sampling.top_p=0.9"
+# A random model seldom ends its turn, so a 7 does.
+_EPISODES = (
+    "environment.dialogue=benchmarks.workloads:ThreeTurns sampling.max_new_tokens=128 "
+    "sampling.stop=['7']"
+)
 
 
 def _same(name: str, layout: str, both: str = "", needs: str = "") -> Case:
@@ -96,6 +101,14 @@ PARTS = {
         _same("dp 2", _DP, _LORA),
         _agrees("dp 2 in bfloat16", f"{_LORA} {_BFLOAT16} {_DP}"),
     ],
+    "episodes": [
+        _same("tp 2", _TP, _EPISODES),
+        _agrees("in bfloat16", f"{_EPISODES} {_BFLOAT16}"),
+        Case(
+            "exact, pp 2",
+            partial(agreement.bit_identical, layout=_PP, both=f"{_EXACT} {_EPISODES}"),
+        ),
+    ],
     "memory": [
         Case(
             f"{case}, adapter={adapter}",
@@ -111,6 +124,7 @@ PARTS = {
     "vllm": [
         _agrees("colocated", _VLLM, "vllm"),
         _agrees("apart, with top-k and top-p", f"{_VLLM} {_APART} {_CUTS}", "vllm"),
+        _agrees("episodes", f"{_VLLM} {_EPISODES}", "vllm"),
         # At this rate, an adapter that never arrived would be far outside the limit.
         _agrees("LoRA in bfloat16", f"{_VLLM} {_LORA} {_BFLOAT16} train.lr=2e-2", "vllm"),
     ],
