@@ -4,7 +4,6 @@ from collections.abc import Collection, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import replace
 
-from rlexp import console
 from rlexp.config.mix import sources_of
 from rlexp.config.schema import Config
 from rlexp.data.encoding import Reader
@@ -29,9 +28,6 @@ def with_own_reward(
     with closing(Environment(EnvironmentSpec.of(config.environment, supplied))) as environment:
         if not environment.inspect(Host.has_reward):
             return config
-    console.say(
-        "The reward is the environment's get_reward(). dataset.reward=number would add that."
-    )
     return replace(config, dataset=replace(config.dataset, reward=None))
 
 

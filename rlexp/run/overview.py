@@ -100,6 +100,10 @@ def show_layout(
     if spec.adapter:
         ranks = _span(sorted({layer.rank for layer in spec.adapter.layers.values()}))
         console.say(f"Adapter: LoRA of rank {ranks} on {len(spec.adapter.layers)} layers.")
+    if (environment := config.environment).is_used:
+        named = filter(None, (*environment.tool_list, environment.factory, environment.dialogue))
+        alone = "" if config.dataset.reward or config.dataset.mix else " dataset.reward is null."
+        console.say(f"Environment, not sandboxed: {', '.join(named)}.{alone}")
     if own := placement.generator:
         where = "the trainer's devices" if own.colocated else "devices of its own"
         counted = ", which the peak includes" if own.colocated and placement.device != "cpu" else ""

@@ -106,12 +106,15 @@ def test_exact_runs_with_delayed_tools_repeat_across_a_resume(exact, tmp_path):
     assert evidence(tmp_path / "fork") == evidence(out)
 
 
-@pytest.mark.parametrize("layout", ["tp2", "dp2", "pp2"])
+@pytest.mark.parametrize(
+    "layout", ["tp2", *(pytest.param(name, marks=pytest.mark.slow) for name in ("dp2", "pp2"))]
+)
 def test_they_have_the_same_bits_under_a_layout(exact, on_layout):
     (alone, _), run = exact
     assert evidence(run(*on_layout)[0]) == evidence(alone)
 
 
+@pytest.mark.slow
 def test_a_lora_run_is_scored_again_in_its_own_environment(folder, tmp_path):
     metrics = run(folder, tmp_path / "run", *CHATTER, "adapter=lora", "algorithm.kl_coef=0.1")
     assert all(m["train/token_mult_prob_error"] < 1.0001 for m in metrics[1:])
@@ -124,6 +127,7 @@ def test_a_lora_run_is_scored_again_in_its_own_environment(folder, tmp_path):
     assert any("<user>ab" in each["turns"][1] for each in held_out if "turns" in each)
 
 
+@pytest.mark.slow
 def test_a_teacher_scores_only_the_students_tokens(folder, tmp_path):
     teacher = save_caller(tmp_path / "teacher", seed=1)
     chosen = "algorithm=distill", f"algorithm.teacher={teacher}", "train.steps=1", "eval.every=0"
@@ -135,6 +139,7 @@ def test_a_teacher_scores_only_the_students_tokens(folder, tmp_path):
     assert metrics["train/teacher_kl"] == pytest.approx(torch.cat(gaps).mean().item(), rel=1e-4)
 
 
+@pytest.mark.slow
 def test_a_class_and_a_tool_can_come_from_python(folder, tmp_path):
     bonus = 5
 
@@ -228,6 +233,7 @@ def test_an_environment_supplies_prompt_and_reward_and_lives_until_it_is_graded(
     assert not list(package.glob("tmp*"))
 
 
+@pytest.mark.slow
 def test_diff_blames_an_environment_that_does_not_repeat(folder, tmp_path, capsys):
     for name in "ab":
         chosen = f"environment.dialogue={AGENTS}:Fickle", "dataset.reward=null", "train.steps=1"
