@@ -144,13 +144,6 @@ def _check_environment(config: Config) -> None:
             "environment.max_turns needs something that answers a turn: environment.tools, "
             "environment.factory or environment.dialogue."
         )
-    is_lookup = config.dataset.generate == "lookup" and not (
-        config.dataset.path or config.dataset.mix
-    )
-    if is_lookup and config.algorithm.needs.generator and not environment.is_used:
-        raise UsageError(
-            "dataset=lookup cannot be solved without its tool. Add environment=lookup."
-        )
 
 
 def _check_selection(config: Config) -> None:

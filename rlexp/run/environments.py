@@ -34,6 +34,12 @@ def with_own_reward(
 def tool_schemas(config: Config, supplied: Supplied) -> list[Tool]:
     """Loads the environment in a process of its own, so that a broken one fails early."""
     if not config.environment.is_used:
+        sources = (source.dataset for source in sources_of(config.dataset))
+        is_lookup = any(each.generate == "lookup" and not each.path for each in sources)
+        if is_lookup and config.algorithm.needs.generator:
+            raise UsageError(
+                "dataset=lookup cannot be solved without its tool. Add environment=lookup."
+            )
         return []
     with closing(Environment(EnvironmentSpec.of(config.environment, supplied))) as environment:
         description = environment.inspect(Host.describe)
