@@ -3,7 +3,6 @@
 import pytest
 from datasets import Dataset
 from transformers import AutoModelForCausalLM
-from trl import GRPOConfig, GRPOTrainer
 
 from rlexp.episodes.episode import as_batch
 from tests import tiny
@@ -20,6 +19,9 @@ SCRIPTS = [
 
 def in_trl(words, folder, monkeypatch):
     """Runs TRL's own rollout, with the scripts' turns in place of the model's."""
+    # Where vLLM is installed this imports Ray, which must not happen as tests are collected.
+    from trl import GRPOConfig, GRPOTrainer
+
     monkeypatch.setenv("TRL_EXPERIMENTAL_SILENCE", "1")
     shape = tiny.config("qwen3", vocab_size=len(words), max_position_embeddings=4096)
     sizes = {"num_generations": 2, "per_device_train_batch_size": 2, "max_completion_length": 2000}
