@@ -136,11 +136,12 @@ def test_later_turns_are_sampled_as_the_trainer_scores_them(run):
     batch = interleaved(rig, [LONG[:260], LONG[:140], LONG[:5]], DISTRIBUTIONS[1])
     scored = rig.clients.trainer.logprobs(batch, DISTRIBUTIONS[1]).result()
     assert batch_mismatch(batch, scored)["token_mult_prob_error"] < 1.0001
-    if is_vllm:  # The third turn follows a block of 128 that the second's observation completed.
+    if is_vllm:  # The third turn finds a block of 128 in the cache, which earlier turns completed.
+        refit(rig)
         rig.clients.team.generator.run(note_cache_hits).result()
-        interleaved(rig, [LONG[::-1][:120]], DISTRIBUTIONS[1], samples=1)
+        interleaved(rig, [LONG[::-1][:126]], DISTRIBUTIONS[1], samples=1)
         hits = rig.clients.team.generator.run(lambda worker: worker.hits).result()
-        assert hits[0] < 120 < hits[-1]
+        assert hits[0] < 126 < hits[-1]
 
 
 def note_cache_hits(worker):
