@@ -35,6 +35,7 @@ train:
   epochs: null  # passes over the training rows, in place of steps
   batch_size: 4  # dataset rows per step
   minibatches: 1  # GRPO: a step's groups are split into so many optimizer steps
+  staleness: 0  # GRPO: step s trains on rollouts from the weights after step s - 1 - staleness
   lr: 5.0e-6  # suits the small default model; a 1B to 7B model wants about 1e-6
   warmup_steps: 2  # the rate rises linearly over these
   schedule: constant  # after warm-up: constant, linear or cosine

@@ -94,6 +94,7 @@ class Sample:
     extras: dict[str, str]  # what reward functions logged about it
     tokens: tuple[str, ...] = ()  # the text of each completion id; filled in for those saved
     loss_mask: tuple[int, ...] = ()  # 1 for a sampled token, and 0 for one of an observation
+    newer_logprobs: Logprobs = ()  # the trainer's in place of the above, if its weights are newer
 
 
 @dataclass(frozen=True)

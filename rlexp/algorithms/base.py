@@ -15,8 +15,9 @@ from typing import TYPE_CHECKING, Any, ClassVar, Generic, TypeVar, cast
 from rlexp.config.schema import AlgorithmConfig, Config
 
 if TYPE_CHECKING:
+    from rlexp.algorithms.collector import RolloutCollector
     from rlexp.algorithms.loop import StepLog
-    from rlexp.algorithms.rollouts import RolloutCollector
+    from rlexp.algorithms.supply import RolloutSupply
     from rlexp.data.corpus import Corpus
     from rlexp.data.dataset import Dataset
     from rlexp.data.encoding import Reader
@@ -41,6 +42,7 @@ class Context(Generic[Encoded]):
     steps: range  # those that are left to do
     collector: RolloutCollector | None = None  # if the settings ask for a generator
     functions: Mapping[str, UserFunction] = field(default_factory=dict)  # by `custom_` setting
+    supply: RolloutSupply | None = None  # if there is a collector
 
 
 class Algorithm(ABC, Generic[Settings, Encoded]):
@@ -57,6 +59,11 @@ class Algorithm(ABC, Generic[Settings, Encoded]):
     def collector(self) -> RolloutCollector:
         assert self.context.collector is not None, "The algorithm's needs have no group_size."
         return self.context.collector
+
+    @property
+    def supply(self) -> RolloutSupply:
+        assert self.context.supply is not None, "The algorithm's needs have no group_size."
+        return self.context.supply
 
     @staticmethod
     @abstractmethod

@@ -21,7 +21,7 @@ import numpy as np
 from rlexp.algorithms.grpo import GRPO, GrpoConfig
 from rlexp.algorithms.loop import StepLog
 from rlexp.algorithms.policy_loss import PolicyLoss
-from rlexp.algorithms.rollouts import Rollouts, Samples
+from rlexp.algorithms.rollouts import Draw, Rollouts, Samples
 from rlexp.config.schema import Count, Name, Needs, NonNegative, Reference
 from rlexp.data.batch import Batch
 from rlexp.errors import UsageError
@@ -77,22 +77,23 @@ class Distill(GRPO):
     loss_type = DistillLoss
 
     def step(self, step: int, lr: float, log: StepLog) -> None:
-        with log.timed("refit"):
-            self.clients.weight_sync.push().result()
-        draw = self._training_draw(step)
-        rollouts = self.collector.collect(self.dataset.batch(step), draw, step - 1, log)
-        with log.timed("teacher"):
-            teacher = self._teacher_logprobs(rollouts.batch, rollouts.distribution)
-        batch = replace(rollouts.batch, advantages=self._advantages(rollouts), ref_logprobs=teacher)
-        student = self._train(rollouts, batch, lr, log)
-        kl = sampled_kl(batch, student - teacher)["teacher_kl"]
-        log.add("train", rollouts.metrics | {"teacher_kl": kl})
+        with self.supply.step(step, log) as rollouts:
+            with log.timed("teacher"):
+                teacher = self._teacher_logprobs(rollouts.batch, rollouts.distribution)
+            advantages = self._advantages(rollouts)
+            batch = replace(rollouts.batch, advantages=advantages, ref_logprobs=teacher)
+            student = self._train(rollouts, batch, lr, log)
+        gaps = student - teacher
+        if self.config.train.staleness:  # An older student drew the tokens.
+            gaps *= np.exp(student - batch.generator_logprobs)
+        log.add("train", rollouts.metrics | {"teacher_kl": sampled_kl(batch, gaps)["teacher_kl"]})
 
     def evaluate(self, step: int, log: StepLog) -> Sequence[Sample]:
         rollouts = self._score_held_out(step, log)
         batch, distribution = rollouts.batch, rollouts.distribution
         if not distribution.temperature:  # Greedy tokens are no sample of the student.
-            draw = replace(self._evaluation_draw(), temperature=self.config.sampling.temperature)
+            temperature = self.config.sampling.temperature
+            draw = replace(Draw.for_evaluation(self.config), temperature=temperature)
             batch = self.collector.sample_held_out(self.dataset.held_out, draw)
             distribution = self.collector.sampling(draw.temperature).distribution
         student = self.clients.trainer.logprobs(batch, distribution).result()

@@ -12,10 +12,10 @@ from typing import Annotated, ClassVar, Literal
 import numpy as np
 from pydantic import Field
 
+from rlexp import console
 from rlexp.algorithms.advantages import custom_advantages, group_advantages, overlong_penalty
 from rlexp.algorithms.base import Algorithm
 from rlexp.algorithms.loop import StepLog
-from rlexp.algorithms.mismatch import batch_mismatch, worst_sequence
 from rlexp.algorithms.policy_loss import PolicyLoss
 from rlexp.algorithms.rollouts import Draw, Rollouts, Samples, problem_reader
 from rlexp.algorithms.scores import score_metrics
@@ -28,6 +28,7 @@ from rlexp.config.schema import (
     NonNegative,
     Proportion,
     Reference,
+    TrainConfig,
 )
 from rlexp.data.batch import Batch
 from rlexp.data.encoding import Problem, Reader, encode_problem
@@ -36,8 +37,6 @@ from rlexp.data.rows import Row
 from rlexp.errors import UsageError
 from rlexp.training.shares import BatchResult
 from rlexp.types import Distribution, Metrics, Sample
-
-_TRAINING, _EVALUATION = 0, 1  # random streams
 
 
 @dataclass(frozen=True)
@@ -61,7 +60,7 @@ class GrpoConfig(AlgorithmConfig):
     average: Literal["token", "sequence", "max_tokens"]
     entropy_coef: NonNegative
     kl_coef: NonNegative
-    correction: Literal["none", "truncate", "mask"]
+    correction: Literal["auto", "none", "truncate", "mask"]
     correction_level: Literal["token", "sequence"]
     correction_min: Proportion
     correction_max: Annotated[float, Field(ge=1)]
@@ -76,7 +75,13 @@ class GrpoConfig(AlgorithmConfig):
             reference=Reference(self.reference, per_token=True) if self.kl_coef else None,
             batches_per_step=self.max_rollouts,
             minibatches=True,
+            staleness=True,
         )
+
+    def settled(self, train: TrainConfig) -> "GrpoConfig":
+        if self.correction != "auto":
+            return self
+        return replace(self, correction="truncate" if train.staleness else "none")
 
     def check(self) -> None:
         if self.dual_clip and self.surrogate != "clip":
@@ -100,29 +105,30 @@ class GRPO(Algorithm[GrpoConfig, Problem]):
     def encode(item: Item, config: Config, policy: Reader, reference: Reader | None) -> Problem:
         return encode_problem(item, policy, config.sampling.max_new_tokens)
 
+    def start(self) -> None:
+        if self.config.train.staleness and self.settings.correction == "none":
+            console.warn(
+                "With algorithm.correction=none, the loss does not correct for train.staleness. "
+                "algorithm.correction=truncate does."
+            )
+
     def step(self, step: int, lr: float, log: StepLog) -> None:
-        with log.timed("refit"):
-            self.clients.weight_sync.push().result()
-        rollouts = self._roll_out(step, log)
-        batch = replace(rollouts.batch, advantages=self._advantages(rollouts))
-        if self.settings.kl_coef:
-            with log.timed("reference"):
-                scores = self.clients.reference.logprobs(batch, rollouts.distribution.untruncated)
-                batch = replace(batch, ref_logprobs=scores.result())
-        self._train(rollouts, batch, lr, log)
+        with self.supply.step(step, log) as sampled:
+            rollouts = self._select(sampled, log)
+            batch = replace(rollouts.batch, advantages=self._advantages(rollouts))
+            if self.settings.kl_coef:
+                with log.timed("reference"):
+                    whole = rollouts.distribution.untruncated
+                    scores = self.clients.reference.logprobs(batch, whole).result()
+                batch = replace(batch, ref_logprobs=scores)
+            self._train(rollouts, batch, lr, log)
 
     def evaluate(self, step: int, log: StepLog) -> Sequence[Sample]:
         return Samples(self._score_held_out(step, log))
 
-    def _training_draw(self, step: int) -> Draw:
-        return Draw((_TRAINING, step), self.settings.group_size, self.config.sampling.temperature)
-
-    def _evaluation_draw(self) -> Draw:
-        return Draw((_EVALUATION, 0), self.config.eval.samples, self.config.eval.temperature)
-
     def _score_held_out(self, step: int, log: StepLog) -> Rollouts:
-        settings, draw = self.config.eval, self._evaluation_draw()
-        self.clients.weight_sync.push().result()
+        settings, draw = self.config.eval, Draw.for_evaluation(self.config)
+        self.supply.catch_up()
         rollouts = self.collector.collect_held_out(self.dataset.held_out, draw, step)
         scores = score_metrics(rollouts.group_rewards, settings.pass_reward)
         log.add("validation", rollouts.metrics | scores)
@@ -131,17 +137,9 @@ class GRPO(Algorithm[GrpoConfig, Problem]):
             log.add(f"validation/source/{name}", score_metrics(own, settings.pass_reward))
         return rollouts
 
-    def _roll_out(self, step: int, log: StepLog) -> Rollouts:
-        """Samples and grades this step's groups, and returns those to train on.
-
-        DAPO's dynamic sampling draws further rows in place of groups whose rewards are all equal.
-        """
+    def _select(self, rollouts: Rollouts, log: StepLog) -> Rollouts:
+        """Returns the groups to train on. Dynamic sampling leaves out those of equal rewards."""
         wanted, tries = self.config.train.batch_size, self.settings.max_rollouts
-        draw = self._training_draw(step)
-        rollouts = self.collector.collect(self.dataset.batch(step), draw, step - 1, log)
-        while len(rollouts.varied) < wanted and len(rollouts.gradings) < tries:
-            rows, draw = self.dataset.another_batch(step), replace(draw, first=len(rollouts))
-            rollouts += self.collector.collect(rows, draw, step - 1, log)
         flat = len(rollouts) - len(rollouts.varied)
         log.add("train", rollouts.metrics | {"flat_groups": flat / len(rollouts)})
         if tries == 1:
@@ -179,9 +177,8 @@ class GRPO(Algorithm[GrpoConfig, Problem]):
             batch = replace(batch, loss_mask=batch.loss_mask & finished)
         with log.timed("train"):
             result = self._update(batch, rollouts.distribution, lr)
-        log.add("train", result.metrics | batch_mismatch(batch, result.logprobs))
-        log.samples = Samples(rollouts, result.logprobs)
-        log.worst = worst_sequence(batch, result.logprobs)
+        log.add("train", result.metrics)
+        self.supply.compare(rollouts, batch, result.logprobs, log)
         return result.logprobs
 
     def _update(self, batch: Batch, distribution: Distribution, lr: float) -> BatchResult:

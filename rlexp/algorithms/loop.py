@@ -25,6 +25,15 @@ class StepLog:
     samples: Sequence[Sample] = field(default_factory=list)
     held_out: Sequence[Sample] = field(default_factory=list)
     worst: int | None = None  # the sample with the token on which the two sides differ most
+    probe: Sequence[Sample] = field(default_factory=list)  # only if the samples are stale
+
+    @property
+    def compared(self) -> Sequence[Sample]:
+        """What both sides scored at the same weights. `worst` is an index into it."""
+        return self.probe or self.samples
+
+    def seconds(self, phase: str) -> float:
+        return self.metrics.get(f"timing/{phase}", 0)
 
     def add(self, section: str, metrics: Metrics) -> None:
         self.metrics.update({f"{section}/{name}": value for name, value in metrics.items()})
@@ -33,8 +42,7 @@ class StepLog:
     def timed(self, phase: str) -> Iterator[None]:
         start = time.perf_counter()
         yield
-        earlier = self.metrics.get(f"timing/{phase}", 0)
-        self.add("timing", {phase: earlier + time.perf_counter() - start})
+        self.add("timing", {phase: self.seconds(phase) + time.perf_counter() - start})
 
 
 def train(

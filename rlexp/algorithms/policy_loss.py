@@ -6,7 +6,8 @@ With A the advantage and r = exp(logprobs - old_logprobs), a token's loss is
 
     surrogate  -min(r A, clip(r) A), as in PPO (Schulman et al., 2017); or CISPO's
                -stop_gradient(clip(r)) A logprobs (MiniMax-M1, 2025); or the user's own
-    w          1, or the importance weight exp(old_logprobs - generator_logprobs), bounded
+    w          1, or the importance weight exp(old_logprobs - generator_logprobs), bounded. Under
+               staleness that makes it the decoupled PPO of Hilton et al. (2021)
     d          ref_logprobs - logprobs, which makes the second term the k3 estimate of the KL
 """
 
@@ -69,7 +70,7 @@ class PolicyLoss(Loss):
         new = logprobs.sampled
         old = new.detach() if batch.old_logprobs is None else scored.tensor(batch.old_logprobs)
         terms = self._surrogate(scored, old) | {"kl_penalty": new.new_zeros(len(new))}
-        if config.correction != "none":
+        if config.correction in ("truncate", "mask"):
             weight, terms["correction_fraction"] = self._correction(scored, old)
             terms["policy_loss"] = terms["policy_loss"] * weight
         if config.kl_coef:

@@ -9,30 +9,21 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from statistics import fmean
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
-from rlexp import console
-from rlexp.algorithms.loop import StepLog
 from rlexp.config.schema import Config
 from rlexp.data.batch import Batch
-from rlexp.data.chat import ChatFormat
 from rlexp.data.encoding import Problem
 from rlexp.data.forms import Forms, Item
 from rlexp.data.rows import Row
-from rlexp.episodes.episode import Episode, as_batch
-from rlexp.episodes.player import Player, Stage
-from rlexp.rewards.calling import Submission
-from rlexp.rewards.grader import Grader, Grades, merged_metrics
-from rlexp.rewards.mixed import MixedGrader
+from rlexp.episodes.episode import Episode
+from rlexp.rewards.grader import merged_metrics
 from rlexp.rewards.recipe import read_recipe
-from rlexp.types import Distribution, Metrics, Sample, Sampling
+from rlexp.types import Distribution, Metrics, Sample, Tokens
 
-if TYPE_CHECKING:
-    from rlexp.runtime.generator_client import GeneratorClient
-
-Groups = list[list[Episode]]
+TRAINING, EVALUATION, PROBING = range(3)  # random streams
 
 
 def problem_reader(config: Config) -> Callable[[Row], Item]:
@@ -53,10 +44,35 @@ def problem_reader(config: Config) -> Callable[[Row], Item]:
 class Draw:
     """Says how to sample for some prompts. Prompt i is seeded by (seed, *seed_key, first + i)."""
 
-    seed_key: tuple[int, int]  # (stream, step), where training and evaluation are two streams
+    seed_key: tuple[int, int]  # (stream, step)
     group_size: int
     temperature: float
     first: int = 0
+
+    @classmethod
+    def for_training(cls, config: Config, step: int) -> Draw:
+        return cls((TRAINING, step), config.algorithm.needs.group_size, config.sampling.temperature)
+
+    @classmethod
+    def for_evaluation(cls, config: Config) -> Draw:
+        return cls((EVALUATION, 0), config.eval.samples, config.eval.temperature)
+
+
+@dataclass(frozen=True)
+class EpisodeSummary:
+    """What is logged of an episode in an environment, beyond what its batch has."""
+
+    question: str  # with the text that the environment's reset added, as is the next
+    prompt_ids: Tokens
+    length: int
+    turns: int
+    tool_calls: int
+    tool_errors: int
+
+    @classmethod
+    def of(cls, each: Episode) -> EpisodeSummary:
+        counts = len(each), len(each.turns), each.tool_calls, each.tool_errors
+        return cls(each.prompt.question, each.prompt_ids, *counts)
 
 
 @dataclass(frozen=True)
@@ -70,7 +86,7 @@ class Rollouts:
     rewards: list[float | None]  # None where no reward applies
     extras: list[dict[str, str]]  # what reward functions logged
     gradings: list[tuple[int, Metrics]]  # for each round, its count of groups and its metrics
-    episodes: list[Episode] = field(default_factory=list)  # if they were played in an environment
+    episodes: list[EpisodeSummary] = field(default_factory=list)  # if there is an environment
 
     def __len__(self) -> int:
         return len(self.problems)
@@ -102,7 +118,7 @@ class Rollouts:
     @property
     def lengths(self) -> list[int]:
         """Each completion's tokens, with its observations and without any of its prompt."""
-        return list(map(len, self.episodes)) or self.batch.lengths.tolist()
+        return [each.length for each in self.episodes] or self.batch.lengths.tolist()
 
     @property
     def group_rewards(self) -> list[list[float | None]]:
@@ -122,7 +138,7 @@ class Rollouts:
         }
         if episodes := self.episodes:
             metrics |= {
-                "turns": fmean(len(each.turns) for each in episodes),
+                "turns": fmean(each.turns for each in episodes),
                 "tool_calls": fmean(each.tool_calls for each in episodes),
                 "tool_errors": fmean(each.tool_errors for each in episodes),
             }
@@ -138,6 +154,7 @@ class Samples(Sequence[Sample]):
 
     rollouts: Rollouts
     trainer_logprobs: np.ndarray | None = None
+    newer_logprobs: np.ndarray | None = None
 
     def __len__(self) -> int:
         return len(self.rollouts.texts)
@@ -147,11 +164,11 @@ class Samples(Sequence[Sample]):
             return [self[each] for each in range(len(self))[index]]
         rollouts, batch = self.rollouts, self.rollouts.batch
         tokens, problem = batch.token_slices[index], rollouts.problems[batch.example_of[index]]
-        prompt, prompt_ids = problem.item.prompt, problem.ids
+        question, prompt_ids = problem.item.prompt.question, problem.ids
         if rollouts.episodes:
             episode = rollouts.episodes[index]
-            prompt, prompt_ids = episode.prompt, episode.prompt_ids
-            tokens = slice(tokens.stop - len(episode), tokens.stop)
+            question, prompt_ids = episode.question, episode.prompt_ids
+            tokens = slice(tokens.stop - episode.length, tokens.stop)
 
         def of_tokens(column: np.ndarray | None) -> tuple[Any, ...]:
             return () if column is None else tuple(column[tokens].tolist())
@@ -160,7 +177,7 @@ class Samples(Sequence[Sample]):
         if rollouts.distribution.temperature == 0 and np.isnan(logprobs[:1]).all():
             logprobs = ()  # With its sampling mask on, vLLM gives none for greedy tokens.
         return Sample(
-            prompt=prompt.question,
+            prompt=question,
             completion=rollouts.texts[index],
             reward=rollouts.rewards[index],
             prompt_ids=prompt_ids,
@@ -170,101 +187,5 @@ class Samples(Sequence[Sample]):
             weight_version=min(of_tokens(batch.weight_versions)),
             extras=rollouts.extras[index],
             loss_mask=tuple(map(int, of_tokens(batch.sampled))),
-        )
-
-
-@dataclass(frozen=True)
-class RolloutCollector:
-    """Samples completions and has them graded. `done` counts the steps finished so far."""
-
-    config: Config
-    chat: ChatFormat
-    generator: GeneratorClient
-    grader: Grader | MixedGrader | None  # None if the run has no reward
-    stage: Stage | None = None  # None if it has no environment
-
-    def collect(self, problems: Sequence[Problem], draw: Draw, done: int, log: StepLog) -> Rollouts:
-        with log.timed("generate"):
-            groups = self._play(problems, draw)
-        with log.timed("reward"):
-            return self._grade(problems, groups, draw, done)
-
-    def collect_held_out(self, problems: Sequence[Problem], draw: Draw, done: int) -> Rollouts:
-        return self._grade(problems, self._play_in_pieces(problems, draw), draw, done)
-
-    def sample_held_out(self, problems: Sequence[Problem], draw: Draw) -> Batch:
-        groups = self._play_in_pieces(problems, draw)
-        self._end_rollout()
-        return as_batch(groups)
-
-    def sampling(self, temperature: float) -> Sampling:
-        settings = self.config.sampling
-        distribution = Distribution(temperature, vocab_size=self.chat.vocab_size)
-        if temperature:
-            distribution = replace(distribution, top_p=settings.top_p, top_k=settings.top_k)
-        return Sampling(
-            distribution, settings.max_new_tokens, self.chat.stop_ids, settings.stop_strings
-        )
-
-    def _play(self, problems: Sequence[Problem], draw: Draw) -> Groups:
-        key, samples = (self.config.seed, *draw.seed_key), range(draw.group_size)
-        groups = [
-            [Episode(problem.item.prompt, problem.ids, (*key, index, each)) for each in samples]
-            for index, problem in enumerate(problems, start=draw.first)
-        ]
-        rows = [problem.item.row for problem in problems for _ in samples]
-        player = Player(self.config.sampling.max_new_tokens, self.stage)
-        with self.generator.session(self.sampling(draw.temperature)) as session:
-            player.play([episode for group in groups for episode in group], rows, session)
-        return groups
-
-    def _play_in_pieces(self, problems: Sequence[Problem], draw: Draw) -> Groups:
-        """That lets a progress bar follow."""
-        size, groups = max(1, self.config.backend.max_sequences // draw.group_size), Groups()
-        with console.progress("evaluating", "prompt", total=len(problems)) as bar:
-            for first in range(0, len(problems), size):
-                piece = problems[first : first + size]
-                groups += self._play(piece, replace(draw, first=first))
-                bar.update(len(piece))
-        return groups
-
-    def _end_rollout(self) -> None:
-        if self.stage:
-            self.stage.environment.end_rollout()
-
-    def _submission(self, problem: Problem, episode: Episode) -> Submission:
-        """Its text is the last turn's alone, or an answer in a tool's output would be rewarded."""
-        last, item = tuple(episode.turns[-1].ids.tolist()), problem.item
-        if not self.stage:
-            message = self.chat.parse(item.prompt, problem.ids, last)
-            return Submission(item, self.chat.decode(last), episode.ids, message)
-        item, messages = replace(item, prompt=episode.prompt), episode.messages
-        # Nor is a call that was never made an answer.
-        text = messages[-1]["content"] if "tool_calls" in messages[-1] else self.chat.decode(last)
-        return Submission(item, text, episode.ids, messages[-1], messages, episode.final_state)
-
-    def _grade(
-        self, problems: Sequence[Problem], groups: Groups, draw: Draw, done: int
-    ) -> Rollouts:
-        pairs = zip(problems, groups, strict=True)
-        submissions = [self._submission(problem, each) for problem, own in pairs for each in own]
-        episodes = [episode for group in groups for episode in group] if self.stage else []
-        texts = [self.chat.decode(tuple(episode.ids.tolist())) for episode in episodes]
-        # An evaluation's calls are about as large as those in training, and keep groups whole.
-        usual, size = self.config.algorithm.needs.group_size, draw.group_size
-        group = max(usual // size, 1) * size
-        step = max(self.config.train.batch_size * usual // size, 1) * size
-        grades = Grades.blank(len(submissions))
-        if self.grader:
-            grades = self.grader.grade(submissions, done, step, group)
-        self._end_rollout()
-        return Rollouts(
-            list(problems),
-            as_batch(groups),
-            self.sampling(draw.temperature).distribution,
-            texts or [submission.text for submission in submissions],
-            grades.rewards,
-            grades.extras,
-            [(len(problems), grades.metrics)],
-            episodes,
+            newer_logprobs=of_tokens(self.newer_logprobs),
         )

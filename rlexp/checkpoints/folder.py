@@ -9,14 +9,14 @@ import shutil
 from collections.abc import Callable, Collection, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass, fields
+from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
 from rlexp.errors import UsageError, first_line
 from rlexp.types import Progress
 
-FORMAT = 2  # Only a checkpoint of an adapter needs it. Any other is still written in format 1.
+FORMAT = 3  # Each is written in the lowest that holds it: 2 has an adapter, and 3 work in flight.
 CHECKPOINTS, MANIFEST = "checkpoints", "checkpoint.json"
 WEIGHTS, OPTIMIZER, MODEL = "weights", "optimizer", "model"
 SOURCE = "source.json"  # in MODEL
@@ -33,6 +33,24 @@ class DamagedError(Exception):
 
 
 @dataclass(frozen=True)
+class InFlight:
+    """A later step's rollouts: either they are stored, or the weights to sample them from are."""
+
+    step: int
+    done: int  # the steps that those weights were trained for
+    token_hashes: list[str] = field(default_factory=list)  # of its prompts, if it is stored
+    version: int | None = None  # the weights' count of updates, if they are
+
+    @property
+    def folder(self) -> str:
+        return f"in_flight/step_{self.step}"
+
+    @property
+    def weights(self) -> str:
+        return f"in_flight/weights_{self.done}"
+
+
+@dataclass(frozen=True)
 class Manifest:
     step: int
     rows_drawn: int  # the position in the data
@@ -41,6 +59,7 @@ class Manifest:
     identity: dict[str, str]  # fingerprints of the model, the reference and the dataset
     config: dict[str, Any]
     adapter: dict[str, Any] | None = None  # its layers, if the weights are only an adapter's
+    in_flight: Sequence[InFlight] = ()  # by step, the stored ones first
 
 
 @dataclass(frozen=True)
@@ -67,8 +86,10 @@ def publish(draft: Path, manifest: Manifest, digests: dict[str, str]) -> Checkpo
         name = file.relative_to(draft).as_posix()
         files[name] = {"bytes": file.stat().st_size, "sha256": digests.get(name) or digest(file)}
     record = {"format": FORMAT, **asdict(manifest), "files": files}
+    if not manifest.in_flight:
+        record["format"] = 2 if manifest.adapter else 1
+        del record["in_flight"]
     if not manifest.adapter:
-        record["format"] = 1
         del record["adapter"]
     (draft / MANIFEST).write_text(json.dumps(record | {"sha256": _seal(record)}, indent=1) + "\n")
     for path in (*draft.rglob("*"), draft):
@@ -188,8 +209,9 @@ def read_checkpoint(
         if found != files[name]["sha256"]:
             raise DamagedError(f"{name} does not match its checksum")
     record.setdefault("adapter", None)
+    record["in_flight"] = tuple(InFlight(**each) for each in record.get("in_flight", ()))
     record["progress"] = Progress(**record["progress"])
-    return Checkpoint(path, Manifest(*(record[field.name] for field in fields(Manifest))))
+    return Checkpoint(path, Manifest(*(record[each.name] for each in fields(Manifest))))
 
 
 def digests(files: Sequence[Path]) -> list[str]:

@@ -13,6 +13,7 @@ from rlexp.algorithms.loop import StepLog
 from rlexp.algorithms.policy_loss import PolicyLoss
 from rlexp.algorithms.reference_cache import ReferenceCache
 from rlexp.algorithms.sft import SFT, CrossEntropyLoss
+from rlexp.algorithms.supply import RolloutSupply
 from rlexp.compat.losses import DpoLoss, GrpoLoss, Likelihood, SftLoss
 from rlexp.compat.protocols import Policy
 from rlexp.compat.records import Outcome, as_examples
@@ -78,6 +79,8 @@ class Grpo:
     def step(self, step: int, lr: float, log: StepLog) -> None:
         if self.settings.custom_loss or self.settings.custom_advantages:
             raise UsageError("algorithm.custom_loss and custom_advantages need rlexp.train.")
+        if self.config.train.staleness:
+            raise UsageError("train.staleness needs rlexp.train.")
         earlier = log.samples
         self._current().step(step, lr, log)
         log.samples = [*earlier, *log.samples]
@@ -88,8 +91,10 @@ class Grpo:
             log.samples = [*log.samples, *samples]
 
     def _current(self) -> GRPO:
-        context = SimpleNamespace(collector=SamplerAsCollector(self.sampler), functions={})
+        collector: Any = SamplerAsCollector(self.sampler)
         config = replace(self.config, algorithm=self.settings)
+        supply = RolloutSupply(config, self.dataset, _as_clients(self.policy), collector)
+        context = SimpleNamespace(collector=collector, functions={}, supply=supply)
         return _assembled(GRPO, self, config=config, settings=self.settings, context=context)
 
 

@@ -8,8 +8,9 @@ from typing import Any
 
 import numpy as np
 
+from rlexp.algorithms.collector import RolloutCollector
 from rlexp.algorithms.loop import StepLog
-from rlexp.algorithms.rollouts import Draw, RolloutCollector, Rollouts, Samples
+from rlexp.algorithms.rollouts import Draw, Rollouts, Samples
 from rlexp.compat.protocols import Policy
 from rlexp.compat.records import as_completions
 from rlexp.config.schema import Config

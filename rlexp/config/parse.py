@@ -3,7 +3,7 @@
 import json
 import re
 from collections.abc import Iterator, Mapping
-from dataclasses import fields, is_dataclass
+from dataclasses import fields, is_dataclass, replace
 from functools import cache
 from typing import Any, get_args
 
@@ -41,12 +41,14 @@ def parse_config(settings: Mapping[str, Any]) -> Config:
         config = _adapter().validate_json(json.dumps(settings, default=str))
     except ValidationError as error:
         raise UsageError("\n".join(dict.fromkeys(map(_explain, error.errors())))) from None
+    config = replace(config, algorithm=config.algorithm.settled(config.train))
     check_limits(config)
     check_layout(config.parallelism)
     if config.train.epochs and not config.train.steps:
         raise UsageError("train.steps=0 only scores the model, so train.epochs must be null.")
     config.algorithm.check()
     _check_minibatches(config)
+    _check_staleness(config)
     _check_environment(config)
     if config.train.steps:
         _check_selection(config)
@@ -124,6 +126,14 @@ def _check_minibatches(config: Config) -> None:
         raise UsageError(
             f"train.minibatches={count} is more than the {rows} groups of a step "
             "(train.batch_size). Each mini-batch needs at least one."
+        )
+
+
+def _check_staleness(config: Config) -> None:
+    if config.train.staleness and not config.algorithm.needs.staleness:
+        raise UsageError(
+            f"train.staleness does not apply to algorithm={config.algorithm.name}, which samples "
+            "no rollouts ahead of its steps. Set it to 0."
         )
 
 

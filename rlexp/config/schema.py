@@ -220,6 +220,7 @@ class Needs:
     sequences_per_pass: int = 1  # that its loss must see together
     minibatches: bool = False  # whether it follows train.minibatches
     reward: bool = True  # whether the completions that it samples must be graded
+    staleness: bool = False  # whether it follows train.staleness, by using its RolloutSupply
 
     @property
     def generator(self) -> bool:
@@ -241,6 +242,10 @@ class AlgorithmConfig:
 
     def check(self) -> None:
         """Raises UsageError if the settings contradict each other."""
+
+    def settled(self, train: "TrainConfig") -> "AlgorithmConfig":
+        """Returns the settings with each `auto` worked out."""
+        return self
 
 
 def _any_algorithm(_: Any, handler: GetCoreSchemaHandler) -> Any:
@@ -280,6 +285,7 @@ class TrainConfig:
     compile: bool = False
     minibatches: Count = 1
     epochs: Positive | None = None
+    staleness: Annotated[int, Field(ge=0, le=1024)] = 0
 
 
 @dataclass(frozen=True)

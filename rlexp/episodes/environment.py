@@ -41,11 +41,14 @@ class Environment:
         self._retire(process)
         return answer
 
-    def end_rollout(self) -> None:
-        """Ends the graded episodes' processes, with whatever their environments left running."""
-        if self.spec.factory:
-            used = [self._idle.get_nowait() for _ in range(self._idle.qsize())]
-            list(self.threads.map(self._retire, used))
+    def set_aside(self) -> Callable[[], object]:
+        """Keeps the played episodes' processes from later ones, as a reward may still look there.
+
+        Returns a function that ends them, with whatever their environments left running.
+        """
+        count = self._idle.qsize() if self.spec.factory else 0
+        used = [self._idle.get_nowait() for _ in range(count)]
+        return lambda: list(self.threads.map(self._retire, used))
 
     def take(self) -> ToolProcess:
         try:

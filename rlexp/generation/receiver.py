@@ -36,6 +36,7 @@ class GeneratorSpec:
     max_length: int  # of a prompt with its completion
     stops_on_text: bool = False
     counts_kept: bool = False  # whether vLLM is to say how many tokens top-k and top-p left
+    on_demand: bool = False  # whether replicas take work as they free up, or by a fixed split
 
 
 class Receiver(SessionHost):

@@ -15,7 +15,7 @@ from rlexp.tracking.folder import SAMPLES
 from rlexp.tracking.stretches import Stretch
 
 _LEARNED = ("train/", "validation/")
-_SAMPLE_FIELDS = ("completion_ids", "reward", "logprobs", "trainer_logprobs")
+_SAMPLE_FIELDS = ("completion_ids", "reward", "logprobs", "trainer_logprobs", "newer_logprobs")
 
 
 def compare_bits(pairs: Sequence[tuple[Run, Run]]) -> Finding | None:
@@ -75,7 +75,7 @@ def _sample_gaps(a: Run, b: Run) -> Iterator[tuple[int, str]]:
         if not other or other[0] != place:
             continue
         for name in _SAMPLE_FIELDS:
-            if json.dumps(sample.get(name)) != json.dumps(other[1].get(name)):
+            if json.dumps(sample.get(name, [])) != json.dumps(other[1].get(name, [])):
                 yield place[0], f"sample {place[1] + 1} has other {name}"
                 return
 

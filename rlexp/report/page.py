@@ -27,7 +27,7 @@ from rlexp.report.samples import (
     training_steps,
     worst_tokens,
 )
-from rlexp.report.summary import phase_seconds
+from rlexp.report.timing import idle_shares, phase_seconds
 
 _SAMPLE_BYTES = 6_000_000  # of samples.jsonl, over all runs
 _WORST_TOKENS = 4_000  # over all runs
@@ -98,6 +98,7 @@ def _data(report: Report) -> dict[str, Any]:
             "state": run.state,
             "threshold": run.error_threshold,
             "phases": phase_seconds(run),
+            "idle": idle_shares(run),
             "training": pick_samples(run, budget, steps["training"]),
             "held_out": pick_held_out(run, budget // 4, steps["held_out"]),
             "worst": worst_tokens(run, max(_WORST_TOKENS // count, 4)),

@@ -162,7 +162,10 @@ class Comparison:
         The same tokens score otherwise only if the weights that began the step differ.
         """
         # An evaluation has only the generator's log-probabilities.
-        gaps = [_gaps_between(a, b, "trainer_logprobs" if step else "logprobs") for a, b in pairs]
+        column = "trainer_logprobs" if step else "logprobs"
+        if any(a.get("newer_logprobs") for a, _ in pairs):
+            column = "newer_logprobs"
+        gaps = [_gaps_between(a, b, column) for a, b in pairs]
         if not any(map(len, gaps)):
             return
         worst = max(range(len(pairs)), key=lambda index: gaps[index].max(initial=0))
@@ -170,9 +173,7 @@ class Comparison:
         self.largest_gap = max(gap, before)
         if gap > self.tolerance(step):
             (a, b), place = pairs[worst], int(gaps[worst].argmax())
-            ours, theirs = (
-                _logprob(each, place, "trainer_logprobs" if step else "logprobs") for each in (a, b)
-            )
+            ours, theirs = (_logprob(each, place, column) for each in (a, b))
             text = (
                 f"At step {step}, {_token(a, place)} after the same text has the log-probability "
                 f"{ours} in A and {theirs} in B."

@@ -11,6 +11,7 @@ import numpy as np
 
 from rlexp.console import printable
 from rlexp.report.runs import Run
+from rlexp.report.timing import idle_shares
 
 # The columns that the console and the page show, with their headings and formats.
 _SHOWN = {
@@ -30,9 +31,10 @@ _SHOWN = {
     "max_token_mult_prob_error": ("max prob error", "{:.6f}"),
     "median_step_seconds": ("s/step", "{:.1f}"),
     "tokens_per_second": ("tokens/s", "{:,.0f}"),
+    "trainer_idle": ("idle: trainer", "{:.0%}"),
+    "generator_idle": ("generator", "{:.0%}"),
     "folder": ("folder", "{}"),
 }
-_PHASES = ("refit", "generate", "reward", "reference", "teacher", "train")
 _CURVES = (
     "train/reward",
     "train/loss",
@@ -48,7 +50,7 @@ def summarise(run: Run) -> dict[str, Any]:
         row |= _ends(run, metric)
     seconds = run.series("timing/step")
     _, tokens, taken = run.series("train/tokens").beside(seconds)
-    scores = run.held_out
+    scores, idle = run.held_out, idle_shares(run)
     best = next(iter(scores.ranking), None) if run.status["step"] else None
     return row | {
         "max_token_mult_prob_error": run.worst_error and run.worst_error[1],
@@ -61,6 +63,7 @@ def summarise(run: Run) -> dict[str, Any]:
         "best_step": best,
         "best_score": None if best is None else scores.by_step[best],
         **_ends(run, "validation/teacher_kl"),
+        **{f"{side}_idle": idle.get(side) for side in ("trainer", "generator")},
     }
 
 
@@ -68,11 +71,6 @@ def _ends(run: Run, metric: str) -> dict[str, float | None]:
     values: list[float | None] = run.series(metric).values.tolist() or [None]
     name = metric.replace("/", "_")
     return {f"{name}_first": values[0], f"{name}_last": values[-1]}
-
-
-def phase_seconds(run: Run) -> dict[str, float]:
-    phases = {phase: run.series(f"timing/{phase}") for phase in _PHASES}
-    return {phase: float(np.nan_to_num(s.values).mean()) for phase, s in phases.items() if s}
 
 
 def as_table(rows: Sequence[dict[str, Any]]) -> list[list[str]]:

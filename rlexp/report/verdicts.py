@@ -21,6 +21,7 @@ from rlexp.report.history import FINGERPRINTS, TASK
 from rlexp.report.layouts import judge_layouts
 from rlexp.report.metrics import ERROR
 from rlexp.report.runs import Run
+from rlexp.report.timing import judge_balance
 
 _TIE = "model.tie_word_embeddings"
 _DRIFT_STEPS = 6
@@ -40,6 +41,7 @@ def judge(runs: Sequence[Run], unstarted: Sequence[str] = ()) -> list[Verdict]:
         *_truncation(runs),
         *(verdict for run in runs for verdict in _resumes(run)),
         *(_stopped_early(run) for run in runs if run.status.get("stopped_early")),
+        *(verdict for run in runs for verdict in judge_balance(run)),
         *_sets(runs),
         *(verdict for peers in grouped(runs, lambda run: run.task) for verdict in _rankings(peers)),
     ]

@@ -152,10 +152,12 @@ class Estimator:
     ) -> int:
         driver = 0 if placement.in_process else _PROCESS + _RAY
         generators = placement.generator.ranks if placement.generator else 0
+        copies = max(rank.weight_copies for rank in ranks)
         if placement.device == "cpu":
-            return driver + generators * generator + sum(h.peak * len(h.ranks) for h in holdings)
+            trainers = sum((each.peak + copies) * len(each.ranks) for each in holdings)
+            return driver + generators * generator + trainers
         nodes = -(-sum(placement.blocks) // self._hardware.gpus_per_node)
-        offloaded = max(r.sharded_state if placement.offloads else r.parked for r in ranks)
+        offloaded = copies + max(r.sharded_state if placement.offloads else r.parked for r in ranks)
         trainers = min(placement.ranks, self._hardware.gpus_per_node)
         return driver + trainers * offloaded + -(-placement.processes // nodes) * _CUDA_PROCESS
 

@@ -77,6 +77,7 @@ def place(config: Config, device: str, generator: GeneratorLayout | None, cores:
         cluster.wait,
         layout.cpu_offload,
         reward_devices=config.dataset.reward_devices if named_reward_models(config) else None,
+        overlaps=bool(config.train.staleness and config.train.steps),
     )
 
 

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
 from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
@@ -10,7 +10,9 @@ from typing import Any
 
 from rlexp import console
 from rlexp.algorithms.base import Algorithm, Context, algorithm_of
-from rlexp.algorithms.rollouts import RolloutCollector
+from rlexp.algorithms.collector import RolloutCollector
+from rlexp.algorithms.staleness import StaleSupply
+from rlexp.algorithms.supply import RolloutSupply
 from rlexp.checkpoints.folder import (
     BEST,
     Checkpoint,
@@ -152,10 +154,10 @@ class PlannedRun(ABC):
 
 @contextmanager
 def open_algorithm(
-    plan: Plan, clients: Clients[TrainerWorker], path: Path
+    plan: Plan, clients: Clients[TrainerWorker], path: Path, start: Checkpoint | None = None
 ) -> Iterator[Algorithm[Any, Any]]:
     """Builds the plan's algorithm, with the grading process if it has a reward."""
-    config, collector = plan.config, None
+    config, collector, supply = plan.config, None, None
     with ExitStack() as stack:
         if config.algorithm.needs.generator:
             grader = None
@@ -169,11 +171,31 @@ def open_algorithm(
                     open_stage(config, plan.environment, reader, plan.reward)
                 )
             collector = RolloutCollector(config, reader.chat, clients.generator, grader, stage)
+            supply = stack.enter_context(_open_supply(plan, clients, collector, start))
         steps = range(plan.first_step, config.train.steps + 1)
-        context = Context(config, plan.dataset, clients, path, steps, collector, plan.functions)
+        context = Context(
+            config, plan.dataset, clients, path, steps, collector, plan.functions, supply
+        )
         algorithm = algorithm_of(type(config.algorithm))(context)
         algorithm.start()
         yield algorithm
+
+
+@contextmanager
+def _open_supply(
+    plan: Plan,
+    clients: Clients[TrainerWorker],
+    collector: RolloutCollector,
+    start: Checkpoint | None,
+) -> Iterator[RolloutSupply]:
+    generating = None if plan.config.backend.colocated else clients.generator.busy
+    parts = plan.config, plan.dataset, clients, collector, generating
+    if not (plan.placement.overlaps or (start and start.manifest.in_flight)):
+        yield RolloutSupply(*parts)
+        return
+    with closing(StaleSupply(*parts)) as supply:
+        supply.start(start)
+        yield supply
 
 
 def _scorers(plan: Plan, clients: Clients[TrainerWorker]) -> dict[ModelName, Scorer]:

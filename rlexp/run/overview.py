@@ -111,6 +111,9 @@ def show_layout(
             f"Generator: {config.backend.name}, {own.replicas} replica{'s' * (own.replicas > 1)} "
             f"at tp {own.tp_size}, on {where}. A rank needs {size(estimate.generator)}{counted}."
         )
+    if placement.overlaps:
+        beside = "in turn with" if config.backend.colocated else "beside"
+        console.say(f"Staleness: {config.train.staleness}. Generation runs {beside} training.")
     if placement.reward_ranks:
         count, where = placement.reward_ranks, "devices of their own"
         if not placement.reward_devices:

@@ -118,6 +118,9 @@ class Plan:
             longest,
             stops_on_text=bool(config.sampling.stop_strings),
             counts_kept=counts_kept(config, self.placement.device),
+            # Who shares a batch changes fast kernels' last bits, which must not depend on timing
+            # where a synchronous run of the built-in generator is to repeat.
+            on_demand=self.placement.overlaps or spec.exact or config.backend.name != "torch",
         )
 
 
@@ -144,7 +147,10 @@ def plan_training(
         if name.startswith("custom_") and reference
     }
     done, drawn = (start.manifest.step, start.manifest.rows_drawn) if start else (0, 0)
-    reachable = drawn + (train.steps - done) * train.batch_size * needs.batches_per_step
+    in_flight = start.manifest.in_flight if start else ()
+    drawn += sum(len(each.token_hashes) for each in in_flight)
+    ahead = train.steps - done + train.staleness + sum(not each.token_hashes for each in in_flight)
+    reachable = drawn + ahead * train.batch_size * needs.batches_per_step
     rows = ALL_ROWS if train.epochs else reachable
     plan = _plan(config, corpus, supplied, rows, started, source)
     fingerprints = {"train": rows_hash(corpus.train)} | plan.fingerprints

@@ -5,6 +5,7 @@ docs/memory.md gives the terms in words, and how close they come to measured pea
 
 from dataclasses import dataclass, replace
 
+from rlexp.algorithms.staleness import WEIGHT_COPIES
 from rlexp.config.schema import Config
 from rlexp.kernels.linear import COPIED_BYTES
 from rlexp.modeling.exact.model import PASS_TOKENS
@@ -48,6 +49,12 @@ class RankMemory:
         """What of that waits on the host while a colocated generator runs."""
         parks = self.config.backend.offload_optimizer and not self._offloads
         return 2 * self._gradients if parks else 0
+
+    @property
+    def weight_copies(self) -> int:
+        """The earlier steps' weights that it may keep on the host, under staleness."""
+        kept = self.config.train.staleness and self.config.checkpoint.every
+        return WEIGHT_COPIES * FLOAT32 * self.shape.trained // self._sharers if kept else 0
 
     @property
     def training(self) -> int:

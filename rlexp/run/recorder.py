@@ -38,13 +38,13 @@ class Recorder:
         self._record_rows(step, draws)
         self._record_held_out(step, log.held_out)
         if log.worst is not None and self._samples_per_step != 0:
-            self.folder.append(WORST, step, map(asdict, self._spelled([log.samples[log.worst]])))
+            self.folder.append(WORST, step, map(asdict, self._spelled([log.compared[log.worst]])))
         self.folder.log(step, log.metrics, samples)
         self._tracker.log(step, log.metrics, samples)
         self._commentary.log(step, log.metrics, draws.stop / self._epoch_rows if draws else None)
         if step and log.samples:
             self._commentary.show_sample(step, log.samples[0])
-        self._watch.check(step, log.metrics, log.samples)
+        self._watch.check(step, log.metrics, log.compared)
 
     def amend(self, step: int, metrics: Metrics, held_out: Sequence[Sample] = ()) -> None:
         """Adds an evaluation to the step that was recorded last."""

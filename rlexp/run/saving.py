@@ -7,6 +7,7 @@ from functools import cached_property
 from pathlib import Path
 
 from rlexp import console
+from rlexp.algorithms.supply import RolloutSupply
 from rlexp.checkpoints.folder import (
     BEST,
     MODEL,
@@ -73,6 +74,7 @@ class Saver:
         progress: Progress | None = None,
         *,
         keep_older: bool = False,
+        supply: RolloutSupply | None = None,
     ) -> Checkpoint:
         """Writes a step's checkpoint, and prunes the older ones.
 
@@ -91,6 +93,7 @@ class Saver:
                     self.identity | plan.fingerprints | {"started": plan.started.isoformat()},
                     without_secrets(asdict(plan.config)),
                     adapter.to_record() if (adapter := plan.policy.spec.adapter) else None,
+                    tuple(supply.save(step, draft)) if supply else (),
                 )
                 saved = publish(draft, manifest, digests)
         except Exception as error:

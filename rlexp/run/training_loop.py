@@ -50,6 +50,7 @@ class TrainingLoop:
         self._last = self._as_finished(start.manifest.step if start else 0)
 
     def run(self, algorithm: Algorithm[Any, Any]) -> None:
+        self._supply = algorithm.context.supply
         try:
             self._make_up_evaluation(algorithm)
             self._saver.mark_best()
@@ -76,6 +77,7 @@ class TrainingLoop:
             self._record(step, log)
             evaluated = "timing/evaluate" in log.metrics
             if self._saver.is_due(step) or (evaluated and step in self._saver.best_steps(step)):
+                self._settle()
                 self._save(keep_older=False)
             if evaluated and self._stop_early():
                 return
@@ -139,11 +141,19 @@ class TrainingLoop:
             self._note_final_weights(step)
         folder.update_status(unevaluated=None, stopped_early=None)
 
+    def _settle(self) -> None:
+        """Lets the rollouts in flight land, as they take less room than the weights behind them."""
+        if self._supply:
+            with self._stops.abandonable(lambda: True):
+                self._supply.settle()
+
     def _save(self, *, keep_older: bool) -> None:
         last, self._last.unsaved = self._last, False  # A save that has failed is not tried again.
         self._recorder.folder.flush()  # A checkpoint must never be ahead of the logs.
         self._plan.dataset.seek(last.number, last.rows_drawn)
-        self._saver.save(last.number, self._clients, last.progress, keep_older=keep_older)
+        self._saver.save(
+            last.number, self._clients, last.progress, keep_older=keep_older, supply=self._supply
+        )
 
     def _rescue(self, error: BaseException) -> None:
         """Saves the last finished step. The error that ends the run matters more than its own."""

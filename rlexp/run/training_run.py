@@ -6,6 +6,7 @@ from datetime import datetime
 from pathlib import Path
 
 from rlexp import console
+from rlexp.algorithms.stored_rollouts import stored_rows
 from rlexp.checkpoints.folder import BEST, Checkpoint
 from rlexp.config.schema import Config
 from rlexp.data.corpus import Corpus
@@ -50,6 +51,7 @@ class TrainingRun(PlannedRun):
         self._saver = Saver(plan, folder)
         if self.start:
             self._saver.check_identity(self.start)
+            self._stored = [each.step for each, _ in stored_rows(self.start.manifest, plan.dataset)]
         logs = resumption and resumption.run
         self._owes_evaluation = bool(logs and read_status(logs).get("unevaluated"))
         scores = logs and HeldOutScores.read(logs, plan.first_step - 1)
@@ -79,6 +81,8 @@ class TrainingRun(PlannedRun):
         )
         if self.start:
             console.say(f"Resuming from {self.start.path}")
+        if self.start and self._stored:
+            console.say(f"  It holds the graded rollouts up to step {self._stored[-1]}.")
         for key, values in self.resumption.changes.items() if self.resumption else ():
             console.say(f"  {key}: {' -> '.join(map(json.dumps, values))}")
         if not self.has_work and plan.first_step <= config.train.steps:
@@ -104,7 +108,7 @@ class TrainingRun(PlannedRun):
         done, drawn = (start.manifest.step, start.manifest.rows_drawn) if start else (0, 0)
         plan.dataset.seek(done, drawn)
         with (
-            open_algorithm(plan, clients, folder.path) as algorithm,
+            open_algorithm(plan, clients, folder.path, start) as algorithm,
             deferred_stops(enabled=self.saves) as stops,
         ):
             TrainingLoop(plan, clients, recorder, saver, stops, start).run(algorithm)

@@ -101,4 +101,5 @@ def connect_generator(
     )
     weight_sync = RemoteWeightSyncClient(team.trainer, team.generator, plan)
     replicas = Replicas(layout.replicas, layout.tp_size)
-    return GeneratorClient(team.generator, replicas, weight_sync), weight_sync
+    capacity = spec.backend.max_sequences if spec.on_demand and layout.replicas > 1 else None
+    return GeneratorClient(team.generator, replicas, weight_sync, capacity), weight_sync

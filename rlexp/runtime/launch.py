@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -72,16 +73,17 @@ def _assemble(ray: Any, placement: Placement, file: str | None) -> Team:
     slots, layout = _reserve(ray, placement), placement.generator
     reward_start = len(slots) - (placement.reward_devices or 0)
     own_slots, shares = slots[placement.ranks : reward_start], bool(layout and layout.colocated)
-    trainer, gpus = _start(ray, placement, "trainer", slots[: placement.ranks])
+    start = partial(_start, ray, placement, slots)
+    trainer, gpus = start("trainer", slots[: placement.ranks])
     count = layout.ranks if layout else 0
     if shares:
-        generator, _ = _start(ray, placement, "generator", slots[:count], gpus[:count])
+        generator, _ = start("generator", slots[:count], gpus[:count])
     else:
-        generator, _ = _start(ray, placement, "generator", own_slots)
+        generator, _ = start("generator", own_slots)
     if placement.reward_devices == 0:
-        reward, _ = _start(ray, placement, "reward", slots[:1], gpus[:1])
+        reward, _ = start("reward", slots[:1], gpus[:1])
     else:
-        reward, _ = _start(ray, placement, "reward", slots[reward_start:])
+        reward, _ = start("reward", slots[reward_start:])
     pulse, everyone = Pulse(), [*trainer.ranks, *generator.ranks, *reward.ranks]
     for rank in everyone:
         rank.actor.report_progress.remote(pulse, placement.timeout / POLLS)
@@ -141,17 +143,23 @@ def _try_to_reserve(ray: Any, placement: Placement, seconds: float) -> list[_Slo
 
 
 def _start(
-    ray: Any, placement: Placement, role: str, slots: Sequence[_Slot], gpus: Sequence[str] = ()
+    ray: Any,
+    placement: Placement,
+    all_slots: Sequence[_Slot],
+    role: str,
+    slots: Sequence[_Slot],
+    gpus: Sequence[str] = (),
 ) -> tuple[RayWorkerGroup[Any], list[str]]:
     """Starts a role's ranks. Given `gpus`, they share devices that others have reserved."""
     own = int(not gpus)
     remote = ray.remote(num_cpus=own, num_gpus=own * (placement.device == "cuda"))(Host)
-    neighbours, ranks, settling = Counter(slot.node for slot in slots), [], {}
+    # Roles that take turns may each use all cores. More busy threads than cores make OpenMP's
+    # spinning waits many times slower.
+    neighbours = Counter(slot.node for slot in (all_slots if placement.overlaps else slots))
+    ranks, settling = [], {}
     for index, (slot, gpu) in enumerate(itertools.zip_longest(slots, gpus)):
         actor = remote.options(scheduling_strategy=slot.strategy).remote()
         ranks.append(Rank(f"{role} rank {index}", actor, slot.node))
-        # Trainer and generator take turns, so each may use all cores. More busy threads than
-        # cores make OpenMP's spinning waits many times slower.
         cores = slot.node.cpus // placement.sharers if placement.address else placement.cores
         threads = max(1, cores // neighbours[slot.node])
         call = actor.settle.remote(slot.node.address, threads, drivers_variables(), gpu)

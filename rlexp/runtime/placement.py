@@ -44,6 +44,7 @@ class Placement:
     sharers: int = 1  # jobs that share the cores of each node of a cluster
     # The devices that are reserved for reward models. At 0 they share the trainer's first.
     reward_devices: int | None = None
+    overlaps: bool = False  # whether roles with devices of their own work at the same time
 
     @property
     def reward_ranks(self) -> int:

@@ -13,6 +13,7 @@ from rlexp.errors import RunError, UsageError, WorkerLostError
 from rlexp.parallel.groups import Group
 from rlexp.parallel.nccl_environment import nccl_advice
 from rlexp.runtime.futures import Future
+from rlexp.runtime.lanes import LONGEST_WAIT, leave_if_closed
 from rlexp.runtime.memory import TRAINING_ADVICE
 from rlexp.runtime.placement import Node
 from rlexp.runtime.rank_log import RankLog
@@ -24,7 +25,7 @@ A = TypeVar("A")
 T = TypeVar("T")
 
 _GRACE = 3  # seconds to wait for other ranks to fail too, to tell the cause from its effects
-POLLS = 10  # times that the ranks' progress is read in one timeout
+POLLS = 10  # The ranks' progress is read at least so many times in one timeout.
 _NO_ROOM = errno.ENOSPC, errno.EDQUOT
 _COLOUR = re.compile(r"\x1b\[\d+m")
 
@@ -64,6 +65,7 @@ class RayWorkerGroup(WorkerGroup[W]):
     def scatter(
         self, work: Callable[[W, A], T], shares: Iterable[A], replicas: Replicas, activity: str
     ) -> Future[list[T]]:
+        leave_if_closed()
         # A share goes into Ray's object store once, however many ranks read it.
         job, stored, calls = self.ray.put(work), list(map(self.ray.put, shares)), Calls()
         for index, rank in enumerate(self.ranks):
@@ -89,7 +91,9 @@ class RayWorkerGroup(WorkerGroup[W]):
         pending, failures = list(calls), dict[str, Exception]()
         deadline, beat = time.monotonic() + self.timeout + _GRACE, None
         while pending and (left := deadline - time.monotonic()) > 0:
-            done, pending = self.ray.wait(pending, timeout=min(left, self.timeout / POLLS))
+            leave_if_closed()
+            patience = min(left, self.timeout / POLLS, LONGEST_WAIT)
+            done, pending = self.ray.wait(pending, timeout=patience)
             if not (done or failures) and self.pulse and beat != (beat := self.pulse.read()):
                 deadline = time.monotonic() + self.timeout + _GRACE
             try:

@@ -1,7 +1,7 @@
 """The trainer and the scorer, as an algorithm sees them from the driver."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import replace
 from pathlib import Path
 from typing import Generic, TypeVar
@@ -17,7 +17,7 @@ from rlexp.runtime.worker import TrainerWorker
 from rlexp.runtime.worker_group import Replicas, WorkerGroup
 from rlexp.training.loss import Loss, NoLoss
 from rlexp.training.shares import BatchResult, BatchSplit, Share, ShareResult
-from rlexp.training.state import restore_state, save_state
+from rlexp.training.state import load_weights, restore_state, save_state
 from rlexp.training.trainer import forward_backward
 from rlexp.types import Distribution, Progress
 
@@ -112,6 +112,18 @@ class TrainerClient(ModelClient[W]):
         return self._workers.run(
             lambda worker: restore_state(worker.trainer, checkpoint, optimizer=optimizer), "load"
         )
+
+    def load(self, folder: Path, progress: Progress) -> Future[None]:
+        """Takes stored weights, and leaves the optimizer as it is."""
+        self._weight_sync.free_devices()
+        return self._workers.run(lambda w: load_weights(w.trainer, folder, progress), "load")
+
+    def keep_copies(self, steps: Collection[int], done: int) -> Future[None]:
+        """Has each rank do `WeightCopies.keep`."""
+        return self._workers.run(lambda worker: worker.copies.keep(steps, done), "save")
+
+    def save_copy(self, step: int, folder: Path) -> Future[int]:
+        return self._workers.run(lambda worker: worker.copies.save(step, folder), "save")
 
 
 class ScorerClient(ModelClient[TrainerWorker]):

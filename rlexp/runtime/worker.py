@@ -22,6 +22,7 @@ from rlexp.runtime.memory import release_memory, tune_process
 from rlexp.runtime.worker_group import Replicas
 from rlexp.training.loss import Loss
 from rlexp.training.shares import Share, ShareResult
+from rlexp.training.state import WeightCopies
 from rlexp.training.trainer import Trainer, forward_backward
 from rlexp.types import Sampling
 
@@ -55,6 +56,7 @@ class TrainerWorker(SessionHost):
         self._spec = spec
         mesh = Mesh.of(group, spec.parallelism, spec.device)
         self.trainer, self._tying = load_trainer(spec.policy, spec.train, mesh)
+        self.copies = WeightCopies(self.trainer)
         self.engine = Engine(
             self.trainer.model, spec.backend, spec.train.micro_batch_tokens, spec.policy.tokenizer
         )

@@ -20,6 +20,7 @@ _SHOWN = {
     "train/margin": "margin {:.3f}",
     "train/grad_norm": "grad norm {:.2f}",
     "train/token_mult_prob_error": "prob error {:.6f}",
+    "train/stale_prob_error": "stale {:.3f}",
     "train/mean_gen_tokens_per_sample": "tokens {:.1f}",
     "timing/step": "{:.1f}s",
     "validation/reward": "held-out reward {:.3f}",

@@ -37,6 +37,7 @@ IMPLIED_SETTINGS = {
     "train.compile": False,
     "train.minibatches": 1,
     "train.epochs": None,
+    "train.staleness": 0,
     "algorithm.custom_advantages": None,
     "algorithm.custom_loss": None,
     "dataset.reward_workers": None,

@@ -1,5 +1,7 @@
 """Saves and restores one rank's part of the weights and the optimizer."""
 
+from collections.abc import Collection
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -9,6 +11,7 @@ from rlexp.checkpoints.tensors import TensorSlice, read_parts, write_parts
 from rlexp.modeling.lora import factors_in
 from rlexp.parallel.sharding import Sharding, Tensors
 from rlexp.training.trainer import MOMENTS, Trainer
+from rlexp.types import Progress
 
 
 def save_state(trainer: Trainer, folder: Path) -> dict[str, str]:
@@ -28,12 +31,41 @@ def save_state(trainer: Trainer, folder: Path) -> dict[str, str]:
 
 def restore_state(trainer: Trainer, checkpoint: Checkpoint, *, optimizer: bool) -> None:
     sharding = trainer.model.sharding
-    trainer.progress = checkpoint.manifest.progress
+    load_weights(trainer, checkpoint.path / WEIGHTS, checkpoint.manifest.progress)
     trainer.optimizer.state.clear()
-    read_parts(checkpoint.path / WEIGHTS, _held(sharding, _stored(sharding)))
     for moment in MOMENTS if optimizer else ():
         held = _held(sharding, moments_of(trainer, moment))
         read_parts(checkpoint.path / OPTIMIZER, {f"{n}.{moment}": p for n, p in held.items()})
+
+
+def load_weights(trainer: Trainer, folder: Path, progress: Progress) -> None:
+    sharding, trainer.progress = trainer.model.sharding, progress
+    read_parts(folder, _held(sharding, _stored(sharding)))
+
+
+class WeightCopies:
+    """A rank's part of earlier steps' weights, on the host, in case a checkpoint needs them."""
+
+    def __init__(self, trainer: Trainer) -> None:
+        self._trainer = trainer
+        self._copies: dict[int, tuple[int, dict[str, TensorSlice]]] = {}  # each with its version
+
+    def keep(self, steps: Collection[int], done: int) -> None:
+        """Keeps only the weights after these steps. The trainer has those after `done`."""
+        self._copies = {step: copy for step, copy in self._copies.items() if step in steps}
+        if done in steps:
+            sharding = self._trainer.model.sharding
+            parts = {
+                name: replace(part, values=part.values.to("cpu", copy=True))
+                for name, part in _owned(sharding, _stored(sharding)).items()
+            }
+            self._copies[done] = self._trainer.progress.updates, parts
+
+    def save(self, step: int, folder: Path) -> int:
+        """Writes the weights after a step, and returns their version."""
+        version, parts = self._copies[step]
+        write_parts(folder, parts, self._trainer.model.mesh.world)
+        return version
 
 
 def moments_of(trainer: Trainer, moment: str) -> Tensors:

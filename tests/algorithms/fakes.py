@@ -5,9 +5,10 @@ from types import SimpleNamespace
 import numpy as np
 
 from rlexp.algorithms.base import Context
+from rlexp.algorithms.collector import RolloutCollector
 from rlexp.algorithms.grpo import GRPO
 from rlexp.algorithms.loop import StepLog
-from rlexp.algorithms.rollouts import RolloutCollector
+from rlexp.algorithms.supply import RolloutSupply
 from rlexp.compat.rollouts import WholeGroupGenerator
 from rlexp.data.corpus import Tally
 from rlexp.data.dataset import Dataset
@@ -72,6 +73,9 @@ def grpo_step(*overrides, model=None, reward=by_length, functions=None):
     collector = RolloutCollector(config, chat, generator, SimpleNamespace(grade=grade))
     clients = SimpleNamespace(trainer=model, weight_sync=SimpleNamespace(push=lambda: Future.of(0)))
     dataset = Dataset(rows, [], Tally(), config.train.batch_size, None)
-    context = Context(config, dataset, clients, None, range(1, 2), collector, functions or {})
+    supply = RolloutSupply(config, dataset, clients, collector)
+    context = Context(
+        config, dataset, clients, None, range(1, 2), collector, functions or {}, supply
+    )
     GRPO(context).step(1, 0.1, log := StepLog())
     return model, log

@@ -1,0 +1,188 @@
+"""The driver's side of a rollout: which of the generator's replicas samples which turns."""
+
+import itertools
+from collections import deque
+from collections.abc import Iterable, Sequence
+from concurrent import futures
+from dataclasses import dataclass, field
+
+from rlexp.episodes.episode import SampledTurn
+from rlexp.errors import RunError
+from rlexp.generation.session import SessionHost
+from rlexp.runtime.futures import Future
+from rlexp.runtime.lanes import LONGEST_WAIT, Lane, leave_if_closed
+from rlexp.runtime.ray_group import RayWorkerGroup
+from rlexp.runtime.stopwatch import Stopwatch
+from rlexp.runtime.worker_group import Replicas, WorkerGroup
+from rlexp.types import TurnRequest
+
+Turns = dict[int, SampledTurn]  # by episode
+Orders = tuple[list[TurnRequest], list[int]]  # a replica's new turns, and its ended episodes
+
+_PASSES = 8  # that a replica makes before it comes back for waiting groups
+
+
+@dataclass
+class _Replica:
+    costs: dict[int, int] = field(default_factory=dict)  # of each episode that it holds
+    load: int = 0  # their sum
+    sampling: dict[int, TurnRequest] = field(default_factory=dict)  # the turns that it owes
+    orders: Orders = field(default_factory=lambda: ([], []))  # for its next call
+
+    def add(self, turn: TurnRequest) -> None:
+        self.sampling[turn.episode] = turn
+        self.orders[0].append(turn)
+
+    def release(self, episode: int) -> None:
+        self.load -= self.costs.pop(episode, 0)
+
+    def take_orders(self) -> Orders:
+        orders, self.orders = self.orders, ([], [])
+        return orders
+
+
+class GeneratorSession:
+    """Shares episodes out as they come, and has all replicas advance together.
+
+    An episode's turns go to one replica, since that has its earlier ones in its cache.
+    """
+
+    def __init__(
+        self, workers: WorkerGroup[SessionHost], replicas: Replicas, version: int, busy: Stopwatch
+    ) -> None:
+        self._workers, self._layout, self._version, self._busy = workers, replicas, version, busy
+        self._replicas = [_Replica() for _ in range(replicas.count)]
+        self._homes: dict[int, _Replica] = {}  # by episode
+        self._waiting = deque[list[TurnRequest]]()  # groups that have no replica yet
+        self._is_sampling = False
+
+    def advance(
+        self, turns: Sequence[TurnRequest], ended: Sequence[int], passes: int | None
+    ) -> Turns:
+        """Does as `Session.advance`, over all replicas."""
+        for episode in ended:
+            (home := self._homes.pop(episode)).release(episode)
+            home.orders[1].append(episode)
+        for turn in turns:
+            if turn.episode in self._homes:
+                self._homes[turn.episode].add(turn)
+        first_turns = (turn for turn in turns if turn.episode not in self._homes)
+        groups = [list(same) for _, same in itertools.groupby(first_turns, lambda t: t.key[:-1])]
+        self._waiting += sorted(groups, key=_cost, reverse=True)
+        self._is_sampling = True
+        with self._busy.running():
+            finished = self._sample(passes)
+        self._is_sampling = False
+        check_versions([turn.version for turn in finished.values()], self._version)
+        return finished
+
+    def close(self) -> None:
+        if not self._is_sampling:  # After a rank's fault, the others may never answer.
+            self._workers.run(lambda worker: worker.end_session(), "generate").result()
+
+    def _sample(self, passes: int | None) -> Turns:
+        self._place()
+        orders = [replica.take_orders() for replica in self._replicas]
+        replies = _send(self._workers, self._layout, orders, passes).result()
+        return {episode: turn for reply in replies for episode, turn in reply.items()}
+
+    def _place(self) -> None:
+        """Gives each waiting group to the least loaded replica, while any has room for it."""
+        while self._waiting and (roomy := self._with_room(len(self._waiting[0]))):
+            group, replica = self._waiting.popleft(), min(roomy, key=lambda each: each.load)
+            for turn in group:
+                self._homes[turn.episode] = replica
+                replica.costs[turn.episode] = _cost(group) // len(group)
+                replica.load += replica.costs[turn.episode]
+                replica.add(turn)
+
+    def _with_room(self, episodes: int) -> list[_Replica]:
+        return self._replicas
+
+
+class OnDemandSession(GeneratorSession):
+    """Each replica works at its own pace, and takes waiting groups as its episodes end."""
+
+    def __init__(
+        self,
+        workers: RayWorkerGroup[SessionHost],
+        replicas: Replicas,
+        version: int,
+        busy: Stopwatch,
+        capacity: int,
+    ) -> None:
+        """`capacity` is the most episodes that a replica decodes together."""
+        super().__init__(workers, replicas, version, busy)
+        width, self._capacity, self._lane = replicas.width, capacity, Lane(replicas.count)
+        self._ranks = [workers[first : first + width] for first in range(0, workers.size, width)]
+        self._calls: dict[futures.Future[list[Turns]], int] = {}  # each with its replica
+
+    def close(self) -> None:
+        self._lane.close()
+        super().close()
+
+    def _sample(self, passes: int | None) -> Turns:
+        finished: Turns = {}
+        while True:
+            self._place()
+            self._call_idle(passes or (_PASSES if self._waiting else None))
+            if not self._calls:
+                return finished
+            finished |= self._await_any()
+            if passes:
+                return finished
+
+    def _with_room(self, episodes: int) -> list[_Replica]:
+        most = max(self._capacity - episodes, 0)
+        return [replica for replica in self._replicas if len(replica.costs) <= most]
+
+    def _call_idle(self, passes: int | None) -> None:
+        for index in set(range(len(self._replicas))).difference(self._calls.values()):
+            if (replica := self._replicas[index]).sampling:
+                ranks = self._ranks[index]
+                call = _send(ranks, Replicas(1, ranks.size), [replica.take_orders()], passes)
+                self._calls[self._lane.submit(call.result)] = index
+
+    def _await_any(self) -> Turns:
+        while not (done := futures.wait(self._calls, LONGEST_WAIT, futures.FIRST_COMPLETED).done):
+            leave_if_closed()
+        finished: Turns = {}
+        for call in done:
+            replica, (reply,) = self._replicas[self._calls.pop(call)], call.result()
+            for episode in reply:
+                if replica.sampling.pop(episode).is_last:
+                    replica.release(episode)
+            finished |= reply
+        return finished
+
+
+def _cost(group: Sequence[TurnRequest]) -> int:
+    return len(group[0].prompt) + len(group) * group[0].max_tokens
+
+
+def _send(
+    workers: WorkerGroup[SessionHost], layout: Replicas, orders: list[Orders], passes: int | None
+) -> Future[list[Turns]]:
+    return workers.scatter(
+        lambda worker, own: _advance(worker, *own, passes), orders, layout, "generate"
+    )
+
+
+def _advance(
+    worker: SessionHost, turns: Sequence[TurnRequest], ended: Sequence[int], passes: int | None
+) -> Turns:
+    """Runs on a rank. If it fails, the driver will not close the session, so the rank does."""
+    try:
+        finished = worker.open_session.advance(turns, ended, passes)
+    except BaseException:
+        worker.end_session()
+        raise
+    return {episode: SampledTurn.of(completion) for episode, completion in finished.items()}
+
+
+def check_versions(versions: Iterable[int], expected: int) -> None:
+    if stale := [version for version in versions if version != expected]:
+        raise RunError(
+            f"The generator sampled from weights of version {min(stale)}, and the trainer's "
+            f"are of version {expected}: a weight update was skipped."
+        )
