@@ -5,7 +5,7 @@ INSTALLED := .venv/.installed
 # Tests start hundreds of processes, each of which would otherwise compile rlexp anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run test bench bench-memory bench-transport gpu-check lint install
+.PHONY: run test bench bench-memory bench-overlap bench-transport gpu-check lint install
 
 # tp_size 2 needs two GPUs, and both jobs must run on the same kind of device.
 run: $(INSTALLED)
@@ -21,6 +21,9 @@ bench: $(INSTALLED)
 
 bench-memory: $(INSTALLED)
 	@$(BIN)/python -m benchmarks.memory $(ARGS)
+
+bench-overlap: $(INSTALLED)
+	@$(BIN)/python -m benchmarks.overlap $(ARGS)
 
 bench-transport: $(INSTALLED)
 	@$(BIN)/python -m benchmarks.transport $(ARGS)

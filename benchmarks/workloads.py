@@ -2,6 +2,7 @@
 
 import json
 import random
+import time
 import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -67,6 +68,12 @@ def is_right(completions: list[Any], answer: list[str], **_: Any) -> list[float]
 def never_flat(completions: list[Any], **_: Any) -> list[float]:
     """Differs within every group, so that no backward pass can be saved."""
     return [zlib.crc32(text.encode()) / 2**32 for text in _texts(completions)]
+
+
+def never_flat_and_slow(completions: list[Any], pause: list[float], **_: Any) -> list[float]:
+    """Sleeps for the seconds that the rows give, as if it asked a judge."""
+    time.sleep(pause[0])
+    return never_flat(completions)
 
 
 class ThreeTurns:

@@ -25,6 +25,7 @@ _LAYOUTS = {
 _COPIES = "parallelism.world_size=4 parallelism.shard_size=2"
 _TP, _DP, _PP = (_LAYOUTS[name] for name in ("tp 2", "dp 2", "pp 2"))
 _APART = "backend.colocated=false"
+_STALE, _IN_TURN = "train.staleness=2", "backend.colocated=true"
 _COLOCATED = f"{_DP} backend.tp_size=2"  # With another layout, it has weights of its own.
 _BFLOAT16, _EXACT, _LORA = "model.dtype=bfloat16", "numerics=exact", "adapter=lora"
 _VLLM = "backend=vllm backend.memory_fraction=0.2 cluster.timeout=400"  # It compiles at first.
@@ -109,6 +110,14 @@ PARTS = {
             partial(agreement.bit_identical, layout=_PP, both=f"{_EXACT} {_EPISODES}"),
         ),
     ],
+    "staleness": [
+        _same("overlapped", _APART, _STALE),
+        Case(
+            "exact, overlapped with dp 2",
+            partial(agreement.bit_identical, layout=f"{_APART} {_DP}", both=f"{_EXACT} {_STALE}"),
+        ),
+        _resumes("exact, resumed in turn", f"{_APART} {_DP}", _IN_TURN, f"{_EXACT} {_STALE}"),
+    ],
     "memory": [
         Case(
             f"{case}, adapter={adapter}",
@@ -124,6 +133,7 @@ PARTS = {
     "vllm": [
         _agrees("colocated", _VLLM, "vllm"),
         _agrees("apart, with top-k and top-p", f"{_VLLM} {_APART} {_CUTS}", "vllm"),
+        _agrees("overlapped", f"{_VLLM} {_APART} {_STALE}", "vllm"),
         _agrees("episodes", f"{_VLLM} {_EPISODES}", "vllm"),
         # At this rate, an adapter that never arrived would be far outside the limit.
         _agrees("LoRA in bfloat16", f"{_VLLM} {_LORA} {_BFLOAT16} train.lr=2e-2", "vllm"),

@@ -44,6 +44,13 @@ class StepLog:
         yield
         self.add("timing", {phase: self.seconds(phase) + time.perf_counter() - start})
 
+    @contextmanager
+    def paused(self, phase: str) -> Iterator[None]:
+        """Leaves a stretch out of the phase that is being timed around it."""
+        start = time.perf_counter()
+        yield
+        self.add("timing", {phase: self.seconds(phase) - (time.perf_counter() - start)})
+
 
 def train(
     algorithm: Algorithm[Any, Any],

@@ -106,8 +106,8 @@ class StaleSupply(RolloutSupply):
             self._launch(later, step - 1, collector)
         if self.config.checkpoint.every and (self.config.train.staleness or len(flights) > 1):
             self._copy_weights(step, log)
-        if probe:
-            self._score(probe, log)
+        if probe:  # The trainer need not wait for it until it has found its gradients.
+            self.clients.trainer.before_next_update(partial(self._score, probe, log))
         with log.timed("wait"):
             rollouts = flights[0].graded.result()
         log.metrics |= flights[0].log.metrics | {"train/lag": step - 1 - flights[0].done}
@@ -155,9 +155,9 @@ class StaleSupply(RolloutSupply):
             self.clients.trainer.keep_copies(needed, step - 1).result()
 
     def _score(self, probe: Future[Rollouts], log: StepLog) -> None:
-        with log.timed("wait"):
+        with log.paused("train"), log.timed("wait"):
             rollouts = probe.result()
-        with log.timed("probe"):
+        with log.paused("train"), log.timed("probe"):
             logprobs = self.clients.trainer.logprobs(rollouts.batch, rollouts.distribution).result()
         log.add("train", batch_mismatch(rollouts.batch, logprobs))
         log.probe, log.worst = Samples(rollouts, logprobs), worst_sequence(rollouts.batch, logprobs)

@@ -1,7 +1,7 @@
 """The trainer and the scorer, as an algorithm sees them from the driver."""
 
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import replace
 from pathlib import Path
 from typing import Generic, TypeVar
@@ -22,6 +22,8 @@ from rlexp.training.trainer import forward_backward
 from rlexp.types import Distribution, Progress
 
 W = TypeVar("W", bound=TrainerWorker, covariant=True)
+A = TypeVar("A")
+T = TypeVar("T")
 
 
 class ModelClient(Generic[W]):
@@ -56,10 +58,15 @@ class ModelClient(Generic[W]):
         self, work: Callable[[W, Share], ShareResult], batch: Batch, loss: Loss, *, backward: bool
     ) -> Future[BatchResult]:
         """Splits the batch, has each replica work on its share, and merges the results."""
+        split = self._split(batch, loss, backward=backward)
+        return self._scatter(work, split.shares()).then(split.merge)
+
+    def _split(self, batch: Batch, loss: Loss, *, backward: bool) -> BatchSplit:
         self._weight_sync.free_devices()
-        split = BatchSplit(batch, loss, self._batching, backward=backward)
-        results = self._workers.scatter(work, split.shares(), self._replicas, "train")
-        return results.then(split.merge)
+        return BatchSplit(batch, loss, self._batching, backward=backward)
+
+    def _scatter(self, work: Callable[[W, A], T], shares: Iterable[A]) -> Future[list[T]]:
+        return self._workers.scatter(work, shares, self._replicas, "train")
 
 
 class TrainerClient(ModelClient[W]):
@@ -68,18 +75,27 @@ class TrainerClient(ModelClient[W]):
     def __init__(self, workers: WorkerGroup[W], weight_sync: WeightSyncClient) -> None:
         super().__init__(workers, weight_sync, lambda worker: worker.trainer.model)
         self.updates_submitted = 0
+        self._last_look: Callable[[], None] | None = None
+
+    def before_next_update(self, action: Callable[[], None]) -> None:
+        """Has `train` call it once, at the last moment at which the weights are as they are now."""
+        self._last_look = action
 
     def train(self, batch: Batch, loss: Loss, lr: float) -> Future[BatchResult]:
         """Makes one optimizer step on the batch."""
         self.updates_submitted += 1
-        step = self.dispatch(
-            lambda worker, share: worker.trainer.train_step(share, loss, lr),
-            batch,
-            loss,
-            backward=True,
-        )
-        tokens = {"tokens": batch.token_count}
-        return step.then(lambda result: replace(result, metrics=result.metrics | tokens))
+        split, tokens = self._split(batch, loss, backward=True), {"tokens": batch.token_count}
+        if action := self._last_look:
+            self._last_look = None
+            self._scatter(
+                lambda w, own: w.trainer.find_gradients(own, loss), split.shares()
+            ).result()
+            action()
+            nothing = [None] * self._replicas.count
+            step = self._scatter(lambda w, _: w.trainer.apply_gradients(lr), nothing)
+        else:
+            step = self._scatter(lambda w, own: w.trainer.train_step(own, loss, lr), split.shares())
+        return step.then(split.merge).then(lambda r: replace(r, metrics=r.metrics | tokens))
 
     def progress(self) -> Future[Progress]:
         return self._workers.run(lambda worker: worker.trainer.progress)

@@ -45,8 +45,16 @@ class Trainer:
 
     def train_step(self, share: Share, loss: Loss, lr: float) -> ShareResult:
         """Makes one optimizer step. Every rank calls it, with its replica's share of the batch."""
-        result = forward_backward(self.model, share, loss)
-        gradients = self.model.take_gradients()
+        self.find_gradients(share, loss)
+        return self.apply_gradients(lr)
+
+    def find_gradients(self, share: Share, loss: Loss) -> None:
+        """This is the first half of `train_step`. After it, the model can still score batches."""
+        self._pending = forward_backward(self.model, share, loss), self.model.take_gradients()
+
+    def apply_gradients(self, lr: float) -> ShareResult:
+        result, gradients = self._pending
+        del self._pending
         norm, (total, faults) = self.model.norm(gradients), self._loss_and_faults(result)
         # These figures are the same on all ranks, so all take the same branch.
         if faults:
