@@ -16,14 +16,17 @@ _PLACES, _TOKENS = (1, 8), (4, 32)  # These bound both.
 _SAMPLES = 8  # from each place
 
 
-def sample_probe(collector: RolloutCollector, step: int, earlier: Rollouts) -> Rollouts:
+def sample_probe(
+    collector: RolloutCollector, step: int, earlier: Rollouts, *, in_16_bits: bool
+) -> Rollouts:
+    """With 16-bit rounding it is as large as can be, or one unlucky token could raise an alarm."""
     config, batch = collector.config, earlier.batch
     limit, rng = config.sampling.max_new_tokens, np.random.default_rng([config.seed, PROBING, step])
     # A probe ends no later than the completion that it continues, so it fits wherever that did.
     lengths = np.minimum(batch.lengths, limit)
     tokens = int(min(np.clip(limit // _SHARE, *_TOKENS), lengths.max()))
     starts = np.maximum(lengths - tokens + 1, 0)
-    count = np.clip(config.train.batch_size // _SHARE, *_PLACES)
+    count = _PLACES[1] if in_16_bits else np.clip(config.train.batch_size // _SHARE, *_PLACES)
     problems = []
     for sequence in rng.choice(len(starts), count, p=starts / starts.sum()):
         group, start = batch.example_of[sequence], rng.integers(starts[sequence])

@@ -29,7 +29,7 @@ from rlexp.algorithms.supply import RolloutSupply
 from rlexp.checkpoints.folder import WEIGHTS, Checkpoint, InFlight
 from rlexp.data.batch import Batch
 from rlexp.data.fingerprints import tokens_hash
-from rlexp.runtime.lanes import Lane, finished
+from rlexp.lanes import Lane, close_lanes, finished
 from rlexp.types import Progress
 
 WEIGHT_COPIES = 2  # The trainer waits for the grader before it would need more.
@@ -52,8 +52,9 @@ class _Flight:
 
 
 class StaleSupply(RolloutSupply):
-    def start(self, checkpoint: Checkpoint | None) -> None:
+    def start(self, checkpoint: Checkpoint | None, *, in_16_bits: bool) -> None:
         """Takes up what a checkpoint had in flight. The trainer must hold its weights."""
+        self._sample_probe = partial(sample_probe, in_16_bits=in_16_bits)
         self._sampling, self._grading = Lane(0 if self.config.backend.colocated else 1), Lane()
         self._flights: list[_Flight] = []
         self._ahead = replace(self.dataset)  # It is the generator's place in the rows.
@@ -61,8 +62,7 @@ class StaleSupply(RolloutSupply):
             self._restore(checkpoint)
 
     def close(self) -> None:
-        self._sampling.close()
-        self._grading.close()
+        close_lanes(self._sampling, self._grading)
 
     def compare(self, rollouts: Rollouts, batch: Batch, logprobs: np.ndarray, log: StepLog) -> None:
         if log.probe:
@@ -100,7 +100,7 @@ class StaleSupply(RolloutSupply):
         with log.timed("refit"):
             collector = self._refit()
         with log.timed("probe"):
-            probing = partial(sample_probe, collector, step)
+            probing = partial(self._sample_probe, collector, step)
             probe = self._sampling.submit(partial(probing, sampled[0])) if sampled else None
         for later in range(step + len(flights), self._furthest(step) + 1):
             self._launch(later, step - 1, collector)
@@ -124,9 +124,12 @@ class StaleSupply(RolloutSupply):
         return furthest if self.config.checkpoint.every else min(furthest, self.config.train.steps)
 
     def _launch(self, step: int, done: int, collector: RolloutCollector) -> None:
-        log, before = StepLog(), [each.graded for each in self._flights[-1:]]
+        log, before = StepLog(), [each.graded for each in self._flights[-2:]]
 
         def sample() -> Sampled:
+            if self.config.environment.has_class:  # Ungraded episodes keep their processes.
+                for graded in before[:-1]:
+                    graded.result()
             if self.config.algorithm.needs.batches_per_step > 1:  # Its rewards say when to stop.
                 return Sampled.of_graded(self._collect(collector, self._ahead, step, done, log))
             with log.timed("generate"):

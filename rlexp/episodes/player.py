@@ -17,6 +17,7 @@ from rlexp.data.messages import Conversation
 from rlexp.data.rows import Row
 from rlexp.episodes.environment import Environment, Instance
 from rlexp.episodes.episode import Episode, SampledTurn
+from rlexp.lanes import LONGEST_WAIT, leave_if_closed
 from rlexp.types import Tokens, TurnRequest
 
 Script = Generator[TurnRequest | Future[Any], Any, None]
@@ -149,7 +150,8 @@ class _Scheduler:
 
     def _collect(self, *, block: bool) -> None:
         if block:
-            wait(self._futures, return_when=FIRST_COMPLETED)
+            leave_if_closed()
+            wait(self._futures, LONGEST_WAIT, FIRST_COMPLETED)
         if len(self._turns) == self._sampling:  # The generator has nothing under way.
             wait(self._new_futures, timeout=_QUICK)
         self._new_futures = []

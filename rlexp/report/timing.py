@@ -55,10 +55,8 @@ def _advice(run: Run, idle: dict[str, float]) -> str:
     busier = min(idle, key=lambda side: idle[side])
     reward = _mean(run, "reward") / _mean(run, "step")
     if idle[busier] > _BALANCED and reward > _BALANCED:
-        return (
-            f"Both wait for the reward, which takes {reward:.0%} of a step. Raise "
-            "dataset.reward_workers or train.staleness before adding devices."
-        )
+        text = f"Both wait for the reward, which takes {reward:.0%} of a step"
+        return f"{text}. Make it faster, as with dataset.reward_workers, before adding devices."
     if idle[busier] > _BALANCED and run.series("train/turns"):
         return "Both wait for the environment, so more devices would not help."
     if max(idle.values()) - idle[busier] < _BALANCED:

@@ -11,6 +11,7 @@ from typing import Any
 from rlexp import console
 from rlexp.algorithms.base import Algorithm, Context, algorithm_of
 from rlexp.algorithms.collector import RolloutCollector
+from rlexp.algorithms.mismatch import error_threshold
 from rlexp.algorithms.staleness import StaleSupply
 from rlexp.algorithms.supply import RolloutSupply
 from rlexp.checkpoints.folder import (
@@ -194,7 +195,7 @@ def _open_supply(
         yield RolloutSupply(*parts)
         return
     with closing(StaleSupply(*parts)) as supply:
-        supply.start(start)
+        supply.start(start, in_16_bits=plan.error_threshold > error_threshold("float32"))
         yield supply
 
 

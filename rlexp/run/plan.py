@@ -118,9 +118,8 @@ class Plan:
             longest,
             stops_on_text=bool(config.sampling.stop_strings),
             counts_kept=counts_kept(config, self.placement.device),
-            # Who shares a batch changes fast kernels' last bits, which must not depend on timing
-            # where a synchronous run of the built-in generator is to repeat.
-            on_demand=self.placement.overlaps or spec.exact or config.backend.name != "torch",
+            # Who shares a batch changes fast kernels' last bits, and a synchronous run must repeat.
+            on_demand=self.placement.overlaps or spec.exact,
         )
 
 
@@ -281,4 +280,9 @@ def _steps_of_epochs(config: Config, rows: int, start: Checkpoint | None) -> int
     if (before.get("epochs"), before.get("batch_size")) == (train.epochs, train.batch_size):
         return before["steps"]
     left = Fraction(str(train.epochs)) * rows - drawn
+    for stored in start.manifest.in_flight if start else ():  # These keep their earlier size.
+        if stored.token_hashes and left > 0:
+            is_dynamic = config.algorithm.needs.batches_per_step > 1
+            left -= before["batch_size"] if is_dynamic else len(stored.token_hashes)
+            done += 1
     return done + max(math.ceil(left / train.batch_size), 0)

@@ -7,6 +7,7 @@ from functools import cached_property
 from pathlib import Path
 
 from rlexp import console
+from rlexp.algorithms.staleness import WEIGHT_COPIES
 from rlexp.algorithms.supply import RolloutSupply
 from rlexp.checkpoints.folder import (
     BEST,
@@ -170,7 +171,8 @@ def disk_needs(plan: Plan, run: Path) -> tuple[int, int]:
         saves += (steps - plan.first_step + 1) // plan.config.eval.every
     most = settings.keep and settings.keep + settings.keep_best
     kept = min(saves, max(most - present, 0)) if most else saves
-    return copied + kept * size, (saves > kept) * size
+    earlier = 4 * WEIGHT_COPIES * parameters if plan.config.train.staleness else 0  # after a stop
+    return copied + kept * size, (saves > kept) * size + earlier
 
 
 def check_disk(needs: Sequence[tuple[int, int]], folder: Path) -> None:

@@ -143,7 +143,7 @@ class TrainingLoop:
 
     def _settle(self) -> None:
         """Lets the rollouts in flight land, as they take less room than the weights behind them."""
-        if self._supply:
+        if self._supply and not self._stops.asked.is_set():
             with self._stops.abandonable(lambda: True):
                 self._supply.settle()
 

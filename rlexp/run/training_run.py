@@ -82,7 +82,10 @@ class TrainingRun(PlannedRun):
         if self.start:
             console.say(f"Resuming from {self.start.path}")
         if self.start and self._stored:
-            console.say(f"  It holds the graded rollouts up to step {self._stored[-1]}.")
+            console.say(
+                f"  It holds graded rollouts up to step {self._stored[-1]}. Any change to the "
+                "reward, the environment or the sampling takes effect after them."
+            )
         for key, values in self.resumption.changes.items() if self.resumption else ():
             console.say(f"  {key}: {' -> '.join(map(json.dumps, values))}")
         if not self.has_work and plan.first_step <= config.train.steps:

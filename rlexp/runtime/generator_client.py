@@ -25,7 +25,7 @@ class GeneratorClient:
     workers: WorkerGroup[SessionHost]
     replicas: Replicas
     weight_sync: WeightSyncClient
-    capacity: int | None = None  # If replicas take work on demand, the episodes that each holds.
+    capacity: int | None = None  # If replicas take work on demand, the turns that each decodes.
     version: int | None = None  # of the weights to insist on, in place of the trainer's
     busy: Stopwatch = field(default_factory=Stopwatch)  # It runs while turns are sampled.
 

@@ -9,8 +9,8 @@ from dataclasses import dataclass, field
 from rlexp.episodes.episode import SampledTurn
 from rlexp.errors import RunError
 from rlexp.generation.session import SessionHost
+from rlexp.lanes import LONGEST_WAIT, Lane, close_lanes, leave_if_closed
 from rlexp.runtime.futures import Future
-from rlexp.runtime.lanes import LONGEST_WAIT, Lane, leave_if_closed
 from rlexp.runtime.ray_group import RayWorkerGroup
 from rlexp.runtime.stopwatch import Stopwatch
 from rlexp.runtime.worker_group import Replicas, WorkerGroup
@@ -26,15 +26,15 @@ _PASSES = 8  # that a replica makes before it comes back for waiting groups
 class _Replica:
     costs: dict[int, int] = field(default_factory=dict)  # of each episode that it holds
     load: int = 0  # their sum
-    sampling: dict[int, TurnRequest] = field(default_factory=dict)  # the turns that it owes
+    sampling: set[int] = field(default_factory=set)  # the episodes whose turn it owes
     orders: Orders = field(default_factory=lambda: ([], []))  # for its next call
 
     def add(self, turn: TurnRequest) -> None:
-        self.sampling[turn.episode] = turn
+        self.sampling.add(turn.episode)
         self.orders[0].append(turn)
 
     def release(self, episode: int) -> None:
-        self.load -= self.costs.pop(episode, 0)
+        self.load -= self.costs.pop(episode)
 
     def take_orders(self) -> Orders:
         orders, self.orders = self.orders, ([], [])
@@ -101,7 +101,7 @@ class GeneratorSession:
 
 
 class OnDemandSession(GeneratorSession):
-    """Each replica works at its own pace, and takes waiting groups as its episodes end."""
+    """Each replica works at its own pace, and takes waiting groups as its turns end."""
 
     def __init__(
         self,
@@ -111,14 +111,14 @@ class OnDemandSession(GeneratorSession):
         busy: Stopwatch,
         capacity: int,
     ) -> None:
-        """`capacity` is the most episodes that a replica decodes together."""
+        """`capacity` is the most turns that a replica decodes together."""
         super().__init__(workers, replicas, version, busy)
         width, self._capacity, self._lane = replicas.width, capacity, Lane(replicas.count)
         self._ranks = [workers[first : first + width] for first in range(0, workers.size, width)]
         self._calls: dict[futures.Future[list[Turns]], int] = {}  # each with its replica
 
     def close(self) -> None:
-        self._lane.close()
+        close_lanes(self._lane)
         super().close()
 
     def _sample(self, passes: int | None) -> Turns:
@@ -134,7 +134,7 @@ class OnDemandSession(GeneratorSession):
 
     def _with_room(self, episodes: int) -> list[_Replica]:
         most = max(self._capacity - episodes, 0)
-        return [replica for replica in self._replicas if len(replica.costs) <= most]
+        return [replica for replica in self._replicas if len(replica.sampling) <= most]
 
     def _call_idle(self, passes: int | None) -> None:
         for index in set(range(len(self._replicas))).difference(self._calls.values()):
@@ -150,8 +150,7 @@ class OnDemandSession(GeneratorSession):
         for call in done:
             replica, (reply,) = self._replicas[self._calls.pop(call)], call.result()
             for episode in reply:
-                if replica.sampling.pop(episode).is_last:
-                    replica.release(episode)
+                replica.sampling.remove(episode)
             finished |= reply
         return finished
 

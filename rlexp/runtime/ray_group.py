@@ -10,10 +10,10 @@ from typing import Any, TypeVar
 import torch.distributed as dist
 
 from rlexp.errors import RunError, UsageError, WorkerLostError
+from rlexp.lanes import LONGEST_WAIT, leave_if_closed
 from rlexp.parallel.groups import Group
 from rlexp.parallel.nccl_environment import nccl_advice
 from rlexp.runtime.futures import Future
-from rlexp.runtime.lanes import LONGEST_WAIT, leave_if_closed
 from rlexp.runtime.memory import TRAINING_ADVICE
 from rlexp.runtime.placement import Node
 from rlexp.runtime.rank_log import RankLog

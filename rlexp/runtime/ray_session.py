@@ -45,7 +45,7 @@ def local_ray(cpus: int, gpus: int) -> Iterator[tuple[Any, Path]]:
         RAY_AUTH_MODE="token",  # other users of this machine can reach loopback
     )
     os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex(32))
-    import ray  # it reads those variables as it is imported
+    ray = _import_ray()  # It reads those variables as it is imported.
 
     # Ray's sockets go in here, and a socket's path can have only about 100 characters.
     parent = None if len(tempfile.gettempdir()) < 20 else "/tmp"
@@ -79,6 +79,15 @@ def local_ray(cpus: int, gpus: int) -> Iterator[tuple[Any, Path]]:
             _shut_down(ray, started)
 
 
+def _import_ray() -> Any:
+    """Left alone, a call that comes after a shutdown would start Ray anew, with its defaults."""
+    os.environ["RAY_ENABLE_AUTO_CONNECT"] = "0"
+    import ray
+
+    del os.environ["RAY_ENABLE_AUTO_CONNECT"]  # It has been read, and the user's code may need it.
+    return ray
+
+
 def _shut_down(ray: Any, started: set[psutil.Process]) -> None:
     """Kills Ray's processes, as they block the SIGTERM after which Ray would wait for each."""
     family = set(started)
@@ -105,8 +114,7 @@ def _holds_memory(process: psutil.Process) -> bool:
 def joined_ray(address: str) -> Iterator[Any]:
     """Joins a cluster, with its own token and interfaces. Leaving it ends the run's actors."""
     os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
-    import ray
-
+    ray = _import_ray()
     try:
         try:
             if address != "auto":  # Ray itself would go on trying for minutes

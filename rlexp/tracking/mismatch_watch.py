@@ -59,7 +59,9 @@ class MismatchWatch:
         if self.threshold > 1.001:
             causes.append("16-bit rounding: try model.dtype=float32, or algorithm.correction")
         if config.sampling.top_p < 1 or config.sampling.top_k:
-            causes.append("the two sides cut top-p or top-k differently: see train/forced_fraction")
+            # Under staleness that metric is of the stale batch, and says nothing of the probe.
+            evidence = "" if config.train.staleness else ": see train/forced_fraction"
+            causes.append(f"the two sides cut top-p or top-k differently{evidence}")
         if config.backend.name == "vllm":
             causes.append("vLLM's version of this model or backend.engine_args: try backend=torch")
         if config.parallelism.ranks > 1:

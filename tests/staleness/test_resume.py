@@ -62,6 +62,25 @@ def test_another_staleness_starts_after_what_was_in_flight(unbroken, tmp_path, s
     assert read_lines(tmp_path / "batches.jsonl") == read_lines(unbroken / "batches.jsonl")
 
 
+def test_a_resume_that_turns_staleness_on_corrects_for_it(model_folder, tmp_path):
+    metrics = train(tmp_path, *stale(model_folder(), "train.staleness=0", "train.steps=1"))
+    record = json.loads((tmp_path / "checkpoints/step_1/checkpoint.json").read_text())
+    assert (record["format"], "in_flight" in record) == (1, False)
+    assert not {"train/lag", "train/correction_fraction", "timing/wait"} & metrics[1].keys()
+    metrics = train(tmp_path, f"resume={tmp_path}", "train.staleness=1", "train.steps=3")
+    assert metrics[3]["train/lag"] == 1 and "train/correction_fraction" in metrics[3]
+
+
+def test_an_epoch_counts_the_stored_steps_at_their_own_size(model_folder, tmp_path):
+    data = write_lines(tmp_path / "rows.jsonl", [{"prompt": f"Say {n}."} for n in range(21)])
+    chosen = "dataset=file", f"dataset.path={data}", "eval.every=0", "train.steps=1"
+    train(run := tmp_path / "run", *stale(model_folder(), *chosen))
+    train(run, f"resume={run}", "train.epochs=1", "train.batch_size=6")
+    batches = [step["rows"] for step in read_lines(run / "batches.jsonl")]
+    assert list(map(len, batches)) == [3, 3, 3, 6, 6]
+    assert len({row for batch in batches for row in batch}) == 21
+
+
 def test_a_resume_that_would_draw_other_prompts_is_refused(unbroken, tmp_path):
     with pytest.raises(UsageError, match="step 4's rollouts in flight.* other prompts"):
         train(tmp_path / "run", f"resume={unbroken}/checkpoints/step_3", "seed=1")
@@ -77,13 +96,7 @@ def test_damaged_rollouts_are_noticed(unbroken, tmp_path, capsys):
     assert evidence(run) == evidence(unbroken)
 
 
-def test_a_run_without_staleness_is_stored_as_before(model_folder, tmp_path):
-    metrics = train(tmp_path, *stale(model_folder(), "train.staleness=0", "train.steps=1"))
-    record = json.loads((tmp_path / "checkpoints/step_1/checkpoint.json").read_text())
-    assert (record["format"], "in_flight" in record) == (1, False)
-    assert not {"train/lag", "train/stale_prob_error", "timing/wait"} & metrics[1].keys()
-
-
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["dynamic sampling", "episodes", "distillation"])
 def test_each_kind_of_training_repeats_across_a_resume(model_folder, tmp_path, kind):
     rows = [{"prompt": f"Say {n}.", "hard": n % 3 == 0} for n in range(60)]

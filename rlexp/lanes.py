@@ -4,11 +4,11 @@ import threading
 from collections.abc import Callable
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor, wait
 from contextvars import ContextVar
-from typing import TypeVar
+from typing import Any, TypeVar
 
 T = TypeVar("T")
 
-LONGEST_WAIT = 0.5  # Seconds that work on a lane may wait on ranks between two `leave_if_closed`.
+LONGEST_WAIT = 0.5  # Seconds that work on a lane may wait between two `leave_if_closed`.
 
 _closed = ContextVar[threading.Event | None]("closed", default=None)
 
@@ -17,7 +17,7 @@ class Lane:
     """Starts work in the order given. With no threads, it is done, or raises, as it is given."""
 
     def __init__(self, threads: int = 1) -> None:
-        self._closed, self._unfinished = threading.Event(), list[Future[object]]()
+        self._closed, self._unfinished = threading.Event(), list[Future[Any]]()
         self._threads = None
         if threads:
             self._threads = ThreadPoolExecutor(threads, "lane", _closed.set, (self._closed,))
@@ -27,22 +27,24 @@ class Lane:
             return finished(work())
         future = self._threads.submit(work)
         self._unfinished = [each for each in self._unfinished if not each.done()]
-        self._unfinished.append(future)  # type: ignore[arg-type]
+        self._unfinished.append(future)
         return future
 
-    def close(self) -> None:
-        """Abandons what is left. Once this returns, the lane makes no further call to Ray.
-
-        Work that waits for a reward or a tool may outlast it, and ends with their processes.
-        """
+    def cancel(self) -> list["Future[Any]"]:
+        """Drops what has not begun, and returns what has."""
         self._closed.set()
         if self._threads:
             self._threads.shutdown(wait=False, cancel_futures=True)
-            wait([each for each in self._unfinished if each.running()], 4 * LONGEST_WAIT)
+        return [each for each in self._unfinished if each.running()]
+
+
+def close_lanes(*lanes: Lane) -> None:
+    """Abandons their work. What waits for a reward may outlast this, and ends with its process."""
+    wait([running for lane in lanes for running in lane.cancel()], 4 * LONGEST_WAIT)
 
 
 def leave_if_closed() -> None:
-    """Ends the work of a lane that has been closed. Ray would start anew if it were called."""
+    """Ends the work of a lane that has been closed, before it waits on ranks that are gone."""
     if (closed := _closed.get()) and closed.is_set():
         raise CancelledError
 
