@@ -45,7 +45,7 @@ def pytest_collection_modifyitems(items):
     """
     for item in items:
         needs = shared_ranks(item)
-        if item.get_closest_marker("hub") or (needs and needs[0] > 2):
+        if any(map(item.get_closest_marker, ("hub", "extra"))) or (needs and needs[0] > 2):
             item.add_marker(pytest.mark.slow)
         if not item.get_closest_marker("xdist_group"):
             group = "{}_{}_ranks".format(*needs) if needs else item.module.__name__

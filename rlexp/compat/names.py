@@ -60,6 +60,7 @@ MOVED = {
     "rlexp.parallel.stages": _in("parallel.stages", keep_stage="apply_pp"),
     "rlexp.parallel.tensor": _in("parallel.tensor", cut_tensors="apply_tp"),
     "rlexp.report.runs": _in("report.history", "LAYOUT"),
+    "rlexp.report.summary": _in("report.timing", "phase_seconds"),
     "rlexp.rewards.builtin": _in("rewards.maths", "UndecidedError"),
     "rlexp.rewards.numbers": _in("rewards.number_answers", "answer_fault"),
     "rlexp.rewards.process": _in("rewards.server", "serve"),

@@ -90,7 +90,7 @@ class Estimator:
         """`reference` is the config of a reference or teacher that is another model."""
         self._model, self._hardware = model, hardware or Hardware()
         self._reference, self._reward_models = reference, list(reward_models)
-        self._counted: dict[tuple[object, ...], list[RankShape]] = {}
+        self._counted: list[tuple[object, list[RankShape]]] = []  # An adapter cannot be hashed.
 
     def estimate(
         self, config: Config, spec: ModelSpec, placement: Placement, lengths: Lengths
@@ -164,10 +164,11 @@ class Estimator:
     def _shapes(
         self, spec: ModelSpec, tp_size: int, pp_size: int, other: PreTrainedConfig | None = None
     ) -> list[RankShape]:
-        key = repr(replace(spec, packed=True)), tp_size, pp_size, other is None
-        if key not in self._counted:
-            self._counted[key] = rank_shapes(spec, other or self._model, tp_size, pp_size)
-        return self._counted[key]
+        key = tp_size, pp_size, other is None, replace(spec, packed=True)
+        if shapes := next((shapes for seen, shapes in self._counted if seen == key), None):
+            return shapes
+        self._counted.append((key, rank_shapes(spec, other or self._model, tp_size, pp_size)))
+        return self._counted[-1][1]
 
 
 def size(count: int) -> str:

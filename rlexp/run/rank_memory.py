@@ -4,6 +4,7 @@ docs/memory.md gives the terms in words, and how close they come to measured pea
 """
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 from rlexp.algorithms.staleness import WEIGHT_COPIES
 from rlexp.config.schema import Config
@@ -181,7 +182,7 @@ class RankMemory:
         shape = self.shape
         return shape.parameters - shape.in_layers + 2 * shape.in_layers // len(shape.layers)
 
-    @property
+    @cached_property
     def _pass_tokens(self) -> int:
         """The tokens of the largest micro-batch. A sequence, or a pair, is never split."""
         config, lengths = self.config, self.lengths

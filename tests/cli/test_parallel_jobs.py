@@ -94,6 +94,7 @@ def test_a_killed_job_fails_alone_and_a_killed_sweep_leaves_saved_jobs(sweep, ga
     assert states(folder) == [("failed", 1), ("interrupted", 2), ("interrupted", 2)]
 
 
+@pytest.mark.extra
 def test_jobs_share_a_ray_cluster_as_far_as_it_has_room(sweep, tmp_path):
     (tmp_path / "hidden").mkdir()
     with two_nodes((1, 1), tmp_path / "hidden") as (address, environment):

@@ -14,7 +14,10 @@ from tests.run.test_resume import results
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "layout",
-    [pytest.param(each, marks=pytest.mark.xdist_group(each)) for each in ("single", "tp2")],
+    [
+        pytest.param("single", marks=pytest.mark.xdist_group("single")),
+        pytest.param("tp2", marks=[pytest.mark.xdist_group("tp2"), pytest.mark.extra]),
+    ],
 )
 def test_no_ordinary_stop_loses_a_step(model_folder, tmp_path, monkeypatch, layout):
     (gates := tmp_path / "gates").mkdir()

@@ -122,4 +122,5 @@ def test_the_reference_page_gives_every_default():
     defaults = {}
     for choice in ("algorithm=distill", "algorithm=dpo", "backend=vllm", "adapter=lora", "seed=0"):
         defaults |= flatten(json.loads(json.dumps(asdict(compose_config([choice])))))
+    defaults["algorithm.correction"] = "auto"  # A composed config has what that came to.
     assert {key: OmegaConf.from_dotlist([f"v={text}"]).v for key, text in rows} == defaults

@@ -280,6 +280,7 @@ def test_settings_that_cannot_work_are_refused(folder, overrides, message):
 
 
 @pytest.mark.hub
+@pytest.mark.extra
 def test_a_real_model_learns_to_look_up_and_is_at_chance_when_the_tool_is_noise(tmp_path):
     sizes = "train.steps=4", "dataset.eval_size=32", "logger=none", "cluster.device=cpu"
     metrics = train(tmp_path / "run", "environment=lookup", *sizes)

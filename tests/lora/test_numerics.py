@@ -15,7 +15,8 @@ from tests.ranks import Rig, grpo_loss, lora_spec, parse
 
 LOSS, GROUPS = grpo_loss(), oracle.random_groups()
 ON_CUDA = [pytest.param(f"{n} cuda", marks=pytest.mark.gpu) for n in ("dp2", "cp2", "pp2", "tp2")]
-LAYOUTS = ["dp2", "cp2", "pp2", "tp3", "dp2 tp2", "cp2 pp2", "dp2 pp2 tp2", *ON_CUDA]
+LAYOUTS = ["dp2", "cp2", "pp2", "tp3", "dp2 tp2", "cp2 pp2", *ON_CUDA]
+LAYOUTS.append(pytest.param("dp2 pp2 tp2", marks=pytest.mark.extra))
 
 
 def on_ranks(ranks_of, layout, spec):

@@ -47,8 +47,14 @@ def exact_run(model_folder, tmp_path_factory):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("family", ["llama", "qwen3", "gemma2"])
-@pytest.mark.parametrize("layout", ["tp2", "tp3", "tp4"])
+@pytest.mark.parametrize(
+    ("layout", "family"),
+    [
+        pytest.param(layout, family, marks=[pytest.mark.extra] * (i != j))
+        for i, layout in enumerate(("tp2", "tp3", "tp4"))
+        for j, family in enumerate(("gemma2", "llama", "qwen3"))
+    ],
+)
 def test_whole_runs_are_bit_identical_and_so_are_their_exports(exact_run, on_layout, family):
     (alone, expected), (spread, found) = exact_run(family), exact_run(family, *on_layout)
     verdicts = judge(read_runs([alone, spread]))

@@ -136,7 +136,7 @@ def test_a_model_with_no_template_and_no_pad_token_trains(tmp_path):
 
 
 @pytest.mark.hub
-@pytest.mark.parametrize("layout", ["tp1", "tp2"])
+@pytest.mark.parametrize("layout", [pytest.param("tp1", marks=pytest.mark.extra), "tp2"])
 def test_smollm2_samples_what_stock_transformers_scores(tmp_path, on_layout):
     sizes = ("train.steps=3", "train.batch_size=2", "algorithm.group_size=4", "eval.every=0")
     options = ("dataset.reward=number+length", "cluster.device=cpu", "logger=none")
