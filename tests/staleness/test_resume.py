@@ -53,6 +53,24 @@ def test_after_a_failed_reward_the_checkpoint_has_the_weights_to_sample_again(
     assert evidence(tmp_path) == evidence(unbroken)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("layout", ["dp2", "cp2", "pp2"])
+def test_a_layouts_copies_of_its_weights_resume_on_one_rank(
+    model_folder, unbroken, on_layout, tmp_path, monkeypatch
+):
+    """These have fast numerics, so they follow the exact run only to within rounding."""
+    monkeypatch.setenv("DOWN", "1")
+    monkeypatch.setattr("rlexp.rewards.pool._PAUSES", (0,))
+    with pytest.raises(UsageError, match="the judge is down"):
+        train(tmp_path, *stale(model_folder(), FAILING, "numerics=fast", *on_layout))
+    assert in_flight(tmp_path) == {4: False, 5: False}
+    monkeypatch.delenv("DOWN")
+    found = train(tmp_path, f"resume={tmp_path}", "parallelism=single")
+    for name in ("train/grad_norm", "train/stale_prob_error", "train/token_mult_prob_error"):
+        expected = [step[name] for step in read_lines(unbroken / "metrics.jsonl")[1:]]
+        assert [step[name] for step in found[1:]] == pytest.approx(expected, rel=1e-3)
+
+
 @pytest.mark.parametrize(("staleness", "lags"), [(0, [2, 2, 0]), (3, [2, 2, 2])])
 def test_another_staleness_starts_after_what_was_in_flight(unbroken, tmp_path, staleness, lags):
     start = f"resume={unbroken}/checkpoints/step_3"
