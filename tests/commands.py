@@ -74,6 +74,28 @@ def watch(arguments, log, each_poll=lambda process: None):
     return SimpleNamespace(code=process.returncode, output=log.read_text(), left=left)
 
 
+def at_gates(gates, actions):
+    """Returns a poll for `watch` that takes each action out and does it, while the reward waits."""
+    for step in actions:
+        (gates / str(step)).touch()
+
+    def poll(process):
+        if (gates / "waiting").exists():
+            (gates / "waiting").unlink()
+            actions.pop(step := min(actions))(process)
+            (gates / str(step)).unlink()
+
+    return poll
+
+
+def to_last_rank(number):
+    def send(process):
+        ranks = [p for p in process.children(recursive=True) if "ray::Host" in "".join(p.cmdline())]
+        max(ranks, key=lambda rank: rank.pid).send_signal(number)
+
+    return send
+
+
 def own_disk(folder, size):
     """A prefix under which a command finds a new file system of that size at the folder."""
     mount = 'mount -t tmpfs -o size="$1" none "$0" && shift && exec "$@"'

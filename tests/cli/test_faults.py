@@ -12,6 +12,7 @@ from rlexp.checkpoints.folder import read_checkpoint, saved_steps
 from rlexp.report.runs import read_runs
 from tests.commands import (
     DIGITS,
+    at_gates,
     can_mount,
     command,
     own_disk,
@@ -19,6 +20,7 @@ from tests.commands import (
     rlexp,
     small,
     status,
+    to_last_rank,
     train,
     watch,
 )
@@ -35,30 +37,13 @@ def disturbed(model_folder, tmp_path, monkeypatch):
     monkeypatch.setenv("PAUSE", str(gates))
 
     def run(actions, *overrides):
-        for step in actions:
-            (gates / str(step)).touch()
-
-        def poll(process):
-            if (gates / "waiting").exists():
-                (gates / "waiting").unlink()
-                actions.pop(step := min(actions))(process)
-                (gates / str(step)).unlink()
-
         arguments = small(model_folder(), PAUSING, "eval.every=0", "train.steps=5", *overrides)
-        result = watch(arguments, tmp_path / "log", poll)
+        result = watch(arguments, tmp_path / "log", at_gates(gates, actions))
         assert (actions, result.left) == ({}, []), result.output
         assert "Traceback" not in result.output
         return result
 
     return run
-
-
-def to_last_rank(number):
-    def send(process):
-        ranks = [p for p in process.children(recursive=True) if "ray::Host" in "".join(p.cmdline())]
-        max(ranks, key=lambda rank: rank.pid).send_signal(number)
-
-    return send
 
 
 def press_ctrl_c(process):

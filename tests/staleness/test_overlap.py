@@ -15,7 +15,7 @@ from rlexp.runtime.futures import Future
 from rlexp.runtime.generator_session import OnDemandSession
 from rlexp.runtime.trainer_client import TrainerClient
 from rlexp.runtime.weight_sync_client import RemoteWeightSyncClient
-from tests.commands import read_lines, status, train, watch
+from tests.commands import at_gates, read_lines, status, to_last_rank, train, watch
 from tests.episodes.playing import AGENTS
 from tests.runtime.test_generators import EVEN
 from tests.staleness.runs import PAUSING, SLOW, evidence, stale
@@ -125,23 +125,9 @@ def test_a_dead_generator_and_a_killed_driver_change_no_bit(
     (gates := tmp_path / "gates").mkdir()
     monkeypatch.setenv("PAUSE", str(gates))
     run = tmp_path / "run"
-
-    def kill_generator(process):
-        ranks = [p for p in process.children(recursive=True) if "ray::Host" in "".join(p.cmdline())]
-        max(ranks, key=lambda rank: rank.pid).kill()
-
-    actions = {2: kill_generator, 6: lambda process: os.killpg(process.pid, signal.SIGKILL)}
-    for number in actions:
-        (gates / str(number)).touch()
-
-    def poll(process):
-        if (gates / "waiting").exists():
-            (gates / "waiting").unlink()
-            actions.pop(number := min(actions))(process)
-            (gates / str(number)).unlink()
-
+    actions = {2: to_last_rank(signal.SIGKILL), 6: lambda p: os.killpg(p.pid, signal.SIGKILL)}
     chosen = APART, PAUSING, "checkpoint.every=4", f"hydra.run.dir={run}"
-    result = watch(stale(model_folder(), *chosen), tmp_path / "log", poll)
+    result = watch(stale(model_folder(), *chosen), tmp_path / "log", at_gates(gates, actions))
     assert (result.code, actions, result.left) == (-signal.SIGKILL, {}, []), result.output
     assert "generator rank 0 died" in result.output and "Restarting from step_" in result.output
     train(run, f"resume={run}", "backend.colocated=true")
