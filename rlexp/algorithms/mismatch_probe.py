@@ -1,6 +1,6 @@
-"""A few tokens that the generator samples after a refit, for the trainer to score at once.
+"""A few tokens that the generator samples after a refit, for the trainer to score.
 
-Under staleness that is the only moment at which both have the same weights. The tokens continue
+Under staleness both have the same weights only from then until the next update. The tokens continue
 earlier completions from random places, so a probe reaches long contexts in few decoding steps.
 """
 
