@@ -7,6 +7,7 @@ from functools import partial
 from pathlib import Path
 from unittest.mock import patch
 
+import psutil
 import pytest
 import torch
 import torch.distributed as dist
@@ -34,7 +35,9 @@ class Trials:
         assert torch.equal(ours.all_reduce(values.clone()), gloo.all_reduce(values.clone()))
         ours.reduce_scatter(part := torch.empty_like(values), stacked)
         assert torch.equal(part, values * ours.size)
-        return list(Path("/dev/shm").glob("rlexp-*"))
+        # Other tests' ranks use the same folder, so only this process's own files count.
+        maps = psutil.Process().memory_maps()
+        return {each.path: Path(each.path).exists() for each in maps if "shm/rlexp-" in each.path}
 
     def wait_in_vain(self):
         group = shared_memory.connect(timeout=timedelta(seconds=0.2))
@@ -59,7 +62,8 @@ def test_they_give_what_gloo_does_and_leave_no_file(ranks_of, layout):
     ranks.host(Trials)
     for shape in [(), (0, 3), (7, 5), (3, 200_001)]:
         for dtype in (torch.float32, torch.float64, torch.bfloat16, torch.int64):
-            assert ranks.run(partial(Trials.against_gloo, shape=shape, dtype=dtype)).result() == []
+            exists = ranks.run(partial(Trials.against_gloo, shape=shape, dtype=dtype)).result()
+            assert set(exists.values()) == {False}
 
 
 def test_a_rank_does_not_wait_for_ever(ranks_of):
