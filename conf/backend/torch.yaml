@@ -2,7 +2,7 @@ name: torch  # the built-in generator
 colocated: true  # false gives the generator devices of its own
 tp_size: null  # the generator's; null is the trainer's, or the nearest that works
 replicas: null  # null fills the trainer's devices if colocated, and is 1 if not
-max_sequences: 256  # decoded together; a larger batch goes in several waves
+max_sequences: 256  # decoded together; the others join as these end
 cache_tokens: null  # size of the key-value cache; null follows a GPU's free memory, and is 65536 on a CPU
 bucket_mb: 256  # weights reach a generator's own workers in pieces of this size
 offload_optimizer: false  # on CUDA, moves AdamW's moments to the host while a colocated generator runs

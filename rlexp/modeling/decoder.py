@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import nullcontext
 from typing import Protocol
 
 import numpy as np
@@ -15,6 +16,7 @@ from rlexp.kernels.transfer import Indices, to_device
 from rlexp.modeling.attention import Attend
 from rlexp.modeling.kv_cache import SlotCache
 from rlexp.modeling.pack_attention import PackAttention
+from rlexp.modeling.paged_cache import PagedCache
 from rlexp.parallel.mesh import Mesh
 from rlexp.types import Example, Tokens
 
@@ -45,10 +47,11 @@ class PackedDecoder:
         logits: Callable[[Tensor], Tensor],
         mesh: Mesh,
         prefill_tokens: int,
+        cache: SlotCache | PagedCache,
     ) -> None:
         """`relay` takes ids and positions to hidden states, and `logits` takes those further."""
         self._relay, self._logits, self._mesh, self._budget = relay, logits, mesh, prefill_tokens
-        self._cache = SlotCache(mesh.device)
+        self._cache = cache
         self._next: dict[int, int] = {}  # each running sequence's newest token
 
     def resize(self, sequences: int, tokens: int) -> None:
@@ -58,6 +61,12 @@ class PackedDecoder:
         self._cache.drop(sequences)
 
     def step(self, arrivals: Mapping[int, Tokens], choose: Choose) -> list[int]:
+        # Inference mode makes each operation cheaper, but autocast keeps no casts under it.
+        casts = torch.is_autocast_enabled(self._mesh.device.type)
+        with nullcontext() if casts else torch.inference_mode():
+            return self._step(arrivals, choose)
+
+    def _step(self, arrivals: Mapping[int, Tokens], choose: Choose) -> list[int]:
         new = {each: ids for each, ids in arrivals.items() if each not in self._cache.lengths}
         resumed = {each: ids for each, ids in arrivals.items() if each not in new}
         passes = [*self._feed_running(), *self._feed_prompts(new), *self._feed_more(resumed)]

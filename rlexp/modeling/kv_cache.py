@@ -1,4 +1,4 @@
-"""Keys and values of the sequences being decoded."""
+"""The key-value cache for attention kernels that take plain tensors, as on a GPU."""
 
 from collections.abc import Collection, Iterable, Sequence
 

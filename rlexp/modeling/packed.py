@@ -16,7 +16,9 @@ from rlexp.modeling.attention import Attend
 from rlexp.modeling.base import LanguageModel
 from rlexp.modeling.context import zigzag_shard
 from rlexp.modeling.decoder import Decoder, PackedDecoder
+from rlexp.modeling.kv_cache import SlotCache
 from rlexp.modeling.logprobs import target_logprobs, tempered
+from rlexp.modeling.paged_cache import PagedCache
 from rlexp.modeling.precision import lowered, using
 from rlexp.parallel.collectives import fan_out, stack_parts, sum_parts
 from rlexp.parallel.shares import share
@@ -52,7 +54,13 @@ class PackedModel(LanguageModel):
         return sum_parts(whole.index_copy(1, self._tensor(tokens), scored), self.mesh.cp)
 
     def _decoder(self, prefill_tokens: int) -> Decoder:
-        return PackedDecoder(self._relay, self._whole_logits, self.mesh, prefill_tokens)
+        return PackedDecoder(
+            self._relay, self._whole_logits, self.mesh, prefill_tokens, self._cache()
+        )
+
+    def _cache(self) -> SlotCache | PagedCache:
+        is_plain_cpu = self.device.type == "cpu" and self.compute_dtype == torch.float32
+        return PagedCache() if is_plain_cpu else SlotCache(self.device)
 
     def _relay(self, ids: Indices, positions: Tensor, attend: Attend) -> Tensor:
         """Makes one pass through all stages, each in its turn."""

@@ -98,7 +98,7 @@ class ShiftedPositions(Faulty):
 
 class ShiftedInTheCache(ShiftedPositions):
     def shifted(self, hidden, ids, positions, attend, received):
-        return hidden(ids, positions + (type(attend).__name__ == "SlotCache"), attend, received)
+        return hidden(ids, positions + (type(attend).__name__.endswith("Cache")), attend, received)
 
 
 class WrongWeight(Faulty):

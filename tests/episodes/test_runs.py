@@ -10,7 +10,7 @@ from safetensors.torch import load_file
 import rlexp
 from rlexp.doctor.visit import examine
 from rlexp.errors import UsageError
-from rlexp.modeling.kv_cache import SlotCache
+from rlexp.modeling.paged_cache import PagedCache
 from rlexp.report.diff import show_diff
 from tests import oracle, tiny
 from tests.commands import plan, read_lines, small, train, write_lines
@@ -249,14 +249,14 @@ def test_the_doctor_finds_a_fault_that_only_later_turns_show(folder, monkeypatch
         return [check.name for check in examine(planned) if not check.passed]
 
     assert failures() == []
-    places = SlotCache._places
+    places = PagedCache._places
 
-    def first_slot_only(cache, sequences, spans):
+    def first_page_only(cache, sequences, spans):
         found = places(cache, sequences, spans)
         is_history = spans[0].stop < cache.lengths[sequences[0]]
         return found * torch.tensor([[0], [1]]) if is_history else found
 
-    monkeypatch.setattr(SlotCache, "_places", first_slot_only)
+    monkeypatch.setattr(PagedCache, "_places", first_page_only)
     assert failures() == ["generator over two turns"]
 
 

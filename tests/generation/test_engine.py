@@ -8,8 +8,8 @@ from transformers import TopKLogitsWarper, TopPLogitsWarper
 
 from rlexp.algorithms.mismatch import mismatch_metrics
 from rlexp.generation.sampler import draw, gumbel_noise
-from rlexp.modeling.kv_cache import SlotCache
 from rlexp.modeling.logprobs import target_logprobs
+from rlexp.modeling.paged_cache import PagedCache
 from rlexp.parallel.groups import SingleGroup
 from rlexp.types import Distribution, Request, Sampling
 from tests import oracle, tiny
@@ -135,8 +135,10 @@ def test_samples_depend_on_their_key_and_not_on_the_batch(model_folder):
 def test_a_large_batch_waits_for_slots_with_the_same_result(model_folder, monkeypatch, limit, most):
     expected = ids_of(Rig.alone(worker_spec(model_folder())).generate(REQUESTS, PLAIN))
     worker, shapes = Rig.alone(worker_spec(model_folder(), f"backend.{limit}")), []
-    resize = SlotCache.resize
-    monkeypatch.setattr(SlotCache, "resize", lambda *args: shapes.append(args[1:]) or resize(*args))
+    resize = PagedCache.resize
+    monkeypatch.setattr(
+        PagedCache, "resize", lambda *args: shapes.append(args[1:]) or resize(*args)
+    )
     assert ids_of(worker.generate(REQUESTS, PLAIN)) == expected
     assert max(slots for slots, _ in shapes) <= most
     assert "cache" not in limit or max(slots * columns for slots, columns in shapes) <= 100

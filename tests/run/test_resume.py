@@ -14,7 +14,7 @@ from safetensors.torch import load_file
 
 from rlexp.checkpoints.folder import saved_steps
 from rlexp.errors import RunError, UsageError
-from rlexp.modeling.kv_cache import SlotCache
+from rlexp.modeling.paged_cache import PagedCache
 from rlexp.report.runs import read_runs
 from rlexp.run.compose import compose_config
 from rlexp.run.preflight import Job, check_folder, plan_sweep
@@ -221,7 +221,7 @@ def test_a_run_is_shown_as_running_only_while_it_is(finished):
     ("method", "key"),
     [
         ((Trainer, "train_step"), "train.micro_batch_tokens"),
-        ((SlotCache, "_stores"), "backend.cache_tokens"),
+        ((PagedCache, "_stores"), "backend.cache_tokens"),
     ],
 )
 def test_running_out_of_memory_names_the_keys_to_lower(options, tmp_path, monkeypatch, method, key):

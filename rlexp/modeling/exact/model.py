@@ -17,6 +17,7 @@ from rlexp.modeling.exact.adamw import ExactAdamW
 from rlexp.modeling.exact.arithmetic import Rounded
 from rlexp.modeling.exact.attention import ExactAttention
 from rlexp.modeling.exact.layers import make_exact
+from rlexp.modeling.kv_cache import SlotCache
 from rlexp.modeling.logprobs import tempered
 from rlexp.modeling.packed import PackedModel, chunk_rows
 from rlexp.modeling.source import context_length
@@ -43,7 +44,7 @@ class ExactModel(PackedModel):
             ExactAttention, longest=context_length(module.config), kv_heads=heads, group=mesh.tp
         )
 
-    def batching(self, max_tokens: int) -> Batching:
+    def batching(self, max_tokens: int | None) -> Batching:
         """Gives each example its own pass, so that its rounding does not depend on others."""
         return Batching(PASS_TOKENS, self.mesh.dp_size, isolated=True)
 
@@ -78,6 +79,10 @@ class ExactModel(PackedModel):
     ) -> Tensor:
         hidden = super()._hidden(ids, positions, self._exactly(attend), received)
         return hidden.double() if hidden.requires_grad and self.mesh.is_last_stage else hidden
+
+    def _cache(self) -> SlotCache:
+        """Only this cache can hand its keys to the exact kernel."""
+        return SlotCache(self.device)
 
     def _chunk_rows(self) -> int:
         """Keeps chunks small, since each rank holds all of a row's logits, in float64."""
