@@ -7,6 +7,7 @@ import multiprocessing
 import os
 import tempfile
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -14,7 +15,7 @@ from typing import Any
 import torch
 
 from benchmarks.figures import HEADER, Result, Yardstick
-from benchmarks.trial import Meter, Trial, peak_bytes
+from benchmarks.trial import Meter, Trial, busy_process, peak_bytes
 from benchmarks.workloads import WORKLOADS, read_rows, write_rows
 from rlexp import console
 from rlexp.cli.exits import exit_on_error
@@ -26,7 +27,7 @@ Contenders = dict[str, tuple[str, dict[str, Any]]]  # a function, and its change
 
 def contenders(workload: str, device: str) -> Contenders:
     """The first is the baseline."""
-    if workload == "generation":
+    if not WORKLOADS[workload].trains:
         found: Contenders = {"transformers": ("peers.generate", {}), "rlexp": ("ours.generate", {})}
         if importlib.util.find_spec("vllm"):
             found["vLLM"] = "ours.generate", {"overrides": ("backend=vllm",)}
@@ -41,8 +42,10 @@ def contenders(workload: str, device: str) -> Contenders:
     if workload == "short" and device == "cpu":
         found["TRL, rlexp's allocator settings"] = "peers.train", {"tuned_allocator": True}
     found["rlexp"] = "ours.train", {}
-    if workload != "pairs":
+    if workload in ("short", "long", "uneven"):
         found["rlexp, signal in every group"] = "ours.train", {"reward": "never_flat"}
+    if workload == "short" and device == "cpu":
+        found["rlexp, beside a busy process"] = "ours.train", {"crowded": True}
     if workload == "short":
         found["rlexp, numerics=exact"] = "ours.train", {"overrides": ("numerics=exact",)}
     if workload == "short" and (device == "cpu" or torch.cuda.device_count() > 1):
@@ -59,7 +62,8 @@ def run(function: str, trial: Trial) -> Result:
     module, name = function.split(".")
     meter = Meter()
     meter.count_positions()
-    getattr(importlib.import_module(f"benchmarks.{module}"), name)(trial, meter)
+    with busy_process() if trial.crowded else nullcontext():
+        getattr(importlib.import_module(f"benchmarks.{module}"), name)(trial, meter)
     return Result(meter.steps[1:], peak_bytes(trial.device), trial.lora)
 
 
@@ -81,7 +85,7 @@ def compare(workload: str, options: argparse.Namespace, yardstick: Yardstick, fo
                 if "overrides" not in changes:
                     raise
                 console.warn(f"Left out {name}: {error}")
-    baseline, trains = next(iter(results.values())), workload != "generation"
+    baseline, trains = next(iter(results.values())), WORKLOADS[workload].trains
     table = [yardstick.row(name, each, baseline, trains=trains) for name, each in results.items()]
     console.say()
     console.table([[workload, *HEADER], *table])

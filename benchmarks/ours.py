@@ -34,7 +34,8 @@ def train(trial: Trial, meter: Meter) -> None:
 
 def generate(trial: Trial, meter: Meter) -> None:
     plan = _plan(trial)
-    sampling = Sampling(Distribution(), trial.workload.new_tokens, stop_ids=frozenset())
+    stops = frozenset([plan.policy.source.tokenizer.eos_token_id] if trial.workload.uneven else [])
+    sampling = Sampling(Distribution(), trial.workload.new_tokens, stops)
     with _start(plan) as clients:
         clients.weight_sync.push().result()
         for index in range(trial.steps):
@@ -72,8 +73,6 @@ def _plan(trial: Trial) -> Plan:
         "train.batch_size": workload.batch_size,
         "eval.every": 0,
     }
-    if trial.device == "cpu":
-        settings["train.micro_batch_tokens"] = workload.cpu_budget
     if workload.new_tokens:
         settings["dataset.reward"] = f"{workloads.__file__}:{trial.reward}"
         settings["algorithm.group_size"] = workloads.GROUP_SIZE

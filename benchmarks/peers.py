@@ -45,10 +45,11 @@ def generate(trial: Trial, meter: Meter) -> None:
                 do_sample=True,
                 top_k=0,
                 num_return_sequences=workloads.GROUP_SIZE,
-                min_new_tokens=trial.workload.new_tokens,
+                min_new_tokens=0 if trial.workload.uneven else trial.workload.new_tokens,
                 max_new_tokens=trial.workload.new_tokens,
             )
-        step.tokens = output[:, prompts["input_ids"].shape[1] :].numel()
+        is_end = output[:, prompts["input_ids"].shape[1] :] == tokenizer.eos_token_id
+        step.tokens = int((is_end.cumsum(1) == is_end).sum())  # Padding follows the first end.
 
 
 def _grpo(trial: Trial, meter: Meter) -> GRPOTrainer:

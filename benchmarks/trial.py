@@ -1,6 +1,9 @@
 """One contender on one workload. Each gets a process of its own, so that no memory is shared."""
 
+import os
 import resource
+import subprocess
+import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -24,6 +27,7 @@ class Trial:
     tuned_allocator: bool = False  # TRL's
     trl_micro_batch: int | None = None
     full: bool = False  # trains every weight, even in a workload of LoRA
+    crowded: bool = False  # runs beside a process that keeps one core busy
 
     @property
     def workload(self) -> Workload:
@@ -67,6 +71,17 @@ class Meter:
         self.current, start = self.steps[index], _clock()
         yield self.current
         self.current.seconds += _clock() - start
+
+
+@contextmanager
+def busy_process() -> Iterator[None]:
+    """Keeps one core busy. The process also ends if this one is killed."""
+    spin = f"import os\nwhile os.getppid() == {os.getpid()}: sum(range(100_000))"
+    with subprocess.Popen([sys.executable, "-c", spin]) as process:
+        try:
+            yield
+        finally:
+            process.kill()
 
 
 def peak_bytes(device: str) -> int:

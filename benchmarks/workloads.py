@@ -23,27 +23,30 @@ LEARNING_RATE = 1e-6  # so low that no contender changes how much its model writ
 class Workload:
     batch_size: int
     new_tokens: int  # 0 for DPO
-    trl_micro_batch: int  # sequences or pairs in one pass: the fastest found on a CPU
+    trl_micro_batch: int = 0  # sequences or pairs in one pass: the fastest found on a CPU
     sentences: int = 0  # put before each question
-    cpu_budget: int = 1024  # rlexp's train.micro_batch_tokens: as fast as more, in less memory
     lora: bool = False  # of LORA_RANK, on all linear layers
     max_turns: int = 0  # if it is the lookup task, with its tool
+    uneven: bool = False  # word problems, whose answers end when the model ends them
+    trains: bool = True
 
 
 WORKLOADS = {
     "short": Workload(4, 24, trl_micro_batch=8),
     "long": Workload(4, 24, trl_micro_batch=4, sentences=33),
-    "pairs": Workload(8, 0, trl_micro_batch=1, cpu_budget=768),
+    "uneven": Workload(4, 256, trl_micro_batch=4, uneven=True),
+    "pairs": Workload(8, 0, trl_micro_batch=1),
     "short_lora": Workload(4, 24, trl_micro_batch=8, lora=True),
-    "pairs_lora": Workload(8, 0, trl_micro_batch=1, cpu_budget=768, lora=True),
+    "pairs_lora": Workload(8, 0, trl_micro_batch=1, lora=True),
     "episodes": Workload(4, 96, trl_micro_batch=4, max_turns=3),
-    "generation": Workload(4, 64, trl_micro_batch=0),
+    "generation": Workload(4, 64, trains=False),
+    "uneven_generation": Workload(16, 256, uneven=True, trains=False),
 }
 
 
 def write_rows(workload: Workload, steps: int, file: Path) -> None:
     rng = random.Random(0)
-    make = _problem if workload.new_tokens else _pair
+    make = _word_problem if workload.uneven else _problem if workload.new_tokens else _pair
     rows = [make(rng, workload) for _ in range(steps * workload.batch_size)]
     if workload.max_turns:
         rows = [row.columns for row in rng.sample(list(lookup_rows(_WORKED_EXAMPLES)), len(rows))]
@@ -97,6 +100,20 @@ def _problem(rng: random.Random, workload: Workload) -> dict[str, str]:
     a, b = rng.randint(1, 20), rng.randint(1, 20)
     prompt = f"{prose(rng, workload.sentences)} What is {a} + {b}?".strip()
     return {"prompt": prompt, "answer": str(a + b)}
+
+
+def _word_problem(rng: random.Random, _: Workload) -> dict[str, str]:
+    """It has GSM8K's form and length: 40 to 90 tokens, and an answer that takes several steps."""
+    stock = rng.randint(200, 400)
+    story = [f"A shop starts the week with {stock} books on its shelves."]
+    for day in ("Monday", "Tuesday", "Wednesday", "Thursday")[: rng.randint(1, 4)]:
+        boxes, each, sign = rng.randint(2, 6), rng.randint(3, 8), rng.choice((1, -1))
+        story.append(
+            f"On {day} it {'buys' if sign > 0 else 'sells'} {boxes} boxes of {each} books."
+        )
+        stock += sign * boxes * each
+    story.append("How many books does it have then? Think step by step.")
+    return {"prompt": " ".join(story), "answer": str(stock)}
 
 
 def _pair(rng: random.Random, _: Workload) -> dict[str, str]:

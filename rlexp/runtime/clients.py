@@ -10,6 +10,7 @@ from typing import Generic, TypeVar
 from rlexp.generation.receiver import GeneratorSpec
 from rlexp.generation.weight_sync import SyncPlan
 from rlexp.parallel.groups import Group, SingleGroup
+from rlexp.runtime.contention import ContentionWatch
 from rlexp.runtime.generator_client import GeneratorClient
 from rlexp.runtime.generator_worker import build_generator
 from rlexp.runtime.launch import Team, launch
@@ -63,7 +64,7 @@ def start_clients(
     if placement.in_process:
         with explained_exhaustion("load"):
             workers = LocalWorkerGroup(worker(spec, SingleGroup()))
-        with closing(workers):
+        with closing(workers), closing(ContentionWatch()):
             yield Clients(workers)
         return
     with launch(placement) as team:

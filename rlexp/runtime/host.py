@@ -21,6 +21,7 @@ from rlexp.parallel.groups import Group
 from rlexp.parallel.nccl_environment import apply_variables
 from rlexp.parallel.rendezvous import Rendezvous, serve_store
 from rlexp.parallel.shared_memory import connect
+from rlexp.runtime.contention import ContentionWatch
 from rlexp.runtime.environment import adopt
 from rlexp.runtime.memory import explained_exhaustion
 from rlexp.runtime.ray_session import Pulse, assigned_gpu
@@ -33,6 +34,7 @@ class Host:
         `nccl` has the driver's variables, NCCL's among them. Without a `gpu`, it takes Ray's.
         """
         torch.set_num_threads(threads)
+        self._contention = ContentionWatch()
         # gloo's network thread spins while a sender holds its lock, so it must not push the sender
         # off the core. Threads inherit this policy, which makes a small sum ten times faster.
         with suppress(OSError):
