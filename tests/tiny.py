@@ -46,6 +46,7 @@ FAMILIES = {
     "gemma4": ("gemma4_text", _GEMMA4),
     "gpt2": ("gpt2", {"n_embd": 32, "n_layer": 2, "n_head": 4}),
     "gpt_neox": ("gpt_neox", _SMALL | {"num_attention_heads": 4}),
+    "starcoder2": ("starcoder2", _SMALL_GQA | {"hidden_act": "gelu"}),
     "mixtral": ("mixtral", _SMALL_GQA | {"num_local_experts": 4}),
     "deepseek_v3": ("deepseek_v3", _SMALL | _LATENT | _EXPERTS),
     "lfm2": ("lfm2", _SMALL_GQA | {"layer_types": ["conv", "full_attention"]}),

@@ -8,7 +8,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 _MOVES = """_to_copy _unsafe_view cat clone constant_pad_nd copy empty fill full gather index
 index_copy index_select lift_fresh masked_fill new_zeros ones stack where zeros zeros_like"""
 # These give a result that depends neither on an element's position nor on an order of summation.
-_COMPUTES = "abs add amax clamp cos div exp log mul neg reciprocal relu sin sqrt sub tanh"
+_COMPUTES = "abs add amax clamp cos div erf exp log mul neg reciprocal relu sin sqrt sub tanh"
 _SAFE = frozenset(f"{_MOVES} {_COMPUTES}".split())
 
 

@@ -27,6 +27,10 @@ def gelu(values: Tensor) -> Tensor:
     return values * _Sigmoid.apply(inner * math.sqrt(8 / math.pi))
 
 
+def erf_gelu(values: Tensor) -> Tensor:
+    return values * _NormalCdf.apply(values)
+
+
 def log_softmax(logits: Tensor) -> Tensor:
     return _LogSoftmax.apply(logits)
 
@@ -78,6 +82,18 @@ class _Sigmoid(torch.autograd.Function):
     def backward(ctx: Any, *grads: Tensor) -> Tensor:
         (result,) = ctx.saved_tensors
         return (1 - result).mul_(result).mul_(grads[0])
+
+
+class _NormalCdf(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, values: Tensor) -> Tensor:
+        ctx.save_for_backward(values)
+        return (values * math.sqrt(0.5)).erf_().add_(1).mul_(0.5)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> Tensor:
+        (values,) = ctx.saved_tensors
+        return (values * values).mul_(-0.5).exp_().mul_(math.tau**-0.5).mul_(grads[0])
 
 
 class _LogSoftmax(torch.autograd.Function):

@@ -19,6 +19,7 @@ from rlexp.parallel.sharding import Sharding
 _ACTIVATIONS = {
     **dict.fromkeys(("SiLU", "SiLUActivation"), functions.silu),
     **dict.fromkeys(("GELUTanh", "NewGELUActivation"), functions.gelu),
+    "GELUActivation": functions.erf_gelu,
 }
 _EXACT_ALREADY = ("RotaryEmbedding", "Dropout", "Identity", "ReLU")
 
@@ -57,7 +58,7 @@ def make_exact(
         elif isinstance(module, nn.Embedding) and buffers:  # A frozen lookup is exact as it is.
             _replace_forward(module, partial(_embed, module.forward, buffers["weight"]))
         elif _is_norm(module):
-            _replace_forward(module, _Norm.of(module, buffers.get("weight")))
+            _replace_forward(module, _Norm.of(module, buffers))
         elif activation := _ACTIVATIONS.get(type(module).__name__):
             _replace_forward(module, activation)
 
@@ -68,6 +69,8 @@ def _replace_forward(module: nn.Module, forward: Callable[[Tensor], Tensor]) -> 
 
 def _is_norm(module: nn.Module) -> bool:
     own = [name for name, _ in module.named_parameters()]
+    if type(module) is nn.LayerNorm:
+        return len(module.normalized_shape) == 1 and "weight" in own
     return type(module).__name__.endswith("RMSNorm") and own == ["weight"]
 
 
@@ -143,32 +146,41 @@ class _Lookup(torch.autograd.Function):
 @dataclass(frozen=True)
 class _Norm:
     module: Any
-    buffer: GradientBuffer | None  # None if the gain is frozen
+    buffers: dict[str, GradientBuffer]  # none if it is frozen
     eps: float
     offset: float  # Gemma stores each gain less 1
 
     @classmethod
-    def of(cls, module: Any, buffer: GradientBuffer | None) -> "_Norm":
+    def of(cls, module: Any, buffers: dict[str, GradientBuffer]) -> "_Norm":
         eps = module.eps if hasattr(module, "eps") else module.variance_epsilon
-        return cls(module, buffer, eps, 1 - type(module)(1).weight.item())
+        return cls(module, buffers, eps, 1 - type(module)(1).weight.item())
 
     def __call__(self, hidden_states: Tensor) -> Tensor:
         return _Normalised.apply(hidden_states, self.module.weight, self)
+
+    def centred(self, values: Tensor) -> Tensor:
+        """LayerNorm is RMSNorm of the values less their mean. Its gradient is centred alike."""
+        if not isinstance(self.module, nn.LayerNorm):
+            return values
+        return values - total(values).div_(values.shape[-1])
 
 
 class _Normalised(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, values: Tensor, weight: Tensor, norm: _Norm) -> Tensor:
+        values = norm.centred(values)
         size = total(values * values).div_(values.shape[-1]).add_(norm.eps).sqrt_()
         unit, gain, ctx.norm = values / size, weight + norm.offset, norm
         ctx.save_for_backward(unit, size, gain)
-        return unit * gain
+        bias = getattr(norm.module, "bias", None)
+        return unit * gain if bias is None else (unit * gain).add_(bias)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, None, None]:
         unit, size, gain = ctx.saved_tensors
-        if ctx.norm.buffer:
-            ctx.norm.buffer().add_(on_grid(grads[0] * unit).flatten(0, -2).sum(0))
+        for name, buffer in ctx.norm.buffers.items():
+            terms = grads[0] * unit if name == "weight" else grads[0]
+            buffer().add_(on_grid(terms).flatten(0, -2).sum(0))
         grad = grads[0] * gain
         along = total(grad * unit).div_(unit.shape[-1])
-        return grad.sub_(unit * along).div_(size), None, None
+        return ctx.norm.centred(grad.sub_(unit * along).div_(size)), None, None

@@ -35,7 +35,7 @@ def history_on_threads(spec, tp_size=1, distribution=None):
     return history(Rig.on_threads(spec, tp_size), distribution)
 
 
-@pytest.mark.parametrize("family", tiny.SHARDABLE)
+@pytest.mark.parametrize("family", [*tiny.SHARDABLE, "gpt_neox", "starcoder2"])
 def test_gradients_match_stock(model_folder, family):
     worker = Rig.alone(worker_spec(model_folder(family), exact=True))
     found = worker.gradients(oracle.random_groups(), grpo_loss())
@@ -63,6 +63,7 @@ def test_cut_distributions_entropy_and_updates_match_fast_numerics(model_folder)
     ("family", "distribution"),
     [
         ("llama", CUT),
+        ("starcoder2", None),
         pytest.param("gemma2", None, marks=pytest.mark.slow),
         pytest.param("llama_untied", None, marks=pytest.mark.slow),
         pytest.param("qwen3", None, marks=pytest.mark.slow),
@@ -102,9 +103,10 @@ def test_batches_change_no_bit(model_folder, override):
     assert first == second
 
 
-def test_threads_change_no_bit(model_folder):
+@pytest.mark.parametrize("family", ["llama", "gpt_neox"])
+def test_threads_change_no_bit(model_folder, family):
     """Wide enough for torch to share its loops out."""
-    folder = model_folder(intermediate_size=1501, vocab_size=4001)
+    folder = model_folder(family, intermediate_size=1501, vocab_size=4001)
     found = []
     try:
         for threads in (1, 3):
@@ -118,7 +120,7 @@ def test_threads_change_no_bit(model_folder):
 @pytest.mark.parametrize(
     ("family", "override", "cause"),
     [
-        ("gpt2", "seed=0", "transformer.h.0.ln_1, a LayerNorm, has no exact form"),
+        ("gpt2", "seed=0", "transformer.h.0.attn.c_attn, a Conv1D, has no exact form"),
         ("mixtral", "seed=0", "model.layers.0.mlp.gate"),
         ("llama", "backend=vllm", "vLLM has kernels of its own"),
         ("llama", "model.dtype=bfloat16", "float32"),
