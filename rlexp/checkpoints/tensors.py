@@ -22,7 +22,7 @@ from rlexp.errors import RunError
 from rlexp.parallel.groups import Group
 from rlexp.parallel.sharding import Box
 
-_VALUES_PER_FILE = 2**27  # the writer holds one whole file in memory
+_VALUES_PER_FILE = 2**25  # The writer holds a whole file in memory, and then a copy of it.
 
 
 @dataclass(frozen=True)

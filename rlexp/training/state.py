@@ -6,7 +6,7 @@ from pathlib import Path
 
 import torch
 
-from rlexp.checkpoints.folder import OPTIMIZER, WEIGHTS, Checkpoint, digest
+from rlexp.checkpoints.folder import OPTIMIZER, WEIGHTS, Checkpoint, digests
 from rlexp.checkpoints.tensors import TensorSlice, read_parts, write_parts
 from rlexp.modeling.lora import factors_in
 from rlexp.parallel.sharding import Sharding, Tensors
@@ -23,10 +23,9 @@ def save_state(trainer: Trainer, folder: Path) -> dict[str, str]:
         moments |= {f"{name}.{moment}": part for name, part in owned.items()}
     files = write_parts(folder / WEIGHTS, _owned(sharding, _stored(sharding)), world)
     files += write_parts(folder / OPTIMIZER, moments, world)
-    digests = world.all_gather_object(
-        {file.relative_to(folder).as_posix(): digest(file) for file in files}
-    )
-    return {name: value for each in digests for name, value in each.items()}
+    names = [file.relative_to(folder).as_posix() for file in files]
+    by_rank = world.all_gather_object(dict(zip(names, digests(files), strict=True)))
+    return {name: value for each in by_rank for name, value in each.items()}
 
 
 def restore_state(trainer: Trainer, checkpoint: Checkpoint, *, optimizer: bool) -> None:
