@@ -44,7 +44,7 @@ train:
   betas: [0.9, 0.999]  # AdamW
   eps: 1.0e-8  # AdamW
   max_grad_norm: 1.0  # null never clips
-  micro_batch_tokens: 2048  # tokens in one forward pass; changes memory and speed, and only the rounding of the result
+  micro_batch_tokens: null  # in one forward pass; changes memory and speed, and only the rounding of the result; null suits the device
   max_length: null  # prompt plus completion, in tokens; null is the model's context
   activation_checkpointing: false  # recompute each layer in the backward pass, to save memory
   compile: false  # torch.compile for norms and feed-forward blocks; on a CPU it needs g++

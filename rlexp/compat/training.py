@@ -107,7 +107,7 @@ class WholeBatchTrainer:
         def work(share: Share, loss: Loss) -> ShareResult:
             return self.train_step(share, loss, lr)
 
-        budget = self._config.micro_batch_tokens
+        budget = self._config.most_pass_tokens
         outcome = whole_batch(self.model, budget, examples, objective, backward=True, work=work)
         tokens = {"tokens": sum(map(token_count, examples))}
         return replace(outcome, metrics=outcome.metrics | tokens)
@@ -115,12 +115,12 @@ class WholeBatchTrainer:
     def gradients(
         self: Any, examples: Sequence[Example], objective: Objective
     ) -> tuple[Outcome, dict[str, Tensor]]:
-        budget = self._config.micro_batch_tokens
+        budget = self._config.most_pass_tokens
         outcome = whole_batch(self.model, budget, examples, objective, backward=True)
         return outcome, self.model.take_gradients()
 
     def measure(self: Any, examples: Sequence[Example], objective: Objective) -> Outcome:
-        budget = self._config.micro_batch_tokens
+        budget = self._config.most_pass_tokens
         return whole_batch(self.model, budget, examples, objective, backward=False)
 
 

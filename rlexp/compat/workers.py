@@ -67,7 +67,7 @@ class Worker(TrainerWorker):
     def score_reference(
         self, examples: Sequence[Example], distribution: Distribution
     ) -> list[Logprobs]:
-        return score(self.reference, examples, distribution, self._spec.train.micro_batch_tokens)
+        return score(self.reference, examples, distribution, self._spec.train.most_pass_tokens)
 
     def save(self, folder: Path) -> tuple[dict[str, str], Progress]:
         return save_state(self.trainer, folder), self.trainer.progress

@@ -18,6 +18,8 @@ Proportion = Annotated[float, Field(ge=0, le=1)]
 Seconds = Annotated[float, Field(gt=0, le=1_000_000)]
 Name = Annotated[str, Field(min_length=1)]
 
+DEFAULT_PASS_TOKENS = 2048  # the most that train.micro_batch_tokens=null puts in a pass
+
 
 @dataclass(frozen=True)
 class ModelConfig:
@@ -278,7 +280,7 @@ class TrainConfig:
     betas: tuple[BelowOne, BelowOne]
     eps: Positive
     max_grad_norm: Positive | None
-    micro_batch_tokens: Count
+    micro_batch_tokens: Count | None
     max_length: Annotated[int, Field(ge=2)] | None
     activation_checkpointing: bool
     max_skipped_updates: Natural
@@ -286,6 +288,10 @@ class TrainConfig:
     minibatches: Count = 1
     epochs: Positive | None = None
     staleness: Annotated[int, Field(ge=0, le=1024)] = 0
+
+    @property
+    def most_pass_tokens(self) -> int:
+        return self.micro_batch_tokens or DEFAULT_PASS_TOKENS
 
 
 @dataclass(frozen=True)

@@ -8,10 +8,13 @@ import heapq
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+from rlexp.config.schema import DEFAULT_PASS_TOKENS
 from rlexp.data.batch import Batch
 from rlexp.types import Continuation, Example
 
 Chunks = list[range]  # the chunks of one micro-batch
+
+_CPU_PASS_TOKENS = 768  # A CPU gains no speed from more, and needs more memory.
 
 
 @dataclass(frozen=True)
@@ -31,6 +34,18 @@ class Batching:
     replicas: int = 1
     min_count: int = 1  # micro-batches get smaller where there would be too few for a pipeline
     isolated: bool = False  # each chunk gets a pass of its own, the same whatever `replicas` is
+    stretch: int = 0  # a long prompt's chunk may grow to this, since each chunk repeats the prompt
+
+    @classmethod
+    def on(cls, device: str, max_tokens: int | None) -> "Batching":
+        """Returns the rules for `train.micro_batch_tokens`, where None suits the device."""
+        if max_tokens or device != "cpu":
+            return cls(max_tokens or DEFAULT_PASS_TOKENS)
+        return cls(_CPU_PASS_TOKENS, stretch=DEFAULT_PASS_TOKENS)
+
+    def chunk_tokens(self, prompt: int) -> int:
+        """Returns the most tokens of a chunk with such a prompt, which is best a third at most."""
+        return max(self.max_tokens, min(3 * prompt, self.stretch))
 
     def plan(self, batch: Batch, examples: Sequence[int], *, split: bool) -> list[list[Chunks]]:
         """Returns each replica's micro-batches: equally many, with about equally many tokens.
@@ -40,7 +55,9 @@ class Batching:
         """
         chunks = [batch.groups[example] for example in examples]
         if split:
-            chunks = [piece for chunk in chunks for piece in cut(batch, chunk, self.max_tokens)]
+            limits = map(self.chunk_tokens, batch.prompt_lengths[list(examples)].tolist())
+            pairs = zip(chunks, limits, strict=True)
+            chunks = [piece for chunk, limit in pairs for piece in cut(batch, chunk, limit)]
         if split and not self.isolated:
             choices = chunks, _spread_remainder(chunks, self.replicas)
             chunks = min(choices, key=lambda choice: _largest_load(batch, choice, self.replicas))

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -38,9 +39,10 @@ class LanguageModel(ABC):
         self.sharding = parallelized.sharding
         self._root, self._inlet = parallelized.root, parallelized.inlet
 
-    def batching(self, max_tokens: int) -> Batching:
+    def batching(self, max_tokens: int | None) -> Batching:
         """Says how batches must be split for this model and its layout."""
-        return Batching(max_tokens, self.mesh.dp_size, min_count=2 * self.mesh.pp.size - 1)
+        rules = Batching.on(self.device.type, max_tokens)
+        return replace(rules, replicas=self.mesh.dp_size, min_count=2 * self.mesh.pp.size - 1)
 
     @contextmanager
     def scoring(self) -> Iterator[None]:

@@ -19,7 +19,7 @@ from rlexp.types import Distribution, Tokens
 
 
 class StockModel(LanguageModel):
-    def batching(self, max_tokens: int) -> Batching:
+    def batching(self, max_tokens: int | None) -> Batching:
         """Asks for the smallest micro-batches, as all replicas must make equally many passes."""
         return super().batching(1)
 

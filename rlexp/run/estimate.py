@@ -119,7 +119,7 @@ class Estimator:
         """Returns the bytes of a rank that holds the reward models, and runs one at a time."""
         if not (models := self._reward_models):
             return 0
-        tokens = max(lengths.longest, min(config.train.micro_batch_tokens, lengths.step))
+        tokens = max(lengths.longest, min(config.train.most_pass_tokens, lengths.step))
         hidden = max(getattr(each.config.get_text_config(), "hidden_size", 0) for each in models)
         values = sum(each.parameters for each in models) + _REWARD_PASS * hidden * tokens
         process = _PROCESS if device == "cpu" else _CUDA_CONTEXT

@@ -104,7 +104,7 @@ class Search:
         train, backend, options = config.train, config.backend, dict[str, list[Any]]()
         if not train.activation_checkpointing:
             options["train.activation_checkpointing"] = [True]
-        options["train.micro_batch_tokens"] = _halvings(train.micro_batch_tokens, _FEWEST_TOKENS)
+        options["train.micro_batch_tokens"] = _halvings(train.most_pass_tokens, _FEWEST_TOKENS)
         if isinstance(backend, VllmConfig) and self._device == "cuda":
             options["backend.memory_fraction"] = [n / 20 for n in range(18, 1, -1)]
             if backend.colocated and not (

@@ -98,7 +98,7 @@ class Plan:
     def reward_spec(self) -> RewardSpec | None:
         if not (models := tuple(each.spec for each in self.reward_models.values())):
             return None
-        tokens = self.config.train.micro_batch_tokens
+        tokens = self.config.train.most_pass_tokens
         return RewardSpec(models, self.placement.device, tokens, self.policy.spec.exact)
 
     @property
@@ -114,7 +114,7 @@ class Plan:
             replace(spec, dtype=generator_dtype(config, spec.dtype)),
             config.backend,
             self.placement.device,
-            config.train.micro_batch_tokens,
+            config.train.most_pass_tokens,
             longest,
             stops_on_text=bool(config.sampling.stop_strings),
             counts_kept=counts_kept(config, self.placement.device),

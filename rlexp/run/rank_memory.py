@@ -8,6 +8,7 @@ from functools import cached_property
 
 from rlexp.algorithms.staleness import WEIGHT_COPIES
 from rlexp.config.schema import Config
+from rlexp.data.micro_batches import Batching
 from rlexp.kernels.linear import COPIED_BYTES
 from rlexp.modeling.exact.model import PASS_TOKENS
 from rlexp.modeling.loading import ModelSpec
@@ -113,7 +114,7 @@ class RankMemory:
             copies = self._width * shape.trained  # autocast's
         else:
             copies = min(FLOAT32 * shape.parameters, COPIED_BYTES) if self.device == "cpu" else 0
-        prompts = min(config.train.micro_batch_tokens, sequences * self.lengths.prompt)
+        prompts = min(config.train.most_pass_tokens, sequences * self.lengths.prompt)
         prefill = max(prompts, self.lengths.prompt) * self._token_in_layer()
         return cache + logits + copies + prefill
 
@@ -192,7 +193,8 @@ class RankMemory:
         if self.spec.exact:
             return max(whole, min(PASS_TOKENS, lengths.step // config.train.batch_size))
         per_pass = -(-self._replica_tokens // (2 * config.parallelism.pp_size - 1))
-        budget, row = config.train.micro_batch_tokens, lengths.step // config.train.batch_size
+        rules = Batching.on(self.device, config.train.micro_batch_tokens)
+        budget, row = rules.chunk_tokens(lengths.prompt), lengths.step // config.train.batch_size
         # Groups join a pass whole. As many are counted as would fit with half-length completions.
         shorter = row - config.algorithm.needs.group_size * lengths.reply // 2
         filled = (

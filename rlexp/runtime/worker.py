@@ -58,7 +58,7 @@ class TrainerWorker(SessionHost):
         self.trainer, self._tying = load_trainer(spec.policy, spec.train, mesh)
         self.copies = WeightCopies(self.trainer)
         self.engine = Engine(
-            self.trainer.model, spec.backend, spec.train.micro_batch_tokens, spec.policy.tokenizer
+            self.trainer.model, spec.backend, spec.train.most_pass_tokens, spec.policy.tokenizer
         )
         self._reference: LanguageModel | None = None
         self._starting_adapter: dict[str, Tensor] | None = None

@@ -1,3 +1,4 @@
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -70,3 +71,21 @@ def test_replicas_are_balanced_by_tokens_and_not_by_rows():
 def test_a_group_that_is_left_over_is_shared_between_replicas():
     group = Example((1,) * 5, (Continuation((2,) * 10),) * 4)
     assert first_costs([group] * 3, Batching(1000, 2)) == [[45, 25]] * 2
+
+
+@pytest.mark.parametrize(
+    ("device", "setting", "prompt", "costs"),
+    [
+        ("cpu", None, 100, [700, 300]),
+        ("cpu", None, 400, [1200]),
+        ("cpu", None, 1500, [2000, 1800]),
+        ("cuda", None, 100, [900]),
+        ("cpu", 768, 400, [700, 700, 600]),
+    ],
+)
+def test_a_cpus_default_passes_are_small_unless_they_would_repeat_a_long_prompt(
+    device, setting, prompt, costs
+):
+    group = Example((1,) * prompt, (Continuation((2,) * 100),) * 8)
+    batch, (plan,) = planned([group], Batching.on(device, setting))
+    assert [batch.take(chunks).token_count for chunks in plan] == costs
