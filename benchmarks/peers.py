@@ -47,6 +47,7 @@ def generate(trial: Trial, meter: Meter) -> None:
                 num_return_sequences=workloads.GROUP_SIZE,
                 min_new_tokens=0 if trial.workload.uneven else trial.workload.new_tokens,
                 max_new_tokens=trial.workload.new_tokens,
+                eos_token_id=tokenizer.eos_token_id,  # as on our side
             )
         is_end = output[:, prompts["input_ids"].shape[1] :] == tokenizer.eos_token_id
         step.tokens = int((is_end.cumsum(1) == is_end).sum())  # Padding follows the first end.

@@ -28,6 +28,7 @@ class LanguageModel(ABC):
     """One rank's part of a model. The weights that it trains are float32 in any arithmetic."""
 
     optimizer: type[torch.optim.AdamW] = torch.optim.AdamW
+    is_compiled = False
 
     def __init__(self, module: PreTrainedModel, mesh: Mesh, compute_dtype: torch.dtype) -> None:
         self.module, self.mesh, self.compute_dtype = module, mesh, compute_dtype

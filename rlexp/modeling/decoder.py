@@ -48,10 +48,12 @@ class PackedDecoder:
         mesh: Mesh,
         prefill_tokens: int,
         cache: SlotCache | PagedCache,
+        *,
+        inference: bool,
     ) -> None:
         """`relay` takes ids and positions to hidden states, and `logits` takes those further."""
         self._relay, self._logits, self._mesh, self._budget = relay, logits, mesh, prefill_tokens
-        self._cache = cache
+        self._cache, self._inference = cache, inference
         self._next: dict[int, int] = {}  # each running sequence's newest token
 
     def resize(self, sequences: int, tokens: int) -> None:
@@ -61,9 +63,7 @@ class PackedDecoder:
         self._cache.drop(sequences)
 
     def step(self, arrivals: Mapping[int, Tokens], choose: Choose) -> list[int]:
-        # Inference mode makes each operation cheaper, but autocast keeps no casts under it.
-        casts = torch.is_autocast_enabled(self._mesh.device.type)
-        with nullcontext() if casts else torch.inference_mode():
+        with torch.inference_mode() if self._inference else nullcontext():
             return self._step(arrivals, choose)
 
     def _step(self, arrivals: Mapping[int, Tokens], choose: Choose) -> list[int]:

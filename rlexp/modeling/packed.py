@@ -54,8 +54,16 @@ class PackedModel(LanguageModel):
         return sum_parts(whole.index_copy(1, self._tensor(tokens), scored), self.mesh.cp)
 
     def _decoder(self, prefill_tokens: int) -> Decoder:
+        # Inference mode makes each operation cheaper. But autocast keeps no casts under it, and
+        # compiled blocks would need more graphs than torch allows them.
+        inference = self.compute_dtype == torch.float32 and not self.is_compiled
         return PackedDecoder(
-            self._relay, self._whole_logits, self.mesh, prefill_tokens, self._cache()
+            self._relay,
+            self._whole_logits,
+            self.mesh,
+            prefill_tokens,
+            self._cache(),
+            inference=inference,
         )
 
     def _cache(self) -> SlotCache | PagedCache:

@@ -194,7 +194,7 @@ class RankMemory:
             return max(whole, min(PASS_TOKENS, lengths.step // config.train.batch_size))
         per_pass = -(-self._replica_tokens // (2 * config.parallelism.pp_size - 1))
         rules = Batching.on(self.device, config.train.micro_batch_tokens)
-        budget, row = rules.chunk_tokens(lengths.prompt), lengths.step // config.train.batch_size
+        budget, row = rules.max_tokens, lengths.step // config.train.batch_size
         # Groups join a pass whole. As many are counted as would fit with half-length completions.
         shorter = row - config.algorithm.needs.group_size * lengths.reply // 2
         filled = (
@@ -202,7 +202,8 @@ class RankMemory:
             if config.algorithm.needs.generator and row < budget
             else budget
         )
-        return max(whole, min(budget, filled, per_pass))
+        chunk = min(row, rules.chunk_tokens(lengths.prompt))
+        return max(whole, min(max(min(budget, filled), chunk), per_pass))
 
     @property
     def _sequences_per_prompt(self) -> int:

@@ -64,7 +64,7 @@ def start_clients(
     if placement.in_process:
         with explained_exhaustion("load"):
             workers = LocalWorkerGroup(worker(spec, SingleGroup()))
-        with closing(workers), closing(ContentionWatch()):
+        with closing(workers), closing(ContentionWatch(placement.device)):
             yield Clients(workers)
         return
     with launch(placement) as team:

@@ -11,7 +11,8 @@ threads than there are cores (see GOMP_SPINCOUNT in its manual). So idle teams a
 import os
 import threading
 import time
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import torch
@@ -19,44 +20,59 @@ import torch
 _INTERVAL = 0.25  # seconds
 # Seconds that the process's threads wait for a core in each second, to stop and to resume spinning.
 _CROWDED, _CLEAR = 0.3, 0.15
+_USUAL = 0.01  # what each thread waits on an idle machine, and does not count
+_MOST_TEAMS = 4  # A process with few of many cores would need hundreds of threads.
 _THREADS = Path("/proc/self/task")
 
 
 class ContentionWatch:
     """Watches this process from a thread of its own, until it is closed. It needs Linux."""
 
-    def __init__(self) -> None:
-        self._closed = threading.Event()
-        if (threads := torch.get_num_threads()) > 1 and _THREADS.exists():
+    def __init__(self, device: str) -> None:
+        self._closed, self._team_size = threading.Event(), torch.get_num_threads()
+        self._thread = threading.Thread(target=self._watch, name="contention", daemon=True)
+        if device == "cpu" and self._team_size > 1 and _THREADS.exists():
             # A team adds all its threads but the first to libgomp's count.
-            teams = max(0, len(os.sched_getaffinity(0)) - threads) // (threads - 1) + 1
-            threading.Thread(target=self._watch, args=[teams], daemon=True).start()
+            spare = max(0, len(os.sched_getaffinity(0)) - self._team_size)
+            self._teams = spare // (self._team_size - 1) + 1
+            if self._teams <= _MOST_TEAMS:
+                self._thread.start()
 
     def close(self) -> None:
         self._closed.set()
+        if self._thread.is_alive():
+            self._thread.join()
 
-    def _watch(self, teams: int) -> None:
-        clear = threading.Event()
-        clear.set()
+    def _watch(self) -> None:
         while not self._closed.is_set():
-            if (waiting := self._waiting()) < _CLEAR:
-                clear.set()
-            elif waiting > _CROWDED and clear.is_set():
-                clear = threading.Event()
-                for _ in range(teams):
-                    threading.Thread(target=_hold_team, args=[clear], daemon=True).start()
-        clear.set()
+            if self._waiting() > _CROWDED:
+                with _idle_teams(self._teams):
+                    while not self._closed.is_set() and self._waiting() > _CLEAR:
+                        pass
 
     def _waiting(self) -> float:
         start, before = time.monotonic(), _seconds_queued()
         self._closed.wait(_INTERVAL)
-        return (_seconds_queued() - before) / (time.monotonic() - start)
+        waited = (_seconds_queued() - before) / (time.monotonic() - start)
+        return waited - _USUAL * self._team_size
 
 
-def _hold_team(until: threading.Event) -> None:
+@contextmanager
+def _idle_teams(count: int) -> Iterator[None]:
     """Each thread that runs a parallel operation gets a team, which lasts as long as it does."""
-    torch.ones(2**17)
-    until.wait()
+
+    def hold() -> None:
+        torch.ones(2**17)
+        released.wait()
+
+    released = threading.Event()
+    holders = [threading.Thread(target=hold, daemon=True) for _ in range(count)]
+    for holder in holders:
+        holder.start()
+    yield
+    released.set()
+    for holder in holders:
+        holder.join()
 
 
 def _seconds_queued() -> float:

@@ -34,7 +34,6 @@ class Host:
         `nccl` has the driver's variables, NCCL's among them. Without a `gpu`, it takes Ray's.
         """
         torch.set_num_threads(threads)
-        self._contention = ContentionWatch()
         # gloo's network thread spins while a sender holds its lock, so it must not push the sender
         # off the core. Threads inherit this policy, which makes a small sum ten times faster.
         with suppress(OSError):
@@ -72,6 +71,7 @@ class Host:
 
     def join(self, rendezvous: Rendezvous, rank: int, device: str) -> None:
         self._timeout = timedelta(seconds=rendezvous.timeout)
+        self._contention = ContentionWatch(device)
         dist.init_process_group(
             # Over NCCL, Python objects and a checkpoint's plans would take GPU memory for good.
             "cpu:gloo,cuda:nccl" if device == "cuda" else "gloo",

@@ -18,8 +18,9 @@ _ADVICE = {
     "load": f"For the trainer, {_SHARE_OUT}; for a generator, backend.tp_size.",
 }
 TRAINING_ADVICE = (
-    "Lower train.micro_batch_tokens or train.max_length, set train.activation_checkpointing=true, "
-    f"or {_SHARE_OUT}. With vLLM on the same GPUs, lower backend.memory_fraction."
+    "Lower train.micro_batch_tokens (to 512, say) or train.max_length, "
+    f"set train.activation_checkpointing=true, or {_SHARE_OUT}. "
+    "With vLLM on the same GPUs, lower backend.memory_fraction."
 )
 
 

@@ -43,6 +43,7 @@ def load_trainer(spec: ModelSpec, config: TrainConfig, mesh: Mesh) -> tuple[Trai
         checkpoint_activations(model.module)
     if config.compile:
         compile_blocks(model.module)
+        model.is_compiled = True
     return Trainer(model, config), tying
 
 

@@ -4,8 +4,14 @@ import json
 import os
 import subprocess
 import sys
+import threading
+from pathlib import Path
 
 import pytest
+import torch
+
+from rlexp.training.trainer import Trainer
+from tests.commands import small, train
 
 # It needs a process of its own, since libgomp counts the cores as it loads.
 SCRIPT = """
@@ -38,7 +44,7 @@ def wait_until(condition, work):
 spinning, idle = measure(), threads() + 1
 # It must not switch back while it is being measured.
 contention._CLEAR, clear = -float("inf"), contention._CLEAR
-watch = contention.ContentionWatch()
+watch = contention.ContentionWatch("cpu")
 with busy_process(), busy_process():
     wait_until(lambda: threads() > idle + 1, matrix.exp)
 sleeping = measure()
@@ -49,8 +55,24 @@ print(json.dumps([spinning, sleeping, measure()]))
 """
 
 
+pytestmark = pytest.mark.skipif(
+    not Path("/proc/self/schedstat").exists() or len(os.sched_getaffinity(0)) < 2,
+    reason="needs two cores, and Linux's scheduler statistics",
+)
+
+
+def test_a_run_is_watched_for_as_long_as_it_lasts(model_folder, tmp_path, monkeypatch):
+    def is_watched():
+        return "contention" in [thread.name for thread in threading.enumerate()]
+
+    seen, step = [], Trainer.train_step
+    monkeypatch.setattr(Trainer, "train_step", lambda *a: seen.append(is_watched()) or step(*a))
+    monkeypatch.setattr(torch, "get_num_threads", lambda: len(os.sched_getaffinity(0)))
+    train(tmp_path, *small(model_folder(), "train.steps=1", "cluster.device=cpu"))
+    assert seen == [True] and not is_watched()
+
+
 @pytest.mark.slow
-@pytest.mark.skipif(sys.platform != "linux" or os.cpu_count() < 2, reason="Linux, two cores")
 def test_threads_stop_spinning_beside_a_busy_process_and_start_again_after_it():
     variables = {k: v for k, v in os.environ.items() if "OMP_" not in k}
     found = subprocess.run(
