@@ -61,11 +61,10 @@ class RankMemory:
     @property
     def training(self) -> int:
         activations, scratch = self._activations(), self._scratch() + self._gathered()
-        if self._passes == 1 or self.spec.exact:
-            # One pass frees activations as it makes gradients. Exact numerics make them at the end.
-            overlap = min(activations, 0 if self._offloads else self._gradients)
-            return self.state + activations + scratch - overlap
-        return self.state + activations + scratch
+        # The first pass frees activations as it makes gradients. Exact numerics make those last.
+        first = activations - min(activations, 0 if self._offloads else self._gradients)
+        later = 0 if self.spec.exact else int(self._second_pass * activations)
+        return self.state + scratch + max(first, later)
 
     def heap_holes(self, passing: int) -> int:
         """Returns what glibc's heap loses between the `passing` bytes that come and go in a step.
@@ -74,7 +73,7 @@ class RankMemory:
         """
         recomputes = self.config.train.activation_checkpointing
         freed_early = len(self.shape.layers) * self._layer() if recomputes else 0
-        return int((0.05 if self._passes == 1 else 0.4) * passing + 0.1 * freed_early)
+        return int((0.05 + 0.35 * self._second_pass) * passing + 0.1 * freed_early)
 
     @property
     def scoring_reference(self) -> int:
@@ -195,13 +194,13 @@ class RankMemory:
         per_pass = -(-self._replica_tokens // (2 * config.parallelism.pp_size - 1))
         rules = Batching.on(self.device, config.train.micro_batch_tokens)
         budget, row = rules.max_tokens, lengths.step // config.train.batch_size
-        # Groups join a pass whole. As many are counted as would fit with half-length completions.
-        shorter = row - config.algorithm.needs.group_size * lengths.reply // 2
-        filled = (
-            budget // max(shorter, 1) * row
-            if config.algorithm.needs.generator and row < budget
-            else budget
-        )
+        # Rows join a pass whole. As many as fit on average count as the longest, and of groups as
+        # many as would fit with half-length completions.
+        if config.algorithm.needs.generator:
+            shorter = row - config.algorithm.needs.group_size * lengths.reply // 2
+            filled = budget // max(shorter, 1) * row if row < budget else budget
+        else:
+            filled = budget // max(row, 1) * whole
         chunk = min(row, rules.chunk_tokens(lengths.prompt))
         return max(whole, min(max(min(budget, filled), chunk), per_pass))
 
@@ -219,6 +218,11 @@ class RankMemory:
     @property
     def _passes(self) -> int:
         return -(-self._replica_tokens // self._pass_tokens)
+
+    @property
+    def _second_pass(self) -> float:
+        """The size of a step's second pass, as a share of its first."""
+        return min(max(self._replica_tokens / self._pass_tokens - 1, 0), 1)
 
     @property
     def _tokens(self) -> int:
