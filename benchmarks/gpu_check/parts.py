@@ -24,7 +24,7 @@ _LAYOUTS = {
 }
 _COPIES = "parallelism.world_size=4 parallelism.shard_size=2"
 _TP, _DP, _PP = (_LAYOUTS[name] for name in ("tp 2", "dp 2", "pp 2"))
-_APART = "backend.colocated=false"
+_APART, _GRAPHS = "backend.colocated=false", "backend.cuda_graphs=true"
 _STALE, _IN_TURN = "train.staleness=2", "backend.colocated=true"
 _COLOCATED = f"{_DP} backend.tp_size=2"  # With another layout, it has weights of its own.
 _BFLOAT16, _EXACT, _LORA = "model.dtype=bfloat16", "numerics=exact", "adapter=lora"
@@ -86,6 +86,14 @@ PARTS = {
             ),
             "cuda",
         ),
+    ],
+    "graphs": [
+        *(
+            _same(name, f"{_GRAPHS} {layout}", needs="cuda")
+            for name, layout in {"one rank": "", "tp 2": _TP, "dp 2": _DP, "pp 2": _PP}.items()
+        ),
+        _agrees("episodes, LoRA, bfloat16", f"{_GRAPHS} {_EPISODES} {_LORA} {_BFLOAT16}", "cuda"),
+        Case("exact", partial(agreement.bit_identical, layout=_GRAPHS), "cuda"),
     ],
     "checkpoints": [
         _resumes("tp 2 to one rank", _TP, "parallelism.tp_size=1"),

@@ -92,8 +92,9 @@ class BackendConfig:
     cache_tokens: Count | None
     bucket_mb: Count
     on_mismatch: Literal["warn", "stop"]
-    # It is keyword-only, so that the fields of subclasses keep their places.
+    # These are keyword-only, so that the fields of subclasses keep their places.
     offload_optimizer: bool = field(default=False, kw_only=True)
+    cuda_graphs: bool = field(default=False, kw_only=True)
 
     @property
     def planned_cache_tokens(self) -> int:
@@ -341,3 +342,7 @@ class Config:
     # The keys that overrides named, which tells a user's choice from a preset's. It is no setting,
     # and is None in a config that was made or changed by hand.
     chosen: ClassVar[frozenset[str] | None] = None
+
+    @property
+    def most_rows_per_step(self) -> int:
+        return self.train.batch_size * self.algorithm.needs.batches_per_step

@@ -74,7 +74,7 @@ class Engine:
             queue = AdmissionQueue(
                 self._cache_tokens(), self.config.max_sequences, sampling.max_new_tokens
             )
-            with self.model.decoder(self.prefill_tokens) as decoder:
+            with self.model.decoder(self.prefill_tokens, graphs=self.config.cuda_graphs) as decoder:
                 yield _Session(self, decoder, queue, sampling, version)
 
     def complete(

@@ -89,12 +89,12 @@ class LanguageModel(ABC):
         return sum(p.numel() for p in cast) * self.compute_dtype.itemsize
 
     @contextmanager
-    def decoder(self, prefill_tokens: int) -> Iterator[Decoder]:
+    def decoder(self, prefill_tokens: int, *, graphs: bool = False) -> Iterator[Decoder]:
         """Starts decoding. No weight may change until it ends."""
         with fixed_weights(), self._autocast(), ExitStack() as stack:
             for experts in self._experts:  # They would otherwise be cast for every token.
                 stack.enter_context(using(experts, lowered(experts, self.compute_dtype)))
-            yield self._decoder(prefill_tokens)
+            yield self._decoder(prefill_tokens, graphs)
 
     def decode(
         self, prompts: Sequence[Tokens], max_new_tokens: int, choose: Choose, prefill_tokens: int
@@ -115,7 +115,7 @@ class LanguageModel(ABC):
         """Does the work of `forward`. The usual one is `PackedModel._forward`, in packed.py."""
 
     @abstractmethod
-    def _decoder(self, prefill_tokens: int) -> Decoder: ...
+    def _decoder(self, prefill_tokens: int, graphs: bool) -> Decoder: ...
 
     def _autocast(self) -> torch.autocast:
         """It keeps its casts of the weights until the outermost one is left."""

@@ -76,9 +76,7 @@ class SlotCache:
         order = self._bring_forward(running)
         positions = [self.lengths[sequence] for sequence in order]
         self.lengths |= {each: place + 1 for each, place in zip(order, positions, strict=True)}
-        self._slots, self._positions = to_device([range(len(order)), positions], self._device)
-        self._extent = min(positions), max(positions)
-        self._masks: dict[int | None, Tensor] = {}  # by window; layers share them
+        self._open(to_device(positions, self._device), min(positions), max(positions))
         return order, self._positions
 
     def __call__(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
@@ -97,6 +95,12 @@ class SlotCache:
         # The query heads of one kv head pose as a sequence, which reads that head only once.
         query = query.unflatten(1, (key.shape[1], -1))
         return masked_attention(layer, query, keys, values, self._masks[layer.window]).flatten(1, 2)
+
+    def _open(self, positions: Tensor, lowest: int, highest: int) -> None:
+        """Readies a pass over the first slots. The two bounds say which columns are read."""
+        self._slots = torch.arange(len(positions), device=self._device)
+        self._positions, self._extent = positions, (lowest, highest)
+        self._masks: dict[int | None, Tensor] = {}  # by window; layers share them
 
     def _bring_forward(self, running: Collection[int]) -> list[int]:
         holders, count = self._holders, len(running)

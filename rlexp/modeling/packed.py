@@ -16,6 +16,7 @@ from rlexp.modeling.attention import Attend
 from rlexp.modeling.base import LanguageModel
 from rlexp.modeling.context import zigzag_shard
 from rlexp.modeling.decoder import Decoder, PackedDecoder
+from rlexp.modeling.graphed_cache import GraphedCache
 from rlexp.modeling.kv_cache import SlotCache
 from rlexp.modeling.logprobs import target_logprobs, tempered
 from rlexp.modeling.paged_cache import PagedCache
@@ -38,7 +39,8 @@ def chunk_rows(vocabulary: int, width: int) -> int:
 class PackedModel(LanguageModel):
     def _forward(self, batch: Batch, distribution: Distribution, received: Tensor | None) -> Tensor:
         own = zigzag_shard(pack_batch(batch), self.mesh.cp, self.device)
-        hidden = self._hidden(own.ids, self._tensor(own.positions), own.attend, received)
+        ids, positions = self._tensor(own.ids), self._tensor(own.positions)
+        hidden = self._hidden(ids, positions, own.attend, received)
         if not self.mesh.is_last_stage:
             return hidden.to(torch.float32, copy=True)  # FSDP's hooks cannot go on a view
         wanted = batch.sampled[own.scored]  # An observation's tokens get no logits.
@@ -53,7 +55,7 @@ class PackedModel(LanguageModel):
         whole = scored.new_zeros(len(scored), len(batch.ids))
         return sum_parts(whole.index_copy(1, self._tensor(tokens), scored), self.mesh.cp)
 
-    def _decoder(self, prefill_tokens: int) -> Decoder:
+    def _decoder(self, prefill_tokens: int, graphs: bool) -> Decoder:
         # Inference mode makes each operation cheaper. But autocast keeps no casts under it, and
         # compiled blocks would need more graphs than torch allows them.
         inference = self.compute_dtype == torch.float32 and not self.is_compiled
@@ -62,7 +64,7 @@ class PackedModel(LanguageModel):
             self._whole_logits,
             self.mesh,
             prefill_tokens,
-            self._cache(),
+            GraphedCache(self.device) if graphs else self._cache(),
             inference=inference,
         )
 
@@ -76,14 +78,17 @@ class PackedModel(LanguageModel):
         if stages.rank > 0:
             received = self._blank_input(len(ids))
             stages.send_recv(receive=(received, stages.rank - 1))
-        hidden = self._hidden(ids, positions, attend, received)
+        if isinstance(attend, GraphedCache):
+            hidden = attend.forward(self._hidden, self._tensor(ids), received)
+        else:
+            hidden = self._hidden(self._tensor(ids), positions, attend, received)
         heartbeat.beat()
         if not self.mesh.is_last_stage:
             stages.send_recv(send=(hidden.float().contiguous(), stages.rank + 1))
         return hidden
 
     def _hidden(
-        self, ids: Indices, positions: Tensor, attend: Attend, received: Tensor | None
+        self, ids: Tensor, positions: Tensor, attend: Attend, received: Tensor | None
     ) -> Tensor:
         """Returns what the model's own forward pass would feed its head, [rows, width]."""
         self._inlet.received = None if received is None else received[None]
@@ -95,7 +100,7 @@ class PackedModel(LanguageModel):
 
         with self._head.register_forward_pre_hook(intercept):
             self.module(
-                input_ids=self._tensor(ids)[None],
+                input_ids=ids[None],
                 position_ids=positions[None],
                 use_cache=False,
                 attend=attend,

@@ -27,7 +27,7 @@ class StockModel(LanguageModel):
         singles = (batch.take([range(index, index + 1)]) for index in range(len(batch.lengths)))
         return torch.cat([self._score(single, distribution) for single in singles], dim=1)
 
-    def _decoder(self, prefill_tokens: int) -> Decoder:
+    def _decoder(self, prefill_tokens: int, graphs: bool) -> Decoder:
         return _StockDecoder(self._decode_group)
 
     def _score(self, single: Batch, distribution: Distribution) -> Tensor:

@@ -65,9 +65,26 @@ def counts_kept(config: Config, device: str) -> bool:
     return has_runner and 0 < (config.sampling.top_k or 0) <= _LARGEST_MASK
 
 
-def check_vllm_adapter(config: Config, spec: ModelSpec, device: str, notes: list[str]) -> None:
+def check_generator(config: Config, spec: ModelSpec, device: str, notes: list[str]) -> None:
+    """Refuses settings that the generator cannot follow with this model, on this device."""
+    if not config.algorithm.needs.generator:
+        return
+    if config.backend.cuda_graphs and (obstacle := _obstacle_to_graphs(config, spec, device)):
+        raise UsageError(f"backend.cuda_graphs does not apply: {obstacle}. Set it to false.")
+    _check_vllm_adapter(config, spec, device, notes)
+
+
+def _obstacle_to_graphs(config: Config, spec: ModelSpec, device: str) -> str | None:
+    if isinstance(config.backend, VllmConfig):
+        return "vLLM captures graphs of its own"
+    if not spec.packed:
+        return f"{spec.name} cannot be packed, so it decodes with its own cache"
+    return None if device == "cuda" else "this run is on the CPU"
+
+
+def _check_vllm_adapter(config: Config, spec: ModelSpec, device: str, notes: list[str]) -> None:
     backend = config.backend
-    if not (spec.adapter and isinstance(backend, VllmConfig) and config.algorithm.needs.generator):
+    if not (spec.adapter and isinstance(backend, VllmConfig)):
         return
     dtype = generator_dtype(config, spec.dtype)
     if not merges_adapter(backend, dtype):

@@ -17,7 +17,7 @@ from rlexp.run.adapters import with_peft_folder
 from rlexp.run.estimate import GIB, USABLE, Estimate, Estimator, Hardware, size
 from rlexp.run.evaluation import saved_checkpoint
 from rlexp.run.fitting import Search
-from rlexp.run.generator import check_vllm_adapter, generator_layout
+from rlexp.run.generator import check_generator, generator_layout
 from rlexp.run.hardware import compute_dtype, fits, place
 from rlexp.run.lengths import Lengths
 from rlexp.run.models import policy_spec
@@ -49,7 +49,7 @@ def show_plan(
     folder = str(saved.path / MODEL) if saved else name
     model = read_config(folder, trust_remote_code=trust, revision=config.model.revision)
     spec = policy_spec(config, name, model, compute_dtype(config, device), notes)
-    check_vllm_adapter(config, spec, device, notes)
+    check_generator(config, spec, device, notes)
     placement = place(config, device, generator_layout(config, model, notes), cores=1)
     lengths = Lengths.assumed(config, tokens) if tokens else _lengths(config, notes)
     gpu, host = (int(each * GIB) if each else None for each in (gpu_memory, host_memory))
@@ -148,8 +148,7 @@ def _reference_config(config: Config, notes: list[str]) -> PreTrainedConfig | No
 
 def _lengths(config: Config, notes: list[str]) -> Lengths:
     """Measures the rows that the run can reach, or says why their lengths are assumed."""
-    train, needs = config.train, config.algorithm.needs
-    rows = ALL_ROWS if train.epochs else train.steps * train.batch_size * needs.batches_per_step
+    rows = ALL_ROWS if config.train.epochs else config.train.steps * config.most_rows_per_step
     try:
         readers, corpus = open_readers(config), read_training_rows(config)
         return Lengths.of(config, tokenise_rows(config, corpus, readers, None, rows).dataset)

@@ -28,7 +28,7 @@ from rlexp.modeling.source import ModelSource, fetch_weights, silence_libraries
 from rlexp.rewards.recipe import ModelName, Recipe
 from rlexp.run.adapters import saved_adapter, with_peft_folder
 from rlexp.run.evaluation import with_own_kwargs, with_source_model
-from rlexp.run.generator import check_vllm_adapter, counts_kept, generator_dtype, generator_layout
+from rlexp.run.generator import check_generator, counts_kept, generator_dtype, generator_layout
 from rlexp.run.hardware import check_fit, compute_dtype, find_nodes, pick_device, place
 from rlexp.run.models import Model, check_policy, check_reference
 from rlexp.run.origin import find_origin
@@ -139,7 +139,7 @@ def plan_training(
         config = replace(
             config, model=replace(with_own_kwargs(config.model, origin), name=str(origin.path))
         )
-    train, needs = config.train, config.algorithm.needs
+    train = config.train
     functions = {
         name: load_function(f"algorithm.{name}", reference, supplied)
         for name, reference in vars(config.algorithm).items()
@@ -149,7 +149,7 @@ def plan_training(
     in_flight = start.manifest.in_flight if start else ()
     drawn += sum(len(each.token_hashes) for each in in_flight)
     ahead = train.steps - done + train.staleness + sum(not each.token_hashes for each in in_flight)
-    reachable = drawn + ahead * train.batch_size * needs.batches_per_step
+    reachable = drawn + ahead * config.most_rows_per_step
     rows = ALL_ROWS if train.epochs else reachable
     plan = _plan(config, corpus, supplied, rows, started, source)
     fingerprints = {"train": rows_hash(corpus.train)} | plan.fingerprints
@@ -222,7 +222,7 @@ def _plan(
     if adapter:
         policy = replace(policy, spec=replace(policy.spec, adapter=adapter))
     generator = generator_layout(config, policy.source.config, notes)
-    check_vllm_adapter(config, policy.spec, device, notes)
+    check_generator(config, policy.spec, device, notes)
     placement = place(config, device, generator, nodes[0].cpus)
     check_fit(placement, nodes, notes if config.cluster.parallel_jobs == 1 else [])
     check_memory(policy.source.config, policy.spec, placement, trains=False)

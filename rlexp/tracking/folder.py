@@ -54,6 +54,7 @@ IMPLIED_SETTINGS = {
     "adapter.name": "none",
     "parallelism.shard_size": None,
     "backend.offload_optimizer": False,
+    "backend.cuda_graphs": False,
     "dataset.reward_devices": 1,
     **{f"dataset.judge.{key}": value for key, value in asdict(JudgeConfig()).items()},
     **{f"environment.{key}": value for key, value in asdict(EnvironmentConfig()).items()},

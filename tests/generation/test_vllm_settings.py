@@ -44,6 +44,7 @@ def test_the_users_engine_args_drop_none_of_ours():
             "ids that the tokenizer lacks",
         ),
         ("backend.offload_optimizer=true", "applies only on CUDA"),
+        ("backend.cuda_graphs=true", "vLLM captures graphs of its own"),
     ],
 )
 def test_what_vllm_cannot_do_is_refused_before_it_loads(model_folder, override, message):

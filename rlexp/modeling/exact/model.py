@@ -10,7 +10,6 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from rlexp.data.micro_batches import Batching
-from rlexp.kernels.transfer import Indices
 from rlexp.modeling.attention import Attend
 from rlexp.modeling.exact import functions, gradients
 from rlexp.modeling.exact.adamw import ExactAdamW
@@ -75,7 +74,7 @@ class ExactModel(PackedModel):
         self._rounded.clear()
 
     def _hidden(
-        self, ids: Indices, positions: Tensor, attend: Attend, received: Tensor | None
+        self, ids: Tensor, positions: Tensor, attend: Attend, received: Tensor | None
     ) -> Tensor:
         hidden = super()._hidden(ids, positions, self._exactly(attend), received)
         return hidden.double() if hidden.requires_grad and self.mesh.is_last_stage else hidden

@@ -1,0 +1,114 @@
+"""Decoding through graphs. On a CPU, a recording of torch's operations stands in for CUDA's."""
+
+from contextlib import contextmanager
+from functools import partial
+from unittest import mock
+
+import numpy as np
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from rlexp.errors import UsageError
+from rlexp.modeling import graphed_cache
+from rlexp.runtime.clients import Clients
+from rlexp.types import Distribution, Request, Sampling
+from tests.commands import plan, small
+from tests.episodes.playing import interleaved
+from tests.episodes.test_numerics import PROMPTS, check_against_stock
+from tests.generation.test_engine import feeds_of
+from tests.ranks import OpenWorker, Rig, lora_spec, parse, worker_spec
+
+GRAPHS = "backend.cuda_graphs=true"
+
+
+class Recording(TorchDispatchMode):
+    """As in a CUDA graph, a replay runs no Python, and reads and writes the same memory."""
+
+    def __init__(self):
+        super().__init__()
+        self.calls = []
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        crosses = ("_local_scalar_dense", "item", "is_nonzero", "nonzero", "lift_fresh")
+        assert func.overloadpacket.__name__ not in crosses, "A capture cannot involve the host."
+        self.calls.append((call := partial(func, *args, **kwargs or {}), result := call()))
+        return result
+
+    def replay(self, result):
+        for call, recorded in self.calls:
+            for old, new in zip(tree_leaves(recorded), tree_leaves(call()), strict=True):
+                if torch.is_tensor(old) and old.data_ptr() != new.data_ptr():
+                    old.copy_(new)
+        return result
+
+
+def record(run):
+    run()
+    with Recording() as recording:
+        result = run()
+    return partial(recording.replay, result)
+
+
+@contextmanager
+def graphs_by(capture):
+    with mock.patch.multiple(graphed_cache, GraphCapture=lambda: capture, COLUMN_STEP=8):
+        yield
+
+
+class RecordingWorker(OpenWorker):
+    @contextmanager
+    def session(self, sampling):
+        # A CPU's collectives are Python, so under tp only the padding can be tried.
+        capture = record if self.model.mesh.tp.size == 1 else lambda run: run
+        with graphs_by(capture), super().session(sampling) as session:
+            yield session
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma2", "gemma4"])
+@pytest.mark.parametrize("limit", ["max_sequences=256", "cache_tokens=150"])
+def test_episodes_that_pause_join_and_end_match_stock(model_folder, family, limit):
+    with graphs_by(record):
+        rig = Rig.alone(worker_spec(model_folder(family), GRAPHS, f"backend.{limit}"))
+        check_against_stock(rig, model_folder(family))
+
+
+@pytest.mark.parametrize("layout", ["tp2", "dp2", "cp2", "pp2"])
+def test_they_do_under_every_layout(ranks_of, model_folder, layout):
+    spec = worker_spec(model_folder("qwen2"), GRAPHS, layout=parse(layout))
+    (workers := ranks_of(2)).host(partial(RecordingWorker, spec))
+    check_against_stock(Rig(Clients(workers)), model_folder("qwen2"))
+
+
+def test_exact_numerics_keep_every_bit(model_folder):
+    plain, graphed = (
+        Rig.alone(lora_spec(model_folder("gemma2"), *more, exact=True)) for more in ((), (GRAPHS,))
+    )
+    with graphs_by(record):
+        expected, found = (interleaved(rig, PROMPTS, Distribution(0.8)) for rig in (plain, graphed))
+    assert np.array_equal(found.ids, expected.ids)
+    assert np.array_equal(found.generator_logprobs, expected.generator_logprobs)
+
+
+def test_the_model_is_called_only_for_each_new_shape(model_folder):
+    rig = Rig.alone(worker_spec(model_folder(), GRAPHS))
+    feeds, sampling = feeds_of(rig), Sampling(Distribution(), 20, frozenset())
+    with graphs_by(record):
+        rig.generate([Request((6, 7, 8), (0,), 3)], sampling)
+    # After the prompt, there is a trial and a capture at each of 8, 16 and 23 columns.
+    assert feeds == [3] * (1 + 2 * 3)
+
+
+@pytest.mark.parametrize(("family", "cause"), [("llama", "on the CPU"), ("lfm2", "its own cache")])
+def test_they_are_refused_where_they_would_do_nothing(model_folder, family, cause):
+    with pytest.raises(UsageError, match=cause):
+        plan(*small(model_folder(family), GRAPHS))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("family", ["llama", "gemma2"])
+def test_real_graphs_match_stock(model_folder, monkeypatch, family):
+    monkeypatch.setattr(graphed_cache, "COLUMN_STEP", 8)
+    rig = Rig.alone(worker_spec(model_folder(family), GRAPHS, device="cuda"))
+    check_against_stock(rig, model_folder(family))
