@@ -1,7 +1,9 @@
 """The driver's side of checkpoints: what identifies a run, the room needed, and each save."""
 
 import shutil
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
 from dataclasses import asdict
 from functools import cached_property
 from pathlib import Path
@@ -68,7 +70,11 @@ class Saver:
             console.warn(f"{self.run / BEST} could not be updated ({first_line(error)}).")
         return best
 
-    def save(
+    def save(self, step: int, clients: Clients[TrainerWorker]) -> Checkpoint:
+        """Writes a step's checkpoint, and prunes the older ones."""
+        return self.begin(step, clients).result()
+
+    def begin(
         self,
         step: int,
         clients: Clients[TrainerWorker],
@@ -76,27 +82,45 @@ class Saver:
         *,
         keep_older: bool = False,
         supply: RolloutSupply | None = None,
-    ) -> Checkpoint:
-        """Writes a step's checkpoint, and prunes the older ones.
+    ) -> Future[Checkpoint]:
+        """Returns once the system has the files. A thread then waits for the disk, and publishes.
 
-        `progress` is the step's own, where the trainer has since skipped an update.
+        So the page cache holds the snapshot, and no rank needs memory for one. No other save may
+        begin until the future is done. `progress` is the step's own, where the trainer has since
+        skipped an update.
         """
         plan = self._plan
-        try:
-            with drafting(self.run) as draft:
-                write_model_files(draft / MODEL, plan.policy.source, self._source)
-                digests, latest = clients.trainer.save(draft).result()
-                manifest = Manifest(
-                    step,
-                    plan.dataset.rows_drawn(step),
-                    progress or latest,
-                    clients.tying.tied,
-                    self.identity | plan.fingerprints | {"started": plan.started.isoformat()},
-                    without_secrets(asdict(plan.config)),
-                    adapter.to_record() if (adapter := plan.policy.spec.adapter) else None,
-                    tuple(supply.save(step, draft)) if supply else (),
-                )
+        with self._explained(step), ExitStack() as stack:
+            draft = stack.enter_context(drafting(self.run))
+            write_model_files(draft / MODEL, plan.policy.source, self._source)
+            digests, latest = clients.trainer.save(draft).result()
+            manifest = Manifest(
+                step,
+                plan.dataset.rows_drawn(step),
+                progress or latest,
+                clients.tying.tied,
+                self.identity | plan.fingerprints | {"started": plan.started.isoformat()},
+                without_secrets(asdict(plan.config)),
+                adapter.to_record() if (adapter := plan.policy.spec.adapter) else None,
+                tuple(supply.save(step, draft)) if supply else (),
+            )
+            unpublished = stack.pop_all()
+
+        def finish() -> Checkpoint:
+            with self._explained(step), unpublished:
                 saved = publish(draft, manifest, digests)
+            keep = self._settings.keep and self._settings.keep + keep_older
+            prune(self.run, keep, self.mark_best())
+            return saved
+
+        publishing = (thread := ThreadPoolExecutor(1, "saving")).submit(finish)
+        thread.shutdown(wait=False)
+        return publishing
+
+    @contextmanager
+    def _explained(self, step: int) -> Iterator[None]:
+        try:
+            yield
         except Exception as error:
             if "No space left" not in str(error) and not isinstance(error, OSError):
                 raise
@@ -107,8 +131,6 @@ class Saver:
                 + (f"{earlier[0].name} is still whole. " if earlier else "")
                 + f"Make room, then: {console.resume_command(self.run)}"
             ) from None
-        prune(self.run, self._settings.keep and self._settings.keep + keep_older, self.mark_best())
-        return saved
 
     def check_identity(self, checkpoint: Checkpoint) -> None:
         config, saved = self._plan.config, checkpoint.manifest

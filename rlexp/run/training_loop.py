@@ -1,6 +1,8 @@
 """Takes a run through its steps, and saves the last finished one however the run ends."""
 
-from contextlib import suppress
+from collections.abc import Iterator
+from concurrent.futures import Future
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -48,6 +50,7 @@ class TrainingLoop:
         self._plan, self._clients, self._recorder = plan, clients, recorder
         self._saver, self._stops, self._evaluates = saver, stops, bool(plan.dataset.held_out)
         self._last = self._as_finished(start.manifest.step if start else 0)
+        self._saving: Future[Checkpoint] | None = None  # while it is on its way to the disk
 
     def run(self, algorithm: Algorithm[Any, Any]) -> None:
         self._supply = algorithm.context.supply
@@ -56,7 +59,10 @@ class TrainingLoop:
             self._saver.mark_best()
             if not self._stop_early():
                 self._train(algorithm)
+            self._finish_saving()
         except BaseException as error:
+            with _reported("The last save has failed"):
+                self._finish_saving()
             if self._last.unsaved and not self._stops.quitting:
                 self._rescue(error)
             raise
@@ -76,12 +82,19 @@ class TrainingLoop:
             step, log = ended
             self._record(step, log)
             evaluated = "timing/evaluate" in log.metrics
-            if self._saver.is_due(step) or (evaluated and step in self._saver.best_steps(step)):
+            if self._saving and self._saving.done():
+                self._finish_saving()
+            if self._saver.is_due(step) or (evaluated and self._is_among_best(step)):
                 self._settle()
                 self._save(keep_older=False)
             if evaluated and self._stop_early():
                 return
         raise KeyboardInterrupt
+
+    def _is_among_best(self, step: int) -> bool:
+        if self._plan.config.checkpoint.keep_best:  # The last save may be one of them.
+            self._finish_saving()
+        return step in self._saver.best_steps(step)
 
     def _stop_early(self) -> bool:
         """Ends the run as after its last step, if `eval.patience` has run out."""
@@ -148,12 +161,19 @@ class TrainingLoop:
                 self._supply.settle()
 
     def _save(self, *, keep_older: bool) -> None:
+        self._finish_saving()
         last, self._last.unsaved = self._last, False  # A save that has failed is not tried again.
         self._recorder.folder.flush()  # A checkpoint must never be ahead of the logs.
         self._plan.dataset.seek(last.number, last.rows_drawn)
-        self._saver.save(
+        self._saving = self._saver.begin(
             last.number, self._clients, last.progress, keep_older=keep_older, supply=self._supply
         )
+
+    def _finish_saving(self) -> None:
+        """Waits until the last checkpoint is on the disk, and raises what kept it from there."""
+        saving, self._saving = self._saving, None
+        if saving:
+            saving.result()
 
     def _rescue(self, error: BaseException) -> None:
         """Saves the last finished step. The error that ends the run matters more than its own."""
@@ -162,7 +182,7 @@ class TrainingLoop:
         if isinstance(error, WorkerLostError) and placement.processes == placement.ranks:
             return  # It was one of the trainer's ranks, and its part of the weights is gone.
         patience = self._plan.config.cluster.timeout if asked else _SETTLING_SECONDS
-        try:
+        with _reported(f"Step {last.number} could not be saved"):
             if not self._clients.trainer.holds_update(last.progress.updates, patience):
                 raise RunError("the ranks are in the middle of the next step's updates")
             if last.unrecorded:
@@ -172,8 +192,15 @@ class TrainingLoop:
                 raise RunError("its metrics were not written")
             # Whatever went wrong may have begun earlier, so the checkpoint before it stays.
             self._save(keep_older=not asked)
-        except Exception as failure:  # noqa: BLE001 - It is reported, and the first one is raised.
-            cause = str(failure) if isinstance(failure, RunError) else first_line(failure)
-            console.warn(f"Step {last.number} could not be saved: {cause.splitlines()[0]}")
-        else:
+            self._finish_saving()
             console.say_last(f"Saved step {last.number}.")
+
+
+@contextmanager
+def _reported(what: str) -> Iterator[None]:
+    """Turns a failure into a warning, where an earlier one is already ending the run."""
+    try:
+        yield
+    except Exception as failure:  # noqa: BLE001 - It is reported, and the first one is raised.
+        cause = str(failure) if isinstance(failure, RunError) else first_line(failure)
+        console.warn(f"{what}: {cause.splitlines()[0]}")
