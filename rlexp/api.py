@@ -223,6 +223,8 @@ def _run(config: Config, supplied: Supplied, out: PathLike | None) -> RunResult:
 def _checked(config: Any) -> Config:
     if not isinstance(config, Config):
         raise UsageError(f"config must come from rlexp.load_config, and is {config!r:.80}.")
+    if "hydra.run.dir" in (config.chosen or ()):
+        console.warn("hydra.run.dir applies to the command line. Here out= chooses the folder.")
     return config
 
 

@@ -3,7 +3,7 @@
 import re
 import shlex
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -47,6 +47,19 @@ def resume_command(folder: Path) -> str:
 
 def warn(text: str) -> None:
     say_aside(f"warning: {text}")
+
+
+class Warnings:
+    """Gives each kind of warning only once."""
+
+    def __init__(self) -> None:
+        self._given: set[Hashable] = set()
+
+    def once(self, text: str, kind: Hashable = None) -> None:
+        """Without a `kind`, only the same text counts as a repeat."""
+        if (key := kind or text) not in self._given:
+            self._given.add(key)
+            warn(text)
 
 
 def error(text: str) -> None:

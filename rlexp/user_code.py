@@ -123,10 +123,7 @@ def load_function(key: str, reference: str, supplied: Supplied = NOTHING) -> Use
         return supplied.function(key, name.partition("@")[0])
     if not source or not name:
         raise UsageError(f"{key}={reference} names no function. Write FILE.py:FUNCTION.")
-    if is_file := source.endswith(".py"):
-        if not Path(source).expanduser().is_file():
-            raise UsageError(f"{key}: there is no file {source}.")
-        source = str(Path(source).expanduser().resolve())
+    source = located(key, source)
     try:
         sources = read_sources(source)
         module = import_code(source, sources)
@@ -135,9 +132,18 @@ def load_function(key: str, reference: str, supplied: Supplied = NOTHING) -> Use
     if not callable(function := getattr(module, name, None)):
         hint = did_you_mean(name, dir(module))
         raise UsageError(f"{key}: {source} has no function {name}.{hint}")
-    if is_file:
+    if source.endswith(".py"):
         cloudpickle.register_pickle_by_value(module)
     return UserFunction(key, name, function, sources)
+
+
+def located(key: str, source: str) -> str:
+    """Returns a file's absolute path, or a module's name as it is. `key` is the setting."""
+    if not source.endswith(".py"):
+        return source
+    if not (file := Path(source).expanduser()).is_file():
+        raise UsageError(f"{key}: there is no file {source}.")
+    return str(file.resolve())
 
 
 def import_code(source: str, sources: Sources) -> ModuleType:

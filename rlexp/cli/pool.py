@@ -26,7 +26,7 @@ from rlexp.streams import reader_left
 from rlexp.tracking.folder import read_status
 
 if TYPE_CHECKING:
-    from rlexp.run.sharing import Demand, Share
+    from rlexp.run.sharing import Allotment, Demand
 
 _POLL_SECONDS = 0.05
 _LONGEST_TAG = 40
@@ -64,16 +64,16 @@ class Pool:
         if not self._waiting:
             return
         from rlexp.run.hardware import find_nodes
-        from rlexp.run.sharing import Hardware
+        from rlexp.run.sharing import Allocator
 
         nodes = find_nodes(self._waiting[0].member.job.config)
-        hardware = Hardware(nodes, self._wanted, [each.demand for each in self._waiting])
-        self._announce(hardware.at_a_time, hardware.threads)
+        allocator = Allocator(nodes, self._wanted, [each.demand for each in self._waiting])
+        self._announce(allocator.at_a_time, allocator.threads)
         with self._forwarding_stops():
             while self._running or (self._waiting and not self._stopping):
                 if self._waiting and not self._stopping:
                     taken = [process.share for process in self._running]
-                    if share := hardware.share(self._waiting[0].demand, taken):
+                    if share := allocator.share(self._waiting[0].demand, taken):
                         self._start(self._waiting.popleft(), share)
                 time.sleep(_POLL_SECONDS)
                 self._running = [process for process in self._running if not process.reap()]
@@ -90,7 +90,7 @@ class Pool:
         if isinstance(self._wanted, int) and at_a_time < min(self._wanted, count):
             console.warn(f"The devices or the memory hold no {self._wanted} of these jobs at once.")
 
-    def _start(self, waiting: _Waiting, share: Share) -> None:
+    def _start(self, waiting: _Waiting, share: Allotment) -> None:
         console.say(waiting.member.title)
         with waiting.member.recording_failure(), stops_blocked():
             self._running.append(process := _Process(waiting, share))
@@ -112,7 +112,7 @@ class Pool:
 
 
 class _Process:
-    def __init__(self, waiting: _Waiting, share: Share) -> None:
+    def __init__(self, waiting: _Waiting, share: Allotment) -> None:
         self._member, self.share = waiting.member, share
         run = self._member.plan()
         run.plan = replace(run.plan, placement=share.placement)

@@ -30,7 +30,7 @@ class Environment:
         """`copies` says whether reward functions are to get the environments."""
         self.spec, self.copies, self._server = spec, copies, ForkServer(spec)
         self.threads, self._idle = ThreadPoolExecutor(spec.workers), LifoQueue[ToolProcess]()
-        self._warned = False
+        self.warnings = console.Warnings()
 
     def inspect(self, method: Callable[[Host], T]) -> T:
         """Asks about the user's code, in a process that serves no episode."""
@@ -58,11 +58,6 @@ class Environment:
 
     def give_back(self, process: ToolProcess) -> None:
         self._idle.put(process)
-
-    def warn_of_loss(self, text: str) -> None:
-        if not self._warned:
-            self._warned = True
-            console.warn(text)
 
     def close(self) -> None:
         self.threads.shutdown(wait=False, cancel_futures=True)
@@ -122,10 +117,11 @@ class Instance:
         except ProcessLostError as error:
             self._process, self.is_lost = None, self._spec.factory is not None
             if self.is_lost:
-                self._environment.warn_of_loss(
+                self._environment.warnings.once(
                     f"The tool {call.name} {error}, and the environment's state went with the "
                     f"process ({self._row.place}). Such an episode gets no reward, and is counted "
-                    "as unscored."
+                    "as unscored.",
+                    "lost",
                 )
             crash = Result.error(f"The tool {error}.")
             return Result.of_timeout(self._spec.timeout) if error.hung else crash

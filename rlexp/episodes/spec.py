@@ -1,11 +1,10 @@
 """The user's tools and environment class: where their code is, and the limits on it."""
 
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 from rlexp.errors import UsageError
-from rlexp.user_code import NOTHING, PYTHON, Supplied, UserFunction
+from rlexp.user_code import NOTHING, PYTHON, Supplied, UserFunction, located
 from rlexp.user_files import Sources, digest_of, read_sources
 
 if TYPE_CHECKING:  # The tools' processes import this module, and start sooner without pydantic.
@@ -30,10 +29,7 @@ class Code:
         if not (module and name):
             what = "FUNCTION" if key == "environment.tools" else "CLASS"
             raise UsageError(f"{key}: write FILE.py:{what}, not {reference}.")
-        if module.endswith(".py"):
-            if not Path(module).expanduser().is_file():
-                raise UsageError(f"{key}: there is no file {module}.")
-            module = str(Path(module).expanduser().resolve())
+        module = located(key, module)
         try:
             return cls(key, module, name, sources=read_sources(module))
         except OSError as error:

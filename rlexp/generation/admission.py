@@ -35,7 +35,7 @@ class AdmissionQueue:
     def admit(self, resize: Callable[[int, int], None]) -> list[TurnRequest]:
         """Returns the turns that start now. It calls `resize` if they need another shape."""
         admitted, self._resumed, before = self._resumed, [], len(self._held)
-        columns = max(self._held.values(), default=0)
+        columns = max(self._held.values(), default=0) if self._waiting else 0
         while self._waiting:
             group = self._waiting[0]
             wider = max(columns, self._extent(group[0]))

@@ -1,6 +1,7 @@
 """Reads run folders, finished or not."""
 
 import math
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from datetime import datetime
@@ -50,7 +51,8 @@ class Run:
     @property
     def has_reward_model(self) -> bool:
         """If so, one text's reward can differ by rounding. A function's is always the same."""
-        return "model:" in f"{self.config.get('dataset.reward')} {self.config.get('dataset.mix')}"
+        rewards = f"{self.config.get('dataset.reward')} {self.config.get('dataset.mix')}"
+        return bool(re.search(r"(?<![\w./])model:", rewards))  # my_model:score is a function.
 
     @cached_property
     def charts(self) -> tuple[str, ...]:

@@ -44,7 +44,7 @@ class Grader:
         self._recipe, self._pool = recipe, GradingPool(recipe.functions_only(), process, steps)
         self._scorers = scorers or {}
         self._fallback_shares = {p: deque[float](maxlen=_FALLBACK_WINDOW) for p in recipe.parts}
-        self._warned: set[tuple[Part, str]] = set()
+        self._warnings = console.Warnings()
 
     def grade(
         self, batch: Sequence[Submission], step: int, per_call: int | None = None, group: int = 1
@@ -111,20 +111,19 @@ class Grader:
     def _await(self, call: Call, future: "Future[Outcome]") -> Outcome:
         part, timeout = call.part, self._recipe.timeout
         if part.module and call.groups > 1 and wait([future], timeout).not_done:
-            self._warn_once(
-                part,
-                "slow",
+            self._warnings.once(
                 f"The reward {part.name} has taken {timeout:g} seconds so far on one call of "
                 f"{len(call.batch):,} completions, and may take up to "
                 f"{call.groups * timeout:,g}. Unless it needs them all at once, "
                 "dataset.reward_workers=N grades their groups side by side.",
+                (part, "slow"),
             )
         outcome = future.result()
         if outcome.failures and self._recipe.fallback is None:
             raise UsageError(f"{outcome.cause} Fix it, or set dataset.reward_fallback to go on.")
         if outcome.overcome:
             text = f"The reward {part.name} {outcome.overcome}. It passed when it was called again."
-            self._warn_once(part, "overcome", text)
+            self._warnings.once(text, (part, "overcome"))
         return outcome
 
     def _count_fallbacks(
@@ -146,13 +145,8 @@ class Grader:
                 f"to learn from. Fix the reward{advice}."
             )
         fate = "the fallback" if has_fallback else "no reward"
-        self._warn_once(part, "failed", f"{cause} Such failures get {fate}, and are counted.")
+        self._warnings.once(f"{cause} Such failures get {fate}, and are counted.", (part, "failed"))
         return failures
-
-    def _warn_once(self, part: Part, kind: str, text: str) -> None:
-        if (part, kind) not in self._warned:
-            self._warned.add((part, kind))
-            console.warn(text)
 
 
 def merged_metrics(gradings: Sequence[tuple[int, Metrics]]) -> Metrics:

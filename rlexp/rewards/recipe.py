@@ -17,7 +17,7 @@ from rlexp.rewards.judge_text import Rubric
 from rlexp.rewards.maths import readings
 from rlexp.rewards.number_answers import answer_fault
 from rlexp.rewards.numbers import NUMBER
-from rlexp.user_code import PYTHON, Supplied, UserFunction
+from rlexp.user_code import PYTHON, Supplied, UserFunction, located
 from rlexp.user_files import Sources, digest_of, read_sources
 
 if TYPE_CHECKING:  # The grading process imports this module, and starts sooner without pydantic.
@@ -179,10 +179,7 @@ def _part(term: str, config: "DatasetConfig") -> Part:
             f"{', '.join(known)}, model:ID, FILE.py:FUNCTION, or a sum such as number+0.1*length."
         )
     name, _, code_hash = name.partition("@") if module == PYTHON else (name, "", "")
-    if module.endswith(".py"):
-        if not Path(module).expanduser().is_file():
-            raise UsageError(f"dataset.reward: there is no file {module}.")
-        module = str(Path(module).expanduser().resolve())
+    module = located("dataset.reward", module)
     return Part(name, float(match["weight"] or 1), module or None, code_hash=code_hash)
 
 

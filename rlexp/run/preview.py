@@ -33,7 +33,7 @@ def show_data(config: Config, corpus: Corpus, shown: int, *, every_row: bool = F
     silence_libraries()
     needs, train, readers = config.algorithm.needs, config.train, open_readers(config)
     reward = reward_recipe(config) if is_graded(config) else None
-    reachable = train.steps * train.batch_size * needs.batches_per_step
+    reachable = train.steps * config.most_rows_per_step
     rows = ALL_ROWS if every_row or train.epochs else max(reachable, shown, _SAMPLED)
     tokenised = tokenise_rows(config, corpus, readers, reward, rows)
     dataset = tokenised.dataset

@@ -37,7 +37,7 @@ def _frozen_bytes(plan: Plan) -> int:
 
 
 @dataclass(frozen=True)
-class Share:
+class Allotment:
     """What one running job has for itself."""
 
     demand: Demand
@@ -50,7 +50,7 @@ class Share:
         return threads | ({"CUDA_VISIBLE_DEVICES": ",".join(self.gpus)} if self.gpus else {})
 
 
-class Hardware:
+class Allocator:
     def __init__(self, nodes: Sequence[Node], wanted: int | str, demands: Sequence[Demand]) -> None:
         """`wanted` is `cluster.parallel_jobs`, and `demands` are those of the jobs to be run."""
         self._nodes, self._is_auto = nodes, wanted == "auto"
@@ -62,7 +62,7 @@ class Hardware:
         )
         self.threads = min(max(1, self._cores // self.at_a_time), demands[0].placement.cores)
 
-    def share(self, demand: Demand, taken: Sequence[Share]) -> Share | None:
+    def share(self, demand: Demand, taken: Sequence[Allotment]) -> Allotment | None:
         """Returns a share beside those that are taken, or None if the job must wait."""
         together = [*(each.demand for each in taken), demand]
         if taken and not (len(together) <= self.at_a_time and self._hold(together)):
@@ -72,13 +72,13 @@ class Hardware:
             # Ray may pack the jobs otherwise than we reckon, and then this one waits its turn.
             wait = _QUEUE_SECONDS if taken else placement.wait
             sharers = math.ceil(self.at_a_time / len(self._nodes))
-            return Share(demand, replace(placement, wait=wait, sharers=sharers))
+            return Allotment(demand, replace(placement, wait=wait, sharers=sharers))
         if placement.device != "cuda":
-            return Share(demand, placement)
+            return Allotment(demand, placement)
         visible = os.environ.get("CUDA_VISIBLE_DEVICES")
         gpus = visible.split(",") if visible else map(str, range(self._nodes[0].gpus))
         free = [gpu for gpu in gpus if not any(gpu in each.gpus for each in taken)]
-        return Share(demand, placement, free[: sum(placement.blocks)])
+        return Allotment(demand, placement, free[: sum(placement.blocks)])
 
     def _hold(self, demands: Sequence[Demand]) -> bool:
         placements = [demand.placement for demand in demands]

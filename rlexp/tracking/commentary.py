@@ -37,7 +37,7 @@ class Commentary:
         self._steps, self._evaluated_every = steps, evaluated_every
         self._step_seconds, self._evaluation_seconds = deque[float](maxlen=20), 0.0
         self._flat_steps = 0
-        self._warned: set[str] = set()
+        self._warnings = console.Warnings()
 
     def log(self, step: int, metrics: Metrics, epoch: float | None = None) -> None:
         figures = {
@@ -84,17 +84,17 @@ class Commentary:
                 f"({metrics['train/skipped_updates']:g} so far)."
             )
         if metrics.get("train/unscored"):
-            self._warn_once(
+            self._warnings.once(
                 "No reward applies to some completions, so they get an advantage of 0. "
                 "train/unscored counts them."
             )
         calls = metrics.get("train/tool_calls")
         if calls and metrics["train/tool_errors"] >= _NEARLY_ALL * calls:
-            self._warn_once(
+            self._warnings.once(
                 "Nearly every tool call ended in an error. samples.jsonl has their messages."
             )
         if metrics.get("train/reward/math/undecided"):
-            self._warn_once(
+            self._warnings.once(
                 "math-verify failed or timed out on some completions, so they score 0. "
                 "train/reward/math/undecided is their share."
             )
@@ -120,11 +120,6 @@ class Commentary:
                 "batch: the reference is far from the policy. Lower algorithm.beta, or set "
                 "algorithm.length_average=true."
             )
-
-    def _warn_once(self, text: str) -> None:
-        if text not in self._warned:
-            self._warned.add(text)
-            console.warn(text)
 
 
 def _duration(seconds: float) -> str:

@@ -67,6 +67,12 @@ def test_a_few_rows_train_under_the_default_dataset_group(model_folder, tmp_path
     assert run.path.parent.parent == tmp_path / "outputs"
 
 
+def test_hydras_run_folder_is_not_dropped_in_silence(model_folder, tmp_path, capsys):
+    config = rlexp.load_config(*small(model_folder(), f"hydra.run.dir={tmp_path}/unused"))
+    rlexp.evaluate(config, out=tmp_path / "run")
+    assert "Here out= chooses the folder" in capsys.readouterr().err
+
+
 def test_rewards_are_added_and_logged_under_their_names(config, tmp_path):
     def constant(value, completions, **_):
         return [value] * len(completions)

@@ -122,7 +122,9 @@ def test_a_constant_reward_does_not_hide_another_kl_to_the_teacher(tmp_path, kl,
     assert (gravest(tmp_path)[0] == "pass") == passes
 
 
-@pytest.mark.parametrize(("reward", "parts"), [("model:some/id", False), ("number", True)])
+@pytest.mark.parametrize(
+    ("reward", "parts"), [("model:some/id", False), ("number", True), ("my_model:score", True)]
+)
 def test_only_a_reward_models_scores_may_differ_by_rounding(tmp_path, reward, parts):
     record(tmp_path / "1", dataset__reward=reward)
     record(tmp_path / "2", np.add(RISING, 1e-6), dataset__reward=reward)

@@ -2,7 +2,7 @@
 
 import pytest
 
-from rlexp.run.sharing import Demand, Hardware
+from rlexp.run.sharing import Allocator, Demand
 from rlexp.runtime.placement import GeneratorLayout, Node, Placement
 
 GIB = 2**30
@@ -22,7 +22,7 @@ def job(ranks, device="cuda", memory=0, **more):
 def test_each_job_gets_gpus_of_its_own_from_those_that_are_visible(monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "4,5,6,7")
     jobs = [job(2), job(1), job(1, generator=GeneratorLayout(1, 1, colocated=False))]
-    hardware = Hardware([Node("here", 16, 4)], "auto", jobs)
+    hardware = Allocator([Node("here", 16, 4)], "auto", jobs)
     first = hardware.share(jobs[0], [])
     second = hardware.share(jobs[1], [first])
     assert [s.environment["CUDA_VISIBLE_DEVICES"] for s in (first, second)] == ["4,5", "6"]
@@ -43,7 +43,7 @@ def test_each_job_gets_gpus_of_its_own_from_those_that_are_visible(monkeypatch):
     ],
 )
 def test_cores_gpus_and_memory_limit_the_jobs_at_a_time(wanted, each, at_a_time, threads):
-    hardware = Hardware([Node("here", 16, 4)], wanted, [each] * 30)
+    hardware = Allocator([Node("here", 16, 4)], wanted, [each] * 30)
     share = hardware.share(each, [])
     assert (hardware.at_a_time, share.placement.cores) == (at_a_time, threads)
     assert share.environment["OMP_NUM_THREADS"] == str(threads)
@@ -52,6 +52,6 @@ def test_cores_gpus_and_memory_limit_the_jobs_at_a_time(wanted, each, at_a_time,
 
 def test_on_a_cluster_a_jobs_tensor_parallel_ranks_need_one_node():
     nodes, each = [Node("a", 32, 3), Node("b", 32, 3)], job(2, address="auto")
-    hardware = Hardware(nodes, "auto", [each] * 5)
+    hardware = Allocator(nodes, "auto", [each] * 5)
     assert hardware.at_a_time == 2
     assert "CUDA_VISIBLE_DEVICES" not in hardware.share(each, []).environment
