@@ -40,12 +40,15 @@ class TensorSlice:
         return dcp.ChunkStorageMetadata(torch.Size(r.start for r in self.box), self.values.shape)
 
 
-def write_parts(folder: Path, parts: Mapping[str, TensorSlice], world: Group) -> list[Path]:
+def write_parts(
+    folder: Path, parts: Mapping[str, TensorSlice], world: Group, *, flush: bool = True
+) -> list[Path]:
     """Saves this rank's parts of the tensors, and returns the files that it wrote.
 
     Every rank must call it, and all ranks' parts together must cover each tensor once.
     """
     writer = _Writer(str(folder), save_distributed=True)
+    writer.sync_files = flush
     with _plain_errors():
         dcp.save({}, storage_writer=writer, planner=_Saving(parts), no_dist=world.size == 1)
     return sorted(folder.glob(f"shard-{world.rank + 1:05}-*"))

@@ -93,7 +93,9 @@ class Saver:
         with self._explained(step), ExitStack() as stack:
             draft = stack.enter_context(drafting(self.run))
             write_model_files(draft / MODEL, plan.policy.source, self._source)
-            digests, latest = clients.trainer.save(draft).result()
+            # The thread cannot flush what another machine has written.
+            flush = plan.placement.address is not None
+            digests, latest = clients.trainer.save(draft, flush=flush).result()
             manifest = Manifest(
                 step,
                 plan.dataset.rows_drawn(step),

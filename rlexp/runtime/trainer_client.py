@@ -117,10 +117,10 @@ class TrainerClient(ModelClient[W]):
         self._weight_sync.free_devices()
         return self._workers.run(lambda worker: worker.trainer.model.sharding.digest())
 
-    def save(self, folder: Path) -> Future[tuple[dict[str, str], Progress]]:
+    def save(self, folder: Path, *, flush: bool = True) -> Future[tuple[dict[str, str], Progress]]:
         """Writes the weights and the optimizer. The future has the digest of each file."""
         return self._workers.run(
-            lambda worker: (save_state(worker.trainer, folder), worker.trainer.progress), "save"
+            lambda w: (save_state(w.trainer, folder, flush=flush), w.trainer.progress), "save"
         )
 
     def restore(self, checkpoint: Checkpoint, *, optimizer: bool = True) -> Future[None]:

@@ -100,6 +100,30 @@ def test_the_model_is_called_only_for_each_new_shape(model_folder):
     assert feeds == [3] * (1 + 2 * 3)
 
 
+def test_a_cache_that_has_grown_is_captured_anew(model_folder):
+    model = Rig.alone(worker_spec(model_folder())).model
+
+    def logits(graphs):
+        """The second turn's prefill reads the keys that the graphs wrote."""
+        seen, script = [], iter([9, 9, 9, None, None])
+
+        def choose(_, found):
+            seen.append(found)
+            return [next(script)]
+
+        with graphs_by(record), model.decoder(99, graphs=graphs) as decoder:
+            for size, arrivals in (
+                (10, [{0: (6, 7)}, {}]),
+                (20, [{}, {}, {0: (6, 7, 9, 9, 9, 8)}]),
+            ):
+                decoder.resize(1, size)
+                for each in arrivals:
+                    decoder.step(each, choose)
+        return torch.cat(seen)
+
+    assert torch.allclose(logits(True), logits(False), atol=1e-5)
+
+
 @pytest.mark.parametrize(("family", "cause"), [("llama", "on the CPU"), ("lfm2", "its own cache")])
 def test_they_are_refused_where_they_would_do_nothing(model_folder, family, cause):
     with pytest.raises(UsageError, match=cause):

@@ -6,7 +6,6 @@ import threading
 
 import pytest
 
-from rlexp.checkpoints import folder
 from rlexp.checkpoints.folder import saved_steps
 from rlexp.errors import RunError
 from rlexp.training.trainer import Trainer
@@ -28,14 +27,15 @@ def before_update(patch, number, action):
 
 
 def hold_disk(patch, outcome=lambda: None):
-    """Returns an event before which nothing reaches the disk. `outcome` may then raise."""
+    """Returns an event before which no checkpoint reaches the disk. `outcome` may then raise."""
     free = threading.Event()
 
-    def flush(_):
-        assert free.wait(60), "Training has waited for the disk."
-        outcome()
+    def fsync(descriptor):
+        if "/checkpoints/" in os.readlink(f"/proc/self/fd/{descriptor}"):
+            assert free.wait(60), "Training has waited for the disk."
+            outcome()
 
-    patch.setattr(folder, "_flush", flush)
+    patch.setattr(os, "fsync", fsync)
     return free
 
 
