@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from rlexp.errors import UsageError, first_line
+from rlexp.lanes import leave_if_closed
 from rlexp.types import Progress
 
 FORMAT = 3  # Each is written in the lowest that holds it: 2 has an adapter, and 3 work in flight.
@@ -94,6 +95,7 @@ def publish(draft: Path, manifest: Manifest, digests: dict[str, str]) -> Checkpo
     (draft / MANIFEST).write_text(json.dumps(record | {"sha256": _seal(record)}, indent=1) + "\n")
     for path in (*draft.rglob("*"), draft):
         _flush(path)
+        leave_if_closed()
     path = draft.rename(draft.with_name(f"step_{manifest.step}"))
     _flush(path.parent)
     return Checkpoint(path, manifest)

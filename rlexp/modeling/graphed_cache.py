@@ -32,9 +32,7 @@ class _Graph:
 
 class GraphedCache(SlotCache):
     def resize(self, slots: int, columns: int) -> None:
-        """Forgets the graphs, since they hold the addresses of the old keys and values."""
-        self._graphs: dict[tuple[int, int], _Graph] = {}
-        self._capture = GraphCapture()
+        self._forget_graphs()  # They hold the addresses of the old keys and values.
         super().resize(slots, columns)
 
     def forward(self, forward: Forward, ids: Tensor, received: Tensor | None) -> Tensor:
@@ -47,6 +45,8 @@ class GraphedCache(SlotCache):
         columns = min((max(positions) // COLUMN_STEP + 1) * COLUMN_STEP, self._columns)
         tokens = to_device([[0] * len(holders), positions], self._device)
         tokens[0, :count] = ids
+        if all(columns > captured for _, captured in self._graphs):
+            self._forget_graphs()  # Their memory is in blocks that are too small to use again.
         if (shape := (len(holders), columns)) not in self._graphs:
             blank = None if received is None else received.new_zeros(shape[0], received.shape[1])
             self._graphs[shape] = self._captured(forward, tokens, blank, columns)
@@ -55,6 +55,11 @@ class GraphedCache(SlotCache):
         if graph.received is not None and received is not None:
             graph.received[:count] = received
         return graph.replay()[:count]
+
+    def _forget_graphs(self) -> None:
+        """They must go together, since freeing one frees the cuBLAS workspace that all use."""
+        self._graphs: dict[tuple[int, int], _Graph] = {}
+        self._capture = GraphCapture()
 
     def _captured(
         self, forward: Forward, tokens: Tensor, received: Tensor | None, columns: int
@@ -79,13 +84,15 @@ class GraphCapture:
             run()  # cuBLAS, NCCL and compiled blocks set themselves up, which cannot be captured.
         try:
             # In the default mode, a call on NCCL's watchdog thread would spoil the capture.
-            with torch.cuda.graph(graph, self._pool, stream, capture_error_mode="thread_local"):
+            capture = torch.cuda.graph(graph, self._pool, stream, capture_error_mode="thread_local")
+            with torch.cuda.stream(stream), capture:  # One that fails does not restore the stream.
                 result = run()
         except torch.OutOfMemoryError:
             raise
         except RuntimeError as error:
+            cause = first_line(error.__context__ or error)  # Ending the capture fails too.
             raise RunError(
-                f"This model's decoding cannot be captured ({first_line(error)}). "
+                f"This model's decoding cannot be captured ({cause}). "
                 "Set backend.cuda_graphs=false."
             ) from error
 

@@ -2,7 +2,7 @@
 
 import shutil
 from collections.abc import Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from contextlib import ExitStack, contextmanager
 from dataclasses import asdict
 from functools import cached_property
@@ -34,6 +34,7 @@ from rlexp.config.mix import dataset_title
 from rlexp.config.paths import nearest_existing
 from rlexp.data.fingerprints import prompts_hash
 from rlexp.errors import RunError, UsageError, first_line
+from rlexp.lanes import Lane
 from rlexp.modeling.loading import skeleton
 from rlexp.redaction import without_secrets
 from rlexp.run.plan import Plan
@@ -72,18 +73,19 @@ class Saver:
 
     def save(self, step: int, clients: Clients[TrainerWorker]) -> Checkpoint:
         """Writes a step's checkpoint, and prunes the older ones."""
-        return self.begin(step, clients).result()
+        return self.begin(step, clients, Lane(0)).result()
 
     def begin(
         self,
         step: int,
         clients: Clients[TrainerWorker],
+        lane: Lane,
         progress: Progress | None = None,
         *,
         keep_older: bool = False,
         supply: RolloutSupply | None = None,
     ) -> Future[Checkpoint]:
-        """Returns once the system has the files. A thread then waits for the disk, and publishes.
+        """Returns once the system has the files. The lane then waits for the disk, and publishes.
 
         So the page cache holds the snapshot, and no rank needs memory for one. No other save may
         begin until the future is done. `progress` is the step's own, where the trainer has since
@@ -93,7 +95,7 @@ class Saver:
         with self._explained(step), ExitStack() as stack:
             draft = stack.enter_context(drafting(self.run))
             write_model_files(draft / MODEL, plan.policy.source, self._source)
-            # The thread cannot flush what another machine has written.
+            # The lane cannot flush what another machine has written.
             flush = plan.placement.address is not None
             digests, latest = clients.trainer.save(draft, flush=flush).result()
             manifest = Manifest(
@@ -115,9 +117,7 @@ class Saver:
             prune(self.run, keep, self.mark_best())
             return saved
 
-        publishing = (thread := ThreadPoolExecutor(1, "saving")).submit(finish)
-        thread.shutdown(wait=False)
-        return publishing
+        return lane.submit(finish)
 
     @contextmanager
     def _explained(self, step: int) -> Iterator[None]:

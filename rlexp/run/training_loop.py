@@ -11,6 +11,7 @@ from rlexp.algorithms.base import Algorithm
 from rlexp.algorithms.loop import StepLog, is_evaluated, train
 from rlexp.checkpoints.folder import Checkpoint
 from rlexp.errors import RunError, WorkerLostError, first_line
+from rlexp.lanes import Lane, close_lanes
 from rlexp.run.interrupts import Stops
 from rlexp.run.plan import Plan
 from rlexp.run.recorder import Recorder
@@ -50,6 +51,7 @@ class TrainingLoop:
         self._plan, self._clients, self._recorder = plan, clients, recorder
         self._saver, self._stops, self._evaluates = saver, stops, bool(plan.dataset.held_out)
         self._last = self._as_finished(start.manifest.step if start else 0)
+        self._disk = Lane()
         self._saving: Future[Checkpoint] | None = None  # while it is on its way to the disk
 
     def run(self, algorithm: Algorithm[Any, Any]) -> None:
@@ -61,11 +63,14 @@ class TrainingLoop:
                 self._train(algorithm)
             self._finish_saving()
         except BaseException as error:
-            with _reported("The last save has failed"):
-                self._finish_saving()
+            if not self._stops.quitting:
+                with _reported("The last save has failed"):
+                    self._finish_saving()
             if self._last.unsaved and not self._stops.quitting:
                 self._rescue(error)
             raise
+        finally:
+            close_lanes(self._disk)  # No save may be published once the run folder's lock is gone.
 
     def _train(self, algorithm: Algorithm[Any, Any]) -> None:
         steps = train(
@@ -166,7 +171,12 @@ class TrainingLoop:
         self._recorder.folder.flush()  # A checkpoint must never be ahead of the logs.
         self._plan.dataset.seek(last.number, last.rows_drawn)
         self._saving = self._saver.begin(
-            last.number, self._clients, last.progress, keep_older=keep_older, supply=self._supply
+            last.number,
+            self._clients,
+            self._disk,
+            last.progress,
+            keep_older=keep_older,
+            supply=self._supply,
         )
 
     def _finish_saving(self) -> None:

@@ -2,6 +2,7 @@
 
 import errno
 import os
+import signal
 import threading
 
 import pytest
@@ -10,6 +11,7 @@ from rlexp.checkpoints.folder import saved_steps
 from rlexp.errors import RunError
 from rlexp.training.trainer import Trainer
 from tests.commands import small, status, train
+from tests.run.test_rescue import send
 from tests.run.test_resume import results
 
 OPTIONS = ("algorithm=sft", "train.steps=6", "eval.every=0", "checkpoint.every=3")
@@ -77,3 +79,15 @@ def test_a_run_that_fails_first_finishes_the_save_that_it_began(
     with pytest.raises(ZeroDivisionError):
         train(tmp_path, *small(model_folder(), *OPTIONS))
     assert os.listdir(tmp_path / "checkpoints") == ["step_3"]
+
+
+def test_a_third_ctrl_c_gives_up_a_save_that_is_under_way(model_folder, tmp_path, monkeypatch):
+    free, earlier = hold_disk(monkeypatch), set(threading.enumerate())
+    before_update(monkeypatch, 4, send(*[signal.SIGINT] * 3))
+    with pytest.raises(KeyboardInterrupt):
+        train(tmp_path, *small(model_folder(), *OPTIONS))
+    free.set()
+    for thread in set(threading.enumerate()) - earlier:
+        if thread.name.startswith("lane"):
+            thread.join()
+    assert os.listdir(tmp_path / "checkpoints") == []
