@@ -19,7 +19,7 @@ from benchmarks.trial import Meter, Trial, busy_process, peak_bytes
 from benchmarks.workloads import WORKLOADS, read_rows, write_rows
 from rlexp import console
 from rlexp.cli.exits import exit_on_error
-from rlexp.errors import UsageError
+from rlexp.errors import RunError, UsageError
 from rlexp.modeling.source import silence_libraries
 
 Contenders = dict[str, tuple[str, dict[str, Any]]]  # a function, and its changes to the trial
@@ -81,7 +81,7 @@ def compare(workload: str, options: argparse.Namespace, yardstick: Yardstick, fo
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
             try:
                 results[name] = process.submit(run, function, own).result()
-            except UsageError as error:
+            except (UsageError, RunError) as error:  # The others may have taken an hour.
                 if "overrides" not in changes:
                     raise
                 console.warn(f"Left out {name}: {error}")

@@ -200,6 +200,10 @@ class VllmGenerator(Receiver):
                 "kv_cache_memory_bytes": tokens * per_token,
                 "distributed_executor_backend": _CpuExecutor,
             }
+            # After a part of a prompt, vLLM rewinds the sample's random stream, and a CPU's cannot.
+            # Recurrent layers, which cannot be packed, need such parts for their prefix cache.
+            if spec.model.packed:
+                options["enable_chunked_prefill"] = False
         if self._adapter:
             options |= self._adapter.engine_options
         return with_engine_args(options, backend.engine_args or {})

@@ -5,8 +5,9 @@ from functools import partial
 import pytest
 
 from rlexp.errors import RunError, UsageError
-from tests import tiny
-from tests.runtime.test_generators import EVEN, abandon_update, on_vllm, refit, started
+from rlexp.types import Distribution, Request, Sampling
+from tests import oracle, tiny
+from tests.runtime.test_generators import EVEN, LONG, abandon_update, on_vllm, refit, started
 
 
 def lose_a_weight(model, how):
@@ -30,6 +31,18 @@ def test_what_vllm_does_with_a_tensor_is_checked_too(model_folder):
             with pytest.raises(RunError, match=f"{message}.* model.norm.weight"):
                 refit(rig)
             on_vllm(rig, "collective_rpc", abandon_update)
+
+
+@pytest.mark.vllm
+def test_prompts_of_more_tokens_than_one_pass_takes_are_sampled_rightly(model_folder):
+    requests = [Request((6 + index, *LONG), (index,), 1) for index in range(20)]  # 6,020 tokens
+    with started(model_folder(**EVEN), "backend=vllm") as rig:
+        refit(rig)
+        groups = rig.generate(requests, Sampling(Distribution(), 3, frozenset()))
+    stock = oracle.stock_model(model_folder(**EVEN))
+    for request, (each,) in zip(requests, groups, strict=True):
+        expected = oracle.stock_logprobs(stock, request.prompt, each.ids)
+        assert each.logprobs == pytest.approx(expected.tolist(), abs=1e-4)
 
 
 @pytest.mark.vllm
