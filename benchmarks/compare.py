@@ -64,7 +64,7 @@ def run(function: str, trial: Trial) -> Result:
     meter.count_positions()
     with busy_process() if trial.crowded else nullcontext():
         getattr(importlib.import_module(f"benchmarks.{module}"), name)(trial, meter)
-    return Result(meter.steps[1:], peak_bytes(trial.device), trial.lora)
+    return Result(meter.steps[1:] or meter.steps, peak_bytes(trial.device), trial.lora)
 
 
 def compare(workload: str, options: argparse.Namespace, yardstick: Yardstick, folder: Path) -> None:
@@ -95,7 +95,8 @@ def parse() -> argparse.Namespace:
     parser = argparse.ArgumentParser("make bench ARGS=", description=__doc__)
     parser.add_argument("workloads", nargs="*", help=f"some of {', '.join(WORKLOADS)} (all)")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--steps", type=int, default=3, help="timed, after one to warm up (3)")
+    timed = "timed, after one to warm up; 0 times that one (3)"
+    parser.add_argument("--steps", type=int, default=3, help=timed)
     parser.add_argument("--pairs", type=Path, help="JSONL: prompt, chosen, rejected (generated)")
     parser.add_argument("--trl-micro-batch", type=int, choices=[1, 2, 4, 8, 16, 32])
     device = "cuda" if torch.cuda.is_available() else "cpu"
@@ -103,8 +104,8 @@ def parse() -> argparse.Namespace:
     options = parser.parse_args()
     if unknown := set(options.workloads) - set(WORKLOADS):
         raise UsageError(f"There is no workload {min(unknown)}. Options: {', '.join(WORKLOADS)}.")
-    if options.steps < 1:
-        raise UsageError("--steps must be at least 1.")
+    if options.steps < 0:
+        raise UsageError("--steps cannot be negative.")
     if not importlib.util.find_spec("trl"):
         raise UsageError("The benchmark needs TRL. In a clone of rlexp: pip install '.[bench]'")
     needed = (1 + options.steps) * WORKLOADS["pairs"].batch_size
