@@ -16,7 +16,7 @@ HEADER = ["median s", "range", "speed", "tokens", "positions", "peak GiB", "of p
 
 @dataclass(frozen=True)
 class Result:
-    steps: list[Step]  # after the warm-up
+    steps: list[Step]  # those that were timed
     peak_bytes: int
     frozen: bool = False  # whether the base was
 
