@@ -17,8 +17,8 @@ from rlexp.data.packing import Segment, rows_of
 from rlexp.kernels.transfer import to_device
 from rlexp.modeling.attention import Layer, additive_mask, masked_attention
 
-# A bucket may pad its scores by half, plus about what one more kernel call would cost.
-_PADDING_FACTOR, _PADDING_ALLOWANCE = 1.5, 4096
+# A bucket may pad its scores by a tenth, plus about what one more kernel call would cost.
+_PADDING_FACTOR, _PADDING_ALLOWANCE = 1.1, 4096
 # torch 2.11 takes grouped heads without being told, and has no such argument.
 _GROUPED: dict[str, Any] = (
     {"enable_gqa": True} if "enable_gqa" in inspect.signature(varlen_attn).parameters else {}
