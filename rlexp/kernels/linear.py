@@ -1,7 +1,6 @@
-"""Linear layers on the CPU through oneDNN, which torch ships but does not use in float32.
+"""Linear layers in float32 on a CPU, by the faster library, with their adapters added in place.
 
-It is used where it beats the default BLAS: on the few rows of a decoding step, and on any number
-of rows with AVX-512. The choice never depends on a timing, since a resumed run must round alike.
+Decoding has few rows, so it multiplies by copies of the weights that need no rearranging.
 """
 
 from collections.abc import Iterator, Sequence
@@ -13,9 +12,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from rlexp.kernels.libraries import HAS_AVX512, MKL_IS_TUNED, Panels, Reordered, onednn
+
 SMALLEST_WEIGHT = 2**15  # below it, building a kernel for each new shape costs more than it saves
 COPIED_BYTES = 2**31
-HAS_AVX512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
 
 
 class LowRank(NamedTuple):
@@ -36,44 +36,42 @@ class Projection(Protocol):
 
 
 class _Joined:
-    """The weights of siblings as one matrix in oneDNN's layout, with their adapters added in."""
+    """The weights of siblings in their library's layout, with their adapters added in."""
 
     def __init__(self, layers: Sequence[Projection]) -> None:
         weights = [
             torch.addmm(weight, lora.b, lora.a, alpha=lora.scale) if lora else weight
             for weight, lora in (layer.operands() for layer in layers)
         ]
-        whole = torch.cat(weights) if len(weights) > 1 else weights[0]
-        self._weight = torch.ops.mkldnn._reorder_linear_weight(whole, 32)
-        self._layers, self._widths = layers, [len(weight) for weight in weights]
+        self._layers, self._weights = layers, (Panels if MKL_IS_TUNED else Reordered)(weights)
         self._features: Tensor | None = None
         self._unclaimed: dict[Projection, Tensor] = {}
 
     def product(self, layer: Projection, features: Tensor) -> Tensor:
         """The first sibling to be called multiplies for all, and the others claim their parts."""
         if len(self._layers) == 1:
-            return _onednn(features, self._weight)
+            return self._weights.products(features)[0]
         if features is not self._features or layer not in self._unclaimed:
-            parts = _onednn(features, self._weight).split_with_sizes(self._widths, -1)
+            parts = self._weights.products(features)
             self._unclaimed = dict(zip(self._layers, parts, strict=True))
         own = self._unclaimed.pop(layer)
         self._features = features if self._unclaimed else None
-        return own.contiguous()
+        return own
 
 
 class _Copies:
-    """Caches weights in oneDNN's memory layout, which it would otherwise redo for each product."""
+    """The copies that have been made, and the room that is left for more."""
 
     def __init__(self) -> None:
         self._made: dict[Projection, _Joined | None] = {}
         self._room = COPIED_BYTES
 
     def of(self, layer: Projection, features: Tensor) -> _Joined | None:
-        """Returns the layer's copy, or None if oneDNN does not apply or there is no room for it."""
+        """Returns the layer's copy, or None if it would gain nothing or there is no room for it."""
         if layer not in self._made:
             weights = [sibling.operands()[0] for sibling in layer.siblings]
             size = sum(weight.nbytes for weight in weights)
-            fits = size <= self._room and _applies(features, max(weights, key=Tensor.numel))
+            fits = size <= self._room and _gains(features, max(weights, key=Tensor.numel))
             self._room -= size if fits else 0
             self._made |= dict.fromkeys(layer.siblings, _Joined(layer.siblings) if fits else None)
         return self._made[layer]
@@ -107,7 +105,7 @@ def linear(
     features: Tensor, weight: Tensor, bias: Tensor | None = None, lora: LowRank | None = None
 ) -> Tensor:
     # On any CPU an adapter adds in place: its temporaries' holes can fill a fifth of the heap.
-    if not (_is_plain_cpu(features, weight) if lora else _applies(features, weight)):
+    if not (_is_plain_cpu(features, weight) if lora else _takes_onednn(features, weight)):
         output = F.linear(features, weight, bias)
         return (
             output + F.linear(F.linear(features, lora.a) * lora.scale, lora.b) if lora else output
@@ -128,40 +126,41 @@ def _is_plain_cpu(features: Tensor, weight: Tensor) -> bool:
     )
 
 
-def _applies(features: Tensor, weight: Tensor) -> bool:
+def _gains(features: Tensor, weight: Tensor) -> bool:
+    """Whether anything but torch's default product is worth its overhead."""
     return (
         _is_plain_cpu(features, weight)
-        and (HAS_AVX512 or _copies.get() is not None)
         and weight.numel() >= SMALLEST_WEIGHT
         and torch.backends.mkldnn.is_available()
     )
 
 
+def _takes_onednn(features: Tensor, weight: Tensor) -> bool:
+    """Without AVX-512, oneDNN is the faster only on the few rows of a decoding step."""
+    wins = not MKL_IS_TUNED and (HAS_AVX512 or _copies.get() is not None)
+    return wins and _gains(features, weight)
+
+
 def _product(left: Tensor, right: Tensor) -> Tensor:
     """left @ right.T, by the faster library."""
-    return _onednn(left, right) if _applies(left, right) else left @ right.T
-
-
-def _onednn(left: Tensor, right: Tensor) -> Tensor:
-    """left @ right.T"""
-    return torch.ops.mkldnn._linear_pointwise.default(left, right, None, "none", [], "")
+    return onednn(left, right) if _takes_onednn(left, right) else left @ right.T
 
 
 class _Linear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, rows: Tensor, weight: Tensor) -> Tensor:
         ctx.save_for_backward(rows if weight.requires_grad else None, weight)
-        return _onednn(rows, weight)
+        return onednn(rows, weight)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, Tensor | None]:
         (rows, weight), grad = ctx.saved_tensors, grads[0]
-        of_rows = _onednn(grad, weight.T) if ctx.needs_input_grad[0] else None
+        of_rows = onednn(grad, weight.T) if ctx.needs_input_grad[0] else None
         if rows is None:
             return of_rows, None
         # oneDNN would transpose `grad` first, which for the head takes longer than it saves.
         tall = len(weight) > 8 * weight.shape[1]
-        return of_rows, grad.T @ rows if tall else _onednn(grad.T, rows.T)
+        return of_rows, grad.T @ rows if tall else onednn(grad.T, rows.T)
 
 
 class _Adapted(torch.autograd.Function):
@@ -182,4 +181,5 @@ class _Adapted(torch.autograd.Function):
         of_narrow = (grad @ b).mul_(ctx.scale)
         if ctx.needs_input_grad[0]:
             of_rows = _product(grad, weight.T).addmm_(of_narrow, a)
-        return of_rows, None, of_narrow.T @ rows, grad.T @ narrow, None
+        # A product with few rows is over twice as fast as one with few columns.
+        return of_rows, None, of_narrow.T @ rows, (narrow.T @ grad).T, None

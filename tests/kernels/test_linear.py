@@ -14,7 +14,27 @@ pytestmark = pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason
 @pytest.fixture(autouse=True)
 def on_any_processor_and_size(monkeypatch):
     monkeypatch.setattr(kernel, "HAS_AVX512", True)
+    monkeypatch.setattr(kernel, "MKL_IS_TUNED", False)
     monkeypatch.setattr(kernel, "SMALLEST_WEIGHT", 0)
+
+
+@pytest.fixture(params=[kernel.Reordered, kernel.Panels])
+def products(request, monkeypatch):
+    """Decodes in each layout, and lists the copy behind each product."""
+    layout, made = request.param, []
+
+    class Watched(layout):
+        def __init__(self, weights):
+            super().__init__(weights)
+            self.nbytes = sum(weight.nbytes for weight in weights)
+
+        def products(self, features):
+            made.append(self)
+            return super().products(features)
+
+    monkeypatch.setattr(kernel, "MKL_IS_TUNED", layout is kernel.Panels)
+    monkeypatch.setattr(kernel, layout.__name__, Watched)
+    return made
 
 
 @pytest.mark.parametrize("rows", [1, 32, 200])
@@ -30,7 +50,7 @@ def test_a_product_and_its_gradients_match_float64(rows, shape):
         output = output + function(features[..., ::2], weight).mul_(2)
         return output.detach(), *torch.autograd.grad(output.square().sum() + output.sum(), leaves)
 
-    assert kernel._applies(inputs[0], inputs[1])
+    assert kernel._takes_onednn(inputs[0], inputs[1])
     ours, theirs = results(kernel.linear, torch.float32), results(F.linear, torch.float64)
     assert max(map(oracle.relative_error, ours, theirs)) < 2e-6
 
@@ -63,19 +83,13 @@ def test_a_model_trains_the_same_through_it(model_folder, family, tp_size):
 
 
 @pytest.mark.parametrize("room", [2**14, 2**31])
-def test_decoding_copies_what_fits_and_never_uses_a_stale_copy(model_folder, monkeypatch, room):
+def test_decoding_copies_what_fits_and_never_uses_a_stale_copy(
+    model_folder, monkeypatch, products, room
+):
     monkeypatch.setattr(kernel, "COPIED_BYTES", room)
-    product, copies = kernel._onednn, {}
-
-    def watched(rows, weight):
-        if weight.is_mkldnn:
-            copies[weight] = weight.numel() * 4
-        return product(rows, weight)
-
-    monkeypatch.setattr(kernel, "_onednn", watched)
     worker = Rig.alone(worker_spec(model_folder("llama")))
     before = worker.generate(REQUESTS, PLAIN)
-    assert 0 < sum(copies.values()) <= room
+    assert 0 < sum(copy.nbytes for copy in set(products)) <= room
 
     objective = grpo_loss(PLAIN.distribution)
     worker.train(oracle.as_examples(REQUESTS, before), objective, 0.01)
@@ -85,13 +99,32 @@ def test_decoding_copies_what_fits_and_never_uses_a_stale_copy(model_folder, mon
         assert (oracle.prob_error(groups, outcome) < 1.0001) == current
 
 
-def test_siblings_share_one_product_only_for_the_same_input(model_folder, monkeypatch):
+def test_siblings_share_one_product_only_for_the_same_input(model_folder, products):
     attention = Rig.alone(worker_spec(model_folder())).model.module.model.layers[0].self_attn
-    layers, product, made = attention.q_proj.siblings, kernel._onednn, []
-    monkeypatch.setattr(kernel, "_onednn", lambda *pair: made.append(1) or product(*pair))
-    for inputs, products in (([torch.randn(2, 36)] * 3, 1), (list(torch.randn(3, 2, 36)), 3)):
-        made.clear()
+    layers = attention.q_proj.siblings
+    for inputs, count in (([torch.randn(2, 36)] * 3, 1), (list(torch.randn(3, 2, 36)), 3)):
+        products.clear()
         with kernel.fixed_weights():
             for layer, features in zip(layers, inputs, strict=True):
                 torch.testing.assert_close(layer(features), F.linear(features, layer.weight))
-        assert len(made) == products
+        assert len(products) == count
+
+
+@pytest.mark.parametrize(
+    ("mkl_is_tuned", "has_avx512", "in_training", "in_decoding"),
+    [(True, True, False, False), (False, True, True, True), (False, False, False, True)],
+)
+def test_the_processor_decides_when_onednn_multiplies(
+    monkeypatch, mkl_is_tuned, has_avx512, in_training, in_decoding
+):
+    monkeypatch.setattr(kernel, "MKL_IS_TUNED", mkl_is_tuned)
+    monkeypatch.setattr(kernel, "HAS_AVX512", has_avx512)
+
+    def takes_onednn():
+        with torch.profiler.profile() as profile:
+            kernel.linear(torch.randn(4, 8), torch.randn(6, 8))
+        return "mkldnn::_linear_pointwise" in [event.name for event in profile.events()]
+
+    assert takes_onednn() == in_training
+    with kernel.fixed_weights():
+        assert takes_onednn() == in_decoding

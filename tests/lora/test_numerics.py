@@ -58,11 +58,15 @@ def test_uneven_tensor_parallelism_matches_peft(model_folder, adapter_folder, fa
     assert_matches_peft(rig, base, adapter)
 
 
+@pytest.mark.parametrize("mkl_is_tuned", [False, True])
 @pytest.mark.parametrize("size", [1, 2])
-def test_the_kernels_for_wide_layers_match_peft(model_folder, adapter_folder, monkeypatch, size):
+def test_the_kernels_for_wide_layers_match_peft(
+    model_folder, adapter_folder, monkeypatch, size, mkl_is_tuned
+):
     """Decoding has room for merged copies of only some of the weights."""
     monkeypatch.setattr("rlexp.kernels.linear.COPIED_BYTES", 25_000)
     monkeypatch.setattr("rlexp.kernels.linear.HAS_AVX512", True)
+    monkeypatch.setattr("rlexp.kernels.linear.MKL_IS_TUNED", mkl_is_tuned)
     monkeypatch.setattr("rlexp.kernels.linear.SMALLEST_WEIGHT", 1)
     adapter = adapter_folder(base := model_folder())
     rig = Rig.on_threads(lora_spec(base, f"adapter.path={adapter}"), size)
