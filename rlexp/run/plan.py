@@ -34,7 +34,7 @@ from rlexp.run.models import Model, check_policy, check_reference
 from rlexp.run.origin import find_origin
 from rlexp.run.resume import start_in_checkpoint
 from rlexp.run.reward_models import RewardSource, check_lengths, open_reward_models
-from rlexp.run.sizing import check_memory
+from rlexp.run.sizing import check_memory, scorer_bytes
 from rlexp.run.texts import reward_recipe
 from rlexp.run.tokenising import tokenise_rows
 from rlexp.runtime.placement import Placement
@@ -190,8 +190,10 @@ def plan_evaluation(
     plan = _plan(
         config, corpus, supplied, 0, started, with_reference=with_reference, adapter=adapter
     )
+    policy, scorers = plan.policy, scorer_bytes(plan)
+    check_memory(policy.source.config, policy.spec, plan.placement, trains=False, scorers=scorers)
     if weights and adapter:
-        base = fetch_weights(plan.policy.source.name, plan.policy.source.revision)
+        base = fetch_weights(policy.source.name, policy.source.revision)
         check_base(SourceRecord.read(weights.path / MODEL), base)
     if not plan.dataset.held_out:
         raise UsageError(f"No row can be scored: {plan.dataset.skipped}.")

@@ -5,10 +5,9 @@ import os
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from rlexp.modeling.loading import skeleton
 from rlexp.run.hardware import fits, rank_room
 from rlexp.run.plan import Plan
-from rlexp.run.sizing import least_cpu_bytes, machine_bytes
+from rlexp.run.sizing import least_cpu_bytes, machine_bytes, scorer_bytes
 from rlexp.runtime.placement import Node, Placement
 
 _AUTO_HEADROOM = 2  # A job's least memory leaves out activations, so auto allows for twice that.
@@ -24,16 +23,7 @@ class Demand:
     def of(cls, plan: Plan) -> "Demand":
         model, trains = plan.policy, plan.config.train.steps > 0
         needed = least_cpu_bytes(model.source.config, model.spec, plan.placement, trains=trains)
-        return cls(plan.placement, needed and needed + _frozen_bytes(plan))
-
-
-def _frozen_bytes(plan: Plan) -> int:
-    """Counts the reward models, and a reference or teacher that is another model."""
-    parameters = sum(model.parameters for model in plan.reward_models.values())
-    total = plan.placement.reward_ranks * parameters * plan.policy.spec.torch_dtype.itemsize
-    if other := plan.other_model:
-        total += sum(each.nbytes for each in skeleton(other.spec, other.source.config).parameters())
-    return total
+        return cls(plan.placement, needed and needed + scorer_bytes(plan))
 
 
 @dataclass(frozen=True)

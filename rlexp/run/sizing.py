@@ -80,14 +80,32 @@ def least_cpu_bytes(
     return placement.processes * _PROCESS_BYTES + state
 
 
+def scorer_bytes(plan: Plan) -> int:
+    """Counts the reward models, and a reference or teacher that is another model."""
+    parameters = sum(model.parameters for model in plan.reward_models.values())
+    total = plan.placement.reward_ranks * parameters * plan.policy.spec.torch_dtype.itemsize
+    if other := plan.other_model:
+        total += sum(each.nbytes for each in skeleton(other.spec, other.source.config).parameters())
+    return total
+
+
 def check_memory(
-    model: PreTrainedConfig, spec: ModelSpec, placement: Placement, *, trains: bool
+    model: PreTrainedConfig,
+    spec: ModelSpec,
+    placement: Placement,
+    *,
+    trains: bool,
+    scorers: int = 0,
 ) -> None:
-    """Refuses CPU ranks that cannot fit. An evaluation and the doctor need only the weights."""
-    needed, ranks = least_cpu_bytes(model, spec, placement, trains=trains), placement.processes
-    if needed > (memory := machine_bytes()):
+    """Refuses CPU ranks that cannot fit. An evaluation and the doctor need only the weights.
+
+    `scorers` are the bytes of the other models that are loaded beside this one.
+    """
+    own, ranks = least_cpu_bytes(model, spec, placement, trains=trains), placement.processes
+    if own and (needed := own + scorers) > (memory := machine_bytes()):
+        models = "this model and those that score it" if scorers else "this model"
         raise UsageError(
-            f"{ranks:,} CPU rank{'s' * (ranks > 1)} of this model would need at least "
+            f"{ranks:,} CPU rank{'s' * (ranks > 1)} of {models} would need at least "
             f"{needed / 2**30:,.1f} GiB, and this machine has {memory / 2**30:,.1f} GiB. Use fewer "
             "ranks (parallelism.world_size, backend.replicas), a smaller model, or cluster.address."
         )

@@ -200,3 +200,12 @@ def test_jobs_side_by_side_count_the_teachers_weights(distil, model_folder, teac
     with_teacher, without = (Demand.of(plan(*o)) for o in (distil(), small(model_folder())))
     weights = 4 * oracle.stock_model(teacher).num_parameters()
     assert with_teacher.host_bytes - without.host_bytes == weights
+
+
+def test_an_evaluation_needs_room_for_its_teacher(distil, model_folder, tmp_path, monkeypatch):
+    weights = 4 * oracle.stock_model(model_folder()).num_parameters()
+    monkeypatch.setattr("rlexp.run.sizing.machine_bytes", lambda: 300 * 2**20 + weights)
+    with pytest.raises(UsageError, match="this model and those that score it would need"):
+        rlexp.evaluate(rlexp.load_config(*distil()), out=tmp_path / "with")
+    alone = rlexp.evaluate(rlexp.load_config(*small(model_folder())), out=tmp_path / "without")
+    assert alone.metrics
