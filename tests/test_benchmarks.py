@@ -3,13 +3,14 @@ import os
 import random
 import re
 import sys
+from argparse import Namespace
 from functools import partial
 from unittest import mock
 
 import pytest
 from transformers import AutoTokenizer
 
-from benchmarks import ours, shapes, transport
+from benchmarks import compare, ours, shapes, transport
 from benchmarks.figures import Result, Yardstick
 from benchmarks.gpu_check import agreement, command
 from benchmarks.gpu_check.parts import Case
@@ -32,6 +33,24 @@ def test_the_share_of_the_peak_is_worked_out_as_on_paper():
     # 2 x (100 x (30 + 2 x 5) + 20 x 10 x 3) = 9,200 operations in 2 s
     row = Yardstick(body=100, head=20, peak=10_000).row("ours", result, slower, trains=True)
     assert row == ["ours", "2.00", "2.00-2.00", "2.50x", "10", "30", "1.0", "46%"]
+
+
+@pytest.mark.slow
+def test_one_step_is_timed_if_none_warms_up_and_a_variant_that_fails_is_left_out(
+    model_folder, tmp_path, monkeypatch, capsys
+):
+    contenders = {
+        "plain": ("ours.train", {}),
+        "too wide": ("ours.train", {"overrides": ("parallelism.pp_size=64",)}),
+    }
+    monkeypatch.setattr(compare, "contenders", lambda *_: contenders)
+    rows = [{"prompt": f"{i}?", "chosen": "abc", "rejected": "d"} for i in range(8)]
+    pairs = write_lines(tmp_path / "pairs.jsonl", rows)
+    given = {"model": model_folder(), "device": "cpu", "trl_micro_batch": None}
+    compare.compare("pairs", Namespace(steps=0, pairs=pairs, **given), Yardstick(1, 1, 1), tmp_path)
+    table, warnings = capsys.readouterr()
+    assert re.search(r"^plain .* 1\.00x +48 ", table, re.MULTILINE)
+    assert "Left out too wide" in warnings and "too wide" not in table
 
 
 def test_each_of_two_ranks_is_sent_half_of_a_batch_and_its_tokens_come_back_in_place(ranks_of):

@@ -66,9 +66,8 @@ class SweepRecord:
 def enrol(sweep: Path, entry: Entry) -> None:
     """Lists a job as it starts. A launcher may start several at once, on several machines."""
     with ExitStack() as stack:
-        with suppress(
-            OSError, NotImplementedError
-        ):  # The sweep has warned of a disk with no locks.
+        # The sweep has already warned of a disk that has no locks.
+        with suppress(OSError, NotImplementedError):
             stack.enter_context(FileLock(sweep / f".{SWEEP}.lock", fallback_to_soft=False))
         SweepRecord.read(sweep).with_jobs([entry]).write(sweep)
 

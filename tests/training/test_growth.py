@@ -16,8 +16,9 @@ from rlexp.training.trainer import forward_backward
 from rlexp.types import Continuation, Example
 from tests import oracle
 from tests.commands import small, train
+from tests.generation.test_engine import PLAIN, REQUESTS
 from tests.parallel.test_tensor import assert_matches_stock
-from tests.ranks import Rig, grpo_loss, worker_spec
+from tests.ranks import Rig, grpo_loss, lora_spec, worker_spec
 
 
 class Census(TorchDispatchMode):
@@ -128,4 +129,19 @@ def test_memory_is_flat_over_20_jobs(model_folder, tmp_path):
 def test_compiled_blocks_give_the_same_gradients(model_folder):
     worker = Rig.alone(worker_spec(model_folder(), "train.compile=true"))
     assert_matches_stock(model_folder(), worker.gradients(oracle.random_groups(), grpo_loss()))
+    assert torch._dynamo.utils.counters["stats"]["unique_graphs"] > 0
+
+
+@pytest.mark.slow
+def test_compiled_blocks_decode_with_the_adapter_as_it_is_trained(model_folder, adapter_folder):
+    torch._dynamo.reset()
+    torch._dynamo.utils.counters.clear()
+    adapter = adapter_folder(base := model_folder())
+    worker = Rig.alone(lora_spec(base, f"adapter.path={adapter}", "train.compile=true"))
+    with torch._dynamo.config.patch(fail_on_recompile_limit_hit=True):
+        for _ in range(2):
+            groups = worker.generate(REQUESTS, PLAIN)
+            examples = oracle.as_examples(REQUESTS, groups)
+            outcome = worker.train(examples, grpo_loss(PLAIN.distribution), 1e-2)
+            assert oracle.prob_error(groups, outcome) < 1.0001
     assert torch._dynamo.utils.counters["stats"]["unique_graphs"] > 0
