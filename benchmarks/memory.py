@@ -31,6 +31,20 @@ CASES = {
     ),
     "GRPO, 40 + 16 tokens": (0, "sampling.max_new_tokens=16"),
     "GRPO, 1,000 + 64 tokens": (96, _LONG_GRPO),
+    "GRPO, 8 groups of 1,000 + 8, checkpointing": (
+        96,
+        "sampling.max_new_tokens=8 train.batch_size=8 train.activation_checkpointing=true",
+    ),
+    "GRPO, 32 held-out prompts of 1,000": (
+        96,
+        "sampling.max_new_tokens=8 train.batch_size=1 train.activation_checkpointing=true "
+        "dataset.eval_size=32 eval.every=2",
+    ),
+    "Distillation from 360M": (0, "algorithm=distill sampling.max_new_tokens=16"),
+    "Distillation from 360M, exact": (
+        0,
+        "algorithm=distill sampling.max_new_tokens=16 numerics=exact",
+    ),
     "DPO, 500 tokens": (47, "algorithm=dpo"),
     "SFT, 200 tokens, tp 2": (17, "algorithm=sft parallelism.tp_size=2"),
     "SFT, 200 tokens, dp 2": (17, "algorithm=sft parallelism.world_size=2"),
@@ -42,7 +56,7 @@ def settings_of(case: str, folder: Path) -> list[str]:
     """Writes a case's rows into the folder, and returns its overrides."""
     sentences, own = CASES[case]
     rows = folder / "rows.jsonl"
-    _write_rows(rows, sentences, sampled="algorithm" not in own)
+    _write_rows(rows, sentences, sampled="sampling." in own)
     # The second step is the first that has the optimizer's state.
     return [
         *(
@@ -86,7 +100,7 @@ def peak_bytes(command: Sequence[str]) -> int:
 
 def _write_rows(file: Path, sentences: int, *, sampled: bool) -> None:
     rng, rows = random.Random(0), []
-    for _ in range(16):
+    for _ in range(48):
         first, second = (workloads.prose(rng, sentences) for _ in range(2))
         replies = {"prompt": "Go on.", "completion": first, "chosen": first, "rejected": second}
         rows.append({"prompt": f"{first} Tell me a long story."} if sampled else replies)

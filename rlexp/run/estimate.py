@@ -1,5 +1,6 @@
 """A run's peak memory on each device and on the host, and whether that fits."""
 
+import itertools
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
@@ -11,6 +12,7 @@ from rlexp.modeling.loading import ModelSpec
 from rlexp.parallel.shares import HeadShare
 from rlexp.run.generator import generator_dtype
 from rlexp.run.lengths import Lengths
+from rlexp.run.models import reference_spec
 from rlexp.run.rank_memory import FLOAT32, RankMemory
 from rlexp.run.rank_shapes import RankShape, rank_shapes
 from rlexp.run.reward_models import RewardSource
@@ -20,6 +22,8 @@ GIB = 2**30
 USABLE = 0.9  # of a device or a host. The rest is the margin for the estimate's error.
 # A process with torch, one with vLLM too, and Ray's own. Only whole runs' peaks were measured.
 _PROCESS, _VLLM_PROCESS, _RAY = int(0.55 * GIB), int(1.3 * GIB), int(0.4 * GIB)
+# The tools' server and each process that it forks, as measured with code that imports nothing.
+_TOOL_SERVER, _TOOL_PROCESS = 21 * 2**20, 2 * 2**20
 # These are allowances, not measurements.
 _CUDA_CONTEXT, _CUDA_PROCESS = int(0.75 * GIB), 2 * GIB  # on the device, and on the host
 _CUDA_SLACK = 1.1
@@ -97,9 +101,9 @@ class Estimator:
     ) -> Estimate:
         layout, device = config.parallelism, placement.device
         shapes = self._shapes(spec, layout.tp_size, layout.pp_size)
-        frozen = replace(spec, adapter=None, tie_word_embeddings=None)
-        reference = self._shapes(frozen, 1, 1, self._reference)[0] if self._reference else None
-        ranks = [RankMemory(config, spec, shape, lengths, device, reference) for shape in shapes]
+        ranks = [RankMemory(config, spec, shape, lengths, device) for shape in shapes]
+        if self._reference:
+            ranks = self._with_reference(ranks, self._reference)
         reward = self._reward(config, spec, lengths, device)
         generator, share = self._generator(config, spec, placement, lengths)
         taken = max(generator, int((share or 0) * (self._hardware.gpu or 0)))
@@ -113,13 +117,23 @@ class Estimator:
             holdings.append(Holding(numbers, shape.layers, shape.heads, rank.state, peak))
         host = self._host(ranks, holdings, placement, generator)
         host += placement.reward_ranks * reward if device == "cpu" else 0
-        return Estimate(holdings, generator, share, host, reward)
+        return Estimate(holdings, generator, share, host + _tools(config, lengths), reward)
+
+    def _with_reference(self, ranks: list[RankMemory], model: PreTrainedConfig) -> list[RankMemory]:
+        config = ranks[0].config
+        if not (spec := reference_spec(config, ranks[0].spec, model, [])).sharded:
+            config = replace(config, parallelism=config.parallelism.data_only())
+        shapes = self._shapes(spec, config.parallelism.tp_size, config.parallelism.pp_size, model)
+        return [
+            replace(rank, other=replace(rank, config=config, spec=spec, shape=shape))
+            for rank, shape in zip(ranks, itertools.cycle(shapes))
+        ]
 
     def _reward(self, config: Config, spec: ModelSpec, lengths: Lengths, device: str) -> int:
         """Returns the bytes of a rank that holds the reward models, and runs one at a time."""
         if not (models := self._reward_models):
             return 0
-        tokens = max(lengths.longest, min(config.train.most_pass_tokens, lengths.step))
+        tokens = max(lengths.longest_of_all, min(config.train.most_pass_tokens, lengths.step))
         hidden = max(getattr(each.config.get_text_config(), "hidden_size", 0) for each in models)
         values = sum(each.parameters for each in models) + _REWARD_PASS * hidden * tokens
         process = _PROCESS if device == "cpu" else _CUDA_CONTEXT
@@ -141,10 +155,10 @@ class Estimator:
         width = getattr(torch, generator_dtype(config, spec.dtype)).itemsize
         token = len(shape.layers) * shape.keys_and_values * width
         if on_cpu:
-            cache = token * max(backend.planned_cache_tokens, 2 * lengths.longest)
+            cache = token * max(backend.planned_cache_tokens, 2 * lengths.longest_of_all)
             return width * shape.parameters + cache + _VLLM_PROCESS, None
         # It starts if one sequence fits, but then it decodes the longest ones one at a time.
-        least = width * shape.parameters + token * lengths.longest + _VLLM_WORKSPACE
+        least = width * shape.parameters + token * lengths.longest_of_all + _VLLM_WORKSPACE
         return least, backend.gpu_share
 
     def _host(
@@ -157,7 +171,7 @@ class Estimator:
             trainers = sum((each.peak + copies) * len(each.ranks) for each in holdings)
             return driver + generators * generator + trainers
         nodes = -(-sum(placement.blocks) // self._hardware.gpus_per_node)
-        offloaded = copies + max(r.sharded_state if placement.offloads else r.parked for r in ranks)
+        offloaded = copies + max(r.offloaded if placement.offloads else r.parked for r in ranks)
         trainers = min(placement.ranks, self._hardware.gpus_per_node)
         return driver + trainers * offloaded + -(-placement.processes // nodes) * _CUDA_PROCESS
 
@@ -175,8 +189,16 @@ def size(count: int) -> str:
     return f"{count / GIB:,.1f} GiB"
 
 
+def _tools(config: Config, lengths: Lengths) -> int:
+    """Returns the bytes of an environment's processes, with one for each episode under way."""
+    if not config.environment.is_used:
+        return 0
+    episodes = max(each.prompts * each.samples for each in lengths.splits)
+    return _TOOL_SERVER + _TOOL_PROCESS * min(episodes, config.environment.workers)
+
+
 def _peak(rank: RankMemory, placement: Placement, generator: int) -> int:
-    own, phases = placement.generator, [rank.training, rank.scoring_reference]
+    own, phases = placement.generator, [rank.peak]
     if rank.config.algorithm.needs.generator and not own:
         phases.append(rank.generating)
     passing = max(phases) - rank.resting

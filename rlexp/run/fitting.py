@@ -14,15 +14,17 @@ from rlexp.errors import UsageError
 from rlexp.modeling.loading import ModelSpec
 from rlexp.run.adapters import plan_adapter
 from rlexp.run.estimate import Estimate, Estimator, Hardware
-from rlexp.run.generator import generator_layout
+from rlexp.run.generator import check_generator, generator_layout
 from rlexp.run.hardware import place
 from rlexp.run.lengths import Lengths
 from rlexp.run.models import layout_fault
+from rlexp.run.reward_models import named_reward_models
 
 Changes = dict[str, Any]  # by dotted key
 
 _OFFLOAD: Changes = {"parallelism.cpu_offload": True}
 _LORA: Changes = {"adapter": "lora"}
+_REWARD_GPU: Changes = {"dataset.reward_devices": 1}
 _MOST_RANKS = 1024
 _FEWEST_TOKENS = 512  # in a pass. Fewer would leave a GPU idle.
 
@@ -67,7 +69,7 @@ class Search:
         if not self._spec.adapter:
             kinds["an adapter"] = [_LORA, *(_LORA | each for each in offloads)]
         if on_gpus:
-            kinds["the same training, on more GPUs"] = self._larger_layouts()
+            kinds["the same training, on more GPUs"] = self._more_gpus()
         found = {kind: self._first(choices) for kind, choices in kinds.items()}
         return {kind: remedy for kind, remedy in found.items() if remedy}
 
@@ -75,7 +77,7 @@ class Search:
         for choice in choices:
             try:
                 remedy = self._with_savings(choice)
-            except UsageError:  # The model cannot take that layout, or an adapter.
+            except UsageError:  # The model or the generator cannot take those settings.
                 continue
             if remedy:
                 return remedy
@@ -91,6 +93,7 @@ class Search:
             raise UsageError(fault)
         if "adapter" in choice:
             spec = replace(spec, adapter=plan_adapter(config, spec, self._model, []))
+        check_generator(config, spec, self._device, [])
         placement = place(config, self._device, generator_layout(config, self._model, []), cores=1)
         for savings in self._savings(config):
             trial = _changed(config, savings)
@@ -117,6 +120,14 @@ class Search:
         products = itertools.product(*([None, *values] for values in options.values()))
         ways = ({k: v for k, v in zip(options, each, strict=True) if v} for each in products)
         return sorted(ways, key=len)
+
+    def _more_gpus(self) -> Iterator[Changes]:
+        """A reward model on the trainer's first GPU may also get one of its own."""
+        shares = named_reward_models(self._config) and self._config.dataset.reward_devices == 0
+        if shares:
+            yield _REWARD_GPU
+        for layout in self._larger_layouts():
+            yield from (layout, layout | _REWARD_GPU) if shares else (layout,)
 
     def _larger_layouts(self) -> Iterator[Changes]:
         """Doubles the GPUs, and tries data, then tensor, then context parallelism on them."""

@@ -13,7 +13,13 @@ from rlexp.modeling.loading import ModelSpec
 from rlexp.modeling.probe import find_fault
 from rlexp.modeling.source import ModelSource
 from rlexp.run.adapters import plan_adapter, template_notes
-from rlexp.run.readers import check_context, open_policy, open_reference, reference_reader
+from rlexp.run.readers import (
+    check_context,
+    open_policy,
+    open_reference,
+    reference_reader,
+    reference_role,
+)
 
 
 @dataclass(frozen=True)
@@ -78,21 +84,24 @@ def check_reference(
                 f"The {wanted.role} {source.name} has another chat template than the policy, and "
                 "scores prompts as the policy's writes them."
             )
-
-    spec = replace(
-        policy.spec, name=source.name, tie_word_embeddings=None, revision=None, adapter=None
-    )
-    if refusal := _refusal(source.config, config):
-        notes.append(
-            f"The {wanted.role} {source.name} is data-parallel over all ranks. It {refusal}"
-        )
-        spec = replace(spec, sharded=False, packed=not layout_fault(source.config, config))
-    else:
-        spec = replace(spec, packed=not _packing_fault(source.config, config))
+    spec = reference_spec(config, replace(policy.spec, name=source.name), source.config, notes)
     if spec.exact:
         layout = config.parallelism if spec.sharded else ParallelismConfig.of()
         _check_exact(f"the {wanted.role} {source.name}", source.config, config, layout)
     return Model(source, spec, reader)
+
+
+def reference_spec(
+    config: Config, like: ModelSpec, model: PreTrainedConfig, notes: list[str]
+) -> ModelSpec:
+    """Decides how a reference that is another model is cut. `like` gives its name and numerics."""
+    spec = replace(like, tie_word_embeddings=None, revision=None, adapter=None)
+    if not (refusal := _refusal(model, config)):
+        return replace(spec, packed=not _packing_fault(model, config))
+    notes.append(
+        f"The {reference_role(config)} {spec.name} is data-parallel over all ranks. It {refusal}"
+    )
+    return replace(spec, sharded=False, packed=not layout_fault(model, config))
 
 
 def _check_exact(
@@ -123,7 +132,7 @@ def _check_same_tokens(policy: Model, reference: ModelSource, role: str) -> None
             f"The policy can sample the token {token!r}, whose id is past the {rows} rows of the "
             f"embedding of algorithm.{role}={reference.name}. Resize that as the policy's."
         )
-    check_context(reference, "train.max_length", policy.reader.max_length)
+    check_context(reference.name, reference.config, "train.max_length", policy.reader.max_length)
 
 
 def _refusal(model: PreTrainedConfig, config: Config) -> str | None:

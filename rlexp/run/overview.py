@@ -22,6 +22,7 @@ from rlexp.run.hardware import compute_dtype, fits, place
 from rlexp.run.lengths import Lengths
 from rlexp.run.models import policy_spec
 from rlexp.run.preview import open_readers
+from rlexp.run.readers import check_length_settings
 from rlexp.run.reward_models import open_reward_models
 from rlexp.run.texts import read_training_rows
 from rlexp.run.tokenising import tokenise_rows
@@ -48,6 +49,7 @@ def show_plan(
     saved, trust = saved_checkpoint(name, notes, check=()), config.model.trust_remote_code
     folder = str(saved.path / MODEL) if saved else name
     model = read_config(folder, trust_remote_code=trust, revision=config.model.revision)
+    check_length_settings(config, name, model)
     spec = policy_spec(config, name, model, compute_dtype(config, device), notes)
     check_generator(config, spec, device, notes)
     placement = place(config, device, generator_layout(config, model, notes), cores=1)
@@ -60,7 +62,7 @@ def show_plan(
 
     console.say(f"{config.algorithm.name.upper()} on {name}, in {spec.dtype}")
     show_layout(config, model, spec, placement, estimate)
-    console.say(f"That is for sequences of up to {lengths.prompt:,} + {lengths.reply:,} tokens.")
+    _show_lengths(config, lengths, tokens, notes)
     _show_needs(placement, gpus_per_node, notes)
     for note in notes:
         console.warn(note)
@@ -158,6 +160,18 @@ def _lengths(config: Config, notes: list[str]) -> Lengths:
             + str(error).partition("\n")[0]
         )
         return Lengths.assumed(config)
+
+
+def _show_lengths(config: Config, lengths: Lengths, given: int | None, notes: list[str]) -> None:
+    line = f"That is for sequences of up to {lengths.prompt:,} + {lengths.reply:,} tokens"
+    if (held_out := lengths.held_out) and held_out.longest > lengths.longest:
+        line += f", or {held_out.prompt:,} + {held_out.reply:,} in an evaluation"
+    console.say(f"{line}.")
+    if config.environment.has_class and not given:
+        notes.append(
+            f"The environment's reset may add up to {config.environment.max_output:,} tokens to a "
+            "prompt, and none are counted. --tokens gives a prompt's length with them."
+        )
 
 
 def _show_needs(placement: Placement, gpus_per_node: int, notes: list[str]) -> None:

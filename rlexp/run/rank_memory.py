@@ -26,7 +26,18 @@ class RankMemory:
     shape: RankShape
     lengths: Lengths
     device: str
-    reference_shape: RankShape | None = None  # of the whole of a reference that is another model
+    other: "RankMemory | None" = None  # its part of a reference or teacher that is another model
+
+    @property
+    def peak(self) -> int:
+        """The most that it holds while it trains or scores."""
+        phases = [self.training]
+        for lengths in self.lengths.splits:
+            phases.append(self.resting + replace(self, lengths=lengths)._scoring())
+            if self.other:
+                held = 0 if self._offloads else self._beside_reference
+                phases.append(held + replace(self.other, lengths=lengths)._scoring())
+        return max(phases)
 
     @property
     def sharded_state(self) -> int:
@@ -47,6 +58,11 @@ class RankMemory:
         return 0 if self._offloads else self.sharded_state - self._gradients
 
     @property
+    def offloaded(self) -> int:
+        """The most of that on the host, under `parallelism.cpu_offload`."""
+        return max(self.sharded_state, self._beside_reference)
+
+    @property
     def parked(self) -> int:
         """What of that waits on the host while a colocated generator runs."""
         parks = self.config.backend.offload_optimizer and not self._offloads
@@ -61,6 +77,8 @@ class RankMemory:
     @property
     def training(self) -> int:
         activations, scratch = self._activations(), self._scratch() + self._gathered()
+        # The embedding's gradient is made whole before it is added.
+        scratch += 0 if self.spec.adapter else FLOAT32 * self.shape.largest
         # The first pass frees activations as it makes gradients. Exact numerics make those last.
         first = activations - min(activations, 0 if self._offloads else self._gradients)
         later = 0 if self.spec.exact else int(self._second_pass * activations)
@@ -76,21 +94,6 @@ class RankMemory:
         return int((0.05 + 0.35 * self._second_pass) * passing + 0.1 * freed_early)
 
     @property
-    def scoring_reference(self) -> int:
-        """A reference that is freed before training is there while the optimizer is not."""
-        weights = (FLOAT32 * self.shape.trained + self.shape.frozen_bytes) // self._sharers
-        if self._offloads:
-            held = 0
-        else:
-            held = self.resting if self._reference_lasts else weights + self._reference
-        layer = self._layer() + self._gathered()
-        if self.reference_shape:  # Its pass keeps and gathers one layer of its own size at a time.
-            own = replace(self, shape=self.reference_shape)
-            gathered = self._width * own._in_use if self._sharers > 1 or self._offloads else 0
-            layer = (own._layer() + gathered) // self.config.parallelism.tp_size
-        return held + layer + self._scratch()
-
-    @property
     def generating(self) -> int:
         """The peak while this rank itself decodes."""
         whole = self._sharers > 1 or self._offloads  # Then all layers are gathered at once.
@@ -100,12 +103,12 @@ class RankMemory:
 
     def decoding(self, replicas: int) -> int:
         """Returns what the built-in generator needs beside its weights."""
-        config, shape, longest = self.config, self.shape, self.lengths.longest
-        rollout = config.train.batch_size * config.algorithm.needs.group_size
-        wanted = -(-max(rollout, self.lengths.held_out * config.eval.samples) // replicas)
-        room = min(config.backend.max_sequences, config.backend.planned_cache_tokens // longest)
-        sequences = max(1, min(wanted, room))
-        cache = sequences * longest * len(shape.layers) * shape.keys_and_values * self._width
+        return max(replace(self, lengths=each)._decoding(replicas) for each in self.lengths.splits)
+
+    def _decoding(self, replicas: int) -> int:
+        config, shape, lengths = self.config, self.shape, self.lengths
+        sequences, tokens = lengths.in_cache(config.backend, replicas, paged=self._is_paged)
+        cache = tokens * len(shape.layers) * shape.keys_and_values * self._width
         logits = 4 * FLOAT32 * sequences * shape.vocabulary * config.parallelism.tp_size
         if self.spec.exact:
             copies = FLOAT64 * shape.parameters
@@ -113,9 +116,15 @@ class RankMemory:
             copies = self._width * shape.trained  # autocast's
         else:
             copies = min(FLOAT32 * shape.parameters, COPIED_BYTES) if self.device == "cpu" else 0
-        prompts = min(config.train.most_pass_tokens, sequences * self.lengths.prompt)
-        prefill = max(prompts, self.lengths.prompt) * self._token_in_layer()
+        prompts = min(config.train.most_pass_tokens, sequences * lengths.prompt)
+        prefill = max(prompts, lengths.prompt) * self._token_in_layer()
         return cache + logits + copies + prefill
+
+    def _scoring(self) -> int:
+        """Returns what a pass with no gradients needs beside the weights: a layer at a time."""
+        gathered = self._width * self._in_use if self._sharers > 1 or self._offloads else 0
+        rounded = FLOAT64 * self.shape.parameters if self.spec.exact else 0
+        return self._scratch() + gathered + rounded
 
     def _activations(self) -> int:
         """Returns what the forward passes that are in flight keep for their backward passes."""
@@ -149,7 +158,7 @@ class RankMemory:
         return norms + inputs + inner
 
     def _scratch(self) -> int:
-        """Returns what a pass needs only for a moment: logits, masks and one layer's gradients."""
+        """Returns what a pass needs only for a moment: logits, masks and one layer's values."""
         shape, lengths, logits = self.shape, self.lengths, 0
         if shape.stage == self.config.parallelism.pp_size - 1:
             vocabulary = shape.vocabulary
@@ -165,9 +174,7 @@ class RankMemory:
         scores = self._scores * (
             4 * FLOAT64 if self.spec.exact else 4 * FLOAT32 if shape.softcaps else 0
         )
-        # The embedding's gradient is made whole before it is added.
-        embedding = 0 if self.spec.adapter else FLOAT32 * shape.largest
-        return logits + masks + scores + embedding + self._layer()
+        return logits + masks + scores + self._layer()
 
     def _gathered(self) -> int:
         """Returns the copies of weights that FSDP or autocast makes during a pass."""
@@ -237,12 +244,19 @@ class RankMemory:
         """A reference whose shape is not known counts as a model of the policy's size."""
         if (reference := self.config.algorithm.needs.reference) is None:
             return 0
-        shares_base = self.spec.adapter and reference.name is None
-        shape, layout = self.reference_shape or self.shape, self.config.parallelism
-        whole = self._width * shape.in_layers + FLOAT32 * (shape.parameters - shape.in_layers)
-        if self.reference_shape:
-            whole //= layout.tp_size * layout.pp_size
-        return (FLOAT32 * shape.trained if shares_base else whole) // self._sharers
+        if self.spec.adapter and reference.name is None:  # It shares the base.
+            return FLOAT32 * self.shape.trained // self._sharers
+        model = self.other or self
+        layers, others = model.shape.in_layers, model.shape.parameters - model.shape.in_layers
+        return (self._width * layers + FLOAT32 * others) // model._sharers
+
+    @property
+    def _beside_reference(self) -> int:
+        """All weights while a reference scores. One that does not last precedes the optimizer."""
+        if self._reference_lasts:
+            return self.sharded_state - self._gradients
+        own = FLOAT32 * self.shape.trained + self.shape.frozen_bytes
+        return own // self._sharers + self._reference
 
     @property
     def _reference_lasts(self) -> bool:
@@ -251,6 +265,11 @@ class RankMemory:
     @property
     def _gradients(self) -> int:
         return FLOAT32 * self.shape.trained // self._sharers
+
+    @property
+    def _is_paged(self) -> bool:
+        is_plain = self.spec.packed and not self.spec.exact and self._width == FLOAT32
+        return is_plain and self.device == "cpu"
 
     @property
     def _sharers(self) -> int:

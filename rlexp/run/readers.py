@@ -3,12 +3,14 @@
 from datetime import datetime
 from pathlib import Path
 
+from transformers import PreTrainedConfig
+
 from rlexp.config.mix import sources_of
 from rlexp.config.schema import Config
 from rlexp.data.chat import ChatFormat
 from rlexp.data.encoding import Reader
 from rlexp.errors import UsageError
-from rlexp.modeling.source import ModelSource, open_model
+from rlexp.modeling.source import ModelSource, context_length, open_model
 from rlexp.run.resume import is_saved_run
 from rlexp.text_files import read_text
 
@@ -31,10 +33,8 @@ def open_policy(
     )
     if model.chat_template:  # Checkpoints and exports then have it, with the rest of the tokenizer.
         source.tokenizer.chat_template = _read_template(Path(model.chat_template).expanduser())
+    check_length_settings(config, source.name, source.config)
     max_length = config.train.max_length or source.context_length
-    check_context(source, "train.max_length", max_length)
-    if config.algorithm.needs.generator:
-        check_context(source, "sampling.max_new_tokens", config.sampling.max_new_tokens, spare=1)
     return source, Reader(_chat(source, config, now, model.chat_template), max_length)
 
 
@@ -57,11 +57,20 @@ def reference_reader(config: Config, source: ModelSource, now: datetime | None) 
     return Reader(_chat(source, config, now), source.context_length)
 
 
-def check_context(source: ModelSource, key: str, length: int, spare: int = 0) -> None:
-    if length + spare > source.context_length:
+def check_length_settings(config: Config, name: str, model: PreTrainedConfig) -> None:
+    check_context(name, model, "train.max_length", config.train.max_length or 0)
+    if config.algorithm.needs.generator:
+        new = config.sampling.max_new_tokens
+        check_context(name, model, "sampling.max_new_tokens", new, spare=1)
+
+
+def check_context(
+    name: str, model: PreTrainedConfig, key: str, length: int, spare: int = 0
+) -> None:
+    if length + spare > (context := context_length(model)):
         raise UsageError(
-            f"{key}={length} is past what {source.name} can read: its context is "
-            f"{source.context_length} tokens. Set {key} to at most {source.context_length - spare}."
+            f"{key}={length} is past what {name} can read: its context is "
+            f"{context} tokens. Set {key} to at most {context - spare}."
         )
 
 
