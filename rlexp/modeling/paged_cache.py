@@ -32,17 +32,12 @@ class PagedCache:
         self._tables: dict[int, list[int]] = {}  # each sequence's pages, in order
         self._users = Counter[int]()  # by page
         self._free: list[int] = []
-        self._capacity = self._opened = 0  # pages; those past `_opened` have never been touched
+        self._opened = self._capacity = self._limit = 0  # pages: ever used, allocated, and allowed
         self._layers: dict[nn.Module, list[Tensor]] = {}  # [pages, kv heads, PAGE, head_dim]
 
     def resize(self, slots: int, columns: int) -> None:
-        """Makes room for sequences that share nothing. Pages that stay unused take no memory."""
-        if (pages := slots * _pages(columns)) > self._capacity:
-            self._capacity = pages
-            for stores in self._layers.values():
-                for number, old in enumerate(stores):
-                    stores[number] = old.new_empty_strided((pages, *old.shape[1:]), old.stride())
-                    stores[number][: self._opened] = old[: self._opened]
+        """Sets the most that it grows to, which is the room for sequences that share nothing."""
+        self._limit = max(self._limit, slots * _pages(columns))
 
     def drop(self, sequences: Iterable[int]) -> None:
         for sequence in sequences:
@@ -61,6 +56,7 @@ class PagedCache:
         before = [range(self.lengths.get(sequence, 0)) for sequence in sequences]
         filled: dict[int, int] = {}
         new = [self._append(each, own, filled) for each, own in zip(sequences, rows, strict=True)]
+        self._make_room()
         (old_pages, old_offsets), (pages, offsets) = (
             self._places(sequences, spans) for spans in (before, new)
         )
@@ -86,6 +82,7 @@ class PagedCache:
         for sequence, table in zip(order, tables, strict=True):
             self._grow(sequence, 1)
             table[: len(self._tables[sequence])] = self._tables[sequence]
+        self._make_room()
         self._running, self._positions = torch.from_numpy(tables), torch.from_numpy(positions)
         self._newest = self._running[range(len(order)), positions // PAGE], self._positions % PAGE
         self._reads: dict[object, _Reads] = {}  # Layers of one shape share them.
@@ -128,6 +125,17 @@ class PagedCache:
                 self._opened += 1
             table.append(self._free.pop())
             self._users[table[-1]] += 1
+
+    def _make_room(self) -> None:
+        """Grows by half at a time. Spare pages cost memory, as the heap hands out used ones."""
+        if self._opened <= self._capacity:
+            return
+        self._capacity = min(self._opened * 3 // 2, self._limit)
+        for stores in self._layers.values():
+            for number, old in enumerate(stores):
+                shape = self._capacity, *old.shape[1:]
+                stores[number] = old.new_empty_strided(shape, old.stride())
+                stores[number][: len(old)] = old
 
     def _places(self, sequences: Sequence[int], spans: Sequence[range]) -> Tensor:
         """Returns the page and the offset of each token in the sequences' spans, [2, tokens]."""

@@ -7,7 +7,7 @@ import torch
 from rlexp.modeling import paged_cache
 from rlexp.modeling.kv_cache import SlotCache
 from rlexp.modeling.packed import PackedModel
-from rlexp.modeling.paged_cache import PagedCache
+from rlexp.modeling.paged_cache import PAGE, PagedCache
 from rlexp.types import Distribution, Request, Sampling
 from tests import oracle
 from tests.episodes.test_numerics import check_against_stock
@@ -75,3 +75,20 @@ def test_a_start_is_held_once_until_its_last_sequence_goes():
     assert sorted(cache._tables[3]) == [2, 4, 5]
     cache.drop([1, 3])
     assert sorted(cache._free) == list(range(6))
+
+
+def test_pages_are_allocated_as_they_are_needed_and_never_past_the_limit(model_folder):
+    """Eight sequences share a prompt of 4 pages, and come to have 3 of their own."""
+    with Rig.alone(worker_spec(model_folder())).model.decoder(2048) as decoder:
+        decoder.resize(8, 7 * PAGE)
+        arrivals, sizes = dict.fromkeys(range(8), (5,) * 4 * PAGE), []
+        for _ in range(3 * PAGE):
+            decoder.step(arrivals, lambda running, _: [5] * len(running))
+            arrivals, stores = {}, decoder._cache._layers.values()
+            sizes += {len(store) for pair in stores for store in pair}
+        assert sorted(set(sizes)) == [4 * 3 // 2, (4 + 8) * 3 // 2, (4 + 16) * 3 // 2]
+
+        decoder.step({}, lambda *_: [None] * 8)
+        decoder.drop(range(8))
+        decoder.step({n: (6 + n,) * 7 * PAGE for n in range(8)}, lambda *_: [None] * 8)
+        assert {len(store) for pair in stores for store in pair} == {8 * 7}
