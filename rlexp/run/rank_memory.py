@@ -91,7 +91,8 @@ class RankMemory:
         """
         recomputes = self.config.train.activation_checkpointing
         freed_early = len(self.shape.layers) * self._layer() if recomputes else 0
-        return int((0.05 + 0.35 * self._second_pass) * passing + 0.1 * freed_early)
+        unfilled = 0.25 if self.spec.adapter else 0.1  # Whole gradients fill many of those holes.
+        return int((0.05 + 0.35 * self._second_pass) * passing + unfilled * freed_early)
 
     @property
     def generating(self) -> int:
