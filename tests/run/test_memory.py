@@ -232,7 +232,12 @@ def test_a_gpu_that_cannot_hold_the_run_is_named(model_folder, monkeypatch):
 @pytest.mark.xdist_group("real_peaks")
 @pytest.mark.parametrize("adapter", ["none", "lora"])
 @pytest.mark.parametrize(
-    "case", ["SFT, 200 tokens", pytest.param("SFT, 2,000 tokens", marks=pytest.mark.extra)]
+    "case",
+    [
+        "SFT, 200 tokens",
+        "GRPO, 40 + 16 tokens",
+        pytest.param("SFT, 2,000 tokens", marks=pytest.mark.extra),
+    ],
 )
 def test_the_estimate_is_within_a_fifth_of_the_measured_peak(tmp_path, case, adapter):
     estimated, measured = memory.compare(case, tmp_path, f"adapter={adapter}")
