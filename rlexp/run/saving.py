@@ -156,6 +156,9 @@ class Saver:
                     else "To go on from the checkpoint's weights, start a new run with it as "
                     "model.name."
                 )
+                every = saved.config["eval"]["every"]
+                if part == "dataset" and bool(every) != bool(config.eval.every):
+                    advice = f"It had eval.every={every}, and 0 holds no rows out. {advice}"
                 raise UsageError(
                     f"{subject} is not the one that {checkpoint.path} was trained with: "
                     f"{reasons.get(part, 'its weights, config or tokenizer differ')}. {advice}"

@@ -69,6 +69,11 @@ def test_a_resume_cannot_change_the_adapter(run, tmp_path, change):
         train(tmp_path, f"resume={run}", "train.steps=4", change)
 
 
+def test_a_resume_that_would_train_on_the_held_out_rows_names_the_setting(run, tmp_path):
+    with pytest.raises(UsageError, match="It had eval.every=12, and 0 holds no rows out"):
+        train(tmp_path, f"resume={run}", "train.steps=4", "eval.every=0")
+
+
 def test_one_changed_value_of_the_base_is_noticed(model_folder, tmp_path):
     base = Path(shutil.copytree(model_folder(), tmp_path / "base"))
     train(run := tmp_path / "run", *small(base, *LORA, "train.steps=1", "eval.every=0"))
