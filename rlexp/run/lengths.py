@@ -59,11 +59,7 @@ class Lengths:
     @classmethod
     def assumed(cls, config: Config, tokens: int | None = None) -> "Lengths":
         """Takes all rows to have so many tokens: in their prompts, if completions are sampled."""
-        needs, limit, size = (
-            config.algorithm.needs,
-            config.train.max_length,
-            config.train.batch_size,
-        )
+        needs, limit = config.algorithm.needs, config.train.max_length
         if needs.generator:
             reply = config.sampling.max_new_tokens
             prompt = tokens or (limit - reply if limit else ASSUMED_PROMPT)
@@ -71,6 +67,7 @@ class Lengths:
             whole = tokens or limit or ASSUMED_ROW
             prompt, reply = whole // 4, whole - whole // 4
         row = prompt + reply * max(needs.group_size, needs.sequences_per_pass)
+        size = config.train.batch_size
         found = cls(prompt, reply, row * size, size, needs.group_size)
         held_out = found if config.eval.every else None
         return found._evaluating(config, held_out, config.dataset.eval_size or 0)

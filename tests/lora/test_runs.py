@@ -70,7 +70,7 @@ def test_a_resume_cannot_change_the_adapter(run, tmp_path, change):
 
 
 def test_a_resume_that_would_train_on_the_held_out_rows_names_the_setting(run, tmp_path):
-    with pytest.raises(UsageError, match="It had eval.every=12, and 0 holds no rows out"):
+    with pytest.raises(UsageError, match="It had eval.every=3, and 0 holds no rows out"):
         train(tmp_path, f"resume={run}", "train.steps=4", "eval.every=0")
 
 
