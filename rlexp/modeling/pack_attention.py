@@ -19,6 +19,7 @@ from rlexp.modeling.attention import Layer, additive_mask, masked_attention
 
 # A bucket may pad its scores by a tenth, plus about what one more kernel call would cost.
 _PADDING_FACTOR, _PADDING_ALLOWANCE = 1.1, 4096
+BAND = 192  # queries; the fewest that torch's CPU kernel still takes in blocks of 64
 # torch 2.11 takes grouped heads without being told, and has no such argument.
 _GROUPED: dict[str, Any] = (
     {"enable_gqa": True} if "enable_gqa" in inspect.signature(varlen_attn).parameters else {}
@@ -111,18 +112,42 @@ class _Bucket:
         self._keys = padded([s.key_rows for s in segments])
         self._positions = padded([np.arange(s.first_position, s.end_position) for s in segments])
         self._masks: dict[int | None, Tensor] = {}  # by window; layers share them
+        self._band_keys = [  # how many keys each band's last query sees
+            max(min(s.first_position + start + BAND, s.end_position) for s in segments)
+            for start in range(0, len(segments[0].rows), BAND)
+        ]
 
     def __call__(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         if layer.window not in self._masks:
             self._masks[layer.window] = additive_mask(self._visible(layer.window), query.dtype)
         batches = _take(query, self._queries), _take(key, self._keys), _take(value, self._keys)
-        output = masked_attention(layer, *batches, self._masks[layer.window])
-        return output.transpose(1, 2).flatten(0, 1)
+        in_bands = len(self._band_keys) > 1 and _bands_apply(layer, query)
+        attend = self._in_bands if in_bands else masked_attention
+        return attend(layer, *batches, self._masks[layer.window]).transpose(1, 2).flatten(0, 1)
+
+    def _in_bands(
+        self, layer: Layer, query: Tensor, key: Tensor, value: Tensor, mask: Tensor
+    ) -> Tensor:
+        """Gives each band of queries only the keys up to its own.
+
+        The kernel computes every score that a mask hides, which is half of a long segment's.
+        """
+        bands = zip(query.split(BAND, 2), mask.split(BAND, 2), self._band_keys, strict=True)
+        outputs = [
+            masked_attention(layer, queries, key[:, :, :end], value[:, :, :end], rows[..., :end])
+            for queries, rows, end in bands
+        ]
+        return torch.cat(outputs, 2)
 
     def _visible(self, window: int | None) -> Tensor:
         queries = self._positions[:, None, :, None]
         keys = torch.arange(self._keys.shape[1], device=queries.device)
         return (keys <= queries) & (keys > queries - window) if window else keys <= queries
+
+
+def _bands_apply(layer: Layer, query: Tensor) -> bool:
+    """A key's gradient is added up over the bands, which is too coarse in bfloat16."""
+    return query.is_cpu and query.dtype == torch.float32 and layer.kernel is None
 
 
 def _take(flat: Tensor, rows: Tensor) -> Tensor:
