@@ -1,5 +1,6 @@
 import threading
 import time
+from contextlib import suppress
 
 import psutil
 import pytest
@@ -62,7 +63,8 @@ def test_grades_from_subprocesses_that_a_scheduler_has_signalled_are_not_used(tm
             time.sleep(0.01)
         for process in psutil.Process().children(recursive=True):
             if process not in earlier:
-                process.terminate()
+                with suppress(psutil.NoSuchProcess):  # It may have ended with its parent.
+                    process.terminate()
 
     threading.Thread(target=terminate_all, daemon=True).start()
     assert grade(f"{FILE}:by_subprocess", ["a"], marks=str(tmp_path)).rewards == [1]
