@@ -19,7 +19,7 @@ from rlexp.modeling.decoder import Decoder, PackedDecoder
 from rlexp.modeling.graphed_cache import GraphedCache
 from rlexp.modeling.kv_cache import SlotCache
 from rlexp.modeling.logprobs import target_logprobs, tempered
-from rlexp.modeling.paged_cache import PagedCache
+from rlexp.modeling.paged_cache import PagedCache, pages_apply
 from rlexp.modeling.precision import lowered, using
 from rlexp.parallel.collectives import fan_out, stack_parts, sum_parts
 from rlexp.parallel.shares import share
@@ -69,8 +69,8 @@ class PackedModel(LanguageModel):
         )
 
     def _cache(self) -> SlotCache | PagedCache:
-        is_plain_cpu = self.device.type == "cpu" and self.compute_dtype == torch.float32
-        return PagedCache() if is_plain_cpu else SlotCache(self.device)
+        is_paged = pages_apply(self.device.type, self.compute_dtype)
+        return PagedCache() if is_paged else SlotCache(self.device)
 
     def _relay(self, ids: Indices, positions: Tensor, attend: Attend) -> Tensor:
         """Makes one pass through all stages, each in its turn."""

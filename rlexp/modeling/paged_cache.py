@@ -24,6 +24,10 @@ from rlexp.modeling.attention import Attend, Layer
 PAGE = 32  # tokens
 
 
+def pages_apply(device_type: str, dtype: torch.dtype) -> bool:
+    return device_type == "cpu" and dtype == torch.float32
+
+
 class PagedCache:
     """Sequences that were prefilled from the same rows of a pack share those rows' full pages."""
 

@@ -13,6 +13,7 @@ from rlexp.kernels.linear import COPIED_BYTES
 from rlexp.modeling.exact.model import PASS_TOKENS
 from rlexp.modeling.loading import ModelSpec
 from rlexp.modeling.packed import chunk_rows
+from rlexp.modeling.paged_cache import pages_apply
 from rlexp.run.lengths import Lengths
 from rlexp.run.rank_shapes import RankShape
 
@@ -269,8 +270,8 @@ class RankMemory:
 
     @property
     def _is_paged(self) -> bool:
-        is_plain = self.spec.packed and not self.spec.exact and self._width == FLOAT32
-        return is_plain and self.device == "cpu"
+        is_plain = self.spec.packed and not self.spec.exact
+        return is_plain and pages_apply(self.device, self.spec.torch_dtype)
 
     @property
     def _sharers(self) -> int:
