@@ -6,7 +6,6 @@ The names in `__all__` are the Python API, which docs/python.md describes.
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from rlexp.compat.hook import install as _keep_released_names
 from rlexp.errors import RunError, UsageError
 
 __all__ = [
@@ -34,6 +33,3 @@ else:
 
     def __dir__() -> list[str]:
         return __all__
-
-
-_keep_released_names()

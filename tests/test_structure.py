@@ -13,7 +13,7 @@ ROOT = Path(__file__).parents[1]
 
 
 def modules_matching(pattern):
-    files = (file for file in (ROOT / "rlexp").rglob("*.py") if "compat" not in file.parts)
+    files = (ROOT / "rlexp").rglob("*.py")
     found = (file for file in files if re.search(pattern, file.read_text(), re.MULTILINE))
     return sorted(file.relative_to(ROOT / "rlexp").as_posix() for file in found)
 

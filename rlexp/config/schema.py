@@ -92,7 +92,6 @@ class BackendConfig:
     cache_tokens: Count | None
     bucket_mb: Count
     on_mismatch: Literal["warn", "stop"]
-    # These are keyword-only, so that the fields of subclasses keep their places.
     offload_optimizer: bool = field(default=False, kw_only=True)
     cuda_graphs: bool = field(default=False, kw_only=True)
 

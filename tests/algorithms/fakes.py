@@ -1,5 +1,6 @@
 """Clients with no model behind them, for testing what an algorithm asks for and in what order."""
 
+from contextlib import nullcontext
 from types import SimpleNamespace
 
 import numpy as np
@@ -9,12 +10,12 @@ from rlexp.algorithms.collector import RolloutCollector
 from rlexp.algorithms.grpo import GRPO
 from rlexp.algorithms.loop import StepLog
 from rlexp.algorithms.supply import RolloutSupply
-from rlexp.compat.rollouts import WholeGroupGenerator
 from rlexp.data.corpus import Tally
 from rlexp.data.dataset import Dataset
 from rlexp.data.encoding import Problem
 from rlexp.data.forms import Item, Prompt
 from rlexp.data.rows import Row
+from rlexp.episodes.episode import SampledTurn
 from rlexp.rewards.grader import Grades
 from rlexp.runtime.futures import Future
 from rlexp.training.shares import BatchResult
@@ -31,13 +32,16 @@ class FakeModel:
     def __init__(self):
         self.version, self.calls, self.truncated_error = 0, [], 0
 
-    def generate(self, requests, sampling):
-        def completion(index, samples):
-            last = index == samples - 1
+    def session(self, sampling):
+        return nullcontext(self)
+
+    def advance(self, turns, *_):
+        def completion(index):
+            last = index == max(turn.key[-1] for turn in turns)
             logprobs = (-1.0 - self.version - last * self.truncated_error,) * (index + 1)
             return Completion((7,) * (index + 1), logprobs, None, last, self.version)
 
-        return [[completion(i, r.samples) for i in range(r.samples)] for r in requests]
+        return {turn.episode: SampledTurn.of(completion(turn.key[-1])) for turn in turns}
 
     def logprobs(self, batch, distribution):
         self.calls.append(("logprobs", batch))
@@ -69,8 +73,7 @@ def grpo_step(*overrides, model=None, reward=by_length, functions=None):
 
     chat = SimpleNamespace(vocab_size=9, stop_ids=frozenset(), decode=lambda ids: "x" * len(ids))
     chat.parse = lambda *_: None
-    generator = WholeGroupGenerator(model.generate)
-    collector = RolloutCollector(config, chat, generator, SimpleNamespace(grade=grade))
+    collector = RolloutCollector(config, chat, model, SimpleNamespace(grade=grade))
     clients = SimpleNamespace(trainer=model, weight_sync=SimpleNamespace(push=lambda: Future.of(0)))
     dataset = Dataset(rows, [], Tally(), config.train.batch_size, None)
     supply = RolloutSupply(config, dataset, clients, collector)
