@@ -11,9 +11,10 @@ import subprocess
 import sys
 import threading
 from contextlib import suppress
+from functools import partial
 from multiprocessing import Pipe
 from multiprocessing.connection import Connection
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import psutil
 
@@ -61,20 +62,35 @@ def fork_keeper(descriptor: int) -> Connection:
     return Connection(descriptor)
 
 
+class _Signalled(threading.Event):
+    """A signal handler that only notes the signal."""
+
+    def __call__(self, *_: object) -> None:
+        self.set()
+
+
 def note_stop_signals() -> threading.Event:
     """Returns an event that stop signals set instead of ending this process.
 
     Forked children get the default handlers back, so the user's code can still terminate them.
+    Signals are held during a fork, or one that came at once would still find the old handler.
     """
-    signalled = threading.Event()
+    hold, release = (
+        partial(signal.pthread_sigmask, how, STOP_SIGNALS)
+        for how in (signal.SIG_BLOCK, signal.SIG_UNBLOCK)
+    )
 
-    def handle_with(handler: Any) -> None:
+    def restore_defaults() -> None:
         for number in STOP_SIGNALS:
-            signal.signal(number, handler)
+            if isinstance(signal.getsignal(number), _Signalled):
+                signal.signal(number, signal.SIG_DFL)
+        release()
 
-    handle_with(lambda *_: signalled.set())
-    os.register_at_fork(after_in_child=lambda: handle_with(signal.SIG_DFL))
-    signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
+    signalled = _Signalled()
+    for number in STOP_SIGNALS:
+        signal.signal(number, signalled)
+    os.register_at_fork(before=hold, after_in_parent=release, after_in_child=restore_defaults)
+    release()
     return signalled
 
 

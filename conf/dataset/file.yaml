@@ -2,6 +2,7 @@ path: null  # a file, a folder or a hub id
 mix: null  # in place of a path: a list of sources, each with path, weight and any key of these
 subset: null  # of a hub dataset or a folder that has several
 split: train  # of a hub dataset or a folder
+encoding: null  # of text files, such as gbk or cp1252; null is UTF-8, or what a byte-order mark says
 generate: null  # a built-in task, made on the spot in place of a path
 task: null  # reasoning-gym's name for it
 task_args: null  # its options, such as {size: 5000, max_terms: 4}
@@ -23,8 +24,8 @@ judge:  # for reward=judge
   pattern: null  # a regular expression with a group around the score; null finds "Score: X"
   range: null  # [lowest, highest]; a score outside it is unreadable
   concurrency: 16  # requests at a time
-  retries: 4  # after a 429, a 5xx, a lost connection or reward_timeout seconds of silence
-  key_variable: OPENAI_API_KEY  # the environment variable that holds the key
+  retries: 10  # after a 429, a 5xx, a lost connection, or no whole reply in reward_timeout seconds
+  key_variable: null  # the environment variable with the key; null is OPENAI_API_KEY for OpenAI, and no key elsewhere
   request_args: null  # more of the request, such as {max_tokens: 512}; the temperature is 0
 eval_path: null  # held-out rows of their own; null splits some off, whatever the seed
 eval_subset: null  # of eval_path; null is dataset.subset if eval_path has that, and else none

@@ -124,14 +124,21 @@ class RolloutCollector:
 
     def _submission(self, problem: Problem, episode: Episode) -> Submission:
         """Its text is the last turn's alone, or an answer in a tool's output would be rewarded."""
-        last, item = tuple(episode.turns[-1].ids.tolist()), problem.item
+        item, ids = replace(problem.item, prompt=episode.prompt), episode.ids
+        last = tuple(episode.turns[-1].ids.tolist())
+        before = episode.observations[-1] if episode.observations else episode.prompt_ids
+        text, messages = self.chat.decode(last), episode.messages
         if not self.stage:
-            message = self.chat.parse(item.prompt, problem.ids, last)
-            return Submission(item, self.chat.decode(last), episode.ids, message)
-        item, messages = replace(item, prompt=episode.prompt), episode.messages
-        # Nor is a call that was never made an answer.
-        text = messages[-1]["content"] if "tool_calls" in messages[-1] else self.chat.decode(last)
-        return Submission(item, text, episode.ids, messages[-1], messages, episode.final_state)
+            reply = self.chat.read(item.prompt, before, last).reply
+            return Submission(
+                item, text, ids, self.chat.parse(item.prompt, before, last), reply=reply
+            )
+        if item.prompt.tools:  # Nor is a call that was never made an answer.
+            reply = self.stage.format.read(item.prompt, before, last).reply
+        else:
+            reply = self.chat.read(item.prompt, before, last).reply
+        text = reply if "tool_calls" in messages[-1] else text
+        return Submission(item, text, ids, messages[-1], messages, episode.final_state, reply)
 
     def _grade(self, submissions: Sequence[Submission], draw: Draw, done: int) -> Grades:
         if not self.grader:

@@ -204,7 +204,7 @@ def _check_judge(judge: JudgeConfig) -> None:
             "dataset.judge.url must be like http://HOST:PORT/v1, with no password or query. A run "
             "stores its settings, so a key belongs in the variable dataset.judge.key_variable."
         )
-    if not judge.key_variable.isidentifier():
+    if judge.key_variable and not judge.key_variable.isidentifier():
         raise UsageError("dataset.judge.key_variable takes a variable's name, and not the key.")
     arguments = judge.request_args or {}
     if "extra_headers" in arguments or any(secret_values(arguments)):

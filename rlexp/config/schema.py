@@ -139,8 +139,8 @@ class JudgeConfig:
     pattern: Name | None = None
     range: tuple[float, float] | None = None
     concurrency: Annotated[int, Field(gt=0, le=1000)] = 16  # The client has 1,000 connections.
-    retries: Annotated[int, Field(ge=0, le=100)] = 4
-    key_variable: Name = "OPENAI_API_KEY"
+    retries: Annotated[int, Field(ge=0, le=100)] = 10
+    key_variable: Name | None = None
     request_args: dict[str, Any] | None = None
 
 
@@ -174,6 +174,7 @@ class DatasetConfig:
     mix: list[dict[str, Any]] | None = None  # rlexp.config.mix reads its sources.
     reward_devices: Annotated[int, Field(ge=0, le=1024)] = 1
     judge: JudgeConfig = JudgeConfig()
+    encoding: Name | None = None
 
 
 @dataclass(frozen=True)

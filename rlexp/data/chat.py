@@ -1,23 +1,42 @@
 """Text to token ids and back, under one model's tokenizer and chat template."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from datetime import datetime
 from typing import Any
 
 from tokenizers.decoders import DecodeStream
 
+from rlexp.data.chat_templates.reasoning import field_of
 from rlexp.data.chat_templates.renderer import Renderer
 from rlexp.data.chat_templates.template import ChatTemplate
+from rlexp.data.chat_templates.tool_calls import Call, CallForm
 from rlexp.data.chat_templates.turns import Notes, PlainFormat, Turn
 from rlexp.data.items import Prompt
 from rlexp.data.messages import Conversation, Message, is_blank, is_trained
 from rlexp.errors import UsageError
 from rlexp.types import Continuation, Example, Tokens
 
+_HEADER = 16  # tokens, which hold all that a template writes to open a thought
 _EMPTY_REPLY = (
     'An empty reply teaches the model to say nothing. "weight": 0 keeps it out of the loss.'
 )
+
+
+@dataclass(frozen=True)
+class Reading:
+    """A sampled turn in its parts."""
+
+    thought: str
+    reply: str
+    calls: list[Call]
+
+    @property
+    def message(self) -> Message:
+        made = [{"name": c.name, "arguments": c.arguments} for c in self.calls if not c.fault]
+        calls = [{"type": "function", "function": each} for each in made]
+        parts = {"reasoning_content": self.thought, "tool_calls": calls}
+        return {"role": "assistant", "content": self.reply} | {k: v for k, v in parts.items() if v}
 
 
 class ChatFormat:
@@ -50,6 +69,10 @@ class ChatFormat:
         ends = {*end_ids, *(end if each is None else each for each in own_ends)}
         self.stop_ids = frozenset(each for each in ends if each is not None)
         self.vocab_size = max(tokenizer.get_vocab().values()) + 1
+        added = tokenizer.added_tokens_decoder.items()
+        self._specials = {number: token.content for number, token in added if token.special}
+        shown = self.template.thoughts.tags if self.template and self.template.thoughts else []
+        self._hidden_ids = {number for number, text in self._specials.items() if text not in shown}
 
     @property
     def writes_date(self) -> bool:
@@ -122,11 +145,27 @@ class ChatFormat:
         return self.sequences(prompt, self.trained_turns(prompt, turns))
 
     def decode(self, ids: Tokens) -> str:
-        """Returns a completion's text, without its stop token."""
-        body = ids[:-1] if ids and ids[-1] in self.stop_ids else ids
-        text = self.tokenizer.decode(list(body), skip_special_tokens=True)
-        ending = self.template and self.template.ending
-        return text.removesuffix(ending.lead) if ending and ending.token is None else text
+        """Returns a completion's text, with no special token but those that mark a thought."""
+        return self._text(ids, hidden=self._hidden_ids)
+
+    def read(
+        self, prompt: Prompt, before: Tokens, ids: Tokens, form: CallForm | None = None
+    ) -> Reading:
+        """Parts a sampled turn, which came after the tokens `before`. Calls are read in `form`."""
+        markers = self.template.thoughts if self.template and self.is_templated(prompt) else None
+        if not (markers or form):
+            message = self.parse(prompt, before, ids) or {"content": self.decode(ids)}
+            return Reading(field_of(message), message["content"], [])
+        thought, rest, calls = "", self._text(ids), list[Call]()
+        if markers:
+            thought, rest = markers.split(self.tokenizer.decode(list(before[-_HEADER:])), rest)
+        if form:
+            rest, calls = form.parse(rest, prompt.tools)
+        if markers:
+            rest = markers.reply(rest, follows_other=bool(thought or calls))
+        for token in self._specials.keys() & set(ids):
+            rest = rest.replace(self._specials[token], "")
+        return Reading(thought, rest.strip(), calls)
 
     def parse(self, prompt: Prompt, prompt_ids: Tokens, ids: Tokens) -> Message | None:
         """Splits a completion into content, reasoning and tool calls, if the tokenizer can."""
@@ -153,6 +192,14 @@ class ChatFormat:
 
     def _format(self, prompt: Prompt) -> ChatTemplate | PlainFormat:
         return self.template if self.template and self.is_templated(prompt) else self._plain
+
+    def _text(self, ids: Tokens, hidden: Collection[int] = ()) -> str:
+        """Decodes a turn, without its stop token and the `hidden` ones."""
+        body = ids[:-1] if ids and ids[-1] in self.stop_ids else ids
+        shown = [token for token in body if token not in hidden]
+        text = self.tokenizer.decode(shown, clean_up_tokenization_spaces=False)
+        ending = self.template and self.template.ending
+        return text.removesuffix(ending.lead) if ending and ending.token is None else text
 
     def _end_text(self, end: int | None) -> str:
         return "" if end is None else self.tokenizer.convert_ids_to_tokens(end) or ""

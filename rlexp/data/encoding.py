@@ -61,17 +61,20 @@ class Demonstration:
 
 
 def encode_problem(item: Item, policy: Reader, max_new_tokens: int) -> Problem:
-    ids, notes = (policy.episodes if item.prompt.has_environment else policy.chat).prompt(
-        item.prompt
-    )
+    if item.prompt.has_environment:
+        ids, notes = policy.episodes.prompt(item.prompt)
+    else:
+        shown, about_tools = policy.episodes.shown_item(item)
+        ids, notes = policy.chat.prompt(shown.prompt)
+        notes |= about_tools
     if len(ids) + max_new_tokens > policy.max_length:
         raise UnusableRowError("too long")
     return Problem(item, ids, notes=notes)
 
 
 def encode_pair(item: Item, policy: Reader, reference: Reader) -> Pair:
-    replies = item.reply_messages or [{"role": "assistant", "content": r} for r in item.replies]
-    sides = {reader: _Sides.of(reader, item.prompt, replies) for reader in (policy, reference)}
+    replies = _replies(item)
+    sides = {reader: _Sides.of(reader, item) for reader in (policy, reference)}
     fitted = [_fit_reply(sides, index, reply) for index, reply in enumerate(replies)]
 
     def example(reader: Reader) -> Example:
@@ -85,6 +88,7 @@ def encode_pair(item: Item, policy: Reader, reference: Reader) -> Pair:
 
 
 def encode_demonstration(item: Item, policy: Reader) -> Demonstration:
+    item, about_tools = policy.episodes.shown_item(item)
     trained = policy.chat.trained_turns(item.prompt, item.turns or [])
     whole = tuple(policy.chat.sequences(item.prompt, trained))
     fitted = []
@@ -96,7 +100,7 @@ def encode_demonstration(item: Item, policy: Reader) -> Demonstration:
             )
     if not fitted:
         raise UnusableRowError("too long")
-    notes = frozenset[str]().union(*(turn.notes for turn in trained))
+    notes = about_tools.union(*(turn.notes for turn in trained))
     return Demonstration(tuple(fitted), tuple(fitted) != whole, notes)
 
 
@@ -111,8 +115,11 @@ class _Sides:
     turns: list[Turn]
 
     @classmethod
-    def of(cls, reader: Reader, prompt: Prompt, replies: Sequence[Message]) -> "_Sides":
-        turns = [reader.chat.turn(prompt, reply) for reply in replies]
+    def of(cls, reader: Reader, item: Item) -> "_Sides":
+        item, about_tools = reader.episodes.shown_item(item)
+        prompt = item.prompt
+        turns = [reader.chat.turn(prompt, reply) for reply in _replies(item)]
+        turns = [replace(turn, notes=turn.notes | about_tools) for turn in turns]
         # Where only one side reasons, a template may start the two differently.
         before = min((turn.before for turn in turns), key=len)
         return cls(reader, prompt, before, reader.chat.start_ids(prompt, before), turns)
@@ -123,6 +130,10 @@ class _Sides:
 
     def fits(self, ids: Tokens) -> bool:
         return len(self.start) + len(ids) <= self.reader.max_length
+
+
+def _replies(item: Item) -> Sequence[Message]:
+    return item.reply_messages or [{"role": "assistant", "content": r} for r in item.replies]
 
 
 def _fit_reply(

@@ -7,10 +7,10 @@ whole. An observation is rendered after a stand-in turn, and its ids are appende
 import json
 import re
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import cached_property
 
-from rlexp.data.chat import ChatFormat
+from rlexp.data.chat import ChatFormat, Reading
 from rlexp.data.chat_templates.dialect import ANSWER, QUESTION
 from rlexp.data.chat_templates.marks import (
     AGAIN,
@@ -21,20 +21,31 @@ from rlexp.data.chat_templates.marks import (
     marked_tool,
     shows,
 )
-from rlexp.data.chat_templates.text_tools import with_text_tools
-from rlexp.data.chat_templates.tool_calls import HERMES, KNOWN_TEMPLATES, Call, CallParser
+from rlexp.data.chat_templates.reasoning import CLOSE
+from rlexp.data.chat_templates.text_tools import (
+    TEXT_TOOLS,
+    as_plain,
+    uses_tools,
+    with_listed_tools,
+    with_text_tools,
+)
+from rlexp.data.chat_templates.tool_calls import HERMES, KNOWN_FORMS, Call, CallForm, TokenizersForm
 from rlexp.data.chat_templates.turns import Notes
-from rlexp.data.items import Prompt
+from rlexp.data.items import Item, Prompt
 from rlexp.data.messages import Conversation, Message
 from rlexp.errors import UsageError
 from rlexp.types import Tokens
 
+_EXAMPLE = Call("tool_name", {"key": "some value"})
 _SEAM = "\ufdd0"  # a noncharacter, at which text is tokenised in two pieces
-_HEADER = 64  # tokens, which hold all that a template writes to open a turn
-_AS_TEXT = (
-    "The chat template has no form of tool calls that rlexp can read, so tools are listed in the "
-    "system message and called in <tool_call> tags. The model may need examples, or SFT, for that."
-)
+
+
+@dataclass(frozen=True)
+class _OwnCalls:
+    """How a chat template writes tool calls, where rlexp can read them back."""
+
+    form: CallForm
+    example: str  # a call, if the template leaves it to the system message to list the tools
 
 
 class EpisodeFormat:
@@ -47,20 +58,36 @@ class EpisodeFormat:
         """Tokenises a prompt, with the environment's text at the end of its last message."""
         text, notes = self._chat.prompt_text(self.shown(extended(prompt, self._inert(more))))
         first, *rest = text.split(_SEAM)
-        as_text = {_AS_TEXT} if prompt.tools and not self._native_parser(prompt) else set()
+        as_text = {TEXT_TOOLS} if prompt.tools and not self._native_form(prompt) else set()
         return self._chat.start_ids(prompt, first) + self._apart(rest), notes | as_text
 
     def shown(self, prompt: Prompt) -> Prompt:
         """Returns a prompt as the chat template gets it."""
-        is_native = not prompt.tools or self._native_parser(prompt)
-        return prompt if is_native else with_text_tools(prompt)
+        if not (own := self._native_form(prompt)):
+            return with_text_tools(prompt) if prompt.tools else prompt
+        return with_listed_tools(prompt, own.example) if own.example else prompt
 
-    def read(self, prompt: Prompt, before: Tokens, ids: Tokens) -> tuple[Message, list[Call]]:
-        """Returns a finished turn as a message, and the calls in it."""
-        parser = self._native_parser(prompt) or CallParser(self._tokenizer, HERMES)
-        body = len(ids) - (ids[-1] in self._chat.stop_ids)
-        header, text, end = map(self._text, (before[-_HEADER:], ids[:body], ids[body:]))
-        return parser.parse(header, text, end, list(prompt.tools))
+    def shown_item(self, item: Item) -> tuple[Item, Notes]:
+        """Spells a row's tools and calls as an episode does, where the template has no way to."""
+        prompt, turns = item.prompt, item.turns or []
+        if not uses_tools(prompt, [*turns, *item.reply_messages]):
+            return item, frozenset()
+        if self._native_form(prompt):
+            return replace(item, prompt=self.shown(prompt)), frozenset()
+        if self._written_call or not self._chat.is_templated(prompt):
+            return item, frozenset()
+        plain = replace(
+            item,
+            prompt=with_text_tools(prompt),
+            turns=item.turns and as_plain(turns),
+            reply_messages=tuple(as_plain(item.reply_messages)),
+        )
+        return plain, frozenset([TEXT_TOOLS])
+
+    def read(self, prompt: Prompt, before: Tokens, ids: Tokens) -> Reading:
+        """Parts a finished turn into its thought, its reply and its calls."""
+        own = self._native_form(prompt)
+        return self._chat.read(prompt, before, ids, own.form if own else HERMES)
 
     def observation(self, prompt: Prompt, last_id: int, messages: Conversation) -> Tokens:
         """Returns the ids between two turns, which hold tools' results or a user's reply."""
@@ -78,7 +105,7 @@ class EpisodeFormat:
 
     def _after_turn(self, prompt: Prompt, messages: Conversation) -> tuple[str, str]:
         """Returns the token with which the template closes a turn, and what it writes after it."""
-        is_native = messages[0]["role"] == "tool" and self._native_parser(prompt)
+        is_native = messages[0]["role"] == "tool" and self._native_form(prompt)
         turn, new = _stand_in(messages) if is_native else (ANSWER, messages)
         new = [each | {"content": self._inert(each["content"])} for each in new]
         shown = self.shown(replace(prompt, messages=[QUESTION, turn, *new], conversational=True))
@@ -99,31 +126,36 @@ class EpisodeFormat:
         closer = next((each for each in self._markers if closer and rest.startswith(each)), "")
         return closer, rest.removeprefix(closer)
 
-    def _native_parser(self, prompt: Prompt) -> CallParser | None:
-        return self._parser if self._chat.is_templated(prompt) else None
+    def _native_form(self, prompt: Prompt) -> _OwnCalls | None:
+        return self._own_calls if self._chat.is_templated(prompt) else None
 
     @cached_property
-    def _parser(self) -> CallParser | None:
-        """The first parser that reads back a call that the template writes, if it writes any."""
-        call, tools = Call("look_up", {"key": "a b"}), [marked_tool()]
-        asking, result = Prompt([QUESTION], tools=tools), {"role": "tool", "content": AGAIN}
-        written = marked_call(call.name, call.arguments["key"])
+    def _written_call(self) -> str:
+        """The text of a turn that makes `_EXAMPLE`, or "" if the template cannot write one."""
+        call = marked_call(_EXAMPLE.name, _EXAMPLE.arguments["key"])
         try:
-            turn = self._chat.turn(
-                asking, {"role": "assistant", "content": "", "tool_calls": [written]}
-            )
-            stand_in, results = _stand_in([result | {"name": call.name}])
+            turn = {"role": "assistant", "content": "", "tool_calls": [call]}
+            return self._chat.turn(Prompt([QUESTION], tools=[marked_tool()]), turn).text
+        except UsageError:
+            return ""
+
+    @cached_property
+    def _own_calls(self) -> _OwnCalls | None:
+        """Finds the first form that reads back a call which the template has written."""
+        has_own = getattr(self._tokenizer, "response_template", None)
+        forms = [*KNOWN_FORMS, *([TokenizersForm(self._tokenizer)] if has_own else [])]
+        form = next((f for f in forms if f.parse(self._written_call, [])[1] == [_EXAMPLE]), None)
+        turn, results = _stand_in([{"role": "tool", "content": AGAIN, "name": _EXAMPLE.name}])
+        try:
             whole, _ = self._chat.prompt_text(
-                replace(asking, messages=[QUESTION, stand_in, *results])
+                Prompt([QUESTION, turn, *results], tools=[marked_tool()])
             )
         except UsageError:
             return None
-        own = [None] if getattr(self._tokenizer, "response_template", None) else []
-        for template in (*own, *KNOWN_TEMPLATES) if shows(whole, TOOL + ARGUMENT + AGAIN) else ():
-            parser = CallParser(self._tokenizer, template)
-            if parser.parse(turn.before, turn.text, self._token(turn.end), tools)[1] == [call]:
-                return parser
-        return None
+        if not (form and shows(whole, ARGUMENT + AGAIN)):
+            return None
+        example = self._written_call.rpartition(CLOSE)[2].strip()
+        return _OwnCalls(form, "" if shows(whole, TOOL) else example)
 
     def _inert(self, text: str) -> str:
         """Puts a seam inside each of the tokenizer's markers, so that it is spelled as text."""
@@ -137,9 +169,6 @@ class EpisodeFormat:
     def _apart(self, pieces: Sequence[str]) -> Tokens:
         # After a line break, a SentencePiece tokenizer adds no space of its own.
         return tuple(token for each in pieces for token in self._chat.encode_after("\n", each))
-
-    def _text(self, ids: Tokens) -> str:
-        return self._tokenizer.decode(list(ids), clean_up_tokenization_spaces=False)
 
     def _token(self, number: int | None) -> str:
         return "" if number is None else self._tokenizer.convert_ids_to_tokens(number)

@@ -8,6 +8,7 @@ from functools import cache
 from typing import Any
 
 from rlexp.config.schema import DatasetConfig
+from rlexp.data import gym_answers
 from rlexp.data.rows import Row
 from rlexp.errors import UsageError, did_you_mean, first_line
 
@@ -22,14 +23,8 @@ class _Task:
     options: str  # as JSON
 
     def score_answer(self, answer: str, entry: dict[str, Any]) -> float:
-        if entry.get("metadata", {}).get("source_dataset", self.name) == "game_of_life_halting":
-            # Its own verifier compares bool(text), and so gives 1 to any text at all.
-            return float(answer.strip("'\".").lower() == entry["answer"].lower())
-        task = _create(self.name, self.options)
-        try:
-            return float(task.score_answer(answer, entry))
-        except Exception:  # noqa: BLE001 - Several verifiers raise on what they cannot parse.
-            return 0.0
+        name = entry.get("metadata", {}).get("source_dataset", self.name)
+        return gym_answers.score(_create(self.name, self.options), name, answer, entry)
 
 
 @cache

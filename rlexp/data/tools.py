@@ -8,7 +8,8 @@ from rlexp.data.rows import Row, check_depth
 
 Tool = dict[str, Any]  # {"type": "function", "function": {"name": ..., "parameters": ...}}
 ToolCall = dict[str, Any]  # {"type": "function", "function": {"name": ..., "arguments": ...}}
-_OTHER_ARGUMENT_KEYS = ("parameters", "args", "input")  # Llama's, LangChain's and Anthropic's
+# OpenAI's, Llama's, LangChain's and Anthropic's
+ARGUMENT_KEYS = ("arguments", "parameters", "args", "input")
 
 
 def parsed(value: Any) -> Any:
@@ -44,7 +45,7 @@ def calls_of(row: Row, column: str, value: Any) -> list[ToolCall]:
     check_depth(row, entries)
     calls = [_wrapped(_without_nulls(each) if row.columnar else each) for each in entries]
     for function in (call["function"] for call in calls if "arguments" not in call["function"]):
-        key = next((key for key in _OTHER_ARGUMENT_KEYS if key in function), "")
+        key = next((key for key in ARGUMENT_KEYS if key in function), "")
         if not key and (strays := sorted(function.keys() - {"name", "index"})):
             raise row.error(
                 f"the call to {function['name']} in the column {column!r} has {strays} and no "

@@ -65,7 +65,10 @@ class Environment:
 
     def _retire(self, process: ToolProcess) -> None:
         with suppress(ProcessLostError):
-            process.ask(self.spec.timeout, Host.clear)
+            try:
+                process.ask(self.spec.timeout + _GRACE, Host.clear)
+            except UsageError as error:  # Its episodes are graded, so nothing is lost.
+                self.warnings.once(str(error), "close")
             process.kill()
 
 
@@ -119,8 +122,8 @@ class Instance:
             if self.is_lost:
                 self._environment.warnings.once(
                     f"The tool {call.name} {error}, and the environment's state went with the "
-                    f"process ({self._row.place}). Such an episode gets no reward, and is counted "
-                    "as unscored.",
+                    f"process ({self._row.place}). Such an episode gets the lowest reward, and is "
+                    "counted as unscored.",
                     "lost",
                 )
             crash = Result.error(f"The tool {error}.")

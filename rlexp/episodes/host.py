@@ -52,7 +52,7 @@ class _Overdue(BaseException):
 class Host:
     def __init__(self, spec: EnvironmentSpec) -> None:
         self._spec = spec
-        self._finished: list[object] = []  # Rewards may read what they would clean up as they go.
+        self._built: list[object] = []  # They stay open until rewards have read them.
         self._functions = list(map(self._load, spec.tools))
         self._factory = self._load(spec.factory) if spec.factory else None
         self._environment: Any = None
@@ -108,13 +108,15 @@ class Host:
         reward = self._method("get_reward") if hasattr(self._environment, "get_reward") else None
         if reward is not None and not (hasattr(reward, "__float__") and math.isfinite(reward)):
             self._refuse("get_reward", f"returned {reward!r:.80}, not a finite number or None")
-        state = self._state(copies, None if reward is None else float(reward))
-        self._finished.append(self._environment)
-        return state
+        return self._state(copies, None if reward is None else float(reward))
 
     def clear(self) -> None:
-        """Lets go of its environments, so that they can clean up after themselves."""
-        self._environment, self._finished = None, []
+        """Closes its environments, and lets go of them."""
+        while self._built:
+            self._environment = self._built.pop()
+            if _closes(self._environment):
+                self._method("close")
+        self._environment = None
         gc.collect()
 
     def _load(self, code: Code) -> Callable[..., Any]:
@@ -134,6 +136,7 @@ class Host:
     def _build(self) -> None:
         if self._factory:
             self._environment = self._strictly("__init__", self._factory)
+            self._built.append(self._environment)
             for name in ("reset", "step") if self._spec.is_dialogue else ("reset",):
                 if not callable(getattr(self._environment, name, None)):
                     self._refuse(name, "is missing")
@@ -145,7 +148,8 @@ class Host:
             names = (
                 name for name, _ in inspect.getmembers(type(self._environment), inspect.isfunction)
             )
-            public = (name for name in names if not name.startswith("_") and name not in _NO_TOOLS)
+            own = (*_NO_TOOLS, "close") if _closes(self._environment) else _NO_TOOLS
+            public = (name for name in names if not name.startswith("_") and name not in own)
             tools += [getattr(self._environment, name) for name in public]
         by_name: dict[str, Callable[..., Any]] = {}
         for tool in tools:
@@ -213,6 +217,15 @@ class Host:
         assert self._spec.factory is not None
         name = self._spec.factory.name.partition("@")[0]
         raise UsageError(f"{self._spec.factory.key}: {name}.{method} {fault}.") from None
+
+
+def _closes(environment: Any) -> bool:
+    """Says whether it has a `close()`. One that needs arguments, as for a door, is a tool."""
+    try:
+        inspect.signature(environment.close).bind()
+    except (AttributeError, TypeError):
+        return False
+    return True
 
 
 def _interrupt(*_: object) -> NoReturn:

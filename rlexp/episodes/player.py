@@ -111,7 +111,8 @@ def _respond(
     text, key = stage.chat.decode(ids), (*episode.key, len(episode.turns))
     message, calls = {"role": "assistant", "content": text}, list[Call]()
     if episode.prompt.tools and not episode.truncated:
-        message, calls = stage.format.read(episode.prompt, before, ids)
+        reading = stage.format.read(episode.prompt, before, ids)
+        message, calls = reading.message, reading.calls
     episode.messages.append(message)
     if calls and not is_last:
         results = yield instance.call(calls, key)

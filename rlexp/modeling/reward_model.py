@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
-from transformers import AutoModelForSequenceClassification
+from torch import Tensor
+from transformers import AutoModelForSequenceClassification, PreTrainedConfig
 
 from rlexp import heartbeat
 from rlexp.errors import UsageError
@@ -15,7 +16,7 @@ from rlexp.types import Encoding
 @dataclass(frozen=True)
 class RewardModelSpec:
     name: str  # a hub id or a folder
-    label: int | None  # whose probability is the score. None takes the model's only logit.
+    label: int | None  # whose output is the score. None takes the model's only one.
     dtype: str
     trust_remote_code: bool
 
@@ -50,7 +51,15 @@ class RewardModel:
             inputs["token_type_ids"] = ids.new_tensor([each.type_ids for each in sequences])
         logits = self._module(**inputs).logits.float()  # [sequences, labels]
         heartbeat.beat()
-        if self._label is None:
-            return logits[:, 0].tolist()
-        apart = self._module.config.problem_type == "multi_label_classification"
-        return (logits.sigmoid() if apart else logits.softmax(-1))[:, self._label].tolist()
+        return _outputs(logits, self._module.config)[:, self._label or 0].tolist()
+
+
+def _outputs(logits: Tensor, config: PreTrainedConfig) -> Tensor:
+    """Turns logits into what the model was trained to predict, as its config says."""
+    function = getattr(config, "function_to_apply", None) or {
+        "regression": "none",
+        "multi_label_classification": "sigmoid",
+    }.get(config.problem_type, "softmax" if logits.shape[1] > 1 else "none")
+    return {"sigmoid": logits.sigmoid(), "softmax": logits.softmax(-1)}.get(
+        function.lower(), logits
+    )

@@ -11,13 +11,12 @@ from rlexp.rewards.numbers import final_number
 
 @dataclass(frozen=True)
 class Attempt:
-    text: str
+    text: str  # the reply, with no thought
     answer: str
     budget_used: float  # its tokens, as a share of sampling.max_new_tokens
     pattern: str
     verifier: Callable[[str], float] | None = None  # of a generated task
     other_answers: tuple[str, ...] = ()  # further accepted answers
-    content: str | None = None  # the text less its reasoning, if the tokenizer separates them
 
     @property
     def answers(self) -> list[str]:
@@ -31,8 +30,7 @@ def number(attempt: Attempt) -> float:
 
 
 def exact(attempt: Attempt) -> float:
-    texts = filter(None, (attempt.text, attempt.content))
-    return float(any(text.strip() in attempt.answers for text in texts))
+    return float(bool(attempt.text) and attempt.text.strip() in attempt.answers)
 
 
 def math(attempt: Attempt) -> float:

@@ -39,6 +39,12 @@ class Submission:
     # In an episode, `text` and `message` are the last turn's, and these are all after the prompt.
     messages: Sequence[Message] = ()
     final_state: FinalState | None = None
+    reply: str | None = None  # `text` without its thought and tool calls
+
+    @property
+    def graded(self) -> str:
+        """What built-in rewards, judges and reward models read."""
+        return self.text if self.reply is None else self.reply
 
     @property
     def between(self) -> Conversation:
@@ -107,9 +113,9 @@ class Functions:
 
     def _attempt(self, each: Submission) -> Attempt:
         used = len(each.ids) / self._recipe.max_new_tokens
-        item, content = each.item, each.message and each.message["content"]
-        details = item.row.columns.get("verifier"), item.other_answers, content or None
-        return Attempt(each.text, item.answer or "", used, self._recipe.pattern, *details)
+        item = each.item
+        details = item.row.columns.get("verifier"), item.other_answers
+        return Attempt(each.graded, item.answer or "", used, self._recipe.pattern, *details)
 
 
 def _parameters(function: Callable[..., Any]) -> Mapping[str, inspect.Parameter]:

@@ -44,7 +44,7 @@ class FinalState:
     name: str  # of the environment's class, under which its reward is logged
     reward: float | None = None  # from its get_reward
     copy: Copy | None = None  # only if the user has a reward function that could read it
-    is_lost: bool = False  # Its process was killed, so the episode gets no reward.
+    is_lost: bool = False  # Its process was killed, so the episode cannot be scored.
     file: str = ""  # that defines the class, if Python would not find it by its module's name
     sources: Sources = field(default_factory=dict)
 

@@ -64,11 +64,14 @@ class Grader:
             fallbacks += self._count_fallbacks(part, outcomes, len(batch), step)
             _add(grades, part, outcomes)
         unknown |= _add_environment(grades, batch)
-        for index in unknown:  # The sum of the other parts would count the missing one as 0.
-            grades.rewards[index] = None
+        worst = _worst([r for index, r in enumerate(grades.rewards) if index not in unknown])
+        for index in unknown:
+            grades.rewards[index] = worst
         if rewards := [reward for reward in grades.rewards if reward is not None]:
             grades.metrics["reward"] = fmean(rewards)
-        grades.metrics["unscored"] = grades.rewards.count(None)
+        grades.metrics["unscored"] = sum(
+            r is None or i in unknown for i, r in enumerate(grades.rewards)
+        )
         if self._recipe.fallback is not None:
             grades.metrics["reward_fallbacks"] = fallbacks
         return grades
@@ -141,12 +144,24 @@ class Grader:
             advice = ", or have it return a value where it expects to fail" if part.module else ""
             raise UsageError(
                 f"{cause} Of the latest completions, {share:.0%} would get "
-                f"{'dataset.reward_fallback' if has_fallback else 'no reward'}, which is too many "
+                f"{'dataset.reward_fallback' if has_fallback else 'no score'}, which is too many "
                 f"to learn from. Fix the reward{advice}."
             )
-        fate = "the fallback" if has_fallback else "no reward"
+        fate = "the fallback" if has_fallback else "the lowest reward"
         self._warnings.once(f"{cause} Such failures get {fate}, and are counted.", (part, "failed"))
         return failures
+
+
+def _worst(rewards: Sequence[float | None]) -> float | None:
+    """Returns the reward for a completion that could not be scored, given its batch's others.
+
+    Left out of its group, it would beat every bad completion, and the policy would learn to be
+    unscorable. So it gets their lowest, at most 0, and less if that is what all of them got.
+    """
+    if not (scored := [reward for reward in rewards if reward is not None]):
+        return None
+    lowest = min(*scored, 0.0)
+    return lowest - 1 if lowest == max(scored) else lowest
 
 
 def merged_metrics(gradings: Sequence[tuple[int, Metrics]]) -> Metrics:

@@ -1,5 +1,6 @@
 """What a judge is asked, and how its verdict is read."""
 
+import json
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -23,18 +24,23 @@ _WITH_ANSWER = "<right_answer>\n{answer}\n</right_answer>\n\n"
 _NUMBER = r"-?(?:\d+(?:\.\d+)?|\.\d+)"
 _VALUE = rf"(?P<value>{_NUMBER}|yes|no)(?:\** *(?:/|out of) *(?P<scale>{_NUMBER}))?"
 _LABEL = "(?:score|rating|grade|verdict)"
+_OVERALL = "(?:final|overall|total)"
 _ALONE = re.compile(rf"(?i)[\s*]*{_VALUE}[\s*.!]*")
 # Each form is closed, by the line's end or a bracket, so that prose is never read as a score.
 _MARKED = [
     re.compile(form, re.IGNORECASE | re.MULTILINE)
     for form in (
         rf"\b{_LABEL}\** *[:=][\s*]*{_VALUE}[ \r*.!`]*$",
-        rf'"{_LABEL}"\s*:\s*"?{_VALUE}"?\s*[,}}]',
+        rf'"(?:{_OVERALL}_?)?{_LABEL}"\s*:\s*"?{_VALUE}"?\s*[,}}]',
         rf"<{_LABEL}>\s*{_VALUE}\s*</",
         rf"\[\[{_VALUE}\]\]",
     )
 ]
-_HEADING = re.compile(rf"(?im)^\W*(?:final |overall )?{_LABEL}\W*:")
+_HEADING = re.compile(rf"(?im)^\W*(?:{_OVERALL} )?{_LABEL}\W*:")
+# What stands before a label on its line, where the score is that of one aspect.
+_ASPECT = re.compile(rf"(?i)\b(?!(?:{_OVERALL}|my|the|a|so|thus)\b)[^\W\d]+[ *-]+\Z")
+_IN_LIST = re.compile(r"[ \t]*(?:[-*+\u2022]|\d+[.)]) .*|[ \t]+\W*|.*<(?!/)\w+>\s*")
+_SUMS_UP = re.compile(rf"(?i)\b{_OVERALL}\W*\Z")
 
 
 @dataclass(frozen=True)
@@ -93,7 +99,37 @@ def _template(text: str) -> Template:
 
 
 def _last_marked(reply: str) -> re.Match[str] | None:
-    """Returns the last marked score, since one before it may be quoted from the completion."""
-    found = [match for form in _MARKED for match in form.finditer(reply)]
-    last = max(found, key=re.Match.end, default=None)
-    return None if not last or _HEADING.search(reply, last.end()) else last
+    """Returns the last marked score, since one before it may be quoted from the completion.
+
+    The score of one aspect does not count. Where the last may be one, all scores must agree.
+    """
+    reply = _without_breakdowns(reply)
+
+    def lead(match: re.Match[str]) -> str:
+        return reply[: match.start()].rpartition("\n")[2]
+
+    found = sorted((m for form in _MARKED for m in form.finditer(reply)), key=re.Match.end)
+    found = [m for m in found if not (m[0][0].isalpha() and _ASPECT.search(lead(m)))]
+    if not found or _HEADING.search(reply, found[-1].end()):
+        return None
+    *earlier, last = found
+    in_doubt = _IN_LIST.fullmatch(lead(last)) or any(_SUMS_UP.search(lead(m)) for m in earlier)
+    if in_doubt and not _SUMS_UP.search(lead(last)):
+        return last if all(each["value"] == last["value"] for each in earlier) else None
+    return last
+
+
+def _without_breakdowns(reply: str) -> str:
+    """Cuts each JSON object down to its own values. One that only wraps another stands for it."""
+    start = 0
+    while opening := re.compile(r'\{\s*"').search(reply, start):
+        try:
+            found, end = json.JSONDecoder().raw_decode(reply, opening.start())
+        except (ValueError, RecursionError):
+            start = opening.end()
+            continue
+        while len(found) == 1 and isinstance(inner := next(iter(found.values())), dict):
+            found = inner
+        own = json.dumps({k: v for k, v in found.items() if not isinstance(v, dict | list)})
+        reply, start = reply[: opening.start()] + own + reply[end:], opening.start() + len(own)
+    return reply

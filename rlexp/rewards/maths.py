@@ -8,6 +8,7 @@ from functools import lru_cache
 from typing import Any
 
 from rlexp.rewards.answer_lists import listed
+from rlexp.rewards.boxes import with_braces
 from rlexp.rewards.numbers import MARKER
 
 # math-verify reads 3e8 as 3 times Euler's number times 8.
@@ -34,7 +35,11 @@ def readings(answer: str) -> list[list[Any]]:
     """Returns what math-verify makes of an expected answer, which may be nothing."""
     import math_verify  # slow to import
 
-    texts = [text for each in listed(answer) for text in _spellings(delimited(final_answer(each)))]
+    texts = [
+        text
+        for each in map(with_braces, listed(answer))
+        for text in _spellings(delimited(final_answer(each)))
+    ]
     # The time limit is a signal, which only the main thread gets.
     seconds = 5 if threading.current_thread() is threading.main_thread() else None
     return [found for each in texts if (found := math_verify.parse(each, parsing_timeout=seconds))]
@@ -46,6 +51,7 @@ def is_equivalent(completion: str, answers: Sequence[str]) -> bool:
     expected = [reading for answer in answers for reading in readings(answer)]
     if not expected:
         raise ValueError(f"math-verify cannot read the answer {answers[0]!r}")
+    completion = with_braces(completion)
     if "\\boxed" not in completion and (markers := list(MARKER.finditer(completion))):
         completion = completion[markers[-1].end() :].partition("\n")[0]  # as GSM8K gives a result
     try:

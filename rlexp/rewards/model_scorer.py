@@ -88,7 +88,7 @@ class ModelScorer:
         """A sequence is never cut, since the score would then be that of another text."""
         limit = self._reader.max_length
         encodings = [
-            self._reader.encode(each.item.prompt, each.text, each.between) for each in batch
+            self._reader.encode(each.item.prompt, each.graded, each.between) for each in batch
         ]
         fitting = [each for each in dict.fromkeys(encodings) if len(each.ids) <= limit]
         scores: dict[Encoding, float | NoScore] = {

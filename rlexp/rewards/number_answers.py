@@ -15,11 +15,20 @@ _CHANGED_BEFORE = re.compile(
 )
 _CHANGED_AFTER = re.compile(
     r"""[-+](?![\w]) | [KMB]\b | \ ?(?i: k | bn | mn | pi | (?: hundred | thousand | [mb]illion
-      | trillion | dozen | lakh | crore | half | halve | third | quarter | fourth | fifth | tenth
-      | hundredth ) s? | squared | cubed | factorial | and\ a\ half | or\ (?: more | less | fewer )
-      ) \b | \ ?[\u4e07\u5343\u767e\u4ebf\u5104\u842c\u2030]
+      | trillion | dozen | lakh | crore | half | halve | third | quarter | fourth | fifth | sixth
+      | seventh | eighth | ninth | tenth | hundredth ) s? | squared | cubed | factorial
+      | repeating | recurring | mod | sqrt | root | ln | log | sin | cos | tan | choose
+      | (?: times\ )? [xyz] | and\ a\ (?: half | third | quarter ) | [ap]\.?m
+      | or\ (?: more | less | fewer | one | two | three | four | five | six | seven | eight | nine )
+      ) \b | \ ?[\u4e07\u5343\u767e\u4ebf\u5104\u842c\u2030] | \.\.\. | \u2026 | (?<=\d{3}0)s\b
+      | \ (?: Jan | Feb | Mar | Apr | May | Ju[nl] | Aug | Sep | Oct | Nov | Dec )
       | \ ?[<>\u2264\u2265\u2260]=?\ ?\w | \ ?[-+*/]\ ?[xyzn]\b""",
     re.VERBOSE,
+)
+# Where an answer has only this before its number, it is a name, a choice or a function's argument.
+_NAMING = re.compile(
+    r"(?!(?i:about|approximately|around|answer|total|usd?|eur|gbp|rs)\b)\(?[A-Za-z]+[),]?[ (]+"
+    r"|[|\[{]|\S+ o[fr] "
 )
 _RESULT_FOLLOWS = re.compile(r"(?i)(?:=|:|\b(?:is|are|be|was|equals|gives|makes|get))[\s$€£*]*\Z")
 _SCALED_MONEY = re.compile(r"[$€£][\d.,]+ [MBT]\b")
@@ -58,7 +67,11 @@ def answer_fault(answer: str) -> str | None:
         return "has a sign or a word that changes its number"
     if ALGEBRA.match(text, end - 1) and (text[end] != "!" or not sentence.strip()):
         return "is a formula"
-    return None if boxed or MARKER.search(text) else _doubt_among_numbers(found, sentence)
+    if boxed or MARKER.search(text):
+        return None
+    if _NAMING.fullmatch(text[:start].lstrip()):
+        return "is more than a number"
+    return _doubt_among_numbers(found, sentence)
 
 
 def _doubt_among_numbers(last: re.Match[str], sentence: str) -> str | None:

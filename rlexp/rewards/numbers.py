@@ -32,16 +32,15 @@ _SCIENTIFIC = re.compile(
 _PLAIN = r"-?\d{1,9}(?:\.\d{1,9})?"
 _FRACTION = re.compile(
     rf"""(?P<minus>-)? (?:(?<![\d.,]) (?P<whole>\d{{1,9}}) \ ?)? \\[dt]?frac \s*
-    (?: \{{ \s* (?P<top>{_PLAIN}) \s* \}} | (?P<t>\d) ) \s*
-    (?: \{{ \s* (?P<bottom>{_PLAIN}) \s* \}} | (?P<b>\d) )""",
+    \{{ \s* (?P<top>{_PLAIN}) \s* \}} \s* \{{ \s* (?P<bottom>{_PLAIN}) \s* \}} (?!\d)""",
     re.VERBOSE,
 )
 _MIXED = re.compile(r"(?<=\d) ([1-9]\d?)/([1-9]\d?)(?![\d/]|[.,]\d)")
 _VULGAR = re.compile("[\u00bc-\u00be\u2150-\u215e]")
 # What shows that a number is only part of a formula, as in \sqrt{2}, 2^3 or 3\pi.
 _FORMULA_BEFORE = re.compile(
-    r"(?:(?:\\(?!boxed)[a-z]+(?:\[\d\])?|[}^_])\{[^{}]*|[\^\u221a]\(?|[^\W_]_|(?:\\pi|\u03c0|\})/"
-    r"|(?:sqrt|\\log|\\ln|\\sin|\\cos|\\tan|\\pm|\u00b1)[ (]?)\Z"
+    r"(?:(?:\\(?!boxed)[a-z]+(?:\[\d\])?|[}^_])\{[^{}]*|[\^\u221a]\(?|[^\W_]_|(?:\\pi|\u03c0|\})/|\}\{[^{}]*\}"
+    r"|\\log_(?:\w|\{[^{}]*\})[ (]*|(?:sqrt|\\log|\\ln|\\sin|\\cos|\\tan|\\pm|\u00b1)[ (]?)\Z"
 )
 _FORMULA_AFTER = re.compile(
     r"\)?[\^\u00b2\u00b3\u2070-\u2079]|\s?/?(?:\u03c0|\u221a|\\(?:pi|sqrt|[dt]?frac|log|ln|sin|cos)\b)"
@@ -74,7 +73,7 @@ def locate_result(text: str) -> re.Match[str] | None:
     """Finds the result. The match is in the simplified text, or in its last box if it has one."""
     for spelling, plain in _SPELLINGS.items():
         text = text.replace(spelling, plain)
-    text = _THIN_SPACE.sub(",", text).replace("\\,", " ")
+    text = boxes.with_braces(_THIN_SPACE.sub(",", text).replace("\\,", " "))
     # A box in a thought is not the result if the answer that follows has a number.
     answer = text.rpartition("</think>")[2]
     text = answer if re.search(r"\d", answer) else text
@@ -119,7 +118,7 @@ def _simplified(text: str) -> str:
 
 
 def _plain_fraction(match: re.Match[str]) -> str:
-    top, bottom = Fraction(match["top"] or match["t"]), Fraction(match["bottom"] or match["b"])
+    top, bottom = Fraction(match["top"]), Fraction(match["bottom"])
     if not bottom:
         return match[0]
     value = (int(match["whole"] or 0) + top / bottom) * (-1 if match["minus"] else 1)

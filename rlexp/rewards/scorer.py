@@ -9,7 +9,7 @@ from rlexp.rewards.calling import Submission
 
 @dataclass(frozen=True)
 class NoScore:
-    """Says why a completion has no score. It is left out of its group, and never counts as 0."""
+    """Says why a completion has no score. It then gets the lowest reward of its batch."""
 
     kind: str  # the name of the metric that counts such completions
     cause: str  # follows "The reward NAME", and is followed by "the completion ..."

@@ -86,7 +86,7 @@ def check_lengths(
             notes.append(
                 f"The reward model {model.spec.name} reads {reader.max_length:,} tokens, and a "
                 f"prompt has {length:,} before up to {new:,} new ones. A sequence that is too long "
-                "for it gets no reward, or dataset.reward_fallback."
+                "for it gets the lowest reward, or dataset.reward_fallback."
             )
     return notes
 
@@ -117,7 +117,7 @@ def _label(model: ModelName, config: PreTrainedConfig) -> int | None:
     if model.label not in labels:
         raise UsageError(
             f"The reward model {model.name} has the labels {', '.join(labels)}. Name the one whose "
-            f"probability is the reward: model:{model.name}@LABEL."
+            f"output is the reward: model:{model.name}@LABEL."
             + did_you_mean(model.label or "", labels)
         )
     return labels[model.label]

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from rlexp.algorithms.base import algorithm_of
 from rlexp.config.mix import is_graded, sources_of
-from rlexp.config.schema import Config, JudgeConfig
+from rlexp.config.schema import Config
 from rlexp.data.corpus import Corpus, has_own_held_out, load_corpus, mixed
 from rlexp.data.items import Item
 from rlexp.data.rows import Row
@@ -45,7 +45,7 @@ def reward_recipe(config: Config, supplied: Supplied = NOTHING) -> Recipe:
         for source in sources_of(config.dataset)
     }
     named = {each.judge.key_variable for each in recipes.values() if each.judge}
-    if named - {JudgeConfig.key_variable, *os.environ}:  # It may be the key, so it is not quoted.
+    if named - {None, *os.environ}:  # It may be the key, so it is not quoted.
         raise UsageError(
             "dataset.judge.key_variable names a variable that is not set. It takes the variable's "
             "name, with no $, and not the key."

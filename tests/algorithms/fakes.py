@@ -72,7 +72,7 @@ def grpo_step(*overrides, model=None, reward=by_length, functions=None):
         return Grades(rewards, {}, [{} for _ in submissions])
 
     chat = SimpleNamespace(vocab_size=9, stop_ids=frozenset(), decode=lambda ids: "x" * len(ids))
-    chat.parse = lambda *_: None
+    chat.parse, chat.read = lambda *_: None, lambda *_: SimpleNamespace(reply="x")
     collector = RolloutCollector(config, chat, model, SimpleNamespace(grade=grade))
     clients = SimpleNamespace(trainer=model, weight_sync=SimpleNamespace(push=lambda: Future.of(0)))
     dataset = Dataset(rows, [], Tally(), config.train.batch_size, None)

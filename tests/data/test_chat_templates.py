@@ -50,6 +50,7 @@ ROWS = {
     "two calls": [QUESTION, calling("Ohrid", "Prespa")],
     "call and result": [QUESTION, calling("Ohrid"), RESULT, assistant("Quitedeep.")],
 }
+LISTED = "You can use these tools"
 WORDS = re.compile(r"Howdeep|Bebrief|Quitedeep|Shallow|Surely|Truly|Recallit|Ohrid|Prespa|Sounded")
 
 
@@ -142,6 +143,13 @@ def judge(name, kind):
         assert "chat template" in str(error) and not expresses(name, messages, tools)
         return "refused"
     notes, chat = " ".join(encoded.notes), reader(name).chat
+    if LISTED in marked_text(chat, encoded.examples[0])[0]:
+        # episodes/test_format.py has that form. Here, the template must have had no better one.
+        listed = any("Its name." in text for text, _ in stock(name, [QUESTION], tools))
+        assert not (listed and expresses(name, messages, tools))
+        taught = "".join(target for _, target in trained_turns(chat, encoded.examples))
+        assert WORDS.findall(taught) == WORDS.findall(json.dumps(messages[1::2]))
+        return "tools in the system message"
     if "no system role" in notes:
         assert not expresses(name, messages, tools)
         messages = [user(f"{SYSTEM['content']}\n\n{QUESTION['content']}"), *messages[2:]]
@@ -229,7 +237,8 @@ def test_dpo_and_grpo_get_the_text_that_sft_does(name):
         assert pair.prompt + continuation.ids == example.prompt + example.continuations[0].ids
     problem = encoded(encode_problem, partial(forms().problem, needs_answer=False), columns, 1)
     asked = stock(name, [QUESTION], [TOOL], add_generation_prompt=True)
-    assert "".join(chat.spell(problem.ids)) in [text for text, _ in asked]
+    shown = "".join(chat.spell(problem.ids))
+    assert "Its name." in shown and (LISTED in shown or shown in [text for text, _ in asked])
 
 
 @pytest.mark.parametrize("name", templates.NAMES)

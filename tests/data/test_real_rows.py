@@ -183,15 +183,9 @@ def test_a_turn_of_weight_0_is_read_but_not_trained_on(shown, wrong, weight):
 @pytest.mark.parametrize(
     ("template", "row", "message"),
     [
-        ("smollm2", chat(CALL), "cannot write this tool call"),
-        ("smollm2", chat(assistant("9"), {"role": "tool", "content": "x"}, CALL), "this tool call"),
         ("gptoss", chat(CALL | {"tool_calls": CALL["tool_calls"] * 2}), "more than one tool call"),
         ("llama3_1", chat(CALL | {"content": "Let me see."}), "the words beside a tool call"),
-        (
-            "phi3",
-            chat({"role": "tool", "content": "x"}, assistant("9")),
-            "leaves out a tool message",
-        ),
+        ("phi3", chat({"role": "observer", "content": "x"}, assistant("9")), "observer"),
         ("qwen3", chat(assistant("<think>a</think>b</think>c")), "leaves out part of the reply"),
         ("qwen2_5", chat(call("lake=Ohrid")), "not a JSON object"),
         ("qwen2_5", chat(assistant("") | {"tool_calls": [1]}), "each tool call"),
@@ -213,7 +207,7 @@ def test_what_cannot_be_written_is_refused_by_row(shown, template, row, message)
     ("template", "row", "overrides", "warning"),
     [
         ("smollm2", chat(REASONED), [], "reasoning, so it is unused"),
-        ("smollm2", chat(assistant("9"), tools=TOOLS), [], "no place for the tools"),
+        ("smollm2", chat(assistant("9"), tools=TOOLS), [], "listed in the system message"),
         ("qwen2_5", chat(assistant("9"), tools=["a", "b"]), [], "'tools' is unused"),
         ("qwen2_5", chat(assistant("9"), enable_thinking=True), [], "argument enable_thinking"),
         ("qwen2_5", chat(assistant("9"), images=["a.png"]), [], "'images' is unused"),

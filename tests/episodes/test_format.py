@@ -5,15 +5,19 @@ from dataclasses import replace
 import pytest
 from transformers.utils import get_json_schema
 
+from rlexp.data.chat_templates.text_tools import text_tools_template
 from rlexp.data.chat_templates.tool_calls import Call
-from rlexp.data.items import Prompt
+from rlexp.data.encoding import encode_demonstration
+from rlexp.data.items import Item, Prompt
+from rlexp.data.rows import Row
+from rlexp.errors import UsageError
 from tests.data import templates
 from tests.episodes.playing import QUESTION
 from tests.fixtures.agents import multiply, shout
 
 ASKED = Prompt(QUESTION, True, tools=[get_json_schema(multiply), get_json_schema(shout)])
 NATIVE = ["qwen2_5", "qwen3", "qwen3_5_think", "qwen3_coder", "llama3_1", "llama3_2", "gptoss"]
-NATIVE += ["gemma4", "gemma4_v9"]
+NATIVE += ["gemma4", "gemma4_v9", "glm4_7", "deepseekv3_v5", "lfm2_2_5"]
 AS_TEXT = ["gemma3", "smollm2", "phi3", "mistral_v3"]
 CALLS = [Call("multiply", {"a": 6, "b": 7}), Call("shout", {"text": '12 "and" {more}'})]
 
@@ -48,8 +52,10 @@ def test_a_call_is_read_back_and_its_result_follows_as_the_template_writes_it(na
     several = not name.startswith(("llama", "gptoss"))  # Their turns hold one call.
     for calls in ([CALLS[0]], [CALLS[1]], CALLS)[: 2 + several]:
         ids = turn_ids(reader, calling(calls))
-        message, found = reader.episodes.read(ASKED, prompt, ids)
-        assert found == calls and message["tool_calls"] == calling(calls)["tool_calls"]
+        reading = reader.episodes.read(ASKED, prompt, ids)
+        assert (
+            reading.calls == calls and reading.message["tool_calls"] == calling(calls)["tool_calls"]
+        )
 
         results = [result(f'say "{index}"\n!', each.name) for index, each in enumerate(calls)]
         observation = reader.episodes.observation(ASKED, ids[-1], results)
@@ -65,8 +71,8 @@ def test_a_call_is_read_back_and_its_result_follows_as_the_template_writes_it(na
 def test_an_answer_has_no_calls(name):
     reader, _ = open_reader(name)
     ids = turn_ids(reader, {"role": "assistant", "content": 'It is {"name": 42}.'})
-    message, calls = reader.episodes.read(ASKED, reader.episodes.prompt(ASKED)[0], ids)
-    assert (message["content"], calls) == ('It is {"name": 42}.', [])
+    reading = reader.episodes.read(ASKED, (), ids)
+    assert (reading.reply, reading.calls) == ('It is {"name": 42}.', [])
 
 
 @pytest.mark.parametrize(
@@ -83,12 +89,16 @@ def test_an_answer_has_no_calls(name):
         ("llama3_1", "<|python_tag|>print(1)"),
         ("gptoss", " to=functions.shout<|channel|>commentary json<|message|>{"),
         ("gemma4", "<|tool_call>call:shout{text:}<tool_call|>"),
+        ("glm4_7", "<tool_call><arg_key>text</arg_key></tool_call>"),
+        ("lfm2_2_5", "<|tool_call_start|>[shout(text=open('x'))]<|tool_call_end|>"),
+        ("lfm2_2_5", "<|tool_call_start|>[shout(**{'text': 'a'})]<|tool_call_end|>"),
+        ("lfm2_2_5", "<|tool_call_start|><|tool_call_end|>"),
     ],
     ids=lambda value: value[:40],
 )
 def test_a_malformed_call_is_a_fault_and_no_answer(name, text):
     reader, words = open_reader(name)
-    _, (found,) = reader.episodes.read(ASKED, (), (*words.encode(text), words.eos_token_id))
+    (found,) = reader.episodes.read(ASKED, (), (*words.encode(text), words.eos_token_id)).calls
     assert "malformed" in found.fault
 
 
@@ -114,16 +124,90 @@ def test_a_malformed_call_is_a_fault_and_no_answer(name, text):
 def test_calls_as_models_really_write_them_and_none_inside_a_thought(name, text, count):
     reader, words = open_reader(name)
     before, ids = reader.episodes.prompt(ASKED)[0], (*words.encode(text), words.eos_token_id)
-    assert reader.episodes.read(ASKED, before, ids)[1] == [Call("shout", {"text": "a"})] * count
+    assert reader.episodes.read(ASKED, before, ids).calls == [Call("shout", {"text": "a"})] * count
 
 
 def test_a_tokenizers_own_response_template_is_used():
-    from trl.chat_template_utils import add_response_schema
-
-    reader = templates.reader(add_response_schema(templates.tokenizer("glm4moe")))
+    words = templates.tokenizer("qwen2_5")
+    words.chat_template = words.chat_template.replace("tool_call>", "invoke>")
+    calls = {"open": "<invoke>", "close": "</invoke>", "repeats": True, "content": "json"}
+    fields = {"tool_calls": calls, "content": {"content": "text"}}
+    words.response_template = {"start_anchor": "assistant\n", "fields": fields}
+    reader = templates.reader(words)
     prompt, notes = reader.episodes.prompt(ASKED)
     assert not any("system message" in note for note in notes)
-    assert reader.episodes.read(ASKED, prompt, turn_ids(reader, calling(CALLS)))[1] == CALLS
+    assert reader.episodes.read(ASKED, prompt, turn_ids(reader, calling(CALLS))).calls == CALLS
+
+
+def survey(lake: str, year: int | None, buoys: list[str], deep: bool, code: str, at: dict):
+    """Surveys a lake.
+
+    Args:
+        lake: Its name.
+        year: When.
+        buoys: Where.
+        deep: How.
+        code: Which.
+        at: Its place.
+    """
+
+
+@pytest.mark.parametrize("name", templates.NAMES)
+def test_every_template_that_writes_calls_has_them_read_with_their_types(name):
+    reader, words = open_reader(name)
+    asked = replace(ASKED, tools=[get_json_schema(survey)])
+    given = {"lake": "Tay, or Ness", "year": None, "buoys": ["a", "7"], "deep": True}
+    made = Call("survey", given | {"code": "12", "at": {"north": 56.5}})
+    before, notes = reader.episodes.prompt(asked)
+    assert "Surveys a lake" in words.decode(before)
+    try:
+        ids = reader.chat.reply_ids(asked, calling([made]))
+    except UsageError:
+        assert any("system message" in note for note in notes)
+        return
+    assert not any("<tool_call> tags" in note for note in notes)
+    reading = reader.episodes.read(asked, (), ids)
+    assert (reading.calls, reading.reply) == ([made], "")
+    assert "Deep." in words.decode(reader.episodes.observation(asked, ids[-1], [result("Deep.")]))
+
+
+@pytest.mark.parametrize("name", templates.NAMES)
+def test_every_template_that_thinks_has_its_reply_read_apart(name):
+    reader, words = open_reader(name)
+    asked = Prompt(QUESTION, template_kwargs={"enable_thinking": True, "thinking": True})
+    turn = reader.chat.turn(asked, {"role": "assistant", "content": "2", "thinking": "Half of 4"})
+    if "Half" not in turn.text:
+        return
+    before, ids = reader.chat.start_ids(asked, turn.before), reader.chat.turn_ids(asked, turn)
+    reading = reader.chat.read(asked, before, ids)
+    assert (reading.thought, reading.reply) == ("Half of 4", "2")
+    assert "42" not in reader.chat.decode(ids)  # as a function of the user's gets it
+    unfinished = tuple(words.encode(turn.text.partition("4")[0] + "4"))
+    assert reader.chat.read(asked, before, unfinished).reply == ""
+
+
+@pytest.mark.parametrize("name", [*AS_TEXT, "gemma", "smolvlm", "lfm2"])
+@pytest.mark.parametrize("system", [[], [{"role": "system", "content": "Be brief."}]])
+def test_sft_and_the_saved_template_write_tools_as_an_episode_does(name, system):
+    reader, words = open_reader(name)
+    turns = [
+        calling(CALLS),
+        result("42"),
+        result("12", "shout"),
+        calling([]) | {"content": "Done."},
+    ]
+    asked = replace(ASKED, messages=[*system, *QUESTION])
+    so_far = replace(asked, messages=[*asked.messages, *turns[:-1]])
+    expected = words.decode(reader.episodes.prompt(so_far)[0])
+    taught = encode_demonstration(Item(Row({}, "rows", 1), asked, turns=turns), reader).examples[-1]
+    assert words.decode(taught.prompt + taught.continuations[0].ids).startswith(expected)
+
+    dialect = reader.chat.template.renderer.dialect
+    plain = words.apply_chat_template(dialect.spell(QUESTION))
+    words.chat_template = text_tools_template(words.chat_template, dialect)
+    options = {"tools": asked.tools, "tokenize": False, "add_generation_prompt": True}
+    assert words.apply_chat_template(so_far.messages, **options) == expected
+    assert words.apply_chat_template(dialect.spell(QUESTION)) == plain
 
 
 @pytest.mark.parametrize("name", NATIVE + AS_TEXT)

@@ -6,6 +6,7 @@ import random
 import pytest
 import torch
 from safetensors.torch import load_file
+from transformers import AutoTokenizer
 
 import rlexp
 from rlexp.doctor.visit import examine
@@ -298,3 +299,13 @@ def test_a_real_model_learns_to_look_up_and_is_at_chance_when_the_tool_is_noise(
     config = rlexp.load_config(f"model.name={tmp_path / 'run'}", "logger=none")
     (noisy,) = rlexp.evaluate(config, out=tmp_path / "noise", tools=[lookup]).metrics
     assert noisy["validation/tool_calls"] > 0.5 and noisy["validation/reward"] < 0.1
+
+
+def test_close_is_no_tool_and_is_called_for_every_episode(folder, tmp_path):
+    rows = [{"prompt": "Count.", "log": str(log := tmp_path / "log")}]
+    chosen = f"environment.factory={AGENTS}:Closing", "dataset.reward=null", "eval.every=0"
+    run(folder, tmp_path / "run", *chosen, "train.steps=1", dataset=rows)
+    assert log.read_text() == "closed\n" * 8
+    prompt = read_lines(tmp_path / "run/samples.jsonl")[0]["prompt_ids"]
+    shown = AutoTokenizer.from_pretrained(folder).decode(prompt)
+    assert "increment" in shown and "close" not in shown

@@ -11,11 +11,12 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 class Raw:
     status: int
     body: str = "{}"
+    headers: dict = field(default_factory=dict)
 
 
-def said(text, finish_reason="stop"):
+def said(text, finish_reason="stop", **usage):
     choice = {"message": {"role": "assistant", "content": text}, "finish_reason": finish_reason}
-    return Raw(200, json.dumps({"choices": [choice]}))
+    return Raw(200, json.dumps({"choices": [choice], "usage": usage}))
 
 
 @dataclass
@@ -33,7 +34,7 @@ class Served:
         return f"dataset.judge.url={self.url}", "dataset.judge.model=wise"
 
 
-STALL, HANG_UP = object(), object()
+STALL, HANG_UP, TRICKLE = object(), object(), object()
 
 
 @contextmanager
@@ -49,6 +50,11 @@ def serving(reply):
             found = reply(question, earlier) if self.path == "/v1/chat/completions" else Raw(404)
             if found is STALL:
                 served.closing.wait()
+            elif found is TRICKLE:
+                with suppress(ConnectionError):
+                    self.send(Raw(200, ""))
+                    while not served.closing.wait(0.05):
+                        self.wfile.write(b" ")
             elif found is not HANG_UP:
                 with suppress(ConnectionError):
                     self.send(found if isinstance(found, Raw) else said(found))
@@ -56,7 +62,8 @@ def serving(reply):
         def send(self, raw):
             self.send_response(raw.status)
             self.send_header("Content-Type", "application/json")
-            self.send_header("Retry-After-Ms", "1")
+            for name, value in raw.headers.items():
+                self.send_header(name, value)
             self.end_headers()
             self.wfile.write(raw.body.encode())
 

@@ -59,6 +59,8 @@ from tests.commands import plan, small, write_lines
         (r"\boxed{18 dollars}", "18"),
         (r"\boxed{answer}. The answer is 18", "18"),
         ("It is __18__", "18"),
+        (r"$\boxed 42$, as it is 6 times 7", "42"),
+        (r"\boxed\frac 1{2}", "0.5"),
         ("答案是-18", "-18"),
         ("9" * 5000 + " or 2", "2"),
     ],
@@ -66,6 +68,25 @@ from tests.commands import plan, small, write_lines
 )
 def test_the_final_number(text, expected):
     assert final_number(text) == Fraction(expected)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        r"\frac\pi2",
+        r"\frac x2",
+        r"\frac2x",
+        r"\binom52",
+        r"0.\overline3",
+        r"\sqrt[3]8",
+        r"\log_2 8",
+        r"\frac{\sqrt3}2",
+        r"\frac1{x}",
+        r"\frac123",
+    ],
+)
+def test_a_formula_with_no_braces_is_no_number(text):
+    assert final_number(f"It is ${text}$.") is None
 
 
 @pytest.mark.parametrize(
@@ -111,6 +132,8 @@ def test_the_final_number(text, expected):
         *("3 or 4", "x = 2, y = 3", "3 hours 20 minutes", "10:30 am", "1,5 kg", "3-4 days"),
         *("She earns 18 dollars from 9 eggs.", "#### 1.5 million", "2 and a half", "2 thirds"),
         *("x+2", "5 > x", "$5 M", "The answer is 18. That takes 2 steps.", "至少5", "[1, 2]"),
+        *("Route 66", "B) 12", "(B) 3", "log 2", "ln(2)", "|3|", "one of 5", "1990s", "12 March"),
+        *("3 pm", "5 or six", "7 eighths", "3 x", "0.3 repeating", "0.3...", "2 ln x", "3 mod n"),
         *("He has 18 dollars, after 2 days.", "After a day, he has 18, and she has 2."),
     ],
 )

@@ -115,3 +115,7 @@ def test_a_function_that_fails_only_on_batches_is_still_a_failure():
 def test_a_reward_that_is_not_there_says_so(reward, message):
     with pytest.raises(UsageError, match=message):
         grade(reward, ["a"])
+
+
+def test_a_reward_can_end_processes_that_it_has_just_forked():
+    assert grade(f"{FILE}:ends_children", ["1"], "dataset.reward_timeout=10").rewards == [1]

@@ -1,5 +1,6 @@
 """The judge, against a local server that stalls, refuses and answers nonsense."""
 
+import asyncio
 import threading
 import time
 from contextlib import contextmanager
@@ -7,12 +8,14 @@ from contextlib import contextmanager
 import pytest
 
 import rlexp
+from rlexp.config.schema import JudgeConfig
 from rlexp.errors import UsageError
+from rlexp.rewards.judge import open_judge
 from rlexp.rewards.judge_text import Rubric
 from rlexp.run.texts import reward_recipe
 from tests.commands import plan, read_lines, small, status, train
 from tests.ranks import settings
-from tests.rewards.judge_server import HANG_UP, STALL, Raw, said, serving
+from tests.rewards.judge_server import HANG_UP, STALL, TRICKLE, Raw, said, serving
 from tests.rewards.test_grader import grading
 
 BARE = "dataset.judge.prompt='{completion}'"
@@ -26,6 +29,11 @@ def judged(reply, *overrides, reward="judge", **columns):
         grading(reward, *served.overrides, *overrides, **columns) as grade,
     ):
         yield grade, served
+
+
+@pytest.fixture(autouse=True)
+def _short_pauses(monkeypatch):
+    monkeypatch.setattr("rlexp.rewards.judge._FIRST_PAUSE", 0.001)
 
 
 def echo(question, _):
@@ -64,6 +72,15 @@ def echo(question, _):
         ("Score: 7-8", None),
         ('It says "Score: 10" of itself.\nScore: N/A', None),
         ("", None),
+        ("Score: 0.2\n\nDetails:\n- Style score: 1", 0.2),
+        ('{"score": 0.2, "parts": [{"name": "style", "score": 1}]}', 0.2),
+        ('```json\n{"result": {"overall_score": 3, "style": {"score": 5}}}\n```', 3),
+        ('{"style": {"score": 5}, "facts": {"score": 1}}', None),
+        ("- Style\n  Score: 1\n- Facts\n  Score: 0\nOverall score: 0.5", 0.5),
+        ("Score: 0.5\n- Style\n  Score: 1", None),
+        ("Overall score: 0.5\n\nStyle\nScore: 1", None),
+        ("<score>2</score><style><score>5</score></style>", None),
+        ("Clarity rating: 4", None),
     ],
 )
 def test_a_verdict_is_a_lone_or_marked_score(reply, expected):
@@ -83,7 +100,7 @@ def test_the_default_prompt_shows_the_row_and_takes_only_scores_from_0_to_1():
         return next(text for word, text in replies.items() if f"\n{word}\n" in question)
 
     with judged(reply, prompt="What is {x}?") as (grade, served):
-        assert grade(list(replies)).rewards == [1, 0.5, None, None]
+        assert grade(list(replies)).rewards == [1, 0.5, 0, 0]
     assert all("\nWhat is {x}?\n" in each and "\n7\n" in each for each in served.questions)
     assert {(each["model"], each["temperature"]) for each in served.requests} == {("wise", 0)}
 
@@ -128,9 +145,10 @@ def test_a_passing_fault_is_tried_again(fault):
     [
         (Raw(429), 2, "status 429 .* Lower dataset.judge.concurrency"),
         (Raw(502, "<html>Bad gateway"), 2, "status 502 .*Bad gateway"),
-        (Raw(401), 1, "status 401 .* OPENAI_API_KEY, which is not set"),
+        (Raw(401), 1, "status 401 .* It was sent no key"),
         (Raw(404), 1, "status 404 .* Check dataset.judge.model"),
-        (STALL, 2, r"no answer from http.* within 0.3 seconds \(dataset.reward_timeout\), in 2"),
+        (STALL, 2, r"no answer from http.* within 0.3 seconds \(dataset.reward_timeout\)"),
+        (TRICKLE, 2, "no answer from http.* within 0.3 seconds"),
         (HANG_UP, 2, "could not reach http"),
     ],
 )
@@ -156,25 +174,79 @@ def test_a_lasting_fault_stops_the_run_and_sends_no_more(fault, requests, messag
         Raw(200, "[]"),
     ],
 )
-def test_an_unreadable_verdict_is_counted_and_is_no_zero(nonsense, capsys):
+def test_an_unreadable_verdict_is_counted_and_gets_the_lowest_reward(nonsense, capsys):
     def reply(question, _):
         return nonsense if question == "7" else question
 
     with judged(reply, BARE, reward="number+0.5*judge") as (grade, _):
         grades, _ = grade(["7", "2", "4", "6"]), grade(["7", "1"])
-    assert grades.rewards == [None, 1, 2, 3]
+    assert grades.rewards == [0, 1, 2, 3]
     assert grades.metrics["reward/judge/unreadable"] == 0.25 and grades.metrics["unscored"] == 1
-    assert capsys.readouterr().err.count("Such failures get no reward") == 1
+    assert capsys.readouterr().err.count("Such failures get the lowest reward") == 1
 
 
 def test_a_fallback_stands_in_for_both_kinds_of_failure():
     def reply(question, _):
-        return Raw(400) if question == "refused" else question
+        return Raw(404) if question == "refused" else question
 
     with judged(reply, BARE, "dataset.reward_fallback=-1") as (grade, _):
         grades = grade(["refused", "nonsense", "1", "2"])
     assert grades.rewards == [-1, -1, 1, 2] and grades.metrics["reward_fallbacks"] == 2
     assert [grades.metrics[f"reward/judge/{k}"] for k in ("failed", "unreadable")] == [0.25, 0.25]
+
+
+@pytest.mark.parametrize(
+    ("reward", "others", "expected"),
+    [("judge", ["1", "1"], 0), ("judge", ["-3", "2"], -3), ("-1*judge", ["0", "0"], -1)],
+)
+def test_a_text_that_the_judge_refuses_beats_no_other(reward, others, expected):
+    def reply(question, _):
+        return Raw(400, "maximum context length") if question == "long" else question
+
+    with judged(reply, BARE, reward=reward) as (grade, _):
+        grades = grade(["long", *others])
+    assert grades.rewards[0] == expected and grades.metrics["reward/judge/refused"] == 1 / 3
+
+
+def test_a_question_that_the_server_cut_has_no_verdict():
+    def reply(question, _):
+        return said("1", prompt_tokens=min(len(question) // 2, 2048))
+
+    with judged(reply, BARE) as (grade, _):
+        assert grade(["word " * 900, "word " * 818, "word " * 9]).rewards == [0, 1, 1]
+
+
+def test_a_model_that_takes_no_temperature_is_asked_without():
+    def reply(question, _):
+        return Raw(400, "Unsupported: temperature") if "temperature" in served.requests[-1] else "1"
+
+    with judged(reply, BARE, "dataset.judge.concurrency=1") as (grade, served):
+        assert grade(["a", "b"]).rewards == [1, 1]
+    assert served.questions == ["a", "a", "b"]
+
+
+def test_a_long_retry_after_is_heeded(monkeypatch):
+    pauses, sleep = [], asyncio.sleep
+    monkeypatch.setattr(asyncio, "sleep", lambda seconds: sleep(pauses.append(seconds) or 0))
+    busy = Raw(429, headers={"Retry-After": "300"})
+    with judged(lambda _, earlier: "1" if earlier > 7 else busy, BARE) as (grade, _):
+        assert grade(["a"]).rewards == [1]
+    assert pauses.count(300) == 8
+
+
+def test_only_openai_gets_its_key_by_default(monkeypatch):
+    monkeypatch.setenv("OPENAI_API_KEY", KEY)
+    for chosen in ([], ["dataset.judge.key_variable=OPENAI_API_KEY"]):
+        with judged(echo, BARE, *chosen) as (grade, served):
+            grade(["1"])
+        assert (KEY in served.requests[0]["authorization"]) == bool(chosen)
+    for url, is_theirs in {
+        "https://api.openai.com/v1": True,
+        "http://api.openai.com/v1": False,
+        "https://api.openai.com.example/v1": False,
+    }.items():
+        with open_judge(JudgeConfig(url, "wise"), 1, goes_on=False) as judge:  # It sends nothing.
+            assert (judge.client.api_key == KEY) == is_theirs
 
 
 def test_a_judge_that_is_mostly_unreadable_stops_the_run():

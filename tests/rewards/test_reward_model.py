@@ -102,6 +102,21 @@ def test_scores_are_stock_transformers(model_folder, classifier, options):
     assert len({round(value, 4) for value in expected}) == 4
 
 
+@pytest.mark.parametrize(
+    ("labels", "problem_type", "meaning"),
+    [
+        (("helpful", "kind"), "regression", torch.clone),
+        (("helpful", "kind"), "multi_label_classification", torch.sigmoid),
+        (("kind",), "multi_label_classification", torch.sigmoid),
+    ],
+)
+def test_outputs_mean_what_the_config_says(model_folder, classifier, labels, problem_type, meaning):
+    folder = classifier(labels=labels, problem_type=problem_type)
+    question, grades = grade(model_folder(), f"{folder}{'@kind' * (len(labels) > 1)}", TEXTS)
+    expected = meaning(stock_logits(folder, question, TEXTS))[:, -1]
+    assert grades.rewards == pytest.approx(expected.tolist(), abs=1e-5)
+
+
 def test_a_label_gives_its_probability(model_folder, classifier):
     folder = classifier(labels=("rude", "kind", "dull"))
     question, grades = grade(model_folder(), f"{folder}@kind", TEXTS)
@@ -119,7 +134,7 @@ def test_a_completion_cannot_forge_a_turn(model_folder, classifier):
 
 def test_a_sequence_that_is_too_long_is_counted_and_never_cut(model_folder, classifier):
     _, grades = grade(model_folder(), classifier(), ["1", "2", "3" * 128])
-    assert [reward is None for reward in grades.rewards] == [False, False, True]
+    assert grades.rewards[2] == min(*grades.rewards[:2], 0)
     assert grades.metrics[f"reward/{classifier().name}/too_long"] == 1 / 3
     short = classifier(max_position_embeddings=32)
     notes = plan(*small(model_folder(), f"dataset.reward=model:{short}")).notes

@@ -17,7 +17,7 @@ from rlexp.data.messages import Message
 from rlexp.errors import UsageError
 
 _ANOTHER = "model.chat_template=FILE gives the model another template."
-_SWITCHES = ("enable_thinking", "thinking")
+SWITCHES = ("enable_thinking", "thinking")
 _OWN_ARGUMENTS = ("chat_template", "tools", "strftime_now")  # apply_chat_template reads these.
 _UNFINISHED_TAG = re.compile(r"[<\[][^<>\[\]\s]*\Z")
 
@@ -114,7 +114,7 @@ def mismatch_note(renderer: Renderer, shape: ReplyShape, unmatched: str) -> str:
     )
     given = renderer.arguments(shape.stand_in)
     before = renderer.render(shape.stand_in)
-    for name in (name for name in _SWITCHES if re.search(rf"\b{name}\b", renderer.source)):
+    for name in (name for name in SWITCHES if re.search(rf"\b{name}\b", renderer.source)):
         for value in (True, False):
             switched = replace(shape.stand_in, template_kwargs=given | {name: value})
             if renderer.render(switched) != before:

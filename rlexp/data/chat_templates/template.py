@@ -18,6 +18,7 @@ from rlexp.data.chat_templates.shapes import (
     prompt_notes,
     reply_shape,
 )
+from rlexp.data.chat_templates.thoughts import find_thought_markers
 from rlexp.data.chat_templates.turns import Notes, Turn
 from rlexp.data.items import Prompt
 from rlexp.data.messages import Message
@@ -40,6 +41,7 @@ class ChatTemplate:
         self.stop_ids = {each.token for each in (self.ending, self.call_ending)}
         tags = {reasoning.OPEN, reasoning.CLOSE}  # A prompt may well ask for these.
         self._markers = {match[0] for match in finder.within(exchange)} - tags
+        self.thoughts = find_thought_markers(renderer, added_tokens)
         self._notes: dict[object, Notes] = {}
         self._shapes: dict[object, ReplyShape] = {}
         self._doubles: dict[object, bool] = {}

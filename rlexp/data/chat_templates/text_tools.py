@@ -4,24 +4,49 @@ import itertools
 import json
 from collections.abc import Sequence
 from dataclasses import replace
+from pathlib import Path
 
+from rlexp.data.chat_templates.dialect import Dialect
 from rlexp.data.items import Prompt
 from rlexp.data.messages import Conversation, Message
 from rlexp.data.tools import parsed
 
-_INSTRUCTION = (
-    "You can use these tools:\n{tools}\nTo use one, write "
-    '<tool_call>{{"name": NAME, "arguments": ARGUMENTS}}</tool_call>'
+TEXT_TOOLS = (
+    "The chat template has no form of tool calls that rlexp can read, so tools are listed in the "
+    "system message and called in <tool_call> tags. Checkpoints get a template that does the same. "
+    "A model that has not seen this form needs examples, or SFT."
 )
+_LIST, _HOW = "You can use these tools:\n", "\nTo use one, write "
+_TAGGED = '<tool_call>{"name": NAME, "arguments": ARGUMENTS}</tool_call>'
+
+
+def with_listed_tools(prompt: Prompt, example: str) -> Prompt:
+    """Moves the tools into the system message, with an example of a call."""
+    if not prompt.tools:
+        return prompt
+    tools = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in prompt.tools)
+    text, messages = _LIST + tools + _HOW + example, list(prompt.messages)
+    if messages and messages[0]["role"] == "system":
+        text = f"{messages.pop(0)['content']}\n\n{text}"
+    return replace(prompt, messages=[{"role": "system", "content": text}, *messages], tools=())
 
 
 def with_text_tools(prompt: Prompt) -> Prompt:
     """Lists the tools in the system message, and makes plain messages of calls and results."""
-    tools = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in prompt.tools)
-    text, messages = _INSTRUCTION.format(tools=tools), as_plain(prompt.messages)
-    if messages[0]["role"] == "system":
-        text = f"{messages.pop(0)['content']}\n\n{text}"
-    return replace(prompt, messages=[{"role": "system", "content": text}, *messages], tools=())
+    return with_listed_tools(replace(prompt, messages=as_plain(prompt.messages)), _TAGGED)
+
+
+def text_tools_template(template: str, dialect: Dialect) -> str:
+    """Returns a chat template that does `with_text_tools`, and then what `template` does."""
+    constants = {"listing": _LIST, "how": _HOW + _TAGGED, "parts": dialect.parts}
+    constants["has_system"] = dialect.system
+    preamble = Path(__file__).with_name("text_tools.jinja").read_text(encoding="utf-8")
+    return f"{{%- set text_tools = {json.dumps(constants)} -%}}\n{preamble}{template}"
+
+
+def uses_tools(prompt: Prompt, replies: Sequence[Message] = ()) -> bool:
+    messages = (*prompt.messages, *replies)
+    return bool(prompt.tools) or any(m["role"] == "tool" or m.get("tool_calls") for m in messages)
 
 
 def as_plain(messages: Sequence[Message]) -> Conversation:

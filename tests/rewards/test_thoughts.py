@@ -1,0 +1,50 @@
+"""Rewards read the reply, and never the thought before it."""
+
+from contextlib import nullcontext
+from types import SimpleNamespace
+
+import pytest
+
+from rlexp.algorithms.collector import RolloutCollector
+from rlexp.algorithms.rollouts import Draw
+from rlexp.data.encoding import encode_problem
+from rlexp.data.items import Item, Prompt
+from rlexp.data.rows import Row
+from rlexp.rewards.grader import start_grader
+from rlexp.run.texts import reward_recipe
+from tests.data import templates
+from tests.episodes.playing import QUESTION, Scripted
+from tests.ranks import settings
+from tests.rewards.judge_server import serving
+
+TURNS = {
+    "gemma4_v10": "<|channel>thought\n{}<channel|>{}",
+    "qwen3_5_think": "{}</think>{}",
+    "gptoss": "<|channel|>analysis<|message|>{}<|end|><|start|>assistant"
+    "<|channel|>final<|message|>{}",
+}
+SAID = [("Six sevens make 42.", "42"), ("Half of 4", "2"), ("Is it \\boxed{42}?", "No idea.")]
+
+
+def rewards(name, *overrides):
+    words, config = templates.tokenizer(name), settings("sampling.max_new_tokens=200", *overrides)
+    words.add_special_tokens({"eos_token": "<|im_end|>"})
+    reader = templates.reader(words, template_kwargs={"enable_thinking": True})
+    problem = encode_problem(Item(Row({}, "rows", 1), Prompt(QUESTION), "42"), reader, 200)
+    turns = Scripted(words, [[TURNS[name].format(*each)] for each in SAID])
+    generator = SimpleNamespace(session=lambda _: nullcontext(turns))
+    with start_grader(reward_recipe(config), 1) as grader:
+        collector = RolloutCollector(config, reader.chat, generator, grader)
+        return collector.sample([problem], Draw((0, 0), len(SAID), 1)).grade(0).rewards
+
+
+@pytest.mark.parametrize("name", TURNS)
+def test_built_in_rewards_grade_the_reply(name):
+    assert rewards(name, "dataset.reward=number+exact") == [2, 0, 0]
+
+
+def test_a_judge_is_shown_the_reply():
+    with serving(lambda *_: "1") as served:
+        bare = "dataset.judge.prompt='{completion}'"
+        rewards("gemma4_v10", "dataset.reward=judge", bare, *served.overrides)
+    assert sorted(served.questions) == sorted(reply for _, reply in SAID)
