@@ -34,7 +34,7 @@ train:
   steps: 24  # 0 only scores the model, as `rlexp eval` does
   epochs: null  # passes over the training rows, in place of steps
   batch_size: 4  # dataset rows per step
-  minibatches: 1  # GRPO: a step's groups are split into so many optimizer steps
+  minibatches: null  # GRPO: a step's groups are split into so many optimizer steps; null is 1, and 4 for dapo, gspo and cispo
   staleness: 0  # GRPO: step s trains on rollouts from the weights after step s - 1 - staleness
   lr: 5.0e-6  # suits the small default model; a 1B to 7B model wants about 1e-6
   warmup_steps: 2  # the rate rises linearly over these
@@ -60,6 +60,7 @@ eval:
   temperature: 0.0  # 0 is greedy
   samples: 1  # per prompt; pass@k is given up to this k
   pass_reward: 1.0  # the least reward that counts as a pass
+  pass_part: null  # the part of a sum of rewards that says what is right; null finds it
   patience: null  # ends the run after so many evaluations with no gain; null never does
 
 hydra:

@@ -12,12 +12,13 @@ from typing import TYPE_CHECKING, Any
 
 from rlexp import console
 from rlexp.checkpoints.export_folder import check_vacant
-from rlexp.checkpoints.folder import CHECKPOINTS, MODEL, WEIGHTS, newest_whole, run_of
+from rlexp.checkpoints.folder import CHECKPOINTS, MODEL, WEIGHTS, claim_newest, run_of
 from rlexp.config.schema import Config
+from rlexp.config.stored import flatten
 from rlexp.errors import UsageError
 from rlexp.imports import paused_gc
 from rlexp.json_lines import records
-from rlexp.tracking.folder import METRICS, flatten
+from rlexp.tracking.folder import METRICS
 from rlexp.user_code import Supplied
 
 if TYPE_CHECKING:
@@ -149,17 +150,17 @@ def export_model(
 ) -> Path:
     """Writes a checkpoint, or a run's newest one, as a Hugging Face model folder.
 
-    `dtype` defaults to the source model's, or to float32 if that would round most of the training
-    away. `strict` fails if a tensor of the source is missing, and `source` says where that model
-    is if it has moved. A LoRA run gives the merged model, by default in float32, or with `adapter`
-    a PEFT folder. `overwrite` replaces an earlier export.
+    `dtype` defaults to float32, or after a run in bfloat16 to the source's if that keeps most of
+    the training. `strict` fails if a tensor of the source is missing, and `source` says where that
+    model is if it has moved. A LoRA run gives the merged model, or with `adapter` a PEFT folder.
+    `overwrite` replaces an earlier export.
     """
     disable_telemetry()
     saved, folder, notes = _absolute(run), _absolute(out), list[str]()
     if dtype not in (None, *_EXPORT_DTYPES):
         raise UsageError(f"dtype={dtype!r} is not one of {', '.join(map(repr, _EXPORT_DTYPES))}.")
     check_vacant(folder, overwrite=overwrite)
-    if not (checkpoint := newest_whole(saved, notes, check=(WEIGHTS, MODEL))):
+    if not (checkpoint := claim_newest(saved, notes, (WEIGHTS, MODEL))):
         jobs = ", ".join(sorted(str(found.parent) for found in saved.glob(f"*/{CHECKPOINTS}")))
         hint = f"Choose one of its runs: {jobs}." if jobs else "Give a run that saved one."
         raise UsageError(f"There is no checkpoint at {saved}. {hint}")
@@ -177,6 +178,7 @@ def export_model(
         export_adapter(checkpoint, folder, dtype, moved)
     else:
         export(checkpoint, folder, ExportOptions(dtype, strict, moved, shard_mb))
+    checkpoint.release()
     return folder
 
 

@@ -23,12 +23,16 @@ _SECRET_VARIABLE = re.compile(rf"(?i)(?:^|_)(?:{_NAME}|key)(?:_|$)")
 # In settings, most keys that end in `token` name a tokenizer's, and a resume needs those.
 _SECRET_KEY = re.compile(rf"(?i)(?:{_PLAIN}|(?:^|(?:hf|hub|api|auth|access|bearer)_?)token)$")
 _VALUE = r"""[^\s"'<\[{][^\s"']{7,}"""  # A special token such as <|im_end|> is none.
+ENV_SET = re.compile(r"(\bhydra\.job\.env_set\b[\w.]*=).+")  # an override, up to its value
 # In each of these, what follows the first group is the secret.
 _PATTERNS = [
     re.compile(pattern)
     for pattern in (
         rf"""((?:(?i:{_NAME})|_KEY)["']?\]?\s*(?::\s*str\s*=|[:=,])\s*["']){_VALUE}(?=["'])""",
         rf"(?i)({_NAME}(?:=|: ?| = ))(?=\S*\d)[\w+/~!@#$%^&*=-]{{8,}}(?=[\s,}}]|$)",
+        rf"""((?i:(?<![\w.])key)["']?\s*[:=]\s*["'])(?=[^"']*\d|[^"']{{16}}){_VALUE}(?=["'])""",
+        r"(\b[A-Z][A-Z\d_]*_KEY(?:=|: ?| = ))[\w+/~!@#$%^&*=-]{8,}(?=[\s,}\"']|$)",
+        ENV_SET,
         r"(://)[^\s/@\"']+(?=@)",
         r"(\bBearer )[\w.~+/=-]{8,}",
         r"()\b(?:hf_|sk-|gh[pousr]_|github_pat_|glpat-|xox[abp]-|AIza|wandb_v1_)[\w-]{16,}",
@@ -41,13 +45,17 @@ _PATTERNS = [
 def redact(text: str, known: Iterable[str] = ()) -> str:
     """Hides `known` secrets, those in the environment, and what looks like a credential."""
     for name, value in os.environ.items():
-        if len(value) >= 8 and _SECRET_VARIABLE.search(name) and not value.startswith("/"):
+        if len(value) >= 8 and is_secret_variable(name) and not value.startswith("/"):
             text = text.replace(value, REDACTED)
     for value in known:
         text = text.replace(value, REDACTED)
     for pattern in _PATTERNS:
         text = pattern.sub(rf"\1{REDACTED}", text)
     return text
+
+
+def is_secret_variable(name: str) -> bool:
+    return bool(_SECRET_VARIABLE.search(name))
 
 
 def without_secrets(settings: Any) -> Any:

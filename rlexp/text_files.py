@@ -4,12 +4,14 @@ import bz2
 import gzip
 import json
 import lzma
+import re
 import zlib
 from collections.abc import Callable
 from pathlib import Path
 
-from rlexp import console
 from rlexp.errors import UsageError
+
+_LINE_END = r"\r\n?|\n"
 
 
 def _unzstd(data: bytes) -> bytes:
@@ -34,22 +36,19 @@ def read_bytes(file: Path) -> bytes:
         raise UsageError(f"{file}: it cannot be read: {cause}.") from None
 
 
-def read_text(file: Path) -> str:
-    """Returns the text with Unix line endings. It warns if the file is not UTF-8."""
-    from charset_normalizer import from_bytes
+def read_text(file: Path, encoding: str | None = None, advice: str = "") -> str:
+    """Returns the text with Unix line endings. By default it is UTF-8, or what its first bytes say.
 
+    `advice` follows "Save it as UTF-8" in the message about any other file.
+    """
     data = read_bytes(file)
-    encodings = [json.detect_encoding(data).removesuffix("-sig"), "cp1252"]
-    # With no sample to judge by, the first encoding that fits wins. Judged by a sample, UTF-8 that
-    # is full of mathematical signs passes for Windows-1252.
-    match = from_bytes(
-        data, steps=1, chunk_size=0, cp_isolation=encodings, preemptive_behaviour=False
-    ).best()
-    if match is None:
-        raise UsageError(f"{file}: it is in an unknown or mixed encoding. Save it as UTF-8.")
-    if match.encoding != "utf_8":
-        console.warn(
-            f"{file} is not UTF-8, and is read as {match.encoding}. If `rlexp data` shows wrong "
-            "letters, save it as UTF-8."
-        )
-    return str(match).replace("\r\n", "\n").replace("\r", "\n")
+    try:
+        text = data.decode(encoding or json.detect_encoding(data))
+    except UnicodeDecodeError as error:
+        before = error.object[: error.start].decode(error.encoding, "replace")
+        raise UsageError(
+            f"{file}, line {len(re.findall(_LINE_END, before)) + 1}: the byte "
+            f"0x{error.object[error.start]:02x} is not {encoding or error.encoding}. "
+            f"Save the file as UTF-8{advice}."
+        ) from None
+    return text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")

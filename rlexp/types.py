@@ -23,6 +23,7 @@ class Distribution:
     top_k: int | None = None
     vocab_size: int | None = None  # ids from here up pad the embedding and have no text
     with_entropy: bool = False  # whether the trainer also computes the entropy
+    pooled: Tokens | None = None  # each of these has, untruncated, the probability of them all
 
     @property
     def truncates(self) -> bool:

@@ -23,6 +23,7 @@ from typing import Any
 import cloudpickle
 
 from rlexp.errors import UsageError, did_you_mean, first_line
+from rlexp.redaction import redact
 from rlexp.user_files import PinnedLoader, Sources, read_sources
 
 PYTHON = "<python>"
@@ -113,7 +114,7 @@ class UserFunction:
             frames = traceback.extract_tb(error.__traceback__) if error else []
             lines = [frame.lineno for frame in frames if frame.filename == code.co_filename]
             place = f" ({code.co_filename}, line {lines[-1] if lines else code.co_firstlineno})"
-        return UsageError(f"{self.key}: {self.name}{place} {what}.")
+        return UsageError(f"{self.key}: {self.name}{place} {redact(what)}.")
 
 
 def load_function(key: str, reference: str, supplied: Supplied = NOTHING) -> UserFunction:
@@ -175,7 +176,7 @@ def describe_error(error: Exception) -> str:
     frame = traceback.extract_tb(error.__traceback__)[-1]
     ours = frame.filename.startswith(("<frozen", os.path.dirname(__file__) + os.sep))
     place = "" if ours else f" (at {frame.filename}, line {frame.lineno})"
-    return f"raised {type(error).__name__}: {error}{place}"
+    return redact(f"raised {type(error).__name__}: {error}{place}")
 
 
 def _code_of(function: Any) -> Any:

@@ -56,9 +56,9 @@ SHARDABLE = ["llama", "llama_untied", "qwen2", "qwen3", "mistral", "gemma2", "ge
 UNPACKABLE = ["lfm2", "mamba"]
 
 
-def tokenizer(template=TEMPLATE, merges=()):
+def tokenizer(template=TEMPLATE, merges=(), characters=CHARACTERS):
     """One token per character, but for `merges`. It adds BOS, and its pad token is its EOS."""
-    tokens = [*SPECIALS, *CHARACTERS, *(a + b for a, b in merges)]
+    tokens = [*SPECIALS, *characters, *(a + b for a, b in merges)]
     core = Tokenizer(models.BPE({token: i for i, token in enumerate(tokens)}, list(merges)))
     core.pre_tokenizer = pre_tokenizers.Split("\n", "isolated")
     core.post_processor = processors.TemplateProcessing("<bos> $A", special_tokens=[("<bos>", 1)])

@@ -16,7 +16,7 @@ average: token  # over the step's tokens; sequence weighs completions alike; max
 entropy_coef: 0.0  # weight of the entropy bonus
 kl_coef: 0.0  # weight of the k3 KL penalty; above 0 a frozen reference model is loaded
 reference: null  # a model with the policy's tokenizer; null is the policy's starting weights
-correction: auto  # importance weights for the generator's lag and mismatch: none, truncate or mask; auto truncates under train.staleness
+correction: auto  # importance weights for the generator's lag and mismatch: none, truncate or mask; auto truncates in bfloat16 and under train.staleness
 correction_level: token  # a weight for each token, or one for each sequence
 correction_min: 0.0  # weights outside [correction_min, correction_max] are truncated or masked
 correction_max: 2.0

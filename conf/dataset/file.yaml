@@ -31,6 +31,7 @@ eval_path: null  # held-out rows of their own; null splits some off, whatever th
 eval_subset: null  # of eval_path; null is dataset.subset if eval_path has that, and else none
 eval_split: null  # held-out split of a hub dataset or a folder
 eval_size: null  # held-out rows; null is all of their own, or a tenth of the dataset up to 64
+eval_pick: unseen  # of their own rows: a sample of those not trained on, or the first as they stand
 system_prompt: null
 template: null  # the user's message, with {prompt} or any {column} filled in
 chat_template: true  # false feeds prompts as plain text, as for a model that has no template

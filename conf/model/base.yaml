@@ -1,5 +1,6 @@
 name: ???  # a hub id or a local folder
 revision: null  # a branch, tag or commit of a hub model
+tokenizer: null  # a folder with another tokenizer; null is the adapter's own, or else the model's
 chat_template: null  # a Jinja file, in place of the tokenizer's template
 chat_template_kwargs: null  # defaults for dataset.chat_template_kwargs
 dtype: auto  # of the arithmetic (weights stay float32): float32, bfloat16, or auto (bfloat16 on CUDA, if numerics=fast)

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from rlexp.algorithms.collector import RolloutCollector
     from rlexp.algorithms.loop import StepLog
     from rlexp.algorithms.supply import RolloutSupply
+    from rlexp.data.chat import ChatFormat
     from rlexp.data.corpus import Corpus
     from rlexp.data.dataset import Dataset
     from rlexp.data.encoding import Reader
@@ -43,6 +44,8 @@ class Context(Generic[Encoded]):
     collector: RolloutCollector | None = None  # if the settings ask for a generator
     functions: Mapping[str, UserFunction] = field(default_factory=dict)  # by `custom_` setting
     supply: RolloutSupply | None = None  # if there is a collector
+    in_16_bits: bool = False  # whether the trainer or the generator computes so
+    reference_chat: ChatFormat | None = None
 
 
 class Algorithm(ABC, Generic[Settings, Encoded]):

@@ -117,7 +117,11 @@ class RolloutCollector:
             end_rollout()
             gradings = [(len(problems), grades.metrics)]
             return replace(
-                rollouts, rewards=grades.rewards, extras=grades.extras, gradings=gradings
+                rollouts,
+                rewards=grades.rewards,
+                extras=grades.extras,
+                gradings=gradings,
+                parts=grades.parts,
             )
 
         return Sampled(rollouts, grade)

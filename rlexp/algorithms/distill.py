@@ -7,12 +7,15 @@ token's advantage is log p - log q. Since E_q[grad log q] = 0,
 
 at each position, with the tokens before it held fixed. That is the reverse KL. A k3 penalty toward
 the teacher estimates the same number, but its gradient is the forward KL's.
+
+The tokens that end a reply count as one. A student that ends with another than its teacher would
+otherwise learn not to end at all.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Literal
 
@@ -31,6 +34,8 @@ if TYPE_CHECKING:
     from torch import Tensor
 
     from rlexp.training.scored import ScoredBatch
+
+_GAIN = "pooling_gain"  # It reaches the driver as a mean, to complete teacher_kl.
 
 
 @dataclass(frozen=True)
@@ -67,7 +72,22 @@ class DistillLoss(PolicyLoss):
         return np.array([batch.loss_mask[batch.tokens_of(each)].any() for each in batch.groups])
 
     def advantages(self, scored: ScoredBatch, old: Tensor) -> Tensor:
-        return super().advantages(scored, old) + (scored.tensor(scored.batch.ref_logprobs) - old)
+        student = old + self._pooling_gain(scored, old)
+        return super().advantages(scored, old) + (
+            scored.tensor(scored.batch.ref_logprobs) - student
+        )
+
+    def count(self, batch: Batch) -> Mapping[str, int]:
+        return {**super().count(batch), _GAIN: int(batch.sampled.sum())}
+
+    def compute(self, scored: ScoredBatch) -> dict[str, Tensor]:
+        gain = self._pooling_gain(scored, scored.logprobs.sampled.detach())
+        return super().compute(scored) | {_GAIN: gain.sum()}
+
+    def _pooling_gain(self, scored: ScoredBatch, own: Tensor) -> Tensor:
+        """Returns how much likelier ending is than the one token that ended, and 0 elsewhere."""
+        ends = np.isin(scored.batch.ids, self.distribution.pooled or ()) & scored.batch.sampled
+        return (scored.logprobs.untruncated.detach() - own).where(scored.tensor(ends).bool(), 0)
 
 
 class Distill(GRPO):
@@ -86,7 +106,8 @@ class Distill(GRPO):
         gaps = student - teacher
         if self.config.train.staleness:  # An older student drew the tokens.
             gaps *= np.exp(student - batch.generator_logprobs)
-        log.add("train", rollouts.metrics | {"teacher_kl": sampled_kl(batch, gaps)["teacher_kl"]})
+        kl = sampled_kl(batch, gaps)["teacher_kl"] + log.metrics.pop(f"train/{_GAIN}", 0)
+        log.add("train", rollouts.metrics | {"teacher_kl": kl})
 
     def evaluate(self, step: int, log: StepLog) -> Sequence[Sample]:
         rollouts = self._score_held_out(step, log)
@@ -96,7 +117,7 @@ class Distill(GRPO):
             draw = replace(Draw.for_evaluation(self.config), temperature=temperature)
             batch = self.collector.sample_held_out(self.dataset.held_out, draw)
             distribution = self.collector.sampling(draw.temperature).distribution
-        student = self.clients.trainer.logprobs(batch, distribution).result()
+        student = self.clients.trainer.logprobs(batch, self._pooled(distribution)).result()
         gaps = student - self._teacher_logprobs(batch, distribution)
         log.add("validation", sampled_kl(batch, gaps))
         for name, groups in self.dataset.held_out_by_source().items():
@@ -105,7 +126,17 @@ class Distill(GRPO):
 
     def _teacher_logprobs(self, batch: Batch, distribution: Distribution) -> np.ndarray:
         """The teacher is not cut by top-p or top-k, which could leave a sampled token out."""
-        return self.clients.reference.logprobs(batch, distribution.untruncated).result()
+        return self.clients.reference.logprobs(
+            batch, self._pooled(distribution.untruncated)
+        ).result()
+
+    def _pooled(self, distribution: Distribution) -> Distribution:
+        chats = filter(None, (self.collector.chat, self.context.reference_chat))
+        ends = sorted({token for chat in chats for token in chat.reply_end_ids})
+        return replace(distribution, pooled=tuple(ends)) if len(ends) > 1 else distribution
+
+    def _loss(self, distribution: Distribution) -> PolicyLoss:
+        return super()._loss(self._pooled(distribution))
 
     def _advantages(self, rollouts: Rollouts) -> np.ndarray:
         return self.settings.reward_coef * super()._advantages(rollouts)

@@ -28,13 +28,12 @@ from rlexp.config.schema import (
     NonNegative,
     Proportion,
     Reference,
-    TrainConfig,
 )
 from rlexp.data.batch import Batch
 from rlexp.data.encoding import Problem, Reader, encode_problem
 from rlexp.data.items import Item
 from rlexp.data.rows import Row
-from rlexp.errors import UsageError
+from rlexp.errors import UsageError, WorkerLostError
 from rlexp.training.shares import BatchResult
 from rlexp.types import Distribution, Metrics, Sample
 
@@ -78,10 +77,11 @@ class GrpoConfig(AlgorithmConfig):
             staleness=True,
         )
 
-    def settled(self, train: TrainConfig) -> "GrpoConfig":
-        if self.correction != "auto":
-            return self
-        return replace(self, correction="truncate" if train.staleness else "none")
+    @property
+    def usual_updates(self) -> int:
+        """A clip acts from a rollout's second update on, and these three are defined by theirs."""
+        needs_several = self.name in ("dapo", "gspo", "cispo") and self.updates_per_rollout == 1
+        return 4 if needs_several else 1
 
     def check(self) -> None:
         if self.dual_clip and self.surrogate != "clip":
@@ -130,11 +130,9 @@ class GRPO(Algorithm[GrpoConfig, Problem]):
         settings, draw = self.config.eval, Draw.for_evaluation(self.config)
         self.supply.catch_up()
         rollouts = self.collector.collect_held_out(self.dataset.held_out, draw, step)
-        scores = score_metrics(rollouts.group_rewards, settings.pass_reward)
-        log.add("validation", rollouts.metrics | scores)
+        log.add("validation", rollouts.metrics | score_metrics(rollouts, settings))
         for name, groups in self.dataset.held_out_by_source().items():
-            own = rollouts.select(groups).group_rewards
-            log.add(f"validation/source/{name}", score_metrics(own, settings.pass_reward))
+            log.add(f"validation/source/{name}", score_metrics(rollouts.select(groups), settings))
         return rollouts
 
     def _select(self, rollouts: Rollouts, log: StepLog) -> Rollouts:
@@ -176,23 +174,32 @@ class GRPO(Algorithm[GrpoConfig, Problem]):
             finished = ~batch.truncated.repeat(batch.lengths)
             batch = replace(batch, loss_mask=batch.loss_mask & finished)
         with log.timed("train"):
-            result = self._update(batch, rollouts.distribution, lr)
+            result = self._update(batch, rollouts.distribution, lr, log)
         log.add("train", result.metrics)
         self.supply.compare(rollouts, batch, result.logprobs, log)
         return result.logprobs
 
-    def _update(self, batch: Batch, distribution: Distribution, lr: float) -> BatchResult:
-        """Goes over the mini-batches `updates_per_rollout` times, with an optimizer step on each.
-
-        Returns the updates' mean metrics, and the log-probabilities from before the first.
-        """
-        trainer, settings = self.clients.trainer, self.settings
-        loss = self.loss_type(
+    def _loss(self, distribution: Distribution) -> PolicyLoss:
+        settings = self.settings
+        if settings.correction == "auto":
+            is_off_policy = self.config.train.staleness or self.context.in_16_bits
+            settings = replace(settings, correction="truncate" if is_off_policy else "none")
+        return self.loss_type(
             settings,
             replace(distribution, with_entropy=settings.entropy_coef > 0),
             self.config.sampling.max_new_tokens,
             self.context.functions.get("custom_loss"),
         )
+
+    def _update(
+        self, batch: Batch, distribution: Distribution, lr: float, log: StepLog
+    ) -> BatchResult:
+        """Goes over the mini-batches `updates_per_rollout` times, with an optimizer step on each.
+
+        Returns the updates' mean metrics, and the log-probabilities from before the first. If a
+        later update fails, the step ends with those before it, so that the run can be saved.
+        """
+        trainer, loss = self.clients.trainer, self._loss(distribution)
         minibatches = batch.split(self.config.train.minibatches)
         # The first update finds its own old log-probabilities. The others need a pass before it.
         old = [trainer.logprobs(each, distribution).result() for each in minibatches[1:]]
@@ -200,8 +207,15 @@ class GRPO(Algorithm[GrpoConfig, Problem]):
         old, metrics = [first.logprobs, *old], [first.metrics]
 
         scored = [replace(b, old_logprobs=o) for b, o in zip(minibatches, old, strict=True)]
-        for minibatch in (scored * settings.updates_per_rollout)[1:]:
-            metrics.append(trainer.train(minibatch, loss, lr).result().metrics)
+        updates = scored * self.settings.updates_per_rollout
+        try:
+            for minibatch in updates[1:]:
+                metrics.append(trainer.train(minibatch, loss, lr).result().metrics)
+        except Exception as fault:
+            if isinstance(fault, WorkerLostError) or trainer.updates_at_rest() is None:
+                raise
+            console.warn(f"The step ends after {len(metrics)} of its {len(updates)} updates.")
+            log.fault = fault
         return BatchResult(np.concatenate(old), _mean(metrics) | {"tokens": batch.token_count})
 
 

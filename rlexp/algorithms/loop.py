@@ -26,6 +26,7 @@ class StepLog:
     held_out: Sequence[Sample] = field(default_factory=list)
     worst: int | None = None  # the sample with the token on which the two sides differ most
     probe: Sequence[Sample] = field(default_factory=list)  # only if the samples are stale
+    fault: Exception | None = None  # that cut the step short, and ends the run once that is saved
 
     @property
     def compared(self) -> Sequence[Sample]:
@@ -71,7 +72,7 @@ def train(
             with log.timed("step"):
                 algorithm.step(step, learning_rate(config.train, step), log)
             on_trained(step, log)
-        if evaluates and is_evaluated(config, step):
+        if evaluates and is_evaluated(config, step) and not log.fault:
             with log.timed("evaluate"):
                 log.held_out = algorithm.evaluate(step, log)
         yield step, log

@@ -19,7 +19,7 @@ from rlexp.data.encoding import Problem
 from rlexp.data.forms import Forms, Item
 from rlexp.data.rows import Row
 from rlexp.episodes.episode import Episode
-from rlexp.rewards.grader import merged_metrics
+from rlexp.rewards.grader import Parts, merged_metrics
 from rlexp.rewards.recipe import read_recipe
 from rlexp.types import Distribution, Metrics, Sample, Tokens
 
@@ -87,6 +87,7 @@ class Rollouts:
     extras: list[dict[str, str]]  # what reward functions logged
     gradings: list[tuple[int, Metrics]]  # for each round, its count of groups and its metrics
     episodes: list[EpisodeSummary] = field(default_factory=list)  # if there is an environment
+    parts: list[Parts] = field(default_factory=list)  # of each reward; a checkpoint keeps none
 
     def __len__(self) -> int:
         return len(self.problems)
@@ -101,6 +102,7 @@ class Rollouts:
             self.extras + later.extras,
             self.gradings + later.gradings,
             self.episodes + later.episodes,
+            self.parts + later.parts,
         )
 
     def select(self, groups: Sequence[int]) -> Rollouts:
@@ -113,6 +115,7 @@ class Rollouts:
             rewards=[self.rewards[index] for index in kept],
             extras=[self.extras[index] for index in kept],
             episodes=[self.episodes[index] for index in kept] if self.episodes else [],
+            parts=[self.parts[index] for index in kept] if self.parts else [],
         )
 
     @property

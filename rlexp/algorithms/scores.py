@@ -4,25 +4,55 @@ import math
 from collections.abc import Sequence
 from statistics import fmean, stdev
 
+from rlexp.algorithms.rollouts import Rollouts
+from rlexp.config.schema import EvalConfig
+from rlexp.rewards.grader import Parts
 from rlexp.types import Metrics
 
 _Z = 1.96  # 95%
+_CHECKS_THE_ANSWER = ("number", "exact", "math", "verifier")
 
 
-def score_metrics(groups: Sequence[Sequence[float | None]], pass_reward: float) -> Metrics:
-    """Takes each prompt's rewards. A prompt's samples are not independent, so it counts once."""
-    scored = [kept for group in groups if (kept := [r for r in group if r is not None])]
+def score_metrics(rollouts: Rollouts, settings: EvalConfig) -> Metrics:
+    """A prompt's samples are not independent, so in the error it counts once."""
+    scored = _known(rollouts.group_rewards)
     if len(scored) < 2:
         return {}
     means = [fmean(group) for group in scored]
-    stderr, size = stdev(means) / math.sqrt(len(means)), min(map(len, scored))
+    stderr = stdev(means) / math.sqrt(len(means))
     low, high = _interval(means, stderr)
-    metrics = {"reward_stderr": stderr, "reward_low": low, "reward_high": high}
-    passes = [(len(group), sum(reward >= pass_reward for reward in group)) for group in scored]
-    for k in sorted({size, *(2**power for power in range(size.bit_length()))}):
-        # The chance that k of a prompt's n samples, drawn at random, are not all failures.
-        metrics[f"pass@{k}"] = fmean(1 - math.comb(n - c, k) / math.comb(n, k) for n, c in passes)
-    return metrics
+    pairs = zip(rollouts.rewards, rollouts.parts, strict=True)
+    passed = [_passes(reward, parts, settings) for reward, parts in pairs]
+    by_prompt = _known([passed[each.start : each.stop] for each in rollouts.batch.groups])
+    return {"reward_stderr": stderr, "reward_low": low, "reward_high": high} | pass_at_k(by_prompt)
+
+
+def pass_at_k(groups: Sequence[Sequence[float]]) -> Metrics:
+    """Returns the chance that k of a prompt's n samples, drawn at random, are not all failures."""
+    size = min(map(len, groups), default=0)
+    counts = [(len(group), int(sum(group))) for group in groups]
+    return {
+        f"pass@{k}": fmean(1 - math.comb(n - c, k) / math.comb(n, k) for n, c in counts)
+        for k in sorted({size, *(2**power for power in range(size.bit_length()))} - {0})
+    }
+
+
+def _passes(reward: float | None, parts: Parts, settings: EvalConfig) -> bool | None:
+    """Says whether a completion is right, or None if no part of its reward is known to say so."""
+    if settings.pass_part:
+        names = [settings.pass_part]
+    elif len(parts) == 1 or settings.pass_reward != 1:  # That bar was chosen for the sum.
+        return None if reward is None else reward >= settings.pass_reward
+    else:
+        names = [name for name in parts if name in _CHECKS_THE_ANSWER][:1]
+        names = names or [name for name in parts if name != "length"]
+    if reward is None or len(names) != 1 or names[0] not in parts:
+        return None
+    return (value := parts[names[0]]) is not None and value >= settings.pass_reward
+
+
+def _known(groups: Sequence[Sequence[float | None]]) -> list[list[float]]:
+    return [kept for group in groups if (kept := [each for each in group if each is not None])]
 
 
 def _interval(means: Sequence[float], stderr: float) -> tuple[float, float]:

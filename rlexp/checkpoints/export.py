@@ -19,12 +19,12 @@ from rlexp.errors import UsageError
 from rlexp.modeling.source import silence_libraries
 
 _MOST_LOST = 0.5  # of what training changed, by norm
-_MOST_LOST_IN_MERGING = 0.1
+_MOST_LOST_OF_FLOAT32 = 0.1
 
 
 @dataclass(frozen=True)
 class ExportOptions:
-    dtype: str | None = None  # None is the source's, unless that would round most of training away
+    dtype: str | None = None  # None is float32, or the source's after a run in bfloat16
     strict: bool = False
     source: Path | None = None  # where the source model is now, if it has moved
     shard_mb: float = 2048
@@ -52,8 +52,10 @@ class _Rounding:
 
 def export(checkpoint: Checkpoint, out: Path, options: ExportOptions) -> None:
     silence_libraries()
-    if (adapter := checkpoint.manifest.adapter) and not options.dtype:
-        # 16 bits would round much of an adapter's update away.
+    adapter = checkpoint.manifest.adapter
+    # Then the run computed with all that training changed, and 16 bits would score otherwise.
+    needs_float32 = adapter or checkpoint.manifest.identity.get("dtype") != "bfloat16"
+    if needs_float32 and not options.dtype:
         options = replace(options, dtype="float32")
     dtype = getattr(torch, options.dtype) if options.dtype else None
     contents = Contents(checkpoint, dtype, options.source)
@@ -72,7 +74,7 @@ def export(checkpoint: Checkpoint, out: Path, options: ExportOptions) -> None:
     needed = options.source or Path(contents.record.folder)
     with drafted(out, needed) as draft:
         rounding = _write(checkpoint, contents, draft, options)
-    if rounding.share > (_MOST_LOST_IN_MERGING if adapter else _MOST_LOST):
+    if rounding.share > (_MOST_LOST_OF_FLOAT32 if needs_float32 else _MOST_LOST):
         console.warn(
             f"Casting to the export's dtype rounds away {rounding.share:.0%} of what training "
             "changed, by norm. Export with --dtype float32 to keep it."
@@ -110,7 +112,7 @@ def _write(
 ) -> _Rounding:
     shutil.copytree(checkpoint.path / MODEL, folder, ignore=shutil.ignore_patterns(SOURCE))
     _write_config(folder, checkpoint.manifest.tied, options.dtype)
-    _add_stop_tokens(folder, checkpoint)
+    write_generation_config(folder, checkpoint)
     shards, rounding, files = (
         _shards(contents.units, options.shard_mb * 2**20),
         _Rounding(),
@@ -168,23 +170,26 @@ def _write_config(folder: Path, tied: bool, dtype: str | None) -> None:
         if dtype:
             part |= dict.fromkeys({"dtype"} | part.keys() & {"torch_dtype"}, dtype)
     write_json(folder / "config.json", config)
-    if not (folder / "generation_config.json").exists():
-        keys = ("bos_token_id", "eos_token_id", "pad_token_id")
-        write_json(folder / "generation_config.json", {k: config[k] for k in keys if k in config})
 
 
-def _add_stop_tokens(folder: Path, checkpoint: Checkpoint) -> None:
+def write_generation_config(folder: Path, checkpoint: Checkpoint) -> None:
     """Adds the chat template's end of turn, which a base model's generation config lacks."""
+    saved, file = checkpoint.path / MODEL, folder / "generation_config.json"
+    if not file.exists():
+        model = json.loads((saved / "config.json").read_bytes())
+        keys = ("bos_token_id", "eos_token_id", "pad_token_id")
+        write_json(file, {key: model[key] for key in keys if key in model})
     try:
-        stop_ids = open_saved_model(checkpoint, trust_remote_code=False).end_ids
+        stop_ids = frozenset(map(int, checkpoint.manifest.identity.get("stop_ids", "").split()))
+        stop_ids = stop_ids or open_saved_model(checkpoint, trust_remote_code=False).end_ids
     except UsageError:
         console.warn(
             "The tokenizer cannot be loaded without running the model's own code, so check that "
             "eos_token_id in generation_config.json has the chat template's end of turn."
         )
         return
-    config = json.loads((folder / "generation_config.json").read_bytes())
+    config = json.loads(file.read_bytes())
     stated = config.get("eos_token_id")
     known = [i for i in (stated if isinstance(stated, list) else [stated]) if i is not None]
     if missing := sorted(stop_ids - set(known)):
-        write_json(folder / "generation_config.json", config | {"eos_token_id": known + missing})
+        write_json(file, config | {"eos_token_id": known + missing})

@@ -1,5 +1,6 @@
 """An export's folder: it appears only when it is whole, and may take an earlier export's place."""
 
+import glob
 import json
 import secrets
 import shutil
@@ -11,10 +12,12 @@ from typing import Any
 
 from safetensors import SafetensorError
 
-from rlexp.checkpoints.folder import EXPORT_MANIFEST, Checkpoint
+from rlexp.checkpoints.claims import Claim, unclaimed
+from rlexp.checkpoints.folder import EXPORT_MANIFEST, TRAINED_PROMPTS, Checkpoint
 from rlexp.config.mix import dataset_title
 from rlexp.errors import RunError, UsageError, first_line
 
+_IN_USE = "in_use"  # beside a draft
 # What an export may write. Any of these that was left over would be taken for part of the new one.
 _EXPORTED = (
     *(
@@ -23,7 +26,8 @@ _EXPORTED = (
         "adapter_model.safetensors",
     ),
     *("config.json", "adapter_config.json", "generation_config.json", "*processor_config.json"),
-    *("tokenizer.json", "tokenizer_config.json", "tokenizer.model", "chat_template.jinja"),
+    *("tokenizer.json", "tokenizer_config.json", "tokenizer.model", "chat_template.*"),
+    *("special_tokens_map.json", "added_tokens.json", "vocab.*", "merges.txt", TRAINED_PROMPTS),
 )
 
 
@@ -44,12 +48,16 @@ def drafted(out: Path, source: Path) -> Iterator[Path]:
         raise UsageError(f"{out} is the model that this run started from, and still needs.")
     try:
         out.parent.mkdir(parents=True, exist_ok=True)
+        _remove_abandoned(out)
         with tempfile.TemporaryDirectory(prefix=f".{out.name}.", dir=out.parent) as scratch:
+            Path(scratch, _IN_USE).touch()
+            claim = Claim(Path(scratch, _IN_USE))
             yield (draft := Path(scratch, "model"))
             if (out / EXPORT_MANIFEST).exists():
                 _replace(out, draft)
             else:
                 draft.rename(out)
+            claim.release()
     except (OSError, SafetensorError) as error:
         raise RunError(f"Cannot write {out} ({first_line(error)}).") from None
 
@@ -63,6 +71,15 @@ def write_manifest(folder: Path, checkpoint: Checkpoint, source: str, **more: An
 
 def write_json(file: Path, record: dict[str, Any]) -> None:
     file.write_text(json.dumps(record, indent=2, sort_keys=True) + "\n")
+
+
+def _remove_abandoned(out: Path) -> None:
+    """Removes the hidden folders that killed exports to the same place have left."""
+    for folder in out.parent.glob(f".{glob.escape(out.name)}.{'?' * 8}/"):
+        if (names := {each.name for each in folder.iterdir()}) and names <= {_IN_USE, "model"}:
+            with unclaimed(folder / _IN_USE) as is_free:
+                if is_free:
+                    shutil.rmtree(folder, ignore_errors=True)
 
 
 def _replace(out: Path, draft: Path) -> None:

@@ -9,10 +9,11 @@ import shutil
 from collections.abc import Callable, Collection, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass, field, fields
+from dataclasses import asdict, dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any
 
+from rlexp.checkpoints.claims import Claim, unclaimed
 from rlexp.errors import UsageError, first_line
 from rlexp.lanes import leave_if_closed
 from rlexp.types import Progress
@@ -21,11 +22,13 @@ FORMAT = 3  # Each is written in the lowest that holds it: 2 has an adapter, and
 CHECKPOINTS, MANIFEST = "checkpoints", "checkpoint.json"
 WEIGHTS, OPTIMIZER, MODEL = "weights", "optimizer", "model"
 SOURCE = "source.json"  # in MODEL
+TRAINED_PROMPTS = "trained_prompts.bin"  # in MODEL, and so in an export: their hashes
 START_MODEL = "start_model"  # in a run that began from another run's weights
 EXPORT_MANIFEST = "export_manifest.json"  # in an export
 BEST = "best"  # in a run: a link to its best checkpoint
 _DRAFT = ".draft_"
 
+Stamps = frozenset[tuple[str, int, int, int]]
 Hasher = Callable[[Sequence[Path]], list[str]]  # gives each file's SHA-256
 
 
@@ -67,6 +70,11 @@ class Manifest:
 class Checkpoint:
     path: Path
     manifest: Manifest
+    claim: Claim | None = field(default=None, compare=False)  # keeps its run from pruning it
+
+    def release(self) -> None:
+        if self.claim:
+            self.claim.release()
 
 
 @contextmanager
@@ -104,8 +112,10 @@ def publish(draft: Path, manifest: Manifest, digests: dict[str, str]) -> Checkpo
 def prune(run: Path, keep: int | None, spared: Collection[int] = ()) -> None:
     """Removes all but the `keep` newest and the `spared` steps, and what a crash left half done."""
     for old in saved_steps(run)[keep:] if keep else ():
-        if step_of(old) not in spared:  # It is renamed first, so that it goes at once.
-            old.rename(old.with_name(f"{_DRAFT}{secrets.token_hex(4)}"))
+        if step_of(old) not in spared:
+            with unclaimed(old / MANIFEST) as is_free:  # One that is being read goes next time.
+                if is_free:  # It is renamed first, so that it goes at once.
+                    old.rename(old.with_name(f"{_DRAFT}{secrets.token_hex(4)}"))
     for draft in (run / CHECKPOINTS).glob(f"{_DRAFT}*"):
         shutil.rmtree(draft, ignore_errors=True)
 
@@ -186,6 +196,18 @@ def newest_whole(
     return None
 
 
+def claim_newest(path: Path, notes: list[str], check: Sequence[str]) -> Checkpoint | None:
+    """Is like `newest_whole`, for a run that may be going on: that keeps the checkpoint for as
+    long as the result lives."""
+    while True:
+        listed = saved_steps(run_of(path) or path)
+        claims = {each: Claim(each / MANIFEST) for each in (path, *listed)}
+        if listed == saved_steps(run_of(path) or path):  # or one was pruned before its claim
+            break
+    found = newest_whole(path, notes, check=check)
+    return found and replace(found, claim=claims.get(found.path) or Claim(found.path / MANIFEST))
+
+
 def read_checkpoint(
     path: Path, check: Sequence[str] = ("",), hasher: Hasher | None = None
 ) -> Checkpoint:
@@ -214,6 +236,12 @@ def read_checkpoint(
     record["in_flight"] = tuple(InFlight(**each) for each in record.get("in_flight", ()))
     record["progress"] = Progress(**record["progress"])
     return Checkpoint(path, Manifest(*(record[each.name] for each in fields(Manifest))))
+
+
+def file_stamps(folder: Path, pattern: str = "**/*") -> Stamps:
+    """Returns what changes whenever a file is written or replaced, without reading any."""
+    stats = ((file, file.stat()) for file in folder.glob(pattern) if file.is_file())
+    return frozenset((str(file), s.st_ino, s.st_size, s.st_mtime_ns) for file, s in stats)
 
 
 def digests(files: Sequence[Path]) -> list[str]:

@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import shutil
 from collections.abc import Callable, Iterable
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
@@ -21,6 +20,11 @@ from rlexp.modeling.stored import StoredWeights, TensorFiles
 from rlexp.modeling.tying import end_names
 
 _SAMPLED_VALUES = 256
+_MODEL_FILES = ("config.json", "generation_config.json", "*processor_config.json", "*.py")
+_TOKENIZER_FILES = (
+    *("tokenizer*", "special_tokens_map.json", "added_tokens.json", "vocab.*", "merges.txt"),
+    *("*.model", "*.tiktoken", "tekken.json", "chat_template.*", "additional_chat_templates/*"),
+)
 
 
 @dataclass(frozen=True)
@@ -123,12 +127,28 @@ def sample_hash(tensor: Tensor) -> str:
     return hashlib.sha256(sample.view(torch.uint8).numpy().tobytes()).hexdigest()[:16]
 
 
-def write_model_files(folder: Path, source: ModelSource, record: SourceRecord) -> None:
-    """Saves the config, tokenizer and code, so that an export works without the source model."""
-    folder.mkdir()
-    source.tokenizer.save_pretrained(folder)
-    for pattern in ("config.json", "generation_config.json", "*processor_config.json", "*.py"):
-        for file in Path(record.folder).glob(pattern):
-            shutil.copyfile(file, folder / file.name)
-    stated = {key: value for key, value in asdict(record).items() if value is not None}
-    (folder / SOURCE).write_text(json.dumps(stated) + "\n")
+def model_files(
+    source: ModelSource, record: SourceRecord, template: str | None
+) -> dict[str, bytes]:
+    """Reads the config, tokenizer and code, so that an export works without the source model.
+
+    They are kept as they are, since other tools and earlier versions of transformers cannot read
+    all that it would save. `template` replaces the tokenizer's chat template.
+    """
+    own, words = Path(record.folder), Path(source.tokenizer_folder or record.folder)
+    patterns = (*_TOKENIZER_FILES, *source.tokenizer.vocab_files_names.values())
+    files = {
+        file.relative_to(folder).as_posix(): file.read_bytes()
+        for folder, names in ((own, _MODEL_FILES), (words, patterns))
+        for name in names
+        for file in folder.glob(name)
+        if file.is_file()
+    }
+    if template:
+        files = {name: text for name, text in files.items() if "chat_template" not in name}
+        files["chat_template.jinja"] = template.encode()
+        if b'"chat_template"' in (stated := files.get("tokenizer_config.json", b"")):
+            changed = json.loads(stated) | {"chat_template": template}
+            files["tokenizer_config.json"] = json.dumps(changed, indent=2).encode()
+    fields = {key: value for key, value in asdict(record).items() if value is not None}
+    return files | {SOURCE: json.dumps(fields).encode() + b"\n"}

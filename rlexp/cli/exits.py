@@ -7,6 +7,7 @@ from contextlib import contextmanager
 
 from rlexp import console
 from rlexp.errors import RunError, UsageError
+from rlexp.redaction import redact
 
 
 @contextmanager
@@ -23,4 +24,5 @@ def exit_on_error() -> Iterator[None]:
 
 def show_error(error: Exception) -> None:
     explained = isinstance(error, UsageError | RunError)
-    console.error(str(error) if explained else "".join(traceback.format_exception(error)).rstrip())
+    text = str(error) if explained else redact("".join(traceback.format_exception(error)).rstrip())
+    console.error(text)

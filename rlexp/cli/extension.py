@@ -19,6 +19,7 @@ from rlexp.cli.launchers import MULTIRUN, saved_config_dirs, saved_hydra_setting
 from rlexp.cli.members import status_if_begun
 from rlexp.config.limits import MAX_JOBS
 from rlexp.config.paths import PATH_KEYS, anchored
+from rlexp.config.stored import by_dotted_key, flatten
 from rlexp.errors import UsageError
 from rlexp.redaction import REDACTED, redact, secret_values, without_secrets
 from rlexp.run.compose import (
@@ -30,7 +31,6 @@ from rlexp.run.compose import (
 )
 from rlexp.run.preflight import job_named
 from rlexp.run.resume import relocated, starting_settings
-from rlexp.tracking.folder import IMPLIED_SETTINGS, flatten
 from rlexp.tracking.names import distinguishing_names, varied_settings
 from rlexp.tracking.sweep_record import Entry, SweepRecord
 
@@ -130,9 +130,7 @@ def _with_shared_changes(sweep: Path, cwd: str | None, jobs: Sequence[Entry]) ->
 
 def _identity(settings: Settings, varied: Sequence[str]) -> Settings:
     """Returns what is equal for two jobs only if one of them would be a repeat."""
-    identity: Settings = IMPLIED_SETTINGS | flatten(
-        anchored(without_secrets(settings), str(Path.cwd()))
-    )
+    identity: Settings = by_dotted_key(anchored(without_secrets(settings), str(Path.cwd())))
     for key in (key for key in PATH_KEYS if os.path.exists(identity.get(key) or "")):
         identity[key] = os.path.realpath(identity[key])
     return {

@@ -1,6 +1,6 @@
 """Hydra's launchers, such as joblib and submitit, which run a sweep's jobs in other processes."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
@@ -16,11 +16,10 @@ from hydra.core.plugins import Plugins
 from hydra.types import HydraContext
 from omegaconf import DictConfig, OmegaConf, open_dict
 
-from rlexp import console
 from rlexp.cli.members import Member
 from rlexp.config.schema import Config
 from rlexp.errors import UsageError
-from rlexp.redaction import secret_values
+from rlexp.redaction import is_secret_variable, secret_values
 from rlexp.run.compose import explained_hydra_errors, own_hydra
 from rlexp.run.overrides import quoted
 
@@ -36,23 +35,34 @@ def runs_here(launcher: Any) -> bool:
     return not launcher or launcher["_target_"].endswith(".BasicLauncher")
 
 
-def check_launcher(launcher: Any, config: Config) -> None:
+def check_launcher(launcher: Any, config: Config, variables: Iterable[str] = ()) -> None:
+    """`variables` are the names in hydra.job.env_set."""
     if config.cluster.parallel_jobs != 1:
         raise UsageError(
             "The launcher decides how many jobs run at once, so cluster.parallel_jobs must be 1. "
             "To have rlexp decide, use hydra/launcher=basic."
         )
-    if "submitit" in launcher["_target_"] and secret_values(asdict(config)):
-        console.warn(
-            "submitit keeps the settings, with their secrets, in the sweep's .submitit folder. "
-            "Remove that before you share the sweep."
+    if "submitit" in launcher["_target_"] and (
+        any(secret_values(asdict(config))) or any(map(is_secret_variable, variables))
+    ):
+        raise UsageError(
+            "submitit would store the settings, with their secrets, in the sweep's .submitit "
+            "folder. Export a secret as a variable instead, such as HF_TOKEN."
         )
     shares = "joblib" in launcher["_target_"] and launcher["n_jobs"] != 1
-    if shares and config.cluster.device != "cpu" and not config.cluster.address:
-        console.warn(
-            "If this machine has GPUs, joblib's jobs all take the same ones. "
-            "cluster.parallel_jobs, in place of the launcher, gives each job its own."
+    if shares and not config.cluster.address and _takes_gpus(config):
+        raise UsageError(
+            "joblib's jobs would all take the same GPUs. cluster.parallel_jobs=auto, in place of "
+            "the launcher, gives each job its own."
         )
+
+
+def _takes_gpus(config: Config) -> bool:
+    if config.cluster.device != "auto":
+        return config.cluster.device == "cuda"
+    import torch
+
+    return torch.cuda.device_count() > 0
 
 
 def saved_hydra_settings(sweep: Path) -> dict[str, Any]:

@@ -62,7 +62,7 @@ def begin(config: DictConfig) -> Multirun:
             pool = Pool(jobs[0].config.cluster.parallel_jobs)
             plans = held.enter_context(plan_sweep(jobs))
         else:
-            check_launcher(hydra["launcher"], jobs[0].config)
+            check_launcher(hydra["launcher"], jobs[0].config, hydra["job"]["env_set"])
         if not is_grid:
             _set_direction(config, jobs[0].config)
         held.enter_context(locked(folder))

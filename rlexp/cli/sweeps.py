@@ -16,11 +16,12 @@ from rlexp.cli.launchers import check_launcher, launch, launcher_for_resume
 from rlexp.cli.members import Member, status_if_begun, wandb_group
 from rlexp.cli.pool import Pool
 from rlexp.config.schema import Config, LoggerConfig
+from rlexp.config.stored import by_dotted_key, flatten
 from rlexp.errors import UsageError
 from rlexp.redaction import redact, secret_values, without_secrets
 from rlexp.run.preflight import Job, job_named, plan_sweep
 from rlexp.run.resume import relocated, starting_settings
-from rlexp.tracking.folder import CONFIG, IMPLIED_SETTINGS, flatten, read_object
+from rlexp.tracking.folder import CONFIG, read_object
 from rlexp.tracking.lock import locked
 from rlexp.tracking.sweep_record import Entry, SweepRecord
 
@@ -126,7 +127,7 @@ def _unfinished(
 ) -> tuple[list[Member], LoggerConfig]:
     """Returns the jobs that have work left, and the logger for the sweep's summary."""
     first_start = datetime.fromisoformat(record.started) if record.started else None
-    swept = _differing([IMPLIED_SETTINGS | flatten(entry.config) for entry in record.jobs])
+    swept = _differing([by_dotted_key(entry.config) for entry in record.jobs])
     if "train.steps" in swept:
         swept.append("train.epochs")
     members = []
@@ -181,7 +182,7 @@ def _differing(settings: Sequence[dict[str, Any]]) -> list[str]:
 
 def _refuse_change(swept: Sequence[str], saved: dict[str, Any], config: Config) -> None:
     before, after = (
-        IMPLIED_SETTINGS | flatten(saved),
+        by_dotted_key(saved),
         flatten(json.loads(json.dumps(asdict(config)))),
     )
     if key := next((k for k in swept if k in before and after.get(k) != before[k]), None):

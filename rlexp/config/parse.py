@@ -36,13 +36,19 @@ def parse_config(settings: Mapping[str, Any]) -> Config:
         raise UsageError(f"A setting of {deep} {TOO_DEEP}.")
     if isinstance(settings.get("logger"), dict):
         settings = {**settings, "logger": with_wandb_variables(settings["logger"])}
+    train = settings.get("train")
+    is_open = isinstance(train, dict) and train.get("minibatches", 1) is None
+    if is_open:
+        settings = {**settings, "train": settings["train"] | {"minibatches": 1}}
     try:
         # Through JSON, since strict mode builds dataclasses from nothing else.
         config = _adapter().validate_json(json.dumps(settings, default=str))
     except ValidationError as error:
         raise UsageError("\n".join(dict.fromkeys(map(_explain, error.errors())))) from None
-    config = replace(config, algorithm=config.algorithm.settled(config.train))
+    config = _with_usual_updates(config) if is_open else config
     check_limits(config)
+    for source in sources_of(config.dataset):
+        _check_encoding(source.dataset.encoding or "utf-8")
     check_layout(config.parallelism)
     if config.train.epochs and not config.train.steps:
         raise UsageError("train.steps=0 only scores the model, so train.epochs must be null.")
@@ -58,6 +64,16 @@ def parse_config(settings: Mapping[str, Any]) -> Config:
     if config.numerics == "exact":
         _check_exact(config)
     return config
+
+
+def _with_usual_updates(config: Config) -> Config:
+    """Splits a step into the algorithm's usual updates. A lone group is gone over twice."""
+    algorithm, usual = config.algorithm, config.algorithm.usual_updates
+    if usual > 1 and config.train.batch_size == 1:
+        twice: dict[str, Any] = {"updates_per_rollout": 2}
+        algorithm = replace(algorithm, **twice)
+    train = replace(config.train, minibatches=min(usual, config.train.batch_size))
+    return replace(config, algorithm=algorithm, train=train)
 
 
 def all_keys() -> list[str]:
@@ -113,6 +129,13 @@ def _explain(problem: Mapping[str, Any]) -> str:
     if problem["type"] == "string_type":
         reason = f"Quote it: {key}=\"'...'\"."
     return f"{key}={json.dumps(value)}: {rule}. {reason}".strip()
+
+
+def _check_encoding(name: str) -> None:
+    try:
+        "a".encode(name)
+    except (LookupError, ValueError):
+        raise UsageError(f"dataset.encoding={name} is no encoding. Try cp1252 or gbk.") from None
 
 
 def _check_minibatches(config: Config) -> None:

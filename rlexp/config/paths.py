@@ -6,6 +6,7 @@ from typing import Any
 
 PATH_KEYS = (
     "model.name",
+    "model.tokenizer",
     "model.chat_template",
     "adapter.path",
     "algorithm.reference",

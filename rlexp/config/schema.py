@@ -30,6 +30,7 @@ class ModelConfig:
     revision: Name | None = None
     chat_template: Name | None = None
     chat_template_kwargs: dict[str, Any] | None = None
+    tokenizer: Name | None = None
 
 
 @dataclass(frozen=True)
@@ -91,7 +92,7 @@ class BackendConfig:
     max_sequences: Count
     cache_tokens: Count | None
     bucket_mb: Count
-    on_mismatch: Literal["warn", "stop"]
+    on_mismatch: Literal["auto", "warn", "stop"]
     offload_optimizer: bool = field(default=False, kw_only=True)
     cuda_graphs: bool = field(default=False, kw_only=True)
 
@@ -175,6 +176,7 @@ class DatasetConfig:
     reward_devices: Annotated[int, Field(ge=0, le=1024)] = 1
     judge: JudgeConfig = JudgeConfig()
     encoding: Name | None = None
+    eval_pick: Literal["unseen", "first"] = "unseen"
 
 
 @dataclass(frozen=True)
@@ -246,9 +248,10 @@ class AlgorithmConfig:
     def check(self) -> None:
         """Raises UsageError if the settings contradict each other."""
 
-    def settled(self, train: "TrainConfig") -> "AlgorithmConfig":
-        """Returns the settings with each `auto` worked out."""
-        return self
+    @property
+    def usual_updates(self) -> int:
+        """The optimizer steps that `train.minibatches=null` makes of each batch."""
+        return 1
 
 
 def _any_algorithm(_: Any, handler: GetCoreSchemaHandler) -> Any:
@@ -309,6 +312,7 @@ class EvalConfig:
     samples: Count
     pass_reward: float
     patience: Count | None = None
+    pass_part: Name | None = None
 
 
 @dataclass(frozen=True)

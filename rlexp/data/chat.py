@@ -75,6 +75,13 @@ class ChatFormat:
         self._hidden_ids = {number for number, text in self._specials.items() if text not in shown}
 
     @property
+    def reply_end_ids(self) -> frozenset[int]:
+        """The stop tokens, without one that ends only a tool call."""
+        if self.template and self.template.call_ending != self.template.ending:
+            return self.stop_ids - {self.template.call_ending.token}
+        return self.stop_ids
+
+    @property
     def writes_date(self) -> bool:
         if not self.template:
             return False

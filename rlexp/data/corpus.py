@@ -3,7 +3,7 @@
 import hashlib
 import heapq
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -11,6 +11,7 @@ from rlexp.config.mix import Source, sources_of
 from rlexp.config.schema import DatasetConfig
 from rlexp.data.arithmetic import arithmetic_rows
 from rlexp.data.columns import Columns
+from rlexp.data.fingerprints import rows_hash
 from rlexp.data.folders import is_saved_dataset, unread_files
 from rlexp.data.gym import gym_rows
 from rlexp.data.items import Item
@@ -31,6 +32,8 @@ from rlexp.user_code import NOTHING, PYTHON, Supplied, not_supplied
 _DEFAULT_HELD_OUT, _DEFAULT_HELD_OUT_SHARE = 64, 0.1
 _SUPPLIED_ROWS = "dataset="  # as messages call the Python API's argument
 _FILES_NAMED = 10
+HASH_BYTES = 12
+_TRAINED_ON = "held-out, but with a prompt that is trained on; dataset.eval_pick=first scores them"
 Place = tuple[str, str, str | None]  # a path, a split and a subset
 
 
@@ -54,7 +57,7 @@ class Corpus:
     train: list[Item]
     held_out: list[Item]
     skipped: Tally
-    leaked: int  # held-out rows of the user's own whose prompt is also trained on
+    leaked: int  # held-out rows that are scored, though their prompt is also trained on
     source: str = ""  # of the held-out rows, as messages name it
     source_rows: int = 0  # all rows of that source, even if skipped or past dataset.eval_size
     notes: tuple[str, ...] = ()  # warnings about what was not read
@@ -94,13 +97,38 @@ def load_corpus(
     path = config.eval_path or config.path
     split = config.eval_split or _default_split(str(path))
     own = items(path, split, _held_out_subset(config))
-    rows, own = len(own) + skipped.counts.total() - unusable, own[: config.eval_size]
-    name = _name(config, path, split)
-    return Corpus(train, own, skipped, _leaked(train, own), name, rows, _unread(read))
+    rows, name = len(own) + skipped.counts.total() - unusable, _name(config, path, split)
+    corpus = Corpus(train, own, skipped, 0, name, rows, _unread(read))
+    return _sampled(without_trained(corpus, config, prompt_hashes(train)), config)
+
+
+def without_trained(corpus: Corpus, config: DatasetConfig, trained: Collection[bytes]) -> Corpus:
+    """Leaves out the held-out rows whose prompt is among `trained`, or only counts them."""
+    if not trained or not (seen := [i for i in corpus.held_out if _row_key(i) in trained]):
+        return corpus
+    if config.eval_pick == "first":
+        kept = {id(item) for item in corpus.held_out[: config.eval_size]}
+        return replace(corpus, leaked=max(corpus.leaked, sum(id(item) in kept for item in seen)))
+    for item in seen:
+        corpus.skipped.add(_TRAINED_ON, item.row)
+    return replace(corpus, held_out=[i for i in corpus.held_out if _row_key(i) not in trained])
+
+
+def prompt_hashes(items: Iterable[Item]) -> set[bytes]:
+    return set(map(_row_key, items))
+
+
+def _sampled(corpus: Corpus, config: DatasetConfig) -> Corpus:
+    """Cuts the held-out rows to `dataset.eval_size`, by hash, since a file may be sorted."""
+    rows, size = corpus.held_out, config.eval_size
+    if config.eval_pick == "first" or not size:
+        return replace(corpus, held_out=rows[:size])
+    chosen = heapq.nsmallest(size, range(len(rows)), key=lambda index: _row_key(rows[index]))
+    return replace(corpus, held_out=[rows[index] for index in sorted(chosen)])
 
 
 @paused_gc()
-def mixed(sources: Sequence[Source], corpora: Sequence[Corpus]) -> Corpus:
+def mixed(sources: Sequence[Source], corpora: Sequence[Corpus], *, trains: bool) -> Corpus:
     """Joins the sources of dataset.mix, and marks each row with its source's name."""
     train, held_out, skipped = list[Item](), list[Item](), Tally()
     for source, corpus in zip(sources, corpora, strict=True):
@@ -109,16 +137,18 @@ def mixed(sources: Sequence[Source], corpora: Sequence[Corpus]) -> Corpus:
         skipped = Tally(
             skipped.counts + corpus.skipped.counts, corpus.skipped.first | skipped.first
         )
-    return Corpus(
+    joined = Corpus(
         train,
         held_out,
         skipped,
-        _leaked(train, held_out),
+        0,
         " and ".join(corpus.source for corpus in corpora),
         sum(corpus.source_rows for corpus in corpora),
         tuple(note for corpus in corpora for note in corpus.notes),
         tuple(sources),
     )
+    whole = replace(sources[0].dataset, eval_size=None)
+    return without_trained(joined, whole, prompt_hashes(train) if held_out and trains else ())
 
 
 def has_own_held_out(config: DatasetConfig) -> bool:
@@ -135,9 +165,11 @@ def _held_out_subset(config: DatasetConfig) -> str | None:
     return config.subset if shared else None
 
 
-def _leaked(train: Sequence[Item], held_out: Sequence[Item]) -> int:
-    trained = {_fingerprint(item) for item in train} if held_out else set()
-    return sum(_fingerprint(item) in trained for item in held_out)
+def _row_key(item: Item) -> bytes:
+    """Is equal for two rows that pose the same task. An environment reads the whole row."""
+    if item.prompt.has_environment:
+        return bytes.fromhex(rows_hash([item]))[:HASH_BYTES]
+    return _fingerprint(item)
 
 
 def _unread(read: Sequence[Place]) -> tuple[str, ...]:
@@ -172,7 +204,9 @@ def _rows(
         return numbered_rows(supplied.rows, _SUPPLIED_ROWS, columnar=columnar)
     if path:
         names = Columns(config).known_names()
-        return read_rows(path, split=split, subset=subset, known_names=names)
+        return read_rows(
+            path, split=split, subset=subset, known_names=names, encoding=config.encoding
+        )
     if config.generate:
         built_in = {"arithmetic": arithmetic_rows, "lookup": lookup_rows}.get(config.generate)
         return built_in() if built_in else gym_rows(config)
@@ -203,4 +237,4 @@ def _fingerprint(item: Item) -> bytes:
     """Hashes a prompt, ignoring spacing, case and the system message."""
     messages = item.prompt.messages or item.turns or []
     words = " ".join([m["content"] for m in messages if m["role"] != "system"]).casefold().split()
-    return hashlib.sha256(" ".join(words).encode(errors="replace")).digest()[:12]
+    return hashlib.sha256(" ".join(words).encode(errors="replace")).digest()[:HASH_BYTES]

@@ -35,14 +35,19 @@ def has_splits(path: str) -> bool:
 
 
 def read_rows(
-    path: str, *, split: str, subset: str | None, known_names: Collection[str]
+    path: str,
+    *,
+    split: str,
+    subset: str | None,
+    known_names: Collection[str],
+    encoding: str | None = None,
 ) -> Iterator[Row]:
     local = Path(path).expanduser()
     if is_saved_dataset(local):
         yield from _from_datasets(str(local), split, subset, saved=True)
     elif local.exists():
         for file in local_files(path, split, subset):
-            yield from _read_file(file, split, known_names)
+            yield from _read_file(file, split, known_names, encoding)
     elif _is_hub_id(path):
         yield from _from_datasets(path, split, subset, saved=False)
     else:
@@ -93,14 +98,17 @@ def _is_hub_id(path: str) -> bool:
     return bool(named) and not is_file and not Path(path).parent.is_dir()
 
 
-def _read_file(file: Path, split: str, known_names: Collection[str]) -> Iterator[Row]:
+def _read_file(
+    file: Path, split: str, known_names: Collection[str], encoding: str | None
+) -> Iterator[Row]:
     suffix = uncompressed(file).suffix.lower()
     if suffix == ".parquet":
         return _read_parquet(file)
-    if suffix in JSON:
-        return read_json(read_text(file), str(file), split)
-    if suffix in TABLE:
-        return read_table(read_text(file), str(file), known_names)
+    if suffix in (*JSON, *TABLE):
+        text = read_text(file, encoding, ", or set dataset.encoding, such as cp1252 or gbk")
+        if suffix in JSON:
+            return read_json(text, str(file), split)
+        return read_table(text, str(file), known_names)
     raise UsageError(
         f"{file}: save it as one of {', '.join(SUFFIXES)}. After that may come "
         f"{', '.join(DECOMPRESSORS)}."

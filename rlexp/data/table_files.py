@@ -40,12 +40,23 @@ def read_table(text: str, source: str, known_names: Collection[str]) -> Iterator
             continue  # a blank row, or the header again where two files were joined
         row = Row({n: c for n, c in zip(names, cells, strict=False) if n}, source, line)
         check_size(row, sum(map(len, cells)))
+        if header.delimiter == "\t" and _are_rows("\t".join(cells), width):
+            raise row.error(
+                "a double quote joins this line to the next ones, though each is a whole row. If "
+                'the quote is part of the text, put its cell in quotes and write it as "".'
+            )
         if len(cells) < width or "".join(cells[width:]).strip():
             raise row.error(
                 f"the row has {len(cells)} cells and the header has {width}. "
                 f"A cell that holds {header.delimiter!r} or a line break needs double quotes."
             )
         yield row
+
+
+def _are_rows(record: str, width: int) -> bool:
+    """Says whether a record has several lines, of which each has as many cells as the header."""
+    lines = list(filter(None, record.split("\n")))
+    return width > 1 and len(lines) > 1 and all(each.count("\t") == width - 1 for each in lines)
 
 
 def _find_header(lines: list[str], source: str, known_names: Collection[str]) -> _Header:
@@ -72,6 +83,18 @@ def _find_header(lines: list[str], source: str, known_names: Collection[str]) ->
             f"first {_HEADER_WITHIN_LINES} lines. The file starts with {start!r}. Add a header, "
             "or name the column with dataset.prompt_key."
         )
+    for rival in filter(is_wide, candidates):
+        if rival.line <= best.line or known(rival) < known(best) or rival.cells == best.cells:
+            continue
+        # A note may start with a word such as Input, and a row may hold one too.
+        is_set_apart = not lines[rival.line - 2].strip(f"{_DELIMITERS} \n")
+        is_fuller = known(best) < known(rival) == sum(bool(cell.strip()) for cell in rival.cells)
+        if is_set_apart or is_fuller:
+            first, second = (f"{h.line}, {lines[h.line - 1].strip()!r:.80}" for h in (best, rival))
+            raise UsageError(
+                f"{source}: the header may be line {first}, or line {second}. Remove any notes "
+                "above it, and any blank lines below."
+            )
     return best
 
 

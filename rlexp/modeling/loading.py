@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 from torch.utils.checkpoint import checkpoint
-from transformers import AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
+from transformers import PreTrainedConfig, PreTrainedModel
 
 from rlexp import heartbeat
 from rlexp.errors import UsageError
@@ -20,7 +20,7 @@ from rlexp.modeling.miniature import keep_layers
 from rlexp.modeling.packed import PackedModel
 from rlexp.modeling.peft_folder import read_factors
 from rlexp.modeling.precision import narrow
-from rlexp.modeling.source import fetch_weights, load_tokenizer, read_config
+from rlexp.modeling.source import build_model, fetch_weights, load_tokenizer, read_config
 from rlexp.modeling.stock import StockModel
 from rlexp.modeling.stored import StoredWeights
 from rlexp.modeling.tying import Tying, set_tying, settle_tying
@@ -43,13 +43,16 @@ class ModelSpec:
     revision: str | None = None
     adapter: AdapterSpec | None = None
     frozen: bool = False  # A model that only scores needs no float32 weights to add updates to.
+    tokenizer_folder: str | None = None
 
     @property
     def torch_dtype(self) -> torch.dtype:
         return getattr(torch, self.dtype)
 
     def tokenizer(self) -> Any:
-        return load_tokenizer(self.name, self.revision, self.trust_remote_code)
+        return load_tokenizer(
+            self.tokenizer_folder or self.name, self.revision, self.trust_remote_code
+        )
 
 
 def load_model(spec: ModelSpec, mesh: Mesh) -> tuple[LanguageModel, Tying]:
@@ -78,12 +81,7 @@ def skeleton(spec: ModelSpec, config: PreTrainedConfig | None = None) -> PreTrai
     if spec.layers:
         keep_layers(config.get_text_config(), spec.layers)
     with torch.device("meta"):
-        module = AutoModelForCausalLM.from_config(
-            config,
-            dtype=torch.float32,
-            attn_implementation="eager",  # the only one with all features, such as soft caps
-            **trust,
-        )
+        module = build_model(config, **trust)
     # Buffers such as rotary frequencies are in no file, and are worked out as transformers does.
     for part in module.modules():
         for name, buffer in part.named_buffers(recurse=False, remove_duplicate=False):
@@ -149,7 +147,7 @@ def _start_adapter(sharding: Sharding, adapter: AdapterSpec) -> None:
     for name, part in sharding.weights().items():
         if is_factor(name):
             shape = sharding.catalogue[name].shape
-            whole = saved[name] if saved else adapter.seeded(name, shape)
+            whole = saved[adapter.stored_name(name)] if saved else adapter.seeded(name, shape)
             part.copy_(sharding.shards[name].held_part(whole))
 
 

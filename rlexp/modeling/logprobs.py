@@ -10,7 +10,7 @@ from torch import Tensor
 from rlexp.kernels.transfer import Indices, to_device
 from rlexp.parallel.collectives import join_parts
 from rlexp.parallel.groups import Group
-from rlexp.types import Distribution
+from rlexp.types import Distribution, Tokens
 
 # Finite, so that a rank that holds nothing but excluded tokens still has a defined gradient.
 EXCLUDED = -1e30
@@ -30,23 +30,30 @@ def tempered(logits: Tensor, distribution: Distribution, first_id: int = 0) -> T
 
 def target_logprobs(
     logits: Tensor,  # [rows, this rank's vocabulary], tempered
-    targets: Tensor,  # [rows], counted from this rank's first id
+    targets: Tensor,  # [rows]
     kept: Indices | None,
     distribution: Distribution,
     group: Group,
+    first_id: int = 0,  # of this rank's vocabulary
 ) -> Tensor:
     """Returns the fields of TokenLogprobs, [4, rows]."""
+    ids, targets = targets, targets - first_id
     here = (targets >= 0) & (targets < logits.shape[-1])
     own, total = _PickAndTotal.apply(logits, (targets * here)[:, None])
     parts = join_parts(torch.stack([own * here[:, None], total]), group)
     chosen = parts[0].sum(-1)
-    untruncated = chosen - parts[1].logsumexp(-1)
+    sampled = untruncated = chosen - parts[1].logsumexp(-1)
+    if distribution.pooled:
+        own_pool = join_parts(pool_total(logits, distribution.pooled, first_id), group)
+        untruncated = with_pool(
+            sampled, own_pool.logsumexp(-1) - parts[1].logsumexp(-1), ids, distribution.pooled
+        )
     forced = entropy = torch.zeros_like(chosen)
     if distribution.with_entropy:
         means = join_parts((logits.softmax(-1) * logits).sum(-1, keepdim=True), group)
         entropy = parts[1].logsumexp(-1) - (parts[1].softmax(-1) * means).sum(-1)
     if not distribution.truncates or not len(logits):
-        return torch.stack([untruncated, untruncated, forced, entropy])
+        return torch.stack([sampled, untruncated, forced, entropy])
     if kept is None:
         sizes, forced = _own_cut(logits.detach(), chosen.detach(), distribution, group)
         kept = (sizes + forced).int().cpu().numpy()
@@ -60,6 +67,19 @@ def target_logprobs(
     rivals = rivals.masked_fill(torch.arange(most, device=logits.device) >= counts, EXCLUDED)
     total = torch.cat([chosen[:, None], rivals], dim=-1).logsumexp(-1)
     return torch.stack([chosen - total, untruncated, forced, entropy])
+
+
+def pool_total(logits: Tensor, pool: Tokens, first_id: int = 0) -> Tensor:
+    """Returns the logsumexp over those of some tokens that this rank holds, [rows, 1]."""
+    columns = [token - first_id for token in pool if 0 <= token - first_id < logits.shape[-1]]
+    held = logits.detach().index_select(-1, to_device(columns, logits.device))
+    return F.pad(held, (0, 1), value=EXCLUDED).logsumexp(-1, keepdim=True)
+
+
+def with_pool(own: Tensor, pooled: Tensor, targets: Tensor, pool: Tokens) -> Tensor:
+    """Takes `pooled`, with no gradient, where the target is in the pool, and `own` elsewhere."""
+    is_pooled = (targets[..., None] == to_device(pool, targets.device)).any(-1)
+    return pooled.detach().where(is_pooled, own)
 
 
 def nucleus_sizes(ranked: Tensor, top_p: float) -> Tensor:

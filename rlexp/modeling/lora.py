@@ -7,7 +7,7 @@ The factors are the layer's children `lora_A` and `lora_B`, and so have the name
 
 import zlib
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 import numpy as np
@@ -38,16 +38,21 @@ class AdapterSpec:
     seed: int = 0
     path: str | None = None  # a PEFT folder with the starting factors, in place of the seed
     b_size: float = 0  # of B's seeded values, relative to A's. Only the doctor raises it.
+    stored_as: Mapping[str, str] = field(default_factory=dict)  # layers with other names in `path`
 
     @classmethod
     def from_record(cls, record: Mapping[str, Any]) -> "AdapterSpec":
         layers = {name: LoraLayer(**fields) for name, fields in record["layers"].items()}
-        return cls(layers, record["targets"])
+        return cls(layers, record["targets"], stored_as=record.get("stored_as", {}))
 
     def to_record(self) -> dict[str, Any]:
         """Returns what a checkpoint keeps, which is all but how the factors started."""
         layers = {name: asdict(layer) for name, layer in self.layers.items()}
-        return {"layers": layers, "targets": list(self.targets)}
+        others = {"stored_as": dict(self.stored_as)} if self.stored_as else {}
+        return {"layers": layers, "targets": list(self.targets)} | others
+
+    def stored_name(self, factor: str) -> str:
+        return renamed(factor, self.stored_as)
 
     def seeded(self, name: str, shape: torch.Size) -> Tensor:
         """Returns a factor's whole starting value, which depends only on its name and the seed.
@@ -71,6 +76,12 @@ class AdapterSpec:
 
 def factors_of(layer: str) -> list[str]:
     return [layer + suffix for suffix in _FACTORS]
+
+
+def renamed(factor: str, layers: Mapping[str, str]) -> str:
+    """Returns a factor's name where its layer has another."""
+    layer, mark, rest = factor.rpartition(".lora_")
+    return layers.get(layer, layer) + mark + rest
 
 
 def is_factor(name: str) -> bool:

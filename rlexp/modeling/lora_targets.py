@@ -15,6 +15,7 @@ from rlexp.modeling.miniature import miniature
 from rlexp.modeling.precision import is_experts
 
 ALL_LINEAR = "all-linear"
+_IDLE = "is never called on text, so an adapter there would do nothing"
 _MAMBAS = ("mamba", "mamba2", "falcon_mamba", "falcon_h1", "nemotron_h")
 
 
@@ -34,14 +35,21 @@ def find_targets(
                 f"adapter.targets: {target!r} matches no layer of this model."
                 f"{did_you_mean(target, kinds)} Its linear layers are {', '.join(kinds)}."
             )
+        # A vision tower's layers have the same names as the text model's.
+        matches = [name for name in matches if obstacles[name] != _IDLE] or matches
         _refuse_obstacles(matches, obstacles, f"adapter.targets: {target!r} matches")
         found.update(matches)
     return [name for name in obstacles if name in found]
 
 
-def check_targets(model: PreTrainedModel, names: Sequence[str], title: str, trusted: bool) -> None:
-    """Refuses an adapter that is on a layer which cannot have one here."""
-    _refuse_obstacles(names, _obstacles(model, trusted), f"{title} adapts")
+def reached_layers(
+    model: PreTrainedModel, names: Sequence[str], title: str, trusted: bool
+) -> list[str]:
+    """Returns those of an adapter's layers that text reaches, and refuses any it cannot be on."""
+    obstacles = _obstacles(model, trusted)
+    reached = [name for name in names if obstacles.get(name) != _IDLE] or list(names)
+    _refuse_obstacles(reached, obstacles, f"{title} adapts")
+    return reached
 
 
 def shortest_targets(layers: Iterable[str], model: PreTrainedModel) -> list[str]:
@@ -108,7 +116,7 @@ def _obstacles(model: PreTrainedModel, trusted: bool) -> dict[str, str | None]:
         elif name.endswith(".out_proj") and model.config.model_type in _MAMBAS:
             obstacles[name] = "is read by Mamba's fused kernels, so PEFT takes no adapter there"
         elif _unnumbered(name) in idle:
-            obstacles[name] = "is never called on text, so an adapter there would do nothing"
+            obstacles[name] = _IDLE
     return obstacles
 
 

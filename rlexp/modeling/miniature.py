@@ -4,7 +4,9 @@ import copy
 from typing import Any
 
 import torch
-from transformers import AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
+from transformers import PreTrainedConfig, PreTrainedModel
+
+from rlexp.modeling.source import build_model
 
 _VOCAB_SIZE = 101
 _HEAD_DIM = 16
@@ -37,8 +39,7 @@ def miniature(config: PreTrainedConfig, *, trust_remote_code: bool = False) -> P
             tower.num_hidden_layers = 1  # type: ignore[union-attr]
 
     def build() -> PreTrainedModel:
-        options = {"attn_implementation": "eager", "trust_remote_code": trust_remote_code}
-        return AutoModelForCausalLM.from_config(config, dtype=torch.float32, **options)
+        return build_model(config, trust_remote_code=trust_remote_code)
 
     with torch.device("meta"):
         if (size := build().num_parameters()) > _MAX_PARAMETERS:

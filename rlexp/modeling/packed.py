@@ -137,7 +137,7 @@ class PackedModel(LanguageModel):
     ) -> Tensor:
         first_id = self._vocabulary(self.mesh.tp.rank).start
         logits = tempered(self._logits(hidden), distribution, first_id)
-        return target_logprobs(logits, targets - first_id, kept, distribution, self.mesh.tp)
+        return target_logprobs(logits, targets, kept, distribution, self.mesh.tp, first_id)
 
     def _logits(self, hidden: Tensor) -> Tensor:
         """Returns this rank's logits, with the scaling and soft cap that follow the head."""

@@ -14,11 +14,12 @@ from pydantic import PositiveFloat, PositiveInt, TypeAdapter, ValidationError
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor
-from transformers import Conv1D, PreTrainedModel
+from transformers import Conv1D, PreTrainedConfig, PreTrainedModel
 
 from rlexp.errors import UsageError, first_line
 from rlexp.modeling.lora import AdapterSpec, LoraLayer, factors_of, features_of, is_factor
-from rlexp.modeling.lora_targets import ALL_LINEAR, check_targets, shortest_targets
+from rlexp.modeling.lora_targets import ALL_LINEAR, reached_layers, shortest_targets
+from rlexp.modeling.stored import layer_names, own_class
 from rlexp.text_files import read_text
 
 PEFT_CONFIG, PEFT_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
@@ -90,27 +91,49 @@ def read_factors(folder: Path) -> dict[str, Tensor]:
     return {key.removeprefix(_PREFIX): tensor for key, tensor in stored.items()}
 
 
-def read_adapter(folder: Path, model: PreTrainedModel, *, trusted: bool) -> AdapterSpec:
-    """Returns the adapter that PEFT would put on this model. Every tensor must find its place."""
+def read_adapter(
+    folder: Path,
+    model: PreTrainedModel,
+    model_config: PreTrainedConfig,
+    notes: list[str],
+    *,
+    trusted: bool,
+) -> AdapterSpec:
+    """Returns the adapter that PEFT would put on this model. Every tensor must find its place.
+
+    The folder may name layers as the checkpoint's own class does, or an earlier transformers.
+    """
     from peft.utils.other import get_pattern_key
 
     config, factors = read_peft_config(folder), read_factors(folder)
-    names = list(dict.fromkeys(re.sub(r"\.(lora_|base_layer\.).*", "", key) for key in factors))
-    check_targets(model, [name.removesuffix(".weight") for name in names], str(folder), trusted)
+    layer_of = {key: re.sub(r"(\.(lora_|base_layer\.).*|\.weight)$", "", key) for key in factors}
+    ours, whole = layer_names(layer_of.values(), model), own_class(model_config)
+    in_tower = layer_names(layer_of.values(), whole).keys() - ours.keys() if whole else set()
+    stored_as = {ours.get(name, name): name for name in layer_of.values() if name not in in_tower}
+    reached = reached_layers(model, list(stored_as), str(folder), trusted)
+    if idle := in_tower | {stored_as[name] for name in stored_as.keys() - set(reached)}:
+        notes.append(
+            f"{len(idle)} of the adapter's layers, such as {min(idle)}, are never called on text. "
+            "They are left out of the run and of its exports."
+        )
+        factors = {key: factor for key, factor in factors.items() if layer_of[key] not in idle}
     layers, shapes = {}, dict[str, tuple[int, int]]()
     for name, module in model.named_modules():
-        if name in names if config.target_modules == ALL_LINEAR else _targets(config, name):
-            rank = config.rank_pattern.get(get_pattern_key(config.rank_pattern, name), config.r)
+        if (theirs := stored_as.get(name, name)) in idle:
+            continue
+        if name in reached if config.target_modules == ALL_LINEAR else _targets(config, theirs):
+            rank = config.rank_pattern.get(get_pattern_key(config.rank_pattern, theirs), config.r)
             alpha = config.alpha_pattern.get(
-                get_pattern_key(config.alpha_pattern, name), config.lora_alpha
+                get_pattern_key(config.alpha_pattern, theirs), config.lora_alpha
             )
             if config.use_rslora:  # Its scale is alpha / sqrt(rank).
                 alpha *= rank**0.5
             layers[name] = LoraLayer(rank, alpha, isinstance(module, Conv1D))
-            inputs, outputs = features_of(module) if name in names else (0, 0)
-            shapes |= dict(zip(factors_of(name), [(rank, inputs), (outputs, rank)], strict=True))
+            inputs, outputs = features_of(module) if name in reached else (0, 0)
+            shapes |= dict(zip(factors_of(theirs), [(rank, inputs), (outputs, rank)], strict=True))
     _check_tensors(folder, factors, shapes)
-    return AdapterSpec(layers, shortest_targets(layers, model), path=str(folder))
+    others = {name: stored_as[name] for name in layers if stored_as[name] != name}
+    return AdapterSpec(layers, shortest_targets(layers, model), path=str(folder), stored_as=others)
 
 
 def write_adapter(

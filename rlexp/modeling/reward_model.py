@@ -19,6 +19,16 @@ class RewardModelSpec:
     label: int | None  # whose output is the score. None takes the model's only one.
     dtype: str
     trust_remote_code: bool
+    adapter: str | None = None  # a PEFT folder or hub id, of which `name` is the base
+    outputs: int | None = None  # of the adapter's own head
+
+
+def adapter_tensors(adapter: str) -> dict[str, Tensor]:
+    """Returns an adapter's factors and any whole layers, such as a head, by the model's names."""
+    from peft import load_peft_weights
+
+    stored = load_peft_weights(adapter, "cpu")
+    return {key.removeprefix("base_model.model."): tensor for key, tensor in stored.items()}
 
 
 class RewardModel:
@@ -29,11 +39,18 @@ class RewardModel:
             dtype=getattr(torch, spec.dtype),
             trust_remote_code=spec.trust_remote_code,
             output_loading_info=True,
+            **{"num_labels": spec.outputs} if spec.outputs else {},
         )
-        if missing := sorted(loaded["missing_keys"]):
+        absent = set(loaded["missing_keys"])
+        if spec.adapter:
+            from peft import PeftModel
+
+            absent -= adapter_tensors(spec.adapter).keys()
+            module = PeftModel.from_pretrained(module, spec.adapter).merge_and_unload()
+        if missing := sorted(absent):
             raise UsageError(
-                f"The reward model {spec.name} has no weights for {', '.join(missing[:3])}, so "
-                "its scores would be random."
+                f"The reward model {spec.adapter or spec.name} has no weights for "
+                f"{', '.join(missing[:3])}, so its scores would be random."
             )
         for config in (module.config, module.config.get_text_config()):
             # Without a pad token transformers refuses a batch, though nothing here is padded.

@@ -11,15 +11,25 @@ from pathlib import Path
 from typing import Any
 
 import huggingface_hub
+import torch
 import transformers
 from huggingface_hub.errors import EntryNotFoundError, GatedRepoError
-from transformers import AutoConfig, AutoTokenizer, GenerationConfig, PreTrainedConfig
+from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoTokenizer,
+    GenerationConfig,
+    PreTrainedConfig,
+    PreTrainedModel,
+)
 
 from rlexp import console
 from rlexp.errors import UsageError, first_line
 
 WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")  # Each may be an index and shards.
 _DOWNLOADS_AT_ONCE = 8
+_CAUSAL_LM, _CODE_REVISION = "AutoModelForCausalLM", "rlexp_code_revision"
 _CONTEXT_KEYS = ("max_position_embeddings", "max_seq_len", "max_target_positions")
 _UNSTATED_CONTEXT = 8192  # for recurrent models, which have no limit of their own
 
@@ -31,6 +41,7 @@ class ModelSource:
     tokenizer: Any
     end_ids: frozenset[int]  # from the config, the generation config and the tokenizer
     revision: str | None = None  # on the hub
+    tokenizer_folder: str | None = None  # if that is not the model's own
 
     @property
     def context_length(self) -> int:
@@ -50,6 +61,10 @@ def context_length(config: PreTrainedConfig) -> int:
     for kind in (rope, *rope.values()):
         if isinstance(kind, dict) and kind.get("rope_type") == "longrope":
             length = min(length, kind["original_max_position_embeddings"])
+        elif isinstance(kind, dict) and kind.get("rope_type") == "yarn" and kind.get("factor"):
+            # Model cards add YaRN to the config, and leave the stated context as it was.
+            original = kind.get("original_max_position_embeddings") or length
+            length = max(length, int(kind["factor"] * original))
     return length
 
 
@@ -78,11 +93,35 @@ def read_config(
             revision=revision,
         )
     _check_trainable(name, config)
+    if revision:
+        setattr(config, _CODE_REVISION, revision)
     return config
 
 
+def build_model(config: PreTrainedConfig, *, trust_remote_code: bool) -> PreTrainedModel:
+    """Builds a model in float32, with any code of its own from the revision of its config."""
+    code, known = getattr(config, "auto_map", {}).get(_CAUSAL_LM), MODEL_FOR_CAUSAL_LM_MAPPING
+    # Once transformers has fetched a class, it uses that again, and takes no revision.
+    is_fetched = type(config) in known and not known[type(config)].__module__.startswith(
+        "transformers."
+    )
+    fetches = trust_remote_code and code and "--" not in code and not is_fetched
+    return AutoModelForCausalLM.from_config(
+        config,
+        dtype=torch.float32,
+        attn_implementation="eager",  # the only one with all features, such as soft caps
+        trust_remote_code=trust_remote_code,
+        **{"code_revision": getattr(config, _CODE_REVISION, None)} if fetches else {},
+    )
+
+
 def open_model(
-    name: str, *, trust_remote_code: bool, needs_weights: bool = True, revision: str | None = None
+    name: str,
+    *,
+    trust_remote_code: bool,
+    needs_weights: bool = True,
+    revision: str | None = None,
+    tokenizer_folder: str | None = None,
 ) -> ModelSource:
     config = read_config(name, trust_remote_code=trust_remote_code, revision=revision)
     if Path(name).expanduser().is_dir():
@@ -91,9 +130,13 @@ def open_model(
             file.suffix in (".safetensors", ".bin") for file in Path(name).iterdir()
         ):
             raise UsageError(f"The model folder {name} has no weights, such as model.safetensors.")
-    with explained_failure(name, revision):
+    if tokenizer_folder:
+        tokenizer_folder = str(Path(tokenizer_folder).expanduser().resolve())
+        if not has_tokenizer(Path(tokenizer_folder)):
+            raise UsageError(f"model.tokenizer: there is no tokenizer in {tokenizer_folder}.")
+    with explained_failure(tokenizer_folder or name, revision):
         tokenizer = AutoTokenizer.from_pretrained(
-            name, trust_remote_code=trust_remote_code, revision=revision
+            tokenizer_folder or name, trust_remote_code=trust_remote_code, revision=revision
         )
     if len(tokenizer) <= len(tokenizer.added_tokens_decoder):
         raise UsageError(f"{name} has no tokenizer files. Save the model's tokenizer there too.")
@@ -102,7 +145,11 @@ def open_model(
         ends.append(GenerationConfig.from_pretrained(name, revision=revision).eos_token_id)
     end_ids = (i for end in ends for i in (end if isinstance(end, list) else [end]))
     known = frozenset(i for i in end_ids if i is not None)
-    return ModelSource(name, config, tokenizer, known, revision)
+    return ModelSource(name, config, tokenizer, known, revision, tokenizer_folder)
+
+
+def has_tokenizer(folder: Path) -> bool:
+    return (folder / "tokenizer_config.json").exists() or (folder / "tokenizer.json").exists()
 
 
 @cache
@@ -166,7 +213,7 @@ def explained_failure(name: str, revision: str | None = None) -> Iterator[None]:
 def _check_trainable(name: str, config: PreTrainedConfig) -> None:
     if getattr(config, "quantization_config", None):
         raise UsageError(f"{name} is quantised and cannot be trained. Use its unquantised release.")
-    remote = "AutoModelForCausalLM" in getattr(config, "auto_map", {})
-    known = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+    remote = _CAUSAL_LM in getattr(config, "auto_map", {})
+    known = type(config) in MODEL_FOR_CAUSAL_LM_MAPPING
     if not (known or remote) or config.is_encoder_decoder:
         raise UsageError(f"{name} is a {config.model_type} model, not a causal language model.")

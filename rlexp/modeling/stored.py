@@ -3,16 +3,17 @@
 import copy
 import json
 import zipfile
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
+import transformers
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
-from transformers import PreTrainedModel
+from transformers import PreTrainedConfig, PreTrainedModel
 
 from rlexp.errors import UsageError, first_line
 from rlexp.modeling.source import WEIGHT_FILES
@@ -104,6 +105,29 @@ def find_origins(keys: list[str], model: PreTrainedModel) -> dict[str, Origin]:
             origins |= dict.fromkeys(origin.names, origin)
         origins[name].keys[key] = pattern
     return origins
+
+
+def layer_names(layers: Iterable[str], model: PreTrainedModel) -> dict[str, str]:
+    """Maps layers, as any class or version of transformers has named them, to the model's own."""
+    origins = find_origins([f"{layer}.weight" for layer in layers], model)
+    return {
+        key.removesuffix(".weight"): name.removesuffix(".weight")
+        for name, origin in origins.items()
+        for key in origin.keys
+        if not origin.converter
+    }
+
+
+def own_class(config: PreTrainedConfig) -> PreTrainedModel | None:
+    """Builds, with no weights, the class that a multimodal checkpoint was saved from.
+
+    rlexp may train only its text model, whose layers have other names.
+    """
+    kind = getattr(transformers, next(iter(config.architectures or ()), ""), None)
+    if config.get_text_config() is config or kind is None:
+        return None
+    with torch.device("meta"):
+        return kind(copy.deepcopy(config))
 
 
 def _weight_files(folder: Path) -> list[Path]:

@@ -39,6 +39,7 @@ class Verdict:
 class Estimate:
     value: float
     margin: float  # half of a 95% interval; infinite where the runs give none
+    shared: float = 0  # what of that comes from the held-out prompts
 
     @classmethod
     def mean_of(cls, values: Sequence[float]) -> "Estimate":
@@ -49,14 +50,23 @@ class Estimate:
 
     @classmethod
     def over_seeds(cls, estimates: Sequence["Estimate"]) -> "Estimate":
-        """Averages over seeds. A few can agree by luck, so their own margins set a minimum."""
-        if len(estimates) == 1:
+        """Averages over seeds. A few can agree by luck, so their own margins set a minimum.
+
+        The part of a margin that comes from the choice of prompts does not shrink, since all
+        seeds are scored on the same ones.
+        """
+        if len(set(estimates)) == 1:  # Copies of one measurement are no further evidence.
             return estimates[0]
         mean = cls.mean_of([each.value for each in estimates])
-        own = [each.margin for each in estimates if math.isfinite(each.margin)]
-        return cls(mean.value, max(mean.margin, math.hypot(*own) / len(estimates)))
+        own = [
+            math.sqrt(max(e.margin**2 - e.shared**2, 0)) for e in estimates if e.margin < math.inf
+        ]
+        shared = fmean(each.shared for each in estimates)
+        apart = max(mean.margin, math.hypot(*own) / len(estimates))
+        return cls(mean.value, math.hypot(apart, shared), shared)
 
     def __sub__(self, other: "Estimate") -> "Estimate":
+        """Between runs that train alike, no prompt favours either, so seeds share no error."""
         return Estimate(self.value - other.value, math.hypot(self.margin, other.margin))
 
     def __str__(self) -> str:
@@ -85,9 +95,8 @@ def final_score(runs: Sequence[Run], metric: str = "reward") -> Estimate:
         held_out = run.series(f"validation/{metric}")
         if _ends_held_out(run, metric):
             stderr = run.series(f"validation/{metric}_stderr").at(held_out.steps[-1])
-            scores.append(
-                Estimate(held_out.values[-1], math.inf if stderr is None else 1.96 * stderr)
-            )
+            margins = (math.inf, 0) if stderr is None else (1.96 * stderr,) * 2
+            scores.append(Estimate(held_out.values[-1], *margins))
         else:
             scores.append(Estimate.mean_of(run.series(f"train/{metric}").recent().tolist()))
     return Estimate.over_seeds(scores)

@@ -38,6 +38,26 @@ def judge_updates(run: Run) -> Iterator[Verdict]:
         yield Verdict(Result.UNSURE, f"{run.name}: {text}")
 
 
+def judge_evidence(run: Run) -> Iterator[Verdict]:
+    """Doubts a run whose log has gaps, or whose tools never worked."""
+    steps = run.status["step"]
+    logged = max(
+        (len(s) for name, s in run.metrics.items() if name.startswith("train/")), default=0
+    )
+    if logged < steps:
+        text = f"its log has only {logged} of its {steps} steps, so nothing is known of the others."
+        yield Verdict(Result.UNSURE, f"{run.name}: {text}")
+    for split in ("train", "validation"):
+        calls, errors = (
+            run.series(f"{split}/tool_{kind}").values.sum() for kind in ("calls", "errors")
+        )
+        if calls and errors == calls:
+            text = "every tool call failed. The samples show what the model was told."
+            yield Verdict(Result.WARN, f"{run.name}: {text}", casts_doubt=True)
+        if calls:
+            break
+
+
 def is_flat(run: Run) -> bool:
     """Says whether rewards were equal within every group of every step."""
     flat = run.series("train/flat_groups")

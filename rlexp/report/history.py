@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from rlexp.config.paths import anchored
-from rlexp.tracking.folder import IMPLIED_SETTINGS, flatten
+from rlexp.config.stored import by_dotted_key
 from rlexp.tracking.stretches import Stretch
 
 # Settings that change how the work is done, and must not change what is learned.
@@ -40,9 +40,11 @@ TASK = ("train", "held_out", "reward")
 _VERIFIED = (
     "model.name",
     "model.revision",
+    "model.tokenizer",
     "model.chat_template",
     "adapter.path",
     "dataset.path",
+    "dataset.encoding",
     "algorithm.reference",
     "algorithm.teacher",
 )
@@ -68,7 +70,7 @@ def settings_of(stretch: Stretch, *, absolute: bool) -> dict[str, Any]:
     settings.pop("resume", None)  # The checkpoint that it resumed from does not define a run.
     if absolute and stretch.cwd:
         settings = anchored(settings, stretch.cwd)
-    return IMPLIED_SETTINGS | flatten(settings)
+    return by_dotted_key(settings)
 
 
 def changes_of(stretches: Sequence[Stretch]) -> list[Change]:

@@ -8,8 +8,8 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from rlexp.config.paths import PATH_KEYS
+from rlexp.config.stored import flatten
 from rlexp.report.history import FINGERPRINTS, LAYOUT, settings_of
-from rlexp.tracking.folder import flatten
 from rlexp.tracking.names import distinguishing_names, varied_settings
 from rlexp.tracking.sweep_record import SweepRecord, sweep_around
 

@@ -17,9 +17,9 @@ from rlexp.errors import UsageError
 from rlexp.report.history import TASK, Change, changes_of, settings_of
 from rlexp.report.metrics import ERROR, Series, read_metrics
 from rlexp.report.naming import told_apart
-from rlexp.tracking.folder import CONFIG, FORMAT, METRICS, STATUS, SWEEP, read_object
+from rlexp.tracking.folder import CONFIG, FORMAT, METRICS, STATUS, SWEEP, read_object, read_status
 from rlexp.tracking.lock import is_locked
-from rlexp.tracking.scores import RANKED, HeldOutScores
+from rlexp.tracking.scores import RANKED, HeldOutScores, comparable_from
 from rlexp.tracking.stretches import Stretch, in_effect, read_stretches
 from rlexp.tracking.sweep_record import SweepRecord
 
@@ -116,7 +116,9 @@ class Run:
     @property
     def held_out(self) -> HeldOutScores:
         metric = next((name for name in RANKED if self.series(f"validation/{name}")), "reward")
-        series = self.series(f"validation/{metric}")
+        series = self.series(f"validation/{metric}").between(
+            comparable_from(self.stretches)[-1], math.inf
+        )
         scores = zip(series.steps.tolist(), series.values.tolist(), strict=True)
         return HeldOutScores(metric, dict(scores))
 
@@ -155,7 +157,7 @@ def run_folders(folder: Path) -> list[Path]:
 
 
 def read_run(folder: Path) -> Run:
-    status = read_object(folder / STATUS)
+    status = read_status(folder) or {"format": FORMAT, "state": "interrupted"}
     if not isinstance(status.get("format"), int) or "state" not in status:
         raise UsageError(f"{folder / STATUS} is not the status of an rlexp run.")
     if status["format"] > FORMAT:
@@ -166,7 +168,7 @@ def read_run(folder: Path) -> Run:
         status = read_object(folder / STATUS)  # it may have ended just now
         status["state"] = status["state"].replace("running", "interrupted")  # or it was killed
     name, metrics = status.get("name", folder.name), read_metrics(folder / METRICS)
-    status = {"step": 0} | status
+    status = {"step": max((int(s.steps[-1]) for s in metrics.values() if s), default=0)} | status
     stretches = in_effect(read_stretches(folder), status["step"])
     last = stretches[-1] if stretches else Stretch.of_status(read_object(folder / CONFIG), status)
     # A resume that ended before its first step has left its own figures in the status.

@@ -16,7 +16,7 @@ from rlexp.report.findings import (
     ranking_metric,
     title,
 )
-from rlexp.report.health import find_collapse, judge_updates
+from rlexp.report.health import find_collapse, judge_evidence, judge_updates
 from rlexp.report.history import FINGERPRINTS, TASK
 from rlexp.report.layouts import judge_layouts
 from rlexp.report.metrics import ERROR
@@ -36,6 +36,7 @@ def judge(runs: Sequence[Run], unstarted: Sequence[str] = ()) -> list[Verdict]:
         *(Verdict(Result.UNSURE, f"{name} has not started.") for name in unstarted),
         *_mismatches([part for run in runs for part in run.by_threshold() if part.series(ERROR)]),
         *(verdict for run in runs for verdict in judge_updates(run)),
+        *(verdict for run in runs for verdict in judge_evidence(run)),
         *judge_layouts(runs),
         *_collapses(rewarded),
         *_truncation(runs),

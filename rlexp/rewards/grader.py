@@ -21,16 +21,19 @@ _BUILT_IN_CALL = 256  # completions per call; fewer are not worth starting anoth
 _FALLBACK_WINDOW = 3  # One batch in which most rewards fall back may be bad luck.
 _COUNTS = ("unscored", "reward_fallbacks")  # The other metrics of a grading are means.
 
+Parts = dict[str, float | None]  # each part's value before its weight, by name
+
 
 @dataclass(frozen=True)
 class Grades:
     rewards: list[float | None]  # None where no part applies
     metrics: Metrics
     extras: list[dict[str, str]]  # per completion, from the functions' log_extra
+    parts: list[Parts]  # per completion
 
     @classmethod
     def blank(cls, count: int) -> "Grades":
-        return cls([None] * count, {}, [{} for _ in range(count)])
+        return cls([None] * count, {}, [{} for _ in range(count)], [{} for _ in range(count)])
 
 
 class Grader:
@@ -184,6 +187,8 @@ def _add(grades: Grades, part: Part, outcomes: Sequence[Outcome]) -> None:
             for index, text in enumerate(column[: len(scores.values)], len(values)):
                 grades.extras[index][name] = text
         values += scores.values
+    for own, found in zip(grades.parts, values, strict=True):
+        own[part.name] = found
     applied = {index: value for index, value in enumerate(values) if value is not None}
     for index, value in applied.items():
         grades.rewards[index] = (grades.rewards[index] or 0) + part.weight * value
@@ -196,7 +201,7 @@ def _add(grades: Grades, part: Part, outcomes: Sequence[Outcome]) -> None:
 def _add_environment(grades: Grades, batch: Sequence[Submission]) -> set[int]:
     """Adds what the environments' get_reward gave. Returns the episodes whose own was lost."""
     states = [each.final_state for each in batch if each.final_state]
-    if states:
+    if any(state.reward is not None for state in states):
         _add(grades, Part(states[0].name, 1, None), [Outcome(Scores([s.reward for s in states]))])
     return {index for index, state in enumerate(states) if state.is_lost}
 

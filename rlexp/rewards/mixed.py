@@ -23,8 +23,9 @@ class MixedGrader:
             if not (places := [i for i, each in enumerate(batch) if each.item.source == name]):
                 continue
             own = grader.grade([batch[place] for place in places], step, per_call, group)
-            for place, reward, extras in zip(places, own.rewards, own.extras, strict=True):
-                grades.rewards[place], grades.extras[place] = reward, extras
+            for index, place in enumerate(places):
+                grades.rewards[place], grades.extras[place] = own.rewards[index], own.extras[index]
+                grades.parts[place] = own.parts[index]
             score = (
                 {f"source/{name}/reward": own.metrics["reward"]} if "reward" in own.metrics else {}
             )

@@ -7,14 +7,14 @@ from transformers import Conv1D, PreTrainedConfig
 
 from rlexp.checkpoints.folder import Checkpoint
 from rlexp.checkpoints.source import adapter_hash
-from rlexp.config.schema import Config, LoraConfig
+from rlexp.config.schema import Config, LoraConfig, ModelConfig
 from rlexp.errors import UsageError
 from rlexp.modeling.loading import ModelSpec, skeleton
 from rlexp.modeling.lora import AdapterSpec, LoraLayer
 from rlexp.modeling.lora_targets import find_targets, shortest_targets
 from rlexp.modeling.peft_folder import is_peft_folder, read_adapter, read_peft_config
+from rlexp.modeling.source import has_tokenizer
 from rlexp.run.resume import starting_settings
-from rlexp.text_files import read_text
 
 _TEMPLATE = "chat_template.jinja"
 
@@ -35,7 +35,16 @@ def with_peft_folder(config: Config, *, trains: bool = True) -> Config:
             raise _conflict(key, value, getattr(own, key))
     if _as_set(adapter.targets) not in (own.targets, LoraConfig.targets):
         raise _conflict("targets", adapter.targets, own.targets)
-    return replace(config, adapter=own)
+    model = config.model if config.resume else _with_own_tokenizer(config.model, folder)
+    return replace(config, model=model, adapter=own)
+
+
+def _with_own_tokenizer(model: ModelConfig, folder: Path) -> ModelConfig:
+    """Takes the tokenizer that an adapter was trained with, or at least its chat template."""
+    if has_tokenizer(folder):
+        return replace(model, tokenizer=model.tokenizer or str(folder))
+    template = str(folder / _TEMPLATE) if (folder / _TEMPLATE).exists() else None
+    return replace(model, chat_template=model.chat_template or template)
 
 
 def plan_adapter(
@@ -46,7 +55,7 @@ def plan_adapter(
     module, trusted = skeleton(spec, model), spec.trust_remote_code
     if lora.path:
         notes += _folder_notes(Path(lora.path), config)
-        return read_adapter(Path(lora.path), module, trusted=trusted)
+        return read_adapter(Path(lora.path), module, model, notes, trusted=trusted)
     layers = {
         name: LoraLayer(lora.rank, lora.alpha, isinstance(module.get_submodule(name), Conv1D))
         for name in find_targets(module, lora.targets, notes, trusted=trusted)
@@ -100,12 +109,10 @@ def _with_base_model(config: Config, trains: bool) -> Config:
             f"The adapter {folder} names the base model {base!r}, which is not here. Give "
             f"model.name=BASE adapter=lora adapter.path={folder}."
         )
-    template = str(folder / _TEMPLATE) if (folder / _TEMPLATE).exists() else None
     model = replace(
         config.model,
         name=base,
         revision=config.model.revision or (None if has_model else saved.revision),
-        chat_template=config.model.chat_template or template,
     )
     lora = adapter if isinstance(adapter, LoraConfig) else LoraConfig()
     return replace(config, model=model, adapter=replace(lora, path=str(folder)))
@@ -122,16 +129,6 @@ def _folder_notes(folder: Path, config: Config) -> list[str]:
             "trainer would not score what was sampled."
         )
     return notes
-
-
-def template_notes(config: Config, template: object) -> list[str]:
-    """Warns if an adapter comes with another chat template than the one that the run uses."""
-    path = getattr(config.adapter, "path", None)
-    if not path or config.model.chat_template or not (file := Path(path, _TEMPLATE)).exists():
-        return []
-    if read_text(file) == template:
-        return []
-    return [f"The adapter has a chat template of its own. To use it: model.chat_template={file}"]
 
 
 def _as_set(targets: str | list[str] | set[str] | None) -> str | list[str]:

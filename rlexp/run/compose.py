@@ -95,9 +95,9 @@ def starting_from(settings: Mapping[str, Any], overrides: Sequence[str]) -> list
     chosen = {override.partition("=")[0] for override in overrides}
     settings = without_overruled_mode(settings)
     saved = {key: value for key, value in settings.items() if key not in {*chosen, "resume"}}
-    was_stale = saved.get("train", {}).get("staleness")
-    if saved.get("algorithm", {}).get("correction") == "none" and not was_stale:
-        # The two were the same so far, but the overrides may turn staleness on.
+    turns_stale = "train.staleness" in chosen and not saved.get("train", {}).get("staleness")
+    if saved.get("algorithm", {}).get("correction") == "none" and turns_stale:
+        # Earlier releases stored what auto came to.
         saved["algorithm"] = saved["algorithm"] | {"correction": "auto"}
     ConfigStore.instance().store("saved", _literal(saved), group="resumed", package="_global_")
     groups = ("algorithm", "backend", "adapter")  # Their options differ in their keys.

@@ -2,6 +2,7 @@
 
 import filecmp
 from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
@@ -11,15 +12,18 @@ from rlexp.checkpoints.folder import (
     EXPORT_MANIFEST,
     MODEL,
     SOURCE,
+    TRAINED_PROMPTS,
     WEIGHTS,
     Checkpoint,
-    newest_whole,
+    claim_newest,
+    is_checkpoint,
+    saved_steps,
     start_model_beside,
 )
 from rlexp.config.mix import dataset_title, source_settings
 from rlexp.config.parse import parse_config
 from rlexp.config.schema import Config, DatasetConfig, EnvironmentConfig, ModelConfig
-from rlexp.data.corpus import has_own_held_out
+from rlexp.data.corpus import HASH_BYTES, has_own_held_out
 from rlexp.errors import UsageError
 from rlexp.run.resume import is_saved_run, starting_settings
 from rlexp.tracking.folder import read_object
@@ -117,7 +121,7 @@ def saved_checkpoint(
     if not is_saved_run(name):
         return None
     path = Path(name).expanduser().resolve()
-    if not (checkpoint := newest_whole(path, notes, check=check)):
+    if not (checkpoint := claim_newest(path, notes, check)):
         raise UsageError(f"There is no checkpoint in {path}. Give a single run that saved one.")
     return checkpoint
 
@@ -135,7 +139,10 @@ def with_source_model(config: Config, notes: list[str]) -> tuple[Config, Checkpo
         saved["dataset"][k] == getattr(config.dataset, k) for k in _SPLIT
     )
     # Held-out rows of their own are checked against the training rows as they are read.
-    if scores_own_data(config) and not (split or has_own_held_out(config.dataset)):
+    is_checked = (
+        has_own_held_out(config.dataset) or (checkpoint.path / MODEL / TRAINED_PROMPTS).exists()
+    )
+    if scores_own_data(config) and not (split or is_checked):
         notes.append("The run did not hold out these same rows, so it may have trained on them.")
     if _environment_of(saved).is_used and not config.environment.is_used:
         notes.append(
@@ -149,6 +156,7 @@ def with_source_model(config: Config, notes: list[str]) -> tuple[Config, Checkpo
         with_own_kwargs(config.model, checkpoint),
         name=name,
         revision=saved["model"].get("revision"),
+        tokenizer=str(checkpoint.path / MODEL) if saved["model"].get("tokenizer") else None,
         chat_template=template,
         tie_word_embeddings=tying,
     )
@@ -184,6 +192,19 @@ def scores_own_data(config: Config) -> bool:
     saved = source_settings(starting_settings(checkpoint.path)["dataset"])
     given = source_settings(asdict(config.dataset))
     return any(_same_rows(ours, theirs) for ours in given for theirs in saved)
+
+
+def trained_prompts(model: str) -> set[bytes]:
+    """Returns the hashes of the prompts that a run, a checkpoint or an export was trained on."""
+    folder = Path(model).expanduser()
+    if is_saved_run(model) and (
+        saved := [folder] if is_checkpoint(folder) else saved_steps(folder)
+    ):
+        folder = saved[0] / MODEL
+    with suppress(OSError):  # Most models have no such file.
+        hashes = (folder / TRAINED_PROMPTS).read_bytes()
+        return {hashes[at : at + HASH_BYTES] for at in range(0, len(hashes), HASH_BYTES)}
+    return set()
 
 
 def _same_rows(given: Mapping[str, Any], saved: Mapping[str, Any]) -> bool:

@@ -65,3 +65,5 @@ class EvaluationRun(PlannedRun):
         console.say(f"Scored {self._subject}")
         if plan.config.numerics == "exact":
             folder.update_status(weights={"step": 0, "sha256": clients.trainer.digest().result()})
+        if plan.weights:
+            plan.weights.release()

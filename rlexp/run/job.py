@@ -11,7 +11,6 @@ from typing import Any
 from rlexp import console
 from rlexp.algorithms.base import Algorithm, Context, algorithm_of
 from rlexp.algorithms.collector import RolloutCollector
-from rlexp.algorithms.mismatch import error_threshold
 from rlexp.algorithms.staleness import StaleSupply
 from rlexp.algorithms.supply import RolloutSupply
 from rlexp.checkpoints.folder import (
@@ -175,7 +174,16 @@ def open_algorithm(
             supply = stack.enter_context(_open_supply(plan, clients, collector, start))
         steps = range(plan.first_step, config.train.steps + 1)
         context = Context(
-            config, plan.dataset, clients, path, steps, collector, plan.functions, supply
+            config,
+            plan.dataset,
+            clients,
+            path,
+            steps,
+            collector,
+            plan.functions,
+            supply,
+            in_16_bits=plan.in_16_bits,
+            reference_chat=plan.reference.reader.chat if plan.reference else None,
         )
         algorithm = algorithm_of(type(config.algorithm))(context)
         algorithm.start()
@@ -195,7 +203,7 @@ def _open_supply(
         yield RolloutSupply(*parts)
         return
     with closing(StaleSupply(*parts)) as supply:
-        supply.start(start, in_16_bits=plan.error_threshold > error_threshold("float32"))
+        supply.start(start, in_16_bits=plan.in_16_bits)
         yield supply
 
 

@@ -12,9 +12,9 @@ from rlexp.errors import UsageError
 from rlexp.modeling.loading import ModelSpec
 from rlexp.modeling.probe import find_fault
 from rlexp.modeling.source import ModelSource
-from rlexp.run.adapters import plan_adapter, template_notes
+from rlexp.run.adapters import plan_adapter
 from rlexp.run.readers import (
-    check_context,
+    check_length_settings,
     open_policy,
     open_reference,
     reference_reader,
@@ -41,7 +41,6 @@ def check_policy(
     `now` is the time that the chat template sees, and `source` replaces `model.name`.
     """
     source, reader = open_policy(config, now, source)
-    notes += template_notes(config, source.tokenizer.chat_template)
     return Model(source, policy_spec(config, source.name, source.config, dtype, notes), reader)
 
 
@@ -64,6 +63,7 @@ def policy_spec(
         trust_remote_code=config.model.trust_remote_code,
         exact=exact,
         revision=config.model.revision,
+        tokenizer_folder=config.model.tokenizer,
     )
     return replace(spec, adapter=plan_adapter(config, spec, model, notes))
 
@@ -79,6 +79,7 @@ def check_reference(
     reader = reference_reader(config, source, now)
     if wanted.per_token:
         _check_same_tokens(policy, source, wanted.role)
+        check_length_settings(config, source.name, source.config)
         if _writes_other_prompts(policy, reader):
             notes.append(
                 f"The {wanted.role} {source.name} has another chat template than the policy, and "
@@ -91,11 +92,22 @@ def check_reference(
     return Model(source, spec, reader)
 
 
+def within_reach(config: Config, policy: Model, reference: Model | None) -> Model:
+    """Limits the policy's sequences to what a model that scores each of their tokens can read."""
+    wanted = config.algorithm.needs.reference
+    if not (reference and wanted and wanted.per_token and reference is not policy):
+        return policy
+    limit = min(policy.reader.max_length, reference.reader.max_length)
+    return replace(policy, reader=replace(policy.reader, max_length=limit))
+
+
 def reference_spec(
     config: Config, like: ModelSpec, model: PreTrainedConfig, notes: list[str]
 ) -> ModelSpec:
     """Decides how a reference that is another model is cut. `like` gives its name and numerics."""
-    spec = replace(like, tie_word_embeddings=None, revision=None, adapter=None)
+    spec = replace(
+        like, tie_word_embeddings=None, revision=None, adapter=None, tokenizer_folder=None
+    )
     if not (refusal := _refusal(model, config)):
         return replace(spec, packed=not _packing_fault(model, config))
     notes.append(
@@ -119,7 +131,8 @@ def _writes_other_prompts(policy: Model, reference: Reader) -> bool:
 
 
 def _check_same_tokens(policy: Model, reference: ModelSource, role: str) -> None:
-    if reference.tokenizer.get_vocab() != policy.source.tokenizer.get_vocab():
+    # It may have more tokens, since it is scored over the policy's alone.
+    if not policy.source.tokenizer.get_vocab().items() <= reference.tokenizer.get_vocab().items():
         raise UsageError(
             f"algorithm.{role}={reference.name} has another tokenizer than the policy, "
             f"{policy.source.name}. The two are compared token by token, which has no meaning "
@@ -132,7 +145,6 @@ def _check_same_tokens(policy: Model, reference: ModelSource, role: str) -> None
             f"The policy can sample the token {token!r}, whose id is past the {rows} rows of the "
             f"embedding of algorithm.{role}={reference.name}. Resize that as the policy's."
         )
-    check_context(reference.name, reference.config, "train.max_length", policy.reader.max_length)
 
 
 def _refusal(model: PreTrainedConfig, config: Config) -> str | None:

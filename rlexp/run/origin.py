@@ -51,6 +51,7 @@ def with_exported_origin(plan: Plan, run: Path) -> Plan:
     if folder.exists():  # The run starts again, and from other weights.
         shutil.rmtree(folder)
     export(plan.origin, folder, ExportOptions("float32"))
+    plan.origin.release()
     source, spec = replace(policy.source, name=str(folder)), replace(policy.spec, name=str(folder))
     exported = replace(policy, source=source, spec=spec)
     reference = exported if plan.reference is policy else plan.reference

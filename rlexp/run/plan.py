@@ -30,7 +30,7 @@ from rlexp.run.adapters import saved_adapter, with_peft_folder
 from rlexp.run.evaluation import with_own_kwargs, with_source_model
 from rlexp.run.generator import check_generator, counts_kept, generator_dtype, generator_layout
 from rlexp.run.hardware import check_fit, compute_dtype, find_nodes, pick_device, place
-from rlexp.run.models import Model, check_policy, check_reference
+from rlexp.run.models import Model, check_policy, check_reference, within_reach
 from rlexp.run.origin import find_origin
 from rlexp.run.resume import start_in_checkpoint
 from rlexp.run.reward_models import RewardSource, check_lengths, open_reward_models
@@ -75,6 +75,10 @@ class Plan:
     def error_threshold(self) -> float:
         dtype = self.policy.spec.dtype
         return error_threshold(dtype, generator_dtype(self.config, dtype))
+
+    @property
+    def in_16_bits(self) -> bool:
+        return self.error_threshold > error_threshold("float32")
 
     @property
     def worker_spec(self) -> WorkerSpec:
@@ -196,7 +200,8 @@ def plan_evaluation(
         base = fetch_weights(policy.source.name, policy.source.revision)
         check_base(SourceRecord.read(weights.path / MODEL), base)
     if not plan.dataset.held_out:
-        raise UsageError(f"No row can be scored: {plan.dataset.skipped}.")
+        reasons = "; ".join(filter(None, map(str, (corpus.skipped, plan.dataset.skipped))))
+        raise UsageError(f"No row can be scored: {reasons}.")
     return replace(plan, weights=weights, notes=notes + plan.notes)
 
 
@@ -229,6 +234,7 @@ def _plan(
     check_fit(placement, nodes, notes if config.cluster.parallel_jobs == 1 else [])
     check_memory(policy.source.config, policy.spec, placement, trains=False)
     reference = check_reference(config, policy, notes, started) if with_reference else None
+    policy = within_reach(config, policy, reference)
     readers = policy.reader, reference.reader if reference else None
     reward = reward_recipe(config, supplied) if is_graded(config) else None
     reward_models = open_reward_models(config, policy.spec.dtype, started)

@@ -25,11 +25,14 @@ def open_policy(
     model = config.model
     if source and model.revision:
         raise UsageError(f"model.revision is for a model on the hub, and {model.name} is a run.")
+    if source and model.tokenizer:
+        raise UsageError(f"model.tokenizer does not apply to {model.name}, a run with its own.")
     source = source or open_model(
         model.name,
         trust_remote_code=model.trust_remote_code,
         needs_weights=needs_weights,
         revision=model.revision,
+        tokenizer_folder=model.tokenizer,
     )
     if model.chat_template:  # Checkpoints and exports then have it, with the rest of the tokenizer.
         source.tokenizer.chat_template = _read_template(Path(model.chat_template).expanduser())

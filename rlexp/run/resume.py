@@ -18,18 +18,11 @@ from rlexp.checkpoints.folder import (
 )
 from rlexp.config.paths import anchored
 from rlexp.config.schema import Config
+from rlexp.config.stored import by_dotted_key, flatten, upgraded
 from rlexp.errors import UsageError
 from rlexp.redaction import REDACTED, without_secrets
 from rlexp.runtime.digests import hasher_for
-from rlexp.tracking.folder import (
-    CONFIG,
-    IMPLIED_SETTINGS,
-    STATUS,
-    SWEEP,
-    flatten,
-    read_object,
-    read_status,
-)
+from rlexp.tracking.folder import CONFIG, STATUS, SWEEP, read_object, read_status
 from rlexp.tracking.stretches import read_stretches
 
 # Another value would make the saved weights, optimizer state or reference those of another run,
@@ -96,14 +89,18 @@ def start_in_folder(run: Path | None) -> datetime | None:
 
 def starting_settings(path: Path) -> dict[str, Any]:
     run = run_of(path)
-    status = read_status(run) if run else {}
-    return relocated(saved_settings(path), status.get("cwd"))
+    places = (
+        [each.cwd for each in read_stretches(run)] + [read_status(run).get("cwd")] if run else []
+    )
+    cwd = next(filter(None, reversed(places)), None)
+    return relocated(saved_settings(path), cwd)
 
 
 def relocated(settings: dict[str, Any], cwd: str | None) -> dict[str, Any]:
     """Returns stored settings as they can be used from the current folder."""
     settings = _without_redacted(settings)
-    return settings if cwd is None or Path(cwd) == Path.cwd() else anchored(settings, cwd)
+    is_here = cwd is None or Path(cwd) == Path.cwd()
+    return upgraded(settings if is_here else anchored(settings, str(cwd)), read_files=True)
 
 
 def _without_redacted(settings: dict[str, Any]) -> dict[str, Any]:
@@ -130,7 +127,7 @@ def find_resumption(config: Config, *, verify: bool) -> Resumption | None:
     if config.resume is None:
         return None
     path, notes = Path(config.resume).expanduser().resolve(), list[str]()
-    before = IMPLIED_SETTINGS | flatten(without_secrets(saved_settings(path)))
+    before = by_dotted_key(without_secrets(saved_settings(path)))
     after = flatten(json.loads(json.dumps(without_secrets(asdict(config)))))
     notes += [
         f"{key} is a secret, so the run did not store it. Give it again if it is needed."

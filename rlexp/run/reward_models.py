@@ -2,7 +2,9 @@
 
 import hashlib
 import json
+import re
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime
 from functools import cached_property
@@ -10,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import transformers
 from transformers import (
     AutoConfig,
     AutoModelForSequenceClassification,
@@ -23,13 +26,16 @@ from rlexp.config.schema import Config
 from rlexp.data.dataset import Dataset
 from rlexp.data.encoding import Problem
 from rlexp.errors import UsageError, did_you_mean
-from rlexp.modeling.reward_model import RewardModelSpec
+from rlexp.modeling.peft_folder import PEFT_CONFIG
+from rlexp.modeling.reward_model import RewardModelSpec, adapter_tensors
 from rlexp.modeling.source import context_length, explained_failure, fetch_weights
 from rlexp.modeling.stored import TensorFiles
 from rlexp.rewards.model_scorer import RewardReader
 from rlexp.rewards.recipe import ModelName, read_recipe
+from rlexp.tracking.folder import read_object
 
 _CLASSIFIER = "ForSequenceClassification"
+_HEAD = r"(score|classifier(\.out_proj)?)\.weight"
 
 
 @dataclass(frozen=True)
@@ -41,6 +47,8 @@ class RewardSource:
     @cached_property
     def reader(self) -> RewardReader:
         name, trust = self.spec.name, self.spec.trust_remote_code
+        if (adapter := self.spec.adapter) and _find(adapter, "tokenizer_config.json"):
+            name = adapter
         with explained_failure(name):
             tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=trust)
         if len(tokenizer) <= len(tokenizer.added_tokens_decoder):
@@ -59,6 +67,8 @@ class RewardSource:
         """Hashes its template, its label and a sample of its weights, but not its location."""
         files = TensorFiles(fetch_weights(self.spec.name))
         weights = {key: sample_hash(files.read(key)) for key in files.blanks}
+        added = adapter_tensors(self.spec.adapter) if self.spec.adapter else {}
+        weights |= {f"adapter {key}": sample_hash(tensor) for key, tensor in added.items()}
         facts = weights, self.spec.label, self.reader.tokenizer.chat_template
         return hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()
 
@@ -95,6 +105,8 @@ def _open(model: ModelName, dtype: str, trust: bool, now: datetime) -> RewardSou
     if model.name.startswith(("/", ".", "~")) and not Path(model.name).is_dir():
         raise UsageError(f"dataset.reward: there is no model folder {model.name}.")
     with explained_failure(model.name):
+        if not _find(model.name, "config.json") and (file := _find(model.name, PEFT_CONFIG)):
+            return _open_adapter(model, read_object(Path(file)), dtype, trust, now)
         config = AutoConfig.from_pretrained(model.name, trust_remote_code=trust)
     classes = [*(config.architectures or ()), *getattr(config, "auto_map", ())]
     if classes and not any(name.endswith(_CLASSIFIER) for name in classes):
@@ -104,6 +116,29 @@ def _open(model: ModelName, dtype: str, trust: bool, now: datetime) -> RewardSou
         )
     spec = RewardModelSpec(model.name, _label(model, config), dtype, trust)
     return RewardSource(spec, config, now)
+
+
+def _open_adapter(
+    model: ModelName, stated: dict[str, Any], dtype: str, trust: bool, now: datetime
+) -> RewardSource:
+    """Its head says how many outputs it has, which the base's config does not know."""
+    base, tensors = stated.get("base_model_name_or_path") or "", adapter_tensors(model.name)
+    heads = [len(t) for name, t in tensors.items() if re.fullmatch(_HEAD, name)]
+    with explained_failure(base):
+        config = AutoConfig.from_pretrained(base, trust_remote_code=trust)
+    if heads and heads[0] != config.num_labels:
+        config.num_labels = heads[0]
+    label = _label(model, config)
+    return RewardSource(
+        RewardModelSpec(base, label, dtype, trust, model.name, config.num_labels), config, now
+    )
+
+
+def _find(name: str, file: str) -> str | None:
+    """Returns the path of one of a model's files, if it has that."""
+    with suppress(OSError):
+        return transformers.utils.cached_file(name, file)
+    return None
 
 
 def _label(model: ModelName, config: PreTrainedConfig) -> int | None:

@@ -1,5 +1,6 @@
 """The driver's side of checkpoints: what identifies a run, the room needed, and each save."""
 
+import itertools
 import shutil
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
@@ -13,32 +14,28 @@ from rlexp.algorithms.staleness import WEIGHT_COPIES
 from rlexp.algorithms.supply import RolloutSupply
 from rlexp.checkpoints.folder import (
     BEST,
-    MODEL,
     Checkpoint,
+    DamagedError,
     Manifest,
+    Stamps,
     drafting,
+    file_stamps,
     link_best,
     prune,
     publish,
+    read_checkpoint,
     saved_steps,
     step_of,
 )
-from rlexp.checkpoints.source import (
-    SourceRecord,
-    adapter_hash,
-    describe_source,
-    fingerprint,
-    write_model_files,
-)
 from rlexp.config.mix import dataset_title
 from rlexp.config.paths import nearest_existing
-from rlexp.data.fingerprints import prompts_hash
 from rlexp.errors import RunError, UsageError, first_line
 from rlexp.lanes import Lane
 from rlexp.modeling.loading import skeleton
 from rlexp.redaction import without_secrets
 from rlexp.run.plan import Plan
 from rlexp.run.readers import reference_role
+from rlexp.run.snapshot import Snapshot
 from rlexp.runtime.clients import Clients
 from rlexp.runtime.worker import TrainerWorker
 from rlexp.tracking.scores import HeldOutScores
@@ -48,20 +45,43 @@ _BYTES_PER_PARAMETER = 12  # the weight and AdamW's two moments, in float32
 
 
 class Saver:
-    def __init__(self, plan: Plan, run: Path) -> None:
+    def __init__(self, plan: Plan, run: Path, start: Checkpoint | None) -> None:
+        self._start = start
         self._plan, self.run, self._settings = plan, run, plan.config.checkpoint
+        self._whole: dict[tuple[Path, Stamps], bool] = {}
 
     def is_due(self, step: int) -> bool:
         every = self._settings.every
         return bool(every and step and (step % every == 0 or step == self._plan.config.train.steps))
 
     def best_steps(self, *unsaved: int) -> list[int]:
-        """Returns the steps that `checkpoint.keep_best` keeps, of those saved and `unsaved`."""
+        """Returns the steps that `checkpoint.keep_best` keeps, of those saved and `unsaved`.
+
+        Scores by another reward or on other rows do not compare, so each period keeps its own
+        best. The latest period's come first.
+        """
         if not self._settings.keep_best:
             return []
-        candidates = {*map(step_of, saved_steps(self.run)), *unsaved} - {0}
-        ranking = HeldOutScores.read(self.run).ranking
-        return [step for step in ranking if step in candidates][: self._settings.keep_best]
+        saved = {step_of(path): path for path in saved_steps(self.run)}
+
+        def counts(step: int) -> bool:
+            return step > 0 and (step in unsaved or (step in saved and self._is_whole(saved[step])))
+
+        return [
+            step
+            for period in reversed(HeldOutScores.by_period(self.run))
+            for step in itertools.islice(filter(counts, period.ranking), self._settings.keep_best)
+        ]
+
+    def _is_whole(self, checkpoint: Path) -> bool:
+        """Verifies a checkpoint's content again only if one of its files has been touched."""
+        if (key := (checkpoint, file_stamps(checkpoint))) not in self._whole:
+            try:
+                self._whole[key] = bool(read_checkpoint(checkpoint))
+            except DamagedError as error:
+                self._whole[key] = False
+                console.warn(f"{checkpoint} is damaged, so it is not kept as the best: {error}.")
+        return self._whole[key]
 
     def mark_best(self) -> list[int]:
         best = self.best_steps()
@@ -70,10 +90,6 @@ class Saver:
         except OSError as error:  # Some file systems have no links, and a copy may hold a folder.
             console.warn(f"{self.run / BEST} could not be updated ({first_line(error)}).")
         return best
-
-    def save(self, step: int, clients: Clients[TrainerWorker]) -> Checkpoint:
-        """Writes a step's checkpoint, and prunes the older ones."""
-        return self.begin(step, clients, Lane(0)).result()
 
     def begin(
         self,
@@ -94,7 +110,7 @@ class Saver:
         plan = self._plan
         with self._explained(step), ExitStack() as stack:
             draft = stack.enter_context(drafting(self.run))
-            write_model_files(draft / MODEL, plan.policy.source, self._source)
+            self.snapshot.write(draft)
             # The lane cannot flush what another machine has written.
             flush = plan.placement.address is not None
             digests, latest = clients.trainer.save(draft, flush=flush).result()
@@ -103,7 +119,7 @@ class Saver:
                 plan.dataset.rows_drawn(step),
                 progress or latest,
                 clients.tying.tied,
-                self.identity | plan.fingerprints | {"started": plan.started.isoformat()},
+                self.snapshot.identity | plan.fingerprints | {"started": plan.started.isoformat()},
                 without_secrets(asdict(plan.config)),
                 adapter.to_record() if (adapter := plan.policy.spec.adapter) else None,
                 tuple(supply.save(step, draft)) if supply else (),
@@ -113,6 +129,7 @@ class Saver:
         def finish() -> Checkpoint:
             with self._explained(step), unpublished:
                 saved = publish(draft, manifest, digests)
+            self._whole[saved.path, file_stamps(saved.path)] = True
             keep = self._settings.keep and self._settings.keep + keep_older
             prune(self.run, keep, self.mark_best())
             return saved
@@ -148,7 +165,7 @@ class Saver:
             **dict.fromkeys(("base", "adapter"), "its values differ"),
         }
         for part, subject in subjects.items():
-            if self.identity.get(part) != saved.identity.get(part):
+            if self.snapshot.identity.get(part) != saved.identity.get(part):
                 needs_base = saved.adapter and part in ("model", "base")
                 advice = (
                     "A checkpoint of an adapter is of use only with that model."
@@ -165,21 +182,8 @@ class Saver:
                 )
 
     @cached_property
-    def identity(self) -> dict[str, str]:
-        plan = self._plan
-        model = reference = fingerprint(plan.policy.source, self._source)
-        if other := plan.other_model:
-            reference = fingerprint(other.source, describe_source(other.source, other.spec))
-        found = {"model": model, "reference": reference, "dataset": prompts_hash(plan.corpus.train)}
-        if self._source.sha256:
-            found["base"] = self._source.sha256
-        if (adapter := plan.policy.spec.adapter) and adapter.path:
-            found["adapter"] = adapter_hash(adapter.path)
-        return found
-
-    @cached_property
-    def _source(self) -> SourceRecord:
-        return describe_source(self._plan.policy.source, self._plan.policy.spec)
+    def snapshot(self) -> Snapshot:
+        return Snapshot.take(self._plan, self._start)
 
 
 def disk_needs(plan: Plan, run: Path) -> tuple[int, int]:

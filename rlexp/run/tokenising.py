@@ -15,12 +15,13 @@ from rlexp.data.encoding import Reader
 from rlexp.data.items import Item
 from rlexp.rewards.recipe import Recipe
 
+_MEDIA = ("image", "images", "audio", "audios", "video", "videos")
 # Columns that usually change what a row means. `rlexp data` lists all that are unused.
 _OF_THE_PROMPT = {
     *("input", "instruction", "context", "passage", "passages", "document", "documents", "table"),
     *("prompt", *USUAL_NAMES["messages"]),
     *("choices", "options", "history", "system", "systemprompt", "tools", "functions"),
-    *("image", "images", "audio", "audios", "video", "videos", "weight", "sampleweight"),
+    *("weight", "sampleweight", *_MEDIA),
 }
 _OF_THE_REPLY = {  # A reward function gets every column, so these matter only without one.
     *("reasoning", "reasoningcontent", "thinking", "thought", "rationale", "cot", "toolcalls"),
@@ -48,6 +49,8 @@ def tokenise_rows(
     `readers` are the policy's and the reference's, and `rows` is the most that can be drawn.
     """
     algorithm, remarks = algorithm_of(type(config.algorithm)), Tally()
+    if not config.resume:  # A run that began without them goes on so.
+        _refuse_media(corpus)
 
     def encode(item: Item) -> Any:
         bar.update()
@@ -96,9 +99,35 @@ def _unused_columns(corpus: Corpus, *, graded: bool) -> Tally:
         if plain_name(name) in ("input", "instruction", "context", "passage", "document", "table"):
             note += f" dataset.template can put it in the prompt, as {{{name}}} beside {{prompt}}."
         for item in items:
-            if name in item.unused and item.row.columns.get(name) not in (None, "", "[]", [], {}):
+            if name in item.unused and _is_filled(item.row.columns.get(name)):
                 tally.add(note, item.row)
     return tally
+
+
+def _refuse_media(corpus: Corpus) -> None:
+    for item in corpus.train + corpus.held_out:
+        for name in item.unused:
+            cell = item.row.columns.get(name)
+            if (plain_name(name) in _MEDIA and _is_filled(cell)) or _is_media(cell):
+                raise item.row.error(
+                    f"the column {name!r} holds images, sound or video, and the model gets only "
+                    "text. If the task can do without them, remove the column, or store a file's "
+                    "name in one that is called something else."
+                )
+
+
+def _is_media(cell: Any) -> bool:
+    """Knows a picture of PIL's, and the forms in which `datasets` stores a picture or a sound."""
+    cell = cell[0] if isinstance(cell, list) and cell else cell
+    if isinstance(cell, dict):
+        return cell.keys() == {"bytes", "path"} or "sampling_rate" in cell
+    return type(cell).__module__.startswith("PIL.")
+
+
+def _is_filled(cell: Any) -> bool:
+    return (
+        cell not in ("", "[]", [], {}) if isinstance(cell, str | list | dict) else cell is not None
+    )
 
 
 def _count_notes(corpus: Corpus, dataset: Dataset[Any], truncated: int) -> list[str]:

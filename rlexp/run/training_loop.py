@@ -17,12 +17,11 @@ from rlexp.run.plan import Plan
 from rlexp.run.recorder import Recorder
 from rlexp.run.saving import Saver
 from rlexp.runtime.clients import Clients
+from rlexp.runtime.trainer_client import SETTLING_SECONDS
 from rlexp.runtime.worker import TrainerWorker
 from rlexp.streams import reader_left
 from rlexp.tracking.scores import HeldOutScores
 from rlexp.types import Progress
-
-_SETTLING_SECONDS = 10  # After an error, a rank that is busy for longer is stuck in a collective.
 
 
 @dataclass
@@ -86,6 +85,8 @@ class TrainingLoop:
                     return
             step, log = ended
             self._record(step, log)
+            if log.fault:
+                raise log.fault
             evaluated = "timing/evaluate" in log.metrics
             if self._saving and self._saving.done():
                 self._finish_saving()
@@ -191,12 +192,12 @@ class TrainingLoop:
         placement = self._plan.placement
         if isinstance(error, WorkerLostError) and placement.processes == placement.ranks:
             return  # It was one of the trainer's ranks, and its part of the weights is gone.
-        patience = self._plan.config.cluster.timeout if asked else _SETTLING_SECONDS
+        patience = self._plan.config.cluster.timeout if asked else SETTLING_SECONDS
         with _reported(f"Step {last.number} could not be saved"):
-            if not self._clients.trainer.holds_update(last.progress.updates, patience):
+            if self._clients.trainer.updates_at_rest(patience) != last.progress.updates:
                 raise RunError("the ranks are in the middle of the next step's updates")
             if last.unrecorded:
-                with suppress(RunError):  # backend.on_mismatch=stop raises after the writing.
+                with suppress(RunError):  # A mismatch raises after the writing.
                     self._record(last.number, last.unrecorded)
             if self._recorder.folder.step != last.number:
                 raise RunError("its metrics were not written")

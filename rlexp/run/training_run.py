@@ -1,7 +1,7 @@
 """A training run: steps, checkpoints, and stopping when asked."""
 
 import json
-from dataclasses import replace
+from dataclasses import asdict, replace
 from datetime import datetime
 from pathlib import Path
 
@@ -13,6 +13,7 @@ from rlexp.data.corpus import Corpus
 from rlexp.errors import UsageError
 from rlexp.run.interrupts import deferred_stops
 from rlexp.run.job import PlannedRun, open_algorithm
+from rlexp.run.markers import check_markers_are_learnable
 from rlexp.run.origin import with_exported_origin
 from rlexp.run.overview import show_layout
 from rlexp.run.plan import plan_training
@@ -24,7 +25,8 @@ from rlexp.run.training_loop import TrainingLoop
 from rlexp.runtime.clients import Clients
 from rlexp.runtime.worker import TrainerWorker
 from rlexp.tracking.folder import read_status
-from rlexp.tracking.scores import HeldOutScores
+from rlexp.tracking.scores import HeldOutScores, is_measured_alike
+from rlexp.tracking.stretches import in_effect, read_stretches
 from rlexp.user_code import Supplied
 
 
@@ -48,14 +50,16 @@ class TrainingRun(PlannedRun):
                 "no rows out. Give dataset.eval_path or dataset.eval_size."
             )
         super().__init__(plan.config, plan, resumption, folder)
-        self._saver = Saver(plan, folder)
+        self._saver = Saver(plan, folder, self.start)
         if self.start:
             self._saver.check_identity(self.start)
             self._stored = [each.step for each, _ in stored_rows(self.start.manifest, plan.dataset)]
         logs = resumption and resumption.run
         self._owes_evaluation = bool(logs and read_status(logs).get("unevaluated"))
         scores = logs and HeldOutScores.read(logs, plan.first_step - 1)
-        self._out_of_patience = bool(scores and scores.exhaust(config.eval.patience))
+        last = in_effect(read_stretches(logs), plan.first_step - 1)[-1:] if logs else []
+        same = all(is_measured_alike(each, asdict(config), plan.fingerprints) for each in last)
+        self._out_of_patience = bool(scores and same and scores.exhaust(config.eval.patience))
 
     @property
     def has_work(self) -> bool:
@@ -99,13 +103,18 @@ class TrainingRun(PlannedRun):
     def prepare(self, folder: Path) -> None:
         if self.plan.origin:
             self.plan = with_exported_origin(self.plan, folder)
-            self._saver = Saver(self.plan, folder)
+            self._saver = Saver(self.plan, folder, self.start)
+        if not self.start:
+            check_markers_are_learnable(self.plan)
+        self._snapshot = self._saver.snapshot if self.saves else None  # before any rank loads
 
     def work(
         self, clients: Clients[TrainerWorker], recorder: Recorder, start: Checkpoint | None
     ) -> None:
         plan, folder, saver = self.plan, recorder.folder, self._saver
         saver.run = folder.path
+        if self._snapshot:
+            self._snapshot.check_loaded(plan)
         if start:
             clients.trainer.restore(start).result()
         done, drawn = (start.manifest.step, start.manifest.rows_drawn) if start else (0, 0)
@@ -116,7 +125,7 @@ class TrainingRun(PlannedRun):
         ):
             TrainingLoop(plan, clients, recorder, saver, stops, start).run(algorithm)
         if best := saver.best_steps():
-            scores = HeldOutScores.read(folder.path)
+            scores = next(p for p in HeldOutScores.by_period(folder.path) if best[0] in p.by_step)
             console.say(f"Best checkpoint, with {scores.describe(best[0])}: {folder.path / BEST}")
             if scores.ranking[0] == 0:
                 console.warn(f"No checkpoint beats the starting model's {scores.describe(0)}.")

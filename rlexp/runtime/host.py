@@ -28,6 +28,8 @@ from rlexp.runtime.ray_session import Pulse, assigned_gpu
 
 
 class Host:
+    _shares_device = False
+
     def settle(self, address: str, threads: int, nccl: Mapping[str, str], gpu: str | None) -> str:
         """Sets the rank's threads and environment, before all else. Returns the GPU it sees.
 
@@ -50,6 +52,10 @@ class Host:
                 os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
         os.environ.setdefault("VLLM_HOST_IP", address)
         return os.environ.get("CUDA_VISIBLE_DEVICES", "")
+
+    def share_device(self) -> None:
+        """Has the rank give up its cached GPU memory after each call, for a reward model to use."""
+        self._shares_device = True
 
     def report_progress(self, pulse: Pulse, interval: float) -> None:
         heartbeat.listen(pulse.beat, interval)
@@ -94,6 +100,8 @@ class Host:
     ) -> Any:
         with explained_exhaustion(activity):
             result = work(self._hosted, argument)
+        if self._shares_device:
+            torch.cuda.empty_cache()
         return result if answers else None
 
     def sees(self, file: Path) -> bool:

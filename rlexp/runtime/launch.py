@@ -82,6 +82,8 @@ def _assemble(ray: Any, placement: Placement, file: str | None) -> Team:
         generator, _ = start("generator", own_slots)
     if placement.reward_devices == 0:
         reward, _ = start("reward", slots[:1], gpus[:1])
+        for rank in (*trainer.ranks[:1], *generator.ranks[:shares]):
+            rank.actor.share_device.remote()
     else:
         reward, _ = start("reward", slots[reward_start:])
     pulse, everyone = Pulse(), [*trainer.ranks, *generator.ranks, *reward.ranks]

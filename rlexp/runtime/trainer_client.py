@@ -24,6 +24,7 @@ from rlexp.types import Distribution, Progress
 W = TypeVar("W", bound=TrainerWorker, covariant=True)
 A = TypeVar("A")
 T = TypeVar("T")
+SETTLING_SECONDS = 10  # After an error, a rank that is busy for longer is stuck in a collective.
 
 
 class ModelClient(Generic[W]):
@@ -100,17 +101,18 @@ class TrainerClient(ModelClient[W]):
     def progress(self) -> Future[Progress]:
         return self._workers.run(lambda worker: worker.trainer.progress)
 
-    def holds_update(self, updates: int, patience: float) -> bool:
-        """After a failure, says whether all ranks are idle, with the weights of that update."""
+    def updates_at_rest(self, patience: float = SETTLING_SECONDS) -> int | None:
+        """After a failure, returns the count of updates if all ranks are idle and agree on it."""
 
-        def holds(worker: TrainerWorker, _: None) -> bool:
-            return worker.trainer.progress.updates == updates and not worker.trainer.is_updating
+        def updates(worker: TrainerWorker, _: None) -> int | None:
+            return None if worker.trainer.is_updating else worker.trainer.progress.updates
 
         ranks, deadline = self._workers.size, time.monotonic() + patience
-        answers = self._workers.scatter(holds, [None] * ranks, Replicas(ranks), "save")
+        answers = self._workers.scatter(updates, [None] * ranks, Replicas(ranks), "save")
         while not answers.done() and time.monotonic() < deadline:
             time.sleep(0.05)
-        return answers.done() and all(answers.result())
+        counts = set(answers.result()) if answers.done() else {None}
+        return counts.pop() if len(counts) == 1 else None
 
     def digest(self) -> Future[str]:
         """Computes the SHA-256 of the weights, which is the same under any layout."""

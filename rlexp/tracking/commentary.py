@@ -85,8 +85,9 @@ class Commentary:
             )
         if metrics.get("train/unscored"):
             self._warnings.once(
-                "No reward applies to some completions, so they get an advantage of 0. "
-                "train/unscored counts them."
+                "Some completions have no score. One to which no reward applies gets an advantage "
+                "of 0, and one that its scorer failed on the lowest reward. train/unscored counts "
+                "them."
             )
         calls = metrics.get("train/tool_calls")
         if calls and metrics["train/tool_errors"] >= _NEARLY_ALL * calls:

@@ -17,7 +17,6 @@ from typing import Any
 
 from rlexp import console
 from rlexp.checkpoints.folder import CHECKPOINTS, START_MODEL
-from rlexp.config.schema import EnvironmentConfig, JudgeConfig
 from rlexp.errors import RunError, UsageError, first_line
 from rlexp.json_lines import cut_back
 from rlexp.redaction import redact
@@ -31,34 +30,6 @@ HELD_OUT, WORST, BATCHES = "held_out_samples.jsonl", "worst_samples.jsonl", "bat
 PROVENANCE, RANK_LOGS = "provenance", "rank_logs"
 _LOGS = METRICS, SAMPLES, MISMATCHES, HELD_OUT, WORST, BATCHES
 RUN_FILES = (CONFIG, REFERENCE, *_LOGS, CHECKPOINTS, PROVENANCE, START_MODEL)
-# What a run had, if it is older than the key.
-IMPLIED_SETTINGS = {
-    "numerics": "fast",
-    "train.compile": False,
-    "train.minibatches": 1,
-    "train.epochs": None,
-    "train.staleness": 0,
-    "algorithm.custom_advantages": None,
-    "algorithm.custom_loss": None,
-    "dataset.reward_workers": None,
-    "dataset.reward_format": "auto",
-    "dataset.eval_subset": None,
-    "dataset.mix": None,
-    "model.revision": None,
-    "model.chat_template": None,
-    "model.chat_template_kwargs": None,
-    "sampling.stop": None,
-    "cluster.parallel_jobs": 1,
-    "checkpoint.keep_best": 0,
-    "eval.patience": None,
-    "adapter.name": "none",
-    "parallelism.shard_size": None,
-    "backend.offload_optimizer": False,
-    "backend.cuda_graphs": False,
-    "dataset.reward_devices": 1,
-    **{f"dataset.judge.{key}": value for key, value in asdict(JudgeConfig()).items()},
-    **{f"environment.{key}": value for key, value in asdict(EnvironmentConfig()).items()},
-}
 _LIBRARIES = ("rlexp", "torch", "transformers", "ray", "vllm", "hydra-core", "wandb")
 
 
@@ -117,7 +88,7 @@ class RunFolder:
         self.append(MISMATCHES, step, map(asdict, samples))
 
     def flush(self) -> None:
-        for log in self._logs():
+        for log in (*self._logs(), self.path / CONFIG, *self.path.glob(f"{PROVENANCE}/*.json")):
             with log.open("a") as file:
                 os.fsync(file.fileno())
 
@@ -194,8 +165,9 @@ def open_run_folder(
 
 
 def read_status(run: Path) -> dict[str, Any]:
-    """Returns an empty status for a run that has not started."""
-    return read_object(run / STATUS) if (run / STATUS).exists() else {}
+    """Returns an empty status for a run that has not started, or whose file a power cut emptied."""
+    file = run / STATUS
+    return read_object(file) if file.exists() and file.read_bytes().strip(b"\0\n") else {}
 
 
 def read_object(file: Path) -> dict[str, Any]:
@@ -203,16 +175,6 @@ def read_object(file: Path) -> dict[str, Any]:
         return dict(json.loads(file.read_bytes()))
     except (ValueError, TypeError, OSError) as error:
         raise UsageError(f"{file} cannot be read: {error}") from None
-
-
-def flatten(settings: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    """Returns nested settings by their dotted keys."""
-    flat: dict[str, Any] = {}
-    for key, value in settings.items():
-        flat |= (
-            flatten(value, f"{prefix}{key}.") if isinstance(value, dict) else {prefix + key: value}
-        )
-    return flat
 
 
 def write_object(file: Path, record: Mapping[str, Any]) -> None:

@@ -1,6 +1,7 @@
 """What happens when token_mult_prob_error passes its threshold."""
 
 import heapq
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -13,6 +14,7 @@ from rlexp.tracking.folder import MISMATCHES, RunFolder
 from rlexp.types import Metrics, Sample
 
 _SAVED_PER_STEP = 4
+_BEYOND_ROUNDING = 4
 
 
 @dataclass
@@ -40,9 +42,22 @@ class MismatchWatch:
         ) + "".join(f"\n  - {cause}" for cause in self._causes())
         if self.config.backend.on_mismatch == "stop":
             raise RunError(f"{text}\nThe run stopped because backend.on_mismatch=stop.")
+        if self.config.backend.on_mismatch == "auto" and self._is_beyond_rounding(samples):
+            raise RunError(
+                f"{text}\nThe run stopped, since rounding cannot explain that. "
+                "backend.on_mismatch=warn goes on regardless."
+            )
         if not self._warned:
             self._warned = True
             console.warn(text)
+
+    def _is_beyond_rounding(self, samples: Sequence[Sample]) -> bool:
+        """Says whether tokens typically differ by several times the threshold.
+
+        The error itself is a mean of exponentials, which one unlucky token can raise at will.
+        """
+        gaps = [min(gap, 1) for sample in samples for gap in _gaps(sample) if not math.isnan(gap)]
+        return bool(gaps) and fmean(gaps) > _BEYOND_ROUNDING * math.log(self.threshold)
 
     def _causes(self) -> list[str]:
         config, causes = self.config, []
@@ -57,7 +72,7 @@ class MismatchWatch:
                 "weights, or a policy that has become unstable (lower train.lr)"
             )
         if self.threshold > 1.001:
-            causes.append("16-bit rounding: try model.dtype=float32, or algorithm.correction")
+            causes.append("16-bit rounding: try model.dtype=float32")
         if config.sampling.top_p < 1 or config.sampling.top_k:
             # Under staleness that metric is of the stale batch, and says nothing of the probe.
             evidence = "" if config.train.staleness else ": see train/forced_fraction"
@@ -69,7 +84,11 @@ class MismatchWatch:
         return causes or ["the model's cached decoding differs from its full forward pass"]
 
 
-def _gap(sample: Sample) -> float:
+def _gaps(sample: Sample) -> list[float]:
     gaps = [abs(g - p) for g, p in zip(sample.logprobs, sample.trainer_logprobs, strict=True)]
-    gap = fmean(gaps, sample.loss_mask or None)
+    return list(itertools.compress(gaps, sample.loss_mask)) if sample.loss_mask else gaps
+
+
+def _gap(sample: Sample) -> float:
+    gap = fmean(_gaps(sample))
     return math.inf if math.isnan(gap) else gap

@@ -1,29 +1,77 @@
 """A run's held-out scores, by which it keeps its best checkpoints and decides to stop early."""
 
+import itertools
 import json
 import math
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
+from rlexp.config.stored import by_dotted_key
 from rlexp.json_lines import whole_lines
 from rlexp.tracking.folder import METRICS
+from rlexp.tracking.stretches import Stretch, in_effect, read_stretches
 
 # A run is ranked by the first of these that it has. The sign says which way is better.
 RANKED = {"reward": 1, "accuracy": 1, "teacher_kl": -1, "loss": -1}
 
 
+# With another value of any of these, the same weights would get another held-out score.
+_YARDSTICK = (
+    *("sampling.max_new_tokens", "sampling.stop", "eval.temperature", "train.max_length"),
+    *("environment.max_turns", "environment.max_output", "dataset.reward_fallback"),
+    *("algorithm.beta", "algorithm.loss", "algorithm.length_average"),
+)
+
+
+def _yardstick(config: dict[str, Any], fingerprints: Mapping[str, str]) -> list[object]:
+    """Returns what must be equal for two held-out scores of one run to compare."""
+    settings = by_dotted_key(config)
+    cuts = ("sampling.top_p", "sampling.top_k") if settings.get("eval.temperature") else ()
+    code = map(fingerprints.get, ("held_out", "reward", "environment"))
+    return [*map(settings.get, (*_YARDSTICK, *cuts)), *code]
+
+
+def comparable_from(stretches: Sequence[Stretch]) -> list[int]:
+    """Returns the first step of each period within which the held-out scores compare."""
+    return [0] + [
+        later.first_step - later.evaluates_first
+        for earlier, later in itertools.pairwise(stretches)
+        if not is_measured_alike(earlier, later.config, later.fingerprints)
+    ]
+
+
+def is_measured_alike(
+    earlier: Stretch, config: dict[str, Any], fingerprints: Mapping[str, str]
+) -> bool:
+    known = fingerprints if earlier.fingerprints else {}  # The first release recorded none.
+    return _yardstick(earlier.config, earlier.fingerprints) == _yardstick(config, known)
+
+
 @dataclass(frozen=True)
 class HeldOutScores:
+    """Scores that compare with each other."""
+
     metric: str
     by_step: dict[int, float]  # in the order of the steps; NaN where a score was not finite
 
     @classmethod
     def read(cls, run: Path, last_step: float = math.inf) -> "HeldOutScores":
+        """Returns the scores since the run's reward, held-out rows or limits last changed."""
+        return cls.by_period(run, last_step)[-1]
+
+    @classmethod
+    def by_period(cls, run: Path, last_step: float = math.inf) -> list["HeldOutScores"]:
         lines = (line for line in whole_lines(run / METRICS) if b'"validation/' in line)
         rows = [row for row in map(json.loads, lines) if row["step"] <= last_step]
         metric = next((m for m in RANKED if any(f"validation/{m}" in r for r in rows)), "reward")
         values = {row["step"]: row.get(f"validation/{metric}") for row in rows}
-        return cls(metric, {step: math.nan if v is None else v for step, v in values.items()})
+        starts = comparable_from(in_effect(read_stretches(run), last_step))
+        return [
+            cls(metric, {s: math.nan if v is None else v for s, v in values.items() if a <= s < b})
+            for a, b in itertools.pairwise([*starts, math.inf])
+        ]
 
     @property
     def ranking(self) -> list[int]:

@@ -55,7 +55,7 @@ def write_stretches(run: Path, stretches: Sequence[Stretch]) -> None:
     write_object(run / _STRETCHES, {"stretches": list(map(asdict, stretches))})
 
 
-def in_effect(stretches: Sequence[Stretch], last_step: int) -> list[Stretch]:
+def in_effect(stretches: Sequence[Stretch], last_step: float) -> list[Stretch]:
     """Returns those that made the steps up to `last_step`, as the logs now have them."""
     kept: list[Stretch] = []
     for stretch in stretches:

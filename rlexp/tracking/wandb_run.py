@@ -29,10 +29,13 @@ class WandbRun:
         self._run: Any = None
         self._working = False
         self._unsent = False
+        self._copies: dict[str, str] = {}
 
     def start(
         self, logger: LoggerConfig, config: Mapping[str, Any], folder: Path, **names: Any
     ) -> None:
+        # wandb keeps a copy of each table until it is uploaded, by default in the home folder.
+        self._copies = {"WANDB_DATA_DIR": os.environ.get("WANDB_DATA_DIR") or str(folder / "wandb")}
         with self._tolerant():
             os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
             import wandb
@@ -46,6 +49,11 @@ class WandbRun:
             settings: dict[str, Any] = {
                 "finish_timeout": float(variables.get("WANDB_FINISH_TIMEOUT") or _FINISH_SECONDS),
                 "finish_timeout_raises": True,
+                # wandb would upload the command line, the script and git's diff with their keys.
+                "x_disable_meta": True,
+                "disable_git": True,
+                "disable_code": True,
+                "save_code": False,
             }
             if not online:
                 settings |= {"x_disable_stats": True, "x_disable_machine_info": True}
@@ -113,7 +121,9 @@ class WandbRun:
 
     @contextmanager
     def _tolerant(self) -> Iterator[None]:
+        unset = self._copies.keys() - os.environ.keys()
         try:
+            os.environ.update(self._copies)
             yield
         except Exception as error:  # noqa: BLE001 - the run folder has everything
             self._working = False
@@ -125,6 +135,9 @@ class WandbRun:
                 self._run = None
                 with suppress(Exception):  # Its exit hook would print the failure as a traceback.
                     wandb.teardown()
+        finally:
+            for name in unset:
+                del os.environ[name]
 
 
 def _is_lost_connection(error: Exception) -> bool:

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from rlexp.data.batch import Batch
-from rlexp.types import Distribution
+from rlexp.types import Distribution, TokenLogprobs
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -43,6 +43,10 @@ class Loss(ABC):
     def compute(self, scored: ScoredBatch) -> dict[str, Tensor]:
         """Returns the sums over one micro-batch. It runs on the last pipeline stage."""
 
+    def reported(self, logprobs: TokenLogprobs) -> Tensor:
+        """Returns the log-probabilities that go back to the driver."""
+        return logprobs.sampled
+
     def needs_backward(self, batch: Batch) -> np.ndarray:
         """Returns False for each example whose gradient is exactly 0, to skip its backward pass."""
         return np.ones(len(batch), bool)
@@ -63,3 +67,6 @@ class NoLoss(Loss):
 
     def compute(self, scored: ScoredBatch) -> dict[str, Tensor]:
         return {}
+
+    def reported(self, logprobs: TokenLogprobs) -> Tensor:
+        return logprobs.untruncated if self.distribution.pooled else logprobs.sampled

@@ -144,7 +144,7 @@ def forward_backward(model: LanguageModel, share: Share, loss: Loss) -> ShareRes
             # Leaving now would strand the other ranks in a collective, and nothing could be saved.
             faults.append(fault)
             return 0 * output.sum()
-        logprobs.append(scored.logprobs.sampled.detach())
+        logprobs.append(loss.reported(scored.logprobs).detach())
         for name, value in means.items():
             terms[name].append(value.detach())
         return means["loss"]

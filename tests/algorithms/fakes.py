@@ -1,6 +1,7 @@
 """Clients with no model behind them, for testing what an algorithm asks for and in what order."""
 
 from contextlib import nullcontext
+from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
@@ -69,7 +70,7 @@ def grpo_step(*overrides, model=None, reward=by_length, functions=None):
 
     def grade(submissions, *_):
         rewards = [reward(each.item.row.number, each.ids) for each in submissions]
-        return Grades(rewards, {}, [{} for _ in submissions])
+        return replace(Grades.blank(len(rewards)), rewards=rewards)
 
     chat = SimpleNamespace(vocab_size=9, stop_ids=frozenset(), decode=lambda ids: "x" * len(ids))
     chat.parse, chat.read = lambda *_: None, lambda *_: SimpleNamespace(reply="x")

@@ -16,6 +16,7 @@ from tests import oracle, tiny
 from tests.commands import DIGITS, plan, read_lines, small, status, train, write_lines
 from tests.ranks import Rig, settings, worker_spec
 
+ENDS = torch.tensor([0, 2])
 WORDS = 77  # The tokenizer's share of the tiny models' vocabulary.
 
 
@@ -30,7 +31,7 @@ def distil(model_folder, teacher):
         given = small(model_folder(), "algorithm=distill", f"algorithm.teacher={teacher}")
         return [
             *(each for each in given if each != DIGITS),
-            "train.lr=3e-3",
+            "train.lr=4e-3",
             "train.steps=4",
             "algorithm.group_size=4",
             *more,
@@ -84,14 +85,17 @@ def stock_step(run, student, teacher, rewarded=lambda samples: [0] * len(samples
     models = oracle.stock_model(student), oracle.stock_model(teacher)
 
     def logprobs(model, sample):
-        ids = sample["completion_ids"]
-        logits = oracle.stock_logits(model, sample["prompt_ids"], ids)[:, :WORDS]
-        return (logits / temperature).log_softmax(-1)[range(len(ids)), ids]
+        """Each token's own, and the same with the two end tokens counted as one."""
+        ids = torch.tensor(sample["completion_ids"])
+        logits = oracle.stock_logits(model, sample["prompt_ids"], ids.tolist())[:, :WORDS]
+        every = (logits / temperature).log_softmax(-1)
+        own = every[range(len(ids)), ids]
+        return torch.stack([own, every[:, ENDS].logsumexp(-1).where(torch.isin(ids, ENDS), own)])
 
-    q, p = (torch.cat([logprobs(model, each) for each in samples]) for model in models)
+    (own, q), (_, p) = (torch.cat([logprobs(m, each) for each in samples], 1) for m in models)
     lengths = torch.tensor([len(each["completion_ids"]) for each in samples])
     advantages = (p - q).detach() + torch.tensor(rewarded(samples)).repeat_interleave(lengths)
-    (-(advantages * q).mean()).backward()
+    (-(advantages * own).mean()).backward()
     norm = torch.nn.utils.get_total_norm([each.grad for each in models[0].parameters()])
     return pytest.approx((float((q - p).detach().mean()), float(norm)), rel=1e-4)
 
@@ -162,7 +166,7 @@ def test_the_standard_error_is_over_prompts():
 
 
 def test_a_teacher_with_another_tokenizer_is_refused_by_name(distil, tmp_path):
-    other = tiny.save(tmp_path, "llama", words=tiny.tokenizer(merges=[("1", "2")]))
+    other = tiny.save(tmp_path, "llama", words=tiny.tokenizer(characters=tiny.CHARACTERS[::-1]))
     with pytest.raises(UsageError, match="another tokenizer") as error:
         plan(*distil(f"algorithm.teacher={other}"))
     assert other in str(error.value) and "teacher" in str(error.value)
@@ -209,3 +213,36 @@ def test_an_evaluation_needs_room_for_its_teacher(distil, model_folder, tmp_path
         rlexp.evaluate(rlexp.load_config(*distil()), out=tmp_path / "with")
     alone = rlexp.evaluate(rlexp.load_config(*small(model_folder())), out=tmp_path / "without")
     assert alone.metrics
+
+
+def test_a_student_that_ends_with_another_token_goes_on_ending(tmp_path):
+    def coin(end):
+        """It writes "a" or ends, half and half."""
+        model = oracle.stock_model(tiny.save(tmp_path / str(end), "llama_untied")).requires_grad_(
+            False
+        )
+        for name, weight in model.named_parameters():
+            weight.fill_(name.endswith(("embed_tokens.weight", "model.norm.weight")))
+        model.lm_head.weight[[6, end]] = 14 / 36
+        model.save_pretrained(tmp_path / str(end))
+        return tmp_path / str(end)
+
+    given = (
+        "algorithm=distill",
+        f"algorithm.teacher={coin(2)}",
+        "dataset.reward=null",
+        "train.lr=1e-3",
+    )
+    metrics = train(tmp_path / "run", *small(coin(0), *given, "train.steps=12", "eval.every=0"))
+    assert max(map(abs, figures(metrics, "train/teacher_kl"))) < 0.3
+    assert metrics[-1]["train/mean_gen_tokens_per_sample"] < 3
+
+
+def test_a_teacher_may_have_more_tokens_and_a_shorter_context(distil, tmp_path):
+    (words := tiny.tokenizer()).add_tokens(["<think>"])
+    other = (
+        f"algorithm.teacher={tiny.save(tmp_path, 'llama', words=words, max_position_embeddings=64)}"
+    )
+    assert plan(*distil(other)).policy.reader.max_length == 64
+    with pytest.raises(UsageError, match="its context is 64 tokens"):
+        plan(*distil(other, "train.max_length=100"))

@@ -13,6 +13,7 @@ from rlexp.algorithms.dpo import PreferenceLoss
 from rlexp.algorithms.loop import learning_rate
 from rlexp.algorithms.mismatch import batch_mismatch, mismatch_metrics
 from rlexp.algorithms.policy_loss import PolicyLoss
+from rlexp.algorithms.rollouts import Rollouts
 from rlexp.algorithms.scores import score_metrics
 from rlexp.algorithms.sft import CrossEntropyLoss
 from rlexp.data.batch import Batch
@@ -216,11 +217,37 @@ def test_schedules_decay_as_those_of_transformers(schedule):
     assert learning_rate(floored, 10) == pytest.approx(0.2 + 0.8 * found[-1])
 
 
+def scores_of(groups, *overrides):
+    """Each sample is its reward, or its parts, which are added up."""
+    parts = [s if isinstance(s, dict) else {"mine": s} for group in groups for s in group]
+    rewards, batch = (
+        [sum(each.values()) for each in parts],
+        Batch.of([Example((1,), (Continuation((1,)),) * len(g)) for g in groups]),
+    )
+    rollouts = Rollouts([], batch, Distribution(), [], rewards, [], [], parts=parts)
+    return score_metrics(rollouts, settings(*overrides).eval)
+
+
+@pytest.mark.parametrize(
+    ("right", "wrong", "overrides", "expected"),
+    [
+        ({"number": 1, "length": -0.1}, {"number": 0, "length": -0.1}, [], 0.25),
+        ({"tidy": 1, "math": 1}, {"tidy": 1, "math": 0}, [], 0.25),
+        ({"mine": 1, "length": -0.1}, {"mine": 0, "length": -0.1}, [], 0.25),
+        ({"tidy": 1, "mine": 1}, {"tidy": 1, "mine": 0}, [], None),
+        ({"tidy": 1, "mine": 1}, {"tidy": 1, "mine": 0}, ["eval.pass_part=mine"], 0.25),
+        ({"tidy": 1, "mine": 1}, {"tidy": 1, "mine": 0}, ["eval.pass_reward=2"], 0.25),
+    ],
+)
+def test_a_pass_goes_by_the_part_that_says_what_is_right(right, wrong, overrides, expected):
+    assert scores_of([[right], [wrong], [wrong], [wrong]], *overrides).get("pass@1") == expected
+
+
 def test_pass_at_k_and_the_interval_match_values_worked_out_on_paper():
-    found = score_metrics([[1, 0, 0, 0], [1, 1, 0, 0], [0, 0, 0, 0]], pass_reward=1)
+    found = scores_of([[1, 0, 0, 0], [1, 1, 0, 0], [0, 0, 0, 0]])
     assert [found[f"pass@{k}"] for k in (1, 2, 4)] == pytest.approx([0.25, (3 + 5) / 6 / 3, 2 / 3])
     assert found["reward_high"] == pytest.approx(0.25 + 1.96 * 0.25 / math.sqrt(3))
-    none_right = score_metrics([[0]] * 10, pass_reward=1)  # Wilson's bound is z^2 / (n + z^2)
+    none_right = scores_of([[0]] * 10)  # Wilson's bound is z^2 / (n + z^2)
     assert (none_right["reward_low"], none_right["reward_high"]) == pytest.approx(
         (0, 0.2775), abs=1e-4
     )

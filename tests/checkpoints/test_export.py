@@ -148,25 +148,26 @@ def test_a_tie_is_exported_as_it_was_trained(
 
 
 @pytest.mark.parametrize(
-    ("lr", "dtype", "written", "warning"),
+    ("lr", "trained_in", "dtype", "written", "warning"),
     [
-        (1e-6, None, "float32", "Writing float32, since the source's dtype would round away"),
-        (1e-6, "bfloat16", "bfloat16", "rounds away"),
-        (1e-6, "float32", "float32", None),
-        (1e-2, None, "bfloat16", None),
+        (1e-2, "float32", None, "float32", None),
+        (1e-3, "float32", "bfloat16", "bfloat16", "rounds away"),
+        (1e-6, "bfloat16", None, "float32", "Writing float32, since the source's dtype would"),
+        (1e-2, "bfloat16", None, "bfloat16", None),
     ],
 )
 def test_training_is_rounded_away_only_on_request(
-    model_folder, tmp_path, capsys, lr, dtype, written, warning
+    model_folder, tmp_path, capsys, lr, trained_in, dtype, written, warning
 ):
     source = shutil.copytree(model_folder(), tmp_path / "source")
     oracle.stock_model(model_folder()).bfloat16().save_pretrained(source)
-    out = trained_and_exported(source, tmp_path, f"train.lr={lr}", dtype=dtype)
+    settings = "algorithm=sft", f"train.lr={lr}", f"model.dtype={trained_in}"
+    out = trained_and_exported(source, tmp_path, *settings, dtype=dtype)
     warnings = capsys.readouterr().err
     assert warning in warnings if warning else not warnings
     assert {tensor.dtype for tensor in tensors_of(out).values()} == {getattr(torch, written)}
     assert AutoModelForCausalLM.from_pretrained(out).dtype == getattr(torch, written)
-    if written == "bfloat16":  # Without the source, the loss cannot be measured.
+    if written == trained_in == "bfloat16":  # Without the source, the loss cannot be measured.
         shutil.rmtree(source)
         export(newest_whole(tmp_path / "run", []), tmp_path / "blind", ExportOptions())
         assert "Writing float32, since without the source" in capsys.readouterr().err

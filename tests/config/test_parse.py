@@ -7,9 +7,9 @@ import pytest
 from omegaconf import OmegaConf
 
 from rlexp.config.parse import all_keys
+from rlexp.config.stored import flatten
 from rlexp.errors import UsageError
 from rlexp.run.compose import CONF, compose_config
-from rlexp.tracking.folder import flatten
 
 OPTIONS = [file for file in sorted(CONF.glob("*/*.yaml")) if file.stem != "base"]
 

@@ -50,10 +50,23 @@ def test_nothing_is_held_out_when_nothing_is_evaluated(tmp_path):
     assert len(from_rows(tmp_path, numbered(50), "eval.every=0").train) == 50
 
 
-def test_a_held_out_file_is_used_whole_and_its_overlap_is_counted(tmp_path):
-    held = write_lines(tmp_path / "held.jsonl", numbered(8))
-    split = from_rows(tmp_path, numbered(5), f"dataset.eval_path={held}")
+def test_rows_that_are_trained_on_are_not_held_out(tmp_path):
+    held = f"dataset.eval_path={write_lines(tmp_path / 'held.jsonl', numbered(8))}"
+    split = from_rows(tmp_path, numbered(5), held)
+    assert (questions(split.held_out), split.skipped.counts.total()) == (["Q5", "Q6", "Q7"], 5)
+    split = from_rows(tmp_path, numbered(5), held, "dataset.eval_pick=first")
     assert (len(split.train), len(split.held_out), split.leaked) == (5, 8, 5)
+
+
+def test_part_of_a_sorted_held_out_file_is_a_sample_of_it(tmp_path):
+    def chosen(rows):
+        held = f"dataset.eval_path={write_lines(tmp_path / 'held.jsonl', rows)}"
+        found = from_rows(tmp_path, numbered(1), held, "dataset.eval_size=40").held_out
+        return sorted(int(item.answer) for item in found)
+
+    numbers = chosen(numbered(400))
+    assert len(numbers) == 40 and 12 < sum(number >= 200 for number in numbers) < 28
+    assert numbers == chosen(numbered(400)[::-1])
 
 
 def test_unusable_rows_are_counted_and_none_usable_is_an_error(tmp_path):
@@ -117,7 +130,12 @@ def test_hub_presets_read_a_local_copy(tmp_path, preset):
     write_lines(tmp_path / f"{dataset.split}-00000.jsonl", [row] * 3)
     if dataset.eval_split:
         write_lines(tmp_path / f"{dataset.eval_split}-00000.jsonl", [row])
-    found = corpus(f"dataset={preset}", f"algorithm={algorithm}", f"dataset.path={tmp_path}")
+    found = corpus(
+        f"dataset={preset}",
+        f"algorithm={algorithm}",
+        f"dataset.path={tmp_path}",
+        "dataset.eval_pick=first",
+    )
     assert (len(found.train), len(found.held_out)) == (3, int(bool(dataset.eval_split)))
     item = found.train[0]
     assert item.prompt.question.startswith("Q")
@@ -135,7 +153,12 @@ def test_hh_rlhfs_parts_and_the_files_that_are_not_read(tmp_path):
         (tmp_path / f"{name}.jsonl.gz").write_bytes(gzip.compress(line))
     for name in ("README.md", "train.xlsx", "helpful-base/train.jsonl"):
         (tmp_path / name).write_bytes(line)
-    overrides = "dataset=hh_rlhf", "algorithm=dpo", f"dataset.path={tmp_path}"
+    overrides = (
+        "dataset=hh_rlhf",
+        "algorithm=dpo",
+        f"dataset.path={tmp_path}",
+        "dataset.eval_pick=first",
+    )
     whole, part = corpus(*overrides), corpus(*overrides, "dataset.subset=helpful-base")
     assert [len(rows) for c in (whole, part) for rows in (c.train, c.held_out)] == [2, 2, 1, 1]
     left = "helpful-base/train.jsonl.gz, red-team-attempts/red_team_attempts.jsonl.gz, train.xlsx."

@@ -210,7 +210,6 @@ def test_what_cannot_be_written_is_refused_by_row(shown, template, row, message)
         ("smollm2", chat(assistant("9"), tools=TOOLS), [], "listed in the system message"),
         ("qwen2_5", chat(assistant("9"), tools=["a", "b"]), [], "'tools' is unused"),
         ("qwen2_5", chat(assistant("9"), enable_thinking=True), [], "argument enable_thinking"),
-        ("qwen2_5", chat(assistant("9"), images=["a.png"]), [], "'images' is unused"),
         ("qwen2_5", chat(assistant("9"), label=2), [], "'label' is unused"),
         ("qwen2_5", {"prompt": "Q", "context": "C", "response": "A"}, [], "as {context} beside"),
         (

@@ -23,10 +23,13 @@ ROWS = [
 ]
 
 
-def read(path, split="train"):
+def read(path, split="train", encoding=None):
     names = {"question", "answer"}
     return [
-        row.columns for row in read_rows(str(path), split=split, subset=None, known_names=names)
+        row.columns
+        for row in read_rows(
+            str(path), split=split, subset=None, known_names=names, encoding=encoding
+        )
     ]
 
 
@@ -66,7 +69,7 @@ def test_any_text_survives_any_way_of_saving_it(tmp_path_factory, name, rows, en
 @pytest.mark.parametrize("name", FORMATS)
 def test_windows_encodings(tmp_path, name, encoding):
     (tmp_path / name).write_text(FORMATS[name](ROWS), encoding=encoding)
-    assert read(tmp_path / name) == ROWS
+    assert read(tmp_path / name, encoding=encoding) == ROWS
 
 
 @pytest.mark.parametrize("name", ["a.csv", "a.json", "a.parquet"])
@@ -117,7 +120,7 @@ def test_a_folder_gives_the_files_of_the_split(tmp_path):
         ("a.jsonl", b'{"a": 1, "a": 2}', "line 1: the key 'a' appears twice"),
         ("a.json", b'[{"a": 1},\n{"a": 2}', "line 2: this is not valid JSON"),
         ("a.json", b"[" * 100_000, "line 1: the row is nested more than 50"),
-        ("a.jsonl", b'{"a": "\xc3\xa9"}\n{"a": "\x81"}', "it is in an unknown or mixed encoding"),
+        ("a.jsonl", b'{"a": "\xc3\xa9"}\n{"a": "\x81"}', "line 2: the byte 0x81 is not utf-8"),
         ("a.jsonl.gz", b"{}", "it cannot be read: Not a gzipped file"),
         ("a.csv", b'question,answer\n"a\nb",1\nWhat, then?,2\n', "line 4: the row has 3 cells"),
         ("a.csv", b'question,answer\na,1\n"b,2\nc,3\n', "line 3: a double quote is not closed"),
@@ -147,9 +150,23 @@ def test_a_32_bit_answer_keeps_its_digits(tmp_path):
     assert read(tmp_path / "a.parquet") == [{"answer": 0.1}]
 
 
-def test_a_row_that_looks_like_a_better_header_stays_a_row(tmp_path):
-    (tmp_path / "a.csv").write_text("question,gold\nWhy?,a\nquestion,answer\n")
+def test_a_row_with_a_columns_name_stays_a_row(tmp_path):
+    (tmp_path / "a.csv").write_text("question,gold\nWhy?,a\nWhich word?,answer\n")
     assert [row["gold"] for row in read(tmp_path / "a.csv")] == ["a", "answer"]
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "message"),
+    [
+        ("a.csv", "Answer,typed\n\nquestion,gold\nWhy?,a\n", "may be line 1, .* or line 3"),
+        ("a.csv", "Answer,typed\nquestion,answer\nWhy?,a\n", "may be line 1, .* or line 2"),
+        ("a.tsv", 'question\tanswer\n"Why?\t1\nIs it 5"\t2\n', "line 2: a double quote joins"),
+    ],
+)
+def test_what_would_change_the_rows_is_named(tmp_path, name, text, message):
+    (tmp_path / name).write_text(text)
+    with pytest.raises(UsageError, match=message):
+        read(tmp_path / name)
 
 
 def test_a_hub_repository_is_read_through_datasets(tmp_path, monkeypatch):
@@ -185,11 +202,13 @@ def test_unicode_is_never_taken_for_another_encoding(tmp_path, title, encoding):
     assert read(tmp_path / "a.csv") == [{"question": title[-1] * 99, "answer": "1"}]
 
 
-def test_another_encoding_than_utf_8_is_named(tmp_path, capsys):
-    (tmp_path / "a.csv").write_text(table(ROWS), encoding="utf-8-sig")
-    assert read(tmp_path / "a.csv") == ROWS and not capsys.readouterr().err
-    (tmp_path / "a.csv").write_text(table(ROWS), encoding="cp1252")
-    assert read(tmp_path / "a.csv") == ROWS and "read as cp1252" in capsys.readouterr().err
+@pytest.mark.parametrize(("text", "encoding"), [("苹果", "gbk"), ("Да", "cp1251"), ("é", "cp1252")])
+def test_no_encoding_is_guessed(tmp_path, text, encoding):
+    rows = [{"question": "Plain", "answer": "1"}, {"question": text, "answer": "2"}]
+    (tmp_path / "a.csv").write_text(table(rows), encoding=encoding)
+    with pytest.raises(UsageError, match=r"a.csv, line 3: .*dataset.encoding"):
+        read(tmp_path / "a.csv")
+    assert read(tmp_path / "a.csv", encoding=encoding) == rows
 
 
 @pytest.mark.parametrize("form", ["[{0},\n{1},\n]\n", "{0}{1}", "{0}\n\ufeff{1}", "{0}\r{1}\r"])

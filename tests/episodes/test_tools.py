@@ -155,7 +155,7 @@ def test_a_timeout_spares_the_state_and_a_crash_leaves_the_episode_unscored(coun
     slow, dead = count(*([add, call("misbehave", how=how), add, "."] for how in ("100", "crash")))
     assert results(slow)[2] == "10" and (len(dead.turns), dead.tool_errors) == (2, 1)
     assert grade([slow, dead], "count_of").rewards == [11, 0]
-    assert "gets no reward" in capsys.readouterr().err
+    assert "gets the lowest reward" in capsys.readouterr().err
 
 
 def test_a_dialogue_sees_its_last_turn_and_few_workers_serve_many_episodes(reader):

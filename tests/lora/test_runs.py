@@ -148,6 +148,7 @@ def test_dpo_starts_level_with_its_starting_adapter_and_is_scored_against_it(
 ):
     base, rows = model_folder(), write_lines(tmp_path / "pairs.jsonl", PAIRS)
     data = ("algorithm=dpo", "dataset=file", f"dataset.path={rows}", f"dataset.eval_path={rows}")
+    data += ("dataset.eval_pick=first",)
     start = ("adapter=lora", f"adapter.path={oracle.save_adapter(base, tmp_path / 'start')}")
     metrics = train(tmp_path / "run", *small(base, *data, *start, "train.steps=4"))
     assert metrics[1]["train/loss"] == pytest.approx(torch.tensor(2.0).log().item(), abs=1e-5)

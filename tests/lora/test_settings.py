@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 
 from rlexp import load_config
 from rlexp.errors import UsageError
-from tests import oracle
+from tests import oracle, tiny
 from tests.commands import plan, small
 
 UP = "base_model.model.model.layers.0.mlp.up_proj.lora_B.weight"
@@ -131,6 +131,7 @@ def test_a_folder_overrules_no_choice_in_silence(model_folder, folder):
     with pytest.raises(UsageError, match="is an adapter, and a whole model is needed"):
         plan(*small(model_folder(), "algorithm.kl_coef=1", f"algorithm.reference={folder}"))
     edit(folder, lora_dropout=0.1, base_model_name_or_path="some/other")
-    (folder / "chat_template.jinja").write_text("{{ messages }}")
-    notes = " ".join(plan(*small(model_folder(), *start)).notes)
-    assert all(part in notes for part in ("lora_dropout=0.1", "for some/other", "chat template"))
+    (folder / "chat_template.jinja").write_text(template := "Own" + tiny.TEMPLATE)
+    found = plan(*small(model_folder(), *start))
+    assert all(part in " ".join(found.notes) for part in ("lora_dropout=0.1", "for some/other"))
+    assert found.policy.source.tokenizer.chat_template == template

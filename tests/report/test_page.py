@@ -282,3 +282,16 @@ def test_a_live_page_follows_its_sweep_by_itself(open_page, tmp_path):
     record(tmp_path / "2")
     write_page(make_report([tmp_path]), tmp_path)
     WebDriverWait(browser, 40).until(lambda _: "2 runs" in browser.title)
+
+
+def test_charts_keep_their_height_when_a_line_is_hidden(open_page, hostile):
+    browser = open_page(hostile)
+    browser.execute_script("document.querySelectorAll('details').forEach(each => each.open = true)")
+    browser.execute_async_script(
+        "Promise.all(plots.map(plot => Plotly.Plots.resize(plot.element))).then(arguments[0])"
+    )
+    for box in find(browser, "#lines input, #each"):
+        box.click()
+        assert {plot.size["height"] for plot in find(browser, "[data-chart] .js-plotly-plot")} == {
+            290
+        }

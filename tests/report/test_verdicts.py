@@ -3,6 +3,7 @@ import math
 import numpy as np
 import pytest
 
+from rlexp.report.build import make_report
 from rlexp.report.parting import Comparison
 from rlexp.report.runs import read_runs
 from rlexp.report.verdicts import judge
@@ -130,3 +131,28 @@ def test_only_a_reward_models_scores_may_differ_by_rounding(tmp_path, reward, pa
     record(tmp_path / "2", np.add(RISING, 1e-6), dataset__reward=reward)
     assert bool(Comparison(*read_runs([tmp_path])).partings) == parts
     assert ("rewards part" in gravest(tmp_path)[1]) == parts
+
+
+def test_seeds_do_not_shrink_the_error_of_the_prompts_that_they_share(tmp_path):
+    for seed in range(8):
+        for rate, end in ((1, 0.70), (2, 0.75)):
+            record(
+                tmp_path / f"1-{rate}-{seed}",
+                held_out=(0.2, end + seed / 1e4),
+                seed=seed,
+                train__lr=rate,
+            )
+    assert "cannot be told from the second" in judge(read_runs([tmp_path]))[-1].text
+
+
+def test_a_log_that_lacks_steps_passes_nothing(tmp_path):
+    record(tmp_path / "1")
+    lines = (log := tmp_path / "1/metrics.jsonl").read_text().splitlines(keepends=True)
+    log.write_text("".join(lines[:3] + lines[-1:]))
+    result, text = gravest(tmp_path)
+    assert result == "cannot tell" and "only 3 of its 12 steps" in text
+
+
+def test_a_run_whose_every_tool_call_failed_does_not_pass(tmp_path):
+    record(tmp_path / "1", more={"train/tool_calls": 1.5, "train/tool_errors": 1.5})
+    assert make_report([tmp_path]).result == "cannot tell"

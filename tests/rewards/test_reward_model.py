@@ -6,6 +6,7 @@ from datetime import datetime
 from functools import cache, partial
 
 import cloudpickle
+import peft
 import pytest
 import torch
 from transformers import AutoModelForSequenceClassification, AutoTokenizer, BertConfig
@@ -220,3 +221,14 @@ def test_an_at_sign_in_a_folders_path_is_no_label(model_folder, classifier, tmp_
     assert (name.name, name.label) == (str(folder), "good")
     sweep = ["dataset.reward=model:rm@good,model:rm@bad"]
     assert prepared(sweep) == sweep
+
+
+def test_a_reward_model_may_be_an_adapter_with_a_head(model_folder, tmp_path):
+    base = AutoModelForSequenceClassification.from_pretrained(model_folder(), num_labels=1)
+    config = peft.LoraConfig(task_type="SEQ_CLS", init_lora_weights=False)
+    (adapted := peft.get_peft_model(base, config)).save_pretrained(tmp_path / "adapter")
+    adapted.merge_and_unload().save_pretrained(tmp_path / "merged")
+    tiny.tokenizer().save_pretrained(tmp_path / "merged")
+    question, grades = grade(model_folder(), tmp_path / "adapter", TEXTS)
+    expected = stock_logits(tmp_path / "merged", question, TEXTS)[:, 0].tolist()
+    assert grades.rewards == pytest.approx(expected, abs=1e-5)

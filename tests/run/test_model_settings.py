@@ -1,7 +1,10 @@
 """model.chat_template, its arguments, and model.revision."""
 
 import json
+import os
 import shutil
+import subprocess
+import sys
 
 import huggingface_hub
 import pytest
@@ -112,3 +115,50 @@ def test_a_cached_model_that_lacks_its_weights_or_a_shard_says_so(tmp_path, monk
             fetch_weights("org/tiny")
         (snapshot / name).write_text(index)
     assert fetch_weights("org/tiny") == snapshot
+
+
+CODE = """
+from transformers import LlamaConfig, LlamaForCausalLM
+class OwnConfig(LlamaConfig):
+    model_type = "own"
+class OwnModel(LlamaForCausalLM):
+    config_class, branch = OwnConfig, "{}"
+"""
+
+
+def test_a_revision_chooses_the_models_own_code(tmp_path):
+    repository = tmp_path / "hub/models--org--own"
+    (repository / "refs").mkdir(parents=True)
+    classes = {"AutoConfig": "own.OwnConfig", "AutoModelForCausalLM": "own.OwnModel"}
+    for number, branch in enumerate(("main", "old")):
+        (snapshot := repository / "snapshots" / (str(number) * 40)).mkdir(parents=True)
+        config = tiny.config("llama").to_dict() | {"model_type": "own", "auto_map": classes}
+        (snapshot / "config.json").write_text(json.dumps(config))
+        (snapshot / "own.py").write_text(CODE.format(branch))
+        (repository / "refs" / branch).write_text(snapshot.name)
+    program = (
+        "from rlexp.modeling.loading import ModelSpec, skeleton\n"
+        "spec = ModelSpec('org/own', False, trust_remote_code=True, revision='old')\n"
+        "print(skeleton(spec).branch, skeleton(spec).branch)"
+    )
+    variables = os.environ | {"HF_HOME": str(tmp_path), "HF_HUB_OFFLINE": "1"}
+    variables["HF_HUB_CACHE"] = str(tmp_path / "hub")
+    assert subprocess.check_output([sys.executable, "-c", program], env=variables) == b"old old\n"
+
+
+def test_sft_teaches_tools_as_text_and_the_export_writes_them_so(tmp_path):
+    words = templates.tokenizer("smollm2")
+    base = tiny.save(
+        tmp_path / "base", "llama", words=words, vocab_size=len(words), max_position_embeddings=1024
+    )
+    tool = {"type": "function", "function": {"name": "depth", "parameters": {}}}
+    call = {"type": "function", "function": {"name": "depth", "arguments": {}}}
+    turns = [
+        {"role": "user", "content": "How deep?"},
+        {"role": "assistant", "content": "", "tool_calls": [call]},
+    ]
+    rows = [{"messages": turns, "tools": [tool]}]
+    train(tmp_path / "run", *small(base, "algorithm=sft", "eval.every=0"), dataset=rows)
+    exported = AutoTokenizer.from_pretrained(rlexp.export_model(tmp_path / "run", tmp_path / "out"))
+    text = exported.apply_chat_template(turns, tools=[tool], tokenize=False)
+    assert "You can use these tools" in text and '<tool_call>{"name": "depth"' in text

@@ -51,7 +51,7 @@ def test_a_hybrid_takes_the_plain_path_and_says_so(model_folder):
 def test_grpo_takes_another_reference_only_with_the_same_tokenizer(model_folder, tmp_path):
     penalised = small(model_folder(), "algorithm.kl_coef=0.1")
     assert plan(*penalised, f"algorithm.reference={model_folder('qwen3')}").reference.spec.packed
-    other = tiny.save(tmp_path, "llama", words=tiny.tokenizer(merges=[("a", "b")]))
+    other = tiny.save(tmp_path, "llama", words=tiny.tokenizer(characters=tiny.CHARACTERS[::-1]))
     with pytest.raises(UsageError, match="no meaning across tokenizers"):
         plan(*penalised, f"algorithm.reference={other}")
 

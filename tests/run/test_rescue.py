@@ -86,15 +86,25 @@ def test_a_step_that_fails_or_is_abandoned_leaves_the_one_before(
     assert status(tmp_path)["state"] == "finished"
 
 
-def test_weights_from_the_middle_of_a_step_are_not_saved(options, tmp_path, monkeypatch, capsys):
-    update = Trainer.train_step
-    monkeypatch.setattr(
-        Trainer, "train_step", lambda t, *a: fail() if t.progress.updates == 3 else update(t, *a)
-    )
-    with pytest.raises(ZeroDivisionError):
+@pytest.mark.parametrize("is_torn", [False, True])
+def test_a_later_update_that_fails_ends_its_step(options, tmp_path, monkeypatch, capsys, is_torn):
+    def update(trainer, *arguments, update=Trainer.train_step):
+        if trainer.progress.updates < 3:
+            return update(trainer, *arguments)
+        trainer.is_updating = is_torn
+        return fail()
+
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(Trainer, "train_step", update)
         train(tmp_path, *options("algorithm.updates_per_rollout=2"))
-    assert saved_steps(tmp_path) == []
-    assert "Step 1 could not be saved: the ranks are in the middle" in capsys.readouterr().err
+    if is_torn:  # Weights that are half updated are never saved.
+        assert saved_steps(tmp_path) == []
+        assert "Step 1 could not be saved: the ranks are in the middle" in capsys.readouterr().err
+    else:
+        assert saved_steps(tmp_path)[0].name == "step_2"
+        assert "after 1 of its 2 updates" in capsys.readouterr().err
+        metrics = train(tmp_path, f"resume={tmp_path}")
+        assert [row["step"] for row in metrics if "validation/reward" in row] == [0, 2, 4]
 
 
 def test_an_urgent_stop_lets_the_updates_of_a_step_end(options, straight, tmp_path, monkeypatch):

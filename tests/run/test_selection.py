@@ -51,3 +51,28 @@ def test_best_is_explained_where_a_run_has_none(model_folder, tmp_path):
         api.export_model(tmp_path / "run/best", tmp_path / "out")
     with pytest.raises(UsageError, match="eval.every=0 turns those off"):
         api.load_config("eval.patience=2", "eval.every=0")
+
+
+def test_scores_by_another_reward_are_ranked_apart(model_folder, tmp_path):
+    options = "eval.every=1", "checkpoint.keep=1", "checkpoint.keep_best=1", "eval.patience=3"
+    scripted = f"{DIGITS}_but_for_a_script"
+    train(tmp_path, *small(model_folder(), *options, "train.steps=8", scripted))
+    assert (kept(tmp_path), status(tmp_path)["step"]) == (([5, 2], "step_2"), 5)
+    smaller = scripted.replace("=", "=0.1*")
+    train(tmp_path, f"resume={tmp_path}", smaller)
+    assert kept(tmp_path) == ([8, 6, 2], "step_6")
+
+
+def test_a_damaged_checkpoint_is_not_the_best(model_folder, tmp_path):
+    options = "eval.every=1", "checkpoint.keep=1", "checkpoint.keep_best=2", "train.steps=5"
+    train(tmp_path, *small(model_folder(), *options, f"{DIGITS}_but_for_a_script"))
+    weights = next((tmp_path / "best/weights").glob("*.safetensors"))
+    weights.write_bytes(weights.read_bytes()[:-4] + b"oops")
+    train(
+        tmp_path,
+        f"resume={tmp_path}",
+        "train.steps=6",
+        "eval.every=5",
+        DIGITS + "_but_for_a_script",
+    )
+    assert 2 not in kept(tmp_path)[0]

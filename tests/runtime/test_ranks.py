@@ -10,12 +10,14 @@ from types import SimpleNamespace
 
 import psutil
 import pytest
+import torch
 import torch.distributed as dist
 
 from rlexp import heartbeat
 from rlexp.errors import WorkerLostError
 from rlexp.parallel.rendezvous import Rendezvous
 from rlexp.runtime import environment, host, ray_group, ray_session
+from rlexp.runtime.host import Host
 from rlexp.runtime.launch import launch
 from rlexp.runtime.placement import Placement
 
@@ -109,3 +111,13 @@ def test_under_uv_run_ray_uploads_nothing(monkeypatch):
     monkeypatch.setattr(ray, "init", lambda **_: seen.append(modify(None, False)))
     ray_session._connect(ray)
     assert seen == [None] and modify(None, False) == {"working_dir": "."}
+
+
+def test_a_rank_that_shares_its_gpu_with_a_reward_model_keeps_no_cached_memory(monkeypatch):
+    host, events = Host(), []
+    monkeypatch.setattr(torch.cuda, "empty_cache", lambda: events.append("freed"))
+    host._hosted = None
+    for prepare in (lambda: None, host.share_device):
+        prepare()
+        host.execute(lambda *_: events.append("trained"), None, "train", answers=False)
+    assert events == ["trained", "trained", "freed"]

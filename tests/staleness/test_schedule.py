@@ -118,12 +118,15 @@ def test_a_generator_that_strays_is_caught_by_the_probe(model_folder, tmp_path, 
 
 
 def test_the_correction_follows_staleness_unless_it_is_chosen(model_folder, tmp_path, capsys):
-    assert rlexp.load_config().algorithm.correction == "none"
+    short = "train.steps=2", "eval.every=0"
     assert (
-        rlexp.load_config("algorithm=dapo", "train.staleness=1").algorithm.correction == "truncate"
+        "train/correction_fraction" in train(tmp_path / "auto", *stale(model_folder(), *short))[1]
     )
     chosen = "algorithm.correction=none", "train.steps=2", "eval.every=0"
-    assert "train/correction_fraction" not in train(tmp_path, *stale(model_folder(), *chosen))[1]
+    assert (
+        "train/correction_fraction"
+        not in train(tmp_path / "none", *stale(model_folder(), *chosen))[1]
+    )
     assert "does not correct for train.staleness" in capsys.readouterr().err
 
 

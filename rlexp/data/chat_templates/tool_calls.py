@@ -89,8 +89,9 @@ def _tagged(pattern: str, body: str) -> dict[str, Any]:
     """Reads arguments that each stand in tags. DeepSeek's also say which are strings."""
     arguments = {}
     for match in re.finditer(pattern, body, re.DOTALL):
-        kind = {"true": str, "false": _literal}.get(match.groupdict().get("string", ""), _Untyped)
-        arguments[match["key"].strip()] = kind(match["value"])
+        is_string, value = match.groupdict().get("string"), match["value"]
+        typed = _literal(value) if is_string == "false" else value
+        arguments[match["key"].strip()] = typed if is_string else _Untyped(value)
     return arguments
 
 
@@ -178,7 +179,7 @@ def _call(found: Any, tools: Sequence[Tool]) -> Call:
     arguments = parsed(next((named[key] for key in ARGUMENT_KEYS if key in named), {}))
     if not (isinstance(arguments, dict) and all(isinstance(key, str) for key in arguments)):
         return Call(name, fault=_MALFORMED)
-    schema = next((t["function"] for t in tools if t["function"]["name"] == name), {})
+    schema: Tool = next((t["function"] for t in tools if t["function"]["name"] == name), {})
     declared = (schema.get("parameters") or {}).get("properties") or {}
     return Call(name, {key: _typed(v, _types(declared.get(key))) for key, v in arguments.items()})
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from rlexp.kernels.transfer import Indices, to_device
 from rlexp.modeling.exact.arithmetic import on_grid, total
-from rlexp.modeling.logprobs import EXCLUDED
+from rlexp.modeling.logprobs import EXCLUDED, pool_total, with_pool
 from rlexp.types import Distribution
 
 
@@ -46,6 +46,8 @@ def token_logprobs(
     """Returns the fields of TokenLogprobs, [4, rows], from logits over the whole vocabulary."""
     logprobs, columns = log_softmax(logits), targets[:, None]
     sampled = untruncated = logprobs.gather(-1, columns)
+    if pool := distribution.pooled:
+        untruncated = with_pool(sampled, pool_total(logprobs, pool), columns, pool)
     forced = entropy = torch.zeros_like(sampled)
     if distribution.with_entropy:
         entropy = -_Total.apply(logprobs.exp() * logprobs)

@@ -2,6 +2,7 @@
 
 const RED = "#b3261e";
 const DASHES = ["solid", "dash", "dot", "dashdot", "longdash", "longdashdot"];
+const HEIGHT = 290;
 const plots = [];
 const colourOf = (look) => data.colours[look % data.colours.length];
 
@@ -85,7 +86,7 @@ function errorTicks(chart, range) {
 
 function layoutOf(chart, ranges) {
   const layout = {
-    ...FRAME, height: 290, showlegend: false, hovermode: "closest",
+    ...FRAME, height: HEIGHT, showlegend: false, hovermode: "closest",
     xaxis: { title: { text: "step" }, zeroline: false, range: [...ranges.x], dtick: ranges.x[1] < 8 ? 1 : undefined },
     yaxis: { automargin: true, zeroline: false, range: [...ranges.y] },
   };
@@ -145,7 +146,9 @@ function drawCharts() {
       const holder = add(document.querySelector(`[data-chart="${number}"]`), "figure");
       const thinned = part.curves.some((curve) => curve.thinned);
       add(holder, "figcaption", "", part.title + (thinned ? " (thinned to the highest and lowest step of each stretch)" : ""));
-      plots.push({ element: add(holder, "div"), chart, part, ranges });
+      const element = add(holder, "div");
+      element.style.height = `${HEIGHT}px`;  // Once it has been resized, Plotly goes by its element.
+      plots.push({ element, chart, part, ranges });
     }
   });
   // Only now, when the grid has settled each figure's width.

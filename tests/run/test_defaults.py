@@ -1,0 +1,98 @@
+"""What a run does with no setting to ask for it."""
+
+import json
+import shutil
+
+import numpy as np
+import PIL.Image
+import pytest
+
+import rlexp
+from rlexp.checkpoints.folder import saved_steps
+from rlexp.errors import RunError, UsageError
+from rlexp.generation import engine
+from tests import tiny
+from tests.commands import plan, read_lines, small, status, train, write_lines
+
+SHORT = "train.steps=1", "eval.every=0"
+
+
+@pytest.mark.parametrize("preset", ["dapo", "gspo", "cispo"])
+def test_a_preset_that_its_clip_defines_makes_several_updates(preset):
+    def updates(*overrides):
+        config = rlexp.load_config(f"algorithm={preset}", *overrides)
+        return config.train.minibatches, config.algorithm.updates_per_rollout
+
+    assert [updates(), updates("train.batch_size=3")] == [(4, 1), (3, 1)]
+    assert [updates("train.batch_size=1"), updates("train.minibatches=1")] == [(1, 2), (1, 1)]
+
+
+def test_gspos_clip_acts(model_folder, tmp_path):
+    (step,) = train(tmp_path, *small(model_folder(), "algorithm=gspo", *SHORT))
+    assert step["train/clip_fraction"] > 0
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_a_16_bit_run_corrects_for_its_mismatch(model_folder, tmp_path, dtype):
+    (step,) = train(tmp_path, *small(model_folder(), f"model.dtype={dtype}", *SHORT))
+    assert ("train/correction_fraction" in step) == (dtype == "bfloat16")
+
+
+def test_a_mismatch_beyond_rounding_saves_and_stops(model_folder, tmp_path, monkeypatch):
+    tempered = engine.tempered
+    monkeypatch.setattr(engine, "tempered", lambda logits, *more: tempered(1.1 * logits, *more))
+    with pytest.raises(RunError, match="rounding cannot explain"):
+        train(tmp_path, *small(model_folder(), "eval.every=0"))
+    assert [path.name for path in saved_steps(tmp_path)] == ["step_1"]
+    assert len(train(tmp_path, f"resume={tmp_path}", "backend.on_mismatch=warn")) == 3
+
+
+@pytest.mark.parametrize(
+    "media", [{"images": ["a.png"]}, {"audio": np.zeros(4)}, {"figure": PIL.Image.new("L", (1, 1))}]
+)
+def test_media_that_the_model_would_not_get_is_refused(model_folder, tmp_path, media):
+    with pytest.raises(UsageError, match="row 1: .* holds images, sound or video"):
+        train(tmp_path, *small(model_folder(), *SHORT), dataset=[{"prompt": "Look."} | media])
+
+
+def test_yarns_context_counts(model_folder):
+    yarn = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 128}
+    shutil.copytree(model_folder("qwen3"), folder := f"{model_folder('qwen3')}_yarn")
+    tiny.config("qwen3", rope_parameters=yarn | {"rope_theta": 1e4}).save_pretrained(folder)
+    assert plan(*small(folder)).policy.reader.max_length == 512
+
+
+def test_an_export_is_not_scored_on_what_it_was_trained_on(model_folder, tmp_path):
+    rows = [{"prompt": f"Row {number}"} for number in range(40)]
+    data = "dataset=file", "sampling.max_new_tokens=4"
+    file = f"dataset.path={write_lines(tmp_path / 'rows.jsonl', rows)}"
+    metrics = train(tmp_path / "run", *small(model_folder(), *data, file))
+    out = rlexp.export_model(tmp_path / "run", tmp_path / "out")
+    copy = f"dataset.path={write_lines(tmp_path / 'copy.jsonl', rows[::-1])}"
+    config = rlexp.load_config(*small(out, *data, copy, "dataset.eval_size=null"))
+    scored = rlexp.evaluate(config, out=tmp_path / "score")
+    assert status(scored.path)["rows"]["held_out"] == 16
+    assert scored.score == pytest.approx(metrics[-1]["validation/reward"])
+
+
+def test_a_stored_run_keeps_the_defaults_of_its_day(model_folder, tmp_path):
+    rows = [{"prompt": f"Café {number}"} for number in range(12)]
+    for name, own in (("rows", rows[:8]), ("held", rows[6:])):
+        lines = (json.dumps(row, ensure_ascii=False) + "\n" for row in own)
+        (tmp_path / f"{name}.jsonl").write_text("".join(lines), encoding="cp1252")
+    data = f"dataset.path={tmp_path}/rows.jsonl", f"dataset.eval_path={tmp_path}/held.jsonl"
+    then = "dataset.encoding=cp1252", "dataset.eval_pick=first", "dataset.eval_size=3"
+    then += "algorithm=gspo", "train.minibatches=1", "dataset.judge.key_variable=OPENAI_API_KEY"
+    train(run := tmp_path / "run", *small(model_folder(), *data, *then, "train.steps=1"))
+    stored = json.loads((run / "config.json").read_text())
+    del (
+        stored["dataset"]["encoding"],
+        stored["dataset"]["eval_pick"],
+        stored["train"]["minibatches"],
+    )
+    (run / "config.json").write_text(json.dumps(stored))
+    train(run, f"resume={run}", "train.steps=2")
+    held_out = [each["prompt"] for each in read_lines(run / "held_out_samples.jsonl")]
+    assert held_out == ["Café 6", "Café 7", "Café 8"] * 3
+    now = json.loads((run / "config.json").read_text())
+    assert (now["train"]["minibatches"], now["dataset"]["judge"]["key_variable"]) == (1, None)
