@@ -23,6 +23,10 @@ _SECRET_VARIABLE = re.compile(rf"(?i)(?:^|_)(?:{_NAME}|key)(?:_|$)")
 # In settings, most keys that end in `token` name a tokenizer's, and a resume needs those.
 _SECRET_KEY = re.compile(rf"(?i)(?:{_PLAIN}|(?:^|(?:hf|hub|api|auth|access|bearer)_?)token)$")
 _VALUE = r"""[^\s"'<\[{][^\s"']{7,}"""  # A special token such as <|im_end|> is none.
+_BARE = r"""[\w+/~!@#$%^&*=.:-]{8,}(?=[\s,;}"']|$)"""  # a value with no quotes
+_IS = r"""["']?\s*[:=]\s*"""
+_NO_WORDS = r"""(?=(?:[^"'\d]*\d){3}|[^"'_]{20})"""  # unlike a column's name, as in `prompt_key`
+_PRIVATE_VARIABLES = "RLEXP_PRIVATE_VARIABLES"  # names more of them, to child processes too
 ENV_SET = re.compile(r"(\bhydra\.job\.env_set\b[\w.]*=).+")  # an override, up to its value
 # In each of these, what follows the first group is the secret.
 _PATTERNS = [
@@ -30,8 +34,10 @@ _PATTERNS = [
     for pattern in (
         rf"""((?:(?i:{_NAME})|_KEY)["']?\]?\s*(?::\s*str\s*=|[:=,])\s*["']){_VALUE}(?=["'])""",
         rf"(?i)({_NAME}(?:=|: ?| = ))(?=\S*\d)[\w+/~!@#$%^&*=-]{{8,}}(?=[\s,}}]|$)",
-        rf"""((?i:(?<![\w.])key)["']?\s*[:=]\s*["'])(?=[^"']*\d|[^"']{{16}}){_VALUE}(?=["'])""",
-        r"(\b[A-Z][A-Z\d_]*_KEY(?:=|: ?| = ))[\w+/~!@#$%^&*=-]{8,}(?=[\s,}\"']|$)",
+        rf"""((?i:\bkey){_IS}["'])(?=[^"']*\d|[^"']{{16}}){_VALUE}(?=["'])""",
+        rf"""((?i:_key){_IS}["']){_NO_WORDS}{_VALUE}(?=["'])""",
+        rf"(\b[A-Z][A-Z\d_]*_KEY(?:=|: ?| = (?=\S*\d)))(?![A-Z_]+\b){_BARE}",
+        rf"([?&](?i:key|{_NAME})=){_BARE}",
         ENV_SET,
         r"(://)[^\s/@\"']+(?=@)",
         r"(\bBearer )[\w.~+/=-]{8,}",
@@ -44,14 +50,25 @@ _PATTERNS = [
 
 def redact(text: str, known: Iterable[str] = ()) -> str:
     """Hides `known` secrets, those in the environment, and what looks like a credential."""
-    for name, value in os.environ.items():
-        if len(value) >= 8 and is_secret_variable(name) and not value.startswith("/"):
-            text = text.replace(value, REDACTED)
+    text = without_secret_variables(text)
     for value in known:
         text = text.replace(value, REDACTED)
     for pattern in _PATTERNS:
         text = pattern.sub(rf"\1{REDACTED}", text)
     return text
+
+
+def without_secret_variables(text: str) -> str:
+    private = os.environ.get(_PRIVATE_VARIABLES, "").split()
+    for name, value in os.environ.items():
+        if len(value) >= 8 and value[0] != "/" and (name in private or is_secret_variable(name)):
+            text = text.replace(value, REDACTED)
+    return text
+
+
+def keep_private(names: Iterable[str]) -> None:
+    """Treats these environment variables as secrets, whatever they are called."""
+    os.environ[_PRIVATE_VARIABLES] = " ".join(names)
 
 
 def is_secret_variable(name: str) -> bool:

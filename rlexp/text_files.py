@@ -37,13 +37,13 @@ def read_bytes(file: Path) -> bytes:
 
 
 def read_text(file: Path, encoding: str | None = None, advice: str = "") -> str:
-    """Returns the text with Unix line endings. By default it is UTF-8, or what its first bytes say.
+    """Returns the text with Unix line endings. A byte-order mark overrules `encoding`.
 
     `advice` follows "Save it as UTF-8" in the message about any other file.
     """
-    data = read_bytes(file)
+    marked = json.detect_encoding(data := read_bytes(file))
     try:
-        text = data.decode(encoding or json.detect_encoding(data))
+        text = data.decode(marked if marked != "utf-8" else encoding or marked)
     except UnicodeDecodeError as error:
         before = error.object[: error.start].decode(error.encoding, "replace")
         raise UsageError(

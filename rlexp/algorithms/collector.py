@@ -132,17 +132,19 @@ class RolloutCollector:
         last = tuple(episode.turns[-1].ids.tolist())
         before = episode.observations[-1] if episode.observations else episode.prompt_ids
         text, messages = self.chat.decode(last), episode.messages
+        # A call that was never made is no answer either.
+        reader = self.stage.format if self.stage and item.prompt.tools else self.chat
+        reply = reader.read(item.prompt, before, last).reply
+        plain = Submission(item, text, ids, reply=reply, thought_tags=self.chat.thought_tags)
         if not self.stage:
-            reply = self.chat.read(item.prompt, before, last).reply
-            return Submission(
-                item, text, ids, self.chat.parse(item.prompt, before, last), reply=reply
-            )
-        if item.prompt.tools:  # Nor is a call that was never made an answer.
-            reply = self.stage.format.read(item.prompt, before, last).reply
-        else:
-            reply = self.chat.read(item.prompt, before, last).reply
-        text = reply if "tool_calls" in messages[-1] else text
-        return Submission(item, text, ids, messages[-1], messages, episode.final_state, reply)
+            return replace(plain, message=self.chat.parse(item.prompt, before, last))
+        return replace(
+            plain,
+            text=reply if "tool_calls" in messages[-1] else text,
+            message=messages[-1],
+            messages=messages,
+            final_state=episode.final_state,
+        )
 
     def _grade(self, submissions: Sequence[Submission], draw: Draw, done: int) -> Grades:
         if not self.grader:

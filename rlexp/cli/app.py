@@ -26,6 +26,7 @@ from rlexp.cli.sweeps import finish_sweep, resume_sweep
 from rlexp.config.schema import Config
 from rlexp.config.wandb_variables import is_under_agent, leave_agent
 from rlexp.errors import RunError, UsageError
+from rlexp.redaction import keep_private
 from rlexp.run.compose import (
     CONF,
     compose_config,
@@ -138,6 +139,7 @@ class Checks(Callback):
 
 def _job(settings: DictConfig) -> SupportsFloat | None:
     context = HydraConfig.get()
+    keep_private(context.job.env_set)
     if context.mode != RunMode.RUN:
         return multirun.run_job(context, settings, _multirun.get())
     config = parse_composed(settings, context.overrides.task)

@@ -71,8 +71,12 @@ class ChatFormat:
         self.vocab_size = max(tokenizer.get_vocab().values()) + 1
         added = tokenizer.added_tokens_decoder.items()
         self._specials = {number: token.content for number, token in added if token.special}
-        shown = self.template.thoughts.tags if self.template and self.template.thoughts else []
-        self._hidden_ids = {number for number, text in self._specials.items() if text not in shown}
+        self.thought_tags = (
+            self.template.thoughts.tags if self.template and self.template.thoughts else []
+        )
+        self._hidden_ids = {
+            n for n, text in self._specials.items() if text not in self.thought_tags
+        }
 
     @property
     def reply_end_ids(self) -> frozenset[int]:

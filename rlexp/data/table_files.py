@@ -25,8 +25,13 @@ class _Header:
     def padded(self) -> bool:
         return any(cell.startswith(" ") for cell in self.cells[1:])
 
+    @property
+    def names(self) -> list[str]:
+        return [name for cell in self.cells if (name := cell.strip(' "'))]
+
 
 def read_table(text: str, source: str, known_names: Collection[str]) -> Iterator[Row]:
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))
     lines = io.StringIO(text, newline="\n")
     header = _find_header(list(itertools.islice(lines, _HEADER_WITHIN_LINES)), source, known_names)
     lines.seek(0)
@@ -68,13 +73,10 @@ def _find_header(lines: list[str], source: str, known_names: Collection[str]) ->
             candidates.append(_Header(number, delimiter, cells))
 
     def known(header: _Header) -> int:
-        return len({plain_name(cell.strip(' "')) for cell in header.cells} & {*known_names})
-
-    def is_wide(header: _Header) -> bool:
-        return sum(bool(cell.strip()) for cell in header.cells) > 1
+        return len({*map(plain_name, header.names)} & {*known_names})
 
     best = min(
-        filter(known, candidates), key=lambda h: (not is_wide(h), h.line, -known(h)), default=None
+        filter(known, candidates), key=lambda h: (len(h.names) < 2, h.line, -known(h)), default=None
     )
     if best is None:
         start = next((line.strip()[:100] for line in lines if line.strip()), "")
@@ -83,13 +85,22 @@ def _find_header(lines: list[str], source: str, known_names: Collection[str]) ->
             f"first {_HEADER_WITHIN_LINES} lines. The file starts with {start!r}. Add a header, "
             "or name the column with dataset.prompt_key."
         )
-    for rival in filter(is_wide, candidates):
-        if rival.line <= best.line or known(rival) < known(best) or rival.cells == best.cells:
+    rows = csv.reader(lines[best.line - 1 :], delimiter=best.delimiter, skipinitialspace=True)
+    starts = set[int]()  # of the rows, as a cell in quotes may hold a table of its own
+    with suppress(csv.Error):
+        starts.update(best.line + rows.line_num for _ in rows)
+    for rival in candidates:
+        if rival.line not in starts or known(rival) < known(best):
             continue
         # A note may start with a word such as Input, and a row may hold one too.
-        is_set_apart = not lines[rival.line - 2].strip(f"{_DELIMITERS} \n")
-        is_fuller = known(best) < known(rival) == sum(bool(cell.strip()) for cell in rival.cells)
-        if is_set_apart or is_fuller:
+        is_wide = len(rival.names) > 1
+        is_next = not "".join(lines[best.line : rival.line - 1]).strip()
+        is_set_apart = is_wide and not lines[rival.line - 2].strip(f"{_DELIMITERS} \n")
+        is_fuller = known(best) < known(rival) == len(rival.names)
+        is_plainer = all(map(str.isidentifier, rival.names)) and (
+            len(best.names) == 1 or not all(map(str.isidentifier, best.names))
+        )
+        if rival.names != best.names and (is_set_apart or is_fuller or (is_next and is_plainer)):
             first, second = (f"{h.line}, {lines[h.line - 1].strip()!r:.80}" for h in (best, rival))
             raise UsageError(
                 f"{source}: the header may be line {first}, or line {second}. Remove any notes "
@@ -100,7 +111,6 @@ def _find_header(lines: list[str], source: str, known_names: Collection[str]) ->
 
 def _records(lines: Iterator[str], header: _Header, source: str) -> Iterator[tuple[int, list[str]]]:
     """Yields each record's first line number and its cells."""
-    csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))
     reader = csv.reader(
         lines, delimiter=header.delimiter, strict=True, skipinitialspace=header.padded
     )

@@ -15,7 +15,7 @@ from typing import Any, NoReturn
 from rlexp.data.tools import Tool
 from rlexp.episodes.spec import Code, EnvironmentSpec
 from rlexp.errors import UsageError, did_you_mean
-from rlexp.redaction import redact
+from rlexp.redaction import without_secret_variables
 from rlexp.rewards.final_state import Copy, FinalState
 from rlexp.user_code import describe_error, import_once
 
@@ -97,7 +97,8 @@ class Host:
         except _Overdue:
             return Result.of_timeout(self._spec.timeout)
         except (Exception, SystemExit, asyncio.CancelledError) as error:  # noqa: BLE001 - The model is told.
-            return Result.error(self._cut(redact(str(error)) or type(error).__name__))
+            said = without_secret_variables(str(error))
+            return Result.error(self._cut(said or type(error).__name__))
 
     def step(self, text: str, key: Key) -> str | None:
         _seed(key)

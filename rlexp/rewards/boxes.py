@@ -4,13 +4,17 @@ import re
 
 _INSIDE = r"(?:[^{}]|\{(?:[^{}]|\{[^{}]*\})*\})*"  # of braces
 _BOX = re.compile(rf"\\(?:boxed|fbox)\s*\{{({_INSIDE})\}}")
-_ARGUMENT = rf"\s*(\{{{_INSIDE}\}}|\\[a-zA-Z]+|[^\s{{}}\\\[])"
-_COMMAND = re.compile(
-    rf"(\\[cdt]?(?:frac|binom))(?![a-zA-Z]){_ARGUMENT}{_ARGUMENT}"
-    rf"|(\\(?:sqrt\[\w+\]|(?:sqrt|overline|bar|dot|hat|vec)(?![a-zA-Z]))){_ARGUMENT}"
-)
+_GROUP = rf"\{{{_INSIDE}\}}"
+_OF_TWO = r"\\[cdt]?(?:frac|binom)(?![a-zA-Z])"
+_OF_ONE = r"\\(?:sqrt\[\w+\]|(?:sqrt|overline|bar|dot|hat|vec)(?![a-zA-Z]))"
+_FORMULA = rf"{_OF_TWO}{_GROUP}{_GROUP}|{_OF_ONE}{_GROUP}|\\[a-zA-Z]+"
+_ARGUMENT = rf"\s*({_GROUP}|{_FORMULA}|[^\s{{}}\\\[])"
+_COMMAND = re.compile(rf"({_OF_TWO}){_ARGUMENT}{_ARGUMENT}|({_OF_ONE}){_ARGUMENT}")
 # Strictly it would hold one digit, but the MATH dataset writes `\boxed 42`.
-_BARE_BOX = re.compile(r"\\(?:boxed|fbox)(?![a-zA-Z])\s*([^\s{$][^\s$]*)")
+_BARE_BOX = re.compile(
+    rf"\\(?:boxed|fbox)(?![a-zA-Z])\s*(-?(?>\d+(?:[.,/]\d+)*|{_FORMULA}|[a-zA-Z]\b))"
+    r"(?= *(?:[$.,;\n]|\\[)\]]|\Z)|(?<=\d) [a-zA-Z]{2})"
+)
 # A model often repeats its prompt's "put it in \boxed{answer}".
 _PLACEHOLDER = re.compile(r"(?i)(?:\\text|\\l?dots|your|final|answer|here|[\W_])*+")
 _TEXT = re.compile(r"\\(?:text(?:bf|it|rm)?|mathrm|mbox)\s*\{([^{}]*)\}")
@@ -25,13 +29,13 @@ _SEVERAL_VALUES = re.compile(r"=[^=]*(?:[,;]\D|\bor\b|\band\b)[^=]*=|[<>!]=")
 
 def with_braces(text: str) -> str:
     r"""Writes the braces that LaTeX does without: `\frac\pi2` becomes `\frac{\pi}{2}`."""
-
-    def braced(match: re.Match[str]) -> str:
-        command, *arguments = filter(None, match.groups())
-        inner = (with_braces(each[1:-1]) if each[0] == "{" else each for each in arguments)
-        return command + "".join(f"{{{each}}}" for each in inner)
-
-    return _BARE_BOX.sub(r"\\boxed{\1}", _COMMAND.sub(braced, text)) if "\\" in text else text
+    # From the right, so that a command which is another's argument is whole by then.
+    for name in reversed(list(re.finditer(f"{_OF_TWO}|{_OF_ONE}", text))):
+        if match := _COMMAND.match(text, name.start()):
+            command, *arguments = filter(None, match.groups())
+            braced = (each if each[0] == "{" else f"{{{each}}}" for each in arguments)
+            text = text[: match.start()] + command + "".join(braced) + text[match.end() :]
+    return _BARE_BOX.sub(r"\\boxed{\1}", text)
 
 
 def last_box(text: str) -> str | None:

@@ -40,6 +40,7 @@ class Submission:
     messages: Sequence[Message] = ()
     final_state: FinalState | None = None
     reply: str | None = None  # `text` without its thought and tool calls
+    thought_tags: Sequence[str] = ()  # of the chat template
 
     @property
     def graded(self) -> str:
@@ -105,17 +106,20 @@ class Functions:
         undecided = 0
         for each in batch:
             try:
-                values.append(BUILT_IN[part.name](self._attempt(each)))
+                values.append(BUILT_IN[part.name](self._attempt(each, part)))
             except UndecidedError:
                 values.append(0.0)
                 undecided += 1
         return Scores(values, {"undecided": undecided / len(batch)} if part.name == "math" else {})
 
-    def _attempt(self, each: Submission) -> Attempt:
+    def _attempt(self, each: Submission, part: Part) -> Attempt:
+        """Shows the reply alone, except to a pattern that names a tag of the thought."""
+        named = self._recipe.pattern.replace("\\", "") if part.name == "regex" else ""
+        text = each.text if any(tag in named for tag in each.thought_tags) else each.graded
         used = len(each.ids) / self._recipe.max_new_tokens
         item = each.item
         details = item.row.columns.get("verifier"), item.other_answers
-        return Attempt(each.graded, item.answer or "", used, self._recipe.pattern, *details)
+        return Attempt(text, item.answer or "", used, self._recipe.pattern, *details)
 
 
 def _parameters(function: Callable[..., Any]) -> Mapping[str, inspect.Parameter]:

@@ -24,23 +24,25 @@ _WITH_ANSWER = "<right_answer>\n{answer}\n</right_answer>\n\n"
 _NUMBER = r"-?(?:\d+(?:\.\d+)?|\.\d+)"
 _VALUE = rf"(?P<value>{_NUMBER}|yes|no)(?:\** *(?:/|out of) *(?P<scale>{_NUMBER}))?"
 _LABEL = "(?:score|rating|grade|verdict)"
-_OVERALL = "(?:final|overall|total)"
+_OVERALL = "(?:final|overall|total|average)"
 _ALONE = re.compile(rf"(?i)[\s*]*{_VALUE}[\s*.!]*")
 # Each form is closed, by the line's end or a bracket, so that prose is never read as a score.
 _MARKED = [
     re.compile(form, re.IGNORECASE | re.MULTILINE)
     for form in (
-        rf"\b{_LABEL}\** *[:=][\s*]*{_VALUE}[ \r*.!`]*$",
-        rf'"(?:{_OVERALL}_?)?{_LABEL}"\s*:\s*"?{_VALUE}"?\s*[,}}]',
+        rf"\b(?:{_LABEL}|overall)\** *[:=][\s*]*{_VALUE}[ \r*.!`]*$",
+        rf'"(?:(?:{_OVERALL}_?)?{_LABEL}|overall)"\s*:\s*"?{_VALUE}"?\s*[,}}]',
         rf"<{_LABEL}>\s*{_VALUE}\s*</",
         rf"\[\[{_VALUE}\]\]",
     )
 ]
 _HEADING = re.compile(rf"(?im)^\W*(?:{_OVERALL} )?{_LABEL}\W*:")
-# What stands before a label on its line, where the score is that of one aspect.
-_ASPECT = re.compile(rf"(?i)\b(?!(?:{_OVERALL}|my|the|a|so|thus)\b)[^\W\d]+[ *-]+\Z")
-_IN_LIST = re.compile(r"[ \t]*(?:[-*+\u2022]|\d+[.)]) .*|[ \t]+\W*|.*<(?!/)\w+>\s*")
-_SUMS_UP = re.compile(rf"(?i)\b{_OVERALL}\W*\Z")
+# These are searched in a score's line, up to its value.
+_SUMS_UP = re.compile(rf"(?i)\b{_OVERALL}(?:[ _]?[a-z]++){{0,2}}\W*\Z")
+_ASPECT = re.compile(rf"(?i)\b(?!(?:my|the|a|so|thus)\b)[^\W\d]+[ *]+{_LABEL}\W*\Z")
+_IN_LIST = re.compile(r"[ \t]*(?:[-*+\u2022]|\d+[.)]) |[ \t]+\W*\w+\W*\Z|.*<\w+>\s*<\w+>\s*\Z")
+# A line of a few words that is no sentence, such as `### Style`.
+_TITLE = re.compile(rf"(?i)(?!.*(?:{_OVERALL}|{_LABEL}|conclusion))\W*(?:\w++[^\w.!?]*){{1,3}}")
 
 
 @dataclass(frozen=True)
@@ -101,33 +103,48 @@ def _template(text: str) -> Template:
 def _last_marked(reply: str) -> re.Match[str] | None:
     """Returns the last marked score, since one before it may be quoted from the completion.
 
-    The score of one aspect does not count. Where the last may be one, all scores must agree.
+    Among several, the score of one aspect does not count. Where the last may be one, all must
+    agree.
     """
-    reply = _without_breakdowns(reply)
-
-    def lead(match: re.Match[str]) -> str:
-        return reply[: match.start()].rpartition("\n")[2]
-
-    found = sorted((m for form in _MARKED for m in form.finditer(reply)), key=re.Match.end)
-    found = [m for m in found if not (m[0][0].isalpha() and _ASPECT.search(lead(m)))]
+    if len(found := _marked(reply)) > 1:
+        reply = _without_breakdowns(reply)
+        found = [m for m in _marked(reply) if _sums_up(m) or not _ASPECT.search(_lead(m))]
     if not found or _HEADING.search(reply, found[-1].end()):
         return None
     *earlier, last = found
-    in_doubt = _IN_LIST.fullmatch(lead(last)) or any(_SUMS_UP.search(lead(m)) for m in earlier)
-    if in_doubt and not _SUMS_UP.search(lead(last)):
+    above = reply[: last.start()].rpartition("\n")[0].rstrip().rpartition("\n")[2]
+    in_doubt = _IN_LIST.match(_lead(last)) or _TITLE.fullmatch(above) or any(map(_sums_up, earlier))
+    if in_doubt and not _sums_up(last):
         return last if all(each["value"] == last["value"] for each in earlier) else None
     return last
 
 
+def _marked(reply: str) -> list[re.Match[str]]:
+    return sorted((match for form in _MARKED for match in form.finditer(reply)), key=re.Match.end)
+
+
+def _lead(score: re.Match[str]) -> str:
+    """Returns the text from the start of a score's line to its value."""
+    return score.string[score.string.rfind("\n", 0, score.start()) + 1 : score.start("value")]
+
+
+def _sums_up(score: re.Match[str]) -> bool:
+    return bool(_SUMS_UP.search(_lead(score)))
+
+
 def _without_breakdowns(reply: str) -> str:
-    """Cuts each JSON object down to its own values. One that only wraps another stands for it."""
+    """Cuts each JSON object down to its own values, and drops lists of objects.
+
+    An object that only wraps another stands for it.
+    """
     start = 0
-    while opening := re.compile(r'\{\s*"').search(reply, start):
+    while opening := re.compile(r'(?:\[\s*)?\{\s*"').search(reply, start):
         try:
             found, end = json.JSONDecoder().raw_decode(reply, opening.start())
         except (ValueError, RecursionError):
-            start = opening.end()
+            start = opening.start() + 1
             continue
+        found = found if isinstance(found, dict) else {}
         while len(found) == 1 and isinstance(inner := next(iter(found.values())), dict):
             found = inner
         own = json.dumps({k: v for k, v in found.items() if not isinstance(v, dict | list)})

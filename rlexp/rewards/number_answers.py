@@ -16,19 +16,23 @@ _CHANGED_BEFORE = re.compile(
 _CHANGED_AFTER = re.compile(
     r"""[-+](?![\w]) | [KMB]\b | \ ?(?i: k | bn | mn | pi | (?: hundred | thousand | [mb]illion
       | trillion | dozen | lakh | crore | half | halve | third | quarter | fourth | fifth | sixth
-      | seventh | eighth | ninth | tenth | hundredth ) s? | squared | cubed | factorial
+      | seventh | eighth | ninth | tenth | hundredth ) s? (?!\ grade) | squared | cubed | factorial
       | repeating | recurring | mod | sqrt | root | ln | log | sin | cos | tan | choose
       | (?: times\ )? [xyz] | and\ a\ (?: half | third | quarter ) | [ap]\.?m
       | or\ (?: more | less | fewer | one | two | three | four | five | six | seven | eight | nine )
       ) \b | \ ?[\u4e07\u5343\u767e\u4ebf\u5104\u842c\u2030] | \.\.\. | \u2026 | (?<=\d{3}0)s\b
-      | \ (?: Jan | Feb | Mar | Apr | May | Ju[nl] | Aug | Sep | Oct | Nov | Dec )
+      | \ (?: (?: Jan | Feb ) (?: r?uary )? | Mar(?:ch)? | Apr(?:il)? | May | June? | July?
+      | Aug(?:ust)? | (?: Sept? | Oct | Nov | Dec ) (?: [eo]m?ber )? ) \b | -[A-Z][a-z]
       | \ ?[<>\u2264\u2265\u2260]=?\ ?\w | \ ?[-+*/]\ ?[xyzn]\b""",
     re.VERBOSE,
 )
 # Where an answer has only this before its number, it is a name, a choice or a function's argument.
 _NAMING = re.compile(
-    r"(?!(?i:about|approximately|around|answer|total|usd?|eur|gbp|rs)\b)\(?[A-Za-z]+[),]?[ (]+"
-    r"|[|\[{]|\S+ o[fr] "
+    r"\(?[A-Za-z]+[),]?[ (]+|[A-Za-z]+-|(?:[A-Z][a-z]* )+(?:No\. )?|[|\[{]|\S+ o[fr] "
+)
+_NO_NAME = re.compile(
+    r"\b(?:a|(?i:about|approx\w*|around|exactly|roughly|only|answer|result|total|is|usd?|rs)"
+    r"|EUR|GBP|INR|CAD|AUD|JPY|CNY|RMB|CHF) \Z"
 )
 _RESULT_FOLLOWS = re.compile(r"(?i)(?:=|:|\b(?:is|are|be|was|equals|gives|makes|get))[\s$€£*]*\Z")
 _SCALED_MONEY = re.compile(r"[$€£][\d.,]+ [MBT]\b")
@@ -69,7 +73,7 @@ def answer_fault(answer: str) -> str | None:
         return "is a formula"
     if boxed or MARKER.search(text):
         return None
-    if _NAMING.fullmatch(text[:start].lstrip()):
+    if _NAMING.fullmatch(lead := text[:start].lstrip()) and not _NO_NAME.search(lead):
         return "is more than a number"
     return _doubt_among_numbers(found, sentence)
 

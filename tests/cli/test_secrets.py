@@ -15,7 +15,7 @@ REWARD = """
 import os
 def score(completions, trainer_state, **_):
     if trainer_state.global_step == 1:
-        raise ValueError("refused " + os.environ["SHOP_KEY"])
+        raise ValueError("refused " + os.environ["SHOP"])
     return [len(each) for each in completions]
 """
 
@@ -28,17 +28,31 @@ def holding(folder, text):
 def test_a_variable_that_hydra_sets_is_stored_and_printed_nowhere(model_folder, tmp_path, mode):
     (tmp_path / "mine.py").write_text(REWARD)
     given = small(model_folder(), "dataset.reward=mine.py:score", "eval.every=0")
-    result = rlexp(*mode, *given, f"+hydra.job.env_set.SHOP_KEY={KEY}", cwd=tmp_path)
+    result = rlexp(*mode, *given, f"+hydra.job.env_set.SHOP={KEY}", cwd=tmp_path)
     assert "refused <redacted>" in result.stderr and KEY not in result.stdout + result.stderr
     assert holding(tmp_path, KEY) == []
 
 
-@pytest.mark.parametrize("text", [f"Client(key='{KEY}')", f"SHOP_KEY={KEY}", "SHOP_KEY=opensesame"])
+@pytest.mark.parametrize(
+    "text",
+    [
+        *(f"Client(key='{KEY}')", f"self.key = '{KEY}'", f"shop_key = '{KEY}'", f"?q=1&key={KEY}"),
+        *(f"SHOP_KEY={KEY}", "SHOP_KEY=opensesame", "export SHOP_KEY=a.opensesame:b;"),
+    ],
+)
 def test_a_key_under_a_short_name_is_hidden(text):
     assert "opensesame" not in redact(text)
 
 
-@pytest.mark.parametrize("text", ["sorted(rows, key='question')", "prompt_key: question_2"])
+@pytest.mark.parametrize(
+    "text",
+    [
+        "sorted(rows, key='question')",
+        "prompt_key: question_2",
+        "answer_key='reference_solution_2'",
+        "ANSWER_KEY = DEFAULT_KEY",
+    ],
+)
 def test_another_kind_of_key_is_not(text):
     assert redact(text) == text
 

@@ -150,6 +150,12 @@ def test_a_32_bit_answer_keeps_its_digits(tmp_path):
     assert read(tmp_path / "a.parquet") == [{"answer": 0.1}]
 
 
+def test_a_table_inside_a_cell_is_no_header(tmp_path):
+    rows = [{"question": "Fill in:\n\nInput | Answer\n1 | ?", "gold": "2"}]
+    (tmp_path / "a.csv").write_text(table(rows))
+    assert read(tmp_path / "a.csv") == rows
+
+
 def test_a_row_with_a_columns_name_stays_a_row(tmp_path):
     (tmp_path / "a.csv").write_text("question,gold\nWhy?,a\nWhich word?,answer\n")
     assert [row["gold"] for row in read(tmp_path / "a.csv")] == ["a", "answer"]
@@ -160,6 +166,8 @@ def test_a_row_with_a_columns_name_stays_a_row(tmp_path):
     [
         ("a.csv", "Answer,typed\n\nquestion,gold\nWhy?,a\n", "may be line 1, .* or line 3"),
         ("a.csv", "Answer,typed\nquestion,answer\nWhy?,a\n", "may be line 1, .* or line 2"),
+        ("a.csv", "Answer, as typed\nquestion,id\na,1\n", "may be line 1, .* or line 2"),
+        ("a.csv", "Answer\n\nquestion\na\n", "may be line 1, .* or line 3"),
         ("a.tsv", 'question\tanswer\n"Why?\t1\nIs it 5"\t2\n', "line 2: a double quote joins"),
     ],
 )
@@ -209,6 +217,8 @@ def test_no_encoding_is_guessed(tmp_path, text, encoding):
     with pytest.raises(UsageError, match=r"a.csv, line 3: .*dataset.encoding"):
         read(tmp_path / "a.csv")
     assert read(tmp_path / "a.csv", encoding=encoding) == rows
+    (tmp_path / "b.csv").write_text(table(rows), encoding="utf-8-sig")
+    assert read(tmp_path / "b.csv", encoding=encoding) == rows
 
 
 @pytest.mark.parametrize("form", ["[{0},\n{1},\n]\n", "{0}{1}", "{0}\n\ufeff{1}", "{0}\r{1}\r"])

@@ -2,6 +2,7 @@ from fractions import Fraction
 
 import pytest
 
+from rlexp.rewards.boxes import with_braces
 from rlexp.rewards.builtin import BUILT_IN, Attempt
 from rlexp.rewards.number_answers import answer_fault
 from rlexp.rewards.numbers import final_number
@@ -61,6 +62,9 @@ from tests.commands import plan, small, write_lines
         ("It is __18__", "18"),
         (r"$\boxed 42$, as it is 6 times 7", "42"),
         (r"\boxed\frac 1{2}", "0.5"),
+        (r"\(\boxed 42\), not 7", "42"),
+        (r"I will use \boxed for it. The answer is 42", "42"),
+        (r"\boxed 1 1/2", "1.5"),
         ("答案是-18", "-18"),
         ("9" * 5000 + " or 2", "2"),
     ],
@@ -133,6 +137,7 @@ def test_a_formula_with_no_braces_is_no_number(text):
         *("She earns 18 dollars from 9 eggs.", "#### 1.5 million", "2 and a half", "2 thirds"),
         *("x+2", "5 > x", "$5 M", "The answer is 18. That takes 2 steps.", "至少5", "[1, 2]"),
         *("Route 66", "B) 12", "(B) 3", "log 2", "ln(2)", "|3|", "one of 5", "1990s", "12 March"),
+        *("COVID-19", "World War 2", "Route No. 66", "7-Eleven", "4 July"),
         *("3 pm", "5 or six", "7 eighths", "3 x", "0.3 repeating", "0.3...", "2 ln x", "3 mod n"),
         *("He has 18 dollars, after 2 days.", "After a day, he has 18, and she has 2."),
     ],
@@ -145,6 +150,8 @@ def test_an_answer_that_would_be_misread_is_a_fault(answer):
     "answer",
     [
         *("1,234.5", "-3", "$18", "1/2", "48/2 = 24\n#### 24", " 007 ", "18 dollars", "5cm", "50%"),
+        *("12 Marbles", "7 Junior students", "8 sixth graders", "INR 500", "Exactly 12"),
+        *("Final Answer 12", "The Answer Is 12", "a 5-day trip"),
         *("1e-3", "x = 5", "9 * 2 = $18.", "She has 9 eggs. She earns 18 dollars.", "It is 18!"),
         *(
             "9 eggs at 2 each, so the answer is 18.",
@@ -224,3 +231,17 @@ def test_a_list_of_numbers_is_said_to_be_alternatives(model_folder, tmp_path):
     file = write_lines(tmp_path / "a.jsonl", [{"prompt": "Q", "answer": [1, 2]}])
     overrides = f"dataset.path={file}", "dataset.reward=math", "eval.every=0"
     assert "any one of them passes" in " ".join(plan(*small(model_folder(), *overrides)).notes)
+
+
+@pytest.mark.parametrize(
+    ("bare", "braced"),
+    [
+        (r"\sqrt\frac12", r"\sqrt{\frac{1}{2}}"),
+        (r"\frac1\sqrt2", r"\frac{1}{\sqrt{2}}"),
+        (r"\frac{\sqrt3}\pi", r"\frac{\sqrt{3}}{\pi}"),
+        (r"\[\boxed x\]", r"\[\boxed{x}\]"),
+        (r"$\boxed x + 1$", r"$\boxed x + 1$"),
+    ],
+)
+def test_braces_are_written_where_latex_reads_them(bare, braced):
+    assert with_braces(bare) == braced

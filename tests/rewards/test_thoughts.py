@@ -20,18 +20,19 @@ from tests.rewards.judge_server import serving
 TURNS = {
     "gemma4_v10": "<|channel>thought\n{}<channel|>{}",
     "qwen3_5_think": "{}</think>{}",
+    "muse_spark": " to=self<|message|>{}<|eom|><|start|>assistant to=user<|message|>{}",
     "gptoss": "<|channel|>analysis<|message|>{}<|end|><|start|>assistant"
     "<|channel|>final<|message|>{}",
 }
 SAID = [("Six sevens make 42.", "42"), ("Half of 4", "2"), ("Is it \\boxed{42}?", "No idea.")]
 
 
-def rewards(name, *overrides):
+def rewards(name, *overrides, turn=None):
     words, config = templates.tokenizer(name), settings("sampling.max_new_tokens=200", *overrides)
     words.add_special_tokens({"eos_token": "<|im_end|>"})
     reader = templates.reader(words, template_kwargs={"enable_thinking": True})
     problem = encode_problem(Item(Row({}, "rows", 1), Prompt(QUESTION), "42"), reader, 200)
-    turns = Scripted(words, [[TURNS[name].format(*each)] for each in SAID])
+    turns = Scripted(words, [[(turn or TURNS[name]).format(*each)] for each in SAID])
     generator = SimpleNamespace(session=lambda _: nullcontext(turns))
     with start_grader(reward_recipe(config), 1) as grader:
         collector = RolloutCollector(config, reader.chat, generator, grader)
@@ -41,6 +42,16 @@ def rewards(name, *overrides):
 @pytest.mark.parametrize("name", TURNS)
 def test_built_in_rewards_grade_the_reply(name):
     assert rewards(name, "dataset.reward=number+exact") == [2, 0, 0]
+
+
+def test_a_reply_with_no_thought_loses_its_header():
+    assert rewards("muse_spark", "dataset.reward=exact", turn=" to=user<|message|>{1}") == [1, 0, 0]
+
+
+@pytest.mark.parametrize(("pattern", "expected"), [("of 4</think>", [0, 1, 0]), ("of 4", [0] * 3)])
+def test_a_pattern_sees_the_thought_only_if_it_names_its_tag(pattern, expected):
+    given = f"dataset.reward_pattern='{pattern}'"
+    assert rewards("qwen3_5_think", "dataset.reward=regex", given) == expected
 
 
 def test_a_judge_is_shown_the_reply():

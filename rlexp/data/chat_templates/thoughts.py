@@ -37,9 +37,10 @@ class ThoughtMarkers:
 
         `before` is the end of the prompt, which may have opened the thought, or a part of its tag.
         """
-        opened = (self.open[:length] for length in range(len(self.open), 0, -1))
-        lead = next((each for each in opened if before.rstrip().endswith(each)), "")
-        text = lead + text if (lead + text).startswith(self.open) else text
+        for marker in (self.open, self.reply_open):
+            starts = (marker[:length] for length in range(len(marker), 0, -1))
+            lead = next((each for each in starts if before.rstrip().endswith(each)), "")
+            text = lead + text if (lead + text).startswith(marker) else text
         if not self.reply_open:  # Then only a thought ends so, even if the model did not open it.
             thought, close, rest = text.rpartition(self.close)
             rest, _, unfinished = rest.partition(self.open)
