@@ -126,14 +126,15 @@ class Distill(GRPO):
 
     def _teacher_logprobs(self, batch: Batch, distribution: Distribution) -> np.ndarray:
         """The teacher is not cut by top-p or top-k, which could leave a sampled token out."""
-        return self.clients.reference.logprobs(
-            batch, self._pooled(distribution.untruncated)
-        ).result()
+        pooled = self._pooled(distribution.untruncated, of_teacher=True)
+        return self.clients.reference.logprobs(batch, pooled).result()
 
-    def _pooled(self, distribution: Distribution) -> Distribution:
+    def _pooled(self, distribution: Distribution, *, of_teacher: bool = False) -> Distribution:
+        """Counts the tokens that end a reply as one. The student may lack some of the teacher's."""
         chats = filter(None, (self.collector.chat, self.context.reference_chat))
         ends = sorted({token for chat in chats for token in chat.reply_end_ids})
-        return replace(distribution, pooled=tuple(ends)) if len(ends) > 1 else distribution
+        own = [token for token in ends if of_teacher or token < self.collector.chat.vocab_size]
+        return replace(distribution, pooled=tuple(own)) if len(ends) > 1 else distribution
 
     def _loss(self, distribution: Distribution) -> PolicyLoss:
         return super()._loss(self._pooled(distribution))

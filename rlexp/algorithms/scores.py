@@ -41,8 +41,10 @@ def _passes(reward: float | None, parts: Parts, settings: EvalConfig) -> bool | 
     """Says whether a completion is right, or None if no part of its reward is known to say so."""
     if settings.pass_part:
         names = [settings.pass_part]
-    elif len(parts) == 1 or settings.pass_reward != 1:  # That bar was chosen for the sum.
+    elif settings.pass_reward != 1:  # That bar was chosen for the sum.
         return None if reward is None else reward >= settings.pass_reward
+    elif len(parts) == 1:
+        names = list(parts)
     else:
         names = [name for name in parts if name in _CHECKS_THE_ANSWER][:1]
         names = names or [name for name in parts if name != "length"]

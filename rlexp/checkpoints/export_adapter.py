@@ -44,7 +44,8 @@ def export_adapter(
         shutil.copytree(checkpoint.path / MODEL, draft, ignore=_OF_THE_BASE)
         _keep_tokenizer_class(checkpoint.path / MODEL, draft)
         write_generation_config(draft, checkpoint)
-        write_adapter(draft, adapter, factors, base, None if source else model.get("revision"))
+        revision = None if source else model.get("revision")
+        write_adapter(draft, adapter, factors, base, revision, type(whole) if whole else None)
         write_manifest(draft, checkpoint, base)
     if Path(base).name == START_MODEL:
         console.warn(f"The adapter's base is {base}, in the run's folder. Keep that with it.")
@@ -56,9 +57,9 @@ def export_adapter(
 def _keep_tokenizer_class(saved: Path, draft: Path) -> None:
     """transformers chooses some tokenizers by the model's config, which an adapter lacks."""
     with suppress(OSError, ValueError):  # One that comes with code names its class itself.
-        trained, found = (
-            AutoTokenizer.from_pretrained(each, trust_remote_code=False) for each in (saved, draft)
-        )
+        trained, found = AutoTokenizer.from_pretrained(saved, trust_remote_code=False), None
+        with suppress(ValueError):
+            found = AutoTokenizer.from_pretrained(draft, trust_remote_code=False)
         if type(trained) is not type(found):
             trained.save_pretrained(draft)
 

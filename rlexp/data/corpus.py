@@ -99,7 +99,7 @@ def load_corpus(
     own = items(path, split, _held_out_subset(config))
     rows, name = len(own) + skipped.counts.total() - unusable, _name(config, path, split)
     corpus = Corpus(train, own, skipped, 0, name, rows, _unread(read))
-    return _sampled(without_trained(corpus, config, prompt_hashes(train)), config)
+    return _sampled(without_trained(corpus, config, set(map(_row_key, train))), config)
 
 
 def without_trained(corpus: Corpus, config: DatasetConfig, trained: Collection[bytes]) -> Corpus:
@@ -114,8 +114,9 @@ def without_trained(corpus: Corpus, config: DatasetConfig, trained: Collection[b
     return replace(corpus, held_out=[i for i in corpus.held_out if _row_key(i) not in trained])
 
 
-def prompt_hashes(items: Iterable[Item]) -> set[bytes]:
-    return set(map(_row_key, items))
+def trained_hashes(items: Iterable[Item]) -> set[bytes]:
+    """Returns the keys by which a later run knows these rows, with an environment or without."""
+    return {key(item) for item in items for key in (_prompt_key, _whole_row_key)}
 
 
 def _sampled(corpus: Corpus, config: DatasetConfig) -> Corpus:
@@ -148,7 +149,8 @@ def mixed(sources: Sequence[Source], corpora: Sequence[Corpus], *, trains: bool)
         tuple(sources),
     )
     whole = replace(sources[0].dataset, eval_size=None)
-    return without_trained(joined, whole, prompt_hashes(train) if held_out and trains else ())
+    trained = set(map(_row_key, train)) if held_out and trains else ()
+    return without_trained(joined, whole, trained)
 
 
 def has_own_held_out(config: DatasetConfig) -> bool:
@@ -166,10 +168,18 @@ def _held_out_subset(config: DatasetConfig) -> str | None:
 
 
 def _row_key(item: Item) -> bytes:
-    """Is equal for two rows that pose the same task. An environment reads the whole row."""
-    if item.prompt.has_environment:
-        return bytes.fromhex(rows_hash([item]))[:HASH_BYTES]
-    return _fingerprint(item)
+    """Is equal for two rows that pose the same task."""
+    return _whole_row_key(item) if item.is_read_whole else _prompt_key(item)
+
+
+def _whole_row_key(item: Item) -> bytes:
+    return bytes.fromhex(rows_hash([item]))[:HASH_BYTES]
+
+
+def _prompt_key(item: Item) -> bytes:
+    """Hashes all that a row asks, in later turns too, or a text that has no prompt."""
+    turns = (m for m in item.turns or () if m["role"] != "assistant" or not item.prompt.stated)
+    return _words_hash([*item.prompt.stated, *(message["content"] for message in turns)])
 
 
 def _unread(read: Sequence[Place]) -> tuple[str, ...]:
@@ -234,7 +244,12 @@ def _split(items: list[Item], size: int | None) -> tuple[list[Item], list[Item]]
 
 
 def _fingerprint(item: Item) -> bytes:
-    """Hashes a prompt, ignoring spacing, case and the system message."""
+    """Hashes a prompt without its system message. A stored run's split depends on it."""
     messages = item.prompt.messages or item.turns or []
-    words = " ".join([m["content"] for m in messages if m["role"] != "system"]).casefold().split()
+    return _words_hash([m["content"] for m in messages if m["role"] != "system"])
+
+
+def _words_hash(texts: Sequence[str]) -> bytes:
+    """Ignores spacing and case."""
+    words = " ".join(texts).casefold().split()
     return hashlib.sha256(" ".join(words).encode(errors="replace")).digest()[:HASH_BYTES]

@@ -1,7 +1,7 @@
 """A parsed row. It is still text, with no chat template applied."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from rlexp.data.messages import Conversation, Message
@@ -18,6 +18,8 @@ class Prompt:
     template_kwargs: Mapping[str, Any] | None = None  # the row's own override the dataset's
     plain: bool = False  # whether its dataset does without the chat template
     has_environment: bool = False  # If so, its tools can be run, and the model must be shown them.
+    # Its texts as the row states them, without dataset.template or dataset.system_prompt.
+    stated: tuple[str, ...] = field(default=(), compare=False)
 
     @property
     def question(self) -> str:
@@ -42,6 +44,7 @@ class Item:
     reply_messages: tuple[Message, ...] = ()  # the replies, if either has more than content
     unused: tuple[str, ...] = ()  # columns that the model will not see
     source: str = ""  # its name in dataset.mix
+    is_read_whole: bool = False  # by an environment's class, so any column may set the task
 
     @property
     def answers(self) -> tuple[str, ...]:

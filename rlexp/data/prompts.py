@@ -24,7 +24,7 @@ class Prompts:
         """A prompt `is_optional` where an environment's reset can supply it."""
         self._config, self._columns, self._is_optional = config, columns, is_optional
         self._template = Template(config.template) if config.template else None
-        self.placeholders = self._template.names if self._template else set()
+        self.placeholders = self._template.names if self._template else []
 
     def is_stated(self, row: Row) -> bool:
         find = self._columns.find
@@ -56,19 +56,22 @@ class Prompts:
         read = [column] if (column := self._alpaca_input(row)) else []
         if not messages:
             raise UnusableRowError("empty")
+        asked = [messages[-1]["content"]]
         if self._template:
             if "prompt" in self._template.names:
                 filled(messages[-1]["content"])
-            text = self._template.fill(row, messages[-1]["content"])
-            messages[-1] = messages[-1] | {"content": text}
+            messages[-1] = messages[-1] | {"content": self._template.fill(row, asked[0])}
+            asked = list(self._template.values(row, asked[0]).values())
         if messages[-1]["role"] != "tool" and not self._is_optional:
             filled(messages[-1]["content"])
         if isinstance(start, str) and self._has(row, "history") and (earlier := history_of(row)):
             messages[:0], read = earlier, [*read, "history"]
         column = self._columns.find(row, "system")
         system = (column and text_cell(row, column)) or config.system_prompt
+        stated = [*(each["content"] for each in messages[:-1]), *asked]
         if system and messages[0]["role"] != "system":
             messages.insert(0, {"role": "system", "content": system})
+            stated[:0] = [] if system == config.system_prompt else [system]
         if column and messages[0]["content"] == system:
             read.append(column)
         tools: list[Tool] = []
@@ -81,6 +84,7 @@ class Prompts:
             tools=tools or (),
             template_kwargs=self._template_kwargs(row),
             plain=not config.chat_template,
+            stated=(*stated, *(tool["function"]["name"] for tool in tools)),
         )
         return prompt, read
 

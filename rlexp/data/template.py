@@ -16,7 +16,7 @@ _FIELD = re.compile(
 class Template:
     def __init__(self, text: str, key: str = "dataset.template") -> None:
         self._text, self._key = text, key
-        self.names = {match["name"] for match in _FIELD.finditer(text)} - {None}
+        self.names = list(dict.fromkeys(m["name"] for m in _FIELD.finditer(text) if m["name"]))
         if not self.names:
             raise UsageError(
                 f"{key} has no {{prompt}} or {{column}} in it, so every prompt would be "
@@ -24,14 +24,17 @@ class Template:
             )
 
     def fill(self, row: Row, prompt: str) -> str:
-        def value(match: re.Match[str]) -> str:
-            if match["name"] is None:
-                return match["escaped"] or match[0]
-            if match["name"] == "prompt":
-                return prompt
-            head, dot, _ = match["name"].partition(".")
-            if dot and "prompt" in self.names and not (row.has(head) or row.has(match["name"])):
-                return match[0]  # It is text, such as {self.value}.
-            return text_cell(row, column_named(row, match["name"], self._key))
+        values = self.values(row, prompt)
+        return _FIELD.sub(lambda m: values.get(m["name"], m["escaped"] or m[0]), self._text)
 
-        return _FIELD.sub(value, self._text)
+    def values(self, row: Row, prompt: str) -> dict[str, str]:
+        """Returns the text for each of the template's fields, in their order."""
+        values = {}
+        for name in self.names:
+            head, dot, _ = name.partition(".")
+            is_text = dot and "prompt" in self.names and not (row.has(head) or row.has(name))
+            if name == "prompt":
+                values[name] = prompt
+            elif not is_text:  # such as {self.value}
+                values[name] = text_cell(row, column_named(row, name, self._key))
+        return values

@@ -24,7 +24,10 @@ def tempered(logits: Tensor, distribution: Distribution, first_id: int = 0) -> T
     end = first_id + logits.shape[-1]
     if distribution.vocab_size is not None and end > distribution.vocab_size:
         ids = torch.arange(first_id, end, device=logits.device)
-        logits = logits.masked_fill(ids >= distribution.vocab_size, EXCLUDED)
+        is_padding = ids >= distribution.vocab_size
+        for token in distribution.pooled or ():  # A teacher may end with a token of its own.
+            is_padding &= ids != token
+        logits = logits.masked_fill(is_padding, EXCLUDED)
     return logits
 
 

@@ -142,13 +142,21 @@ def write_adapter(
     factors: Mapping[str, Tensor],
     base: str,
     revision: str | None = None,
+    base_class: type | None = None,
 ) -> None:
+    """`base_class` is the class whose layers it names, unless that is the causal LM's."""
     from peft import LoraConfig
 
+    # PEFT's Auto classes follow `auto_mapping` only where there is no task type.
+    mapping = base_class and {
+        "base_model_class": base_class.__name__,
+        "parent_library": base_class.__module__,
+    }
     usual = Counter(adapter.layers.values()).most_common(1)[0][0]
     others = {name: layer for name, layer in adapter.layers.items() if layer != usual}
     config = LoraConfig(
-        task_type="CAUSAL_LM",
+        task_type=None if mapping else "CAUSAL_LM",
+        auto_mapping=mapping,
         base_model_name_or_path=base,
         revision=revision,
         inference_mode=True,

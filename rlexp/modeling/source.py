@@ -138,6 +138,10 @@ def open_model(
         tokenizer = AutoTokenizer.from_pretrained(
             tokenizer_folder or name, trust_remote_code=trust_remote_code, revision=revision
         )
+    if tokenizer_folder and not tokenizer.chat_template:  # Its file is easily left behind.
+        with suppress(OSError, ValueError):
+            own = load_tokenizer(name, revision, trust_remote_code)
+            tokenizer.chat_template = own.chat_template
     if len(tokenizer) <= len(tokenizer.added_tokens_decoder):
         raise UsageError(f"{name} has no tokenizer files. Save the model's tokenizer there too.")
     ends = [getattr(config.get_text_config(), "eos_token_id", None), tokenizer.eos_token_id]

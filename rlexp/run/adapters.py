@@ -35,8 +35,22 @@ def with_peft_folder(config: Config, *, trains: bool = True) -> Config:
             raise _conflict(key, value, getattr(own, key))
     if _as_set(adapter.targets) not in (own.targets, LoraConfig.targets):
         raise _conflict("targets", adapter.targets, own.targets)
-    model = config.model if config.resume else _with_own_tokenizer(config.model, folder)
-    return replace(config, model=model, adapter=own)
+    if config.resume:
+        return replace(config, model=_following(config, folder), adapter=own)
+    return replace(config, model=_with_own_tokenizer(config.model, folder), adapter=own)
+
+
+def _following(config: Config, folder: Path) -> ModelConfig:
+    """Keeps a resumed run's tokenizer and template with its adapter, if that has moved."""
+    saved, model = starting_settings(Path(str(config.resume)).expanduser().resolve()), config.model
+    if not (old := saved.get("adapter", {}).get("path")):
+        return model
+    moved: dict[str | None, str] = {old: str(folder), f"{old}/{_TEMPLATE}": str(folder / _TEMPLATE)}
+    return replace(
+        model,
+        tokenizer=moved.get(model.tokenizer, model.tokenizer),
+        chat_template=moved.get(model.chat_template, model.chat_template),
+    )
 
 
 def _with_own_tokenizer(model: ModelConfig, folder: Path) -> ModelConfig:

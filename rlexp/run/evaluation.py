@@ -194,17 +194,19 @@ def scores_own_data(config: Config) -> bool:
     return any(_same_rows(ours, theirs) for ours in given for theirs in saved)
 
 
-def trained_prompts(model: str) -> set[bytes]:
-    """Returns the hashes of the prompts that a run, a checkpoint or an export was trained on."""
+def trained_prompts(model: str, config: Config) -> set[bytes]:
+    """Returns the hashes of the rows that a run, checkpoint or export, and the config's adapter,
+    were trained on."""
     folder = Path(model).expanduser()
     if is_saved_run(model) and (
         saved := [folder] if is_checkpoint(folder) else saved_steps(folder)
     ):
         folder = saved[0] / MODEL
-    with suppress(OSError):  # Most models have no such file.
-        hashes = (folder / TRAINED_PROMPTS).read_bytes()
-        return {hashes[at : at + HASH_BYTES] for at in range(0, len(hashes), HASH_BYTES)}
-    return set()
+    adapter, hashes = getattr(config.adapter, "path", None), b""
+    for each in (folder, *([Path(adapter).expanduser()] if adapter else ())):
+        with suppress(OSError):  # Most models have no such file.
+            hashes += (each / TRAINED_PROMPTS).read_bytes()
+    return {hashes[at : at + HASH_BYTES] for at in range(0, len(hashes), HASH_BYTES)}
 
 
 def _same_rows(given: Mapping[str, Any], saved: Mapping[str, Any]) -> bool:

@@ -7,7 +7,7 @@ from pathlib import Path
 from rlexp.checkpoints.folder import MODEL, TRAINED_PROMPTS, Checkpoint, Stamps, file_stamps
 from rlexp.checkpoints.source import adapter_hash, describe_source, fingerprint, model_files
 from rlexp.data.chat_templates.text_tools import TEXT_TOOLS, text_tools_template
-from rlexp.data.corpus import prompt_hashes
+from rlexp.data.corpus import trained_hashes
 from rlexp.data.fingerprints import prompts_hash
 from rlexp.errors import UsageError
 from rlexp.modeling.source import WEIGHT_FILES, fetch_weights
@@ -65,11 +65,13 @@ def _changed_template(plan: Plan) -> str | None:
         return text_tools_template(
             chat.tokenizer.get_chat_template(), chat.template.renderer.dialect
         )
-    return chat.tokenizer.chat_template if plan.config.model.chat_template else None
+    model, template = plan.config.model, chat.tokenizer.chat_template
+    is_changed = model.chat_template or model.tokenizer  # That may have taken the model's.
+    return template if is_changed and isinstance(template, str) else None
 
 
 def _trained_prompts(plan: Plan, start: Checkpoint | None) -> bytes:
     """With rows held out, all others count, so that an export is scored on the same ones."""
-    hashes = prompt_hashes(plan.corpus.train if plan.corpus.held_out else plan.dataset.train_items)
-    earlier = str(start.path) if start else plan.policy.source.name
-    return b"".join(sorted(hashes | trained_prompts(earlier)))
+    items = plan.corpus.train if plan.corpus.held_out else plan.dataset.train_items
+    earlier = trained_prompts(str(start.path) if start else plan.policy.source.name, plan.config)
+    return b"".join(sorted(trained_hashes(items) | earlier))

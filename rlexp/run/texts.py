@@ -25,7 +25,7 @@ def read_training_rows(config: Config, supplied: Supplied = NOTHING) -> Corpus:
     holds_out = config.eval.every > 0
     corpora = [_read(each, supplied, tools, hold_out=holds_out) for each in parts]
     corpus = _joined(config, corpora, trains=True)
-    return without_trained(corpus, config.dataset, trained_prompts(_starting_model(config)))
+    return without_trained(corpus, config.dataset, trained_prompts(_starting_model(config), config))
 
 
 def read_evaluation_rows(config: Config, supplied: Supplied = NOTHING) -> Corpus:
@@ -40,7 +40,7 @@ def read_evaluation_rows(config: Config, supplied: Supplied = NOTHING) -> Corpus
         corpus = _read(each, supplied, tools, hold_out=held)
         corpora.append(corpus if held else replace(corpus, held_out=corpus.train))
     corpus = replace(_joined(config, corpora, trains=False), leaked=sum(c.leaked for c in corpora))
-    return without_trained(corpus, config.dataset, trained_prompts(config.model.name))
+    return without_trained(corpus, config.dataset, trained_prompts(config.model.name, config))
 
 
 def reward_recipe(config: Config, supplied: Supplied = NOTHING) -> Recipe:
@@ -83,7 +83,9 @@ def _read(config: Config, supplied: Supplied, tools: list[Tool], *, hold_out: bo
     reader = algorithm_of(type(config.algorithm)).row_reader(config)
 
     def understand(row: Row) -> Item:
-        return with_tools(reader(row), tools) if config.environment.is_used else reader(row)
+        if not config.environment.is_used:
+            return reader(row)
+        return replace(with_tools(reader(row), tools), is_read_whole=config.environment.has_class)
 
     return load_corpus(config.dataset, understand, hold_out=hold_out, supplied=supplied)
 

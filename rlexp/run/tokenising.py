@@ -1,5 +1,6 @@
 """Tokenises the rows that a run can reach, and says what became of them."""
 
+import math
 import re
 from dataclasses import dataclass
 from typing import Any
@@ -8,6 +9,7 @@ from rlexp import console
 from rlexp.algorithms.base import algorithm_of
 from rlexp.config.mix import sources_of
 from rlexp.config.schema import Config
+from rlexp.data.chat_templates.message_keys import MEDIA_KEYS
 from rlexp.data.columns import USUAL_NAMES, plain_name
 from rlexp.data.corpus import Corpus, Tally
 from rlexp.data.dataset import Dataset, tokenise
@@ -15,13 +17,14 @@ from rlexp.data.encoding import Reader
 from rlexp.data.items import Item
 from rlexp.rewards.recipe import Recipe
 
-_MEDIA = ("image", "images", "audio", "audios", "video", "videos")
+_MEDIA_FILE = re.compile(r"(?:img|image|audio|video)(?:url|path|file)?s?")
+_PLACEHOLDER = re.compile(r"<(?:image|audio|video)>")
 # Columns that usually change what a row means. `rlexp data` lists all that are unused.
 _OF_THE_PROMPT = {
     *("input", "instruction", "context", "passage", "passages", "document", "documents", "table"),
     *("prompt", *USUAL_NAMES["messages"]),
     *("choices", "options", "history", "system", "systemprompt", "tools", "functions"),
-    *("weight", "sampleweight", *_MEDIA),
+    *("weight", "sampleweight", "img", "imageurl", "imagepath", *MEDIA_KEYS),
 }
 _OF_THE_REPLY = {  # A reward function gets every column, so these matter only without one.
     *("reasoning", "reasoningcontent", "thinking", "thought", "rationale", "cot", "toolcalls"),
@@ -108,7 +111,12 @@ def _refuse_media(corpus: Corpus) -> None:
     for item in corpus.train + corpus.held_out:
         for name in item.unused:
             cell = item.row.columns.get(name)
-            if (plain_name(name) in _MEDIA and _is_filled(cell)) or _is_media(cell):
+            # A product's image_url need not be part of the task, unless the prompt has its place.
+            is_named = plain_name(name) in MEDIA_KEYS or (
+                _MEDIA_FILE.fullmatch(plain_name(name))
+                and any(_PLACEHOLDER.search(each["content"]) for each in item.prompt.messages)
+            )
+            if (is_named and _is_filled(cell)) or _is_media(cell):
                 raise item.row.error(
                     f"the column {name!r} holds images, sound or video, and the model gets only "
                     "text. If the task can do without them, remove the column, or store a file's "
@@ -125,9 +133,11 @@ def _is_media(cell: Any) -> bool:
 
 
 def _is_filled(cell: Any) -> bool:
-    return (
-        cell not in ("", "[]", [], {}) if isinstance(cell, str | list | dict) else cell is not None
-    )
+    if isinstance(cell, list):
+        return any(map(_is_filled, cell))
+    if isinstance(cell, str | dict):
+        return cell not in ("", "[]", {})
+    return not (cell is None or (isinstance(cell, float) and math.isnan(cell)))
 
 
 def _count_notes(corpus: Corpus, dataset: Dataset[Any], truncated: int) -> list[str]:

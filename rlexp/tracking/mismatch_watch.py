@@ -15,6 +15,7 @@ from rlexp.types import Metrics, Sample
 
 _SAVED_PER_STEP = 4
 _BEYOND_ROUNDING = 4
+_FAR, _FEWEST_FAR, _SHARE_FAR = 2, 3, 0.005  # a gap in nats, and how many tokens may not have it
 
 
 @dataclass
@@ -52,12 +53,15 @@ class MismatchWatch:
             console.warn(text)
 
     def _is_beyond_rounding(self, samples: Sequence[Sample]) -> bool:
-        """Says whether tokens typically differ by several times the threshold.
+        """Says whether tokens typically differ by several times the threshold, or several by far.
 
         The error itself is a mean of exponentials, which one unlucky token can raise at will.
         """
-        gaps = [min(gap, 1) for sample in samples for gap in _gaps(sample) if not math.isnan(gap)]
-        return bool(gaps) and fmean(gaps) > _BEYOND_ROUNDING * math.log(self.threshold)
+        gaps = [gap for sample in samples for gap in _gaps(sample) if not math.isnan(gap)]
+        if sum(gap > _FAR for gap in gaps) >= max(_FEWEST_FAR, _SHARE_FAR * len(gaps)):
+            return True
+        allowed = _BEYOND_ROUNDING * math.log(self.threshold)
+        return bool(gaps) and fmean(min(gap, 1) for gap in gaps) > allowed
 
     def _causes(self) -> list[str]:
         config, causes = self.config, []

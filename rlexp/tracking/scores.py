@@ -22,6 +22,9 @@ _YARDSTICK = (
     *("sampling.max_new_tokens", "sampling.stop", "eval.temperature", "train.max_length"),
     *("environment.max_turns", "environment.max_output", "dataset.reward_fallback"),
     *("algorithm.beta", "algorithm.loss", "algorithm.length_average"),
+    *("dataset.prompt_key", "dataset.answer_key", "dataset.chosen_key", "dataset.rejected_key"),
+    *("dataset.template", "dataset.system_prompt", "dataset.reward_format"),
+    *("dataset.chat_template", "dataset.chat_template_kwargs", "model.chat_template_kwargs"),
 )
 
 
@@ -30,7 +33,8 @@ def _yardstick(config: dict[str, Any], fingerprints: Mapping[str, str]) -> list[
     settings = by_dotted_key(config)
     cuts = ("sampling.top_p", "sampling.top_k") if settings.get("eval.temperature") else ()
     code = map(fingerprints.get, ("held_out", "reward", "environment"))
-    return [*map(settings.get, (*_YARDSTICK, *cuts)), *code]
+    sections = tuple(f"{key}." for key in (*_YARDSTICK, *cuts))
+    return [{k: v for k, v in settings.items() if f"{k}.".startswith(sections)}, *code]
 
 
 def comparable_from(stretches: Sequence[Stretch]) -> list[int]:

@@ -72,7 +72,9 @@ def grpo_step(*overrides, model=None, reward=by_length, functions=None):
         rewards = [reward(each.item.row.number, each.ids) for each in submissions]
         return replace(Grades.blank(len(rewards)), rewards=rewards)
 
-    chat = SimpleNamespace(vocab_size=9, stop_ids=frozenset(), decode=lambda ids: "x" * len(ids))
+    chat = SimpleNamespace(
+        vocab_size=9, stop_ids=frozenset(), thought_tags=(), decode=lambda ids: "x" * len(ids)
+    )
     chat.parse, chat.read = lambda *_: None, lambda *_: SimpleNamespace(reply="x")
     collector = RolloutCollector(config, chat, model, SimpleNamespace(grade=grade))
     clients = SimpleNamespace(trainer=model, weight_sync=SimpleNamespace(push=lambda: Future.of(0)))

@@ -215,12 +215,15 @@ def test_an_evaluation_needs_room_for_its_teacher(distil, model_folder, tmp_path
     assert alone.metrics
 
 
-def test_a_student_that_ends_with_another_token_goes_on_ending(tmp_path):
-    def coin(end):
+@pytest.mark.parametrize("marker", ["<end>", "<done>"])
+def test_a_student_that_ends_with_another_token_goes_on_ending(tmp_path, marker):
+    words = tiny.tokenizer(template=tiny.TEMPLATE.replace("<end>", marker))
+    words.add_tokens([marker], special_tokens=True)  # The student has no <done>.
+
+    def coin(end, **options):
         """It writes "a" or ends, half and half."""
-        model = oracle.stock_model(tiny.save(tmp_path / str(end), "llama_untied")).requires_grad_(
-            False
-        )
+        model = oracle.stock_model(tiny.save(tmp_path / str(end), "llama_untied", **options))
+        model.requires_grad_(False)
         for name, weight in model.named_parameters():
             weight.fill_(name.endswith(("embed_tokens.weight", "model.norm.weight")))
         model.lm_head.weight[[6, end]] = 14 / 36
@@ -229,7 +232,7 @@ def test_a_student_that_ends_with_another_token_goes_on_ending(tmp_path):
 
     given = (
         "algorithm=distill",
-        f"algorithm.teacher={coin(2)}",
+        f"algorithm.teacher={coin(words.convert_tokens_to_ids(marker), words=words)}",
         "dataset.reward=null",
         "train.lr=1e-3",
     )

@@ -217,11 +217,11 @@ def test_schedules_decay_as_those_of_transformers(schedule):
     assert learning_rate(floored, 10) == pytest.approx(0.2 + 0.8 * found[-1])
 
 
-def scores_of(groups, *overrides):
+def scores_of(groups, *overrides, weight=1):
     """Each sample is its reward, or its parts, which are added up."""
     parts = [s if isinstance(s, dict) else {"mine": s} for group in groups for s in group]
     rewards, batch = (
-        [sum(each.values()) for each in parts],
+        [weight * sum(each.values()) for each in parts],
         Batch.of([Example((1,), (Continuation((1,)),) * len(g)) for g in groups]),
     )
     rollouts = Rollouts([], batch, Distribution(), [], rewards, [], [], parts=parts)
@@ -241,6 +241,10 @@ def scores_of(groups, *overrides):
 )
 def test_a_pass_goes_by_the_part_that_says_what_is_right(right, wrong, overrides, expected):
     assert scores_of([[right], [wrong], [wrong], [wrong]], *overrides).get("pass@1") == expected
+
+
+def test_a_lone_parts_weight_changes_no_pass():
+    assert scores_of([[1], [0]], weight=0.5)["pass@1"] == 0.5
 
 
 def test_pass_at_k_and_the_interval_match_values_worked_out_on_paper():

@@ -1,10 +1,13 @@
 """Adapters to and from PEFT, on the class that a checkpoint was saved from."""
 
+import json
+
 import peft
 import pytest
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
+from tokenizers.pre_tokenizers import ByteLevel
 
 import rlexp
 from rlexp.errors import UsageError
@@ -74,6 +77,7 @@ def test_an_exported_adapter_acts_on_the_checkpoints_own_class(base, tmp_path):
         == merged
         != untrained
     )
+    assert stock_loss(peft.AutoPeftModelForCausalLM.from_pretrained(out), words).expected == merged
     assert first_loss(tmp_path / "again", out) == merged
     assert 2 in transformers.GenerationConfig.from_pretrained(out).eos_token_id
 
@@ -100,6 +104,31 @@ def test_an_adapters_own_tokenizer_is_used(model_folder, tmp_path):
     assert first_loss(tmp_path / "run", folder) == expected
     out = rlexp.export_model(tmp_path / "run", tmp_path / "out")
     assert "river" in transformers.AutoTokenizer.from_pretrained(out).get_added_vocab()
+
+
+def test_an_adapters_tokenizer_takes_the_bases_template_and_moves_with_it(model_folder, tmp_path):
+    folder = oracle.save_adapter(model_folder(), tmp_path / "adapter")
+    tiny.tokenizer(template=None).save_pretrained(folder)
+    expected = stock_loss(oracle.peft_model(model_folder(), folder), tiny.tokenizer())
+    run = tmp_path / "run"
+    assert first_loss(run, folder) == expected
+    moved = f"adapter.path={(tmp_path / 'adapter').rename(tmp_path / 'moved')}"
+    assert len(train(run, f"resume={run}", moved, "train.steps=4", dataset=[ROW])) == 4
+    out = rlexp.export_model(run, tmp_path / "out")
+    assert transformers.AutoTokenizer.from_pretrained(out).chat_template == tiny.TEMPLATE
+
+
+def test_a_tokenizer_that_only_the_config_names_loads_from_an_adapter(tmp_path):
+    tiny.save(base := tmp_path / "base", "gpt2", vocab_size=300)
+    for name in ("tokenizer.json", "chat_template.jinja"):
+        (base / name).unlink()
+    tokens = ["<|endoftext|>", *sorted(ByteLevel.alphabet()), "ab"]
+    (base / "vocab.json").write_text(json.dumps({token: i for i, token in enumerate(tokens)}))
+    (base / "merges.txt").write_text("#version: 0.2\na b\n")
+    (base / "tokenizer_config.json").write_text("{}")
+    first_loss(tmp_path / "run", base)
+    out = rlexp.export_model(tmp_path / "run", tmp_path / "out", adapter=True)
+    assert transformers.AutoTokenizer.from_pretrained(out).encode("ab") == [257]
 
 
 def test_a_marker_that_the_frozen_head_cannot_write_is_refused(tmp_path):

@@ -1,16 +1,19 @@
 """What a run does with no setting to ask for it."""
 
+import itertools
 import json
 import shutil
 
 import numpy as np
 import PIL.Image
 import pytest
+import torch
 
 import rlexp
 from rlexp.checkpoints.folder import saved_steps
 from rlexp.errors import RunError, UsageError
 from rlexp.generation import engine
+from rlexp.run.texts import read_training_rows
 from tests import tiny
 from tests.commands import plan, read_lines, small, status, train, write_lines
 
@@ -47,12 +50,38 @@ def test_a_mismatch_beyond_rounding_saves_and_stops(model_folder, tmp_path, monk
     assert len(train(tmp_path, f"resume={tmp_path}", "backend.on_mismatch=warn")) == 3
 
 
+def test_a_few_tokens_that_are_far_off_stop_a_16_bit_run(model_folder, tmp_path, monkeypatch):
+    tempered, calls = engine.tempered, itertools.count()
+
+    def sometimes_forced(logits, *more):
+        return tempered(
+            logits + 30 * (next(calls) == 2) * (torch.arange(logits.shape[-1]) == 9), *more
+        )
+
+    monkeypatch.setattr(engine, "tempered", sometimes_forced)
+    longer = "model.dtype=bfloat16", "sampling.max_new_tokens=24"
+    with pytest.raises(RunError, match="rounding cannot explain"):
+        train(tmp_path, *small(model_folder(), *longer, *SHORT))
+
+
 @pytest.mark.parametrize(
-    "media", [{"images": ["a.png"]}, {"audio": np.zeros(4)}, {"figure": PIL.Image.new("L", (1, 1))}]
+    "media",
+    [
+        {"images": ["a.png"]},
+        {"audio": np.zeros(4)},
+        {"figure": PIL.Image.new("L", (1, 1))},
+        {"prompt": "<image> Look.", "image_path": "a.png"},
+        {"prompt": [{"role": "user", "content": "Look.", "images": ["a.png"]}]},
+    ],
 )
 def test_media_that_the_model_would_not_get_is_refused(model_folder, tmp_path, media):
     with pytest.raises(UsageError, match="row 1: .* holds images, sound or video"):
         train(tmp_path, *small(model_folder(), *SHORT), dataset=[{"prompt": "Look."} | media])
+
+
+def test_empty_media_and_a_mere_address_are_not_refused(model_folder, tmp_path):
+    row = {"prompt": "Name it.", "image": float("nan"), "images": [None], "image_url": "a.png"}
+    assert len(train(tmp_path, *small(model_folder(), *SHORT), dataset=[row])) == 1
 
 
 def test_yarns_context_counts(model_folder):
@@ -73,6 +102,31 @@ def test_an_export_is_not_scored_on_what_it_was_trained_on(model_folder, tmp_pat
     scored = rlexp.evaluate(config, out=tmp_path / "score")
     assert status(scored.path)["rows"]["held_out"] == 16
     assert scored.score == pytest.approx(metrics[-1]["validation/reward"])
+
+
+def held_out_count(*overrides):
+    return len(plan(*overrides).corpus.held_out)
+
+
+def test_trained_rows_are_known_under_another_template_or_with_tools(model_folder, tmp_path):
+    rows = write_lines(tmp_path / "rows.jsonl", [{"prompt": f"Row {n}"} for n in range(40)])
+    data = "dataset=file", "sampling.max_new_tokens=4", "adapter=lora", "train.steps=1"
+    worded = "dataset.template='Q {prompt}'", "dataset.system_prompt=Hi"
+    train(tmp_path / "run", *small(model_folder(), *data, f"dataset.path={rows}", *worded))
+    out = rlexp.export_model(tmp_path / "run", tmp_path / "out", adapter=True)
+    other = write_lines(tmp_path / "other.jsonl", [{"prompt": "Other"}])
+    data += f"dataset.path={other}", f"dataset.eval_path={rows}", "dataset.eval_size=null"
+    tools = "environment.tools=rlexp.data.lookup:lookup"
+    assert held_out_count(*small(out, *data)) == 16
+    assert held_out_count(*small(model_folder(), *data, f"adapter.path={out}")) == 16
+    assert len(read_training_rows(rlexp.load_config(*small(out, *data, tools))).held_out) == 16
+
+
+def test_rows_that_differ_in_their_own_system_message_are_other_tasks(model_folder, tmp_path):
+    rows = [{"system": f"Text {n}", "prompt": "Sum it up.", "completion": "Ok"} for n in range(9)]
+    files = write_lines(tmp_path / "a.jsonl", rows[:5]), write_lines(tmp_path / "b.jsonl", rows[4:])
+    data = "dataset=file", f"dataset.path={files[0]}", f"dataset.eval_path={files[1]}"
+    assert held_out_count(*small(model_folder(), "algorithm=sft", *data)) == 4
 
 
 def test_a_stored_run_keeps_the_defaults_of_its_day(model_folder, tmp_path):

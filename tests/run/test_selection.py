@@ -1,11 +1,14 @@
 """Keeping the best checkpoints, and stopping early."""
 
+from dataclasses import asdict
+
 import pytest
 
 from rlexp import api
 from rlexp.checkpoints.folder import saved_steps, step_of
 from rlexp.errors import UsageError
-from rlexp.tracking.scores import HeldOutScores
+from rlexp.tracking.scores import HeldOutScores, is_measured_alike
+from rlexp.tracking.stretches import Stretch
 from tests.commands import DIGITS, read_lines, small, status, train
 from tests.fixtures.rewards import HELD_OUT
 
@@ -76,3 +79,17 @@ def test_a_damaged_checkpoint_is_not_the_best(model_folder, tmp_path):
         DIGITS + "_but_for_a_script",
     )
     assert 2 not in kept(tmp_path)[0]
+
+
+@pytest.mark.parametrize(
+    ("change", "is_alike"),
+    [
+        ("train.lr=1e-3", True),
+        ("sampling.max_new_tokens=9", False),
+        ("dataset.answer_key=fixed", False),
+        ("dataset.chat_template_kwargs={enable_thinking:false}", False),
+    ],
+)
+def test_a_setting_that_changes_the_held_out_score_starts_a_new_ranking(change, is_alike):
+    earlier = Stretch.of_status(asdict(api.load_config()), {})
+    assert is_measured_alike(earlier, asdict(api.load_config(change)), {}) == is_alike

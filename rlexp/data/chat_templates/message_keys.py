@@ -7,6 +7,7 @@ from rlexp.data.messages import REASONING_KEYS, Conversation
 from rlexp.data.turn_weights import WEIGHT_KEYS, asks_for_loss
 from rlexp.errors import UsageError
 
+MEDIA_KEYS = ("image", "images", "audio", "audios", "video", "videos")
 _CHECKED_ELSEWHERE = {"role", "content", "tool_calls", *REASONING_KEYS, *WEIGHT_KEYS}
 _BOOKKEEPING = {"id", "tool_call_id", "name", "eot"}
 
@@ -17,6 +18,11 @@ def key_notes(messages: Conversation, source: str = "") -> frozenset[str]:
     for message in (message for message in messages if len(message) > 2):
         keys = message.keys() - _CHECKED_ELSEWHERE - _BOOKKEEPING
         unread = sorted(key for key in keys if message[key] and not _reads(source, key))
+        if media := [key for key in MEDIA_KEYS if message.get(key)]:
+            raise UsageError(
+                f"a message's {media[0]!r} holds images, sound or video, and the model gets only "
+                "text."
+            )
         if "function_calls" in unread:
             raise UsageError(
                 "a reply has function_calls, which only OLMo's chat template writes. Give them as "
