@@ -21,6 +21,8 @@ DIGITS = f"dataset.reward={Path(__file__).parent}/fixtures/rewards.py:digits"
 
 def small(folder, *overrides):
     sizes = ["train.steps=3", "train.lr=1e-2", "dataset.eval_size=16", "cluster.device=cpu"]
+    if not any(each.startswith(("resume=", "dataset=", "environment=")) for each in overrides):
+        sizes.append("sampling.max_new_tokens=16")  # for rows of a test's own too
     chosen = {override.partition("=")[0] for override in overrides}
     defaults = [f"model.name={folder}", DIGITS, "logger=none", *sizes]
     return [*(d for d in defaults if d.partition("=")[0] not in chosen), *overrides]

@@ -5,7 +5,7 @@ defaults:
 
 dataset:
   generate: arithmetic  # "What is 7 + 12?": 800 sums and differences of 1 to 20
-  eval_size: 256
+  eval_size: ${unless_own_rows:256,null}
 
 sampling:
-  max_new_tokens: 16
+  max_new_tokens: ${unless_own_rows:16,256}

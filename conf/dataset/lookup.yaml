@@ -5,7 +5,7 @@ defaults:
 
 dataset:
   generate: lookup  # "Which shelf is the blue lamp on?", which needs environment=lookup
-  eval_size: 128
+  eval_size: ${unless_own_rows:128,null}
 
 sampling:
-  max_new_tokens: 80
+  max_new_tokens: ${unless_own_rows:80,256}

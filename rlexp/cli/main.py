@@ -13,7 +13,7 @@ from pathlib import Path
 from rlexp import api, console
 from rlexp.cli.exits import exit_on_error
 from rlexp.config.schema import Config
-from rlexp.errors import UsageError
+from rlexp.errors import UsageError, did_you_mean
 from rlexp.imports import paused_gc
 from rlexp.signals import heeded_signals
 from rlexp.streams import surviving_console
@@ -42,8 +42,12 @@ def main() -> None:
             "dashboard": _dashboard,
             "--version": _version,
         }
-        if command := commands.get("".join(sys.argv[1:2])):
+        first = "".join(sys.argv[1:2])
+        if command := commands.get(first):
             command(sys.argv[2:])
+        elif first.isidentifier():
+            advice = did_you_mean(first, commands) or " A run takes only settings, as KEY=VALUE."
+            raise UsageError(f"There is no command {first}.{advice} `rlexp --help` lists them.")
         else:
             from rlexp.cli.app import run_app
 
@@ -171,7 +175,7 @@ def _export(arguments: list[str]) -> None:
     parser.add_argument(
         "--dtype",
         choices=["float32", "bfloat16", "float16"],
-        help="(the source's, or float32 if that would lose most of the training)",
+        help="(float32, or after a run in bfloat16 the source's)",
     )
     parser.add_argument(
         "--adapter", action="store_true", help="a PEFT folder, not the merged model"

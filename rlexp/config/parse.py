@@ -172,11 +172,6 @@ def _check_environment(config: Config) -> None:
             f"algorithm={config.algorithm.name} samples nothing, so it has no use for an "
             "environment. Set environment=none."
         )
-    if not environment.is_used and (environment.max_turns or 1) > 1:
-        raise UsageError(
-            "environment.max_turns needs something that answers a turn: environment.tools, "
-            "environment.factory or environment.dialogue."
-        )
 
 
 def _check_selection(config: Config) -> None:

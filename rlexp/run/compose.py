@@ -42,6 +42,14 @@ _OPEN_ENDED = (
 )
 
 
+def _unless_own_rows(of_task: Any, general: Any, *, _root_: DictConfig) -> Any:
+    """Keeps a built-in task's short limits from the rows that a user puts in its place."""
+    return general if _root_.dataset.path or _root_.dataset.mix else of_task
+
+
+OmegaConf.register_new_resolver("unless_own_rows", _unless_own_rows, replace=True)
+
+
 def compose_config(
     overrides: Sequence[str] = (),
     config_dir: Path | Sequence[Path] | None = None,
@@ -72,7 +80,9 @@ def parse_composed(composed: DictConfig, overrides: Sequence[str]) -> Config:
     config = with_own_reward(parse_config(settings), given)
     if "train.steps" in given and not config.train.steps and not config.resume:
         config = for_evaluation(config, given)
-    object.__setattr__(config, "chosen", frozenset(given))
+    is_open = OmegaConf.is_interpolation(composed.sampling, "max_new_tokens")
+    in_files = () if is_open else ("sampling.max_new_tokens",)
+    object.__setattr__(config, "chosen", frozenset({*given, *in_files}))
     return config
 
 

@@ -34,6 +34,11 @@ def with_own_reward(
 def tool_schemas(config: Config, supplied: Supplied) -> list[Tool]:
     """Loads the environment in a process of its own, so that a broken one fails early."""
     if not config.environment.is_used:
+        if (config.environment.max_turns or 1) > 1:  # Only now is it known that no tools= came.
+            raise UsageError(
+                "environment.max_turns needs something that answers a turn: environment.tools, "
+                "environment.factory or environment.dialogue."
+            )
         sources = (source.dataset for source in sources_of(config.dataset))
         is_lookup = any(each.generate == "lookup" and not each.path for each in sources)
         if is_lookup and config.algorithm.needs.generator:

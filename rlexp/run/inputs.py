@@ -44,6 +44,7 @@ def with_inputs(
 
     if rows is not None:
         settings["dataset"] |= _dataset_settings(config, rows)
+        _drop_task_defaults(config, settings)
     if rewards is not None:
         if not algorithm.needs.generator:
             raise UsageError(f"rewards= does not apply to algorithm={algorithm.name}.")
@@ -81,12 +82,18 @@ def _dataset_settings(config: Config, rows: Sequence[dict[str, Any]]) -> dict[st
     changes: dict[str, Any] = {"path": f"{PYTHON}:{digest.hexdigest()[:8]}"}
     if not dataset.eval_path:
         changes["eval_split"] = None  # Rows have no splits.
-    # The default config is a generated task's, whose held-out size suits only that task.
-    if dataset.generate and not dataset.path:
-        preset = compose_config([f"dataset={dataset.generate}"]).dataset
-        if dataset.eval_size == preset.eval_size:
-            changes["eval_size"] = None
     return changes
+
+
+def _drop_task_defaults(config: Config, settings: dict[str, Any]) -> None:
+    """Gives rows from Python the general limits, in place of a built-in task's own."""
+    if config.dataset.path or config.dataset.mix or not (task := config.dataset.generate):
+        return
+    of_task, general = (asdict(compose_config([f"dataset={each}"])) for each in (task, "file"))
+    for section, key in (("dataset", "eval_size"), ("sampling", "max_new_tokens")):
+        is_chosen = f"{section}.{key}" in (config.chosen or ())
+        if settings[section][key] == of_task[section][key] and not is_chosen:
+            settings[section][key] = general[section][key]
 
 
 def _fingerprint(function: Function) -> str:

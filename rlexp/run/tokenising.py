@@ -158,11 +158,6 @@ def _count_notes(corpus: Corpus, dataset: Dataset[Any], truncated: int) -> list[
 
 def _setting_notes(config: Config, dataset: Dataset[Any]) -> list[str]:
     notes, settings = [], config.dataset
-    if settings.generate and (key := "path" if settings.path else "mix" if settings.mix else ""):
-        notes.append(
-            f"dataset.{key} is read with the settings of dataset={settings.generate}, such as "
-            "its short sampling.max_new_tokens. Add dataset=file for the general ones."
-        )
     if config.eval.every and not dataset.held_out:
         notes.append(
             "No row is held out, so nothing is evaluated. Give dataset.eval_path or eval_size."

@@ -3,6 +3,7 @@
 import itertools
 import json
 import shutil
+import subprocess
 
 import numpy as np
 import PIL.Image
@@ -15,7 +16,7 @@ from rlexp.errors import RunError, UsageError
 from rlexp.generation import engine
 from rlexp.run.texts import read_training_rows
 from tests import tiny
-from tests.commands import plan, read_lines, small, status, train, write_lines
+from tests.commands import command, plan, read_lines, small, status, train, write_lines
 
 SHORT = "train.steps=1", "eval.every=0"
 
@@ -150,3 +151,37 @@ def test_a_stored_run_keeps_the_defaults_of_its_day(model_folder, tmp_path):
     assert held_out == ["Café 6", "Café 7", "Café 8"] * 3
     now = json.loads((run / "config.json").read_text())
     assert (now["train"]["minibatches"], now["dataset"]["judge"]["key_variable"]) == (1, None)
+
+
+@pytest.mark.parametrize("own", ["dataset.path=a.csv", "dataset.mix=[{path:a.csv}]"])
+def test_own_rows_do_not_inherit_a_built_in_tasks_limits(own):
+    def limits(*overrides):
+        config = rlexp.load_config(*overrides)
+        return config.sampling.max_new_tokens, config.dataset.eval_size
+
+    assert (limits(), limits(own)) == ((16, 256), limits("dataset=file", own))
+    assert limits(own, "sampling.max_new_tokens=16") == (16, None)
+
+
+@pytest.mark.parametrize(("given", "limit"), [([], 256), (["sampling.max_new_tokens=16"], 16)])
+def test_rows_from_python_do_not_inherit_the_default_tasks_limit(
+    model_folder, tmp_path, given, limit
+):
+    model = f"model.name={model_folder(max_position_embeddings=512)}"
+    quick = "train.steps=1", "train.batch_size=1", "algorithm.group_size=2", "logger=none"
+    train(tmp_path, model, *quick, *given, dataset=[{"prompt": "One?", "answer": 1}])
+    assert json.loads((tmp_path / "config.json").read_text())["sampling"]["max_new_tokens"] == limit
+
+
+def test_max_turns_goes_with_tools_from_python(model_folder, tmp_path):
+    def ring() -> str:
+        """Rings."""
+        return "Rung."
+
+    model = model_folder(max_position_embeddings=1024)
+    assert train(tmp_path, *small(model, *SHORT, "environment.max_turns=2"), tools=[ring])
+
+
+def test_an_unknown_command_is_called_that():
+    result = subprocess.run(command("exprot", "a"), capture_output=True, text=True)
+    assert result.returncode == 2 and "no command exprot. Did you mean export?" in result.stderr
