@@ -18,7 +18,7 @@ from benchmarks.figures import HEADER, Result, Yardstick
 from benchmarks.trial import Meter, Trial, busy_process, peak_bytes
 from benchmarks.workloads import WORKLOADS, read_rows, write_rows
 from rlexp import console
-from rlexp.cli.exits import exit_on_error
+from rlexp.console import exit_on_error
 from rlexp.errors import RunError, UsageError
 from rlexp.modeling.source import silence_libraries
 

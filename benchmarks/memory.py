@@ -15,10 +15,10 @@ import psutil
 
 from benchmarks import workloads
 from rlexp import console, load_config
-from rlexp.run.estimate import GIB
-from rlexp.run.plan import plan_training
-from rlexp.run.sizing import estimate_run
-from rlexp.run.texts import read_training_rows
+from rlexp.plan.memory.checks import estimate_run
+from rlexp.plan.memory.estimate import GIB
+from rlexp.plan.planner import plan_training
+from rlexp.plan.rows import read_training_rows
 
 _LONG_GRPO = "sampling.max_new_tokens=64 train.batch_size=2"
 # Each has its rows' length in sentences of ten tokens, and its settings.

@@ -8,14 +8,14 @@ from pathlib import Path
 from benchmarks import workloads
 from benchmarks.trial import Meter, Trial
 from rlexp import load_config
-from rlexp.algorithms.loop import StepLog
-from rlexp.data.batch import Batch
+from rlexp.batching.batch import Batch
+from rlexp.plan.planner import Plan, plan_training
+from rlexp.plan.rows import read_training_rows
 from rlexp.run.job import open_algorithm
-from rlexp.run.plan import Plan, plan_training
-from rlexp.run.texts import read_training_rows
 from rlexp.runtime.clients import Clients, start_clients
 from rlexp.runtime.futures import Future
 from rlexp.runtime.worker import TrainerWorker
+from rlexp.tracking.step_log import StepLog
 from rlexp.types import Distribution, Request, Sampling
 
 

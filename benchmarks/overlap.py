@@ -14,7 +14,7 @@ import torch
 import rlexp
 from benchmarks import workloads
 from rlexp import console
-from rlexp.cli.exits import exit_on_error
+from rlexp.console import exit_on_error
 from rlexp.errors import UsageError
 from rlexp.types import Metrics
 

@@ -12,7 +12,7 @@ from trl import DPOConfig, DPOTrainer, GRPOConfig, GRPOTrainer
 
 from benchmarks import workloads
 from benchmarks.trial import Meter, Trial
-from rlexp.data.lookup import lookup
+from rlexp.datasets.tasks.lookup import lookup
 from rlexp.runtime.memory import tune_process
 
 _ROLES = {"prompt": "user", "chosen": "assistant", "rejected": "assistant"}

@@ -17,14 +17,14 @@ import torch
 import rlexp
 from benchmarks.trial import peak_bytes
 from rlexp import console
-from rlexp.algorithms.mismatch import batch_mismatch
 from rlexp.algorithms.policy_loss import PolicyLoss
+from rlexp.batching.batch import Batch
+from rlexp.batching.micro_batches import Batching
+from rlexp.batching.packing import pack_batch
 from rlexp.config.schema import ParallelismConfig
-from rlexp.data.batch import Batch
-from rlexp.data.micro_batches import Batching
-from rlexp.data.packing import pack_batch
 from rlexp.parallel.groups import Group
 from rlexp.parallel.mesh import Mesh
+from rlexp.rollouts.mismatch import batch_mismatch
 from rlexp.runtime.launch import launch
 from rlexp.runtime.placement import Placement
 from rlexp.runtime.trainer_client import ModelClient

@@ -10,8 +10,8 @@ from importlib import resources
 from pathlib import Path
 from typing import Any
 
-from rlexp.data.lookup import lookup_rows
-from rlexp.rewards.numbers import final_number
+from rlexp.datasets.tasks.lookup import lookup_rows
+from rlexp.rewards.answers.numbers import final_number
 
 GROUP_SIZE = 8
 LORA_RANK, LORA_ALPHA = 16, 32

@@ -11,19 +11,19 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from rlexp import console
-from rlexp.checkpoints.export_folder import check_vacant
+from rlexp.checkpoints.export.folder import check_vacant
 from rlexp.checkpoints.folder import CHECKPOINTS, MODEL, WEIGHTS, claim_newest, run_of
+from rlexp.config.keys import flatten
 from rlexp.config.schema import Config
-from rlexp.config.stored import flatten
 from rlexp.errors import UsageError
-from rlexp.imports import paused_gc
-from rlexp.json_lines import records
+from rlexp.files.json_lines import records
+from rlexp.process.imports import paused_gc
 from rlexp.tracking.folder import METRICS
-from rlexp.user_code import Supplied
+from rlexp.usercode.functions import Supplied
 
 if TYPE_CHECKING:
+    from rlexp.plan.python_inputs import Function, Rewards
     from rlexp.report.report import Report
-    from rlexp.run.inputs import Function, Rewards
 
 PathLike = str | os.PathLike[str]
 _EXPORT_DTYPES = ("float32", "bfloat16", "float16")
@@ -66,7 +66,7 @@ def load_config(
     `config_dir` holds configs of your own, as `--config-dir` does, and `config_name` names the one
     to start from, as `--config-name` does.
     """
-    from rlexp.run.compose import compose_config
+    from rlexp.plan.compose import compose_config
 
     if wrong := [each for each in overrides if not isinstance(each, str)]:
         raise UsageError(
@@ -96,7 +96,7 @@ def train(
     `algorithm.custom_advantages`; `tools`, `environment_factory` and `dialogue` of the settings
     under `environment`. A config with `resume=` goes on in that run's folder.
     """
-    from rlexp.run.inputs import with_inputs
+    from rlexp.plan.python_inputs import with_inputs
 
     environment = {"tools": tools, "environment_factory": environment_factory, "dialogue": dialogue}
     config, supplied = with_inputs(
@@ -122,8 +122,8 @@ def evaluate(
     With `resume=` in the config, it scores that run under its own settings. The other arguments
     are those of `train`.
     """
-    from rlexp.run.evaluation import as_evaluation, for_evaluation
-    from rlexp.run.inputs import with_inputs
+    from rlexp.plan.evaluation import as_evaluation, for_evaluation
+    from rlexp.plan.python_inputs import with_inputs
 
     chosen = _checked(config).chosen
     environment = {"tools": tools, "environment_factory": environment_factory, "dialogue": dialogue}
@@ -170,8 +170,8 @@ def export_model(
     _spare_inputs(checkpoint.path, folder)
 
     with paused_gc():
-        from rlexp.checkpoints.export import ExportOptions, export
-        from rlexp.checkpoints.export_adapter import export_adapter
+        from rlexp.checkpoints.export.adapter import export_adapter
+        from rlexp.checkpoints.export.model import ExportOptions, export
 
     moved = _absolute(source) if source else None
     if adapter:
@@ -205,7 +205,7 @@ def disable_telemetry() -> None:
 
 
 def _spare_inputs(checkpoint: Path, out: Path) -> None:
-    from rlexp.run.resume import starting_settings
+    from rlexp.plan.resume import starting_settings
 
     settings = flatten(starting_settings(checkpoint))
     for key in ("adapter.path", "algorithm.reference", "algorithm.teacher"):
@@ -214,7 +214,7 @@ def _spare_inputs(checkpoint: Path, out: Path) -> None:
 
 
 def _run(config: Config, supplied: Supplied, out: PathLike | None) -> RunResult:
-    from rlexp.run.preflight import Job, plan_run
+    from rlexp.run.start import Job, plan_run
 
     disable_telemetry()
     folder = _absolute(out or datetime.now().strftime("outputs/%Y-%m-%d/%H-%M-%S_%f"))

@@ -3,13 +3,18 @@
 import re
 import shlex
 import sys
-from collections.abc import Hashable, Iterable, Sequence
+import traceback
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from tqdm import tqdm
 
-from rlexp.streams import reader_left
+from rlexp import console
+from rlexp.errors import RunError, UsageError
+from rlexp.files.redaction import redact
+from rlexp.process.streams import reader_left
 
 # Control and direction characters, with which a prompt or a file name could drive the terminal.
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -83,3 +88,21 @@ class Bar(tqdm):
 
 def progress(label: str, unit: str, items: Iterable[Any] | None = None, **options: Any) -> Bar:
     return Bar(items, label, unit=unit, **options)
+
+
+@contextmanager
+def exit_on_error() -> Iterator[None]:
+    try:
+        yield
+    except KeyboardInterrupt:
+        console.error("Interrupted.")
+        sys.exit(1)
+    except Exception as error:  # noqa: BLE001 - the top of the program
+        show_error(error)
+        sys.exit(2 if isinstance(error, UsageError) else 1)
+
+
+def show_error(error: Exception) -> None:
+    explained = isinstance(error, UsageError | RunError)
+    text = str(error) if explained else redact("".join(traceback.format_exception(error)).rstrip())
+    console.error(text)

@@ -1,6 +1,7 @@
 """Runs rlexp on tiny models: as a user would, or in this process where that is enough."""
 
 import json
+import os
 import shutil
 import subprocess
 import sys
@@ -10,10 +11,12 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import psutil
+from safetensors.torch import load_file
 
 from rlexp import api
-from rlexp.run.plan import plan_training
-from rlexp.run.texts import read_training_rows
+from rlexp.checkpoints.folder import saved_steps
+from rlexp.plan.planner import plan_training
+from rlexp.plan.rows import read_training_rows
 
 # A random model gets no sum right, so its reward is the share of digits in what it writes.
 DIGITS = f"dataset.reward={Path(__file__).parent}/fixtures/rewards.py:digits"
@@ -106,3 +109,25 @@ def own_disk(folder, size):
 
 def can_mount():
     return bool(shutil.which("unshare")) and not subprocess.call([*own_disk("/tmp", "1m"), "true"])
+
+
+def results(run):
+    """All that must not depend on interruptions."""
+    metrics = [
+        {name: value for name, value in step.items() if not name.startswith("timing/")}
+        for step in read_lines(run / "metrics.jsonl")
+    ]
+    files = saved_steps(run)[0].glob("*/*.safetensors")
+    bits = {(f.name, k): t.numpy().tobytes() for f in files for k, t in load_file(f).items()}
+    assert bits
+    return metrics, read_lines(run / "samples.jsonl"), bits
+
+
+def send(*numbers):
+    def action():
+        for number in numbers:
+            os.kill(os.getpid(), number)
+            time.sleep(0.25)
+        time.sleep(60)
+
+    return action

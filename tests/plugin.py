@@ -10,7 +10,7 @@ from hypothesis import settings
 
 from rlexp.modeling import probe
 from rlexp.modeling.source import silence_libraries
-from rlexp.run import texts
+from rlexp.plan import rows
 from tests import oracle, tiny
 from tests.commands import DIGITS
 from tests.ranks import layout_overrides, parse, start_ranks
@@ -79,12 +79,12 @@ def adapter_folder(tmp_path_factory):
 def _no_trial_of_the_usual_reward():
     """Planning starts a process only to see that a reward loads, and most runs use the same one."""
 
-    def start_grader(recipe, steps, start=texts.start_grader):
+    def start_grader(recipe, steps, start=rows.start_grader):
         named = [f"dataset.reward={part.module}:{part.name}" for part in recipe.parts]
         return nullcontext() if named == [DIGITS] else start(recipe, steps)
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(texts, "start_grader", start_grader)
+        patch.setattr(rows, "start_grader", start_grader)
         yield
 
 

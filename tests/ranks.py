@@ -9,15 +9,15 @@ import torch
 
 from benchmarks.gpu_check.sharing import enough_gpus
 from rlexp.algorithms.policy_loss import PolicyLoss
+from rlexp.batching.batch import Batch
 from rlexp.config.schema import ParallelismConfig
-from rlexp.data.batch import Batch
 from rlexp.doctor.worker import InspectedWorker
 from rlexp.modeling.loading import ModelSpec
 from rlexp.modeling.source import read_config
 from rlexp.parallel.groups import SingleGroup
 from rlexp.parallel.threads import on_threads
-from rlexp.run.adapters import plan_adapter, with_peft_folder
-from rlexp.run.compose import compose_config
+from rlexp.plan.adapters import plan_adapter, with_peft_folder
+from rlexp.plan.compose import compose_config
 from rlexp.runtime.clients import Clients
 from rlexp.runtime.futures import Future
 from rlexp.runtime.launch import launch

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from rlexp import api
-from rlexp.run.texts import read_training_rows
+from rlexp.plan.rows import read_training_rows
 from tests.commands import read_lines, rlexp
 
 ROOT = Path(__file__).parents[1]

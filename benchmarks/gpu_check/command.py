@@ -16,7 +16,7 @@ import torch
 
 from benchmarks.gpu_check.bench import Bench
 from benchmarks.gpu_check.parts import PARTS, Case
-from rlexp.cli.exits import exit_on_error
+from rlexp.console import exit_on_error
 from rlexp.errors import UsageError, first_line
 
 

@@ -11,10 +11,10 @@ from benchmarks import compare, memory, workloads
 from benchmarks.gpu_check.bench import Bench
 from benchmarks.trial import Trial
 from rlexp.doctor.check import Check
-from rlexp.run.estimate import GIB
-from rlexp.run.plan import plan_training
-from rlexp.run.sizing import estimate_run
-from rlexp.run.texts import read_training_rows
+from rlexp.plan.memory.checks import estimate_run
+from rlexp.plan.memory.estimate import GIB
+from rlexp.plan.planner import plan_training
+from rlexp.plan.rows import read_training_rows
 
 _TIMED_STEPS = 3
 

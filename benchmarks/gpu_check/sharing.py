@@ -24,7 +24,7 @@ def enough_gpus(count: int) -> Iterator[None]:
     with ExitStack() as stack:
         if 0 < torch.cuda.device_count() < count:
             stack.enter_context(mock.patch("rlexp.runtime.launch.Host", _SharingHost))
-            stack.enter_context(mock.patch("rlexp.run.plan.check_fit"))
+            stack.enter_context(mock.patch("rlexp.plan.planner.check_fit"))
             stack.enter_context(mock.patch.dict(os.environ))
             # Ray would refuse to count more GPUs than this variable lists.
             visible = os.environ.pop("CUDA_VISIBLE_DEVICES", "0")

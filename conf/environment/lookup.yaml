@@ -7,5 +7,5 @@ defaults:
 
 environment:
   name: lookup
-  tools: [rlexp.data.lookup:lookup]
+  tools: [rlexp.datasets.tasks.lookup:lookup]
   max_turns: 3

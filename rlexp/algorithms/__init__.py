@@ -1,1 +1,1 @@
-"""Training loops and losses. Nothing here knows of ranks, Ray or Hydra."""
+"""Each algorithm's settings, step and loss. Nothing here knows of ranks, Ray or Hydra."""

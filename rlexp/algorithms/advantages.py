@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from rlexp.algorithms.rollouts import Rollouts
-from rlexp.user_code import UserFunction
+from rlexp.rollouts.records import Rollouts
+from rlexp.usercode.functions import UserFunction
 
 _EPSILON = 1e-4  # as in TRL; it keeps a difference that is only rounding from being scaled up
 

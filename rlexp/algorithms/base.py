@@ -15,19 +15,19 @@ from typing import TYPE_CHECKING, Any, ClassVar, Generic, TypeVar, cast
 from rlexp.config.schema import AlgorithmConfig, Config
 
 if TYPE_CHECKING:
-    from rlexp.algorithms.collector import RolloutCollector
-    from rlexp.algorithms.loop import StepLog
-    from rlexp.algorithms.supply import RolloutSupply
-    from rlexp.data.chat import ChatFormat
-    from rlexp.data.corpus import Corpus
-    from rlexp.data.dataset import Dataset
-    from rlexp.data.encoding import Reader
-    from rlexp.data.items import Item
-    from rlexp.data.rows import Row
+    from rlexp.chat.encoding import Reader
+    from rlexp.chat.format import ChatFormat
+    from rlexp.datasets.corpus import Corpus
+    from rlexp.datasets.dataset import Dataset
+    from rlexp.datasets.items import Item
+    from rlexp.datasets.rows import Row
+    from rlexp.rollouts.collector import RolloutCollector
+    from rlexp.rollouts.supply import RolloutSupply
     from rlexp.runtime.clients import Clients
     from rlexp.runtime.worker import TrainerWorker
+    from rlexp.tracking.step_log import StepLog
     from rlexp.types import Sample
-    from rlexp.user_code import UserFunction
+    from rlexp.usercode.functions import UserFunction
 
 Settings = TypeVar("Settings", bound=AlgorithmConfig)
 # A tokenised row has a field `truncated`, and may have `notes` and, for `rlexp data`, `examples`.

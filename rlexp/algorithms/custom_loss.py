@@ -9,7 +9,7 @@ from __future__ import annotations
 import copy
 from typing import TYPE_CHECKING, Any
 
-from rlexp.user_code import UserFunction
+from rlexp.usercode.functions import UserFunction
 
 if TYPE_CHECKING:
     from torch import Tensor

@@ -17,17 +17,17 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Annotated, Literal
 
 import numpy as np
 
 from rlexp.algorithms.grpo import GRPO, GrpoConfig
-from rlexp.algorithms.loop import StepLog
 from rlexp.algorithms.policy_loss import PolicyLoss
-from rlexp.algorithms.rollouts import Draw, Rollouts, Samples
-from rlexp.config.schema import Count, Name, Needs, NonNegative, Reference
-from rlexp.data.batch import Batch
+from rlexp.batching.batch import Batch
+from rlexp.config.schema import Count, Name, Needs, NonNegative, Reference, Trait
 from rlexp.errors import UsageError
+from rlexp.rollouts.records import Draw, Rollouts, Samples
+from rlexp.tracking.step_log import StepLog
 from rlexp.types import Distribution, Metrics, Sample
 
 if TYPE_CHECKING:
@@ -42,7 +42,7 @@ _GAIN = "pooling_gain"  # It reaches the driver as a mean, to complete teacher_k
 class DistillConfig(GrpoConfig):
     name: Literal["distill"]  # type: ignore[assignment]
     group_size: Count
-    teacher: Name = field(kw_only=True)
+    teacher: Annotated[Name, Trait.PATH | Trait.VERIFIED] = field(kw_only=True)
     reward_coef: NonNegative = field(kw_only=True)
 
     @property

@@ -15,8 +15,9 @@ import numpy as np
 from pydantic import Field
 
 from rlexp.algorithms.base import Algorithm, Context
-from rlexp.algorithms.loop import StepLog
 from rlexp.algorithms.reference_cache import ReferenceCache
+from rlexp.batching.batch import Batch
+from rlexp.chat.encoding import Pair, Reader, encode_pair
 from rlexp.config.schema import (
     AlgorithmConfig,
     Config,
@@ -25,14 +26,14 @@ from rlexp.config.schema import (
     NonNegative,
     Positive,
     Reference,
+    Trait,
 )
-from rlexp.data.batch import Batch
-from rlexp.data.corpus import Corpus
-from rlexp.data.encoding import Pair, Reader, encode_pair
-from rlexp.data.forms import Forms, Item
-from rlexp.data.rows import Row
+from rlexp.datasets.corpus import Corpus
+from rlexp.datasets.forms import Forms, Item
+from rlexp.datasets.rows import Row
 from rlexp.errors import UsageError
 from rlexp.tracking.folder import REFERENCE
+from rlexp.tracking.step_log import StepLog
 from rlexp.training.loss import Loss
 from rlexp.types import Sample
 
@@ -51,12 +52,12 @@ _PER_PAIR = (
 @dataclass(frozen=True)
 class DpoConfig(AlgorithmConfig):
     name: Literal["dpo"]
-    loss: Literal["sigmoid", "ipo"]
-    beta: Positive
+    loss: Annotated[Literal["sigmoid", "ipo"], Trait.SCORING]
+    beta: Annotated[Positive, Trait.SCORING]
     label_smoothing: Annotated[float, Field(ge=0, lt=0.5)]
     sft_coef: NonNegative
-    length_average: bool
-    reference: Name | None
+    length_average: Annotated[bool, Trait.SCORING]
+    reference: Annotated[Name | None, Trait.PATH | Trait.VERIFIED]
 
     @property
     def needs(self) -> Needs:

@@ -15,10 +15,9 @@ from pydantic import Field
 from rlexp import console
 from rlexp.algorithms.advantages import custom_advantages, group_advantages, overlong_penalty
 from rlexp.algorithms.base import Algorithm
-from rlexp.algorithms.loop import StepLog
 from rlexp.algorithms.policy_loss import PolicyLoss
-from rlexp.algorithms.rollouts import Draw, Rollouts, Samples, problem_reader
-from rlexp.algorithms.scores import score_metrics
+from rlexp.batching.batch import Batch
+from rlexp.chat.encoding import Problem, Reader, encode_problem
 from rlexp.config.schema import (
     AlgorithmConfig,
     Config,
@@ -28,12 +27,14 @@ from rlexp.config.schema import (
     NonNegative,
     Proportion,
     Reference,
+    Trait,
 )
-from rlexp.data.batch import Batch
-from rlexp.data.encoding import Problem, Reader, encode_problem
-from rlexp.data.items import Item
-from rlexp.data.rows import Row
+from rlexp.datasets.items import Item
+from rlexp.datasets.rows import Row
 from rlexp.errors import UsageError, WorkerLostError
+from rlexp.rollouts.records import Draw, Rollouts, Samples, problem_reader
+from rlexp.rollouts.scores import score_metrics
+from rlexp.tracking.step_log import StepLog
 from rlexp.training.shares import BatchResult
 from rlexp.types import Distribution, Metrics, Sample
 
@@ -63,9 +64,9 @@ class GrpoConfig(AlgorithmConfig):
     correction_level: Literal["token", "sequence"]
     correction_min: Proportion
     correction_max: Annotated[float, Field(ge=1)]
-    reference: Name | None
-    custom_advantages: Name | None = None
-    custom_loss: Name | None = None
+    reference: Annotated[Name | None, Trait.PATH | Trait.VERIFIED]
+    custom_advantages: Annotated[Name | None, Trait.CODE] = None
+    custom_loss: Annotated[Name | None, Trait.CODE] = None
 
     @property
     def needs(self) -> Needs:

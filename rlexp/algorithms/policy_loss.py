@@ -20,10 +20,10 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from rlexp.algorithms.custom_loss import custom_token_losses
-from rlexp.data.batch import Batch
+from rlexp.batching.batch import Batch
 from rlexp.training.loss import Loss
 from rlexp.types import Distribution
-from rlexp.user_code import UserFunction
+from rlexp.usercode.functions import UserFunction
 
 if TYPE_CHECKING:
     from torch import Tensor

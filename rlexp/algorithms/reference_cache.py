@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from rlexp import console
-from rlexp.data.batch import Batch
-from rlexp.json_lines import cut_back, records
+from rlexp.batching.batch import Batch
+from rlexp.files.json_lines import cut_back, records
 from rlexp.types import Distribution, Example
 
 if TYPE_CHECKING:

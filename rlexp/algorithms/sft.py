@@ -5,12 +5,12 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Literal
 
 from rlexp.algorithms.base import Algorithm
-from rlexp.algorithms.loop import StepLog
+from rlexp.batching.batch import Batch
+from rlexp.chat.encoding import Demonstration, Reader, encode_demonstration
 from rlexp.config.schema import AlgorithmConfig, Config
-from rlexp.data.batch import Batch
-from rlexp.data.encoding import Demonstration, Reader, encode_demonstration
-from rlexp.data.forms import Forms, Item
-from rlexp.data.rows import Row
+from rlexp.datasets.forms import Forms, Item
+from rlexp.datasets.rows import Row
+from rlexp.tracking.step_log import StepLog
 from rlexp.training.loss import Loss
 from rlexp.types import Distribution, Sample
 

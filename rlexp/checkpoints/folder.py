@@ -15,7 +15,7 @@ from typing import Any
 
 from rlexp.checkpoints.claims import Claim, unclaimed
 from rlexp.errors import UsageError, first_line
-from rlexp.lanes import leave_if_closed
+from rlexp.process.background import leave_if_closed
 from rlexp.types import Progress
 
 FORMAT = 3  # Each is written in the lowest that holds it: 2 has an adapter, and 3 work in flight.

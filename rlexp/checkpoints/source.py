@@ -9,12 +9,12 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from rlexp.chat.format import ChatFormat
 from rlexp.checkpoints.folder import MODEL, SOURCE, Checkpoint, start_model_beside
 from rlexp.config.mix import source_settings
-from rlexp.data.chat import ChatFormat
 from rlexp.errors import UsageError
 from rlexp.modeling.loading import ModelSpec, skeleton
-from rlexp.modeling.peft_folder import read_factors
+from rlexp.modeling.lora.peft_folder import read_factors
 from rlexp.modeling.source import ModelSource, fetch_weights, open_model
 from rlexp.modeling.stored import StoredWeights, TensorFiles
 from rlexp.modeling.tying import end_names

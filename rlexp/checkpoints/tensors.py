@@ -17,10 +17,10 @@ from torch.distributed.checkpoint.metadata import MetadataIndex, TensorPropertie
 from torch.distributed.checkpoint.planner import TensorWriteData, WriteItemType
 from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
 
-from rlexp import heartbeat
 from rlexp.errors import RunError
 from rlexp.parallel.groups import Group
 from rlexp.parallel.sharding import Box
+from rlexp.process import heartbeat
 
 _VALUES_PER_FILE = 2**25  # The writer holds a whole file in memory, and then a copy of it.
 

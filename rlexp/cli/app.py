@@ -17,27 +17,28 @@ from omegaconf import DictConfig
 
 from rlexp import console
 from rlexp.checkpoints.folder import run_of, saved_steps
-from rlexp.cli import multirun
-from rlexp.cli.exits import exit_on_error, show_error
-from rlexp.cli.extension import split_axes
-from rlexp.cli.hydra_files import config_files, redact_hydra_files
-from rlexp.cli.launchers import is_launcher_override
-from rlexp.cli.sweeps import finish_sweep, resume_sweep
 from rlexp.config.schema import Config
 from rlexp.config.wandb_variables import is_under_agent, leave_agent
+from rlexp.console import exit_on_error, show_error
 from rlexp.errors import RunError, UsageError
-from rlexp.redaction import keep_private
-from rlexp.run.compose import (
+from rlexp.files.redaction import keep_private
+from rlexp.plan.compose import (
     CONF,
     compose_config,
     explained_hydra_errors,
     parse_composed,
+    prepared,
+    quoted,
     starting_from,
 )
-from rlexp.run.evaluation import TWO_MODELS
-from rlexp.run.overrides import prepared, quoted
-from rlexp.run.preflight import Job, check_folder, plan_job, plan_run
-from rlexp.run.resume import given_path, resumed_path, starting_settings
+from rlexp.plan.evaluation import TWO_MODELS
+from rlexp.plan.resume import given_path, resumed_path, starting_settings
+from rlexp.run.start import Job, check_folder, plan_job, plan_run
+from rlexp.sweeps import multirun
+from rlexp.sweeps.extension import split_axes
+from rlexp.sweeps.hydra_files import config_files, redact_hydra_files
+from rlexp.sweeps.launchers import is_launcher_override
+from rlexp.sweeps.lifecycle import finish_sweep, resume_sweep
 from rlexp.tracking.folder import STATUS, SWEEP
 from rlexp.tracking.lock import locked
 

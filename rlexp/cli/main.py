@@ -11,12 +11,12 @@ from importlib import metadata
 from pathlib import Path
 
 from rlexp import api, console
-from rlexp.cli.exits import exit_on_error
 from rlexp.config.schema import Config
+from rlexp.console import exit_on_error
 from rlexp.errors import UsageError, did_you_mean
-from rlexp.imports import paused_gc
-from rlexp.signals import heeded_signals
-from rlexp.streams import surviving_console
+from rlexp.process.imports import paused_gc
+from rlexp.process.signals import heeded_signals
+from rlexp.process.streams import surviving_console
 from rlexp.tracking.git import own_commit
 
 
@@ -120,11 +120,11 @@ def _data(arguments: list[str]) -> None:
         parser.error("--rows cannot be negative")
     config = _config_of(options)
 
-    from rlexp.run.texts import read_training_rows
+    from rlexp.plan.rows import read_training_rows
 
     corpus = read_training_rows(config)  # A bad file is reported before torch is imported.
     with paused_gc():
-        from rlexp.run.preview import show_data
+        from rlexp.plan.preview import show_data
 
     show_data(config, corpus, options.rows, every_row=options.all)
 
@@ -147,7 +147,7 @@ def _plan(arguments: list[str]) -> None:
     config = _config_of(options)
 
     with paused_gc():
-        from rlexp.run.overview import show_plan
+        from rlexp.plan.memory.summary import show_plan
 
     if not show_plan(config, **sizes):
         sys.exit(1)
@@ -162,7 +162,7 @@ def _doctor(arguments: list[str]) -> None:
     config = _config_of(options)
 
     with paused_gc():
-        from rlexp.doctor.visit import show_checks
+        from rlexp.doctor.examination import show_checks
 
     if not show_checks(config, options.layers):
         sys.exit(1)
@@ -212,7 +212,7 @@ def _dashboard(arguments: list[str]) -> None:
     parser.add_argument("--by", metavar="KEY", default="parallelism.tp_size", help="(tp_size)")
     options = parser.parse_args(arguments)
 
-    from rlexp.config.parse import all_keys, unknown_key
+    from rlexp.config.keys import all_keys, unknown_key
     from rlexp.tracking.wandb_dashboard import publish_dashboard
 
     if options.by not in all_keys():

@@ -1,7 +1,10 @@
-"""Sizes far beyond real use. Past them is a typing mistake, which would fill the memory or hang."""
+"""The sizes that a run may have: its layout must divide, and none may be far beyond real use.
+
+Past these limits is a typing mistake, which would fill the memory or hang.
+"""
 
 from rlexp.config.mix import sources_of
-from rlexp.config.schema import Config
+from rlexp.config.schema import Config, ParallelismConfig
 from rlexp.errors import UsageError
 
 MAX_SAMPLES = 2**20  # in one step or one evaluation
@@ -38,3 +41,35 @@ def check_evaluation_size(config: Config, rows: int) -> None:
 def _check(count: int, limit: int, what: str) -> None:
     if count > limit:
         raise UsageError(f"That makes {count:,} {what}, and the limit is {limit:,}.")
+
+
+def check_layout(layout: ParallelismConfig) -> None:
+    replica = layout.ranks_per_replica
+    if layout.ranks % replica:
+        raise UsageError(
+            f"parallelism.world_size={layout.ranks} is not a multiple of tp x cp x pp = "
+            f"{layout.tp_size} x {layout.cp_size} x {layout.pp_size} = {replica} "
+            f"({layout.ranks} = {layout.ranks // replica} x {replica} + {layout.ranks % replica})."
+            + _suggestions(layout)
+        )
+    if layout.shard_size and layout.dp_size % layout.shard_size:
+        divisors = (
+            str(n) for n in range(1, min(layout.dp_size, 1024) + 1) if not layout.dp_size % n
+        )
+        raise UsageError(
+            f"parallelism.shard_size={layout.shard_size} must divide the number of data-parallel "
+            f"ranks, which is {layout.dp_size}. It can be {', '.join(divisors)}."
+        )
+
+
+def _suggestions(layout: ParallelismConfig) -> str:
+    """Suggests the nearest world sizes that fit, and the nearest tp_size that fits this one."""
+    replica, others = layout.ranks_per_replica, layout.cp_size * layout.pp_size
+    below = layout.ranks // replica * replica
+    lines = [f"parallelism.world_size={size}" for size in (below, below + replica) if size]
+    fitting = [
+        tp for tp in range(1, min(layout.ranks, 1024) + 1) if not layout.ranks % (tp * others)
+    ]
+    if fitting:
+        lines.append(f"parallelism.tp_size={min(fitting, key=lambda tp: abs(tp - layout.tp_size))}")
+    return "\nThe nearest layouts that work:" + "".join(f"\n  {line}" for line in lines)

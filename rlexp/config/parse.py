@@ -1,23 +1,21 @@
 """Turns composed settings into a Config, or says what is wrong with them."""
 
 import json
-import re
-from collections.abc import Iterator, Mapping
-from dataclasses import fields, is_dataclass, replace
+from collections.abc import Mapping
+from dataclasses import replace
 from functools import cache
-from typing import Any, get_args
+from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
 
-from rlexp.config.algorithms import settings_types
-from rlexp.config.layout import check_layout
-from rlexp.config.limits import check_limits
-from rlexp.config.mix import is_graded, sources_of
-from rlexp.config.schema import AlgorithmConfig, Config, JudgeConfig
+from rlexp.config.checks import (
+    check_config,
+)
+from rlexp.config.keys import unknown_key
+from rlexp.config.schema import Config
 from rlexp.config.wandb_variables import with_wandb_variables
-from rlexp.errors import UsageError, did_you_mean
-from rlexp.nesting import TOO_DEEP, is_too_deep
-from rlexp.redaction import secret_values
+from rlexp.errors import UsageError
+from rlexp.files.nesting import TOO_DEEP, is_too_deep
 
 # Why a value that looks reasonable is out of range.
 _REASONS = {
@@ -46,23 +44,7 @@ def parse_config(settings: Mapping[str, Any]) -> Config:
     except ValidationError as error:
         raise UsageError("\n".join(dict.fromkeys(map(_explain, error.errors())))) from None
     config = _with_usual_updates(config) if is_open else config
-    check_limits(config)
-    for source in sources_of(config.dataset):
-        _check_encoding(source.dataset.encoding or "utf-8")
-    check_layout(config.parallelism)
-    if config.train.epochs and not config.train.steps:
-        raise UsageError("train.steps=0 only scores the model, so train.epochs must be null.")
-    config.algorithm.check()
-    _check_minibatches(config)
-    _check_staleness(config)
-    _check_environment(config)
-    if config.train.steps:
-        _check_selection(config)
-    if config.algorithm.needs.generator:
-        _check_sampling(config)
-        _check_reward(config)
-    if config.numerics == "exact":
-        _check_exact(config)
+    check_config(config)
     return config
 
 
@@ -76,35 +58,9 @@ def _with_usual_updates(config: Config) -> Config:
     return replace(config, algorithm=algorithm, train=train)
 
 
-def all_keys() -> list[str]:
-    return list(dict.fromkeys(_keys(Config, "")))
-
-
-def unknown_key(key: str) -> str:
-    known = all_keys()
-    if key in known and key.startswith("adapter."):
-        return f"{key} applies only to an adapter. Add adapter=lora."
-    if key in known:
-        return f"{key} does not apply to the chosen {key.split('.')[0]}."
-    elsewhere = [other for other in known if other.split(".")[-1] == key.rsplit(".", 1)[-1]]
-    hint = f" Did you mean {' or '.join(elsewhere)}?" if elsewhere else did_you_mean(key, known)
-    return f"There is no setting {key}.{hint or ' `rlexp --help` lists them.'}"
-
-
 @cache
 def _adapter() -> TypeAdapter[Config]:
     return TypeAdapter(Config)
-
-
-def _keys(schema: Any, prefix: str) -> Iterator[str]:
-    for field in fields(schema):
-        yield prefix + field.name
-        variants = get_args(get_args(field.type)[0]) if get_args(field.type) else ()
-        if get_args(field.type)[:1] == (AlgorithmConfig,):
-            variants = tuple(settings_types().values())
-        for kind in (field.type, *variants):
-            if is_dataclass(kind):
-                yield from _keys(kind, f"{prefix}{field.name}.")
 
 
 def _explain(problem: Mapping[str, Any]) -> str:
@@ -129,117 +85,3 @@ def _explain(problem: Mapping[str, Any]) -> str:
     if problem["type"] == "string_type":
         reason = f"Quote it: {key}=\"'...'\"."
     return f"{key}={json.dumps(value)}: {rule}. {reason}".strip()
-
-
-def _check_encoding(name: str) -> None:
-    try:
-        "a".encode(name)
-    except (LookupError, ValueError):
-        raise UsageError(f"dataset.encoding={name} is no encoding. Try cp1252 or gbk.") from None
-
-
-def _check_minibatches(config: Config) -> None:
-    count, rows = config.train.minibatches, config.train.batch_size
-    if count > 1 and not config.algorithm.needs.minibatches:
-        raise UsageError(
-            f"train.minibatches does not apply to algorithm={config.algorithm.name}, which makes "
-            "one update from each batch. Lower train.batch_size instead."
-        )
-    if count > rows:
-        raise UsageError(
-            f"train.minibatches={count} is more than the {rows} groups of a step "
-            "(train.batch_size). Each mini-batch needs at least one."
-        )
-
-
-def _check_staleness(config: Config) -> None:
-    if config.train.staleness and not config.algorithm.needs.staleness:
-        raise UsageError(
-            f"train.staleness does not apply to algorithm={config.algorithm.name}, which samples "
-            "no rollouts ahead of its steps. Set it to 0."
-        )
-
-
-def _check_environment(config: Config) -> None:
-    environment = config.environment
-    if environment.factory and environment.dialogue:
-        raise UsageError(
-            "An episode has one class: environment.factory or environment.dialogue. "
-            "environment.tools can go with either."
-        )
-    if environment.is_used and not config.algorithm.needs.generator:
-        raise UsageError(
-            f"algorithm={config.algorithm.name} samples nothing, so it has no use for an "
-            "environment. Set environment=none."
-        )
-
-
-def _check_selection(config: Config) -> None:
-    keeps_best = config.checkpoint.keep_best
-    if (keeps_best or config.eval.patience) and not config.eval.every:
-        key = "checkpoint.keep_best" if keeps_best else "eval.patience"
-        raise UsageError(f"{key} goes by held-out scores, and eval.every=0 turns those off.")
-    if keeps_best and not config.checkpoint.every:
-        raise UsageError("checkpoint.keep_best keeps nothing, as checkpoint.every=0 saves nothing.")
-
-
-def _check_sampling(config: Config) -> None:
-    if config.eval.samples > 1 and not config.eval.temperature:
-        raise UsageError(
-            f"eval.samples={config.eval.samples} would all be the same at eval.temperature=0. "
-            "Raise that, for example to 1."
-        )
-    total, new = config.train.max_length, config.sampling.max_new_tokens
-    if total is not None and new >= total:
-        raise UsageError(
-            f"sampling.max_new_tokens={new} leaves no room for a prompt in "
-            f"train.max_length={total}. Lower the first or raise the second."
-        )
-
-
-def _check_reward(config: Config) -> None:
-    algorithm = config.algorithm
-    has_reward = all(source.dataset.reward for source in sources_of(config.dataset))
-    if algorithm.needs.reward and not (has_reward or config.environment.has_class):
-        raise UsageError(f"algorithm={algorithm.name} needs a reward, and dataset.reward is null.")
-    for source in sources_of(config.dataset):
-        _check_judge(source.dataset.judge)
-    for key in () if is_graded(config) else ("custom_advantages", "overlong_buffer"):
-        if getattr(algorithm, key, None):
-            raise UsageError(f"algorithm.{key} works on rewards, and dataset.reward is null.")
-    is_alone = config.train.batch_size * (algorithm.needs.group_size or 1) == 1
-    if is_alone and is_graded(config) and getattr(algorithm, "reward_coef", None):
-        raise UsageError(
-            "A step has one completion, whose reward has no other to be compared with. Raise "
-            "algorithm.group_size or train.batch_size, or set algorithm.reward_coef=0."
-        )
-
-
-def _check_judge(judge: JudgeConfig) -> None:
-    """Its messages do not quote the values, which may hold a key."""
-    if judge.url and not re.fullmatch(r"https?://[^\s/@?#]+(/[^\s?#]*)?", judge.url):
-        raise UsageError(
-            "dataset.judge.url must be like http://HOST:PORT/v1, with no password or query. A run "
-            "stores its settings, so a key belongs in the variable dataset.judge.key_variable."
-        )
-    if judge.key_variable and not judge.key_variable.isidentifier():
-        raise UsageError("dataset.judge.key_variable takes a variable's name, and not the key.")
-    arguments = judge.request_args or {}
-    if "extra_headers" in arguments or any(secret_values(arguments)):
-        raise UsageError(
-            "dataset.judge.request_args holds a key or headers, and is only the request's body. "
-            "A key belongs in the variable dataset.judge.key_variable."
-        )
-
-
-def _check_exact(config: Config) -> None:
-    vllm = config.algorithm.needs.generator and config.backend.name == "vllm"
-    cp = config.parallelism.cp_size > 1
-    obstacles = {
-        "vLLM has kernels of its own. Set backend=torch": vllm,
-        "It computes in float32. Set model.dtype=float32": config.model.dtype == "bfloat16",
-        "Context parallelism cuts a sequence's sums. Set parallelism.cp_size=1": cp,
-        "A compiler fuses operations. Set train.compile=false": config.train.compile,
-    }
-    if reason := next((reason for reason, found in obstacles.items() if found), None):
-        raise UsageError(f"numerics=exact does not cover this run. {reason}, or numerics=fast.")

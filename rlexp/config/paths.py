@@ -4,20 +4,9 @@ import re
 from pathlib import Path
 from typing import Any
 
-PATH_KEYS = (
-    "model.name",
-    "model.tokenizer",
-    "model.chat_template",
-    "adapter.path",
-    "algorithm.reference",
-    "algorithm.teacher",
-    "dataset.path",
-    "dataset.eval_path",
-)
-CODE_KEYS = (
-    *("dataset.reward", "algorithm.custom_loss", "algorithm.custom_advantages"),
-    *("environment.tools", "environment.factory", "environment.dialogue"),
-)
+from rlexp.config.keys import has_trait
+from rlexp.config.schema import Trait
+
 _FILE_OR_MODEL = r"[^\s+*:][^+*:]*\.py(?=:)|(?<=\bmodel:)[^+]+?(?=(?:@[^@/+]*)?\s*(?:\+|$))"
 
 
@@ -30,13 +19,13 @@ def anchored(settings: dict[str, Any], cwd: str) -> dict[str, Any]:
     for section, values in settings.items():
         for key, value in values.items() if isinstance(values, dict) else ():
             name = f"{section}.{key}"
-            if value and name in PATH_KEYS:
+            if value and has_trait(name, Trait.PATH):
                 values[key] = re.sub(".+", absolute, value)
             elif value and name == "dataset.mix":
                 values[key] = [anchored({"dataset": dict(each)}, cwd)["dataset"] for each in value]
             elif name == "environment.tools" and isinstance(value, list):
                 values[key] = [re.sub(_FILE_OR_MODEL, absolute, each) for each in value]
-            elif value and (name in CODE_KEYS or name.startswith("algorithm.custom_")):
+            elif value and (has_trait(name, Trait.CODE) or name.startswith("algorithm.custom_")):
                 values[key] = re.sub(_FILE_OR_MODEL, absolute, value)
     return settings
 

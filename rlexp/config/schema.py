@@ -1,7 +1,11 @@
-"""The type and range of every setting. Defaults and explanations are in conf/."""
+"""The type, range and traits of every setting. Defaults and explanations are in conf/.
+
+A field with a default here is newer than some stored runs, and that default is what they had.
+"""
 
 import operator
 from dataclasses import dataclass, field
+from enum import Flag, auto
 from functools import reduce
 from typing import Annotated, Any, ClassVar, Literal
 
@@ -21,16 +25,29 @@ Name = Annotated[str, Field(min_length=1)]
 DEFAULT_PASS_TOKENS = 2048  # the most that train.micro_batch_tokens=null puts in a pass
 
 
+class Trait(Flag):
+    """What other modules need to know of a setting. A section's traits hold for all its keys."""
+
+    PATH = auto()  # It may name a file or a folder.
+    CODE = auto()  # It may name the user's code, as FILE.py:NAME.
+    FIXED = auto()  # A resume cannot change it.
+    VERIFIED = auto()  # A resume checks what it names, so a new value means only that this moved.
+    LAYOUT = auto()  # It changes how the work is done, and must not change what is learned.
+    ROUNDING = auto()  # It can change the last bits of a result.
+    SCORING = auto()  # With another value, the same weights get another held-out score.
+    ALL_JOBS = auto()  # Given to a sweep's resume, it changes the jobs there are, and adds none.
+
+
 @dataclass(frozen=True)
 class ModelConfig:
-    name: Name
-    dtype: Literal["auto", "float32", "bfloat16"]
-    tie_word_embeddings: bool | None
+    name: Annotated[Name, Trait.PATH | Trait.VERIFIED]
+    dtype: Annotated[Literal["auto", "float32", "bfloat16"], Trait.ROUNDING]
+    tie_word_embeddings: Annotated[bool | None, Trait.FIXED]
     trust_remote_code: bool
-    revision: Name | None = None
-    chat_template: Name | None = None
-    chat_template_kwargs: dict[str, Any] | None = None
-    tokenizer: Name | None = None
+    revision: Annotated[Name | None, Trait.VERIFIED] = None
+    chat_template: Annotated[Name | None, Trait.PATH | Trait.VERIFIED] = None
+    chat_template_kwargs: Annotated[dict[str, Any] | None, Trait.SCORING] = None
+    tokenizer: Annotated[Name | None, Trait.PATH | Trait.VERIFIED] = None
 
 
 @dataclass(frozen=True)
@@ -40,11 +57,13 @@ class NoAdapter:
 
 @dataclass(frozen=True)
 class LoraConfig:
-    name: Literal["lora"] = "lora"
-    rank: Annotated[int, Field(gt=0, le=4096)] = 16
-    alpha: Positive = 32
-    targets: Name | Annotated[list[Name], Field(min_length=1)] = "all-linear"
-    path: Name | None = None
+    name: Annotated[Literal["lora"], Trait.FIXED] = "lora"
+    rank: Annotated[int, Field(gt=0, le=4096), Trait.FIXED] = 16
+    alpha: Annotated[Positive, Trait.FIXED] = 32
+    targets: Annotated[Name | Annotated[list[Name], Field(min_length=1)], Trait.FIXED] = (
+        "all-linear"
+    )
+    path: Annotated[Name | None, Trait.PATH | Trait.VERIFIED] = None
 
 
 @dataclass(frozen=True)
@@ -124,7 +143,7 @@ class VllmConfig(BackendConfig):
 
 @dataclass(frozen=True)
 class ClusterConfig:
-    device: Literal["auto", "cpu", "cuda"]
+    device: Annotated[Literal["auto", "cpu", "cuda"], Trait.ROUNDING]
     address: Annotated[str, Field(pattern=r"^(auto|[^/]+:\d{1,5})$")] | None
     wait: Annotated[float, Field(ge=0, le=1_000_000)]
     timeout: Seconds
@@ -134,61 +153,63 @@ class ClusterConfig:
 
 @dataclass(frozen=True)
 class JudgeConfig:
-    url: Name | None = None
+    url: Annotated[Name | None, Trait.LAYOUT] = None
     model: Name | None = None
     prompt: Name | None = None
     pattern: Name | None = None
     range: tuple[float, float] | None = None
-    concurrency: Annotated[int, Field(gt=0, le=1000)] = 16  # The client has 1,000 connections.
-    retries: Annotated[int, Field(ge=0, le=100)] = 10
-    key_variable: Name | None = None
+    concurrency: Annotated[int, Field(gt=0, le=1000), Trait.LAYOUT] = (
+        16  # The client has 1,000 connections.
+    )
+    retries: Annotated[int, Field(ge=0, le=100), Trait.LAYOUT] = 10
+    key_variable: Annotated[Name | None, Trait.LAYOUT] = None
     request_args: dict[str, Any] | None = None
 
 
 @dataclass(frozen=True)
 class DatasetConfig:
-    path: Name | None
+    path: Annotated[Name | None, Trait.PATH | Trait.VERIFIED]
     subset: Name | None
     split: Name
-    prompt_key: Name | None
-    answer_key: Name | None
-    chosen_key: Name | None
-    rejected_key: Name | None
-    reward: Name | None
+    prompt_key: Annotated[Name | None, Trait.SCORING]
+    answer_key: Annotated[Name | None, Trait.SCORING]
+    chosen_key: Annotated[Name | None, Trait.SCORING]
+    rejected_key: Annotated[Name | None, Trait.SCORING]
+    reward: Annotated[Name | None, Trait.CODE]
     reward_pattern: Name | None
-    reward_timeout: Seconds
-    reward_fallback: float | None
-    eval_path: Name | None
+    reward_timeout: Annotated[Seconds, Trait.LAYOUT]
+    reward_fallback: Annotated[float | None, Trait.SCORING]
+    eval_path: Annotated[Name | None, Trait.PATH]
     eval_split: Name | None
     eval_size: Count | None
-    system_prompt: str | None
-    template: Name | None
-    chat_template: bool
-    chat_template_kwargs: dict[str, Any] | None
+    system_prompt: Annotated[str | None, Trait.SCORING]
+    template: Annotated[Name | None, Trait.SCORING]
+    chat_template: Annotated[bool, Trait.SCORING]
+    chat_template_kwargs: Annotated[dict[str, Any] | None, Trait.SCORING]
     shuffle: bool
     generate: Literal["arithmetic", "lookup", "reasoning_gym"] | None
     task: Name | None
     task_args: dict[str, Any] | None
-    reward_workers: Annotated[int, Field(gt=0, le=1024)] | None = None
-    reward_format: Literal["auto", "text", "messages"] = "auto"
+    reward_workers: Annotated[Annotated[int, Field(gt=0, le=1024)] | None, Trait.LAYOUT] = None
+    reward_format: Annotated[Literal["auto", "text", "messages"], Trait.SCORING] = "auto"
     eval_subset: Name | None = None
     mix: list[dict[str, Any]] | None = None  # rlexp.config.mix reads its sources.
-    reward_devices: Annotated[int, Field(ge=0, le=1024)] = 1
+    reward_devices: Annotated[int, Field(ge=0, le=1024), Trait.LAYOUT] = 1
     judge: JudgeConfig = JudgeConfig()
-    encoding: Name | None = None
+    encoding: Annotated[Name | None, Trait.VERIFIED] = None
     eval_pick: Literal["unseen", "first"] = "unseen"
 
 
 @dataclass(frozen=True)
 class EnvironmentConfig:
     name: Name = "none"
-    tools: Name | list[Name] | None = None
-    factory: Name | None = None
-    dialogue: Name | None = None
-    max_turns: Count | None = None
+    tools: Annotated[Name | list[Name] | None, Trait.CODE] = None
+    factory: Annotated[Name | None, Trait.CODE] = None
+    dialogue: Annotated[Name | None, Trait.CODE] = None
+    max_turns: Annotated[Count | None, Trait.SCORING] = None
     timeout: Seconds = 60
-    max_output: Count = 8000
-    workers: Annotated[int, Field(gt=0, le=16384)] = 256
+    max_output: Annotated[Count, Trait.SCORING] = 8000
+    workers: Annotated[int, Field(gt=0, le=16384), Trait.LAYOUT] = 256
 
     @property
     def tool_list(self) -> list[str]:
@@ -239,7 +260,7 @@ class AlgorithmConfig:
     A setting whose name starts with `custom_` names a function of the user's, and the run loads it.
     """
 
-    name: str
+    name: Annotated[str, Trait.FIXED]
 
     @property
     def needs(self) -> Needs:
@@ -264,8 +285,8 @@ class SamplingConfig:
     temperature: Positive
     top_p: Annotated[float, Field(gt=0, le=1)]
     top_k: Annotated[int, Field(ge=2)] | None
-    max_new_tokens: Count
-    stop: Name | list[Name] | None = None
+    max_new_tokens: Annotated[Count, Trait.SCORING]
+    stop: Annotated[Name | list[Name] | None, Trait.SCORING] = None
 
     @property
     def stop_strings(self) -> tuple[str, ...]:
@@ -274,7 +295,7 @@ class SamplingConfig:
 
 @dataclass(frozen=True)
 class TrainConfig:
-    steps: Natural
+    steps: Annotated[Natural, Trait.ALL_JOBS]
     batch_size: Count
     lr: NonNegative
     warmup_steps: Natural
@@ -284,13 +305,13 @@ class TrainConfig:
     betas: tuple[BelowOne, BelowOne]
     eps: Positive
     max_grad_norm: Positive | None
-    micro_batch_tokens: Count | None
-    max_length: Annotated[int, Field(ge=2)] | None
-    activation_checkpointing: bool
+    micro_batch_tokens: Annotated[Count | None, Trait.LAYOUT | Trait.ROUNDING]
+    max_length: Annotated[Annotated[int, Field(ge=2)] | None, Trait.SCORING]
+    activation_checkpointing: Annotated[bool, Trait.LAYOUT | Trait.ROUNDING]
     max_skipped_updates: Natural
-    compile: bool = False
+    compile: Annotated[bool, Trait.LAYOUT | Trait.ROUNDING] = False
     minibatches: Count = 1
-    epochs: Positive | None = None
+    epochs: Annotated[Positive | None, Trait.ALL_JOBS] = None
     staleness: Annotated[int, Field(ge=0, le=1024)] = 0
 
     @property
@@ -308,10 +329,10 @@ class CheckpointConfig:
 @dataclass(frozen=True)
 class EvalConfig:
     every: Natural
-    temperature: NonNegative
+    temperature: Annotated[NonNegative, Trait.SCORING]
     samples: Count
     pass_reward: float
-    patience: Count | None = None
+    patience: Annotated[Count | None, Trait.ALL_JOBS] = None
     pass_part: Name | None = None
 
 
@@ -328,19 +349,21 @@ class LoggerConfig:
 @dataclass(frozen=True)
 class Config:
     model: ModelConfig
-    parallelism: ParallelismConfig
-    backend: Annotated[TorchConfig | VllmConfig, Field(discriminator="name")]
-    cluster: ClusterConfig
+    parallelism: Annotated[ParallelismConfig, Trait.LAYOUT | Trait.ROUNDING]
+    backend: Annotated[
+        TorchConfig | VllmConfig, Field(discriminator="name"), Trait.LAYOUT | Trait.ROUNDING
+    ]
+    cluster: Annotated[ClusterConfig, Trait.LAYOUT | Trait.ALL_JOBS]
     dataset: DatasetConfig
     algorithm: Annotated[AlgorithmConfig, GetPydanticSchema(_any_algorithm)]
     sampling: SamplingConfig
     train: TrainConfig
     eval: EvalConfig
-    checkpoint: CheckpointConfig
-    logger: LoggerConfig
+    checkpoint: Annotated[CheckpointConfig, Trait.LAYOUT | Trait.ALL_JOBS]
+    logger: Annotated[LoggerConfig, Trait.LAYOUT | Trait.ALL_JOBS]
     resume: Name | None
     seed: Annotated[int, Field(ge=0, lt=2**32)]
-    numerics: Literal["fast", "exact"] = "fast"
+    numerics: Annotated[Literal["fast", "exact"], Trait.FIXED | Trait.ROUNDING] = "fast"
     adapter: Annotated[NoAdapter | LoraConfig, Field(discriminator="name")] = NoAdapter()
     environment: EnvironmentConfig = EnvironmentConfig()
     # The keys that overrides named, which tells a user's choice from a preset's. It is no setting,

@@ -4,64 +4,38 @@ A run resumes as it was trained, so where a default has changed, it keeps the ol
 """
 
 import json
-from collections.abc import Mapping
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from rlexp.config.schema import EnvironmentConfig, JudgeConfig
-from rlexp.text_files import read_bytes
+from rlexp.config.keys import flatten, schema_defaults
+from rlexp.files.text import read_bytes
 
-# What a run had, if it is older than the key.
-_IMPLIED = {
-    "numerics": "fast",
-    "train.compile": False,
-    "train.minibatches": 1,
-    "train.epochs": None,
-    "train.staleness": 0,
-    "algorithm.custom_advantages": None,
-    "algorithm.custom_loss": None,
-    "dataset.reward_workers": None,
-    "dataset.reward_format": "auto",
-    "dataset.eval_subset": None,
-    "dataset.eval_pick": "unseen",
-    "dataset.encoding": None,
-    "dataset.mix": None,
-    "model.revision": None,
-    "model.tokenizer": None,
-    "model.chat_template": None,
-    "model.chat_template_kwargs": None,
-    "sampling.stop": None,
-    "cluster.parallel_jobs": 1,
-    "checkpoint.keep_best": 0,
-    "eval.patience": None,
-    "eval.pass_part": None,
-    "adapter.name": "none",
-    "parallelism.shard_size": None,
-    "backend.offload_optimizer": False,
-    "backend.cuda_graphs": False,
-    "dataset.reward_devices": 1,
-    **{f"dataset.judge.{key}": value for key, value in asdict(JudgeConfig()).items()},
-    **{f"environment.{key}": value for key, value in asdict(EnvironmentConfig()).items()},
-}
-
-
-def flatten(settings: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    """Returns nested settings by their dotted keys."""
-    flat: dict[str, Any] = {}
-    for key, value in settings.items():
-        flat |= (
-            flatten(value, f"{prefix}{key}.") if isinstance(value, dict) else {prefix + key: value}
-        )
-    return flat
+_MOVED_TOOLS = {"rlexp.data.lookup:lookup": "rlexp.datasets.tasks.lookup:lookup"}
 
 
 def by_dotted_key(settings: dict[str, Any]) -> dict[str, Any]:
     """Returns stored settings in a form that compares with those of any release."""
-    return _IMPLIED | flatten(upgraded(settings))
+    flat = flatten(upgraded(settings))
+    options = flat.get("algorithm.name"), flat.get("backend.name"), flat.get("adapter.name", "none")
+    return schema_defaults(*options) | flat
 
 
 def upgraded(settings: dict[str, Any], *, read_files: bool = False) -> dict[str, Any]:
+    """Returns stored settings as today's release writes them."""
+    return _with_moved_tools(_with_earlier_defaults(settings, read_files))
+
+
+def _with_moved_tools(settings: dict[str, Any]) -> dict[str, Any]:
+    if not (tools := settings.get("environment", {}).get("tools")):
+        return settings
+    if isinstance(tools, str):
+        moved: str | list[str] = _MOVED_TOOLS.get(tools, tools)
+    else:
+        moved = [_MOVED_TOOLS.get(each, each) for each in tools]
+    return settings | {"environment": settings["environment"] | {"tools": moved}}
+
+
+def _with_earlier_defaults(settings: dict[str, Any], read_files: bool) -> dict[str, Any]:
     """Writes out what settings from before `dataset.encoding` left to the defaults of their day."""
     if "encoding" in (dataset := settings.get("dataset", {"encoding": None})):
         return settings

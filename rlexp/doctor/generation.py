@@ -5,15 +5,15 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from rlexp.algorithms.mismatch import batch_mismatch, mismatch_metrics
-from rlexp.data.batch import Batch
-from rlexp.data.items import Prompt
+from rlexp.batching.batch import Batch
+from rlexp.datasets.items import Prompt
 from rlexp.doctor.check import Check
 from rlexp.doctor.probes import NEW_TOKENS, UnlikelihoodLoss
 from rlexp.doctor.stock import Stock
 from rlexp.doctor.training import as_tuples, trainer_logprobs
 from rlexp.doctor.worker import InspectedWorker
 from rlexp.episodes.episode import Episode, as_batch
+from rlexp.rollouts.mismatch import batch_mismatch, mismatch_metrics
 from rlexp.runtime.clients import Clients
 from rlexp.types import (
     Continuation,

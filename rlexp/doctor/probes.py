@@ -3,8 +3,8 @@
 from dataclasses import replace
 
 from rlexp.algorithms.sft import CrossEntropyLoss
-from rlexp.data.items import Item, Prompt
-from rlexp.run.plan import Plan
+from rlexp.datasets.items import Item, Prompt
+from rlexp.plan.planner import Plan
 from rlexp.types import Continuation, Distribution, Example, Request
 
 NEW_TOKENS = 12

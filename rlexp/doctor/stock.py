@@ -18,11 +18,11 @@ from transformers import AutoModelForCausalLM
 
 from rlexp.doctor.worker import tracing
 from rlexp.modeling.loading import skeleton
-from rlexp.modeling.lora import is_factor
+from rlexp.modeling.lora.adapter import is_factor
+from rlexp.modeling.lora.peft_folder import write_adapter
 from rlexp.modeling.miniature import keep_layers
-from rlexp.modeling.peft_folder import write_adapter
 from rlexp.modeling.tying import set_tying
-from rlexp.run.models import Model
+from rlexp.plan.models import Model
 from rlexp.types import Distribution, Example, Logprobs, singles
 
 _SEARCH_STEPS = 40

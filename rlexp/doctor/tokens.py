@@ -7,10 +7,10 @@ from typing import Any
 
 from transformers import GenerationConfig
 
-from rlexp.data.items import Prompt
+from rlexp.datasets.items import Prompt
 from rlexp.doctor import probes
 from rlexp.doctor.check import Check
-from rlexp.run.plan import Plan
+from rlexp.plan.planner import Plan
 
 _EXCHANGE = [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": "Marker"}]
 

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from rlexp.algorithms.sft import CrossEntropyLoss
-from rlexp.data.batch import Batch
+from rlexp.batching.batch import Batch
 from rlexp.doctor.check import Check
 from rlexp.doctor.stock import Bfloat16Products, Stock
 from rlexp.doctor.worker import InspectedWorker, Trace
@@ -33,7 +33,7 @@ _MARGIN = 1.5  # two correct bfloat16 implementations have somewhat different er
 
 
 @dataclass(frozen=True)
-class Comparison:
+class StockComparison:
     clients: Clients[InspectedWorker]
     stock: Stock
     examples: Sequence[Example]

@@ -10,7 +10,7 @@ import torch
 import transformers
 from torch import Tensor, nn
 
-from rlexp.generation.buckets import placed_checksum
+from rlexp.generation.weight_sync.buckets import placed_checksum
 from rlexp.modeling.context import zigzag_rows
 from rlexp.parallel.groups import Group
 from rlexp.parallel.nccl_environment import seen_variables

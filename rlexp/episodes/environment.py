@@ -8,14 +8,14 @@ from queue import Empty, LifoQueue
 from typing import Concatenate, ParamSpec, TypeVar
 
 from rlexp import console
-from rlexp.data.chat_templates.tool_calls import Call
-from rlexp.data.rows import Row
-from rlexp.episodes.host import Host, Key, Result
+from rlexp.chat.tool_calls import ToolCall
+from rlexp.datasets.rows import Row
+from rlexp.episodes.host import Key, ToolHost, ToolResult
 from rlexp.episodes.processes import ForkServer, ProcessLostError, ToolProcess
 from rlexp.episodes.spec import EnvironmentSpec
 from rlexp.errors import UsageError
-from rlexp.keeper import IMPORT_SECONDS
 from rlexp.rewards.final_state import FinalState
+from rlexp.usercode.processes import IMPORT_SECONDS
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -32,7 +32,7 @@ class Environment:
         self.threads, self._idle = ThreadPoolExecutor(spec.workers), LifoQueue[ToolProcess]()
         self.warnings = console.Warnings()
 
-    def inspect(self, method: Callable[[Host], T]) -> T:
+    def inspect(self, method: Callable[[ToolHost], T]) -> T:
         """Asks about the user's code, in a process that serves no episode."""
         try:
             answer = (process := self._server.fork()).ask(IMPORT_SECONDS, method)
@@ -66,7 +66,7 @@ class Environment:
     def _retire(self, process: ToolProcess) -> None:
         with suppress(ProcessLostError):
             try:
-                process.ask(self.spec.timeout + _GRACE, Host.clear)
+                process.ask(self.spec.timeout + _GRACE, ToolHost.clear)
             except UsageError as error:  # Its episodes are graded, so nothing is lost.
                 self.warnings.once(str(error), "close")
             process.kill()
@@ -85,26 +85,26 @@ class Instance:
 
     def reset(self, key: Key) -> "Future[str | None]":
         def reset() -> str | None:
-            text, self._if_lost = self._strictly(Host.reset, self._row.columns, key, copies)
+            text, self._if_lost = self._strictly(ToolHost.reset, self._row.columns, key, copies)
             return text
 
         copies = self._environment.copies
         return self._environment.threads.submit(reset)
 
-    def call(self, calls: Sequence[Call], key: Key) -> "Future[list[Result]]":
+    def call(self, calls: Sequence[ToolCall], key: Key) -> "Future[list[ToolResult]]":
         """Makes the calls one after another, since each may change what the next one finds."""
         return self._environment.threads.submit(
             lambda: [self._call(call, (*key, index)) for index, call in enumerate(calls)]
         )
 
     def step(self, text: str, key: Key) -> "Future[str | None]":
-        return self._environment.threads.submit(lambda: self._strictly(Host.step, text, key))
+        return self._environment.threads.submit(lambda: self._strictly(ToolHost.step, text, key))
 
     def finish(self, key: Key) -> "Future[FinalState]":
         def finish() -> FinalState:
             state = self._if_lost
             if not self.is_lost:
-                state = self._strictly(Host.finish, key, self._environment.copies)
+                state = self._strictly(ToolHost.finish, key, self._environment.copies)
                 self._release()
             if (code := self._spec.factory) and code.module.endswith(".py"):
                 return replace(state, file=code.module, sources=code.sources)
@@ -112,11 +112,11 @@ class Instance:
 
         return self._environment.threads.submit(finish)
 
-    def _call(self, call: Call, key: Key) -> Result:
+    def _call(self, call: ToolCall, key: Key) -> ToolResult:
         if call.fault or self.is_lost:
-            return Result.error(call.fault or "The environment has ended.")
+            return ToolResult.error(call.fault or "The environment has ended.")
         try:
-            result = self._ask(Host.call, call.name, call.arguments, key)
+            result = self._ask(ToolHost.call, call.name, call.arguments, key)
         except ProcessLostError as error:
             self._process, self.is_lost = None, self._spec.factory is not None
             if self.is_lost:
@@ -126,14 +126,14 @@ class Instance:
                     "counted as unscored.",
                     "lost",
                 )
-            crash = Result.error(f"The tool {error}.")
-            return Result.of_timeout(self._spec.timeout) if error.hung else crash
+            crash = ToolResult.error(f"The tool {error}.")
+            return ToolResult.of_timeout(self._spec.timeout) if error.hung else crash
         if not self._spec.factory:
             self._release(kill=result.timed_out)  # What it started may still be running.
         return result
 
     def _strictly(
-        self, method: Callable[Concatenate[Host, P], T], *args: P.args, **kwargs: P.kwargs
+        self, method: Callable[Concatenate[ToolHost, P], T], *args: P.args, **kwargs: P.kwargs
     ) -> T:
         try:
             return self._ask(method, *args, **kwargs)
@@ -144,10 +144,10 @@ class Instance:
         raise UsageError(f"{fault} That was in an episode of {self._row.place}.")
 
     def _ask(
-        self, method: Callable[Concatenate[Host, P], T], *args: P.args, **kwargs: P.kwargs
+        self, method: Callable[Concatenate[ToolHost, P], T], *args: P.args, **kwargs: P.kwargs
     ) -> T:
         self._process = self._process or self._environment.take()
-        calls = 2 if method is Host.reset else 1  # It builds the environment, too.
+        calls = 2 if method is ToolHost.reset else 1  # It builds the environment, too.
         return self._process.ask(calls * self._spec.timeout + _GRACE, method, *args, **kwargs)
 
     def _release(self, *, kill: bool = False) -> None:

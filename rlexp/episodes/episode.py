@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 import numpy as np
 from numpy import ndarray
 
-from rlexp.data.batch import Batch
-from rlexp.data.items import Prompt
-from rlexp.data.messages import Conversation
+from rlexp.batching.batch import Batch
+from rlexp.datasets.items import Prompt
+from rlexp.datasets.messages import Conversation
 from rlexp.errors import UsageError
 from rlexp.rewards.final_state import FinalState
 from rlexp.types import Completion, Tokens

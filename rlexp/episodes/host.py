@@ -12,19 +12,19 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
-from rlexp.data.tools import Tool
+from rlexp.datasets.tools import Tool
 from rlexp.episodes.spec import Code, EnvironmentSpec
 from rlexp.errors import UsageError, did_you_mean
-from rlexp.redaction import without_secret_variables
+from rlexp.files.redaction import without_secret_variables
 from rlexp.rewards.final_state import Copy, FinalState
-from rlexp.user_code import describe_error, import_once
+from rlexp.usercode.functions import describe_error, import_once
 
 Key = tuple[int, ...]
 _NO_TOOLS = ("reset", "get_reward")
 
 
 @dataclass(frozen=True)
-class Result:
+class ToolResult:
     """What the model is told after a call."""
 
     text: str
@@ -32,11 +32,11 @@ class Result:
     timed_out: bool = False
 
     @classmethod
-    def error(cls, message: str, *, timed_out: bool = False) -> "Result":
+    def error(cls, message: str, *, timed_out: bool = False) -> "ToolResult":
         return cls(str({"error": message}), True, timed_out)
 
     @classmethod
-    def of_timeout(cls, seconds: float) -> "Result":
+    def of_timeout(cls, seconds: float) -> "ToolResult":
         return cls.error(f"The tool did not return within {seconds:g} seconds.", timed_out=True)
 
 
@@ -50,7 +50,7 @@ class _Overdue(BaseException):
     """It is no `Exception`, so that a tool's own `except Exception` lets it pass."""
 
 
-class Host:
+class ToolHost:
     def __init__(self, spec: EnvironmentSpec) -> None:
         self._spec = spec
         self._built: list[object] = []  # They stay open until rewards have read them.
@@ -88,17 +88,17 @@ class Host:
         self._build()
         return self._text("reset", **row), self._state(copies, is_lost=True)
 
-    def call(self, name: str, arguments: dict[str, Any], key: Key) -> Result:
+    def call(self, name: str, arguments: dict[str, Any], key: Key) -> ToolResult:
         _seed(key)
         if not (tool := self._tools().get(name)):
-            return Result.error(self._cut(f"Tool {name} not found."))
+            return ToolResult.error(self._cut(f"Tool {name} not found."))
         try:
-            return Result(self._cut(_as_text(self._run(tool, **arguments))))
+            return ToolResult(self._cut(_as_text(self._run(tool, **arguments))))
         except _Overdue:
-            return Result.of_timeout(self._spec.timeout)
+            return ToolResult.of_timeout(self._spec.timeout)
         except (Exception, SystemExit, asyncio.CancelledError) as error:  # noqa: BLE001 - The model is told.
             said = without_secret_variables(str(error))
-            return Result.error(self._cut(said or type(error).__name__))
+            return ToolResult.error(self._cut(said or type(error).__name__))
 
     def step(self, text: str, key: Key) -> str | None:
         _seed(key)

@@ -10,14 +10,14 @@ from concurrent.futures import FIRST_COMPLETED, Future, wait
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-from rlexp.data.chat import ChatFormat
-from rlexp.data.chat_templates.tool_calls import Call
-from rlexp.data.episode_format import EpisodeFormat, extended
-from rlexp.data.messages import Conversation
-from rlexp.data.rows import Row
+from rlexp.chat.episode_format import EpisodeFormat, extended
+from rlexp.chat.format import ChatFormat
+from rlexp.chat.tool_calls import ToolCall
+from rlexp.datasets.messages import Conversation
+from rlexp.datasets.rows import Row
 from rlexp.episodes.environment import Environment, Instance
 from rlexp.episodes.episode import Episode, SampledTurn
-from rlexp.lanes import LONGEST_WAIT, leave_if_closed
+from rlexp.process.background import LONGEST_WAIT, leave_if_closed
 from rlexp.types import Tokens, TurnRequest
 
 Script = Generator[TurnRequest | Future[Any], Any, None]
@@ -34,8 +34,8 @@ class TurnSampler(Protocol):
 
 
 @dataclass(frozen=True)
-class Stage:
-    """An environment, and what is needed to put its words to the model."""
+class EnvironmentContext:
+    """An environment, with the chat format and the limits under which the model meets it."""
 
     environment: Environment
     chat: ChatFormat
@@ -47,35 +47,35 @@ class Stage:
 @dataclass(frozen=True)
 class Player:
     max_tokens: int  # for all turns and observations of an episode together
-    stage: Stage | None = None  # Without one, an episode is a single turn.
+    env: EnvironmentContext | None = None  # Without one, an episode is a single turn.
 
     def play(self, episodes: Sequence[Episode], rows: Sequence[Row], sampler: TurnSampler) -> None:
         """Fills the episodes in. `rows` has each one's row."""
-        spec = self.stage.environment.spec if self.stage else None
+        spec = self.env.environment.spec if self.env else None
         scripts = list(map(self._script, itertools.count(), episodes, rows))
         at_once = spec.workers if spec and spec.factory else len(scripts)
-        _Scheduler(scripts, at_once).run(sampler, _PASSES if self.stage else None)
+        _Scheduler(scripts, at_once).run(sampler, _PASSES if self.env else None)
 
     def _script(self, number: int, episode: Episode, row: Row) -> Script:
-        stage, room = self.stage, self.max_tokens
-        instance = Instance(stage.environment, row) if stage else None
-        has_class = bool(stage and stage.environment.spec.factory)
-        if stage and instance and has_class:  # A group's episodes are reset alike.
+        env, room = self.env, self.max_tokens
+        instance = Instance(env.environment, row) if env else None
+        has_class = bool(env and env.environment.spec.factory)
+        if env and instance and has_class:  # A group's episodes are reset alike.
             text = yield instance.reset(episode.key[:-1])
-            room = _add_to_prompt(stage, episode, text or "", room, row)
+            room = _add_to_prompt(env, episode, text or "", room, row)
         context = episode.prompt_ids
         for turn in itertools.count():
-            is_last = not stage or turn + 1 == stage.max_turns
+            is_last = not env or turn + 1 == env.max_turns
             key = (*episode.key, turn) if turn else episode.key
             episode.turns.append((yield TurnRequest(number, context, key, room, is_last)))
             episode.truncated = episode.turns[-1].truncated
-            if not (stage and instance):
+            if not (env and instance):
                 return
             ids = tuple(episode.turns[-1].ids.tolist())
-            messages = yield from _respond(stage, instance, episode, context, ids, is_last)
+            messages = yield from _respond(env, instance, episode, context, ids, is_last)
             if not messages or is_last or episode.truncated or instance.is_lost:
                 break
-            observation = stage.format.observation(episode.prompt, ids[-1], messages)
+            observation = env.format.observation(episode.prompt, ids[-1], messages)
             if (room := room - len(ids) - len(observation)) < 1:
                 episode.truncated = True  # As in TRL, what does not fit is taken back.
                 break
@@ -86,32 +86,39 @@ class Player:
             episode.final_state = yield instance.finish(episode.key)
 
 
-def _add_to_prompt(stage: Stage, episode: Episode, text: str, room: int, row: Row) -> int:
+def _add_to_prompt(
+    env: EnvironmentContext, episode: Episode, text: str, room: int, row: Row
+) -> int:
     """Appends what `reset` returned to the prompt, and returns the room that is left after it."""
     if not (episode.prompt.question + text).strip():
         raise row.error("the prompt is empty, and the environment's reset returned no text.")
-    before, allowance = len(episode.prompt_ids), stage.environment.spec.max_output
+    before, allowance = len(episode.prompt_ids), env.environment.spec.max_output
     if text:
-        episode.prompt_ids, _ = stage.format.prompt(episode.prompt, text)
+        episode.prompt_ids, _ = env.format.prompt(episode.prompt, text)
         episode.prompt = extended(episode.prompt, text)
     length = len(episode.prompt_ids)
-    if length > before + allowance or length >= stage.max_length:
+    if length > before + allowance or length >= env.max_length:
         raise row.error(
             f"the environment's reset adds {length - before:,} tokens to a prompt of {before:,}. "
             f"It may add {allowance:,} (environment.max_output), and a whole episode may have "
-            f"{stage.max_length:,} (train.max_length, or the model's context)."
+            f"{env.max_length:,} (train.max_length, or the model's context)."
         )
-    return min(room, stage.max_length - length)
+    return min(room, env.max_length - length)
 
 
 def _respond(
-    stage: Stage, instance: Instance, episode: Episode, before: Tokens, ids: Tokens, is_last: bool
+    env: EnvironmentContext,
+    instance: Instance,
+    episode: Episode,
+    before: Tokens,
+    ids: Tokens,
+    is_last: bool,
 ) -> Generator[Future[Any], Any, Conversation]:
     """Returns the environment's answer to the newest turn. An empty one ends the episode."""
-    text, key = stage.chat.decode(ids), (*episode.key, len(episode.turns))
-    message, calls = {"role": "assistant", "content": text}, list[Call]()
+    text, key = env.chat.decode(ids), (*episode.key, len(episode.turns))
+    message, calls = {"role": "assistant", "content": text}, list[ToolCall]()
     if episode.prompt.tools and not episode.truncated:
-        reading = stage.format.read(episode.prompt, before, ids)
+        reading = env.format.read(episode.prompt, before, ids)
         message, calls = reading.message, reading.calls
     episode.messages.append(message)
     if calls and not is_last:
@@ -120,7 +127,7 @@ def _respond(
         episode.tool_errors += sum(result.is_error for result in results)
         pairs = zip(calls, results, strict=True)
         return [{"role": "tool", "name": c.name, "content": result.text} for c, result in pairs]
-    if calls or not stage.environment.spec.is_dialogue:
+    if calls or not env.environment.spec.is_dialogue:
         return []
     reply = yield instance.step(text, key)  # It sees even the last turn, which it may reward.
     return [] if reply is None else [{"role": "user", "content": reply}]

@@ -8,10 +8,10 @@ from multiprocessing.connection import Connection
 from multiprocessing.reduction import send_handle
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
-from rlexp.episodes.host import Host
+from rlexp.episodes.host import ToolHost
 from rlexp.episodes.spec import EnvironmentSpec
 from rlexp.errors import RunError, UsageError
-from rlexp.keeper import IMPORT_SECONDS, start_kept, stop_kept
+from rlexp.usercode.processes import IMPORT_SECONDS, start_kept, stop_kept
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -91,11 +91,11 @@ class ToolProcess:
     def ask(
         self,
         seconds: float,
-        method: Callable[Concatenate[Host, P], T],
+        method: Callable[Concatenate[ToolHost, P], T],
         *args: P.args,
         **_: P.kwargs,
     ) -> T:
-        """Calls a method of the process's `Host`."""
+        """Calls a method of the process's `ToolHost`."""
         answer: Any
         try:
             self.pipe.send((method, args))

@@ -18,12 +18,12 @@ from typing import Any, NoReturn
 
 import psutil
 
-from rlexp.episodes.host import Host
+from rlexp.episodes.host import ToolHost
 from rlexp.episodes.spec import EnvironmentSpec
 from rlexp.errors import UsageError
-from rlexp.keeper import fork_keeper, kill_descendants, note_stop_signals
-from rlexp.streams import surviving_console
-from rlexp.user_files import pin_imports
+from rlexp.process.streams import surviving_console
+from rlexp.usercode.processes import fork_keeper, kill_descendants, note_stop_signals
+from rlexp.usercode.sources import pin_imports
 
 
 def serve(descriptor: int) -> None:
@@ -34,7 +34,7 @@ def serve(descriptor: int) -> None:
         spec, preloads = pipe.recv()
         pin_imports(spec.sources)
         before, host = _resources(), None
-        if preloads and isinstance(host := _outcome(Host, spec), UsageError):
+        if preloads and isinstance(host := _outcome(ToolHost, spec), UsageError):
             pipe.send(host)
             return
         pipe.send(_resources() == before)
@@ -55,7 +55,7 @@ def _outcome(function: Callable[..., Any], *arguments: Any) -> Any:
         return error
 
 
-def _fork(host: Host | EnvironmentSpec, pipe: Connection) -> int:
+def _fork(host: ToolHost | EnvironmentSpec, pipe: Connection) -> int:
     with Connection(recv_handle(pipe)) as own:
         if not (pid := os.fork()):
             pipe.close()
@@ -63,12 +63,12 @@ def _fork(host: Host | EnvironmentSpec, pipe: Connection) -> int:
     return pid
 
 
-def _answer(given: Host | EnvironmentSpec, pipe: Connection) -> NoReturn:
+def _answer(given: ToolHost | EnvironmentSpec, pipe: Connection) -> NoReturn:
     try:
         os.setpgid(0, 0)
         os.set_inheritable(pipe.fileno(), False)
         note_stop_signals()
-        host = given if isinstance(given, Host) else _outcome(Host, given)
+        host = given if isinstance(given, ToolHost) else _outcome(ToolHost, given)
         pipe.send(host if isinstance(host, UsageError) else None)
         while True:
             method, arguments = pipe.recv()

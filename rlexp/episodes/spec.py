@@ -4,8 +4,8 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from rlexp.errors import UsageError
-from rlexp.user_code import NOTHING, PYTHON, Supplied, UserFunction, located
-from rlexp.user_files import Sources, digest_of, read_sources
+from rlexp.usercode.functions import NOTHING, PYTHON, Supplied, UserFunction, located
+from rlexp.usercode.sources import Sources, digest_of, read_sources
 
 if TYPE_CHECKING:  # The tools' processes import this module, and start sooner without pydantic.
     from rlexp.config.schema import EnvironmentConfig

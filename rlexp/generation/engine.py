@@ -10,14 +10,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from rlexp.batching.micro_batches import balance
 from rlexp.config.schema import BackendConfig
-from rlexp.data.micro_batches import balance
 from rlexp.errors import RunError
 from rlexp.generation.admission import AdmissionQueue
-from rlexp.generation.sampler import draw, truncate
+from rlexp.generation.sampler import draw, has_ended, truncate
 from rlexp.generation.session import Session, complete
-from rlexp.generation.stopping import has_ended
-from rlexp.generation.vllm_limits import kv_bytes_per_token
+from rlexp.generation.vllm.limits import kv_bytes_per_token
 from rlexp.modeling.base import LanguageModel
 from rlexp.modeling.decoder import Decoder
 from rlexp.modeling.logprobs import tempered

@@ -1,7 +1,8 @@
 """Draws one token from each row of logits."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -9,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from rlexp.modeling.logprobs import EXCLUDED, nucleus_sizes
-from rlexp.types import Distribution
+from rlexp.types import Distribution, Sampling
 
 
 def truncate(logits: Tensor, distribution: Distribution) -> tuple[Tensor, Tensor]:
@@ -55,3 +56,17 @@ def gumbel_noise(
         stream.random(out=row)
     remainder = (1 - uniform.to(device, non_blocking=True)).clamp_(max=1 - 2**-53)
     return remainder.log_().neg_().log_().neg_()
+
+
+def has_ended(ids: Sequence[int], sampling: Sampling, tokenizer: Callable[[], Any] | None) -> bool:
+    """Says whether the newest token is a stop token or completes a stop string.
+
+    The token that completes a stop string is kept whole, as it is what the model sampled.
+    """
+    if ids[-1] in sampling.stop_ids or not sampling.stop_strings:
+        return ids[-1] in sampling.stop_ids
+    assert tokenizer is not None, "Stop strings need a tokenizer."
+    # A token has at least one byte. One more goes before, since a decoder may trim a first space.
+    last = ids[-1 - max(len(text.encode()) for text in sampling.stop_strings) :]
+    text = tokenizer().decode(list(last), clean_up_tokenization_spaces=False)
+    return any(stop in text for stop in sampling.stop_strings)

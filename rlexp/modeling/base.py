@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from rlexp.data.batch import Batch
-from rlexp.data.micro_batches import Batching
-from rlexp.data.packing import pack_batch
+from rlexp.batching.batch import Batch
+from rlexp.batching.micro_batches import Batching
+from rlexp.batching.packing import pack_batch
 from rlexp.kernels.linear import fixed_weights
 from rlexp.modeling.context import shard_size
 from rlexp.modeling.decoder import Choose, Decoder

@@ -11,7 +11,7 @@ import torch
 from numpy import ndarray
 from torch import Tensor
 
-from rlexp.data.packing import PackedBatch, Segment, rows_of
+from rlexp.batching.packing import PackedBatch, Segment, rows_of
 from rlexp.kernels.transfer import to_device
 from rlexp.modeling.attention import Attend, Layer
 from rlexp.modeling.pack_attention import PackAttention

@@ -9,14 +9,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rlexp.data.batch import Batch
-from rlexp.data.micro_batches import fill
-from rlexp.data.packing import Segment, pack_batch, rows_of
+from rlexp.batching.batch import Batch
+from rlexp.batching.micro_batches import fill
+from rlexp.batching.packing import Segment, pack_batch, rows_of
 from rlexp.kernels.transfer import Indices, to_device
 from rlexp.modeling.attention import Attend
-from rlexp.modeling.kv_cache import SlotCache
+from rlexp.modeling.caches.paged import PagedCache
+from rlexp.modeling.caches.slots import SlotCache
 from rlexp.modeling.pack_attention import PackAttention
-from rlexp.modeling.paged_cache import PagedCache
 from rlexp.parallel.mesh import Mesh
 from rlexp.types import Example, Tokens
 

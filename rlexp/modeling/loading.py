@@ -10,15 +10,14 @@ import torch
 from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedConfig, PreTrainedModel
 
-from rlexp import heartbeat
 from rlexp.errors import UsageError
 from rlexp.modeling.attention import IMPLEMENTATION
 from rlexp.modeling.base import LanguageModel
 from rlexp.modeling.exact.model import ExactModel
-from rlexp.modeling.lora import AdapterSpec, add_adapter, is_factor
+from rlexp.modeling.lora.adapter import AdapterSpec, add_adapter, is_factor
+from rlexp.modeling.lora.peft_folder import read_factors
 from rlexp.modeling.miniature import keep_layers
 from rlexp.modeling.packed import PackedModel
-from rlexp.modeling.peft_folder import read_factors
 from rlexp.modeling.precision import narrow
 from rlexp.modeling.source import build_model, fetch_weights, load_tokenizer, read_config
 from rlexp.modeling.stock import StockModel
@@ -27,6 +26,7 @@ from rlexp.modeling.tying import Tying, set_tying, settle_tying
 from rlexp.parallel.mesh import Mesh
 from rlexp.parallel.parallelize import first_names, stored_tensors
 from rlexp.parallel.sharding import Sharding
+from rlexp.process import heartbeat
 from rlexp.transformers_internals import GradientCheckpointingLayer
 
 

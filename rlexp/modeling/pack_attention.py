@@ -13,7 +13,7 @@ from numpy import ndarray
 from torch import Tensor
 from torch.nn.attention.varlen import varlen_attn
 
-from rlexp.data.packing import Segment, rows_of
+from rlexp.batching.packing import Segment, rows_of
 from rlexp.kernels.transfer import to_device
 from rlexp.modeling.attention import Layer, additive_mask, masked_attention
 

@@ -8,21 +8,21 @@ from numpy import ndarray
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from rlexp import heartbeat
-from rlexp.data.batch import Batch
-from rlexp.data.packing import pack_batch
+from rlexp.batching.batch import Batch
+from rlexp.batching.packing import pack_batch
 from rlexp.kernels.transfer import Indices, to_device
 from rlexp.modeling.attention import Attend
 from rlexp.modeling.base import LanguageModel
+from rlexp.modeling.caches.graphed import GraphedCache
+from rlexp.modeling.caches.paged import PagedCache, pages_apply
+from rlexp.modeling.caches.slots import SlotCache
 from rlexp.modeling.context import zigzag_shard
 from rlexp.modeling.decoder import Decoder, PackedDecoder
-from rlexp.modeling.graphed_cache import GraphedCache
-from rlexp.modeling.kv_cache import SlotCache
 from rlexp.modeling.logprobs import target_logprobs, tempered
-from rlexp.modeling.paged_cache import PagedCache, pages_apply
 from rlexp.modeling.precision import lowered, using
 from rlexp.parallel.collectives import fan_out, stack_parts, sum_parts
 from rlexp.parallel.shares import share
+from rlexp.process import heartbeat
 from rlexp.types import Distribution
 
 LOGITS_PER_CHUNK = 2**25

@@ -15,8 +15,8 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedConfig, PreTrainedModel
 
+from rlexp.batching.batch import Batch
 from rlexp.config.schema import ParallelismConfig
-from rlexp.data.batch import Batch
 from rlexp.errors import first_line
 from rlexp.modeling.base import LanguageModel
 from rlexp.modeling.exact.audit import Audit

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 from transformers import AutoModelForSequenceClassification, PreTrainedConfig
 
-from rlexp import heartbeat
 from rlexp.errors import UsageError
 from rlexp.modeling.source import fetch_weights
+from rlexp.process import heartbeat
 from rlexp.types import Encoding
 
 

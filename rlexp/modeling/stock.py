@@ -7,14 +7,14 @@ import torch
 from torch import Tensor
 from transformers import GenerationConfig, LogitsProcessorList
 
-from rlexp import heartbeat
-from rlexp.data.batch import Batch
-from rlexp.data.micro_batches import Batching
-from rlexp.data.packing import pack_batch
+from rlexp.batching.batch import Batch
+from rlexp.batching.micro_batches import Batching
+from rlexp.batching.packing import pack_batch
 from rlexp.kernels.transfer import to_device
 from rlexp.modeling.base import LanguageModel
 from rlexp.modeling.decoder import Choose, Decoder
 from rlexp.modeling.logprobs import target_logprobs, tempered
+from rlexp.process import heartbeat
 from rlexp.types import Distribution, Tokens
 
 

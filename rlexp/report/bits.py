@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from rlexp.json_lines import records
+from rlexp.files.json_lines import records
 from rlexp.report.findings import Finding, Result
 from rlexp.report.history import settings_of
 from rlexp.report.runs import Run

@@ -1,13 +1,15 @@
 """What to draw, whatever draws it: seeds become a band, and a second swept key becomes panels."""
 
+import math
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 
+from rlexp.config.keys import keys_with
+from rlexp.config.schema import Trait
 from rlexp.report.findings import grouped
-from rlexp.report.history import LAYOUT
 from rlexp.report.metrics import ERROR
 from rlexp.report.runs import Run
 from rlexp.tracking.commentary import REWARD_PART
@@ -123,7 +125,7 @@ def _line_key(runs: Sequence[Run]) -> str | None:
     keys = list(dict.fromkeys(key for run in runs for key in run.condition))
     if len(keys) < 2:
         return None
-    key = next((key for key in reversed(keys) if key.startswith(LAYOUT)), keys[-1])
+    key = next((key for key in reversed(keys) if key.startswith(keys_with(Trait.LAYOUT))), keys[-1])
     panels = len({_names(run, key)[0] for run in runs})
     conditions = len({_names(run, key) for run in runs})
     return key if panels <= min(_MOST_PANELS, conditions / 1.5) else None
@@ -174,3 +176,20 @@ def _extremes(rows: Sequence[np.ndarray]) -> np.ndarray:
         kept += [starts + lowest.argmin(1), starts + highest.argmax(1)]
         kept.append((starts + gaps.argmax(1))[gaps.any(1)])
     return np.unique(np.concatenate(kept))
+
+
+_SMALLEST, _LARGEST = 1e-8, 1e3  # what is beyond them is drawn at the edge
+
+
+def excess(errors: np.ndarray) -> np.ndarray:
+    return np.clip(errors - 1, _SMALLEST, _LARGEST)
+
+
+def error_ticks(chart: Chart) -> dict[float, str]:
+    """Returns the labels of the axis by their places, from the lowest to the highest."""
+    curves = [curve for panel in chart.panels for curve in panel.training]
+    shown = excess(np.concatenate([[1 + 2e-7, 2], *(curve.values for curve in curves)]))
+    powers = range(math.floor(math.log10(shown.min())), math.ceil(math.log10(shown.max())) + 1)
+    ticks = {10.0**power: f"{1 + 10.0**power:.{max(0, -power)}f}" for power in powers}
+    edges = {_SMALLEST: "1 (or nearly)", _LARGEST: "more, or NaN"}
+    return {place: edges.get(place, text) for place, text in ticks.items()}

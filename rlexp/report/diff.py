@@ -7,9 +7,11 @@ import numpy as np
 
 from rlexp import console
 from rlexp.checkpoints.folder import run_of
+from rlexp.config.keys import has_trait
+from rlexp.config.schema import Trait
 from rlexp.errors import UsageError
 from rlexp.report.differences import Difference, differences
-from rlexp.report.parting import Comparison, Parting, Stage
+from rlexp.report.divergence import Divergence, RunComparison, Stage
 from rlexp.report.runs import Run, read_run, run_folders
 from rlexp.tracking.folder import BATCHES
 
@@ -48,15 +50,6 @@ _HARMLESS = (
     "dataset.reward_workers",
     "environment.workers",
 )
-_ROUNDING = (
-    *_HARMLESS[:3],
-    "parallelism.",
-    "backend.",
-    "model.dtype",
-    "numerics",
-    "cluster.device",
-    "torch",
-)
 _ELSEWHERE = {
     Stage.MODEL: "other weights under the same model.name, or a fault of the layout",
     Stage.GENERATOR: "a weight update that did not reach the generator, which then is stale",
@@ -77,20 +70,24 @@ def show_diff(first: Path, second: Path) -> bool:
     constant = all(run.config.get("train.schedule") == "constant" for run in (a, b))
     idle = (*_HARMLESS, *(("train.steps", "train.epochs") if constant else ()))
     causes = [each for each in found if each.key not in idle and not each.is_inert]
-    rounding = [each for each in found if each.key.startswith(_ROUNDING)]
+    rounding = [
+        each for each in found if each.key == "torch" or has_trait(each.key, Trait.ROUNDING)
+    ]
     # Where only what is learned differs, a small gap is that setting's, and should be shown.
     round_alike = not rounding and bool(_matching(causes, _LEARNING))
     try:
-        comparison = Comparison(a, b, round_alike=round_alike)
+        comparison = RunComparison(a, b, round_alike=round_alike)
     except (KeyError, TypeError, IndexError) as error:
         raise UsageError(f"A saved sample or batch of these runs is damaged ({error!r}).") from None
-    for parting in comparison.partings:
-        _show_parting(parting, causes, rounding, is_exact=comparison.is_exact)
-    if not comparison.partings:
+    for divergence in comparison.divergences:
+        _show_divergence(divergence, causes, rounding, is_exact=comparison.is_exact)
+    if not comparison.divergences:
         _show_agreement(comparison, a, b)
-    elif all(parting.held_out for parting in comparison.partings) and comparison.steps:
-        console.say("\nTheir training batches show no parting. Those cannot show the last update.")
-    return bool(comparison.partings)
+    elif all(divergence.held_out for divergence in comparison.divergences) and comparison.steps:
+        console.say(
+            "\nTheir training batches show no divergence. Those cannot show the last update."
+        )
+    return bool(comparison.divergences)
 
 
 def _read(folder: Path) -> Run:
@@ -115,40 +112,46 @@ def _show_differences(found: Sequence[Difference], *, is_known: bool) -> None:
                 console.say(f"    {line}")
 
 
-def _show_parting(
-    parting: Parting, found: Sequence[Difference], rounding: Sequence[Difference], *, is_exact: bool
+def _show_divergence(
+    divergence: Divergence,
+    found: Sequence[Difference],
+    rounding: Sequence[Difference],
+    *,
+    is_exact: bool,
 ) -> None:
-    who = "On held-out rows, the runs" if parting.held_out else "The runs"
-    console.say(f"\n{who} first part at step {parting.step}, in {parting.stage}.")
-    for line in parting.evidence:
+    who = "On held-out rows, the runs" if divergence.held_out else "The runs"
+    console.say(f"\n{who} first part at step {divergence.step}, in {divergence.stage}.")
+    for line in divergence.evidence:
         console.say(f"  {line}")
-    suspects = _suspects(parting, found)
-    if parting.like_rounding and not is_exact and not suspects:
-        if parting.stage in (Stage.SAMPLES, Stage.SCORE):
+    suspects = _suspects(divergence, found)
+    if divergence.like_rounding and not is_exact and not suspects:
+        if divergence.stage in (Stage.SAMPLES, Stage.SCORE):
             console.say("Rounding may explain it. logger.samples_per_step=null saves the evidence.")
         else:
             console.say("Rounding explains it.")
         sources = "; ".join(each.text for each in rounding)
-        console.say(f"What rounds otherwise: {sources or 'perhaps the threads or the hardware'}.")
+        console.say(
+            f"Settings that affect rounding: {sources or 'perhaps the threads or the hardware'}."
+        )
         return
-    if is_exact or not parting.like_rounding:
+    if is_exact or not divergence.like_rounding:
         console.say("Rounding does not explain it.")
     else:
         console.say("Rounding could do as much, but the runs differ in more than that.")
     if suspects:
         console.say(f"Likely cause: {'; '.join(each.text for each in suspects)}.")
     else:
-        guess = _ELSEWHERE.get(parting.stage, "the layout, the code or a library's version")
+        guess = _ELSEWHERE.get(divergence.stage, "the layout, the code or a library's version")
         console.say(f"Likely cause: {guess}.")
 
 
-def _suspects(parting: Parting, found: Sequence[Difference]) -> list[Difference]:
-    keys = _SUSPECTS[parting.stage]
-    earlier_updates = parting.step > (0 if parting.held_out else 1)
-    if earlier_updates and parting.stage in (Stage.TOKEN, Stage.SAMPLES, Stage.SCORE):
+def _suspects(divergence: Divergence, found: Sequence[Difference]) -> list[Difference]:
+    keys = _SUSPECTS[divergence.stage]
+    earlier_updates = divergence.step > (0 if divergence.held_out else 1)
+    if earlier_updates and divergence.stage in (Stage.TOKEN, Stage.SAMPLES, Stage.SCORE):
         keys += _LEARNING
-    unused = "train" if parting.held_out else "held_out"
-    unrelated = ("dataset.reward",) if parting.stage is Stage.PROMPTS else ()
+    unused = "train" if divergence.held_out else "held_out"
+    unrelated = ("dataset.reward",) if divergence.stage is Stage.PROMPTS else ()
     return [
         d for d in _matching(found, keys) if d.key != unused and not d.key.startswith(unrelated)
     ]
@@ -159,7 +162,7 @@ def _matching(found: Sequence[Difference], keys: Sequence[str]) -> list[Differen
     return [each for each in found if each.key in keys or each.key.startswith(starts)]
 
 
-def _show_agreement(comparison: Comparison, a: Run, b: Run) -> None:
+def _show_agreement(comparison: RunComparison, a: Run, b: Run) -> None:
     steps = f"in the {comparison.steps} steps that both have" if comparison.steps else "as scored"
     compared = ["rows"] if all((run.folder / BATCHES).exists() for run in (a, b)) else []
     compared += [f"{comparison.samples} saved samples"] if comparison.samples else []

@@ -7,25 +7,12 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from rlexp.config.keys import has_trait, keys_with
 from rlexp.config.paths import anchored
+from rlexp.config.schema import Trait
 from rlexp.config.stored import by_dotted_key
 from rlexp.tracking.stretches import Stretch
 
-# Settings that change how the work is done, and must not change what is learned.
-LAYOUT = (
-    "parallelism",
-    "backend",
-    "cluster",
-    "checkpoint",
-    "logger",
-    "train.micro_batch_tokens",
-    "train.activation_checkpointing",
-    "train.compile",
-    "dataset.reward_workers",
-    "dataset.reward_timeout",
-    "dataset.reward_devices",
-    *(f"dataset.judge.{key}" for key in ("url", "concurrency", "retries", "key_variable")),
-)
 # How messages name each fingerprint. Scores compare only if the first three are equal.
 FINGERPRINTS = {
     "train": "training rows",
@@ -36,18 +23,6 @@ FINGERPRINTS = {
     "template_date": "template date",
 }
 TASK = ("train", "held_out", "reward")
-# A resume has checked that these still name the same thing, wherever that now is.
-_VERIFIED = (
-    "model.name",
-    "model.revision",
-    "model.tokenizer",
-    "model.chat_template",
-    "adapter.path",
-    "dataset.path",
-    "dataset.encoding",
-    "algorithm.reference",
-    "algorithm.teacher",
-)
 _FINGERPRINTED = ("dataset.eval_path", "dataset.reward")
 
 
@@ -85,7 +60,7 @@ def changes_of(stretches: Sequence[Stretch]) -> list[Change]:
 
 def _compared(earlier: Stretch, later: Stretch) -> Iterator[tuple[str, Any, Any]]:
     old, new = (settings_of(each, absolute=True) for each in (earlier, later))
-    ignored = {*_VERIFIED, "model.dtype", "train.epochs"}
+    ignored = {*keys_with(Trait.VERIFIED), "model.dtype", "train.epochs"}
     if old.get("train.schedule") == "constant":  # The steps so far did not depend on the end.
         ignored.add("train.steps")
     if earlier.fingerprints and later.fingerprints:
@@ -95,5 +70,5 @@ def _compared(earlier: Stretch, later: Stretch) -> Iterator[tuple[str, Any, Any]
     if earlier.dtype and later.dtype:
         yield "model.dtype", earlier.dtype, later.dtype
     for key in (key for key in old if key in new and key not in ignored):
-        if not key.startswith((*LAYOUT, "eval.")):
+        if not (has_trait(key, Trait.LAYOUT) or key.startswith("eval.")):
             yield key, old[key], new[key]

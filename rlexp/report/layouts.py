@@ -8,6 +8,8 @@ from statistics import fmean, stdev
 
 import numpy as np
 
+from rlexp.config.keys import has_trait
+from rlexp.config.schema import Trait
 from rlexp.report.bits import compare_bits
 from rlexp.report.findings import (
     Estimate,
@@ -22,7 +24,7 @@ from rlexp.report.findings import (
     title,
 )
 from rlexp.report.health import find_collapse, has_moved, is_flat
-from rlexp.report.history import FINGERPRINTS, LAYOUT, settings_of
+from rlexp.report.history import FINGERPRINTS, settings_of
 from rlexp.report.naming import meant_settings
 from rlexp.report.runs import Run
 
@@ -146,7 +148,9 @@ def _by_layout(runs: Sequence[Run]) -> list[list[Run]]:
 
 
 def _layout(run: Run) -> str:
-    keys = (key for key in run.config if key.startswith(LAYOUT) and key != "cluster.parallel_jobs")
+    keys = (
+        key for key in run.config if has_trait(key, Trait.LAYOUT) and key != "cluster.parallel_jobs"
+    )
     return repr([(key, run.config[key]) for key in sorted(keys)])
 
 
@@ -164,7 +168,7 @@ def _sampled(base: Sequence[Run], other: Sequence[Run]) -> Finding:
     for a, b in pairs:
         if fault := _gap_before_training(a, b) or _first_gradient_gap(a, b):
             return Result.FAIL, fault
-    parted = min((step for pair in pairs for step in _partings(*pair)), default=None)
+    parted = min((step for pair in pairs for step in _divergence_steps(*pair)), default=None)
     if pairs and parted is None:
         steps = min(len(run.series(f"train/{name}")) for pair in pairs for run in pair)
         if all(is_flat(a) and not _same_samples(a, b) for a, b in pairs):
@@ -221,7 +225,7 @@ def _final_scores(
     return Result.UNSURE, f"{text}. From {start:.3f}, that is too noisy to tell: sweep {more}."
 
 
-def _partings(a: Run, b: Run) -> Iterator[int]:
+def _divergence_steps(a: Run, b: Run) -> Iterator[int]:
     for split, name in itertools.product(("train", "validation"), ("reward", "teacher_kl")):
         rounding = tolerances(a)[0] if name == "teacher_kl" or a.has_reward_model else 0
         steps, ours, theirs = a.series(f"{split}/{name}").beside(b.series(f"{split}/{name}"))

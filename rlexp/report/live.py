@@ -8,8 +8,8 @@ from pathlib import Path
 
 from rlexp import console
 from rlexp.errors import first_line
+from rlexp.process.signals import stops_blocked
 from rlexp.report.build import PAGE, make_report, write_page
-from rlexp.signals import stops_blocked
 from rlexp.tracking.folder import CONFIG, STATUS
 from rlexp.tracking.sweep_record import SweepRecord
 

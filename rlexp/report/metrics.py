@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.json
 
 from rlexp.errors import UsageError
-from rlexp.json_lines import whole_lines
+from rlexp.files.json_lines import whole_lines
 
 ERROR = "train/token_mult_prob_error"
 _NOT_FINITE, _MARK = re.compile(rb": ?(?:null|NaN|-?Infinity)(?=[,}])"), -1.5e308

@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from rlexp.config.paths import PATH_KEYS
-from rlexp.config.stored import flatten
-from rlexp.report.history import FINGERPRINTS, LAYOUT, settings_of
+from rlexp.config.keys import flatten, keys_with
+from rlexp.config.schema import Trait
+from rlexp.report.history import FINGERPRINTS, settings_of
 from rlexp.tracking.names import distinguishing_names, varied_settings
 from rlexp.tracking.sweep_record import SweepRecord, sweep_around
 
@@ -55,7 +55,13 @@ def _swept(runs: Sequence[Run]) -> list[list[str]] | None:
     if any(run.folder not in jobs for run in runs):
         return None
     # A resume may have changed some jobs and not others. Paths and steps change by themselves.
-    fluid = (*LAYOUT, *PATH_KEYS, "dataset.reward", "algorithm.custom_", "train.steps")
+    fluid = (
+        *keys_with(Trait.LAYOUT),
+        *keys_with(Trait.PATH),
+        "dataset.reward",
+        "algorithm.custom_",
+        "train.steps",
+    )
     fluid += ("environment.tools", "environment.factory", "environment.dialogue")
     changed = {
         key
@@ -89,7 +95,7 @@ def _unstated(runs: Sequence[Run]) -> list[list[str]]:
 
 def meant_settings(config: dict[str, Any], *ignored: str) -> str:
     """Returns a key that is equal for settings that should learn the same, but for the seed."""
-    skipped = (*LAYOUT, "seed", *ignored)
+    skipped = (*keys_with(Trait.LAYOUT), "seed", *ignored)
     return repr(sorted(item for item in config.items() if not item[0].startswith(skipped)))
 
 

@@ -16,8 +16,7 @@ import numpy as np
 from markupsafe import Markup
 
 from rlexp.console import printable
-from rlexp.report.charts import COLOURS, Chart, Curve, legend_of
-from rlexp.report.error_axis import error_ticks
+from rlexp.report.charts import COLOURS, Chart, Curve, error_ticks, legend_of
 from rlexp.report.metrics import ERROR
 from rlexp.report.report import Report
 from rlexp.report.samples import (

@@ -13,8 +13,7 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator, NullLocator
 
 from rlexp.console import printable, shortened
-from rlexp.report.charts import COLOURS, Chart, Curve, legend_of
-from rlexp.report.error_axis import error_ticks, excess
+from rlexp.report.charts import COLOURS, Chart, Curve, error_ticks, excess, legend_of
 
 _STYLE = {
     "text.parse_math": False,  # a $ in a run's name is text

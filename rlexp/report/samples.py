@@ -12,8 +12,8 @@ import numpy as np
 from rlexp.console import shortened
 from rlexp.report.metrics import ERROR
 from rlexp.report.runs import Run
+from rlexp.report.steps import lines_of_step
 from rlexp.tracking.folder import HELD_OUT, MISMATCHES, SAMPLES, WORST
-from rlexp.tracking.step_logs import lines_of_step
 
 _TRAINING_STEPS, _HELD_OUT_STEPS, _PEAKS = 12, 6, 4
 _TOKENS_AROUND = 40

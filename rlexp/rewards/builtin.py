@@ -4,9 +4,9 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from rlexp.rewards.answer_lists import listed
-from rlexp.rewards.maths import is_equivalent
-from rlexp.rewards.numbers import final_number
+from rlexp.rewards.answers.lists import listed
+from rlexp.rewards.answers.maths import is_equivalent
+from rlexp.rewards.answers.numbers import final_number
 
 
 @dataclass(frozen=True)

@@ -11,16 +11,16 @@ from statistics import fmean
 from types import ModuleType, SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
-from rlexp.data.chat_templates.text_tools import as_plain
-from rlexp.data.items import Item
-from rlexp.data.messages import Conversation, Message
+from rlexp.chat.text_tools import as_plain
+from rlexp.datasets.items import Item
+from rlexp.datasets.messages import Conversation, Message
 from rlexp.errors import did_you_mean
+from rlexp.rewards.answers.maths import UndecidedError, delimited, final_answer
 from rlexp.rewards.builtin import BUILT_IN, Attempt
 from rlexp.rewards.final_state import FinalState
-from rlexp.rewards.maths import UndecidedError, delimited, final_answer
 from rlexp.rewards.recipe import Part, Recipe
 from rlexp.types import Tokens
-from rlexp.user_code import describe_error, import_code
+from rlexp.usercode.functions import describe_error, import_code
 
 if TYPE_CHECKING:  # The grading process starts sooner without it.
     from numpy import ndarray

@@ -7,8 +7,8 @@ from typing import Any, NoReturn
 
 import cloudpickle
 
-from rlexp.user_code import import_once
-from rlexp.user_files import Sources
+from rlexp.usercode.functions import import_once
+from rlexp.usercode.sources import Sources
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from statistics import fmean
 from rlexp import console
 from rlexp.errors import UsageError
 from rlexp.rewards.calling import Scores, Submission
-from rlexp.rewards.pool import Call, GradingPool, Outcome, blame
+from rlexp.rewards.pool import GradingPool, Outcome, RewardCall, blame
 from rlexp.rewards.process import GradingProcess, RewardError
 from rlexp.rewards.recipe import ModelName, Part, Recipe
 from rlexp.rewards.scorer import NoScore, Scorer
@@ -87,7 +87,7 @@ class Grader:
     ) -> list[Outcome]:
         size = self._call_size(part, most, group)
         pieces = [batch[start : start + size] for start in range(0, len(batch), size)]
-        calls = [Call(part, each, step, math.ceil(len(each) / group)) for each in pieces]
+        calls = [RewardCall(part, each, step, math.ceil(len(each) / group)) for each in pieces]
         futures = [self._pool.submit(call) for call in calls]
         return [self._await(*pair) for pair in zip(calls, futures, strict=True)]
 
@@ -114,7 +114,7 @@ class Grader:
             return group
         return most if part.module else min(most, math.ceil(_BUILT_IN_CALL / group) * group)
 
-    def _await(self, call: Call, future: "Future[Outcome]") -> Outcome:
+    def _await(self, call: RewardCall, future: "Future[Outcome]") -> Outcome:
         part, timeout = call.part, self._recipe.timeout
         if part.module and call.groups > 1 and wait([future], timeout).not_done:
             self._warnings.once(

@@ -16,7 +16,7 @@ from anyio.from_thread import BlockingPortal, start_blocking_portal
 from rlexp import console
 from rlexp.config.schema import JudgeConfig
 from rlexp.errors import first_line
-from rlexp.redaction import redact
+from rlexp.files.redaction import redact
 from rlexp.rewards.calling import Submission
 from rlexp.rewards.judge_text import Rubric
 from rlexp.rewards.scorer import NoScore

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
-from rlexp.data.items import Item, Prompt
-from rlexp.data.messages import Message
-from rlexp.data.template import Template
+from rlexp.datasets.items import Item, Prompt
+from rlexp.datasets.messages import Message
+from rlexp.datasets.prompt_template import Template
 from rlexp.errors import UsageError
 
 if TYPE_CHECKING:  # The grading process starts sooner without pydantic.

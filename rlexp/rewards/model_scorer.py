@@ -8,9 +8,9 @@ from datetime import datetime
 from functools import cached_property
 from typing import Any
 
-from rlexp.data.chat_templates.renderer import Renderer
-from rlexp.data.items import Prompt
-from rlexp.data.messages import Message
+from rlexp.chat.renderer import Renderer
+from rlexp.datasets.items import Prompt
+from rlexp.datasets.messages import Message
 from rlexp.rewards.calling import Submission
 from rlexp.rewards.scorer import NoScore
 from rlexp.types import Encoding

@@ -26,7 +26,7 @@ _SLOWDOWN = 10  # A call that is so many times slower than those before it has p
 
 
 @dataclass(frozen=True)
-class Call:
+class RewardCall:
     part: Part
     batch: Sequence[Submission]
     step: int
@@ -56,7 +56,7 @@ class GradingPool:
             self._idle.put(process)
         self._side_by_side, self._in_turn = ThreadPoolExecutor(size), ThreadPoolExecutor(1)
 
-    def submit(self, call: Call) -> "Future[Outcome]":
+    def submit(self, call: RewardCall) -> "Future[Outcome]":
         """Queues a call. The caller must finish one part's calls before it submits another's."""
         if call.part.module and not self._recipe.workers:
             return self._in_turn.submit(self._score, self._first, call)
@@ -69,14 +69,14 @@ class GradingPool:
         for process in self._processes:
             process.close()
 
-    def _score_on_any(self, call: Call) -> Outcome:
+    def _score_on_any(self, call: RewardCall) -> Outcome:
         process = self._idle.get()
         try:
             return self._score(process, call)
         finally:
             self._idle.put(process)
 
-    def _score(self, process: GradingProcess, call: Call) -> Outcome:
+    def _score(self, process: GradingProcess, call: RewardCall) -> Outcome:
         # With a fallback, failures are expected, and pauses and restarts would add up to hours.
         patient, first_error = self._recipe.fallback is None, ""
         for number, pause in enumerate(_PAUSES, start=1):
@@ -92,7 +92,7 @@ class GradingPool:
                     break
         return self._score_apart(process, call, first_error)
 
-    def _score_apart(self, process: GradingProcess, call: Call, call_error: str) -> Outcome:
+    def _score_apart(self, process: GradingProcess, call: RewardCall, call_error: str) -> Outcome:
         """Finds the completions that the function fails on, by giving it one at a time."""
         causes: dict[int, str] = {}
         for index, each in enumerate(call.batch):
@@ -118,13 +118,13 @@ class GradingPool:
         extras = {name: _placed(column, kept, size, "") for name, column in scores.extras.items()}
         return Outcome(Scores(values, scores.metrics, extras), len(causes), causes[min(causes)])
 
-    def _call(self, process: GradingProcess, call: Call, allowances: int) -> Scores:
+    def _call(self, process: GradingProcess, call: RewardCall, allowances: int) -> Scores:
         start = time.monotonic()
         scores = process.score(call.part, call.batch, call.step, self._steps, allowances)
         self._paces[call.part].append((time.monotonic() - start) / len(call.batch))
         return scores
 
-    def _usual_allowances(self, call: Call) -> int:
+    def _usual_allowances(self, call: RewardCall) -> int:
         """Returns how many timeouts a call may take, judged by the speed of recent calls.
 
         That lets a hang in a large call be noticed sooner. A false alarm costs only time.

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from rlexp.keeper import IMPORT_SECONDS, start_kept, stop_kept
 from rlexp.rewards.calling import Scores, Submission
 from rlexp.rewards.recipe import Part, Recipe
+from rlexp.usercode.processes import IMPORT_SECONDS, start_kept, stop_kept
 
 SIGNALLED = "signalled"  # The answer of a process that a stop signal has reached.
 _LONGEST_WAIT = 2_000_000  # The system call overflows soon after so many seconds.

@@ -8,17 +8,17 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from rlexp.data.items import Item
-from rlexp.data.rows import UnusableRowError
+from rlexp.datasets.items import Item
+from rlexp.datasets.rows import UnusableRowError
 from rlexp.errors import UsageError, did_you_mean
-from rlexp.rewards.answer_lists import listed
+from rlexp.rewards.answers.expected import answer_fault
+from rlexp.rewards.answers.lists import listed
+from rlexp.rewards.answers.maths import readings
+from rlexp.rewards.answers.numbers import NUMBER
 from rlexp.rewards.builtin import BUILT_IN
 from rlexp.rewards.judge_text import Rubric
-from rlexp.rewards.maths import readings
-from rlexp.rewards.number_answers import answer_fault
-from rlexp.rewards.numbers import NUMBER
-from rlexp.user_code import PYTHON, Supplied, UserFunction, located
-from rlexp.user_files import Sources, digest_of, read_sources
+from rlexp.usercode.functions import PYTHON, Supplied, UserFunction, located
+from rlexp.usercode.sources import Sources, digest_of, read_sources
 
 if TYPE_CHECKING:  # The grading process imports this module, and starts sooner without pydantic.
     from rlexp.config.schema import DatasetConfig, JudgeConfig

@@ -6,12 +6,12 @@ from contextlib import suppress
 from multiprocessing.connection import Connection
 from typing import Any
 
-from rlexp.keeper import fork_keeper, note_stop_signals
+from rlexp.process.streams import surviving_console
 from rlexp.rewards.calling import ContractError, Functions
 from rlexp.rewards.process import SIGNALLED, RewardError
-from rlexp.streams import surviving_console
-from rlexp.user_code import describe_error
-from rlexp.user_files import pin_imports
+from rlexp.usercode.functions import describe_error
+from rlexp.usercode.processes import fork_keeper, note_stop_signals
+from rlexp.usercode.sources import pin_imports
 
 
 def serve(descriptor: int) -> None:

@@ -1,1 +1,1 @@
-"""From a config to a finished run."""
+"""Executes a plan: the loop, its checkpoints, its logs, and stopping."""

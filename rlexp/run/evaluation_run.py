@@ -4,19 +4,19 @@ from datetime import datetime
 from pathlib import Path
 
 from rlexp import console
-from rlexp.algorithms.loop import StepLog
 from rlexp.checkpoints.folder import Checkpoint
 from rlexp.config.mix import sources_of
 from rlexp.config.schema import Config
-from rlexp.data.corpus import Corpus
-from rlexp.run.evaluation import show_score
+from rlexp.datasets.corpus import Corpus
+from rlexp.plan.evaluation import show_score
+from rlexp.plan.planner import plan_evaluation
+from rlexp.plan.resume import Resumption
 from rlexp.run.job import PlannedRun, open_algorithm
-from rlexp.run.plan import plan_evaluation
 from rlexp.run.recorder import Recorder
-from rlexp.run.resume import Resumption
 from rlexp.runtime.clients import Clients
 from rlexp.runtime.worker import TrainerWorker
-from rlexp.user_code import Supplied
+from rlexp.tracking.step_log import StepLog
+from rlexp.usercode.functions import Supplied
 
 
 class EvaluationRun(PlannedRun):

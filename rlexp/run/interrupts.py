@@ -16,7 +16,7 @@ from queue import SimpleQueue
 from typing import Any
 
 from rlexp.errors import WorkerLostError
-from rlexp.signals import heeded_signals, requeuing_signals
+from rlexp.process.signals import heeded_signals, requeuing_signals
 
 _GRACE_SECONDS = 10  # Slurm and Kubernetes allow 30 by default, and the save needs the rest.
 _ECHO_SECONDS = 0.2  # A shell, `make` or `timeout` passes on a signal that has arrived already.

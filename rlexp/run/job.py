@@ -10,9 +10,6 @@ from typing import Any
 
 from rlexp import console
 from rlexp.algorithms.base import Algorithm, Context, algorithm_of
-from rlexp.algorithms.collector import RolloutCollector
-from rlexp.algorithms.staleness import StaleSupply
-from rlexp.algorithms.supply import RolloutSupply
 from rlexp.checkpoints.folder import (
     BEST,
     Checkpoint,
@@ -25,22 +22,25 @@ from rlexp.checkpoints.folder import (
 )
 from rlexp.config.schema import Config
 from rlexp.errors import UsageError, WorkerLostError
+from rlexp.files.redaction import without_secrets
 from rlexp.modeling.source import fetch_weights
-from rlexp.redaction import without_secrets
+from rlexp.plan.environments import open_environment
+from rlexp.plan.memory.summary import show_nodes
+from rlexp.plan.planner import Plan
+from rlexp.plan.resume import Resumption
+from rlexp.process.streams import surviving_console
 from rlexp.rewards.mixed import start_graders
 from rlexp.rewards.model_scorer import ModelScorer
 from rlexp.rewards.recipe import ModelName
 from rlexp.rewards.scorer import Scorer
-from rlexp.run.environments import open_stage
-from rlexp.run.overview import show_nodes
-from rlexp.run.plan import Plan
+from rlexp.rollouts.collector import RolloutCollector
+from rlexp.rollouts.staleness import StaleSupply
+from rlexp.rollouts.supply import RolloutSupply
 from rlexp.run.provenance import Provenance
 from rlexp.run.recorder import Recorder
-from rlexp.run.resume import Resumption
 from rlexp.runtime.clients import Clients, start_clients
 from rlexp.runtime.digests import hasher_for
 from rlexp.runtime.worker import TrainerWorker
-from rlexp.streams import surviving_console
 from rlexp.tracking.folder import RANK_LOGS, RunFolder, open_run_folder, read_status
 from rlexp.tracking.lock import locked
 from rlexp.tracking.tensorboard_run import TensorBoardRun, open_tensorboard
@@ -165,12 +165,12 @@ def open_algorithm(
                 grader = stack.enter_context(
                     start_graders(plan.reward, config.train.steps, _scorers(plan, clients))
                 )
-            reader, stage = plan.policy.reader, None
+            reader, env = plan.policy.reader, None
             if plan.environment:
-                stage = stack.enter_context(
-                    open_stage(config, plan.environment, reader, plan.reward)
+                env = stack.enter_context(
+                    open_environment(config, plan.environment, reader, plan.reward)
                 )
-            collector = RolloutCollector(config, reader.chat, clients.generator, grader, stage)
+            collector = RolloutCollector(config, reader.chat, clients.generator, grader, env)
             supply = stack.enter_context(_open_supply(plan, clients, collector, start))
         steps = range(plan.first_step, config.train.steps + 1)
         context = Context(

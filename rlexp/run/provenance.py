@@ -9,9 +9,9 @@ from datetime import datetime
 from pathlib import Path
 
 from rlexp.config.schema import Config
-from rlexp.redaction import PRIVATE_FILES, redact, secret_values, without_secrets
-from rlexp.run.plan import Plan
-from rlexp.run.resume import Resumption
+from rlexp.files.redaction import PRIVATE_FILES, redact, secret_values, without_secrets
+from rlexp.plan.planner import Plan
+from rlexp.plan.resume import Resumption
 from rlexp.tracking.folder import PROVENANCE, library_versions, read_status
 from rlexp.tracking.git import head_commit, own_commit, uncommitted_diff
 from rlexp.tracking.stretches import Stretch, in_effect, read_stretches, write_stretches

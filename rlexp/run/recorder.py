@@ -4,12 +4,12 @@ import itertools
 from collections.abc import Sequence
 from dataclasses import asdict, replace
 
-from rlexp.algorithms.loop import StepLog
-from rlexp.data.fingerprints import row_hash, tokens_hash
-from rlexp.run.plan import Plan
+from rlexp.datasets.fingerprints import row_hash, tokens_hash
+from rlexp.plan.planner import Plan
 from rlexp.tracking.commentary import Commentary
 from rlexp.tracking.folder import BATCHES, HELD_OUT, WORST, RunFolder
 from rlexp.tracking.mismatch_watch import MismatchWatch
+from rlexp.tracking.step_log import StepLog
 from rlexp.tracking.tensorboard_run import TensorBoardRun
 from rlexp.tracking.wandb_run import WandbRun
 from rlexp.types import Metrics, Sample

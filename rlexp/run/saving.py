@@ -10,8 +10,6 @@ from functools import cached_property
 from pathlib import Path
 
 from rlexp import console
-from rlexp.algorithms.staleness import WEIGHT_COPIES
-from rlexp.algorithms.supply import RolloutSupply
 from rlexp.checkpoints.folder import (
     BEST,
     Checkpoint,
@@ -30,11 +28,13 @@ from rlexp.checkpoints.folder import (
 from rlexp.config.mix import dataset_title
 from rlexp.config.paths import nearest_existing
 from rlexp.errors import RunError, UsageError, first_line
-from rlexp.lanes import Lane
+from rlexp.files.redaction import without_secrets
 from rlexp.modeling.loading import skeleton
-from rlexp.redaction import without_secrets
-from rlexp.run.plan import Plan
-from rlexp.run.readers import reference_role
+from rlexp.plan.planner import Plan
+from rlexp.plan.tokenizers import reference_role
+from rlexp.process.background import Lane
+from rlexp.rollouts.staleness import WEIGHT_COPIES
+from rlexp.rollouts.supply import RolloutSupply
 from rlexp.run.snapshot import Snapshot
 from rlexp.runtime.clients import Clients
 from rlexp.runtime.worker import TrainerWorker

@@ -4,15 +4,15 @@ that nothing which happens to their files afterwards costs a step or misleads an
 from dataclasses import dataclass
 from pathlib import Path
 
+from rlexp.chat.text_tools import TEXT_TOOLS, text_tools_template
 from rlexp.checkpoints.folder import MODEL, TRAINED_PROMPTS, Checkpoint, Stamps, file_stamps
 from rlexp.checkpoints.source import adapter_hash, describe_source, fingerprint, model_files
-from rlexp.data.chat_templates.text_tools import TEXT_TOOLS, text_tools_template
-from rlexp.data.corpus import trained_hashes
-from rlexp.data.fingerprints import prompts_hash
+from rlexp.datasets.corpus import trained_hashes
+from rlexp.datasets.fingerprints import prompts_hash
 from rlexp.errors import UsageError
 from rlexp.modeling.source import WEIGHT_FILES, fetch_weights
-from rlexp.run.evaluation import trained_prompts
-from rlexp.run.plan import Plan
+from rlexp.plan.evaluation import trained_prompts
+from rlexp.plan.planner import Plan
 
 
 @dataclass(frozen=True)

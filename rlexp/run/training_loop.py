@@ -8,19 +8,20 @@ from typing import Any
 
 from rlexp import console
 from rlexp.algorithms.base import Algorithm
-from rlexp.algorithms.loop import StepLog, is_evaluated, train
+from rlexp.algorithms.loop import is_evaluated, train
 from rlexp.checkpoints.folder import Checkpoint
 from rlexp.errors import RunError, WorkerLostError, first_line
-from rlexp.lanes import Lane, close_lanes
+from rlexp.plan.planner import Plan
+from rlexp.process.background import Lane, close_lanes
+from rlexp.process.streams import reader_left
 from rlexp.run.interrupts import Stops
-from rlexp.run.plan import Plan
 from rlexp.run.recorder import Recorder
 from rlexp.run.saving import Saver
 from rlexp.runtime.clients import Clients
 from rlexp.runtime.trainer_client import SETTLING_SECONDS
 from rlexp.runtime.worker import TrainerWorker
-from rlexp.streams import reader_left
 from rlexp.tracking.scores import HeldOutScores
+from rlexp.tracking.step_log import StepLog
 from rlexp.types import Progress
 
 
@@ -107,7 +108,7 @@ class TrainingLoop:
         config, folder, step = self._plan.config, self._recorder.folder, self._last.number
         if not config.eval.patience or step == config.train.steps:
             return False
-        if not HeldOutScores.read(folder.path).exhaust(config.eval.patience):
+        if not HeldOutScores.read(folder.path).should_stop_early(config.eval.patience):
             return False
         if self._last.unsaved:
             self._save(keep_older=False)

@@ -6,28 +6,28 @@ from datetime import datetime
 from pathlib import Path
 
 from rlexp import console
-from rlexp.algorithms.stored_rollouts import stored_rows
 from rlexp.checkpoints.folder import BEST, Checkpoint
 from rlexp.config.schema import Config
-from rlexp.data.corpus import Corpus
+from rlexp.datasets.corpus import Corpus
 from rlexp.errors import UsageError
+from rlexp.plan.markers import check_markers_are_learnable
+from rlexp.plan.memory.checks import check_room, estimate_run
+from rlexp.plan.memory.summary import show_layout
+from rlexp.plan.planner import plan_training
+from rlexp.plan.resume import Resumption
+from rlexp.plan.starting_weights import with_exported_origin
+from rlexp.rollouts.stored import stored_rows
 from rlexp.run.interrupts import deferred_stops
 from rlexp.run.job import PlannedRun, open_algorithm
-from rlexp.run.markers import check_markers_are_learnable
-from rlexp.run.origin import with_exported_origin
-from rlexp.run.overview import show_layout
-from rlexp.run.plan import plan_training
 from rlexp.run.recorder import Recorder
-from rlexp.run.resume import Resumption
 from rlexp.run.saving import Saver
-from rlexp.run.sizing import check_room, estimate_run
 from rlexp.run.training_loop import TrainingLoop
 from rlexp.runtime.clients import Clients
 from rlexp.runtime.worker import TrainerWorker
 from rlexp.tracking.folder import read_status
 from rlexp.tracking.scores import HeldOutScores, is_measured_alike
 from rlexp.tracking.stretches import in_effect, read_stretches
-from rlexp.user_code import Supplied
+from rlexp.usercode.functions import Supplied
 
 
 class TrainingRun(PlannedRun):
@@ -59,7 +59,9 @@ class TrainingRun(PlannedRun):
         scores = logs and HeldOutScores.read(logs, plan.first_step - 1)
         last = in_effect(read_stretches(logs), plan.first_step - 1)[-1:] if logs else []
         same = all(is_measured_alike(each, asdict(config), plan.fingerprints) for each in last)
-        self._out_of_patience = bool(scores and same and scores.exhaust(config.eval.patience))
+        self._out_of_patience = bool(
+            scores and same and scores.should_stop_early(config.eval.patience)
+        )
 
     @property
     def has_work(self) -> bool:

@@ -7,8 +7,8 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import Generic, TypeVar
 
-from rlexp.generation.receiver import GeneratorSpec
-from rlexp.generation.weight_sync import SyncPlan
+from rlexp.generation.weight_sync.receiver import GeneratorSpec
+from rlexp.generation.weight_sync.update import SyncPlan
 from rlexp.parallel.groups import Group, SingleGroup
 from rlexp.runtime.contention import ContentionWatch
 from rlexp.runtime.generator_client import GeneratorClient

@@ -6,13 +6,13 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from rlexp.data.batch import Batch
+from rlexp.batching.batch import Batch
 from rlexp.generation.engine import assign_requests
 from rlexp.generation.session import SessionHost
+from rlexp.process.background import Stopwatch
 from rlexp.runtime.futures import Future
 from rlexp.runtime.generator_session import GeneratorSession, OnDemandSession, check_versions
 from rlexp.runtime.ray_group import RayWorkerGroup
-from rlexp.runtime.stopwatch import Stopwatch
 from rlexp.runtime.weight_sync_client import WeightSyncClient
 from rlexp.runtime.worker_group import Replicas, WorkerGroup
 from rlexp.types import Request, Sampling

@@ -9,10 +9,9 @@ from dataclasses import dataclass, field
 from rlexp.episodes.episode import SampledTurn
 from rlexp.errors import RunError
 from rlexp.generation.session import SessionHost
-from rlexp.lanes import LONGEST_WAIT, Lane, close_lanes, leave_if_closed
+from rlexp.process.background import LONGEST_WAIT, Lane, Stopwatch, close_lanes, leave_if_closed
 from rlexp.runtime.futures import Future
 from rlexp.runtime.ray_group import RayWorkerGroup
-from rlexp.runtime.stopwatch import Stopwatch
 from rlexp.runtime.worker_group import Replicas, WorkerGroup
 from rlexp.types import TurnRequest
 

@@ -4,7 +4,7 @@ import importlib
 import os
 
 from rlexp.errors import UsageError, first_line
-from rlexp.generation.receiver import GeneratorSpec, Receiver, TorchGenerator
+from rlexp.generation.weight_sync.receiver import GeneratorSpec, Receiver, TorchGenerator
 from rlexp.parallel.groups import Group
 from rlexp.runtime.memory import tune_process
 
@@ -28,7 +28,7 @@ def build_generator(spec: GeneratorSpec, group: Group) -> Receiver:
     if spec.device == "cpu" and chosen.get("enforce_eager", True):
         os.environ.setdefault("TORCHDYNAMO_DISABLE", "1")  # or its sampler needs a C++ compiler
     try:
-        module = importlib.import_module("rlexp.generation.vllm_generator")
+        module = importlib.import_module("rlexp.generation.vllm.generator")
     except ImportError as error:
         raise UsageError(
             f"A generator rank cannot import vLLM ({first_line(error)}). On every node, in a clone "

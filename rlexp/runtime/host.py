@@ -15,12 +15,12 @@ import psutil
 import torch
 import torch.distributed as dist
 
-from rlexp import heartbeat
-from rlexp.imports import paused_gc
 from rlexp.parallel.groups import Group
 from rlexp.parallel.nccl_environment import apply_variables
 from rlexp.parallel.rendezvous import Rendezvous, serve_store
 from rlexp.parallel.shared_memory import connect
+from rlexp.process import heartbeat
+from rlexp.process.imports import paused_gc
 from rlexp.runtime.contention import ContentionWatch
 from rlexp.runtime.environment import adopt
 from rlexp.runtime.memory import explained_exhaustion

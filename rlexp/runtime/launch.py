@@ -16,8 +16,7 @@ from rlexp.parallel.rendezvous import Rendezvous
 from rlexp.runtime.environment import drivers_variables
 from rlexp.runtime.host import Host
 from rlexp.runtime.placement import Node, Placement, describe_nodes, fits, rank_room
-from rlexp.runtime.rank_log import RankLog
-from rlexp.runtime.ray_group import POLLS, Rank, RayWorkerGroup
+from rlexp.runtime.ray_group import POLLS, Rank, RankLog, RayWorkerGroup
 from rlexp.runtime.ray_session import Pulse, free_resources, joined_ray, local_ray, ray_nodes
 
 _SCHEDULING_SECONDS = 20  # for a cluster that has the room to say so

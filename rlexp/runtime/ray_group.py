@@ -2,23 +2,52 @@
 
 import errno
 import re
+import textwrap
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any, TypeVar
 
 import torch.distributed as dist
 
 from rlexp.errors import RunError, UsageError, WorkerLostError
-from rlexp.lanes import LONGEST_WAIT, leave_if_closed
 from rlexp.parallel.groups import Group
 from rlexp.parallel.nccl_environment import nccl_advice
+from rlexp.process.background import LONGEST_WAIT, leave_if_closed
 from rlexp.runtime.futures import Future
 from rlexp.runtime.memory import TRAINING_ADVICE
 from rlexp.runtime.placement import Node
-from rlexp.runtime.rank_log import RankLog
 from rlexp.runtime.ray_session import Pulse
 from rlexp.runtime.worker_group import Replicas, WorkerGroup
+
+_LINES, _BYTES = 30, 2**16
+
+
+@dataclass(frozen=True)
+class RankLog:
+    file: Path
+    start: int  # Bytes before this are from the ranks of an earlier start.
+
+    @classmethod
+    def open(cls, file: Path) -> "RankLog":
+        file.parent.mkdir(exist_ok=True)
+        file.touch()
+        return cls(file, file.stat().st_size)
+
+    def last_words(self) -> str:
+        """Returns the log's last lines, to append to the error about the rank's death."""
+        with self.file.open("rb") as stream:
+            stream.seek(max(self.start, self.file.stat().st_size - _BYTES))
+            lines = stream.read().decode(errors="replace").strip().splitlines()
+        if not lines:
+            return f"\nIt wrote nothing to {self.file}, as when it is killed for lack of memory."
+        # Python reports a crash with the innermost call first, and the rest can be long.
+        crashes = [at for at, line in enumerate(lines) if line.startswith("Fatal Python error")]
+        end = crashes[-1] + _LINES // 3 if crashes else len(lines)
+        shown = "\n".join(line[:300] for line in lines[:end][-_LINES:])
+        return f"\nIts last lines, from {self.file}:\n{textwrap.indent(shown, '  ')}"
+
 
 W = TypeVar("W", covariant=True)
 A = TypeVar("A")

@@ -22,9 +22,9 @@ from unittest import mock
 import psutil
 
 from rlexp.errors import UsageError, first_line
+from rlexp.process.signals import stops_blocked
 from rlexp.runtime.placement import Node
 from rlexp.runtime.reaper import reaping
-from rlexp.signals import stops_blocked
 
 _LOOPBACK_ONLY = (
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"  # despite its name, "0" means that on Linux too

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import torch
 
-from rlexp.data.micro_batches import balance
+from rlexp.batching.micro_batches import balance
 from rlexp.modeling.reward_model import RewardModel, RewardModelSpec
 from rlexp.modeling.source import silence_libraries
 from rlexp.parallel.groups import Group

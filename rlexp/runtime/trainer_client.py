@@ -8,8 +8,8 @@ from typing import Generic, TypeVar
 
 import numpy as np
 
+from rlexp.batching.batch import Batch
 from rlexp.checkpoints.folder import Checkpoint
-from rlexp.data.batch import Batch
 from rlexp.modeling.base import LanguageModel
 from rlexp.runtime.futures import Future
 from rlexp.runtime.weight_sync_client import WeightSyncClient
@@ -76,18 +76,18 @@ class TrainerClient(ModelClient[W]):
     def __init__(self, workers: WorkerGroup[W], weight_sync: WeightSyncClient) -> None:
         super().__init__(workers, weight_sync, lambda worker: worker.trainer.model)
         self.updates_submitted = 0
-        self._last_look: Callable[[], None] | None = None
+        self._pre_update_hook: Callable[[], None] | None = None
 
     def before_next_update(self, action: Callable[[], None]) -> None:
         """Has `train` call it once, at the last moment at which the weights are as they are now."""
-        self._last_look = action
+        self._pre_update_hook = action
 
     def train(self, batch: Batch, loss: Loss, lr: float) -> Future[BatchResult]:
         """Makes one optimizer step on the batch."""
         self.updates_submitted += 1
         split, tokens = self._split(batch, loss, backward=True), {"tokens": batch.token_count}
-        if action := self._last_look:
-            self._last_look = None
+        if action := self._pre_update_hook:
+            self._pre_update_hook = None
             self._scatter(
                 lambda w, own: w.trainer.find_gradients(own, loss), split.shares()
             ).result()

@@ -1,8 +1,8 @@
 """Weight sync, as an algorithm sees it from the driver. No weight passes through here."""
 
 from rlexp.errors import RunError
-from rlexp.generation.receiver import Receiver
-from rlexp.generation.weight_sync import SyncPlan, WeightSink, WeightSource
+from rlexp.generation.weight_sync.receiver import Receiver
+from rlexp.generation.weight_sync.update import SyncPlan, WeightSink, WeightSource
 from rlexp.runtime.futures import Future
 from rlexp.runtime.ray_group import RayWorkerGroup
 from rlexp.runtime.worker import TrainerWorker

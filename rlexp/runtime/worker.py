@@ -6,12 +6,11 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from rlexp.batching.micro_batches import Batching
 from rlexp.config.schema import BackendConfig, ParallelismConfig, TrainConfig
-from rlexp.data.micro_batches import Batching
 from rlexp.generation.engine import Engine
-from rlexp.generation.sender import Sender
 from rlexp.generation.session import Session, SessionHost
-from rlexp.generation.weight_sync import WeightSource
+from rlexp.generation.weight_sync.update import Sender, WeightSource
 from rlexp.modeling.base import LanguageModel
 from rlexp.modeling.loading import ModelSpec, checkpoint_activations, compile_blocks, load_model
 from rlexp.modeling.source import silence_libraries

@@ -18,8 +18,8 @@ from typing import Any
 from rlexp import console
 from rlexp.checkpoints.folder import CHECKPOINTS, START_MODEL
 from rlexp.errors import RunError, UsageError, first_line
-from rlexp.json_lines import cut_back
-from rlexp.redaction import redact
+from rlexp.files.json_lines import cut_back
+from rlexp.files.redaction import redact
 from rlexp.types import Metrics, Sample
 
 FORMAT = 1

@@ -5,7 +5,7 @@ import subprocess
 from importlib import metadata
 from pathlib import Path
 
-from rlexp.redaction import PRIVATE_FILES
+from rlexp.files.redaction import PRIVATE_FILES
 
 _MOST_BYTES = 2**21
 

@@ -8,8 +8,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from rlexp.config.keys import has_trait
+from rlexp.config.schema import Trait
 from rlexp.config.stored import by_dotted_key
-from rlexp.json_lines import whole_lines
+from rlexp.files.json_lines import whole_lines
 from rlexp.tracking.folder import METRICS
 from rlexp.tracking.stretches import Stretch, in_effect, read_stretches
 
@@ -17,24 +19,12 @@ from rlexp.tracking.stretches import Stretch, in_effect, read_stretches
 RANKED = {"reward": 1, "accuracy": 1, "teacher_kl": -1, "loss": -1}
 
 
-# With another value of any of these, the same weights would get another held-out score.
-_YARDSTICK = (
-    *("sampling.max_new_tokens", "sampling.stop", "eval.temperature", "train.max_length"),
-    *("environment.max_turns", "environment.max_output", "dataset.reward_fallback"),
-    *("algorithm.beta", "algorithm.loss", "algorithm.length_average"),
-    *("dataset.prompt_key", "dataset.answer_key", "dataset.chosen_key", "dataset.rejected_key"),
-    *("dataset.template", "dataset.system_prompt", "dataset.reward_format"),
-    *("dataset.chat_template", "dataset.chat_template_kwargs", "model.chat_template_kwargs"),
-)
-
-
 def _yardstick(config: dict[str, Any], fingerprints: Mapping[str, str]) -> list[object]:
     """Returns what must be equal for two held-out scores of one run to compare."""
     settings = by_dotted_key(config)
     cuts = ("sampling.top_p", "sampling.top_k") if settings.get("eval.temperature") else ()
     code = map(fingerprints.get, ("held_out", "reward", "environment"))
-    sections = tuple(f"{key}." for key in (*_YARDSTICK, *cuts))
-    return [{k: v for k, v in settings.items() if f"{k}.".startswith(sections)}, *code]
+    return [{k: v for k, v in settings.items() if k in cuts or has_trait(k, Trait.SCORING)}, *code]
 
 
 def comparable_from(stretches: Sequence[Stretch]) -> list[int]:
@@ -83,7 +73,7 @@ class HeldOutScores:
         finite = (step for step, score in self.by_step.items() if math.isfinite(score))
         return sorted(finite, key=lambda step: -RANKED[self.metric] * self.by_step[step])
 
-    def exhaust(self, patience: int | None) -> bool:
+    def should_stop_early(self, patience: int | None) -> bool:
         """Says whether the last `patience` evaluations all failed to beat an earlier one."""
         best = next(iter(self.ranking), 0)
         return patience is not None and sum(step > best for step in self.by_step) >= patience

@@ -14,7 +14,7 @@ from rlexp.tracking.folder import SWEEP, read_object, write_object
 
 
 @dataclass(frozen=True)
-class Entry:
+class JobRecord:
     """One job. docs/outputs.md explains the fields."""
 
     number: int
@@ -37,18 +37,18 @@ class Search:
 class SweepRecord:
     cwd: str | None
     started: str | None
-    jobs: list[Entry]
+    jobs: list[JobRecord]
     search: Search | None = None
 
     @classmethod
     def read(cls, sweep: Path) -> "SweepRecord":
-        record, names = read_object(sweep / SWEEP), {each.name for each in fields(Entry)}
+        record, names = read_object(sweep / SWEEP), {each.name for each in fields(JobRecord)}
         try:
             listed = (
                 {"number": number, "folder": str(number), **job}
                 for number, job in enumerate(record["jobs"])
             )
-            jobs = [Entry(**{k: v for k, v in job.items() if k in names}) for job in listed]
+            jobs = [JobRecord(**{k: v for k, v in job.items() if k in names}) for job in listed]
             search = Search(**record["search"]) if record.get("search") else None
         except (KeyError, TypeError):
             raise UsageError(f"{sweep / SWEEP} is not the record of an rlexp sweep.") from None
@@ -57,13 +57,13 @@ class SweepRecord:
     def write(self, sweep: Path) -> None:
         write_object(sweep / SWEEP, {"format": 1, **asdict(self)})
 
-    def with_jobs(self, entries: Iterable[Entry]) -> "SweepRecord":
+    def with_jobs(self, entries: Iterable[JobRecord]) -> "SweepRecord":
         """Adds the entries, in place of any that have their numbers."""
         by_number = {entry.number: entry for entry in (*self.jobs, *entries)}
         return replace(self, jobs=[by_number[number] for number in sorted(by_number)])
 
 
-def enrol(sweep: Path, entry: Entry) -> None:
+def enrol(sweep: Path, entry: JobRecord) -> None:
     """Lists a job as it starts. A launcher may start several at once, on several machines."""
     with ExitStack() as stack:
         # The sweep has already warned of a disk that has no locks.

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from rlexp.data.batch import Batch
+from rlexp.batching.batch import Batch
 from rlexp.types import Distribution, TokenLogprobs
 
 if TYPE_CHECKING:

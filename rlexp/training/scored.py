@@ -7,7 +7,7 @@ import torch
 from numpy import ndarray
 from torch import Tensor
 
-from rlexp.data.batch import Batch
+from rlexp.batching.batch import Batch
 from rlexp.kernels.transfer import to_device
 from rlexp.types import TokenLogprobs
 

@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from rlexp.data.batch import Batch
-from rlexp.data.micro_batches import Batching, Chunks, MicroBatch, micro_batch
+from rlexp.batching.batch import Batch
+from rlexp.batching.micro_batches import Batching, Chunks, MicroBatch, micro_batch
 from rlexp.errors import UsageError
 from rlexp.training.loss import Loss
 from rlexp.types import Metrics

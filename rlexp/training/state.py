@@ -8,7 +8,7 @@ import torch
 
 from rlexp.checkpoints.folder import OPTIMIZER, WEIGHTS, Checkpoint, digests
 from rlexp.checkpoints.tensors import TensorSlice, read_parts, write_parts
-from rlexp.modeling.lora import factors_in
+from rlexp.modeling.lora.adapter import factors_in
 from rlexp.parallel.sharding import Sharding, Tensors
 from rlexp.training.trainer import MOMENTS, Trainer
 from rlexp.types import Progress

@@ -9,12 +9,12 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from rlexp import heartbeat
+from rlexp.batching.micro_batches import MicroBatch
 from rlexp.config.schema import TrainConfig
-from rlexp.data.micro_batches import MicroBatch
 from rlexp.errors import RunError, UsageError
 from rlexp.modeling.base import LanguageModel
 from rlexp.parallel.schedule import run_1f1b
+from rlexp.process import heartbeat
 from rlexp.training.loss import Loss
 from rlexp.training.scored import ScoredBatch
 from rlexp.training.shares import Share, ShareResult

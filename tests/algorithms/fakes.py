@@ -7,18 +7,18 @@ from types import SimpleNamespace
 import numpy as np
 
 from rlexp.algorithms.base import Context
-from rlexp.algorithms.collector import RolloutCollector
 from rlexp.algorithms.grpo import GRPO
-from rlexp.algorithms.loop import StepLog
-from rlexp.algorithms.supply import RolloutSupply
-from rlexp.data.corpus import Tally
-from rlexp.data.dataset import Dataset
-from rlexp.data.encoding import Problem
-from rlexp.data.forms import Item, Prompt
-from rlexp.data.rows import Row
+from rlexp.chat.encoding import Problem
+from rlexp.datasets.corpus import Tally
+from rlexp.datasets.dataset import Dataset
+from rlexp.datasets.forms import Item, Prompt
+from rlexp.datasets.rows import Row
 from rlexp.episodes.episode import SampledTurn
 from rlexp.rewards.grader import Grades
+from rlexp.rollouts.collector import RolloutCollector
+from rlexp.rollouts.supply import RolloutSupply
 from rlexp.runtime.futures import Future
+from rlexp.tracking.step_log import StepLog
 from rlexp.training.shares import BatchResult
 from rlexp.types import Completion
 from tests.ranks import settings

@@ -8,9 +8,9 @@ import torch
 
 import rlexp
 from rlexp.algorithms.distill import DistillLoss, sampled_kl
-from rlexp.data.batch import Batch
+from rlexp.batching.batch import Batch
 from rlexp.errors import UsageError
-from rlexp.run.sharing import Demand
+from rlexp.sweeps.sharing import Demand
 from rlexp.types import Continuation, Distribution, Example
 from tests import oracle, tiny
 from tests.commands import DIGITS, plan, read_lines, small, status, train, write_lines
@@ -208,7 +208,7 @@ def test_jobs_side_by_side_count_the_teachers_weights(distil, model_folder, teac
 
 def test_an_evaluation_needs_room_for_its_teacher(distil, model_folder, tmp_path, monkeypatch):
     weights = 4 * oracle.stock_model(model_folder()).num_parameters()
-    monkeypatch.setattr("rlexp.run.sizing.machine_bytes", lambda: 300 * 2**20 + weights)
+    monkeypatch.setattr("rlexp.plan.memory.checks.machine_bytes", lambda: 300 * 2**20 + weights)
     with pytest.raises(UsageError, match="this model and those that score it would need"):
         rlexp.evaluate(rlexp.load_config(*distil()), out=tmp_path / "with")
     alone = rlexp.evaluate(rlexp.load_config(*small(model_folder())), out=tmp_path / "without")

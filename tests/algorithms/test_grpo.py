@@ -6,7 +6,7 @@ import math
 import pytest
 
 from rlexp.errors import UsageError
-from rlexp.user_code import UserFunction
+from rlexp.usercode.functions import UserFunction
 from tests.algorithms.fakes import FakeModel, grpo_step
 from tests.fixtures import maths
 

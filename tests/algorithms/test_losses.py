@@ -11,16 +11,16 @@ from transformers import get_scheduler
 from rlexp.algorithms.advantages import group_advantages, overlong_penalty
 from rlexp.algorithms.dpo import PreferenceLoss
 from rlexp.algorithms.loop import learning_rate
-from rlexp.algorithms.mismatch import batch_mismatch, mismatch_metrics
 from rlexp.algorithms.policy_loss import PolicyLoss
-from rlexp.algorithms.rollouts import Rollouts
-from rlexp.algorithms.scores import score_metrics
 from rlexp.algorithms.sft import CrossEntropyLoss
-from rlexp.data.batch import Batch
-from rlexp.data.chat import ChatFormat
-from rlexp.data.encoding import Reader, encode_pair
-from rlexp.data.forms import Forms
-from rlexp.data.rows import Row
+from rlexp.batching.batch import Batch
+from rlexp.chat.encoding import Reader, encode_pair
+from rlexp.chat.format import ChatFormat
+from rlexp.datasets.forms import Forms
+from rlexp.datasets.rows import Row
+from rlexp.rollouts.mismatch import batch_mismatch, mismatch_metrics
+from rlexp.rollouts.records import Rollouts
+from rlexp.rollouts.scores import score_metrics
 from rlexp.training.scored import ScoredBatch
 from rlexp.types import Continuation, Distribution, Example, TokenLogprobs
 from tests import oracle, tiny

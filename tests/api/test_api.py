@@ -14,11 +14,10 @@ import nbformat
 import pytest
 
 import rlexp
-from rlexp.run import plan
-from rlexp.run.inputs import with_inputs
-from tests.commands import read_lines, small, write_lines
+from rlexp.plan import planner
+from rlexp.plan.python_inputs import with_inputs
+from tests.commands import read_lines, results, small, write_lines
 from tests.fixtures.rewards import digits
-from tests.run.test_resume import results
 
 ROWS = [{"prompt": f"Say {n}.", "answer": str(n)} for n in range(40)]
 
@@ -153,8 +152,10 @@ def reward(completions, **_):
 
 
 def test_a_run_is_planned_once(config, tmp_path, monkeypatch):
-    calls, tokenise = [], plan.tokenise_rows
-    monkeypatch.setattr(plan, "tokenise_rows", lambda *a, **k: calls.append(a) or tokenise(*a, **k))
+    calls, tokenise = [], planner.tokenise_rows
+    monkeypatch.setattr(
+        planner, "tokenise_rows", lambda *a, **k: calls.append(a) or tokenise(*a, **k)
+    )
     rlexp.train(config("train.steps=1"), out=tmp_path)
     assert len(calls) == 1
 

@@ -11,21 +11,18 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
-from rlexp.checkpoints.export import ExportOptions, export
+from rlexp.checkpoints.export.model import ExportOptions, export
 from rlexp.checkpoints.folder import newest_whole
 from rlexp.errors import UsageError
 from tests import oracle, tiny
-from tests.commands import read_lines, rlexp, small, train
-from tests.runtime.test_generators import EVEN
+from tests.checkpoints.exports import assert_gives_the_trainers_logprobs, tensors_of
+from tests.commands import rlexp, small, train
+from tests.runtime.refits import EVEN
 
 MTP = {
     "model.layers.2.eh_proj.weight": torch.randn(32, 64).bfloat16(),
     "model.layers.2.enorm.weight": torch.tensor([-0.0, torch.nan, 1.0]),
 }
-
-
-def tensors_of(folder):
-    return {k: t for file in folder.glob("*.safetensors") for k, t in load_file(file).items()}
 
 
 def trained_and_exported(source, tmp_path, *overrides, **options):
@@ -38,21 +35,6 @@ def trained_and_exported(source, tmp_path, *overrides, **options):
         ExportOptions(**options),
     )
     return tmp_path / "out"
-
-
-def assert_gives_the_trainers_logprobs(out):
-    model, found = AutoModelForCausalLM.from_pretrained(
-        out, attn_implementation="eager", output_loading_info=True
-    )
-    assert not found["missing_keys"]
-    assert not found["mismatched_keys"]
-    samples = [s for s in read_lines(out.parent / "run/samples.jsonl") if s["step"] == 3]
-    for sample in samples[::8]:
-        logits = oracle.stock_logits(model.eval(), sample["prompt_ids"], sample["completion_ids"])
-        expected = logits[:, :77].log_softmax(-1)[range(len(logits)), sample["completion_ids"]]
-        assert sample["trainer_logprobs"] == pytest.approx(expected.tolist(), abs=1e-4)
-    assert samples
-    return model
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from rlexp.checkpoints.export import ExportOptions, export
+from rlexp.checkpoints.export.model import ExportOptions, export
 from rlexp.checkpoints.folder import newest_whole
 from rlexp.errors import UsageError
 from rlexp.report.build import write_report

@@ -15,8 +15,7 @@ from rlexp.checkpoints.folder import saved_steps, step_of
 from rlexp.tracking.folder import read_status
 from tests import tiny
 from tests.cli.terminal import STOPS, Terminal
-from tests.commands import DIGITS, read_lines, small
-from tests.run.test_resume import results
+from tests.commands import DIGITS, read_lines, results, small
 
 
 def press_twice(terminal):

@@ -17,6 +17,7 @@ from tests.commands import (
     command,
     own_disk,
     read_lines,
+    results,
     rlexp,
     small,
     status,
@@ -24,7 +25,6 @@ from tests.commands import (
     train,
     watch,
 )
-from tests.run.test_resume import results
 
 PAUSING = f"{DIGITS}_then_pause"
 

@@ -54,7 +54,7 @@ def test_a_plan_past_a_limit_is_refused(model_folder, overrides, message):
 def test_only_training_needs_room_for_the_optimizer(model_folder, tmp_path, monkeypatch):
     """The doctor plans as a run does, and examines models that are too large to train."""
     weights = Path(model_folder(), "model.safetensors").stat().st_size
-    monkeypatch.setattr("rlexp.run.sizing.machine_bytes", lambda: 300 * 2**20 + 2 * weights)
+    monkeypatch.setattr("rlexp.plan.memory.checks.machine_bytes", lambda: 300 * 2**20 + 2 * weights)
     assert plan(*small(model_folder())).placement.ranks == 1
     with pytest.raises(UsageError, match="1 CPU rank of this model would need"):
         train(tmp_path, *small(model_folder()))

@@ -4,9 +4,9 @@ import subprocess
 
 import pytest
 
-from rlexp.cli.launchers import check_launcher
 from rlexp.errors import UsageError
-from rlexp.redaction import redact
+from rlexp.files.redaction import redact
+from rlexp.sweeps.launchers import check_launcher
 from tests.commands import command, rlexp, small
 from tests.ranks import settings
 

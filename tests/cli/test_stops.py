@@ -7,8 +7,7 @@ import pytest
 
 from rlexp.checkpoints.folder import saved_steps
 from tests.cli.terminal import STOPS, Terminal
-from tests.commands import DIGITS, small, status
-from tests.run.test_resume import results
+from tests.commands import DIGITS, results, small, status
 
 
 @pytest.mark.slow

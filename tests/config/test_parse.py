@@ -6,10 +6,9 @@ from pathlib import Path
 import pytest
 from omegaconf import OmegaConf
 
-from rlexp.config.parse import all_keys
-from rlexp.config.stored import flatten
+from rlexp.config.keys import all_keys, flatten
 from rlexp.errors import UsageError
-from rlexp.run.compose import CONF, compose_config
+from rlexp.plan.compose import CONF, compose_config
 
 OPTIONS = [file for file in sorted(CONF.glob("*/*.yaml")) if file.stem != "base"]
 

@@ -6,10 +6,12 @@ from functools import partial
 import torch
 import torch.nn.functional as F
 
+from rlexp.doctor.examination import examine
 from rlexp.doctor.worker import InspectedWorker
 from rlexp.generation.engine import Engine
 from rlexp.modeling.loading import load_model
 from rlexp.modeling.tying import set_tying
+from tests.commands import plan, small
 
 
 class Faulty(InspectedWorker):
@@ -120,3 +122,9 @@ class FrozenWeights(Faulty):
 class HalvedGradient(Faulty):
     def plant(self, module):
         module.model.layers[1].mlp.up_proj.weight.register_hook(lambda gradient: gradient / 2)
+
+
+def failures(folder, *overrides, worker=InspectedWorker, layers=None):
+    checks = list(examine(plan(*small(folder, *overrides)), layers, worker))
+    assert len(checks) == 15
+    return [check for check in checks if not check.passed]

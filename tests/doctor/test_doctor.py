@@ -6,22 +6,17 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from rlexp.data.chat import ChatFormat
-from rlexp.data.chat_templates.endings import Ending, EndingFinder
+from rlexp.chat.endings import Ending, EndingFinder
+from rlexp.chat.format import ChatFormat
+from rlexp.doctor.examination import examine
 from rlexp.doctor.stock import Bfloat16Products
 from rlexp.doctor.training import TOLERANCES, Tolerance
-from rlexp.doctor.visit import examine
-from rlexp.doctor.worker import InspectedWorker, tracing
+from rlexp.doctor.worker import tracing
 from rlexp.errors import UsageError
 from tests import oracle, tiny
 from tests.commands import plan, rlexp, small, write_lines
 from tests.doctor import faults
-
-
-def failures(folder, *overrides, worker=InspectedWorker, layers=None):
-    checks = list(examine(plan(*small(folder, *overrides)), layers, worker))
-    assert len(checks) == 15
-    return [check for check in checks if not check.passed]
+from tests.doctor.faults import failures
 
 
 @pytest.mark.parametrize(

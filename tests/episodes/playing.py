@@ -4,14 +4,16 @@ import json
 from contextlib import contextmanager
 from pathlib import Path
 
-from rlexp.data.items import Prompt
-from rlexp.data.rows import Row
+from rlexp.datasets.items import Item, Prompt
+from rlexp.datasets.rows import Row
 from rlexp.episodes.episode import Episode, SampledTurn, as_batch
-from rlexp.episodes.host import Host
+from rlexp.episodes.host import ToolHost
 from rlexp.episodes.player import Player
 from rlexp.episodes.spec import EnvironmentSpec
-from rlexp.run.environments import open_stage
-from rlexp.run.texts import reward_recipe
+from rlexp.plan.environments import open_environment
+from rlexp.plan.rows import reward_recipe
+from rlexp.rewards.calling import Submission
+from rlexp.rewards.grader import start_grader
 from rlexp.types import Completion, Sampling, TurnRequest
 from tests.ranks import settings
 
@@ -47,14 +49,14 @@ def scripted_stage(reader, *overrides):
     """Yields a function that plays scripts, and returns their episodes."""
     config = settings(*overrides)
     spec, reward = EnvironmentSpec.of(config.environment), reward_recipe(config)
-    with open_stage(config, spec, reader, reward) as stage:
-        prompt = Prompt(QUESTION, True, tools=stage.environment.inspect(Host.describe).schemas)
+    with open_environment(config, spec, reader, reward) as env:
+        prompt = Prompt(QUESTION, True, tools=env.environment.inspect(ToolHost.describe).schemas)
 
         def play(*scripts, limit=2000, **columns):
-            ids, _ = stage.format.prompt(prompt)
+            ids, _ = env.format.prompt(prompt)
             episodes = [Episode(prompt, ids, (0, index)) for index in range(len(scripts))]
             rows = [Row({"prompt": QUESTION} | columns, "rows", 1)] * len(scripts)
-            Player(limit, stage).play(episodes, rows, Scripted(reader.chat.tokenizer, scripts))
+            Player(limit, env).play(episodes, rows, Scripted(reader.chat.tokenizer, scripts))
             return episodes
 
         yield play
@@ -85,3 +87,12 @@ def interleaved(rig, prompts, distribution, samples=3, size=6):
                     episodes[number].observations.append(tuple(range(10, 12 + number % 4)))
                     due[number] = tick + number * 5 % 4
     return as_batch(groups)
+
+
+def grade(episodes, reward):
+    batch = [
+        Submission(Item(Row({}, "rows", 1), e.prompt), "", e.ids, None, e.messages, e.final_state)
+        for e in episodes
+    ]
+    with start_grader(reward_recipe(settings(f"dataset.reward={AGENTS}:{reward}")), 1) as grader:
+        return grader.grade(batch, 0)

@@ -5,13 +5,13 @@ from dataclasses import replace
 import pytest
 from transformers.utils import get_json_schema
 
-from rlexp.data.chat_templates.text_tools import text_tools_template
-from rlexp.data.chat_templates.tool_calls import Call
-from rlexp.data.encoding import encode_demonstration
-from rlexp.data.items import Item, Prompt
-from rlexp.data.rows import Row
+from rlexp.chat.encoding import encode_demonstration
+from rlexp.chat.text_tools import text_tools_template
+from rlexp.chat.tool_calls import ToolCall
+from rlexp.datasets.items import Item, Prompt
+from rlexp.datasets.rows import Row
 from rlexp.errors import UsageError
-from tests.data import templates
+from tests.chat import templates
 from tests.episodes.playing import QUESTION
 from tests.fixtures.agents import multiply, shout
 
@@ -19,7 +19,7 @@ ASKED = Prompt(QUESTION, True, tools=[get_json_schema(multiply), get_json_schema
 NATIVE = ["qwen2_5", "qwen3", "qwen3_5_think", "qwen3_coder", "llama3_1", "llama3_2", "gptoss"]
 NATIVE += ["gemma4", "gemma4_v9", "glm4_7", "deepseekv3_v5", "lfm2_2_5"]
 AS_TEXT = ["gemma3", "smollm2", "phi3", "mistral_v3"]
-CALLS = [Call("multiply", {"a": 6, "b": 7}), Call("shout", {"text": '12 "and" {more}'})]
+CALLS = [ToolCall("multiply", {"a": 6, "b": 7}), ToolCall("shout", {"text": '12 "and" {more}'})]
 
 
 def calling(calls):
@@ -124,7 +124,9 @@ def test_a_malformed_call_is_a_fault_and_no_answer(name, text):
 def test_calls_as_models_really_write_them_and_none_inside_a_thought(name, text, count):
     reader, words = open_reader(name)
     before, ids = reader.episodes.prompt(ASKED)[0], (*words.encode(text), words.eos_token_id)
-    assert reader.episodes.read(ASKED, before, ids).calls == [Call("shout", {"text": "a"})] * count
+    assert (
+        reader.episodes.read(ASKED, before, ids).calls == [ToolCall("shout", {"text": "a"})] * count
+    )
 
 
 def test_a_tokenizers_own_response_template_is_used():
@@ -157,7 +159,7 @@ def test_every_template_that_writes_calls_has_them_read_with_their_types(name):
     reader, words = open_reader(name)
     asked = replace(ASKED, tools=[get_json_schema(survey)])
     given = {"lake": "Tay, or Ness", "year": None, "buoys": ["a", "7"], "deep": True}
-    made = Call("survey", given | {"code": "12", "at": {"north": 56.5}})
+    made = ToolCall("survey", given | {"code": "12", "at": {"north": 56.5}})
     before, notes = reader.episodes.prompt(asked)
     assert "Surveys a lake" in words.decode(before)
     try:

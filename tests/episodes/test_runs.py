@@ -9,9 +9,9 @@ from safetensors.torch import load_file
 from transformers import AutoTokenizer
 
 import rlexp
-from rlexp.doctor.visit import examine
+from rlexp.doctor.examination import examine
 from rlexp.errors import UsageError
-from rlexp.modeling.paged_cache import PagedCache
+from rlexp.modeling.caches.paged import PagedCache
 from rlexp.report.diff import show_diff
 from tests import oracle, tiny
 from tests.commands import plan, read_lines, small, train, write_lines

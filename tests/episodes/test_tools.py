@@ -8,17 +8,14 @@ from datetime import datetime
 import psutil
 import pytest
 
-from rlexp.data.items import Item, Prompt
-from rlexp.data.rows import Row
+from rlexp.datasets.items import Item, Prompt
+from rlexp.datasets.rows import Row
 from rlexp.errors import UsageError
 from rlexp.rewards.calling import Submission
-from rlexp.rewards.grader import start_grader
 from rlexp.rewards.judge_text import Rubric
 from rlexp.rewards.model_scorer import RewardReader
-from rlexp.run.texts import reward_recipe
-from tests.data import templates
-from tests.episodes.playing import AGENTS, QUESTION, call, scripted_stage, tools
-from tests.ranks import settings
+from tests.chat import templates
+from tests.episodes.playing import AGENTS, QUESTION, call, grade, scripted_stage, tools
 
 LIMITS = "environment.timeout=1", "environment.max_output=100"
 
@@ -43,15 +40,6 @@ def count(reader):
 
 def results(episode):
     return [each["content"] for each in episode.messages if each["role"] == "tool"]
-
-
-def grade(episodes, reward):
-    batch = [
-        Submission(Item(Row({}, "rows", 1), e.prompt), "", e.ids, None, e.messages, e.final_state)
-        for e in episodes
-    ]
-    with start_grader(reward_recipe(settings(f"dataset.reward={AGENTS}:{reward}")), 1) as grader:
-        return grader.grade(batch, 0)
 
 
 def test_whatever_goes_wrong_is_a_message_and_the_episode_goes_on(play, tmp_path):

@@ -6,9 +6,8 @@ from transformers import AutoModelForCausalLM
 
 from rlexp.episodes.episode import as_batch
 from tests import tiny
-from tests.data import templates
-from tests.episodes.playing import AGENTS, QUESTION, call, scripted_stage, tools
-from tests.episodes.test_tools import grade
+from tests.chat import templates
+from tests.episodes.playing import AGENTS, QUESTION, call, grade, scripted_stage, tools
 from tests.fixtures import agents
 
 SCRIPTS = [

@@ -1,53 +1,27 @@
 from collections import Counter
-from dataclasses import replace
 
 import numpy as np
 import pytest
 import torch
 from transformers import TopKLogitsWarper, TopPLogitsWarper
 
-from rlexp.algorithms.mismatch import mismatch_metrics
 from rlexp.generation.sampler import draw, gumbel_noise
+from rlexp.modeling.caches.paged import PagedCache
 from rlexp.modeling.logprobs import target_logprobs
-from rlexp.modeling.paged_cache import PagedCache
 from rlexp.parallel.groups import SingleGroup
+from rlexp.rollouts.mismatch import mismatch_metrics
 from rlexp.types import Distribution, Request, Sampling
 from tests import oracle, tiny
+from tests.generation.sampling import PLAIN, REQUESTS, STOPS, check_stop_strings, feeds_of
 from tests.ranks import Rig, grpo_loss, worker_spec
-
-STOPS = frozenset({0, 2, 7, 20, 30})
-REQUESTS = [Request(e.prompt, (0, i), 4) for i, e in enumerate(oracle.random_groups())]
-PLAIN = Sampling(Distribution(), 14, STOPS)
 
 
 def ids_of(groups):
     return [[completion.ids for completion in group] for group in groups]
 
 
-def check_stop_strings(rig, requests):
-    """Completions must be those of a run with no stops, cut after the first stop string."""
-    decode, free = tiny.tokenizer().decode, Sampling(Distribution(vocab_size=77), 14, frozenset())
-    whole = [c.ids for group in rig.generate(requests, free) for c in group]
-    stops = decode(whole[0][2:5]), decode(whole[1][-2:]), "<user>"
-    found = [
-        c for group in rig.generate(requests, replace(free, stop_strings=stops)) for c in group
-    ]
-    for ids, completion in zip(whole, found, strict=True):
-        ends = [n for n in range(1, 15) if any(stop in decode(ids[:n]) for stop in stops)]
-        assert (completion.ids, completion.truncated) == (ids[: min(ends, default=14)], not ends)
-    assert len(found[0].ids) <= 5 and any(completion.truncated for completion in found)
-
-
 def test_a_stop_string_ends_a_completion_on_the_token_that_completes_it(model_folder):
     check_stop_strings(Rig.alone(worker_spec(model_folder())), REQUESTS)
-
-
-def feeds_of(worker):
-    """Collects the number of tokens in each forward pass."""
-    feeds = []
-    embedding = worker.model.module.get_input_embeddings()
-    embedding.register_forward_pre_hook(lambda _, args: feeds.append(args[0].numel()))
-    return feeds
 
 
 @pytest.mark.parametrize("family", tiny.FAMILIES)

@@ -9,7 +9,7 @@ import pytest
 import torch
 from transformers import TopKLogitsWarper, TopPLogitsWarper
 
-from rlexp.generation.vllm_repairs import limit_vocabulary
+from rlexp.generation.vllm.repairs import limit_vocabulary
 from rlexp.modeling.logprobs import EXCLUDED, target_logprobs
 from rlexp.parallel.groups import SingleGroup
 from rlexp.types import Distribution, Sampling
@@ -77,7 +77,7 @@ def test_on_ties_the_trainer_agrees_only_with_the_sampling_mask(cut):
     from vllm.logprobs import Logprob
     from vllm.outputs import SamplingMask
 
-    from rlexp.generation.vllm_generator import _completion
+    from rlexp.generation.vllm.generator import _completion
 
     logprobs, tokens = cut["ties"].log_softmax(-1).max(-1)
     output = SimpleNamespace(

@@ -7,12 +7,12 @@ import pytest
 import torch
 from torch import nn
 
-from rlexp.algorithms.rollouts import Rollouts, Samples
-from rlexp.data.batch import Batch
+from rlexp.batching.batch import Batch
 from rlexp.errors import UsageError
-from rlexp.generation.vllm_limits import sampling_arguments, with_engine_args
-from rlexp.generation.vllm_repairs import restore_constants, save_constants
-from rlexp.run.generator import counts_kept
+from rlexp.generation.vllm.limits import sampling_arguments, with_engine_args
+from rlexp.generation.vllm.repairs import restore_constants, save_constants
+from rlexp.plan.generator import counts_kept
+from rlexp.rollouts.records import Rollouts, Samples
 from rlexp.types import Completion, Distribution
 from tests.commands import plan, small
 from tests.ranks import settings

@@ -7,8 +7,8 @@ from functools import partial
 import pytest
 
 from rlexp.errors import RunError
-from rlexp.generation.receiver import GeneratorSpec, TorchGenerator
-from rlexp.generation.weight_sync import SyncPlan, WeightSink, WeightSource
+from rlexp.generation.weight_sync.receiver import GeneratorSpec, TorchGenerator
+from rlexp.generation.weight_sync.update import SyncPlan, WeightSink, WeightSource
 from rlexp.parallel.groups import SingleGroup
 from rlexp.types import Distribution, Request, Sampling
 from tests import oracle

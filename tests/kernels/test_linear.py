@@ -4,8 +4,8 @@ import torch.nn.functional as F
 
 from rlexp.kernels import linear as kernel
 from tests import oracle
-from tests.generation.test_engine import PLAIN, REQUESTS
-from tests.parallel.test_tensor import assert_matches_stock, gradients_on_threads
+from tests.generation.sampling import PLAIN, REQUESTS
+from tests.parallel.parity import assert_matches_stock, gradients_on_threads
 from tests.ranks import Rig, grpo_loss, worker_spec
 
 pytestmark = pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")

@@ -4,16 +4,7 @@ import pytest
 
 from rlexp.errors import RunError
 from tests import oracle
-from tests.runtime.test_generators import (
-    EVEN,
-    REQUESTS,
-    case,
-    on_vllm,
-    refit,
-    sample,
-    started,
-    step,
-)
+from tests.runtime.refits import EVEN, REQUESTS, case, on_vllm, refit, sample, started, step
 
 APART = "backend.colocated=false"
 UNMERGED = "backend=vllm backend.merge_adapter=false"

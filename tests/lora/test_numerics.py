@@ -10,7 +10,7 @@ from rlexp.algorithms.sft import CrossEntropyLoss
 from rlexp.checkpoints.folder import Checkpoint, Manifest
 from rlexp.types import Distribution, Sampling
 from tests import oracle, tiny
-from tests.modeling.exact.test_model import REQUESTS, history, history_on_threads
+from tests.modeling.exact.histories import REQUESTS, history, history_on_threads
 from tests.ranks import Rig, grpo_loss, lora_spec, parse
 
 LOSS, GROUPS = grpo_loss(), oracle.random_groups()

@@ -11,12 +11,12 @@ from safetensors.torch import load_file, save_file
 
 import rlexp
 from rlexp.checkpoints.tensors import stored_blanks
-from rlexp.doctor.visit import examine
+from rlexp.doctor.examination import examine
 from rlexp.doctor.worker import InspectedWorker
 from rlexp.errors import UsageError
 from rlexp.report.diff import show_diff
 from tests import oracle
-from tests.checkpoints.test_export import assert_gives_the_trainers_logprobs, tensors_of
+from tests.checkpoints.exports import assert_gives_the_trainers_logprobs, tensors_of
 from tests.commands import plan, read_lines, small, train, write_lines
 from tests.commands import rlexp as command
 

@@ -4,13 +4,13 @@ import numpy as np
 import pytest
 import torch
 
-from rlexp.modeling import paged_cache
-from rlexp.modeling.kv_cache import SlotCache
+from rlexp.modeling.caches import paged
+from rlexp.modeling.caches.paged import PAGE, PagedCache
+from rlexp.modeling.caches.slots import SlotCache
 from rlexp.modeling.packed import PackedModel
-from rlexp.modeling.paged_cache import PAGE, PagedCache
 from rlexp.types import Distribution, Request, Sampling
 from tests import oracle
-from tests.episodes.test_numerics import check_against_stock
+from tests.episodes.parity import check_against_stock
 from tests.ranks import Rig, worker_spec
 
 START = tuple(range(6, 16))
@@ -21,7 +21,7 @@ SAMPLING = Sampling(Distribution(), 14, frozenset({0, 2, 7, 20, 30}))
 @pytest.fixture
 def small_pages(monkeypatch):
     """Pages of 4 tokens, whose unwritten places hold NaN."""
-    monkeypatch.setattr(paged_cache, "PAGE", 4)
+    monkeypatch.setattr(paged, "PAGE", 4)
     for name in ("new_empty", "new_empty_strided"):
         make = getattr(torch.Tensor, name)
 

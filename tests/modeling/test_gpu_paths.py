@@ -8,9 +8,9 @@ import torch
 import torch.nn.functional as F
 from transformers import AutoModelForCausalLM, Gemma3Config
 
-from rlexp.generation import links
-from rlexp.modeling import kv_cache
+from rlexp.generation.weight_sync import links
 from rlexp.modeling.attention import Layer, masked_attention
+from rlexp.modeling.caches import slots
 from rlexp.modeling.source import silence_libraries
 from rlexp.types import Distribution, Request, Sampling
 from tests import oracle, tiny
@@ -36,8 +36,8 @@ def test_repeated_heads_give_what_grouped_ones_do(monkeypatch):
 
 def test_the_mask_of_a_last_sequence_is_aligned_under_a_sliding_window(monkeypatch):
     masks = []
-    monkeypatch.setattr(kv_cache, "masked_attention", lambda _, q, k, v, m: masks.append(m) or q)
-    cache = kv_cache.SlotCache(torch.device("cpu"))
+    monkeypatch.setattr(slots, "masked_attention", lambda _, q, k, v, m: masks.append(m) or q)
+    cache = slots.SlotCache(torch.device("cpu"))
     cache.resize(1, 9)
     cache.recording(None, [0], [range(7)])
     cache.advance([0])

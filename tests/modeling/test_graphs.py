@@ -11,13 +11,13 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from rlexp.errors import UsageError
-from rlexp.modeling import graphed_cache
+from rlexp.modeling.caches import graphed
 from rlexp.runtime.clients import Clients
 from rlexp.types import Distribution, Request, Sampling
 from tests.commands import plan, small
+from tests.episodes.parity import PROMPTS, check_against_stock
 from tests.episodes.playing import interleaved
-from tests.episodes.test_numerics import PROMPTS, check_against_stock
-from tests.generation.test_engine import feeds_of
+from tests.generation.sampling import feeds_of
 from tests.ranks import OpenWorker, Rig, lora_spec, parse, worker_spec
 
 GRAPHS = "backend.cuda_graphs=true"
@@ -53,7 +53,7 @@ def record(run):
 
 @contextmanager
 def graphs_by(capture):
-    with mock.patch.multiple(graphed_cache, GraphCapture=lambda: capture, COLUMN_STEP=8):
+    with mock.patch.multiple(graphed, GraphCapture=lambda: capture, COLUMN_STEP=8):
         yield
 
 
@@ -133,6 +133,6 @@ def test_they_are_refused_where_they_would_do_nothing(model_folder, family, caus
 @pytest.mark.gpu
 @pytest.mark.parametrize("family", ["llama", "gemma2"])
 def test_real_graphs_match_stock(model_folder, monkeypatch, family):
-    monkeypatch.setattr(graphed_cache, "COLUMN_STEP", 8)
+    monkeypatch.setattr(graphed, "COLUMN_STEP", 8)
     rig = Rig.alone(worker_spec(model_folder(family), GRAPHS, device="cuda"))
     check_against_stock(rig, model_folder(family))

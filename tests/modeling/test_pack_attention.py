@@ -5,8 +5,8 @@ import random
 import pytest
 import torch
 
-from rlexp.data.batch import Batch
-from rlexp.data.packing import Segment, pack_batch
+from rlexp.batching.batch import Batch
+from rlexp.batching.packing import Segment, pack_batch
 from rlexp.modeling import pack_attention
 from rlexp.modeling.attention import Layer, masked_attention
 from rlexp.modeling.pack_attention import BAND, PackAttention

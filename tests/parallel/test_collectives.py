@@ -10,7 +10,7 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from rlexp.data.batch import Batch
+from rlexp.batching.batch import Batch
 from rlexp.parallel.groups import ProcessGroup
 from rlexp.runtime.worker import TrainerWorker
 from rlexp.training.shares import BatchSplit

@@ -3,7 +3,7 @@
 import pytest
 
 from tests.doctor import faults
-from tests.doctor.test_doctor import failures
+from tests.doctor.faults import failures
 
 
 @pytest.fixture

@@ -10,7 +10,7 @@ from rlexp.report.findings import Result
 from rlexp.report.runs import read_runs
 from rlexp.report.verdicts import judge
 from tests.commands import small, train
-from tests.modeling.exact.test_model import history, history_on_threads
+from tests.modeling.exact.histories import history, history_on_threads
 from tests.ranks import Rig, parse, worker_spec
 
 

@@ -10,9 +10,9 @@ from torch.nn.utils import parameters_to_vector
 from rlexp.algorithms.dpo import PreferenceLoss
 from rlexp.algorithms.policy_loss import PolicyLoss
 from rlexp.algorithms.sft import CrossEntropyLoss
+from rlexp.batching.batch import Batch
 from rlexp.checkpoints.folder import Checkpoint, Manifest
-from rlexp.data.batch import Batch
-from rlexp.generation.buckets import unpack
+from rlexp.generation.weight_sync.buckets import unpack
 from rlexp.types import Continuation, Distribution, Example, Request, Sampling
 from tests import oracle
 from tests.oracle import annotate

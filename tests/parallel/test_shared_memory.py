@@ -16,7 +16,7 @@ from rlexp.parallel import shared_memory
 from rlexp.parallel.groups import ProcessGroup
 from rlexp.runtime.clients import Clients
 from tests import oracle
-from tests.parallel.test_tensor import assert_matches_stock
+from tests.parallel.parity import assert_matches_stock
 from tests.ranks import OpenWorker, Rig, grpo_loss, parse, worker_spec
 
 pytestmark = pytest.mark.skipif(platform.machine() != "x86_64", reason="x86 only")

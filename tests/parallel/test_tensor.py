@@ -5,9 +5,8 @@ import torch
 
 from rlexp.types import Distribution, Request, Sampling
 from tests import oracle, tiny
+from tests.parallel.parity import LOSS, assert_matches_stock, gradients_on_threads
 from tests.ranks import Rig, grpo_loss, worker_spec
-
-LOSS = grpo_loss()
 
 
 @pytest.fixture(params=["tp2", "tp3", "tp4"])
@@ -18,21 +17,6 @@ def layout(request):
 @pytest.fixture
 def ranks(layout, ranks_of):
     return ranks_of(int(layout[2:]))
-
-
-def assert_matches_stock(folder, found):
-    outcome, gradients, norm = found
-    stock = oracle.stock_model(folder)
-    logprobs = oracle.stock_policy_gradient(stock, oracle.random_groups())
-    for actual, expected in zip(outcome.logprobs, logprobs, strict=True):
-        assert actual == pytest.approx(expected.tolist(), abs=1e-4)
-    oracle.assert_same_gradients(gradients, {n: p.grad for n, p in stock.named_parameters()})
-    expected_norm = torch.nn.utils.get_total_norm([p.grad for p in stock.parameters()])
-    assert norm == pytest.approx(expected_norm.item(), rel=1e-4)
-
-
-def gradients_on_threads(spec, tp_size):
-    return Rig.on_threads(spec, tp_size).gradients(oracle.random_groups(), LOSS)
 
 
 @pytest.mark.parametrize("family", tiny.SHARDABLE)

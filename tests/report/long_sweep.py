@@ -7,7 +7,7 @@ from dataclasses import asdict
 import numpy as np
 
 from rlexp.tracking.folder import HELD_OUT, METRICS, SAMPLES, WORST, open_run_folder
-from rlexp.tracking.sweep_record import Entry, SweepRecord
+from rlexp.tracking.sweep_record import JobRecord, SweepRecord
 from rlexp.types import Sample
 
 # Each is a run's folder and a step.
@@ -21,7 +21,7 @@ def record_long_sweep(folder):
     for number, (lr, size, seed) in enumerate(itertools.product((1e-6, 2e-6), (1, 2), range(3))):
         settings = {"train.lr": lr, "parallelism.tp_size": size, "seed": seed}
         swept = {key: str(value) for key, value in settings.items()}
-        entries.append(Entry(number, str(number), f"job {number}", swept))
+        entries.append(JobRecord(number, str(number), f"job {number}", swept))
         with open_run_folder(folder / str(number), settings | {"model.name": "tiny"}, "") as run:
             _record_steps(run, lr, np.random.default_rng([seed, round(lr * 1e6)]))
         if number == 1:

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from rlexp.report.build import make_report
-from rlexp.report.parting import Comparison
+from rlexp.report.divergence import RunComparison
 from rlexp.report.runs import read_runs
 from rlexp.report.verdicts import judge
 from rlexp.tracking.folder import RunFolder, open_run_folder
@@ -129,7 +129,7 @@ def test_a_constant_reward_does_not_hide_another_kl_to_the_teacher(tmp_path, kl,
 def test_only_a_reward_models_scores_may_differ_by_rounding(tmp_path, reward, parts):
     record(tmp_path / "1", dataset__reward=reward)
     record(tmp_path / "2", np.add(RISING, 1e-6), dataset__reward=reward)
-    assert bool(Comparison(*read_runs([tmp_path])).partings) == parts
+    assert bool(RunComparison(*read_runs([tmp_path])).divergences) == parts
     assert ("rewards part" in gravest(tmp_path)[1]) == parts
 
 

@@ -2,10 +2,10 @@ from fractions import Fraction
 
 import pytest
 
-from rlexp.rewards.boxes import with_braces
+from rlexp.rewards.answers.boxes import with_braces
+from rlexp.rewards.answers.expected import answer_fault
+from rlexp.rewards.answers.numbers import final_number
 from rlexp.rewards.builtin import BUILT_IN, Attempt
-from rlexp.rewards.number_answers import answer_fault
-from rlexp.rewards.numbers import final_number
 from tests.commands import plan, small, write_lines
 
 

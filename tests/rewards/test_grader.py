@@ -1,38 +1,12 @@
-from contextlib import contextmanager
-from pathlib import Path
-
 import pytest
 
-from rlexp.data.forms import Forms
-from rlexp.data.rows import Row
 from rlexp.errors import UsageError
-from rlexp.rewards.calling import Submission
-from rlexp.rewards.grader import start_grader
-from rlexp.run.texts import reward_recipe
-from tests.ranks import settings
-
-FILE = Path(__file__).parents[1] / "fixtures" / "rewards.py"
+from tests.rewards.grading import FILE, grade
 
 
 @pytest.fixture(autouse=True)
 def _no_pauses(monkeypatch):
     monkeypatch.setattr("rlexp.rewards.pool._PAUSES", (0, 0, 0))
-
-
-@contextmanager
-def grading(reward, *overrides, **columns):
-    config = settings(f"dataset.reward='{reward}'", *overrides)
-    row = Row({"prompt": "Q", "answer": "7"} | columns, "rows.jsonl", 3)
-    item = Forms(config.dataset).problem(row, needs_answer=True)
-    with start_grader(reward_recipe(config), steps=9) as grader:
-        yield lambda texts, *sizes, step=100: grader.grade(
-            [Submission(item, text, (1,) * len(text)) for text in texts], step, *sizes
-        )
-
-
-def grade(reward, texts, *overrides, per_call=None, group=1, **columns):
-    with grading(reward, *overrides, **columns) as grade_texts:
-        return grade_texts(texts, per_call, group)
 
 
 def test_what_defeats_math_verify_scores_0_and_is_counted():

@@ -10,13 +10,13 @@ import pytest
 import rlexp
 from rlexp.config.schema import JudgeConfig
 from rlexp.errors import UsageError
+from rlexp.plan.rows import reward_recipe
 from rlexp.rewards.judge import open_judge
 from rlexp.rewards.judge_text import Rubric
-from rlexp.run.texts import reward_recipe
 from tests.commands import plan, read_lines, small, status, train
 from tests.ranks import settings
+from tests.rewards.grading import grading
 from tests.rewards.judge_server import HANG_UP, STALL, TRICKLE, Raw, said, serving
-from tests.rewards.test_grader import grading
 
 BARE = "dataset.judge.prompt='{completion}'"
 KEY = "opensesame-4711"

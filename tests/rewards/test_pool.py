@@ -6,7 +6,7 @@ import psutil
 import pytest
 
 from rlexp.errors import UsageError
-from tests.rewards.test_grader import FILE, grade, grading
+from tests.rewards.grading import FILE, grade, grading
 
 TEXTS = [f"{n * 7 % 24:02}" for n in range(24)]
 

@@ -13,16 +13,16 @@ from transformers import AutoModelForSequenceClassification, AutoTokenizer, Bert
 from transformers import BertTokenizer as WordPieces
 
 from rlexp.config.paths import anchored
-from rlexp.data.items import Prompt
+from rlexp.datasets.items import Prompt
 from rlexp.errors import UsageError
 from rlexp.parallel.groups import SingleGroup
+from rlexp.plan.compose import prepared
+from rlexp.plan.memory.checks import estimate_run
+from rlexp.plan.memory.summary import show_plan
+from rlexp.plan.reward_models import open_reward_models
 from rlexp.rewards.calling import Submission
 from rlexp.rewards.grader import start_grader
 from rlexp.rewards.model_scorer import ModelScorer
-from rlexp.run.overrides import prepared
-from rlexp.run.overview import show_plan
-from rlexp.run.reward_models import open_reward_models
-from rlexp.run.sizing import estimate_run
 from rlexp.runtime.reward_client import RewardClient, RewardWorker
 from rlexp.runtime.worker_group import LocalWorkerGroup
 from tests import tiny

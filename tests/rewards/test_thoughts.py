@@ -5,14 +5,14 @@ from types import SimpleNamespace
 
 import pytest
 
-from rlexp.algorithms.collector import RolloutCollector
-from rlexp.algorithms.rollouts import Draw
-from rlexp.data.encoding import encode_problem
-from rlexp.data.items import Item, Prompt
-from rlexp.data.rows import Row
+from rlexp.chat.encoding import encode_problem
+from rlexp.datasets.items import Item, Prompt
+from rlexp.datasets.rows import Row
+from rlexp.plan.rows import reward_recipe
 from rlexp.rewards.grader import start_grader
-from rlexp.run.texts import reward_recipe
-from tests.data import templates
+from rlexp.rollouts.collector import RolloutCollector
+from rlexp.rollouts.records import Draw
+from tests.chat import templates
 from tests.episodes.playing import QUESTION, Scripted
 from tests.ranks import settings
 from tests.rewards.judge_server import serving

@@ -6,15 +6,15 @@ import pytest
 from trl.chat_template_utils import add_response_schema, parse_response
 
 import rlexp
-from rlexp.data.forms import Prompt
+from rlexp.datasets.forms import Prompt
 from rlexp.errors import UsageError
+from rlexp.plan.rows import read_training_rows, reward_recipe
 from rlexp.rewards.calling import Submission
 from rlexp.rewards.grader import start_grader
-from rlexp.run.texts import read_training_rows, reward_recipe
 from tests import tiny
+from tests.chat import templates
 from tests.commands import read_lines, small, write_lines
-from tests.data import templates
-from tests.data.test_forms import user
+from tests.datasets.messages import user
 from tests.ranks import settings
 
 CODE = """

@@ -6,8 +6,7 @@ import pytest
 
 from rlexp import api
 from rlexp.errors import UsageError
-from tests.commands import DIGITS, read_lines, small, train, write_lines
-from tests.run.test_resume import results
+from tests.commands import DIGITS, read_lines, results, small, train, write_lines
 
 KL = "algorithm.kl_coef=0.1"
 

@@ -14,7 +14,7 @@ import rlexp
 from rlexp.checkpoints.folder import saved_steps
 from rlexp.errors import RunError, UsageError
 from rlexp.generation import engine
-from rlexp.run.texts import read_training_rows
+from rlexp.plan.rows import read_training_rows
 from tests import tiny
 from tests.commands import command, plan, read_lines, small, status, train, write_lines
 
@@ -117,7 +117,7 @@ def test_trained_rows_are_known_under_another_template_or_with_tools(model_folde
     out = rlexp.export_model(tmp_path / "run", tmp_path / "out", adapter=True)
     other = write_lines(tmp_path / "other.jsonl", [{"prompt": "Other"}])
     data += f"dataset.path={other}", f"dataset.eval_path={rows}", "dataset.eval_size=null"
-    tools = "environment.tools=rlexp.data.lookup:lookup"
+    tools = "environment.tools=rlexp.datasets.tasks.lookup:lookup"
     assert held_out_count(*small(out, *data)) == 16
     assert held_out_count(*small(model_folder(), *data, f"adapter.path={out}")) == 16
     assert len(read_training_rows(rlexp.load_config(*small(out, *data, tools))).held_out) == 16

@@ -6,8 +6,8 @@ import pytest
 
 import rlexp
 from rlexp.checkpoints.claims import Claim
+from rlexp.checkpoints.export.weights import SavedWeights
 from rlexp.checkpoints.folder import prune, saved_steps
-from rlexp.checkpoints.trained import SavedWeights
 from rlexp.errors import UsageError
 from rlexp.run.evaluation_run import EvaluationRun
 from rlexp.run.recorder import Recorder

@@ -12,7 +12,7 @@ import pytest
 from rlexp import api
 from rlexp.cli.app import run_app
 from rlexp.errors import UsageError
-from rlexp.redaction import redact, without_secrets
+from rlexp.files.redaction import redact, without_secrets
 from rlexp.tracking.stretches import read_stretches
 from tests import tiny
 from tests.commands import read_lines, rlexp, small, train, write_lines
@@ -199,7 +199,7 @@ def test_a_template_gets_the_runs_first_day(tmp_path, monkeypatch):
             return datetime(2024, 7, 26, 12)
 
     with monkeypatch.context() as patch:
-        patch.setattr("rlexp.run.plan.datetime", Earlier)
+        patch.setattr("rlexp.plan.planner.datetime", Earlier)
         train(run := tmp_path / "run", *small(folder, "train.steps=1"))
     train(run, f"resume={run}", "train.steps=2")
     train(other := tmp_path / "other", *small(folder, "train.steps=2", "backend.max_sequences=9"))

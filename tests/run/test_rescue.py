@@ -11,8 +11,7 @@ from rlexp.checkpoints.folder import saved_steps
 from rlexp.errors import RunError, UsageError
 from rlexp.rewards.grader import Grader
 from rlexp.training.trainer import Trainer
-from tests.commands import DIGITS, read_lines, small, status, train, write_lines
-from tests.run.test_resume import results
+from tests.commands import DIGITS, read_lines, results, send, small, status, train, write_lines
 
 
 @pytest.fixture(scope="module")
@@ -51,16 +50,6 @@ def while_grading(patch, done, held_out, action):
 
 def fail():
     raise ZeroDivisionError
-
-
-def send(*numbers):
-    def action():
-        for number in numbers:
-            os.kill(os.getpid(), number)
-            time.sleep(0.25)
-        time.sleep(60)
-
-    return action
 
 
 @pytest.mark.parametrize(

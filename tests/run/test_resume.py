@@ -10,32 +10,19 @@ from pathlib import Path
 
 import pytest
 import torch
-from safetensors.torch import load_file
 
 from rlexp.checkpoints.folder import saved_steps
 from rlexp.errors import RunError, UsageError
-from rlexp.modeling.paged_cache import PagedCache
+from rlexp.modeling.caches.paged import PagedCache
+from rlexp.plan.compose import compose_config
 from rlexp.report.runs import read_runs
-from rlexp.run.compose import compose_config
-from rlexp.run.preflight import Job, check_folder, plan_sweep
+from rlexp.run.start import Job, check_folder, plan_sweep
 from rlexp.tracking.lock import locked
 from rlexp.training.trainer import Trainer
 from tests import tiny
-from tests.commands import read_lines, small, status, train, write_lines
+from tests.commands import read_lines, results, small, status, train, write_lines
 
 ROWS = [{"prompt": f"Say {n}.", "chosen": f"{n}", "rejected": "no" * n} for n in range(1, 8)]
-
-
-def results(run):
-    """All that must not depend on interruptions."""
-    metrics = [
-        {name: value for name, value in step.items() if not name.startswith("timing/")}
-        for step in read_lines(run / "metrics.jsonl")
-    ]
-    files = saved_steps(run)[0].glob("*/*.safetensors")
-    bits = {(f.name, k): t.numpy().tobytes() for f in files for k, t in load_file(f).items()}
-    assert bits
-    return metrics, read_lines(run / "samples.jsonl"), bits
 
 
 @pytest.fixture(scope="module")

@@ -10,9 +10,7 @@ import pytest
 from rlexp.checkpoints.folder import saved_steps
 from rlexp.errors import RunError
 from rlexp.training.trainer import Trainer
-from tests.commands import small, status, train
-from tests.run.test_rescue import send
-from tests.run.test_resume import results
+from tests.commands import results, send, small, status, train
 
 OPTIONS = ("algorithm=sft", "train.steps=6", "eval.every=0", "checkpoint.every=3")
 

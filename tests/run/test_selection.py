@@ -45,7 +45,7 @@ def test_the_best_checkpoints_stay_and_patience_ends_the_run(model_folder, tmp_p
 def test_a_loss_is_best_when_lowest_and_a_tie_goes_to_the_earlier_step():
     scores = HeldOutScores("loss", {0: 3.0, 2: 1.0, 4: float("nan"), 6: 1.0})
     assert scores.ranking == [2, 6, 0]
-    assert [scores.exhaust(patience) for patience in (2, 3, None)] == [True, False, False]
+    assert [scores.should_stop_early(patience) for patience in (2, 3, None)] == [True, False, False]
 
 
 def test_best_is_explained_where_a_run_has_none(model_folder, tmp_path):

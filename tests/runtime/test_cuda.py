@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from rlexp.data.batch import Batch
-from rlexp.data.packing import pack_batch
+from rlexp.batching.batch import Batch
+from rlexp.batching.packing import pack_batch
 from rlexp.modeling import pack_attention
 from rlexp.modeling.attention import Layer
 from rlexp.parallel.schedule import run_1f1b

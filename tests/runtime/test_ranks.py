@@ -13,9 +13,9 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from rlexp import heartbeat
 from rlexp.errors import WorkerLostError
 from rlexp.parallel.rendezvous import Rendezvous
+from rlexp.process import heartbeat
 from rlexp.runtime import environment, host, ray_group, ray_session
 from rlexp.runtime.host import Host
 from rlexp.runtime.launch import launch

@@ -7,7 +7,7 @@ import pytest
 from rlexp.errors import RunError, UsageError
 from rlexp.types import Distribution, Request, Sampling
 from tests import oracle, tiny
-from tests.runtime.test_generators import EVEN, LONG, abandon_update, on_vllm, refit, started
+from tests.runtime.refits import EVEN, LONG, abandon_update, on_vllm, refit, started
 
 
 def lose_a_weight(model, how):

@@ -8,8 +8,8 @@ from collections import Counter
 
 import pytest
 
-from rlexp.algorithms.rollouts import TRAINING
 from rlexp.errors import RunError
+from rlexp.rollouts.records import TRAINING
 from rlexp.runtime import generator_session
 from rlexp.runtime.futures import Future
 from rlexp.runtime.generator_session import OnDemandSession
@@ -17,7 +17,7 @@ from rlexp.runtime.trainer_client import TrainerClient
 from rlexp.runtime.weight_sync_client import RemoteWeightSyncClient
 from tests.commands import at_gates, read_lines, status, to_last_rank, train, watch
 from tests.episodes.playing import AGENTS
-from tests.runtime.test_generators import EVEN
+from tests.runtime.refits import EVEN
 from tests.staleness.runs import PAUSING, SLOW, evidence, stale
 
 APART = "backend.colocated=false"

@@ -9,12 +9,12 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from benchmarks.shapes import config_of
+from rlexp.batching.batch import Batch
 from rlexp.config.schema import ParallelismConfig
-from rlexp.data.batch import Batch
 from rlexp.modeling.loading import ModelSpec, checkpoint_activations, skeleton, wrap
 from rlexp.parallel.groups import SingleGroup
 from rlexp.parallel.mesh import Mesh
-from rlexp.run.estimate import GIB
+from rlexp.plan.memory.estimate import GIB
 from rlexp.types import Continuation, Distribution, Example
 
 pytestmark = pytest.mark.slow

@@ -11,13 +11,13 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from rlexp.data.batch import Batch
+from rlexp.batching.batch import Batch
 from rlexp.training.trainer import forward_backward
 from rlexp.types import Continuation, Example
 from tests import oracle
 from tests.commands import small, train
-from tests.generation.test_engine import PLAIN, REQUESTS
-from tests.parallel.test_tensor import assert_matches_stock
+from tests.generation.sampling import PLAIN, REQUESTS
+from tests.parallel.parity import assert_matches_stock
 from tests.ranks import Rig, grpo_loss, lora_spec, worker_spec
 
 

@@ -9,14 +9,14 @@ from numpy import ndarray
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from rlexp.data.micro_batches import Batching
+from rlexp.batching.micro_batches import Batching
 from rlexp.modeling.attention import Attend
+from rlexp.modeling.caches.slots import SlotCache
 from rlexp.modeling.exact import functions, gradients
 from rlexp.modeling.exact.adamw import ExactAdamW
 from rlexp.modeling.exact.arithmetic import Rounded
 from rlexp.modeling.exact.attention import ExactAttention
 from rlexp.modeling.exact.layers import make_exact
-from rlexp.modeling.kv_cache import SlotCache
 from rlexp.modeling.logprobs import tempered
 from rlexp.modeling.packed import PackedModel, chunk_rows
 from rlexp.modeling.source import context_length

@@ -6,33 +6,14 @@ from torch.nn.utils import parameters_to_vector
 
 from rlexp.algorithms.policy_loss import PolicyLoss
 from rlexp.errors import UsageError
-from rlexp.types import Distribution, Request, Sampling
+from rlexp.types import Distribution, Sampling
 from tests import oracle, tiny
 from tests.commands import plan, small
-from tests.parallel.test_tensor import assert_matches_stock
+from tests.modeling.exact.histories import REQUESTS, history, history_on_threads
+from tests.parallel.parity import assert_matches_stock
 from tests.ranks import Rig, grpo_loss, settings, worker_spec
 
-REQUESTS = [Request(e.prompt, (i,), 4) for i, e in enumerate(oracle.random_groups())]
 CUT = Distribution(0.7, top_p=0.9, top_k=20, vocab_size=77, with_entropy=True)
-
-
-def history(rig, distribution=None):
-    """Returns all that two steps of GRPO produce."""
-    distribution, found = distribution or Distribution(), []
-    bonus = [f"algorithm.entropy_coef={0.1 * distribution.with_entropy}"]
-    loss = PolicyLoss(settings(*bonus).algorithm, distribution)
-    for _ in range(2):
-        groups = rig.generate(REQUESTS, Sampling(distribution, 9, frozenset(range(5))))
-        outcome = rig.train(oracle.as_examples(REQUESTS, groups), loss, 1e-2)
-        assert outcome.logprobs == [c.logprobs for group in groups for c in group]
-        assert outcome.metrics["grad_norm"] > 0.1
-        found += [groups, outcome, rig.digest()]
-    assert found[2] != found[5]
-    return found
-
-
-def history_on_threads(spec, tp_size=1, distribution=None):
-    return history(Rig.on_threads(spec, tp_size), distribution)
 
 
 @pytest.mark.parametrize("family", [*tiny.SHARDABLE, "gpt_neox", "starcoder2"])

@@ -1,0 +1,111 @@
+"""Lays a micro-batch out as one flat sequence of tokens, in which nothing is computed twice."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy import ndarray
+
+from rlexp.batching.batch import Batch
+
+Path = tuple[range, ...]  # the rows of one sequence, from its first token on
+_ROOT = -1  # the row before every first token
+
+
+@dataclass(frozen=True)
+class Segment:
+    """A run of consecutive rows in a pack, and the earlier rows that they attend to."""
+
+    rows: range
+    context: tuple[Sequence[int], ...]
+    shift: int = 0  # how many of the pack's earlier rows are on other context-parallel ranks
+
+    @property
+    def local_rows(self) -> range:
+        return range(self.rows.start - self.shift, self.rows.stop - self.shift)
+
+    @property
+    def key_rows(self) -> ndarray:
+        """The rows of the whole sequence so far. A row's index here is its position."""
+        return rows_of((*self.context, self.rows))
+
+    @property
+    def first_position(self) -> int:
+        return sum(map(len, self.context))
+
+    @property
+    def end_position(self) -> int:
+        return self.first_position + len(self.rows)
+
+
+@dataclass(frozen=True, eq=False)
+class PackedBatch:
+    """A pack is a prefix tree of sequences, flattened into one sequence of tokens.
+
+    Each token is a row of the hidden states, and so its index is called its row.
+
+    The sequences `1 2 7 8` and `1 2 9 9` give the ids `1 2 7 9` at the positions `0 1 2 2`. A
+    sequence's last token predicts nothing, so it gets no row.
+    """
+
+    ids: ndarray  # [rows]
+    positions: ndarray  # [rows]
+    segments: list[Segment]
+    prompt_rows: list[ndarray]  # for each example
+    predicting_rows: ndarray  # for each of the batch's `ids`, the row whose logits predict it
+
+
+def pack_batch(batch: Batch) -> PackedBatch:
+    tree, prompt_rows, predicting_rows = _PrefixTree(batch.token_count), [], [rows_of(())]
+    for example, sequences in enumerate(batch.groups):
+        prompt = tree.insert((), batch.prompt(example))
+        prompt_rows.append(rows_of(prompt))
+        for sequence in sequences:
+            # This is the one place where tokens are shifted against their logits.
+            path = tree.insert(prompt, batch.ids[batch.token_slices[sequence]][:-1])
+            predicting_rows.append(rows_of(path)[len(prompt_rows[-1]) - 1 :])
+    positions = rows_of([range(s.first_position, s.end_position) for s in tree.segments])
+    ids = tree.ids[: len(positions)]
+    return PackedBatch(ids, positions, tree.segments, prompt_rows, np.concatenate(predicting_rows))
+
+
+def rows_of(runs: Sequence[Sequence[int]]) -> ndarray:
+    """Joins runs of row numbers into one array."""
+    arrays = (np.arange(r.start, r.stop, r.step) if isinstance(r, range) else r for r in runs)
+    return np.concatenate([np.empty(0, np.int64), *(np.asarray(a, np.int64) for a in arrays)])
+
+
+class _PrefixTree:
+    """A radix tree whose edges are segments, so that whole runs of tokens are compared at once."""
+
+    def __init__(self, capacity: int) -> None:
+        self.ids = np.empty(capacity, np.int64)
+        self.segments: list[Segment] = []
+        self._segment_ends = np.empty(capacity, np.int64)  # for each row
+        self._branches: dict[tuple[int, int], int] = {}  # a row and a token, to the row after it
+
+    def insert(self, path: Path, tokens: ndarray) -> Path:
+        """Extends a path by tokens, through the rows that hold them already and then new ones."""
+        while len(tokens):
+            last = path[-1][-1] if path else _ROOT
+            start = self._next_row(last, int(tokens[0]))
+            if start is None:
+                return (*path, self._branch(path, last, tokens))
+            stored = self.ids[start : self._segment_ends[start]][: len(tokens)]
+            differs = stored != tokens[: len(stored)]
+            shared = int(differs.argmax()) if differs.any() else len(stored)
+            path, tokens = (*path, range(start, start + shared)), tokens[shared:]
+        return path
+
+    def _next_row(self, row: int, token: int) -> int | None:
+        if row != _ROOT and row + 1 < self._segment_ends[row] and self.ids[row + 1] == token:
+            return row + 1
+        return self._branches.get((row, token))
+
+    def _branch(self, path: Path, last: int, tokens: ndarray) -> range:
+        start = self.segments[-1].rows.stop if self.segments else 0
+        stop = start + len(tokens)
+        self.ids[start:stop], self._segment_ends[start:stop] = tokens, stop
+        self._branches[last, int(tokens[0])] = start
+        self.segments.append(Segment(range(start, stop), path))
+        return range(start, stop)

@@ -1,1 +1,0 @@
-"""From a dataset's rows to token ids, packs and rewards."""

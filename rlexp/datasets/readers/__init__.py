@@ -1,0 +1,1 @@
+"""Reads rows from files, folders and the hub. `sources.py` is the way in."""

@@ -1,0 +1,1 @@
+"""Built-in tasks, whose rows are generated."""

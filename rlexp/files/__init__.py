@@ -1,0 +1,1 @@
+"""Reading text and logs within limits, and keeping secrets out of what is written."""

@@ -1,0 +1,245 @@
+"""One rank of a vLLM engine. Only it, vllm_transfer and vllm_adapter import vLLM.
+
+Each rank is a process of ours with a whole scheduler (vLLM's external launcher), so that vLLM
+starts no process and no server, and its ranks are placed and watched like the trainer's.
+"""
+
+import itertools
+import math
+import os
+import secrets
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+from vllm import LLM, SamplingParams
+from vllm.exceptions import VLLMValidationError
+from vllm.platforms import current_platform
+from vllm.sampling_params import RequestOutputKind
+from vllm.v1.executor.uniproc_executor import ExecutorWithExternalLauncher
+
+from rlexp.config.schema import VllmConfig
+from rlexp.errors import RunError, UsageError
+from rlexp.generation.session import Session
+from rlexp.generation.vllm.adapter import VllmAdapter
+from rlexp.generation.vllm.limits import (
+    kv_bytes_per_token,
+    merges_adapter,
+    refuse_untied,
+    sampling_arguments,
+    with_engine_args,
+)
+from rlexp.generation.vllm.repairs import limit_vocabulary, restore_constants, save_constants
+from rlexp.generation.vllm.transfer import TRANSPORT
+from rlexp.generation.weight_sync.receiver import GeneratorSpec, NamedTensors, Receiver
+from rlexp.modeling.lora.adapter import factors_in
+from rlexp.modeling.tying import end_names
+from rlexp.parallel.groups import Group
+from rlexp.process import heartbeat
+from rlexp.transformers_internals import revert_weight_conversion
+from rlexp.types import Completion, Sampling, TurnRequest
+
+
+class VllmGenerator(Receiver):
+    def __init__(self, spec: GeneratorSpec, group: Group) -> None:
+        super().__init__(spec)
+        if current_platform.device_type != spec.device:
+            raise UsageError(
+                f"This run is on {spec.device}, and the installed vLLM finds "
+                f"{current_platform.device_type or 'no device that it was built for'}. Its "
+                "published wheel needs a GPU; docs/generation.md has the way to a CPU build."
+            )
+        os.environ.update(RANK=str(group.rank), LOCAL_RANK="0")
+        assert isinstance(spec.backend, VllmConfig)
+        self._factors: dict[str, Tensor] = {}  # They arrive before any weight of the base.
+        self._adapter: VllmAdapter | None = None
+        if spec.model.adapter and not merges_adapter(spec.backend, spec.model.dtype):
+            self._adapter = VllmAdapter(spec.model.adapter, spec.model.torch_dtype, group)
+        try:
+            self._llm = LLM(**self._options(group))
+        except (TypeError, ValueError, AssertionError, VLLMValidationError) as error:
+            other = "backend.merge_adapter=true or " if self._adapter else ""
+            raise UsageError(
+                f"vLLM does not start with {spec.model.name}. Check backend.engine_args and "
+                f"backend.memory_fraction, or use {other}backend=torch.\n"
+                f"{type(error).__name__}: {error}"
+            ) from None
+        self._asleep, self._parameter_names = False, dict(self.skeleton.named_parameters()).keys()
+
+        embedding, head = end_names(self.skeleton)
+        tied = self.skeleton.get_parameter(embedding) is self.skeleton.get_parameter(head)
+        (has_head,) = self._llm.apply_model(
+            lambda model: any(name.endswith("lm_head") for name, _ in model.named_modules())
+        )
+        if not tied and not has_head:
+            refuse_untied(spec.model.name, self.skeleton.config)
+        # vLLM may keep a repacked copy of a tied head, which would go stale.
+        self._twins = {embedding: head} if tied and has_head else {}
+        self._llm.init_weight_transfer_engine({"init_info": {"group": group}})
+
+    @property
+    def keeps_base(self) -> bool:
+        return self._adapter is not None
+
+    @contextmanager
+    def session(self, sampling: Sampling) -> Iterator[Session]:
+        self._llm.apply_model(partial(limit_vocabulary, size=sampling.distribution.vocab_size))
+        self._sampling, self._episodes = sampling, dict[str, int]()  # by vLLM's request id
+        yield self
+
+    def advance(
+        self, turns: Sequence[TurnRequest], ended: Sequence[int], passes: int | None
+    ) -> dict[int, Completion]:
+        """Each turn is a request of its own. vLLM's prefix cache has what came before it."""
+        engine, finished = self._llm.llm_engine, {}
+        for turn in turns:
+            self._episodes[name := str(next(self._llm.request_counter))] = turn.episode
+            engine.add_request(
+                name,
+                self._llm.renderer.render_cmpl([{"prompt_token_ids": list(turn.prompt)}])[0],
+                self._parameters(self._sampling, turn),
+                lora_request=self._adapter.request if self._adapter else None,
+            )
+        for _ in itertools.islice(itertools.count(), passes):
+            if not engine.has_unfinished_requests():
+                break
+            for output in engine.step():  # A sampling mask lists every kept id, so none is kept.
+                completion = _completion(output.outputs[0], self._sampling)
+                if self._adapter:  # vLLM's versions are the base's, and the request named this one.
+                    completion = replace(completion, version=self._version)
+                finished[self._episodes.pop(output.request_id)] = completion
+            heartbeat.beat()
+        return finished
+
+    def sleep(self) -> None:
+        if not self._asleep:
+            (self._constants,) = self._llm.apply_model(save_constants)
+        self._llm.sleep(level=2)  # level 1 would keep the old weights, and bring them back
+        self._asleep = True
+
+    def wake(self) -> None:
+        if self._asleep:
+            self._llm.wake_up()
+            self._asleep = False
+        if not self._llm.reset_prefix_cache():
+            raise RunError("vLLM did not reset its prefix cache after a weight update.")
+
+    def _open(self) -> None:
+        if self._asleep:
+            self._llm.wake_up(["weights"])
+            self._llm.apply_model(partial(restore_constants, saved=self._constants))
+        if self._with_base:
+            self._llm.start_weight_update()
+
+    def _load(self, tensors: NamedTensors) -> None:
+        named = dict(tensors)
+        # The bucket's memory is reused, so the factors are copied.
+        self._factors |= {name: named.pop(name).clone() for name in factors_in(named)}
+        if not named:
+            return
+        if self.spec.model.adapter:
+            self._check_arrived(factors_in(self._needed))
+        named = {name: self._as_run(name, tensor) for name, tensor in named.items()}
+        copies = {twin: named[name] for name, twin in self._twins.items() if name in named}
+        # vLLM reads the names and shapes of a checkpoint, not those of a loaded model.
+        own, twins = (revert_weight_conversion(self.skeleton, each) for each in (named, copies))
+        self._llm.update_weights({"update_info": {"tensors": own, "twins": twins}})
+
+    def _close(self, version: int) -> None:
+        if self._with_base:
+            self._llm.finish_weight_update(str(version))
+        if self._adapter:
+            self._adapter.replace(self._llm, self._factors)
+        self._factors, self._version = {}, version
+
+    def _as_run(self, name: str, base: Tensor) -> Tensor:
+        """Returns a tensor as vLLM is to hold it. A merge is rounded once."""
+        adapter = None if self._adapter else self.spec.model.adapter
+        whole = adapter.merged(name, base, self._factors) if adapter else base
+        return whole.to(self.spec.model.torch_dtype) if name in self._parameter_names else whole
+
+    def _options(self, group: Group) -> dict[str, Any]:
+        spec, backend, config = self.spec, self.spec.backend, self.skeleton.config
+        assert isinstance(backend, VllmConfig)
+        options: dict[str, Any] = {
+            "model": spec.model.name,
+            "revision": spec.model.revision,
+            "tokenizer_revision": spec.model.revision,
+            "dtype": spec.model.dtype,
+            "trust_remote_code": spec.model.trust_remote_code,
+            "hf_overrides": {"tie_word_embeddings": config.tie_word_embeddings},
+            "load_format": "dummy",
+            "skip_tokenizer_init": not spec.stops_on_text,
+            "generation_config": "vllm",  # none of the model's own sampling defaults
+            "logprobs_mode": "processed_logprobs",  # the default ignores temperature and cuts
+            "max_model_len": spec.max_length,
+            "max_num_seqs": backend.max_sequences,
+            "enable_prefix_caching": True,
+            "tensor_parallel_size": group.size,
+            "distributed_executor_backend": "external_launcher",
+            "disable_custom_all_reduce": True,  # it must see every GPU, and a rank sees one
+            "weight_transfer_config": {"backend": TRANSPORT},
+        }
+        if spec.device == "cuda":
+            options |= {
+                "gpu_memory_utilization": backend.gpu_share,
+                "enable_sleep_mode": backend.colocated,
+                "return_sampling_mask": spec.counts_kept,
+            }
+            options["compilation_config"] = {"pass_config": {"fuse_allreduce_rms": False}}
+        else:
+            tokens = max(backend.planned_cache_tokens, 2 * spec.max_length)
+            per_token = kv_bytes_per_token(config, group.size) * spec.model.torch_dtype.itemsize
+            os.environ["RLEXP_ENGINE"] = group.all_gather_object(secrets.token_hex(8))[0]
+            options |= {
+                "enforce_eager": True,
+                "kv_cache_memory_bytes": tokens * per_token,
+                "distributed_executor_backend": _CpuExecutor,
+            }
+            # After a part of a prompt, vLLM rewinds the sample's random stream, and a CPU's cannot.
+            # Recurrent layers, which cannot be packed, need such parts for their prefix cache.
+            if spec.model.packed:
+                options["enable_chunked_prefill"] = False
+        if self._adapter:
+            options |= self._adapter.engine_options
+        return with_engine_args(options, backend.engine_args or {})
+
+    def _parameters(self, sampling: Sampling, turn: TurnRequest) -> SamplingParams:
+        masked = self._llm.model_config.return_sampling_mask
+        return SamplingParams(
+            **sampling_arguments(sampling.distribution, masked=masked),
+            seed=int(np.random.default_rng(turn.key).integers(2**63)),
+            max_tokens=turn.max_tokens,
+            output_kind=RequestOutputKind.FINAL_ONLY,
+            stop_token_ids=sorted(sampling.stop_ids),
+            ignore_eos=True,  # only the tokens above stop it, as they do the built-in generator
+            logprobs=0,
+            stop=list(sampling.stop_strings),
+            detokenize=bool(sampling.stop_strings),
+            skip_special_tokens=False,  # A stop string may be a special token.
+            spaces_between_special_tokens=False,
+        )
+
+
+class _CpuExecutor(ExecutorWithExternalLauncher):
+    """Replaces the address "env://", which gives CPU ranks an invalid shared-memory name."""
+
+    def _distributed_args(self) -> tuple[str, int, int]:
+        _, rank, local_rank = super()._distributed_args()
+        return f"file://{os.environ['RLEXP_ENGINE']}", rank, local_rank
+
+
+def _completion(output: Any, sampling: Sampling) -> Completion:
+    ids = tuple(output.token_ids)
+    logprobs = tuple(step[token].logprob for token, step in zip(ids, output.logprobs, strict=True))
+    version = min(int(span.version) for span in output.weight_versions)
+    ended = ids[-1] in sampling.stop_ids or isinstance(output.stop_reason, str)
+    if output.sampling_mask and sampling.distribution.temperature == 0:
+        logprobs = (math.nan,) * len(ids)  # They were normalised over the one token that was left.
+    mask = output.sampling_mask if sampling.distribution.truncates else None
+    kept = tuple(map(len, mask.token_ids)) if mask else None
+    return Completion(ids, logprobs, kept, not ended, version)

@@ -1,0 +1,1 @@
+"""Copies the trainer's weights to a generator that has its own, and verifies them."""

@@ -1,0 +1,1 @@
+"""LoRA adapters: their layers, their targets, and PEFT's folders."""

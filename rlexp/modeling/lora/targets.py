@@ -1,0 +1,150 @@
+"""Finds the layers that a LoRA adapter goes on, by PEFT's rules, and refuses those it cannot."""
+
+import re
+from collections.abc import Iterable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+from transformers import PreTrainedModel
+
+from rlexp.errors import UsageError, did_you_mean, first_line
+from rlexp.modeling.lora.adapter import takes_adapter
+from rlexp.modeling.miniature import miniature
+from rlexp.modeling.precision import is_experts
+
+ALL_LINEAR = "all-linear"
+_IDLE = "is never called on text, so an adapter there would do nothing"
+_MAMBAS = ("mamba", "mamba2", "falcon_mamba", "falcon_h1", "nemotron_h")
+
+
+def find_targets(
+    model: PreTrainedModel, targets: str | Sequence[str], notes: list[str], *, trusted: bool
+) -> list[str]:
+    """Returns the names of the layers that `adapter.targets` stands for, in the model's order."""
+    obstacles = _obstacles(model, trusted)
+    if targets == ALL_LINEAR:
+        return _all_linear(model, obstacles, notes)
+    is_pattern = isinstance(targets, str) and not re.fullmatch(r"[\w.]+(?<!\.)", targets)
+    found = set[str]()
+    for target in [targets] if isinstance(targets, str) else targets:
+        if not (matches := _matches(model, target, is_pattern=is_pattern)):
+            kinds = _kinds([name for name, obstacle in obstacles.items() if not obstacle])
+            raise UsageError(
+                f"adapter.targets: {target!r} matches no layer of this model."
+                f"{did_you_mean(target, kinds)} Its linear layers are {', '.join(kinds)}."
+            )
+        # A vision tower's layers have the same names as the text model's.
+        matches = [name for name in matches if obstacles[name] != _IDLE] or matches
+        _refuse_obstacles(matches, obstacles, f"adapter.targets: {target!r} matches")
+        found.update(matches)
+    return [name for name in obstacles if name in found]
+
+
+def reached_layers(
+    model: PreTrainedModel, names: Sequence[str], title: str, trusted: bool
+) -> list[str]:
+    """Returns those of an adapter's layers that text reaches, and refuses any it cannot be on."""
+    obstacles = _obstacles(model, trusted)
+    reached = [name for name in names if obstacles.get(name) != _IDLE] or list(names)
+    _refuse_obstacles(reached, obstacles, f"{title} adapts")
+    return reached
+
+
+def shortest_targets(layers: Iterable[str], model: PreTrainedModel) -> list[str]:
+    """Returns names such as `q_proj` where all layers of that name are meant, else whole names."""
+    chosen = dict.fromkeys(layers)
+    if any(map(is_experts, model.modules())):  # PEFT would read `up_proj` as the experts' too.
+        return list(chosen)
+    shared = {name.rpartition(".")[2] for name, _ in model.named_modules() if name not in chosen}
+    ends = {name: name.rpartition(".")[2] for name in chosen}
+    return list(dict.fromkeys(name if end in shared else end for name, end in ends.items()))
+
+
+def _matches(model: PreTrainedModel, target: str, *, is_pattern: bool) -> list[str]:
+    from peft import LoraConfig
+    from peft.tuners.tuners_utils import check_target_module_exists
+
+    config = LoraConfig(target_modules=target if is_pattern else [target])
+    try:
+        return [n for n, _ in model.named_modules() if n and check_target_module_exists(config, n)]
+    except re.error as error:
+        raise UsageError(
+            f"adapter.targets={target!r} is no regular expression ({error}). For several names, "
+            "write adapter.targets=[q_proj,v_proj]."
+        ) from None
+
+
+def _all_linear(
+    model: PreTrainedModel, obstacles: dict[str, str | None], notes: list[str]
+) -> list[str]:
+    head, left_out = model.get_output_embeddings(), []
+    for name, module in model.named_modules():
+        linear = isinstance(module, nn.Linear) or takes_adapter(module)
+        if obstacles[name] and module is not head and (linear or is_experts(module)):
+            left_out.append(name)
+    if not (found := [name for name, obstacle in obstacles.items() if not obstacle]):
+        raise UsageError("This model has no plain linear layer for an adapter. Use adapter=none.")
+    if left_out:
+        notes.append(
+            f"{len(left_out)} layers get no adapter ({', '.join(_kinds(left_out))}). For example, "
+            f"{left_out[0]} {obstacles[left_out[0]]}."
+        )
+    return found
+
+
+def _refuse_obstacles(names: Sequence[str], obstacles: dict[str, str | None], start: str) -> None:
+    for name in names:
+        if obstacle := obstacles.get(name, "this model does not have"):
+            raise UsageError(f"{start} {name}, which {obstacle}.")
+
+
+def _obstacles(model: PreTrainedModel, trusted: bool) -> dict[str, str | None]:
+    """Says for each module why it cannot have an adapter, or gives None where it can."""
+    ends = {model.get_input_embeddings(): "embedding", model.get_output_embeddings(): "head"}
+    idle, obstacles = _never_called(model, trusted), dict[str, str | None]()
+    for name, module in model.named_modules():
+        obstacles[name] = None
+        if module in ends:
+            obstacles[name] = (
+                f"is the model's {ends[module]}. rlexp puts no adapter on the head or the "
+                "embedding, since one would change or untie the other where they are tied"
+            )
+        elif not takes_adapter(module):
+            obstacles[name] = f"is a {type(module).__name__}, and no plain linear layer"
+        elif name.endswith(".out_proj") and model.config.model_type in _MAMBAS:
+            obstacles[name] = "is read by Mamba's fused kernels, so PEFT takes no adapter there"
+        elif _unnumbered(name) in idle:
+            obstacles[name] = _IDLE
+    return obstacles
+
+
+def _never_called(model: PreTrainedModel, trusted: bool) -> set[str]:
+    """Finds linear layers that text does not reach, or whose weight their parent reads itself."""
+    called = set[str]()
+
+    def note(name: str, *_: Any) -> None:
+        called.add(_unnumbered(name))
+
+    try:
+        small = miniature(model.config, trust_remote_code=trusted)
+        layers = {name: each for name, each in small.named_modules() if takes_adapter(each)}
+        for name, layer in layers.items():
+            layer.register_forward_hook(partial(note, name))
+        with torch.no_grad():
+            small(input_ids=torch.arange(1, 9)[None], use_cache=False)
+    except Exception as error:  # noqa: BLE001 - An unknown architecture can fail in any way.
+        raise UsageError(
+            "rlexp cannot tell which of this model's layers can take an adapter: a trial on a "
+            f"miniature of it failed with {first_line(error)}. Use adapter=none."
+        ) from None
+    return set(map(_unnumbered, layers)) - called
+
+
+def _unnumbered(name: str) -> str:
+    return re.sub(r"\.\d+\b", ".*", name)
+
+
+def _kinds(names: Sequence[str]) -> list[str]:
+    return list(dict.fromkeys(name.rpartition(".")[2] for name in names))

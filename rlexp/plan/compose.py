@@ -1,0 +1,223 @@
+"""Composes a Config from Hydra's groups and overrides, on top of a resumed run's settings."""
+
+import itertools
+import os
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import fields
+from pathlib import Path
+from typing import Any
+
+import hydra
+import yaml
+from hydra import version
+from hydra._internal.hydra import Hydra
+from hydra._internal.utils import create_config_search_path
+from hydra.core.config_search_path import SearchPathQuery
+from hydra.core.config_store import ConfigStore
+from hydra.core.global_hydra import GlobalHydra
+from hydra.errors import HydraException, MissingConfigException, OverrideParseException
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from rlexp.config.keys import keys_with, unknown_key
+from rlexp.config.parse import parse_config
+from rlexp.config.schema import Config, Trait
+from rlexp.config.wandb_variables import without_overruled_mode
+from rlexp.errors import UsageError, did_you_mean
+from rlexp.files.nesting import MAX_DEPTH, TOO_DEEP
+from rlexp.plan.environments import with_own_reward
+from rlexp.plan.evaluation import for_evaluation
+from rlexp.plan.resume import resumed_path, starting_settings
+
+_FOLDERS = ("resume", "hydra.run.dir", "hydra.sweep.dir")  # None of these can be swept.
+
+
+def prepared(arguments: Sequence[str]) -> list[str]:
+    """Returns the arguments with their paths quoted, and refuses one that nests too deeply."""
+    for argument in arguments:
+        unquoted = re.sub(r"""'[^']*'|"[^"]*\"""", "", argument)
+        depths = itertools.accumulate((c in "[{(") - (c in "]})") for c in unquoted)
+        if max(depths, default=0) > MAX_DEPTH:
+            raise UsageError(f"The value of {argument.partition('=')[0]:.80} {TOO_DEEP}.")
+    return list(map(_with_quoted_path, arguments))
+
+
+def quoted(text: str) -> str:
+    """Quotes a value for an override. Hydra doubles a backslash only before a quote."""
+    return "'" + re.sub(r"(\\*)('|$)", lambda m: m[1] * 2 + (m[2] and "\\'"), text) + "'"
+
+
+def _path_in(code: str) -> str:
+    """Returns the path of `FILE.py:FUNCTION`, or of `model:FOLDER@LABEL`."""
+    if code.startswith("model:"):
+        return re.sub(r"@[^@/,]*$", "", code.removeprefix("model:"))
+    return code.rpartition(":")[0]
+
+
+def _with_quoted_path(argument: str) -> str:
+    key, _, value = argument.partition("=")
+    is_code = key in keys_with(Trait.CODE)
+    is_path = is_code or key in (*_FOLDERS, *keys_with(Trait.PATH))
+    if not is_path or re.fullmatch(r"""null|['"].*|""", value):
+        return argument
+    if key == "environment.tools" and re.fullmatch(r"""\[[^'"]+\]""", value) and "],[" not in value:
+        return f"{key}=[{','.join(quoted(each.strip()) for each in value[1:-1].split(','))}]"
+    exists = os.path.exists(os.path.expanduser(_path_in(value) if is_code else value))
+    if exists or (key in _FOLDERS and "\\" not in value):  # A backslash is Hydra's own escape.
+        return f"{key}={quoted(value)}"
+    if not value.isascii() and not re.search(r"""['"({\[]""", value):  # It may be a sweep.
+        return f"{key}={','.join(map(quoted, value.split(',')))}"
+    return argument
+
+
+_PACKAGE = Path(__file__).parent.parent
+# A wheel carries conf/ inside the package; a checkout has it beside the package.
+CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"
+RESUMED = "+resumed=saved"  # the override that lays a run's saved settings over the defaults
+_OPEN_ENDED = (
+    "model.chat_template_kwargs.",
+    "dataset.chat_template_kwargs.",
+    "dataset.task_args.",
+    "dataset.judge.request_args.",
+    "backend.engine_args.",
+)
+
+
+def _unless_own_rows(of_task: Any, general: Any, *, _root_: DictConfig) -> Any:
+    """Keeps a built-in task's short limits from the rows that a user puts in its place."""
+    return general if _root_.dataset.path or _root_.dataset.mix else of_task
+
+
+OmegaConf.register_new_resolver("unless_own_rows", _unless_own_rows, replace=True)
+
+
+def compose_config(
+    overrides: Sequence[str] = (),
+    config_dir: Path | Sequence[Path] | None = None,
+    config_name: str = "config",
+) -> Config:
+    """Returns the config that `rlexp OVERRIDES` would run with."""
+    overrides = prepared(overrides)
+    if resumed := resumed_path(overrides):
+        overrides = [*starting_from(starting_settings(resumed), overrides), *overrides]
+    folders = [config_dir] if isinstance(config_dir, Path) else config_dir or ()
+    with explained_hydra_errors(), own_hydra(folders):
+        return parse_composed(hydra.compose(config_name, list(overrides)), overrides)
+
+
+def parse_composed(composed: DictConfig, overrides: Sequence[str]) -> Config:
+    settings: dict[str, Any] = {}
+    for key in map(str, composed):
+        if key != "hydra":
+            value = composed[key]
+            plain = not OmegaConf.is_config(value)
+            settings[key] = value if plain else OmegaConf.to_container(value, resolve=True)
+    given = dict(override.lstrip("+").partition("=")[::2] for override in overrides)
+    _check_packages(settings, given)
+    if "train.steps" in given and isinstance(settings.get("train"), dict):
+        if given.get("train.epochs", "null") != "null":
+            raise UsageError("train.epochs stands in place of train.steps. Give one of the two.")
+        settings["train"]["epochs"] = None  # It may come from a preset or from a resumed run.
+    config = with_own_reward(parse_config(settings), given)
+    if "train.steps" in given and not config.train.steps and not config.resume:
+        config = for_evaluation(config, given)
+    is_open = OmegaConf.is_interpolation(composed.sampling, "max_new_tokens")
+    in_files = () if is_open else ("sampling.max_new_tokens",)
+    object.__setattr__(config, "chosen", frozenset({*given, *in_files}))
+    return config
+
+
+def _check_packages(settings: Mapping[str, Any], given: Mapping[str, str]) -> None:
+    """Refuses an experiment file that lacks its header.
+
+    Hydra files a config's settings under the name of its folder, unless its header says not.
+    """
+    known = {each.name for each in fields(Config)}
+    for group in given.keys() & settings.keys() - known:
+        if isinstance(settings[group], dict) and not given[group].startswith("{"):
+            raise UsageError(
+                f"The settings of {group}/{given[group]}.yaml ended up under the key {group}. "
+                "Make this the file's first line: # @package _global_"
+            )
+
+
+def starting_from(settings: Mapping[str, Any], overrides: Sequence[str]) -> list[str]:
+    """Returns overrides by which the settings replace the defaults, but in groups chosen anew."""
+    chosen = {override.partition("=")[0] for override in overrides}
+    settings = without_overruled_mode(settings)
+    saved = {key: value for key, value in settings.items() if key not in {*chosen, "resume"}}
+    turns_stale = "train.staleness" in chosen and not saved.get("train", {}).get("staleness")
+    if saved.get("algorithm", {}).get("correction") == "none" and turns_stale:
+        # Earlier releases stored what auto came to.
+        saved["algorithm"] = saved["algorithm"] | {"correction": "auto"}
+    ConfigStore.instance().store("saved", _literal(saved), group="resumed", package="_global_")
+    groups = ("algorithm", "backend", "adapter")  # Their options differ in their keys.
+    variants = [f"{key}={saved[key]['name']}" for key in groups if key in saved]
+    return [*variants, RESUMED]
+
+
+def _literal(value: Any) -> Any:
+    """Escapes interpolations. Saved settings are resolved already, so a `${` in them is text."""
+    if isinstance(value, dict):
+        return {key: _literal(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return list(map(_literal, value))
+    return re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if isinstance(value, str) else value
+
+
+@contextmanager
+def own_hydra(config_dirs: Sequence[Path] = ()) -> Iterator[None]:
+    """Starts a Hydra that also searches `config_dirs`, as `--config-dir` makes it.
+
+    Hydra is a singleton, and the caller may be a Hydra app of the user's own.
+    """
+    if missing := [folder for folder in config_dirs if not folder.is_dir()]:
+        raise UsageError(f"There is no folder of configs at {missing[0]}.")
+    theirs = GlobalHydra.instance().hydra
+    GlobalHydra.instance().clear()
+    try:
+        # Hydra's public way, hydra.searchpath, does not reach a primary config.
+        search_path = create_config_search_path(str(CONF))
+        for folder in config_dirs:
+            last = SearchPathQuery(provider="schema")
+            search_path.prepend("command-line", f"file://{folder.resolve()}", last)
+        version.setbase("1.3")
+        Hydra.create_main_hydra2("rlexp", search_path)
+        yield
+    finally:
+        GlobalHydra.instance().hydra = theirs
+
+
+@contextmanager
+def explained_hydra_errors() -> Iterator[None]:
+    """Rewrites Hydra's complaints, some of which advise a `+` that would not help."""
+    try:
+        yield
+    except MissingConfigException as error:
+        group, _, option = (error.missing_cfg_file or "").rpartition("/")
+        options = [name for name in error.options or () if name != "base"]
+        if not options:
+            raise UsageError(str(error).partition("\n")[0]) from None
+        hint = did_you_mean(option, options)
+        raise UsageError(
+            f"There is no {group}={option}.{hint} Options: {', '.join(options)}."
+        ) from None
+    except RecursionError:
+        raise UsageError(f"A setting {TOO_DEEP}.") from None
+    except OverrideParseException as error:
+        raise UsageError(
+            f"Cannot read the argument {error.override!r}. Write KEY=VALUE, and quote a value that "
+            "has brackets, commas or an equals sign twice: KEY=\"'VALUE'\"."
+        ) from None
+    except (HydraException, OmegaConfBaseException, yaml.YAMLError) as error:
+        unknown = re.match(r"Could not override '([^']+)'", str(error))
+        if unknown and unknown[1] == "sweeps":
+            raise UsageError("A saved sweep takes a plus sign: +sweeps=NAME.") from None
+        if unknown and unknown[1].startswith(_OPEN_ENDED):
+            raise UsageError(f"A new argument takes a plus sign: +{unknown[1]}=...") from None
+        if "recursion" in f"{error}{error.__cause__}".lower():
+            raise UsageError(f"A setting refers to itself, or {TOO_DEEP}.") from None
+        cause = f"\n{error.__cause__}" if error.__cause__ else ""
+        raise UsageError(unknown_key(unknown[1]) if unknown else f"{error}{cause}") from None

@@ -1,0 +1,237 @@
+"""What an evaluation scores, which may be a checkpoint, and how it shows the score."""
+
+import filecmp
+from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+from rlexp import console
+from rlexp.checkpoints.folder import (
+    EXPORT_MANIFEST,
+    MODEL,
+    SOURCE,
+    TRAINED_PROMPTS,
+    WEIGHTS,
+    Checkpoint,
+    claim_newest,
+    is_checkpoint,
+    saved_steps,
+    start_model_beside,
+)
+from rlexp.config.mix import dataset_title, source_settings
+from rlexp.config.parse import parse_config
+from rlexp.config.schema import Config, DatasetConfig, EnvironmentConfig, ModelConfig
+from rlexp.datasets.corpus import HASH_BYTES, has_own_held_out
+from rlexp.errors import UsageError
+from rlexp.plan.resume import is_saved_run, starting_settings
+from rlexp.tracking.folder import read_object
+from rlexp.types import Metrics
+
+_SPLIT = ("eval_path", "eval_split", "eval_size")
+_DATASET_CHOICES = ("dataset", "dataset.path", "dataset.generate", "dataset.mix", "resumed")
+TWO_MODELS = "resume= names the model to score, so another cannot be given."
+
+
+def as_evaluation(config: Config) -> Config:
+    """Returns settings that score `model.name`, or the run that `resume` names."""
+    if config.resume:
+        saved = starting_settings(Path(config.resume).expanduser().resolve())
+        if saved["model"]["name"] != config.model.name:
+            raise UsageError(TWO_MODELS)
+        limit = config.sampling.max_new_tokens
+        other_data = any(
+            saved["dataset"].get(key) != getattr(config.dataset, key)
+            for key in ("path", "generate", "mix")
+        )
+        if other_data and limit == saved["sampling"]["max_new_tokens"]:
+            console.warn(
+                f"The run's own sampling.max_new_tokens={limit} applies to this other dataset too."
+            )
+    return replace(
+        config,
+        model=replace(config.model, name=config.resume or config.model.name),
+        train=replace(config.train, steps=0, epochs=None),
+        logger=replace(config.logger, samples_per_step=None),
+        resume=None,
+    )
+
+
+def for_evaluation(config: Config, chosen: Collection[str]) -> Config:
+    """Replaces the defaults that suit only training. `chosen` are the keys that the user set."""
+    if _is_default(config.dataset) and not any(key in chosen for key in _DATASET_CHOICES):
+        config = _with_own_task(config, chosen)
+    dataset, own_data = config.dataset, scores_own_data(config)
+    other_rows = "dataset.path" in chosen and "resumed" in chosen and not own_data
+    if other_rows and "dataset.eval_path" not in chosen:
+        dataset = replace(dataset, eval_path=None)  # That is the run's, and not what was asked for.
+    # Where held-out rows are split off the training rows, their number defines them.
+    is_limit = has_own_held_out(dataset) or (dataset.path and not own_data)
+    if is_limit and "dataset.eval_size" not in chosen:
+        dataset = replace(dataset, eval_size=None)
+    return replace(config, dataset=dataset)
+
+
+def _is_default(dataset: DatasetConfig) -> bool:
+    return dataset.generate == "arithmetic" and not (dataset.path or dataset.mix)
+
+
+def _with_own_task(config: Config, chosen: Collection[str]) -> Config:
+    """Gives a saved run the data, reward and lengths that it was trained with."""
+    if not (checkpoint := saved_checkpoint(config.model.name, [], check=())):
+        return config
+    settings, saved = asdict(config), starting_settings(checkpoint.path)
+    # Arithmetic has a reward even where DPO or SFT was trained on it, and other rows may have none.
+    is_arithmetic = dataset_title(saved["dataset"]) == "arithmetic"
+    if not (is_arithmetic or any(key.partition(".")[0] == "algorithm" for key in chosen)):
+        settings["algorithm"] = saved["algorithm"]
+    both_distil = all("teacher" in each["algorithm"] for each in (settings, saved))
+    if both_distil and "algorithm.teacher" not in chosen:
+        settings["algorithm"]["teacher"] = saved["algorithm"]["teacher"]
+    if (
+        settings["algorithm"]["name"] != saved["algorithm"]["name"]
+        and not saved["dataset"]["reward"]
+        and not _environment_of(saved).has_class
+    ):
+        del saved["dataset"]["reward"]  # The run did without one, and this algorithm may not.
+    judge = saved["dataset"].pop("judge", {})
+    for section, given, values in (
+        ("dataset", settings["dataset"], saved["dataset"]),
+        ("dataset.judge", settings["dataset"]["judge"], judge),
+        ("sampling", settings["sampling"], saved["sampling"]),
+        ("environment", settings["environment"], saved.get("environment", {})),
+    ):
+        given |= {
+            key: value
+            for key, value in values.items()
+            if not any(f"{each}.".startswith(f"{section}.{key}.") for each in chosen)
+        }
+    return parse_config(settings)
+
+
+def _environment_of(saved: Mapping[str, Any]) -> EnvironmentConfig:
+    return EnvironmentConfig(**saved.get("environment", {}))
+
+
+def saved_checkpoint(
+    name: str, notes: list[str], check: Sequence[str] = (WEIGHTS, MODEL)
+) -> Checkpoint | None:
+    """Returns the checkpoint that a model's name stands for, or None for an ordinary model."""
+    if not is_saved_run(name):
+        return None
+    path = Path(name).expanduser().resolve()
+    if not (checkpoint := claim_newest(path, notes, check)):
+        raise UsageError(f"There is no checkpoint in {path}. Give a single run that saved one.")
+    return checkpoint
+
+
+def with_source_model(config: Config, notes: list[str]) -> tuple[Config, Checkpoint | None]:
+    """Where `model.name` is a run or a checkpoint, returns that and the model that it trained."""
+    if not (checkpoint := saved_checkpoint(config.model.name, notes)):
+        notes += _export_notes(config)
+        return config, None
+    name = read_object(checkpoint.path / MODEL / SOURCE)["name"]
+    name = str(start_model_beside(checkpoint.path, name) or name)
+    saved = checkpoint.manifest.config
+    tying = saved["model"]["tie_word_embeddings"]
+    split = saved["eval"]["every"] and all(
+        saved["dataset"][k] == getattr(config.dataset, k) for k in _SPLIT
+    )
+    # Held-out rows of their own are checked against the training rows as they are read.
+    is_checked = (
+        has_own_held_out(config.dataset) or (checkpoint.path / MODEL / TRAINED_PROMPTS).exists()
+    )
+    if scores_own_data(config) and not (split or is_checked):
+        notes.append("The run did not hold out these same rows, so it may have trained on them.")
+    if _environment_of(saved).is_used and not config.environment.is_used:
+        notes.append(
+            "The run was trained in an environment, and is scored without one. "
+            "`rlexp eval resume=RUN` keeps its own."
+        )
+    template = config.model.chat_template
+    if not template and saved["model"].get("chat_template"):  # The file that it names may be gone.
+        template = str(checkpoint.path / MODEL / "chat_template.jinja")
+    model = replace(
+        with_own_kwargs(config.model, checkpoint),
+        name=name,
+        revision=saved["model"].get("revision"),
+        tokenizer=str(checkpoint.path / MODEL) if saved["model"].get("tokenizer") else None,
+        chat_template=template,
+        tie_word_embeddings=tying,
+    )
+    return replace(config, model=model), checkpoint
+
+
+def with_own_kwargs(model: ModelConfig, checkpoint: Checkpoint) -> ModelConfig:
+    """Returns the model's settings with a checkpoint's template arguments.
+
+    A saved run keeps its model's template arguments, unless others are given.
+    """
+    saved = checkpoint.manifest.config["model"].get("chat_template_kwargs")
+    return replace(model, chat_template_kwargs=model.chat_template_kwargs or saved)
+
+
+def _export_notes(config: Config) -> list[str]:
+    manifest = Path(config.model.name, EXPORT_MANIFEST).expanduser()
+    chose_data = config.dataset.eval_path or "dataset" in (config.chosen or ())
+    if chose_data or not (manifest.exists() and _is_default(config.dataset)):
+        return []
+    if (trained_on := read_object(manifest).get("dataset", "arithmetic")) == "arithmetic":
+        return []
+    return [
+        f"{config.model.name} was trained on {trained_on}, but is scored on the built-in "
+        "arithmetic. Give dataset=file dataset.path=FILE, or score the run itself."
+    ]
+
+
+def scores_own_data(config: Config) -> bool:
+    """Says whether a saved run is scored on the dataset that it was trained on."""
+    if not (checkpoint := saved_checkpoint(config.model.name, [], check=())):
+        return False
+    saved = source_settings(starting_settings(checkpoint.path)["dataset"])
+    given = source_settings(asdict(config.dataset))
+    return any(_same_rows(ours, theirs) for ours in given for theirs in saved)
+
+
+def trained_prompts(model: str, config: Config) -> set[bytes]:
+    """Returns the hashes of the rows that a run, checkpoint or export, and the config's adapter,
+    were trained on."""
+    folder = Path(model).expanduser()
+    if is_saved_run(model) and (
+        saved := [folder] if is_checkpoint(folder) else saved_steps(folder)
+    ):
+        folder = saved[0] / MODEL
+    adapter, hashes = getattr(config.adapter, "path", None), b""
+    for each in (folder, *([Path(adapter).expanduser()] if adapter else ())):
+        with suppress(OSError):  # Most models have no such file.
+            hashes += (each / TRAINED_PROMPTS).read_bytes()
+    return {hashes[at : at + HASH_BYTES] for at in range(0, len(hashes), HASH_BYTES)}
+
+
+def _same_rows(given: Mapping[str, Any], saved: Mapping[str, Any]) -> bool:
+    keys = ("generate", "task", "subset", "split")
+    if not (saved["path"] and given["path"]):
+        return all(saved[key] == given[key] for key in ("path", *keys))
+    ours, theirs = (Path(each["path"]).expanduser().resolve() for each in (given, saved))
+    if ours.is_file() and theirs.is_file():
+        return saved["split"] == given["split"] and filecmp.cmp(ours, theirs, shallow=False)
+    moved = not theirs.exists() and ours.name == theirs.name
+    return (ours == theirs or moved) and all(saved[key] == given[key] for key in keys[2:])
+
+
+def show_score(metrics: Metrics, prompts: int) -> None:
+    figures = {name.removeprefix("validation/"): value for name, value in metrics.items()}
+    if "teacher_kl_stderr" in figures:
+        console.say(
+            f"KL to the teacher {figures['teacher_kl']:.4f} per token on {prompts:,} prompts; "
+            f"standard error {figures['teacher_kl_stderr']:.4f}"
+        )
+    if "reward_low" not in figures:
+        return
+    console.say(
+        f"Mean reward {figures['reward']:.3f} on {prompts:,} prompts; 95% confidence interval "
+        f"{figures['reward_low']:.3f} to {figures['reward_high']:.3f}"
+    )
+    passes = [f"{name} {value:.3f}" for name, value in figures.items() if name.startswith("pass@")]
+    console.say("  ".join([*passes, f"truncated {figures['truncation_rate']:.0%}"]))

@@ -1,0 +1,1 @@
+"""Estimates a run's peak memory, and finds settings with which it fits."""

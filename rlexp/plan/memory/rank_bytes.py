@@ -1,0 +1,286 @@
+"""The bytes that one trainer rank holds, at rest and in each phase of a step.
+
+docs/memory.md gives the terms in words, and how close they come to measured peaks.
+"""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from rlexp.batching.micro_batches import Batching
+from rlexp.config.schema import Config
+from rlexp.kernels.linear import COPIED_BYTES
+from rlexp.modeling.caches.paged import pages_apply
+from rlexp.modeling.exact.model import PASS_TOKENS
+from rlexp.modeling.loading import ModelSpec
+from rlexp.modeling.packed import chunk_rows
+from rlexp.plan.memory.lengths import Lengths
+from rlexp.plan.memory.rank_shapes import RankShape
+from rlexp.rollouts.staleness import WEIGHT_COPIES
+
+FLOAT32, FLOAT64 = 4, 8  # bytes
+
+
+@dataclass(frozen=True)
+class RankMemory:
+    config: Config
+    spec: ModelSpec
+    shape: RankShape
+    lengths: Lengths
+    device: str
+    other: "RankMemory | None" = None  # its part of a reference or teacher that is another model
+
+    @property
+    def peak(self) -> int:
+        """The most that it holds while it trains or scores."""
+        phases = [self.training]
+        for lengths in self.lengths.splits:
+            phases.append(self.resting + replace(self, lengths=lengths)._scoring())
+            if self.other:
+                held = 0 if self._offloads else self._beside_reference
+                phases.append(held + replace(self.other, lengths=lengths)._scoring())
+        return max(phases)
+
+    @property
+    def sharded_state(self) -> int:
+        """This rank's share of the weights, gradients, AdamW's moments and a lasting reference."""
+        lasting = self._reference if self._reference_lasts else 0
+        own = 4 * FLOAT32 * self.shape.trained + self.shape.frozen_bytes
+        return own // self._sharers + lasting
+
+    @property
+    def state(self) -> int:
+        """What of that is on the device, with the unsharded float64 copies of exact numerics."""
+        exact = FLOAT64 * (self.shape.parameters + self.shape.trained) if self.spec.exact else 0
+        return exact + (0 if self._offloads else self.sharded_state)
+
+    @property
+    def resting(self) -> int:
+        """Between two steps there are no gradients."""
+        return 0 if self._offloads else self.sharded_state - self._gradients
+
+    @property
+    def offloaded(self) -> int:
+        """The most of that on the host, under `parallelism.cpu_offload`."""
+        return max(self.sharded_state, self._beside_reference)
+
+    @property
+    def parked(self) -> int:
+        """What of that waits on the host while a colocated generator runs."""
+        parks = self.config.backend.offload_optimizer and not self._offloads
+        return 2 * self._gradients if parks else 0
+
+    @property
+    def weight_copies(self) -> int:
+        """The earlier steps' weights that it may keep on the host, under staleness."""
+        kept = self.config.train.staleness and self.config.checkpoint.every
+        return WEIGHT_COPIES * FLOAT32 * self.shape.trained // self._sharers if kept else 0
+
+    @property
+    def training(self) -> int:
+        activations, scratch = self._activations(), self._scratch() + self._gathered()
+        # The embedding's gradient is made whole before it is added.
+        scratch += 0 if self.spec.adapter else FLOAT32 * self.shape.largest
+        # The first pass frees activations as it makes gradients. Exact numerics make those last.
+        first = activations - min(activations, 0 if self._offloads else self._gradients)
+        later = 0 if self.spec.exact else int(self._second_pass * activations)
+        return self.state + scratch + max(first, later)
+
+    def heap_holes(self, passing: int) -> int:
+        """Returns what glibc's heap loses between the `passing` bytes that come and go in a step.
+
+        The shares are fitted to measured peaks. A pass reuses the holes of the one before badly.
+        """
+        recomputes = self.config.train.activation_checkpointing
+        freed_early = len(self.shape.layers) * self._layer() if recomputes else 0
+        unfilled = 0.25 if self.spec.adapter else 0.1  # Whole gradients fill many of those holes.
+        return int((0.05 + 0.35 * self._second_pass) * passing + unfilled * freed_early)
+
+    @property
+    def generating(self) -> int:
+        """The peak while this rank itself decodes."""
+        whole = self._sharers > 1 or self._offloads  # Then all layers are gathered at once.
+        gathered = self._width * self.shape.parameters if whole else 0
+        layout = self.config.parallelism
+        return self.resting + gathered + self.decoding(layout.dp_size * layout.cp_size)
+
+    def decoding(self, replicas: int) -> int:
+        """Returns what the built-in generator needs beside its weights."""
+        return max(replace(self, lengths=each)._decoding(replicas) for each in self.lengths.splits)
+
+    def _decoding(self, replicas: int) -> int:
+        config, shape, lengths = self.config, self.shape, self.lengths
+        sequences, tokens = lengths.in_cache(config.backend, replicas, paged=self._is_paged)
+        cache = tokens * len(shape.layers) * shape.keys_and_values * self._width
+        logits = 4 * FLOAT32 * sequences * shape.vocabulary * config.parallelism.tp_size
+        if self.spec.exact:
+            copies = FLOAT64 * shape.parameters
+        elif self._width < FLOAT32:
+            copies = self._width * shape.trained  # autocast's
+        else:
+            copies = min(FLOAT32 * shape.parameters, COPIED_BYTES) if self.device == "cpu" else 0
+        prompts = min(config.train.most_pass_tokens, sequences * lengths.prompt)
+        prefill = max(prompts, lengths.prompt) * self._token_in_layer()
+        return cache + logits + copies + prefill
+
+    def _scoring(self) -> int:
+        """Returns what a pass with no gradients needs beside the weights: a layer at a time."""
+        gathered = self._width * self._in_use if self._sharers > 1 or self._offloads else 0
+        rounded = FLOAT64 * self.shape.parameters if self.spec.exact else 0
+        return self._scratch() + gathered + rounded
+
+    def _activations(self) -> int:
+        """Returns what the forward passes that are in flight keep for their backward passes."""
+        shape, stages = self.shape, self.config.parallelism.pp_size
+        in_flight = min(stages - shape.stage, self._passes)
+        if not self.config.train.activation_checkpointing:
+            return in_flight * len(shape.layers) * self._layer()
+        inputs = self._tokens * shape.hidden * FLOAT32
+        return in_flight * len(shape.layers) * inputs + self._layer()
+
+    def _layer(self) -> int:
+        """Returns what one layer keeps of one pass."""
+        lengths, together = self.lengths, self._sequences_per_prompt
+        # Each sequence gathers its own copy of the prompt's keys, on every context-parallel rank.
+        copies = (lengths.prompt + together * lengths.longest) / (
+            lengths.prompt + together * lengths.reply
+        )
+        keys = int(self._pass_tokens * copies) * self.shape.keys_and_values * self._width
+        if self.device == "cuda" and self._width == FLOAT32 and (heads := self.shape.heads):
+            keys *= -(-self.shape.query_heads // len(heads.key_value.held))  # See masked_attention.
+        scores = 0 if self.spec.packed else self._scores * FLOAT32  # Eager attention keeps them.
+        return self._tokens * self._token_in_layer() + keys + scores
+
+    def _token_in_layer(self) -> int:
+        # A norm keeps its input, and the normalised values too if its gain is trained.
+        norms = self.shape.normed * FLOAT32 * (1 if self.spec.adapter else 2)
+        # Under autocast, each of five projections keeps a copy of its input of its own.
+        inputs = self.shape.hidden * (2 * FLOAT32 if self._width == FLOAT32 else 5 * self._width)
+        # A gated MLP keeps four values for its three matrices, and attention three for its two.
+        inner = (self.shape.inner - self.shape.keys_and_values) * self._width * 4 // 3
+        return norms + inputs + inner
+
+    def _scratch(self) -> int:
+        """Returns what a pass needs only for a moment: logits, masks and one layer's values."""
+        shape, lengths, logits = self.shape, self.lengths, 0
+        if shape.stage == self.config.parallelism.pp_size - 1:
+            vocabulary = shape.vocabulary
+            if self.spec.exact:
+                vocabulary *= self.config.parallelism.tp_size
+            replies = self._sequences_per_prompt * lengths.reply
+            scored = replies / (lengths.prompt + replies) if self.spec.packed else 1
+            values = int(self._tokens * scored) * vocabulary
+            chunk = vocabulary * chunk_rows(vocabulary, 0 if self.spec.exact else shape.hidden)
+            logits = 3 * FLOAT32 * (min(values, chunk) if self.spec.packed else values)
+        is_fused = self.device == "cuda" and self._width < FLOAT32 and not shape.softcaps
+        masks = 0 if is_fused else self._tokens * lengths.longest * self._width
+        scores = self._scores * (
+            4 * FLOAT64 if self.spec.exact else 4 * FLOAT32 if shape.softcaps else 0
+        )
+        return logits + masks + scores + self._layer()
+
+    def _gathered(self) -> int:
+        """Returns the copies of weights that FSDP or autocast makes during a pass."""
+        shape = self.shape
+        if self._sharers == 1 and not self._offloads:
+            return self._width * shape.trained if self._width < FLOAT32 else 0
+        return self._in_use * (self._width if self.spec.adapter else 2 * FLOAT32)
+
+    @property
+    def _in_use(self) -> int:
+        """The parameters that FSDP has gathered at one time: two layers, and all outside layers."""
+        shape = self.shape
+        return shape.parameters - shape.in_layers + 2 * shape.in_layers // len(shape.layers)
+
+    @cached_property
+    def _pass_tokens(self) -> int:
+        """The tokens of the largest micro-batch. A sequence, or a pair, is never split."""
+        config, lengths = self.config, self.lengths
+        whole = lengths.prompt + config.algorithm.needs.sequences_per_pass * lengths.reply
+        if not self.spec.packed:
+            return whole
+        if self.spec.exact:
+            return max(whole, min(PASS_TOKENS, lengths.step // config.train.batch_size))
+        per_pass = -(-self._replica_tokens // (2 * config.parallelism.pp_size - 1))
+        rules = Batching.on(self.device, config.train.micro_batch_tokens)
+        budget, row = rules.max_tokens, lengths.step // config.train.batch_size
+        # Rows join a pass whole. As many as fit on average count as the longest, and of groups as
+        # many as would fit with half-length completions.
+        if config.algorithm.needs.generator:
+            shorter = row - config.algorithm.needs.group_size * lengths.reply // 2
+            filled = budget // max(shorter, 1) * row if row < budget else budget
+        else:
+            filled = budget // max(row, 1) * whole
+        chunk = min(row, rules.chunk_tokens(lengths.prompt))
+        return max(whole, min(max(min(budget, filled), chunk), per_pass))
+
+    @property
+    def _sequences_per_prompt(self) -> int:
+        needs = self.config.algorithm.needs
+        fitting = min(needs.group_size, self._pass_tokens // self.lengths.reply)
+        return max(fitting, needs.sequences_per_pass)
+
+    @property
+    def _replica_tokens(self) -> int:
+        updates = self.config.parallelism.dp_size * self.config.train.minibatches
+        return -(-self.lengths.step // updates)
+
+    @property
+    def _passes(self) -> int:
+        return -(-self._replica_tokens // self._pass_tokens)
+
+    @property
+    def _second_pass(self) -> float:
+        """The size of a step's second pass, as a share of its first."""
+        return min(max(self._replica_tokens / self._pass_tokens - 1, 0), 1)
+
+    @property
+    def _tokens(self) -> int:
+        return -(-self._pass_tokens // self.config.parallelism.cp_size)
+
+    @property
+    def _scores(self) -> int:
+        return self._tokens * self.lengths.longest * self.shape.query_heads
+
+    @property
+    def _reference(self) -> int:
+        """A reference whose shape is not known counts as a model of the policy's size."""
+        if (reference := self.config.algorithm.needs.reference) is None:
+            return 0
+        if self.spec.adapter and reference.name is None:  # It shares the base.
+            return FLOAT32 * self.shape.trained // self._sharers
+        model = self.other or self
+        layers, others = model.shape.in_layers, model.shape.parameters - model.shape.in_layers
+        return (self._width * layers + FLOAT32 * others) // model._sharers
+
+    @property
+    def _beside_reference(self) -> int:
+        """All weights while a reference scores. One that does not last precedes the optimizer."""
+        if self._reference_lasts:
+            return self.sharded_state - self._gradients
+        own = FLOAT32 * self.shape.trained + self.shape.frozen_bytes
+        return own // self._sharers + self._reference
+
+    @property
+    def _reference_lasts(self) -> bool:
+        return bool((reference := self.config.algorithm.needs.reference) and reference.per_token)
+
+    @property
+    def _gradients(self) -> int:
+        return FLOAT32 * self.shape.trained // self._sharers
+
+    @property
+    def _is_paged(self) -> bool:
+        is_plain = self.spec.packed and not self.spec.exact
+        return is_plain and pages_apply(self.device, self.spec.torch_dtype)
+
+    @property
+    def _sharers(self) -> int:
+        return self.config.parallelism.sharers
+
+    @property
+    def _offloads(self) -> bool:
+        return self.config.parallelism.cpu_offload
+
+    @property
+    def _width(self) -> int:
+        return self.spec.torch_dtype.itemsize

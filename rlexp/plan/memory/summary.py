@@ -1,0 +1,203 @@
+"""Prints a layout and its memory: at the start of a run, or for `rlexp plan`."""
+
+import itertools
+from collections.abc import Sequence
+from datetime import datetime
+
+from transformers import PreTrainedConfig
+
+from rlexp import console
+from rlexp.checkpoints.folder import MODEL
+from rlexp.config.schema import Config
+from rlexp.datasets.dataset import ALL_ROWS
+from rlexp.errors import UsageError
+from rlexp.modeling.loading import ModelSpec
+from rlexp.modeling.source import read_config, silence_libraries
+from rlexp.plan.adapters import with_peft_folder
+from rlexp.plan.evaluation import saved_checkpoint
+from rlexp.plan.generator import check_generator, generator_layout
+from rlexp.plan.hardware import compute_dtype, fits, place
+from rlexp.plan.memory.estimate import GIB, USABLE, Estimator, Hardware, MemoryEstimate, size
+from rlexp.plan.memory.lengths import Lengths
+from rlexp.plan.memory.search import FitSearch
+from rlexp.plan.models import policy_spec
+from rlexp.plan.preview import open_readers
+from rlexp.plan.reward_models import open_reward_models
+from rlexp.plan.rows import read_training_rows
+from rlexp.plan.tokenising import tokenise_rows
+from rlexp.plan.tokenizers import check_length_settings
+from rlexp.runtime.launch import Team
+from rlexp.runtime.placement import Placement
+
+
+def show_plan(
+    config: Config,
+    gpus_per_node: int,
+    gpu_memory: float | None = None,
+    host_memory: float | None = None,
+    tokens: int | None = None,
+) -> bool:
+    """Prints a layout for hardware that need not be here, so `cluster.device=auto` means GPUs.
+
+    Returns False if it does not fit the given GiB. `tokens` stands in for the rows' length.
+    """
+    silence_libraries()
+    config, notes = with_peft_folder(config), list[str]()
+    name, device = config.model.name, "cpu" if config.cluster.device == "cpu" else "cuda"
+    if gpu_memory and device == "cpu":
+        raise UsageError("This run is on the CPU, so give --host-memory and not --gpu-memory.")
+    saved, trust = saved_checkpoint(name, notes, check=()), config.model.trust_remote_code
+    folder = str(saved.path / MODEL) if saved else name
+    model = read_config(folder, trust_remote_code=trust, revision=config.model.revision)
+    check_length_settings(config, name, model)
+    spec = policy_spec(config, name, model, compute_dtype(config, device), notes)
+    check_generator(config, spec, device, notes)
+    placement = place(config, device, generator_layout(config, model, notes), cores=1)
+    lengths = Lengths.assumed(config, tokens) if tokens else _lengths(config, notes)
+    gpu, host = (int(each * GIB) if each else None for each in (gpu_memory, host_memory))
+    hardware = Hardware(gpu, host, gpus_per_node)
+    reward_models = open_reward_models(config, spec.dtype, datetime.now()).values()
+    estimator = Estimator(model, hardware, _reference_config(config, notes), reward_models)
+    estimate = estimator.estimate(config, spec, placement, lengths)
+
+    console.say(f"{config.algorithm.name.upper()} on {name}, in {spec.dtype}")
+    show_layout(config, model, spec, placement, estimate)
+    _show_lengths(config, lengths, tokens, notes)
+    _show_needs(placement, gpus_per_node, notes)
+    for note in notes:
+        console.warn(note)
+    if not (gpu or host):
+        return True
+    if not (shortfalls := estimate.shortfalls(hardware)):
+        console.say(f"It fits, with at least {1 - USABLE:.0%} to spare.")
+        return True
+    console.say(f"It does not fit with {1 - USABLE:.0%} to spare: {' and '.join(shortfalls)}.")
+    _show_remedies(FitSearch(config, model, spec, device, lengths, hardware, estimator), device)
+    return False
+
+
+def show_layout(
+    config: Config,
+    model: PreTrainedConfig,
+    spec: ModelSpec,
+    placement: Placement,
+    estimate: MemoryEstimate | None = None,
+) -> None:
+    layout = config.parallelism
+    estimate = estimate or Estimator(model).estimate(
+        config, spec, placement, Lengths.assumed(config)
+    )
+    console.say(
+        f"Layout: dp {layout.dp_size} x cp {layout.cp_size} x pp {layout.pp_size} x "
+        f"tp {layout.tp_size} = {layout.ranks} {placement.device} rank{'s' * (layout.ranks > 1)}"
+    )
+    if layout.shard_size and (copies := layout.dp_size // layout.shard_size) > 1:
+        console.say(f"  They hold {copies} copies of the weights (parallelism.shard_size).")
+    rows = [["  ranks", "layers", "heads", "kv heads", "weights and optimizer", "estimated peak"]]
+    for each in estimate.holdings:
+        heads = (each.heads.query.held, each.heads.key_value.held) if each.heads else ((), ())
+        spans = map(_span, (each.layers, *heads))
+        rows.append([f"  {_span(each.ranks)}", *spans, size(each.state), size(each.peak)])
+    console.table(rows)
+    if spec.adapter:
+        ranks = _span(sorted({layer.rank for layer in spec.adapter.layers.values()}))
+        console.say(f"Adapter: LoRA of rank {ranks} on {len(spec.adapter.layers)} layers.")
+    if (environment := config.environment).is_used:
+        named = filter(None, (*environment.tool_list, environment.factory, environment.dialogue))
+        alone = "" if config.dataset.reward or config.dataset.mix else " dataset.reward is null."
+        console.say(f"Environment, not sandboxed: {', '.join(named)}.{alone}")
+    if own := placement.generator:
+        where = "the trainer's devices" if own.colocated else "devices of its own"
+        counted = ", which the peak includes" if own.colocated and placement.device != "cpu" else ""
+        console.say(
+            f"Generator: {config.backend.name}, {own.replicas} replica{'s' * (own.replicas > 1)} "
+            f"at tp {own.tp_size}, on {where}. A rank needs {size(estimate.generator)}{counted}."
+        )
+    if placement.overlaps:
+        beside = "in turn with" if config.backend.colocated else "beside"
+        console.say(f"Staleness: {config.train.staleness}. Generation runs {beside} training.")
+    if placement.reward_ranks:
+        count, where = placement.reward_ranks, "devices of their own"
+        if not placement.reward_devices:
+            included = "" if placement.device == "cpu" else ", whose peak includes them"
+            where = f"the trainer's first device{included}"
+        console.say(
+            f"Reward models: {count} rank{'s' * (count > 1)}, on {where}. A rank needs "
+            f"{size(estimate.reward)}."
+        )
+    offloaded = ", with the weights and optimizer" if layout.cpu_offload else ""
+    console.say(f"Host memory: {size(estimate.host)}{offloaded}.")
+
+
+def show_nodes(team: Team) -> None:
+    roles = {"trainer": team.trainer, "generator": team.generator, "reward": team.reward}
+    for role, actors in roles.items():
+        ranks = enumerate(actors.ranks if actors else ())
+        for node, run in itertools.groupby(ranks, lambda pair: pair[1].node):
+            console.say(f"Node {node}: {role} ranks {_span([index for index, _ in run])}")
+
+
+def _reference_config(config: Config, notes: list[str]) -> PreTrainedConfig | None:
+    if not (wanted := config.algorithm.needs.reference) or wanted.name is None:
+        return None
+    try:
+        return read_config(wanted.name, trust_remote_code=config.model.trust_remote_code)
+    except UsageError as error:
+        cause = str(error).partition("\n")[0]
+        notes.append(f"The {wanted.role} is counted as a model of the policy's size. {cause}")
+        return None
+
+
+def _lengths(config: Config, notes: list[str]) -> Lengths:
+    """Measures the rows that the run can reach, or says why their lengths are assumed."""
+    rows = ALL_ROWS if config.train.epochs else config.train.steps * config.most_rows_per_step
+    try:
+        readers, corpus = open_readers(config), read_training_rows(config)
+        return Lengths.of(config, tokenise_rows(config, corpus, readers, None, rows).dataset)
+    except UsageError as error:
+        notes.append(
+            "The rows' lengths are assumed, and --tokens sets them. A run would stop here with: "
+            + str(error).partition("\n")[0]
+        )
+        return Lengths.assumed(config)
+
+
+def _show_lengths(config: Config, lengths: Lengths, given: int | None, notes: list[str]) -> None:
+    line = f"That is for sequences of up to {lengths.prompt:,} + {lengths.reply:,} tokens"
+    if (held_out := lengths.held_out) and held_out.longest > lengths.longest:
+        line += f", or {held_out.prompt:,} + {held_out.reply:,} in an evaluation"
+    console.say(f"{line}.")
+    if config.environment.has_class and not given:
+        notes.append(
+            f"The environment's reset may add up to {config.environment.max_output:,} tokens to a "
+            "prompt, and none are counted. --tokens gives a prompt's length with them."
+        )
+
+
+def _show_needs(placement: Placement, gpus_per_node: int, notes: list[str]) -> None:
+    if placement.device == "cpu":
+        console.say(f"Needs {placement.describe_needs()}.")
+    elif max(placement.blocks) > gpus_per_node:
+        notes.append(
+            f"{max(placement.blocks)} ranks must share a node, and one has {gpus_per_node}."
+        )
+    else:
+        nodes = next(n for n in itertools.count(1) if fits(placement.blocks, [gpus_per_node] * n))
+        plural = "s" * (nodes > 1)
+        console.say(f"Needs {placement.describe_needs()}: {nodes} node{plural} of {gpus_per_node}.")
+
+
+def _show_remedies(search: FitSearch, device: str) -> None:
+    if not (remedies := search.remedies()):
+        console.say("No settings that were tried fit. Use a smaller model or shorter sequences.")
+    for kind, remedy in remedies.items():
+        gpu = f"{size(remedy.estimate.peak)} on a GPU, " if device == "cuda" else ""
+        console.say(f"\nIt fits with {kind} ({gpu}{size(remedy.estimate.host)} on the host). Add:")
+        console.say(f"  {' '.join(remedy.overrides)}")
+
+
+def _span(numbers: Sequence[int]) -> str:
+    if len(numbers) > 1 and numbers[-1] - numbers[0] == len(numbers) - 1:
+        return f"{numbers[0]}-{numbers[-1]}"
+    shown = numbers if len(numbers) < 4 else (*numbers[:2], "...", numbers[-1])
+    return ", ".join(map(str, shown))

@@ -1,0 +1,140 @@
+"""`rlexp data`: shows a run's rows as its model will see them. It loads no weights."""
+
+import itertools
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from datetime import datetime
+from typing import Any
+
+import numpy as np
+
+from rlexp import console
+from rlexp.chat.encoding import Reader
+from rlexp.chat.format import ChatFormat
+from rlexp.checkpoints.source import open_saved_model
+from rlexp.config.mix import is_graded, sources_of
+from rlexp.config.schema import Config
+from rlexp.datasets.corpus import Corpus
+from rlexp.datasets.dataset import ALL_ROWS, Dataset
+from rlexp.datasets.items import Item
+from rlexp.modeling.source import silence_libraries
+from rlexp.plan.adapters import with_peft_folder
+from rlexp.plan.evaluation import saved_checkpoint, with_own_kwargs
+from rlexp.plan.rows import reward_recipe
+from rlexp.plan.tokenising import tokenise_rows
+from rlexp.plan.tokenizers import open_policy, open_reference, reference_reader
+from rlexp.types import Example
+
+_SAMPLED = 10_000  # So many rows take seconds to tokenise.
+
+
+def show_data(config: Config, corpus: Corpus, shown: int, *, every_row: bool = False) -> None:
+    silence_libraries()
+    needs, train, readers = config.algorithm.needs, config.train, open_readers(config)
+    reward = reward_recipe(config) if is_graded(config) else None
+    reachable = train.steps * config.most_rows_per_step
+    rows = ALL_ROWS if every_row or train.epochs else max(reachable, shown, _SAMPLED)
+    tokenised = tokenise_rows(config, corpus, readers, reward, rows)
+    dataset = tokenised.dataset
+    console.say(f"{config.algorithm.name.upper()} on {config.model.name}. The loss covers «this».")
+    for index in _first_rows(dataset, shown):
+        _show_row(readers[0].chat, dataset.train_items[index], dataset.train[index])
+    console.say()
+    _show_counts(config, corpus, dataset)
+    console.say()
+    _show_lengths(dataset.train)
+    limit = f"A sequence may have {readers[0].max_length:,} tokens"
+    new = f", of which {config.sampling.max_new_tokens:,} are sampled" if needs.generator else ""
+    console.say(f"{limit}{new}.")
+    if len(dataset.train) + dataset.skipped.counts.total() < len(corpus.train):
+        console.say(f"{len(dataset.train):,} training rows were tokenised. --all checks the rest.")
+    if unused := dict.fromkeys(name for item in corpus.train for name in item.unused):
+        others = ", but a reward function gets" if reward else ""
+        console.say(f"Columns that the model does not see{others}: {', '.join(unused)}")
+    for note in tokenised.notes:
+        console.warn(note)
+
+
+def marked_text(chat: ChatFormat, example: Example) -> list[str]:
+    """Returns the prompt with each continuation, or alone, and with the trained tokens in «»."""
+    texts = []
+    for ids, mask in [(c.ids, c.mask) for c in example.continuations] or [((), ())]:
+        trained = (False,) * len(example.prompt) + mask
+        pieces = zip(trained, chat.spell(example.prompt + ids), strict=True)
+        runs = (
+            (on, "".join(p for _, p in run))
+            for on, run in itertools.groupby(pieces, lambda p: p[0])
+        )
+        texts.append("".join(f"«{text}»" if on else text for on, text in runs))
+    return texts
+
+
+def open_readers(config: Config) -> tuple[Reader, Reader | None]:
+    """Returns the readers of the policy and of the reference, for which no weights are needed."""
+    config = with_peft_folder(config, trains=False)
+    now, source = datetime.now().astimezone(), None
+    if saved := saved_checkpoint(config.model.name, [], check=()):
+        source = open_saved_model(saved, trust_remote_code=config.model.trust_remote_code)
+        config = replace(config, model=with_own_kwargs(config.model, saved))
+    _, policy = open_policy(config, now, source, needs_weights=False)
+    if not (wanted := config.algorithm.needs.reference):
+        return policy, None
+    if wanted.name is None:
+        return policy, policy
+    reference = open_reference(config, wanted.name, needs_weights=False)
+    return policy, reference_reader(config, reference, now)
+
+
+def _first_rows(dataset: Dataset[Any], count: int) -> list[int]:
+    """Returns those that the run starts with, and one of each source that they lack."""
+    first = [dataset.drawn(number) for number in range(min(count, len(dataset.train)))]
+    return list(dict.fromkeys(first + [s.rows[0] for s in dataset.streams if count]))
+
+
+def _show_row(chat: ChatFormat, item: Item, row: Any) -> None:
+    texts = [
+        text for example in getattr(row, "examples", ()) for text in marked_text(chat, example)
+    ]
+    for title, text in zip(_titles(item, len(texts)), texts, strict=False):
+        console.say(f"\n--- {item.row.place}{title}{' (cut to fit)' if row.truncated else ''}")
+        console.say(text)
+    if item.answer is not None:
+        console.say(
+            f"--- answer: {' or '.join(answer.rpartition('#### ')[2] for answer in item.answers)}"
+        )
+
+
+def _titles(item: Item, count: int) -> Iterator[str]:
+    if item.replies:
+        return iter((", chosen", ", rejected"))
+    return (f", sequence {n} of {count}" if count > 1 else "" for n in itertools.count(1))
+
+
+def _show_counts(config: Config, corpus: Corpus, dataset: Dataset[Any]) -> None:
+    sources, graded = sources_of(config.dataset), is_graded(config)
+    train = Counter(item.source for item in corpus.train)
+    held_out = Counter(item.source for item in dataset.held_out_items)
+    total = sum(source.weight for source in sources)
+    rows = [["source", "training rows", "held out", "of each batch", "reward" if graded else ""]]
+    for each in sources:
+        name = each.name or each.dataset.path or each.dataset.generate or ""
+        counts = f"{train[each.name]:,}", f"{held_out[each.name]:,}", f"{each.weight / total:.0%}"
+        rows.append([name, *counts, (each.dataset.reward or "") if graded else ""])
+    console.table(rows)
+
+
+def _show_lengths(rows: Sequence[Any]) -> None:
+    examples = [example for row in rows for example in getattr(row, "examples", ())]
+    sequences = [(len(e.prompt), c) for e in examples for c in e.continuations]
+    lengths = {
+        "prompt": [len(example.prompt) for example in examples],
+        "trained": [sum(continuation.mask) for _, continuation in sequences],
+        "sequence": [start + len(continuation.ids) for start, continuation in sequences],
+    }
+    table = [["tokens", "least", "median", "95%", "most", "sum"]]
+    for name, values in lengths.items():
+        if values:
+            figures = np.percentile(values, [0, 50, 95, 100], method="higher")
+            table.append([name, *(f"{figure:,}" for figure in (*figures, sum(values)))])
+    console.table(table)

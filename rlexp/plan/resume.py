@@ -1,0 +1,158 @@
+"""Finds where a resumed run starts, and whether its settings allow that. It loads no torch."""
+
+import json
+import re
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from datetime import datetime
+from pathlib import Path
+from typing import Any
+
+from rlexp.checkpoints.folder import (
+    Checkpoint,
+    check_best_exists,
+    is_checkpoint,
+    newest_whole,
+    run_of,
+    saved_steps,
+)
+from rlexp.config.keys import flatten, keys_with
+from rlexp.config.paths import anchored
+from rlexp.config.schema import Config, Trait
+from rlexp.config.stored import by_dotted_key, upgraded
+from rlexp.errors import UsageError
+from rlexp.files.redaction import REDACTED, without_secrets
+from rlexp.runtime.digests import hasher_for
+from rlexp.tracking.folder import CONFIG, STATUS, SWEEP, read_object, read_status
+from rlexp.tracking.stretches import read_stretches
+
+# Another value would make the saved weights, optimizer state or reference those of another run,
+# or have the report judge the steps so far by the wrong standard.
+
+
+@dataclass(frozen=True)
+class Resumption:
+    checkpoint: Checkpoint | None  # None starts again from the first step
+    run: Path | None  # where the logs so far are
+    changes: dict[str, tuple[Any, Any]]  # of settings
+    notes: list[str]
+
+    @property
+    def step(self) -> int:
+        return self.checkpoint.manifest.step if self.checkpoint else 0
+
+
+def resumed_path(arguments: Sequence[str]) -> Path | None:
+    return given_path("resume", arguments)
+
+
+def given_path(key: str, arguments: Sequence[str]) -> Path | None:
+    """Returns the last value of a key, which may be quoted as Hydra wants it."""
+    given = [a.removeprefix(f"{key}=") for a in arguments if a.startswith(f"{key}=")]
+    if not given or given[-1] == "null":
+        return None
+    text = given[-1]
+    if quoted := re.fullmatch(r"""(['"])(.*)\1""", text, re.DOTALL):
+        # Backslashes are doubled only before a quote, the closing one included.
+        text = re.sub(rf"\\+(?={quoted[1]}|$)", lambda run: run[0][: len(run[0]) // 2], quoted[2])
+    elif not Path(text).expanduser().exists():
+        text = re.sub(r"\\(\W)", r"\1", text)
+    return Path(text).expanduser().resolve()
+
+
+def is_saved_run(name: str) -> bool:
+    """Says whether a model's name is that of a run, a sweep or a checkpoint."""
+    path = Path(name).expanduser().resolve()
+    check_best_exists(path)
+    marked = any((path / mark).exists() for mark in (STATUS, SWEEP))
+    return marked or is_checkpoint(path) or bool(saved_steps(path))
+
+
+def start_in_checkpoint(checkpoint: Checkpoint | None) -> datetime | None:
+    """Returns when the checkpoint's run began, if it recorded that."""
+    started = checkpoint and checkpoint.manifest.identity.get("started")
+    return datetime.fromisoformat(started) if started else None
+
+
+def start_in_folder(run: Path | None) -> datetime | None:
+    """Returns when a run began, as far as its folder shows."""
+    if run and (stretches := read_stretches(run)) and stretches[0].started:
+        return datetime.fromisoformat(stretches[0].started)
+    # A run that recorded no time has this file from its first start.
+    if run and (hydra := run / ".hydra" / "config.yaml").exists():
+        return datetime.fromtimestamp(hydra.stat().st_mtime).astimezone()
+    return None
+
+
+def starting_settings(path: Path) -> dict[str, Any]:
+    run = run_of(path)
+    places = (
+        [each.cwd for each in read_stretches(run)] + [read_status(run).get("cwd")] if run else []
+    )
+    cwd = next(filter(None, reversed(places)), None)
+    return relocated(saved_settings(path), cwd)
+
+
+def relocated(settings: dict[str, Any], cwd: str | None) -> dict[str, Any]:
+    """Returns stored settings as they can be used from the current folder."""
+    settings = _without_redacted(settings)
+    is_here = cwd is None or Path(cwd) == Path.cwd()
+    return upgraded(settings if is_here else anchored(settings, str(cwd)), read_files=True)
+
+
+def _without_redacted(settings: dict[str, Any]) -> dict[str, Any]:
+    return {
+        key: _without_redacted(value) if isinstance(value, dict) else value
+        for key, value in settings.items()
+        if value != REDACTED
+    }
+
+
+def saved_settings(path: Path) -> dict[str, Any]:
+    """Returns a run's settings as it was last started, or a checkpoint's as it was saved."""
+    if is_checkpoint(path):
+        found = newest_whole(path, [], check=())
+        assert found is not None
+        return found.manifest.config
+    check_best_exists(path)
+    if not (path / CONFIG).exists():
+        raise UsageError(f"resume={path} is not a run folder, a checkpoint or a sweep folder.")
+    return read_object(path / CONFIG)
+
+
+def find_resumption(config: Config, *, verify: bool) -> Resumption | None:
+    if config.resume is None:
+        return None
+    path, notes = Path(config.resume).expanduser().resolve(), list[str]()
+    before = by_dotted_key(without_secrets(saved_settings(path)))
+    after = flatten(json.loads(json.dumps(without_secrets(asdict(config)))))
+    notes += [
+        f"{key} is a secret, so the run did not store it. Give it again if it is needed."
+        for key, value in before.items()
+        if value == REDACTED and key not in after
+    ]
+    changes = {key: (old, after[key]) for key, old in before.items() if after.get(key, old) != old}
+    changes.pop("resume", None)
+    check, hasher = ("",) if verify else (), hasher_for(config.cluster, notes)
+    status = read_status(path)
+    checkpoint = newest_whole(path, notes, check=check, hasher=hasher)
+    if checkpoint is None and status.get("state") == "finished":
+        raise UsageError(f"{path} finished with no checkpoint, so there is nothing to resume.")
+    if checkpoint is None and (origin := status.get("origin")):
+        checkpoint = newest_whole(Path(origin), notes, check=check, hasher=hasher)
+        if checkpoint is None:
+            raise UsageError(f"{path} has no checkpoint, and {origin}, where it began, is gone.")
+    if checkpoint is None:
+        notes.append(f"{path} has no checkpoint, so it starts again from the first step.")
+        return Resumption(None, path, changes, notes)
+    if key := next((key for key in keys_with(Trait.FIXED) if key in changes), None):
+        raise UsageError(
+            f"{key} was {json.dumps(changes[key][0])} and cannot change in a resumed run. To go on "
+            "from its weights, start a new run with it as model.name."
+        )
+    if config.train.steps < checkpoint.manifest.step and not config.train.epochs:
+        raise UsageError(
+            f"{checkpoint.path} is past train.steps={config.train.steps}. Raise that, or resume "
+            "from an earlier checkpoint."
+        )
+    return Resumption(checkpoint, run_of(path), changes, notes)

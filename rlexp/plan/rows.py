@@ -1,0 +1,98 @@
+"""Reads a run's dataset in the form that its algorithm needs. It loads no torch and no model."""
+
+import os
+from dataclasses import replace
+from pathlib import Path
+
+from rlexp.algorithms.base import algorithm_of
+from rlexp.checkpoints.folder import START_MODEL, run_of
+from rlexp.config.mix import is_graded, sources_of
+from rlexp.config.schema import Config
+from rlexp.datasets.corpus import Corpus, has_own_held_out, load_corpus, mixed, without_trained
+from rlexp.datasets.items import Item
+from rlexp.datasets.rows import Row
+from rlexp.datasets.tools import Tool
+from rlexp.errors import UsageError, did_you_mean
+from rlexp.plan.environments import tool_schemas, with_tools
+from rlexp.plan.evaluation import scores_own_data, trained_prompts
+from rlexp.rewards.grader import start_grader
+from rlexp.rewards.recipe import Recipe, read_recipe
+from rlexp.usercode.functions import NOTHING, Supplied
+
+
+def read_training_rows(config: Config, supplied: Supplied = NOTHING) -> Corpus:
+    parts, tools = _by_source(config, supplied), tool_schemas(config, supplied)
+    holds_out = config.eval.every > 0
+    corpora = [_read(each, supplied, tools, hold_out=holds_out) for each in parts]
+    corpus = _joined(config, corpora, trains=True)
+    return without_trained(corpus, config.dataset, trained_prompts(_starting_model(config), config))
+
+
+def read_evaluation_rows(config: Config, supplied: Supplied = NOTHING) -> Corpus:
+    """Reads the rows that an evaluation scores.
+
+    With nothing to train on, all rows are scored unless the settings hold some out.
+    """
+    corpora, tools = [], tool_schemas(config, supplied)
+    for each in _by_source(config, supplied):
+        dataset = each.dataset
+        held = bool(has_own_held_out(dataset) or dataset.eval_size or scores_own_data(each))
+        corpus = _read(each, supplied, tools, hold_out=held)
+        corpora.append(corpus if held else replace(corpus, held_out=corpus.train))
+    corpus = replace(_joined(config, corpora, trains=False), leaked=sum(c.leaked for c in corpora))
+    return without_trained(corpus, config.dataset, trained_prompts(config.model.name, config))
+
+
+def reward_recipe(config: Config, supplied: Supplied = NOTHING) -> Recipe:
+    limit = config.sampling.max_new_tokens
+    recipes = {
+        source.name: read_recipe(source.dataset, limit).with_functions(supplied)
+        for source in sources_of(config.dataset)
+    }
+    named = {each.judge.key_variable for each in recipes.values() if each.judge}
+    if named - {None, *os.environ}:  # It may be the key, so it is not quoted.
+        raise UsageError(
+            "dataset.judge.key_variable names a variable that is not set. It takes the variable's "
+            "name, with no $, and not the key."
+        )
+    return Recipe.of_mix(recipes) if config.dataset.mix else recipes[""]
+
+
+def _starting_model(config: Config) -> str:
+    """A run that began from another's weights has a copy, which outlasts that one's checkpoint."""
+    run = run_of(Path(config.resume).expanduser().resolve()) if config.resume else None
+    return str(run / START_MODEL) if run and (run / START_MODEL).exists() else config.model.name
+
+
+def _by_source(config: Config, supplied: Supplied) -> list[Config]:
+    """Returns a config for each source. It loads the rewards, so that a broken one fails early."""
+    configs = [replace(config, dataset=source.dataset) for source in sources_of(config.dataset)]
+    graded = configs if is_graded(config) else []
+    names = {p.name for each in graded for p in read_recipe(each.dataset, 1).parts}
+    if (part := config.eval.pass_part) and part not in names and not config.environment.has_class:
+        raise UsageError(
+            f"eval.pass_part={part} is no part of the reward.{did_you_mean(part, names)}"
+        )
+    for recipe in dict.fromkeys(reward_recipe(each, supplied) for each in graded):
+        with start_grader(recipe.functions_only(), config.train.steps):
+            pass
+    return configs
+
+
+def _read(config: Config, supplied: Supplied, tools: list[Tool], *, hold_out: bool) -> Corpus:
+    reader = algorithm_of(type(config.algorithm)).row_reader(config)
+
+    def understand(row: Row) -> Item:
+        if not config.environment.is_used:
+            return reader(row)
+        return replace(with_tools(reader(row), tools), is_read_whole=config.environment.has_class)
+
+    return load_corpus(config.dataset, understand, hold_out=hold_out, supplied=supplied)
+
+
+def _joined(config: Config, corpora: list[Corpus], *, trains: bool) -> Corpus:
+    return (
+        mixed(sources_of(config.dataset), corpora, trains=trains)
+        if config.dataset.mix
+        else corpora[0]
+    )

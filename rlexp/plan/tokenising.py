@@ -1,0 +1,175 @@
+"""Tokenises the rows that a run can reach, and says what became of them."""
+
+import math
+import re
+from dataclasses import dataclass
+from typing import Any
+
+from rlexp import console
+from rlexp.algorithms.base import algorithm_of
+from rlexp.chat.encoding import Reader
+from rlexp.chat.message_keys import MEDIA_KEYS
+from rlexp.config.mix import sources_of
+from rlexp.config.schema import Config
+from rlexp.datasets.columns import USUAL_NAMES, plain_name
+from rlexp.datasets.corpus import Corpus, Tally
+from rlexp.datasets.dataset import Dataset, tokenise
+from rlexp.datasets.items import Item
+from rlexp.rewards.recipe import Recipe
+
+_MEDIA_FILE = re.compile(r"(?:img|image|audio|video)(?:url|path|file)?s?")
+_PLACEHOLDER = re.compile(r"<(?:image|audio|video)>")
+# Columns that usually change what a row means. `rlexp data` lists all that are unused.
+_OF_THE_PROMPT = {
+    *("input", "instruction", "context", "passage", "passages", "document", "documents", "table"),
+    *("prompt", *USUAL_NAMES["messages"]),
+    *("choices", "options", "history", "system", "systemprompt", "tools", "functions"),
+    *("weight", "sampleweight", "img", "imageurl", "imagepath", *MEDIA_KEYS),
+}
+_OF_THE_REPLY = {  # A reward function gets every column, so these matter only without one.
+    *("reasoning", "reasoningcontent", "thinking", "thought", "rationale", "cot", "toolcalls"),
+    *("label", "labels", "ktotag", "lossmask"),
+    *("preference", "winner", "betterresponseid", "margin"),
+}
+
+
+@dataclass(frozen=True)
+class Tokenised:
+    dataset: Dataset[Any]
+    counts: dict[str, Any]  # how many rows were used, cut and left out
+    notes: list[str]
+
+
+def tokenise_rows(
+    config: Config,
+    corpus: Corpus,
+    readers: tuple[Reader, Reader | None],
+    reward: Recipe | None,
+    rows: int,
+) -> Tokenised:
+    """Tokenises the rows that a run can reach.
+
+    `readers` are the policy's and the reference's, and `rows` is the most that can be drawn.
+    """
+    algorithm, remarks = algorithm_of(type(config.algorithm)), Tally()
+    if not config.resume:  # A run that began without them goes on so.
+        _refuse_media(corpus)
+
+    def encode(item: Item) -> Any:
+        bar.update()
+        encoded = algorithm.encode(item, config, *readers)
+        about_answer = reward.answer_notes(item) if reward else []
+        for note in (*sorted(getattr(encoded, "notes", ())), *about_answer):
+            remarks.add(note, item.row)
+        return encoded
+
+    shuffles = any(source.dataset.shuffle for source in sources_of(config.dataset))
+    seed, size = config.seed if shuffles else None, config.train.batch_size
+    with console.progress("tokenising", "row", delay=1) as bar:
+        dataset = tokenise(corpus, encode, rows=rows, batch_size=size, seed=seed)
+    truncated = sum(row.truncated for row in dataset.train + dataset.held_out)
+    counts = {
+        "train": len(corpus.train),
+        "tokenised": len(dataset.train),
+        "held_out": len(dataset.held_out),
+        "truncated": truncated,
+        "skipped": dict(corpus.skipped.counts + dataset.skipped.counts),
+    }
+    notes = [
+        *corpus.notes,
+        *_count_notes(corpus, dataset, truncated),
+        *_sentences(_unused_columns(corpus, graded=reward is not None)),
+        *_sentences(remarks),
+        *_setting_notes(config, dataset),
+        *algorithm.data_notes(corpus),
+    ]
+    return Tokenised(dataset, counts, notes)
+
+
+def _sentences(tally: Tally) -> list[str]:
+    return [
+        f"{note} ({count:,} row{'s' * (count > 1)}, as at {tally.first[note]})"
+        for note, count in tally.counts.items()
+    ]
+
+
+def _unused_columns(corpus: Corpus, *, graded: bool) -> Tally:
+    tally, telling = Tally(), _OF_THE_PROMPT if graded else _OF_THE_PROMPT | _OF_THE_REPLY
+    items = corpus.train + corpus.held_out
+    names = {name for unused in {item.unused for item in items} for name in unused}
+    for name in sorted(name for name in names if plain_name(name) in telling):
+        note = f"The column {name!r} is unused: the model does not see it, and it weights no row."
+        if plain_name(name) in ("input", "instruction", "context", "passage", "document", "table"):
+            note += f" dataset.template can put it in the prompt, as {{{name}}} beside {{prompt}}."
+        for item in items:
+            if name in item.unused and _is_filled(item.row.columns.get(name)):
+                tally.add(note, item.row)
+    return tally
+
+
+def _refuse_media(corpus: Corpus) -> None:
+    for item in corpus.train + corpus.held_out:
+        for name in item.unused:
+            cell = item.row.columns.get(name)
+            # A product's image_url need not be part of the task, unless the prompt has its place.
+            is_named = plain_name(name) in MEDIA_KEYS or (
+                _MEDIA_FILE.fullmatch(plain_name(name))
+                and any(_PLACEHOLDER.search(each["content"]) for each in item.prompt.messages)
+            )
+            if (is_named and _is_filled(cell)) or _is_media(cell):
+                raise item.row.error(
+                    f"the column {name!r} holds images, sound or video, and the model gets only "
+                    "text. If the task can do without them, remove the column, or store a file's "
+                    "name in one that is called something else."
+                )
+
+
+def _is_media(cell: Any) -> bool:
+    """Knows a picture of PIL's, and the forms in which `datasets` stores a picture or a sound."""
+    cell = cell[0] if isinstance(cell, list) and cell else cell
+    if isinstance(cell, dict):
+        return cell.keys() == {"bytes", "path"} or "sampling_rate" in cell
+    return type(cell).__module__.startswith("PIL.")
+
+
+def _is_filled(cell: Any) -> bool:
+    if isinstance(cell, list):
+        return any(map(_is_filled, cell))
+    if isinstance(cell, str | dict):
+        return cell not in ("", "[]", {})
+    return not (cell is None or (isinstance(cell, float) and math.isnan(cell)))
+
+
+def _count_notes(corpus: Corpus, dataset: Dataset[Any], truncated: int) -> list[str]:
+    notes = []
+    tried = len(dataset.train) + len(dataset.held_out) + dataset.skipped.counts.total()
+    if corpus.skipped.counts:
+        notes.append(f"Rows left out: {corpus.skipped}.")
+    if dataset.skipped.counts:
+        notes.append(f"Rows left out, of the {tried:,} tokenised: {dataset.skipped}.")
+    if truncated:
+        notes.append(
+            f"{truncated:,} of the {tried:,} rows tokenised are cut to fit the length limit."
+        )
+    if corpus.leaked:
+        notes.append(f"{corpus.leaked:,} held-out rows have a prompt that is also trained on.")
+    return notes
+
+
+def _setting_notes(config: Config, dataset: Dataset[Any]) -> list[str]:
+    notes, settings = [], config.dataset
+    if config.eval.every and not dataset.held_out:
+        notes.append(
+            "No row is held out, so nothing is evaluated. Give dataset.eval_path or eval_size."
+        )
+    elif config.eval.every and settings.mix:
+        names = (source.name for source in sources_of(settings))
+        lacking = (name for name in names if name not in dataset.held_out_by_source())
+        notes += (f"No row of {name} is held out, so it gets no score." for name in lacking)
+    for text in config.sampling.stop_strings:
+        if re.search(r"\\n(?![a-z])", text):
+            notes.append(
+                f"The stop string {text} has a backslash and an n. For a line break, use a YAML "
+                "file or the shell's $'...' quotes."
+            )
+    return notes

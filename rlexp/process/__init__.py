@@ -1,0 +1,1 @@
+"""What any of rlexp's processes needs: stop signals, streams, threads and heartbeats."""

@@ -1,0 +1,1 @@
+"""Sampled and graded groups of completions, and their supply to each step."""

@@ -1,0 +1,156 @@
+"""Has the generator play episodes from prompts, and the grader score them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
+
+from rlexp import console
+from rlexp.batching.batch import Batch
+from rlexp.chat.encoding import Problem
+from rlexp.chat.format import ChatFormat
+from rlexp.config.schema import Config
+from rlexp.episodes.episode import Episode, as_batch
+from rlexp.episodes.player import EnvironmentContext, Player
+from rlexp.rewards.calling import Submission
+from rlexp.rewards.grader import Grader, Grades
+from rlexp.rewards.mixed import MixedGrader
+from rlexp.rollouts.records import Draw, EpisodeSummary, Rollouts
+from rlexp.tracking.step_log import StepLog
+from rlexp.types import Distribution, Sampling
+
+if TYPE_CHECKING:
+    from rlexp.runtime.generator_client import GeneratorClient
+
+Groups = list[list[Episode]]
+
+
+@dataclass(frozen=True)
+class Sampled:
+    """Rollouts that the generator is done with. They may have no rewards yet."""
+
+    rollouts: Rollouts
+    grade: Callable[[int], Rollouts]  # It takes `done`, and needs no generator or tokenizer.
+
+    @classmethod
+    def of_graded(cls, rollouts: Rollouts) -> Sampled:
+        return cls(rollouts, lambda _: rollouts)
+
+
+@dataclass(frozen=True)
+class RolloutCollector:
+    """`done` counts the steps that the sampling weights have been trained for."""
+
+    config: Config
+    chat: ChatFormat
+    generator: GeneratorClient
+    grader: Grader | MixedGrader | None  # None if the run has no reward
+    env: EnvironmentContext | None = None  # None if it has no environment
+
+    def collect(self, problems: Sequence[Problem], draw: Draw, done: int, log: StepLog) -> Rollouts:
+        with log.timed("generate"):
+            sampled = self.sample(problems, draw)
+        with log.timed("reward"):
+            return sampled.grade(done)
+
+    def sample(self, problems: Sequence[Problem], draw: Draw) -> Sampled:
+        return self._as_sampled(problems, self._play(problems, draw), draw)
+
+    def collect_held_out(self, problems: Sequence[Problem], draw: Draw, done: int) -> Rollouts:
+        return self._as_sampled(problems, self._play_in_pieces(problems, draw), draw).grade(done)
+
+    def sample_held_out(self, problems: Sequence[Problem], draw: Draw) -> Batch:
+        return replace(self, grader=None).collect_held_out(problems, draw, 0).batch
+
+    def sampling(self, temperature: float) -> Sampling:
+        settings = self.config.sampling
+        distribution = Distribution(temperature, vocab_size=self.chat.vocab_size)
+        if temperature:
+            distribution = replace(distribution, top_p=settings.top_p, top_k=settings.top_k)
+        return Sampling(
+            distribution, settings.max_new_tokens, self.chat.stop_ids, settings.stop_strings
+        )
+
+    def _play(self, problems: Sequence[Problem], draw: Draw) -> Groups:
+        key, samples = (self.config.seed, *draw.seed_key), range(draw.group_size)
+        groups = [
+            [Episode(problem.item.prompt, problem.ids, (*key, index, each)) for each in samples]
+            for index, problem in enumerate(problems, start=draw.first)
+        ]
+        rows = [problem.item.row for problem in problems for _ in samples]
+        player = Player(self.config.sampling.max_new_tokens, self.env)
+        with self.generator.session(self.sampling(draw.temperature)) as session:
+            player.play([episode for group in groups for episode in group], rows, session)
+        return groups
+
+    def _play_in_pieces(self, problems: Sequence[Problem], draw: Draw) -> Groups:
+        """That lets a progress bar follow."""
+        size, groups = max(1, self.config.backend.max_sequences // draw.group_size), Groups()
+        with console.progress("evaluating", "prompt", total=len(problems)) as bar:
+            for first in range(0, len(problems), size):
+                piece = problems[first : first + size]
+                groups += self._play(piece, replace(draw, first=first))
+                bar.update(len(piece))
+        return groups
+
+    def _as_sampled(self, problems: Sequence[Problem], groups: Groups, draw: Draw) -> Sampled:
+        pairs = zip(problems, groups, strict=True)
+        submissions = [self._submission(problem, each) for problem, own in pairs for each in own]
+        episodes = [episode for group in groups for episode in group] if self.env else []
+        texts = [self.chat.decode(tuple(episode.ids.tolist())) for episode in episodes]
+        blank = Grades.blank(len(submissions))
+        rollouts = Rollouts(
+            list(problems),
+            as_batch(groups),
+            self.sampling(draw.temperature).distribution,
+            texts or [submission.text for submission in submissions],
+            blank.rewards,
+            blank.extras,
+            [],
+            list(map(EpisodeSummary.of, episodes)),
+        )
+        end_rollout = self.env.environment.set_aside() if self.env else lambda: None
+
+        def grade(done: int) -> Rollouts:
+            grades = self._grade(submissions, draw, done)
+            end_rollout()
+            gradings = [(len(problems), grades.metrics)]
+            return replace(
+                rollouts,
+                rewards=grades.rewards,
+                extras=grades.extras,
+                gradings=gradings,
+                parts=grades.parts,
+            )
+
+        return Sampled(rollouts, grade)
+
+    def _submission(self, problem: Problem, episode: Episode) -> Submission:
+        """Its text is the last turn's alone, or an answer in a tool's output would be rewarded."""
+        item, ids = replace(problem.item, prompt=episode.prompt), episode.ids
+        last = tuple(episode.turns[-1].ids.tolist())
+        before = episode.observations[-1] if episode.observations else episode.prompt_ids
+        text, messages = self.chat.decode(last), episode.messages
+        # A call that was never made is no answer either.
+        reader = self.env.format if self.env and item.prompt.tools else self.chat
+        reply = reader.read(item.prompt, before, last).reply
+        plain = Submission(item, text, ids, reply=reply, thought_tags=self.chat.thought_tags)
+        if not self.env:
+            return replace(plain, message=self.chat.parse(item.prompt, before, last))
+        return replace(
+            plain,
+            text=reply if "tool_calls" in messages[-1] else text,
+            message=messages[-1],
+            messages=messages,
+            final_state=episode.final_state,
+        )
+
+    def _grade(self, submissions: Sequence[Submission], draw: Draw, done: int) -> Grades:
+        if not self.grader:
+            return Grades.blank(len(submissions))
+        # An evaluation's calls are about as large as those in training, and keep groups whole.
+        usual, size = self.config.algorithm.needs.group_size, draw.group_size
+        group = max(usual // size, 1) * size
+        step = max(self.config.train.batch_size * usual // size, 1) * size
+        return self.grader.grade(submissions, done, step, group)

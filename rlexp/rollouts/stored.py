@@ -1,0 +1,65 @@
+"""Graded rollouts in a checkpoint. Their rows are not stored, but drawn from the dataset again."""
+
+import json
+from collections.abc import Iterator
+from dataclasses import asdict, fields
+from pathlib import Path
+
+from safetensors.numpy import load_file, save
+
+from rlexp.batching.batch import Batch
+from rlexp.chat.encoding import Problem
+from rlexp.checkpoints.folder import InFlight, Manifest
+from rlexp.datasets.dataset import Dataset
+from rlexp.datasets.fingerprints import tokens_hash
+from rlexp.errors import UsageError
+from rlexp.rollouts.records import EpisodeSummary, Rollouts
+from rlexp.types import Distribution
+
+_ARRAYS, _REST = "batch.safetensors", "rollouts.json"
+
+
+def write_rollouts(folder: Path, rollouts: Rollouts) -> None:
+    columns = {each.name: getattr(rollouts.batch, each.name) for each in fields(Batch)}
+    rest = {
+        "distribution": asdict(rollouts.distribution),
+        "texts": rollouts.texts,
+        "rewards": rollouts.rewards,
+        "extras": rollouts.extras,
+        "gradings": rollouts.gradings,
+        "episodes": list(map(asdict, rollouts.episodes)),
+    }
+    folder.mkdir(parents=True)
+    (folder / _ARRAYS).write_bytes(save({k: v for k, v in columns.items() if v is not None}))
+    (folder / _REST).write_text(json.dumps(rest))
+
+
+def read_rollouts(folder: Path, problems: list[Problem]) -> Rollouts:
+    rest = json.loads((folder / _REST).read_bytes())
+    return Rollouts(
+        problems,
+        Batch(**load_file(folder / _ARRAYS)),
+        Distribution(**rest["distribution"]),
+        rest["texts"],
+        rest["rewards"],
+        rest["extras"],
+        [(groups, metrics) for groups, metrics in rest["gradings"]],
+        [EpisodeSummary(**e | {"prompt_ids": tuple(e["prompt_ids"])}) for e in rest["episodes"]],
+    )
+
+
+def stored_rows(
+    manifest: Manifest, dataset: Dataset[Problem]
+) -> Iterator[tuple[InFlight, list[Problem]]]:
+    """Yields the rows of each stored step. They are the next ones that the dataset gives."""
+    first = manifest.rows_drawn
+    for record in (each for each in manifest.in_flight if each.token_hashes):
+        draws = range(first, first := first + len(record.token_hashes))
+        problems = [dataset.train[dataset.drawn(number)] for number in draws]
+        if [tokens_hash(each.examples) for each in problems] != record.token_hashes:
+            raise UsageError(
+                f"The checkpoint has step {record.step}'s rollouts in flight, and these settings "
+                "give that step other prompts. Keep the seed, the order of the rows and the limits "
+                "on length, or start a new run with the checkpoint as model.name."
+            )
+        yield record, problems

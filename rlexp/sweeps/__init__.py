@@ -1,0 +1,1 @@
+"""Several runs as one: their jobs, launchers, sharing of devices, and extension."""

@@ -1,0 +1,1 @@
+"""Users' own rewards, tools and losses: loading them, and the processes that run them."""
