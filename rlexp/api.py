@@ -196,7 +196,10 @@ def compare(runs: Iterable[PathLike] | PathLike, *, out: PathLike | None = None)
 
 
 def disable_telemetry() -> None:
-    """The hub's client reads its switch when it is imported, which a notebook may have done."""
+    """Turns the hub's telemetry off, unless the user has chosen.
+
+    The hub's client reads its switch when it is imported, which a notebook may have done.
+    """
     name = "HF_HUB_DISABLE_TELEMETRY"
     if name not in os.environ:
         os.environ[name] = "1"

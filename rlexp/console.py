@@ -61,7 +61,7 @@ class Warnings:
         self._given: set[Hashable] = set()
 
     def once(self, text: str, kind: Hashable = None) -> None:
-        """Without a `kind`, only the same text counts as a repeat."""
+        """Warns unless that `kind` of warning, or by default that text, has been given."""
         if (key := kind or text) not in self._given:
             self._given.add(key)
             warn(text)

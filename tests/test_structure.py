@@ -52,3 +52,8 @@ def test_the_algorithm_that_the_docs_add_trains(model_folder, tmp_path):
     metrics = read_lines(tmp_path / "added/run/metrics.jsonl")
     assert metrics[-1]["validation/reward"] > metrics[0]["validation/reward"] + 0.2
     assert printed.splitlines()[-1].startswith("reward token_mult_prob_error")
+
+
+def test_no_test_module_imports_another():
+    pattern = re.compile(r"^from tests\.[\w.]*\btest_", re.MULTILINE)
+    assert [f.name for f in (ROOT / "tests").rglob("*.py") if pattern.search(f.read_text())] == []

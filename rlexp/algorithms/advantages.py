@@ -30,7 +30,7 @@ def group_advantages(
 
 
 def overlong_penalty(length: int, limit: int, buffer: float) -> float:
-    """DAPO's penalty rises from 0 to 1 over the last `buffer` share of the token limit."""
+    """Returns DAPO's penalty, which rises from 0 to 1 over the last `buffer` share of `limit`."""
     return max(0, 1 - (limit - length) / (buffer * limit)) if buffer else 0
 
 

@@ -125,7 +125,7 @@ class Distill(GRPO):
         return Samples(rollouts)
 
     def _teacher_logprobs(self, batch: Batch, distribution: Distribution) -> np.ndarray:
-        """The teacher is not cut by top-p or top-k, which could leave a sampled token out."""
+        """Scores by the teacher with no top-p or top-k, which could cut a sampled token."""
         pooled = self._pooled(distribution.untruncated, of_teacher=True)
         return self.clients.reference.logprobs(batch, pooled).result()
 
@@ -143,7 +143,7 @@ class Distill(GRPO):
         return self.settings.reward_coef * super()._advantages(rollouts)
 
     def _peers(self, rollouts: Rollouts) -> Sequence[Sequence[int]]:
-        """A lone completion is compared with the step's others from its source of a mix."""
+        """Returns the groups to compare within. With no groups, those are the sources of a mix."""
         if self.settings.group_size > 1:
             return super()._peers(rollouts)
         by_source: dict[str, list[int]] = {}

@@ -43,7 +43,10 @@ class EndingFinder:
         return Ending(self.tokens[end[0]], closing[end.start() :], closing[: end.start()])
 
     def of_call(self, attempt: Attempt, reply: Ending) -> Ending:
-        """It tries two calls, since a token that ends the first of them does not end the turn."""
+        """Finds how a turn that calls a tool ends.
+
+        It tries two calls, since a token that ends the first of them does not end the turn.
+        """
         text = attempt([QUESTION, calling(2)]) or attempt([QUESTION, calling(1)])
         if reply.token is None or not (closing := after(text, ARGUMENT)):
             return reply
@@ -62,7 +65,7 @@ class EndingFinder:
         return list(re.finditer(pattern, text)) if present else []
 
     def _opener(self, closing: str, between: str) -> Ending | None:
-        """GLM has no end token. Its model stops by writing the next speaker's."""
+        """Finds an ending in the next speaker's marker, by writing which a GLM model stops."""
         for match in self.within(between)[:1]:
             if not (lead := between[: match.start()]).strip():
                 return Ending(self.tokens[match[0]], closing, lead, unwritten=True)

@@ -32,7 +32,7 @@ def marked(messages: Conversation) -> list[Marked]:
 
 
 def shape_of(messages: Conversation) -> tuple[object, ...]:
-    """Is equal for two conversations that have the same marked form."""
+    """Returns a key that is equal for two conversations with the same marked form."""
     return tuple(
         (
             m["role"],

@@ -12,7 +12,7 @@ _BOOKKEEPING = {"id", "tool_call_id", "name", "eot"}
 
 
 def key_notes(messages: Conversation, source: str = "") -> frozenset[str]:
-    """`source` is the chat template's text, if there is one."""
+    """Warns of the keys that the template `source` never reads, and refuses media."""
     notes = set()
     for message in (message for message in messages if len(message) > 2):
         keys = message.keys() - _CHECKED_ELSEWHERE - _BOOKKEEPING

@@ -30,7 +30,7 @@ class Renderer:
         return {**self.kwargs, **(prompt.template_kwargs or {}), **tools}
 
     def render(self, prompt: Prompt, *replies: dict[str, Any]) -> str:
-        """With no reply, it ends in the generation prompt."""
+        """Renders a prompt and its replies. With no reply, it ends in the generation prompt."""
         spelled = self.dialect.spell([*prompt.messages, *replies])
         return self._apply(spelled, not replies, self.arguments(prompt))
 

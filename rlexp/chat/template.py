@@ -119,7 +119,10 @@ class ChatTemplate:
         return before, turn.removeprefix(shape.header)
 
     def _check_words(self, content: str, text: str) -> None:
-        """A template may act on what a text says, which marks cannot show."""
+        """Checks that the rendered text has all the words of a reply.
+
+        A template may act on what a text says, which marks cannot show.
+        """
         if content.strip() in text:
             return
         start = 0

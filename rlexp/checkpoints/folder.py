@@ -197,8 +197,7 @@ def newest_whole(
 
 
 def claim_newest(path: Path, notes: list[str], check: Sequence[str]) -> Checkpoint | None:
-    """Is like `newest_whole`, for a run that may be going on: that keeps the checkpoint for as
-    long as the result lives."""
+    """Returns the newest whole checkpoint, which no live run prunes while the result lives."""
     while True:
         listed = saved_steps(run_of(path) or path)
         claims = {each: Claim(each / MANIFEST) for each in (path, *listed)}

@@ -114,7 +114,7 @@ def _check_reward(config: Config) -> None:
 
 
 def _check_judge(judge: JudgeConfig) -> None:
-    """Its messages do not quote the values, which may hold a key."""
+    """Refuses a judge's settings that hold a key. Its messages quote no value, for that reason."""
     if judge.url and not re.fullmatch(r"https?://[^\s/@?#]+(/[^\s?#]*)?", judge.url):
         raise UsageError(
             "dataset.judge.url must be like http://HOST:PORT/v1, with no password or query. A run "

@@ -168,7 +168,7 @@ def _held_out_subset(config: DatasetConfig) -> str | None:
 
 
 def _row_key(item: Item) -> bytes:
-    """Is equal for two rows that pose the same task."""
+    """Returns a hash that is equal for two rows that pose the same task."""
     return _whole_row_key(item) if item.is_read_whole else _prompt_key(item)
 
 

@@ -23,7 +23,7 @@ def tokens_hash(examples: Iterable[Example]) -> str:
 
 
 def prompts_hash(items: Iterable[Item]) -> str:
-    """Also covers how the rows were understood and templated."""
+    """Hashes the rows as stored, and also as they were parsed and templated."""
     return _hash((i.row.columns, i.prompt.messages, i.replies, i.turns) for i in items)
 
 
@@ -35,5 +35,5 @@ def _hash(records: Iterable[object]) -> str:
 
 
 def _as_text(value: object) -> str:
-    """Parquet has dates, decimals and bytes. An object's default text would hold its address."""
+    """Spells a value that JSON cannot hold, such as a date, without its address in memory."""
     return type(value).__name__ if " at 0x" in (text := str(value)) else text

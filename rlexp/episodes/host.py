@@ -47,7 +47,7 @@ class Description:
 
 
 class _Overdue(BaseException):
-    """It is no `Exception`, so that a tool's own `except Exception` lets it pass."""
+    """A call's timeout. It is no `Exception`, so a tool's `except Exception` lets it pass."""
 
 
 class ToolHost:
@@ -235,7 +235,7 @@ def _interrupt(*_: object) -> NoReturn:
 
 
 def _seed(key: Key) -> None:
-    """A process serves whichever episode comes, so its own random state would not repeat."""
+    """Seeds the random modules for one call, since a process serves whichever episode comes."""
     random.seed(seed := zlib.crc32(repr(key).encode()))
     if numpy := sys.modules.get("numpy"):
         numpy.random.seed(seed)

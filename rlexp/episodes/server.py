@@ -27,7 +27,10 @@ from rlexp.usercode.sources import pin_imports
 
 
 def serve(descriptor: int) -> None:
-    """A request is a process id to kill, or None and then a pipe for a new process to answer on."""
+    """Answers the driver's requests until it leaves.
+
+    A request is a process id to kill, or None and then a pipe for a new process to answer on.
+    """
     pipe = fork_keeper(descriptor)
     note_stop_signals()
     with surviving_console(), suppress(EOFError, ConnectionError):

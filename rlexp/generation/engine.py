@@ -65,9 +65,10 @@ class Engine:
 
     @contextmanager
     def session(self, sampling: Sampling, version: int) -> Iterator[Session]:
-        """All replicas must open one, even with no turns, since they gather the weights together.
+        """Opens a rollout's session on this rank.
 
-        Only the last stage sees tokens.
+        All replicas must open one, even with no turns, since they gather the weights together. Only
+        the last stage sees tokens.
         """
         with self.model.decoding():
             queue = AdmissionQueue(

@@ -18,7 +18,7 @@ PANEL = 48  # output features: three AVX-512 registers, or six of AVX2
 
 
 def onednn(left: Tensor, right: Tensor) -> Tensor:
-    """left @ right.T"""
+    """Returns left @ right.T, by oneDNN."""
     return torch.ops.mkldnn._linear_pointwise.default(left, right, None, "none", [], "")
 
 

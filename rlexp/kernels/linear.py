@@ -48,7 +48,10 @@ class _Joined:
         self._unclaimed: dict[Projection, Tensor] = {}
 
     def product(self, layer: Projection, features: Tensor) -> Tensor:
-        """The first sibling to be called multiplies for all, and the others claim their parts."""
+        """Returns one layer's output, from a product that it shares with its siblings.
+
+        The first sibling to be called multiplies for all, and the others claim their parts.
+        """
         if len(self._layers) == 1:
             return self._weights.products(features)[0]
         if features is not self._features or layer not in self._unclaimed:
@@ -127,7 +130,7 @@ def _is_plain_cpu(features: Tensor, weight: Tensor) -> bool:
 
 
 def _gains(features: Tensor, weight: Tensor) -> bool:
-    """Whether anything but torch's default product is worth its overhead."""
+    """Says whether anything but torch's default product is worth its overhead."""
     return (
         _is_plain_cpu(features, weight)
         and weight.numel() >= SMALLEST_WEIGHT
@@ -136,13 +139,13 @@ def _gains(features: Tensor, weight: Tensor) -> bool:
 
 
 def _takes_onednn(features: Tensor, weight: Tensor) -> bool:
-    """Without AVX-512, oneDNN is the faster only on the few rows of a decoding step."""
+    """Says whether oneDNN is faster, which without AVX-512 it is only in a decoding step."""
     wins = not MKL_IS_TUNED and (HAS_AVX512 or _copies.get() is not None)
     return wins and _gains(features, weight)
 
 
 def _product(left: Tensor, right: Tensor) -> Tensor:
-    """left @ right.T, by the faster library."""
+    """Returns left @ right.T, by the faster library."""
     return onednn(left, right) if _takes_onednn(left, right) else left @ right.T
 
 

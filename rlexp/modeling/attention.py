@@ -30,7 +30,7 @@ class Layer:
 
 class Attend(Protocol):
     def __call__(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        """All tensors are [tokens, heads, head_dim]; key and value may have fewer heads."""
+        """Attends. Tensors are [tokens, heads, head_dim]; key and value may have fewer heads."""
 
 
 def masked_attention(

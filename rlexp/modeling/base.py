@@ -118,7 +118,7 @@ class LanguageModel(ABC):
     def _decoder(self, prefill_tokens: int, graphs: bool) -> Decoder: ...
 
     def _autocast(self) -> torch.autocast:
-        """It keeps its casts of the weights until the outermost one is left."""
+        """Returns the autocast context, which caches cast weights until the outermost one ends."""
         return torch.autocast(self.device.type, torch.bfloat16, self.compute_dtype != torch.float32)
 
     def _blank_input(self, tokens: int) -> Tensor:

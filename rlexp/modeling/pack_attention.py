@@ -146,7 +146,10 @@ class _Bucket:
 
 
 def _bands_apply(layer: Layer, query: Tensor) -> bool:
-    """A key's gradient is added up over the bands, which is too coarse in bfloat16."""
+    """Says whether attention is computed in bands.
+
+    A key's gradient is added up over the bands, which is too coarse in bfloat16.
+    """
     return query.is_cpu and query.dtype == torch.float32 and layer.kernel is None
 
 

@@ -11,7 +11,7 @@ from transformers import Conv1D
 
 
 def is_experts(module: nn.Module) -> bool:
-    """transformers keeps all experts of a layer in one module, as tensors of three dimensions."""
+    """Says whether a module holds all experts of a layer, as tensors of three dimensions."""
     return type(module).__name__.endswith("Experts")
 
 

@@ -92,7 +92,7 @@ class _StockDecoder:
         return list(arrivals)
 
     def drop(self, sequences: Iterable[int]) -> None:
-        """It holds nothing between turns."""
+        """Does nothing, since this decoder holds no state between turns."""
 
 
 class _AllEndedError(Exception):

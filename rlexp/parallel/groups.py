@@ -29,7 +29,7 @@ class Group(Protocol):
         """Sends and receives at once, so two ranks that send to each other cannot deadlock."""
 
     def split(self, parts: Sequence[Sequence[int]]) -> "Group":
-        """Every rank calls it with the same partition, and gets the part that it is in."""
+        """Returns this rank's part of a partition, which every rank must pass alike."""
 
 
 @dataclass

@@ -95,7 +95,7 @@ def _cut_block(
 
 
 def _cut_outputs(layer: ParallelLinear, cut: Cut, group: Group) -> dict[Tensor, Shard]:
-    """Column-parallel. An adapter's B is cut alike, so each rank has a part of A's gradient."""
+    """Makes a layer column-parallel. LoRA's B is cut alike, so ranks share A's gradient."""
     layer.output_group = group
     shards: dict[Tensor, Shard] = {p: _cut(p, 0, cut) for p in layer.parameters(recurse=False)}
     if layer.lora_scale is not None:
@@ -105,7 +105,7 @@ def _cut_outputs(layer: ParallelLinear, cut: Cut, group: Group) -> dict[Tensor, 
 
 
 def _cut_inputs(layer: ParallelLinear, cut: Cut, group: Group) -> dict[Tensor, Shard]:
-    """Row-parallel. An adapter's A is cut alike, and B has its whole gradient on every rank."""
+    """Makes a layer row-parallel. LoRA's A is cut alike, and each rank has B's whole gradient."""
     layer.input_group = group
     shards: dict[Tensor, Shard] = {layer.weight: _cut(layer.weight, 1, cut)}
     if layer.lora_scale is not None:

@@ -100,7 +100,7 @@ def saved_adapter(checkpoint: Checkpoint, config: Config) -> AdapterSpec | None:
 
 
 def _is_base_of_adapter(config: Config) -> bool:
-    """A folder may hold a model and its adapter together."""
+    """Says whether `model.name` is meant as the base, in a folder that holds an adapter too."""
     path = getattr(config.adapter, "path", None)
     model = Path(config.model.name).expanduser()
     return bool(path and (model / "config.json").exists())

@@ -127,7 +127,7 @@ def saved_checkpoint(
 
 
 def with_source_model(config: Config, notes: list[str]) -> tuple[Config, Checkpoint | None]:
-    """Where `model.name` is a run or a checkpoint, returns that and the model that it trained."""
+    """Replaces a run or checkpoint in `model.name` by its source, and returns the checkpoint."""
     if not (checkpoint := saved_checkpoint(config.model.name, notes)):
         notes += _export_notes(config)
         return config, None

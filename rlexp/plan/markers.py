@@ -12,7 +12,10 @@ _ROWS_READ = 1000  # of the dataset, and of the head's ordinary tokens
 
 
 def check_markers_are_learnable(plan: Plan) -> None:
-    """A base model's unused tokens have all but equal rows, and so equal probabilities for good."""
+    """Refuses replies with a marker whose row in the frozen head is untrained.
+
+    A base model's unused tokens have all but equal rows, and so equal probabilities for good.
+    """
     policy = plan.policy
     if not policy.spec.adapter or plan.config.algorithm.needs.generator:
         return

@@ -121,7 +121,7 @@ def _open(model: ModelName, dtype: str, trust: bool, now: datetime) -> RewardSou
 def _open_adapter(
     model: ModelName, stated: dict[str, Any], dtype: str, trust: bool, now: datetime
 ) -> RewardSource:
-    """Its head says how many outputs it has, which the base's config does not know."""
+    """Opens a reward model saved as an adapter, whose head sets the number of outputs."""
     base, tensors = stated.get("base_model_name_or_path") or "", adapter_tensors(model.name)
     heads = [len(t) for name, t in tensors.items() if re.fullmatch(_HEAD, name)]
     with explained_failure(base):

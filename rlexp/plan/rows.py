@@ -59,7 +59,10 @@ def reward_recipe(config: Config, supplied: Supplied = NOTHING) -> Recipe:
 
 
 def _starting_model(config: Config) -> str:
-    """A run that began from another's weights has a copy, which outlasts that one's checkpoint."""
+    """Returns where the run's first weights are.
+
+    A run that began from another's weights has a copy, which outlasts that one's checkpoint.
+    """
     run = run_of(Path(config.resume).expanduser().resolve()) if config.resume else None
     return str(run / START_MODEL) if run and (run / START_MODEL).exists() else config.model.name
 

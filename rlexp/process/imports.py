@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 @contextmanager
 def paused_gc() -> Iterator[None]:
-    """Those make no garbage, and yet the collector takes over a quarter of their time."""
+    """Disables garbage collection during heavy imports, where it takes a quarter of the time."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:

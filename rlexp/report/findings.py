@@ -66,7 +66,10 @@ class Estimate:
         return cls(mean.value, math.hypot(apart, shared), shared)
 
     def __sub__(self, other: "Estimate") -> "Estimate":
-        """Between runs that train alike, no prompt favours either, so seeds share no error."""
+        """Returns the difference, with its margin.
+
+        Between runs that train alike, no prompt favours either, so seeds share no error.
+        """
         return Estimate(self.value - other.value, math.hypot(self.margin, other.margin))
 
     def __str__(self) -> str:

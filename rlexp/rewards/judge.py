@@ -167,7 +167,7 @@ class Judge:
         return f"got the status {error.status_code} from {config.url}: {said!r}.{advice}"
 
     def _hidden(self, text: str) -> str:
-        """A server may quote the key, and an error's text is stored in the run folder."""
+        """Redacts a server's text, which may quote the key and is stored in the run folder."""
         return redact(text, [self._key] if self._key else [])
 
 
@@ -196,7 +196,7 @@ def _prompt_tokens(response: Any) -> int:
 
 @contextmanager
 def open_judge(config: JudgeConfig, timeout: float, *, goes_on: bool) -> Iterator[Judge]:
-    """The requests have an event loop in a thread of its own, as a notebook's is running."""
+    """Opens a judge, with an event loop on a thread of its own, as a notebook's is running."""
     with start_blocking_portal() as portal:
         judge = Judge(config, timeout, portal, goes_on=goes_on)
         with portal.wrap_async_context_manager(judge.client):

@@ -71,7 +71,7 @@ class Rubric:
         return bool(self.prompt and "answer" in _template(self.prompt).names)
 
     def question(self, item: Item, completion: str, between: Sequence[Message] = ()) -> str:
-        """In an episode, the turns `between` the prompt and the last one count as the prompt's."""
+        """Fills in the judge's prompt. An episode's earlier turns, `between`, join the request."""
         given = {"completion": completion}
         if item.answer is not None:
             given["answer"] = " or ".join(item.answers)

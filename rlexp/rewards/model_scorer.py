@@ -26,7 +26,10 @@ class RewardReader:
     now: datetime  # for a template that writes today's date
 
     def encode(self, prompt: Prompt, completion: str, between: Sequence[Message] = ()) -> Encoding:
-        """A special token's name after the prompt stays text, so it cannot forge a turn."""
+        """Tokenises a conversation for the reward model.
+
+        A special token's name after the prompt stays text, so it cannot forge a turn.
+        """
         if self.tokenizer.chat_template and not prompt.verbatim:
             return Encoding(
                 self._templated(prompt, [*between, {"role": "assistant", "content": completion}])
@@ -85,7 +88,10 @@ class ModelScorer:
         self._reader, self._run = reader, run
 
     def score(self, batch: Sequence[Submission]) -> list[float | NoScore]:
-        """A sequence is never cut, since the score would then be that of another text."""
+        """Scores each completion that fits the model.
+
+        A sequence is never cut, since the score would then be that of another text.
+        """
         limit = self._reader.max_length
         encodings = [
             self._reader.encode(each.item.prompt, each.graded, each.between) for each in batch

@@ -85,7 +85,7 @@ class RolloutCollector:
         return groups
 
     def _play_in_pieces(self, problems: Sequence[Problem], draw: Draw) -> Groups:
-        """That lets a progress bar follow."""
+        """Samples in chunks, to report progress."""
         size, groups = max(1, self.config.backend.max_sequences // draw.group_size), Groups()
         with console.progress("evaluating", "prompt", total=len(problems)) as bar:
             for first in range(0, len(problems), size):
@@ -127,7 +127,10 @@ class RolloutCollector:
         return Sampled(rollouts, grade)
 
     def _submission(self, problem: Problem, episode: Episode) -> Submission:
-        """Its text is the last turn's alone, or an answer in a tool's output would be rewarded."""
+        """Returns what the grader gets of an episode.
+
+        Its text is the last turn's alone, or an answer in a tool's output would be rewarded.
+        """
         item, ids = replace(problem.item, prompt=episode.prompt), episode.ids
         last = tuple(episode.turns[-1].ids.tolist())
         before = episode.observations[-1] if episode.observations else episode.prompt_ids

@@ -14,7 +14,10 @@ _CHECKS_THE_ANSWER = ("number", "exact", "math", "verifier")
 
 
 def score_metrics(rollouts: Rollouts, settings: EvalConfig) -> Metrics:
-    """A prompt's samples are not independent, so in the error it counts once."""
+    """Returns the held-out reward's standard error and interval, and pass@k.
+
+    A prompt's samples are not independent, so in the error it counts once.
+    """
     scored = _known(rollouts.group_rewards)
     if len(scored) < 2:
         return {}

@@ -39,7 +39,10 @@ _SAMPLES = 8  # from each place
 def sample_probe(
     collector: RolloutCollector, step: int, earlier: Rollouts, *, in_16_bits: bool
 ) -> Rollouts:
-    """With 16-bit rounding it is as large as can be, or one unlucky token could raise an alarm."""
+    """Samples a few tokens after a weight update, for the trainer to score.
+
+    With 16-bit rounding it is as large as can be, or one unlucky token could raise an alarm.
+    """
     config, batch = collector.config, earlier.batch
     limit, rng = config.sampling.max_new_tokens, np.random.default_rng([config.seed, PROBING, step])
     # A probe ends no later than the completion that it continues, so it fits wherever that did.
@@ -103,7 +106,10 @@ class StaleSupply(RolloutSupply):
             flight.graded.result()
 
     def save(self, step: int, folder: Path) -> list[InFlight]:
-        """Never waits. What has not landed is stored as the weights to sample it from again."""
+        """Stores the pending rollouts with a checkpoint.
+
+        Never waits. What has not landed is stored as the weights to sample it from again.
+        """
         records, landed, versions = [], True, dict[int, int]()
         for flight in (each for each in self._flights if each.done < step < each.step):
             record = InFlight(flight.step, flight.done)
@@ -144,7 +150,10 @@ class StaleSupply(RolloutSupply):
         return replace(self.collector, generator=self.collector.generator.pinned())
 
     def _furthest(self, step: int) -> int:
-        """A run that saves also samples past its end, so that a resume can extend it."""
+        """Returns the last step to sample for at `step`.
+
+        A run that saves also samples past its end, so that a resume can extend it.
+        """
         furthest = step + self.config.train.staleness
         return furthest if self.config.checkpoint.every else min(furthest, self.config.train.steps)
 

@@ -77,7 +77,10 @@ class RolloutSupply:
         done: int,
         log: StepLog,
     ) -> Rollouts:
-        """DAPO's dynamic sampling draws further rows for groups whose rewards are all equal."""
+        """Samples and grades one step's rollouts.
+
+        DAPO's dynamic sampling draws further rows for groups whose rewards are all equal.
+        """
         config, draw = self.config, Draw.for_training(self.config, step)
         wanted, tries = config.train.batch_size, config.algorithm.needs.batches_per_step
         rollouts = collector.collect(rows.batch(step), draw, done, log)

@@ -32,7 +32,7 @@ class Stops:
 
     @contextmanager
     def abandonable(self, condition: Callable[[], bool]) -> Iterator[None]:
-        """In here, an urgent stop raises KeyboardInterrupt if the condition holds."""
+        """Lets an urgent stop raise KeyboardInterrupt inside, while the condition holds."""
         self._can_abandon = condition
         try:
             yield

@@ -75,7 +75,7 @@ class Recorder:
             self.folder.append(HELD_OUT, step, map(self._held_out_record, samples))
 
     def _held_out_record(self, sample: Sample) -> dict[str, object]:
-        """It has no tokens. An episode's `turns` are the model's texts and the observations."""
+        """Returns a sample without its tokens. An episode's texts and observations are `turns`."""
         record = {name: getattr(sample, name) for name in _HELD_OUT_FIELDS}
         if not all(sample.loss_mask):
             tokens = zip(sample.loss_mask, self._spelled([sample])[0].tokens, strict=True)

@@ -71,7 +71,10 @@ def _changed_template(plan: Plan) -> str | None:
 
 
 def _trained_prompts(plan: Plan, start: Checkpoint | None) -> bytes:
-    """With rows held out, all others count, so that an export is scored on the same ones."""
+    """Returns the hashes of the rows that this run, or its start, trains on.
+
+    With rows held out, all others count, so that an export is scored on the same ones.
+    """
     items = plan.corpus.train if plan.corpus.held_out else plan.dataset.train_items
     earlier = trained_prompts(str(start.path) if start else plan.policy.source.name, plan.config)
     return b"".join(sorted(trained_hashes(items) | earlier))

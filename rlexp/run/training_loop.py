@@ -162,7 +162,7 @@ class TrainingLoop:
         folder.update_status(unevaluated=None, stopped_early=None)
 
     def _settle(self) -> None:
-        """Lets the rollouts in flight land, as they take less room than the weights behind them."""
+        """Waits for pending rollouts, so that the checkpoint need not store old weights."""
         if self._supply and not self._stops.asked.is_set():
             with self._stops.abandonable(lambda: True):
                 self._supply.settle()

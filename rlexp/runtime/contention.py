@@ -59,7 +59,10 @@ class ContentionWatch:
 
 @contextmanager
 def _idle_teams(count: int) -> Iterator[None]:
-    """Each thread that runs a parallel operation gets a team, which lasts as long as it does."""
+    """Keeps `count` idle OpenMP teams alive.
+
+    Each thread that runs a parallel operation gets a team, which lasts as long as it does.
+    """
 
     def hold() -> None:
         torch.ones(2**17)

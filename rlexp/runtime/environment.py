@@ -12,7 +12,7 @@ _NEVER = ("VLLM_HOST_IP",)
 
 
 class Variables(dict[str, str]):
-    """It prints only its names, since it may hold a token."""
+    """Environment variables that print only their names, since they may hold a token."""
 
     def __repr__(self) -> str:
         return f"Variables({', '.join(self)})"

@@ -80,7 +80,10 @@ def local_ray(cpus: int, gpus: int) -> Iterator[tuple[Any, Path]]:
 
 
 def _import_ray() -> Any:
-    """Left alone, a call that comes after a shutdown would start Ray anew, with its defaults."""
+    """Imports Ray with its automatic start turned off.
+
+    Left alone, a call that comes after a shutdown would start Ray anew, with its defaults.
+    """
     os.environ["RAY_ENABLE_AUTO_CONNECT"] = "0"
     import ray
 

@@ -43,7 +43,10 @@ class RewardClient:
     spec: RewardSpec
 
     def score(self, model: RewardModelSpec, sequences: Sequence[Encoding]) -> list[float]:
-        """The passes are made before they are shared out, so the count of ranks changes no bit."""
+        """Scores the sequences on the reward ranks.
+
+        The passes are made before they are shared out, so the count of ranks changes no bit.
+        """
         passes = list(self._passes(sequences))
         costs = [len(each) * len(each[0].ids) for each in passes]
         shares = [[passes[i] for i in own] for own in balance(costs, self.workers.size)]
@@ -58,7 +61,7 @@ class RewardClient:
         return [scores[each] for each in sequences]
 
     def _passes(self, sequences: Sequence[Encoding]) -> Iterator[list[Encoding]]:
-        """Only sequences of one length share a pass, since not every model ignores padding."""
+        """Batches sequences of equal length only, since not every model ignores padding."""
         by_length: dict[int, list[Encoding]] = {}
         for each in sequences:
             by_length.setdefault(len(each.ids), []).append(each)

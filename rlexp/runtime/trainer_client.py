@@ -102,7 +102,7 @@ class TrainerClient(ModelClient[W]):
         return self._workers.run(lambda worker: worker.trainer.progress)
 
     def updates_at_rest(self, patience: float = SETTLING_SECONDS) -> int | None:
-        """After a failure, returns the count of updates if all ranks are idle and agree on it."""
+        """Returns the count of updates after a failure, if all ranks are idle and agree on it."""
 
         def updates(worker: TrainerWorker, _: None) -> int | None:
             return None if worker.trainer.is_updating else worker.trainer.progress.updates

@@ -35,7 +35,7 @@ def runs_here(launcher: Any) -> bool:
 
 
 def check_launcher(launcher: Any, config: Config, variables: Iterable[str] = ()) -> None:
-    """`variables` are the names in hydra.job.env_set."""
+    """Refuses what a launcher would get wrong. `variables` are those of hydra.job.env_set."""
     if config.cluster.parallel_jobs != 1:
         raise UsageError(
             "The launcher decides how many jobs run at once, so cluster.parallel_jobs must be 1. "

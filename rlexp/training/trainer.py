@@ -49,7 +49,7 @@ class Trainer:
         return self.apply_gradients(lr)
 
     def find_gradients(self, share: Share, loss: Loss) -> None:
-        """This is the first half of `train_step`. After it, the model can still score batches."""
+        """Does the first half of `train_step`, after which the model can still score batches."""
         self._pending = forward_backward(self.model, share, loss), self.model.take_gradients()
 
     def apply_gradients(self, lr: float) -> ShareResult:

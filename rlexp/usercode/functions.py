@@ -92,7 +92,7 @@ class UserFunction:
         return pickle.loads(self._code)
 
     def __call__(self, **offered: Callable[[], Any]) -> Any:
-        """Each argument comes as a function that makes it, and is made only if it is taken."""
+        """Calls the function with the keywords that it takes. Each is made only on demand."""
         try:
             parameters = inspect.signature(self.function).parameters
             takes_all = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
@@ -164,7 +164,7 @@ def import_code(source: str, sources: Sources) -> ModuleType:
 
 
 def import_once(source: str, sources: Sources) -> ModuleType:
-    """Is like `import_code`, but a file that this process has run already is not run again."""
+    """Imports a file as `import_code` does, unless this process has run it already."""
     known = sys.modules.get(Path(source).stem), sys.modules.get(f"user_{Path(source).stem}")
     same = (module for module in known if module and getattr(module, "__file__", "") == source)
     return next(same, None) or import_code(source, sources)

@@ -92,5 +92,5 @@ class _PinnedFinder(MetaPathFinder):
 
 
 def pin_imports(sources: Sources) -> None:
-    """From now on, this process imports those files as they were read."""
+    """Makes this process import those files as they were read, whatever is edited later."""
     sys.meta_path.insert(sys.meta_path.index(PathFinder), _PinnedFinder(sources))

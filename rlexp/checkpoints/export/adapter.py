@@ -27,7 +27,7 @@ _OF_THE_BASE = shutil.ignore_patterns(SOURCE, "config.json")
 def export_adapter(
     checkpoint: Checkpoint, out: Path, dtype: str | None = None, source: Path | None = None
 ) -> None:
-    """`source` says where the base model is, if it has moved."""
+    """Writes the PEFT folder. `source` says where the base model is, if it has moved."""
     if not checkpoint.manifest.adapter:
         raise UsageError(f"{checkpoint.path} has no adapter. Export it without --adapter.")
     adapter = AdapterSpec.from_record(checkpoint.manifest.adapter)
@@ -55,7 +55,10 @@ def export_adapter(
 
 
 def _keep_tokenizer_class(saved: Path, draft: Path) -> None:
-    """transformers chooses some tokenizers by the model's config, which an adapter lacks."""
+    """Saves the tokenizer anew if its files alone would load as another class.
+
+    transformers chooses some tokenizers by the model's config, which an adapter lacks.
+    """
     with suppress(OSError, ValueError):  # One that comes with code names its class itself.
         trained, found = AutoTokenizer.from_pretrained(saved, trust_remote_code=False), None
         with suppress(ValueError):
@@ -65,7 +68,7 @@ def _keep_tokenizer_class(saved: Path, draft: Path) -> None:
 
 
 def _own_class(checkpoint: Checkpoint) -> PreTrainedModel | None:
-    """PEFT's users load a multimodal checkpoint with the class that its config names."""
+    """Returns a multimodal checkpoint's whole model, which is what PEFT's users load."""
     with suppress(UsageError):  # A model that comes with code has only the one class.
         return own_class(read_config(str(checkpoint.path / MODEL), trust_remote_code=False))
     return None

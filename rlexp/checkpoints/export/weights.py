@@ -15,7 +15,7 @@ from rlexp.modeling.stored import StoredWeights, TensorFiles
 
 
 class SavedWeights:
-    """Those that are in the checkpoint: every weight, or else the adapter's factors."""
+    """The weights that a checkpoint holds: all of them, or else its adapter's factors."""
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         self._folder = checkpoint.path / WEIGHTS
@@ -29,7 +29,7 @@ class SavedWeights:
 
 
 class MergedWeights:
-    """Those of the base model, with the checkpoint's adapter added in."""
+    """The base model's weights, with the checkpoint's adapter added in."""
 
     def __init__(
         self,

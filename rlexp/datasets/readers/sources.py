@@ -29,7 +29,7 @@ class ColumnarRecords(list[dict[str, Any]]):
 
 
 def has_splits(path: str) -> bool:
-    """Whether `path` is a hub dataset, or a folder laid out in splits."""
+    """Says whether `path` is a hub dataset, or a folder laid out in splits."""
     local = Path(path).expanduser()
     return is_in_splits(local) if local.is_dir() else not local.exists()
 

@@ -35,7 +35,7 @@ _NOT_PYTHON = (SyntaxError, ValueError, TypeError, MemoryError, RecursionError, 
 
 
 def score(task: Any, name: str, answer: str, entry: dict[str, Any]) -> float:
-    """`name` is that of the task which made the entry, also where `task` is a mixture."""
+    """Scores an answer. `name` is the task that made the entry, also where `task` is a mixture."""
     if name == "game_of_life_halting":  # Its verifier compares bool(text), so any text passes.
         return float(answer.strip("'\".").lower() == entry["answer"].lower())
     if name in _READ_A_LIST and not _is_literal(answer):
@@ -97,7 +97,7 @@ def _value(node: ast.expr) -> float:
 
 
 def _solves_puzzle24(formula: str, numbers: list[int]) -> bool:
-    """Its verifier takes any four numbers, and rounds the result down."""
+    """Checks a formula, since the task's verifier takes any four numbers and rounds down."""
     with suppress(*_NOT_PYTHON):
         is_24 = math.isclose(_value(ast.parse(formula, mode="eval").body), 24)
         return is_24 and sorted(map(int, re.findall(r"\d+", formula))) == sorted(numbers)

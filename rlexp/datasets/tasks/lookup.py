@@ -28,7 +28,7 @@ def lookup(item: str) -> int:
 
 
 def lookup_rows(examples: int = 1) -> Iterator[Row]:
-    """Each prompt has a worked example, from which a model with no tool format can start."""
+    """Yields prompts with worked examples, from which a model with no tool format can start."""
     worked = [
         message for item in _ITEMS[:: len(_ITEMS) // examples + 1] for message in _solved(item)
     ]

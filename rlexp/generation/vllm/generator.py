@@ -94,7 +94,10 @@ class VllmGenerator(Receiver):
     def advance(
         self, turns: Sequence[TurnRequest], ended: Sequence[int], passes: int | None
     ) -> dict[int, Completion]:
-        """Each turn is a request of its own. vLLM's prefix cache has what came before it."""
+        """Starts the new turns, decodes, and returns the turns that have ended.
+
+        Each turn is a request of its own. vLLM's prefix cache has what came before it.
+        """
         engine, finished = self._llm.llm_engine, {}
         for turn in turns:
             self._episodes[name := str(next(self._llm.request_counter))] = turn.episode

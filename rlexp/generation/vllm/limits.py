@@ -41,7 +41,10 @@ def with_engine_args(options: Mapping[str, Any], chosen: Mapping[str, Any]) -> d
 
 
 def sampling_arguments(distribution: Distribution, *, masked: bool) -> dict[str, Any]:
-    """With its sampling mask on, vLLM takes only a temperature and a top-k above zero."""
+    """Returns vLLM's sampling parameters for a distribution.
+
+    With its sampling mask on, vLLM takes only a temperature and a top-k above zero.
+    """
     if masked and distribution.temperature == 0:
         return {"temperature": 1, "top_p": 1, "top_k": 1}
     top_k = distribution.top_k or 0
@@ -54,9 +57,10 @@ def sampling_arguments(distribution: Distribution, *, masked: bool) -> dict[str,
 
 
 def merges_adapter(backend: VllmConfig, dtype: str) -> bool:
-    """Merging is exact in float32, which vLLM's LoRA kernels for CUDA do not take.
+    """Says whether vLLM gets merged weights, in place of the adapter.
 
-    In bfloat16 it would round much of the update away.
+    Merging is exact in float32, which vLLM's LoRA kernels for CUDA do not take. In bfloat16 it
+    would round much of the update away.
     """
     return dtype == "float32" if backend.merge_adapter is None else backend.merge_adapter
 

@@ -82,7 +82,7 @@ class _AccountingEngine(WeightTransferEngine):
 
 
 def _unwrapped(name: str) -> str:
-    """With adapters on, vLLM wraps each layer, and that shows in only some of its names."""
+    """Removes the wrapper that vLLM's adapters add to some layers' names."""
     return name.replace(".base_layer.", ".")
 
 

@@ -57,7 +57,7 @@ class GraphedCache(SlotCache):
         return graph.replay()[:count]
 
     def _forget_graphs(self) -> None:
-        """They must go together, since freeing one frees the cuBLAS workspace that all use."""
+        """Drops all graphs at once, since freeing one frees the cuBLAS workspace that all use."""
         self._graphs: dict[tuple[int, int], _Graph] = {}
         self._capture = GraphCapture()
 
@@ -72,7 +72,10 @@ class GraphedCache(SlotCache):
 
 
 class GraphCapture:
-    """Its graphs share their memory, so one's result must be read before another is replayed."""
+    """Captures CUDA graphs.
+
+    Its graphs share their memory, so one's result must be read before another is replayed.
+    """
 
     def __init__(self) -> None:
         self._pool = torch.cuda.graph_pool_handle()
@@ -105,5 +108,5 @@ class GraphCapture:
 
 @cache
 def _side_stream() -> torch.cuda.Stream:
-    """One serves all captures, since cuBLAS keeps a workspace for each stream."""
+    """Returns the one stream for all captures, since cuBLAS keeps a workspace for each."""
     return torch.cuda.Stream()

@@ -93,7 +93,7 @@ class PagedCache:
         return order, self._positions
 
     def __call__(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        """Attention for one new token per running sequence."""
+        """Attends from one new token per running sequence."""
         (keys, values), (pages, offsets) = self._stores(layer, key, value), self._newest
         keys[pages, :, offsets], values[pages, :, offsets] = key, value
         if (shape := (layer.window, query.shape, key.shape)) not in self._reads:

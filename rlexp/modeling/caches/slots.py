@@ -80,7 +80,7 @@ class SlotCache:
         return order, self._positions
 
     def __call__(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        """Attention for one new token per running sequence."""
+        """Attends from one new token per running sequence."""
         lowest, highest = self._extent
         first = max(0, lowest + 1 - layer.window) if layer.window else 0
         if layer.window not in self._masks:

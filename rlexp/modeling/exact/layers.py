@@ -159,7 +159,7 @@ class _Norm:
         return _Normalised.apply(hidden_states, self.module.weight, self)
 
     def centred(self, values: Tensor) -> Tensor:
-        """LayerNorm is RMSNorm of the values less their mean. Its gradient is centred alike."""
+        """Subtracts the mean for a LayerNorm, which is then an RMSNorm. Gradients take this too."""
         if not isinstance(self.module, nn.LayerNorm):
             return values
         return values - total(values).div_(values.shape[-1])

@@ -80,7 +80,7 @@ class ExactModel(PackedModel):
         return hidden.double() if hidden.requires_grad and self.mesh.is_last_stage else hidden
 
     def _cache(self) -> SlotCache:
-        """Only this cache can hand its keys to the exact kernel."""
+        """Returns the only kind of cache that can hand its keys to the exact kernel."""
         return SlotCache(self.device)
 
     def _chunk_rows(self) -> int:

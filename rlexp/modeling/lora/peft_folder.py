@@ -144,7 +144,7 @@ def write_adapter(
     revision: str | None = None,
     base_class: type | None = None,
 ) -> None:
-    """`base_class` is the class whose layers it names, unless that is the causal LM's."""
+    """Writes a PEFT folder, whose layers are named for `base_class` or else the causal LM."""
     from peft import LoraConfig
 
     # PEFT's Auto classes follow `auto_mapping` only where there is no task type.
@@ -189,7 +189,7 @@ def _targets(config: Any, name: str) -> bool:
 def _check_tensors(
     folder: Path, factors: Mapping[str, Tensor], shapes: Mapping[str, tuple[int, int]]
 ) -> None:
-    """PEFT would pass over a stray tensor, and start a missing one afresh."""
+    """Refuses stray and missing tensors, which PEFT would skip or start afresh."""
     if not factors:
         raise UsageError(f"The adapter in {folder} has no tensors.")
     for name in dict.fromkeys([*factors, *shapes]):

@@ -34,7 +34,7 @@ class Lengths:
 
     @property
     def splits(self) -> list["Lengths"]:
-        """Those of training, and then those of evaluation if there is any."""
+        """Returns the lengths in training, and then those in evaluation if there is any."""
         return [self, self.held_out] if self.held_out else [self]
 
     def in_cache(self, backend: BackendConfig, replicas: int, *, paged: bool) -> tuple[int, int]:

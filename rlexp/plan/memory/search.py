@@ -122,7 +122,7 @@ class FitSearch:
         return sorted(ways, key=len)
 
     def _more_gpus(self) -> Iterator[Changes]:
-        """A reward model on the trainer's first GPU may also get one of its own."""
+        """Yields larger layouts, also with a GPU of its own for a reward model that shares one."""
         shares = named_reward_models(self._config) and self._config.dataset.reward_devices == 0
         if shares:
             yield _REWARD_GPU

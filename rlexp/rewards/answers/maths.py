@@ -26,7 +26,7 @@ def final_answer(answer: str) -> str:
 
 
 def delimited(answer: str) -> str:
-    """math-verify finds LaTeX only between delimiters, and datasets store answers without them."""
+    """Puts an answer between dollar signs, since math-verify finds LaTeX only in delimiters."""
     return answer if re.search(r"\$.+\$|\\boxed|\\[\[(]", answer) else f"${answer}$"
 
 
