@@ -4,6 +4,7 @@ algorithm:
   updates_per_rollout: 2
 train:
   steps: 8
+  minibatches: 1  # the same for all, though some presets make more
 checkpoint:
   every: 0
 

@@ -133,10 +133,14 @@ def test_a_teacher_scores_only_the_students_tokens(folder, tmp_path):
     teacher = save_caller(tmp_path / "teacher", seed=1)
     chosen = "algorithm=distill", f"algorithm.teacher={teacher}", "train.steps=1", "eval.every=0"
     (metrics,) = run(folder, tmp_path / "run", *CHATTER, *chosen, "logger.samples_per_step=null")
-    stock, gaps = oracle.stock_model(teacher), []
+    models, gaps, ends = list(map(oracle.stock_model, (folder, teacher))), [], [0, 2]
     for s in read_lines(tmp_path / "run/samples.jsonl"):
-        logprobs = oracle.stock_logprobs(stock, s["prompt_ids"], s["completion_ids"]).detach()
-        gaps.append((torch.tensor(s["logprobs"]) - logprobs)[torch.tensor(s["loss_mask"]) == 1])
+        ids, scored = s["completion_ids"], []
+        for model in models:
+            logprobs = oracle.stock_logits(model, s["prompt_ids"], ids).detach().log_softmax(-1)
+            logprobs[:, ends] = logprobs[:, ends].logsumexp(-1, keepdim=True)  # They count as one.
+            scored.append(logprobs[range(len(ids)), ids])
+        gaps.append((scored[0] - scored[1])[torch.tensor(s["loss_mask"]) == 1])
     assert metrics["train/teacher_kl"] == pytest.approx(torch.cat(gaps).mean().item(), rel=1e-4)
 
 

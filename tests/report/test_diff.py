@@ -102,7 +102,8 @@ def test_a_setting_of_the_optimizer_shows_in_the_update(make, base, diff, settin
 @pytest.mark.slow
 def test_one_weight_update_that_misses_the_generator_is_named(make, diff, monkeypatch):
     """The check of the weights' version is fooled too, or the run would stop at once."""
-    sound, client, pushes = make("backend.colocated=false"), RemoteWeightSyncClient, []
+    apart = "backend.colocated=false", "backend.on_mismatch=warn"
+    sound, client, pushes = make(*apart), RemoteWeightSyncClient, []
     push, version = client.push, client.expected_version
 
     def all_but_the_second(self):
@@ -113,7 +114,7 @@ def test_one_weight_update_that_misses_the_generator_is_named(make, diff, monkey
     monkeypatch.setattr(
         client, "expected_version", lambda self: Future.of(0) if len(pushes) == 2 else version(self)
     )
-    text = diff(sound, make("backend.colocated=false"))
+    text = diff(sound, make(*apart))
     assert "first part at step 2, in the generator's weights" in text
     assert "B's generator strays from its own trainer" in text
     assert "stale" in cause_in(text)
