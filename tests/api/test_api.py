@@ -60,8 +60,8 @@ def test_rows_train_alike_in_any_form_and_a_second_time(run, config, tmp_path, f
 
 def test_a_few_rows_train_under_the_default_dataset_group(model_folder, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    config = rlexp.load_config(f"model.name={model_folder()}", "train.steps=1", "logger=none")
-    run = rlexp.train(config, dataset=ROWS)
+    quick = "train.steps=1", "sampling.max_new_tokens=8", "logger=none"
+    run = rlexp.train(rlexp.load_config(f"model.name={model_folder()}", *quick), dataset=ROWS)
     assert json.loads((run.path / "status.json").read_text())["rows"]["held_out"] == 4
     assert run.path.parent.parent == tmp_path / "outputs"
 
