@@ -19,6 +19,7 @@ _WIDEST = 100
 # The fingerprint that says whether a setting's two values stand for the same thing.
 _FINGERPRINTED = {
     "dataset.path": "train",
+    "dataset.encoding": "train",
     "dataset.eval_path": "held_out",
     "dataset.reward": "reward",
     "algorithm.custom_loss": "custom_code",

@@ -95,7 +95,8 @@ def _unstated(runs: Sequence[Run]) -> list[list[str]]:
 
 def meant_settings(config: dict[str, Any], *ignored: str) -> str:
     """Returns a key that is equal for settings that should learn the same, but for the seed."""
-    skipped = (*keys_with(Trait.LAYOUT), "seed", *ignored)
+    # An encoding matters only through the rows, which have a fingerprint.
+    skipped = (*keys_with(Trait.LAYOUT), "seed", "dataset.encoding", *ignored)
     return repr(sorted(item for item in config.items() if not item[0].startswith(skipped)))
 
 

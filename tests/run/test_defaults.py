@@ -4,6 +4,7 @@ import itertools
 import json
 import shutil
 import subprocess
+from dataclasses import asdict
 
 import numpy as np
 import PIL.Image
@@ -12,6 +13,7 @@ import torch
 
 import rlexp
 from rlexp.checkpoints.folder import saved_steps
+from rlexp.config.stored import upgraded
 from rlexp.errors import RunError, UsageError
 from rlexp.generation import engine
 from rlexp.plan.rows import read_training_rows
@@ -128,6 +130,19 @@ def test_rows_that_differ_in_their_own_system_message_are_other_tasks(model_fold
     files = write_lines(tmp_path / "a.jsonl", rows[:5]), write_lines(tmp_path / "b.jsonl", rows[4:])
     data = "dataset=file", f"dataset.path={files[0]}", f"dataset.eval_path={files[1]}"
     assert held_out_count(*small(model_folder(), "algorithm=sft", *data)) == 4
+
+
+def test_seeds_that_read_the_same_rows_under_two_encodings_are_pooled(model_folder, tmp_path):
+    runs = [tmp_path / "a", tmp_path / "b"]
+    train(runs[0], *small(model_folder(), *SHORT))
+    train(runs[1], *small(model_folder(), *SHORT, "seed=1", "dataset.encoding=cp1252"))
+    assert not any("Ranked" in verdict.text for verdict in rlexp.compare(runs).verdicts)
+
+
+def test_a_stored_runs_lookup_tool_is_found_where_it_is_now():
+    stored = asdict(today := rlexp.load_config("environment=lookup"))
+    stored["environment"]["tools"] = ["rlexp.data.lookup:lookup"]
+    assert upgraded(stored)["environment"]["tools"] == today.environment.tools
 
 
 def test_a_stored_run_keeps_the_defaults_of_its_day(model_folder, tmp_path):
