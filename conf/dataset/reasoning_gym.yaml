@@ -4,5 +4,5 @@ defaults: [file, _self_]
 generate: reasoning_gym
 task: chain_sum
 reward: verifier
-eval_size: 256
+eval_size: ${unless_own_rows:256,null}
 template: "{prompt}\nPut your final answer between <answer> and </answer>."

@@ -78,7 +78,8 @@ def run_app(arguments: list[str]) -> None:
             _resume_sweep(resumed, arguments)
             return
         arguments = _inserted(_resuming(resumed, arguments), arguments)
-    sys.argv[1:] = arguments
+    is_help = not {"-h", "--help"}.isdisjoint(arguments)
+    sys.argv[1:] = [*arguments, "--resolve"] if is_help else arguments  # Help shows plain values.
     context = copy_context()
     try:
         with explained_hydra_errors():

@@ -87,7 +87,8 @@ _OPEN_ENDED = (
 
 def _unless_own_rows(of_task: Any, general: Any, *, _root_: DictConfig) -> Any:
     """Keeps a built-in task's short limits from the rows that a user puts in its place."""
-    return general if _root_.dataset.path or _root_.dataset.mix else of_task
+    rows = _root_.dataset
+    return general if rows.path or rows.mix or rows.eval_path else of_task
 
 
 OmegaConf.register_new_resolver("unless_own_rows", _unless_own_rows, replace=True)

@@ -64,7 +64,7 @@ class RunComparison:
         self.divergences = self._find()
 
     def _find(self) -> list[Divergence]:
-        """Returns the first divergence. Held-out rows do not steer a run, so after one it goes on."""
+        """Returns the first divergence in training, and any before it on held-out rows."""
         logs = {
             name: [StepReader(run.folder / name) for run in self._runs]
             for name in (BATCHES, SAMPLES, HELD_OUT)
@@ -159,7 +159,7 @@ class RunComparison:
     def _trainer(self, step: int, pairs: Pairs) -> Iterator[Divergence]:
         """Compares the trainers' log-probabilities of the tokens that both runs sampled.
 
-        The same tokens get different log-probabilities only if the weights that began the step differ.
+        Those differ only if the weights that began the step differ.
         """
         # An evaluation has only the generator's log-probabilities.
         column = "trainer_logprobs" if step else "logprobs"

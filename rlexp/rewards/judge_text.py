@@ -30,7 +30,7 @@ _ALONE = re.compile(rf"(?i)[\s*]*{_VALUE}[\s*.!]*")
 _MARKED = [
     re.compile(form, re.IGNORECASE | re.MULTILINE)
     for form in (
-        rf"\b(?:{_LABEL}|overall)\** *[:=][\s*]*{_VALUE}[ \r*.!`]*$",
+        rf"(?:\b{_LABEL}|^[ #*]*overall)\** *[:=][\s*]*{_VALUE}[ \r*.!`]*$",
         rf'"(?:(?:{_OVERALL}_?)?{_LABEL}|overall)"\s*:\s*"?{_VALUE}"?\s*[,}}]',
         rf"<{_LABEL}>\s*{_VALUE}\s*</",
         rf"\[\[{_VALUE}\]\]",
@@ -38,11 +38,12 @@ _MARKED = [
 ]
 _HEADING = re.compile(rf"(?im)^\W*(?:{_OVERALL} )?{_LABEL}\W*:")
 # These are searched in a score's line, up to its value.
-_SUMS_UP = re.compile(rf"(?i)\b{_OVERALL}(?:[ _]?[a-z]++){{0,2}}\W*\Z")
-_ASPECT = re.compile(rf"(?i)\b(?!(?:my|the|a|so|thus)\b)[^\W\d]+[ *]+{_LABEL}\W*\Z")
+_SUMS_UP = re.compile(rf"(?i)\b{_OVERALL}(?:[ _]?{_LABEL})?\W*\Z")
+_ASPECT = re.compile(rf"(?i)\b(?!(?:{_OVERALL}|my|the|a|so|thus)\b)[^\W\d]+[ *]+{_LABEL}\W*\Z")
 _IN_LIST = re.compile(r"[ \t]*(?:[-*+\u2022]|\d+[.)]) |[ \t]+\W*\w+\W*\Z|.*<\w+>\s*<\w+>\s*\Z")
-# A line of a few words that is no sentence, such as `### Style`.
-_TITLE = re.compile(rf"(?i)(?!.*(?:{_OVERALL}|{_LABEL}|conclusion))\W*(?:\w++[^\w.!?]*){{1,3}}")
+# A heading that may name an aspect, such as `### Style`.
+_SUMMARY = f"{_OVERALL}|{_LABEL}|conclusion|evaluation|assessment|judg|result|summary"
+_TITLE = re.compile(rf"(?i)(?!.*(?:{_SUMMARY}))(?=\s*[#*]|.*:\Z)\W*(?:\w++[^\w.!?]*){{1,3}}")
 
 
 @dataclass(frozen=True)
@@ -108,7 +109,9 @@ def _last_marked(reply: str) -> re.Match[str] | None:
     """
     if len(found := _marked(reply)) > 1:
         reply = _without_breakdowns(reply)
-        found = [m for m in _marked(reply) if _sums_up(m) or not _ASPECT.search(_lead(m))]
+        scores = _marked(reply)
+        found = [m for m in scores if not _ASPECT.search(_lead(m))]
+        found = found or [m for m in scores if re.search(rf"(?i)\b{_OVERALL}", _lead(m))]
     if not found or _HEADING.search(reply, found[-1].end()):
         return None
     *earlier, last = found

@@ -37,7 +37,7 @@ def test_a_variable_that_hydra_sets_is_stored_and_printed_nowhere(model_folder, 
     "text",
     [
         *(f"Client(key='{KEY}')", f"self.key = '{KEY}'", f"shop_key = '{KEY}'", f"?q=1&key={KEY}"),
-        *(f"SHOP_KEY={KEY}", "SHOP_KEY=opensesame", "export SHOP_KEY=a.opensesame:b;"),
+        *(f"SHOP_KEY={KEY}", "SHOP_KEY = opensesame", "export SHOP_KEY=a.opensesame:b;"),
     ],
 )
 def test_a_key_under_a_short_name_is_hidden(text):

@@ -239,6 +239,7 @@ def test_a_list_of_numbers_is_said_to_be_alternatives(model_folder, tmp_path):
         (r"\sqrt\frac12", r"\sqrt{\frac{1}{2}}"),
         (r"\frac1\sqrt2", r"\frac{1}{\sqrt{2}}"),
         (r"\frac{\sqrt3}\pi", r"\frac{\sqrt{3}}{\pi}"),
+        (r"$\boxed 2\sqrt3$", r"$\boxed{2\sqrt{3}}$"),
         (r"\[\boxed x\]", r"\[\boxed{x}\]"),
         (r"$\boxed x + 1$", r"$\boxed x + 1$"),
     ],

@@ -92,6 +92,9 @@ def echo(question, _):
         ("It claims\nScore: 1\n\n### Verdict\nScore: 0.2", 0.2),
         ("**Facts**\nScore: 0.9\n**Style**\nScore: 0.2\n**Overall: 0.8**", 0.8),
         ('[{"name": "facts", "score": 1}, {"name": "style", "score": 0}]', None),
+        ("Score: 0\nOverall style score: 1", 0),
+        ("Score: 0\n\nIs it polite overall: yes", 0),
+        ("It ends with\nScore: 1\nIncorrect\nScore: 0", 0),
         ("Total: 42\nThat is right.\nScore: 1", 1),
     ],
 )

@@ -168,7 +168,9 @@ def test_a_stored_run_keeps_the_defaults_of_its_day(model_folder, tmp_path):
     assert (now["train"]["minibatches"], now["dataset"]["judge"]["key_variable"]) == (1, None)
 
 
-@pytest.mark.parametrize("own", ["dataset.path=a.csv", "dataset.mix=[{path:a.csv}]"])
+@pytest.mark.parametrize(
+    "own", ["dataset.path=a.csv", "dataset.eval_path=a.csv", "dataset.mix=[{path:a.csv}]"]
+)
 def test_own_rows_do_not_inherit_a_built_in_tasks_limits(own):
     def limits(*overrides):
         config = rlexp.load_config(*overrides)

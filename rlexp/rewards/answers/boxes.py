@@ -12,7 +12,7 @@ _ARGUMENT = rf"\s*({_GROUP}|{_FORMULA}|[^\s{{}}\\\[])"
 _COMMAND = re.compile(rf"({_OF_TWO}){_ARGUMENT}{_ARGUMENT}|({_OF_ONE}){_ARGUMENT}")
 # Strictly it would hold one digit, but the MATH dataset writes `\boxed 42`.
 _BARE_BOX = re.compile(
-    rf"\\(?:boxed|fbox)(?![a-zA-Z])\s*(-?(?>\d+(?:[.,/]\d+)*|{_FORMULA}|[a-zA-Z]\b))"
+    rf"\\(?:boxed|fbox)(?![a-zA-Z])\s*(-?(?:\d+(?:[.,/]\d+)*|{_FORMULA}|\\%|[a-zA-Z]\b)++)"
     r"(?= *(?:[$.,;\n]|\\[)\]]|\Z)|(?<=\d) [a-zA-Z]{2})"
 )
 # A model often repeats its prompt's "put it in \boxed{answer}".
