@@ -3,6 +3,7 @@
 import random
 import re
 import time
+from contextlib import suppress
 from datetime import datetime
 
 import psutil
@@ -60,7 +61,10 @@ def test_whatever_goes_wrong_is_a_message_and_the_episode_goes_on(play, tmp_path
         assert expected in results(episode)[0] and results(episode)[1] == "42"
         assert (len(episode.turns), episode.tool_calls, episode.tool_errors) == (3, 2, 1)
     pid = int((tmp_path / "pid").read_text())
-    assert not psutil.pid_exists(pid) or psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+    with suppress(psutil.NoSuchProcess):
+        while (state := psutil.Process(pid).status()) == psutil.STATUS_RUNNING:
+            time.sleep(0.01)  # A killed process needs a core to end. One that was missed sleeps.
+        assert state in (psutil.STATUS_ZOMBIE, psutil.STATUS_DEAD)
 
 
 def test_output_is_cut_at_the_limit_and_is_always_text(play):
