@@ -11,7 +11,6 @@ from typing import Any
 
 from tqdm import tqdm
 
-from rlexp import console
 from rlexp.errors import RunError, UsageError
 from rlexp.files.redaction import redact
 from rlexp.process.streams import reader_left
@@ -92,17 +91,17 @@ def progress(label: str, unit: str, items: Iterable[Any] | None = None, **option
 
 @contextmanager
 def exit_on_error() -> Iterator[None]:
+    """Turns an error into a message and an exit status: 2 for bad input, 1 for the rest."""
     try:
         yield
     except KeyboardInterrupt:
-        console.error("Interrupted.")
+        error("Interrupted.")
         sys.exit(1)
-    except Exception as error:  # noqa: BLE001 - the top of the program
-        show_error(error)
-        sys.exit(2 if isinstance(error, UsageError) else 1)
+    except Exception as fault:  # noqa: BLE001 - the top of the program
+        show_error(fault)
+        sys.exit(2 if isinstance(fault, UsageError) else 1)
 
 
-def show_error(error: Exception) -> None:
-    explained = isinstance(error, UsageError | RunError)
-    text = str(error) if explained else redact("".join(traceback.format_exception(error)).rstrip())
-    console.error(text)
+def show_error(fault: Exception) -> None:
+    explained = isinstance(fault, UsageError | RunError)
+    error(str(fault) if explained else redact("".join(traceback.format_exception(fault)).rstrip()))

@@ -23,8 +23,7 @@ class Template:
                 "the same. Write single braces with no spaces inside."
             )
 
-    def fill(self, row: Row, prompt: str) -> str:
-        values = self.values(row, prompt)
+    def fill(self, values: dict[str, str]) -> str:
         return _FIELD.sub(lambda m: values.get(m["name"], m["escaped"] or m[0]), self._text)
 
     def values(self, row: Row, prompt: str) -> dict[str, str]:

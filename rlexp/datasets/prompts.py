@@ -66,8 +66,9 @@ class Prompts:
         if self._template:
             if "prompt" in self._template.names:
                 filled(messages[-1]["content"])
-            messages[-1] = messages[-1] | {"content": self._template.fill(row, asked[0])}
-            asked = list(self._template.values(row, asked[0]).values())
+            values = self._template.values(row, messages[-1]["content"])
+            messages[-1] = messages[-1] | {"content": self._template.fill(values)}
+            asked = list(values.values())
         if messages[-1]["role"] != "tool" and not self._is_optional:
             filled(messages[-1]["content"])
         if isinstance(start, str) and self._has(row, "history") and (earlier := history_of(row)):

@@ -1,4 +1,4 @@
-"""Draws one token from each row of logits."""
+"""Draws one token from each row of logits, and decides whether a completion has ended."""
 
 import math
 from collections.abc import Callable, Sequence

@@ -182,6 +182,7 @@ _SMALLEST, _LARGEST = 1e-8, 1e3  # what is beyond them is drawn at the edge
 
 
 def excess(errors: np.ndarray) -> np.ndarray:
+    """Returns the distance from 1, on whose logarithm both 1.000001 and 1.4 can be read."""
     return np.clip(errors - 1, _SMALLEST, _LARGEST)
 
 

@@ -78,7 +78,8 @@ class Rubric:
             given["answer"] = " or ".join(item.answers)
         text = self.prompt or _DEFAULT % ("" if item.answer is None else _WITH_ANSWER)
         row = replace(item.row, columns=item.row.columns | given)
-        return _template(text).fill(row, Prompt([*item.prompt.messages, *between]).transcript)
+        template, request = _template(text), Prompt([*item.prompt.messages, *between]).transcript
+        return template.fill(template.values(row, request))
 
     def verdict(self, reply: str) -> float | None:
         if "<think>" in (reply := reply.rpartition("</think>")[2]):
