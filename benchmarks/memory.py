@@ -14,7 +14,8 @@ from pathlib import Path
 import psutil
 
 from benchmarks import workloads
-from rlexp import console, load_config
+from rlexp import console
+from rlexp.plan.compose import compose_config
 from rlexp.plan.memory.checks import estimate_run
 from rlexp.plan.memory.estimate import GIB
 from rlexp.plan.planner import plan_training
@@ -72,7 +73,7 @@ def settings_of(case: str, folder: Path) -> list[str]:
 def compare(case: str, folder: Path, *extra: str) -> tuple[int, int]:
     """Returns the estimated and the measured bytes of a case, with more overrides."""
     overrides = [*settings_of(case, folder), *extra]
-    config = load_config(*overrides)
+    config = compose_config(overrides)
     estimated = estimate_run(plan_training(config, read_training_rows(config))).host
     command = [sys.executable, "-m", "rlexp", *overrides, f"hydra.run.dir={folder / 'run'}"]
     return estimated, peak_bytes(command)

@@ -5,15 +5,16 @@ import json
 from contextlib import AbstractContextManager
 from pathlib import Path
 
+import numpy as np
+
 from benchmarks import workloads
 from benchmarks.trial import Meter, Trial
-from rlexp import load_config
 from rlexp.batching.batch import Batch
+from rlexp.plan.compose import compose_config
 from rlexp.plan.planner import Plan, plan_training
 from rlexp.plan.rows import read_training_rows
 from rlexp.run.job import open_algorithm
 from rlexp.runtime.clients import Clients, start_clients
-from rlexp.runtime.futures import Future
 from rlexp.runtime.worker import TrainerWorker
 from rlexp.tracking.step_log import StepLog
 from rlexp.types import Distribution, Request, Sampling
@@ -37,12 +38,12 @@ def generate(trial: Trial, meter: Meter) -> None:
     stops = frozenset([plan.policy.source.tokenizer.eos_token_id] if trial.workload.uneven else [])
     sampling = Sampling(Distribution(), trial.workload.new_tokens, stops)
     with _start(plan) as clients:
-        clients.weight_sync.push().result()
+        clients.weight_sync.push()
         for index in range(trial.steps):
             problems = enumerate(plan.dataset.batch(index + 1))
             requests = [Request(p.ids, (index, i), workloads.GROUP_SIZE) for i, p in problems]
             with meter.timing(index) as step:
-                batch = clients.generator.generate(requests, sampling).result()
+                batch = clients.generator.generate(requests, sampling)
             step.tokens = len(batch.ids)
 
 
@@ -50,10 +51,10 @@ def _time_reference(clients: Clients, meter: Meter) -> None:
     """DPO scores all its batches first. Each is charged to its step."""
     score, batches = clients.reference.logprobs, itertools.count()
 
-    def timed(batch: Batch, distribution: Distribution) -> Future:
+    def timed(batch: Batch, distribution: Distribution) -> np.ndarray:
         with meter.timing(next(batches)) as step:
             step.tokens = len(batch.ids)
-            return Future.of(score(batch, distribution).result())
+            return score(batch, distribution)
 
     clients.reference.logprobs = timed
 
@@ -87,5 +88,5 @@ def _plan(trial: Trial) -> Plan:
         groups.append("adapter=lora")
         settings |= {"adapter.rank": workloads.LORA_RANK, "adapter.alpha": workloads.LORA_ALPHA}
     overrides = [f"{key}={json.dumps(value)}" for key, value in settings.items()]
-    config = load_config(*groups, *overrides, *trial.overrides)
+    config = compose_config([*groups, *overrides, *trial.overrides])
     return plan_training(config, read_training_rows(config))

@@ -93,11 +93,11 @@ def measure(workers: Any, batch: Batch) -> Figures:
     loss = PolicyLoss(rlexp.load_config().algorithm, Distribution())
     start = time.perf_counter()
     step = client.dispatch(lambda rank, share: rank.step(share, loss), batch, loss, backward=True)
-    error = batch_mismatch(batch, step.result().logprobs)["token_mult_prob_error"]
+    error = batch_mismatch(batch, step.logprobs)["token_mult_prob_error"]
     seconds = time.perf_counter() - start
     if error != 1:
         raise rlexp.RunError(f"Tokens came back in the wrong places: the error is {error}.")
-    received = workers.run(lambda rank: rank.received_bytes()).result()
+    received = workers.run(lambda rank: rank.received_bytes())
     return Figures(seconds, _pickled_bytes(batch), received)
 
 

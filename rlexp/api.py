@@ -66,14 +66,16 @@ def load_config(
     `config_dir` holds configs of your own, as `--config-dir` does, and `config_name` names the one
     to start from, as `--config-name` does.
     """
-    from rlexp.plan.compose import compose_config
+    from rlexp.plan.compose import compose_unresolved
 
     if wrong := [each for each in overrides if not isinstance(each, str)]:
         raise UsageError(
             f'Give each override as a string "KEY=VALUE" of its own, not {wrong[0]!r}.'
         )
-    folder = Path(config_dir).expanduser() if config_dir else None
-    return compose_config(overrides, folder, config_name)
+    if any(each.startswith("hydra.run.dir=") for each in overrides):
+        console.warn("hydra.run.dir applies to the command line. Here out= chooses the folder.")
+    folders = [Path(config_dir).expanduser()] if config_dir else []
+    return compose_unresolved(overrides, folders, config_name)
 
 
 def train(
@@ -96,12 +98,10 @@ def train(
     `algorithm.custom_advantages`; `tools`, `environment_factory` and `dialogue` of the settings
     under `environment`. A config with `resume=` goes on in that run's folder.
     """
-    from rlexp.plan.python_inputs import with_inputs
+    from rlexp.plan.python_inputs import Inputs, with_inputs
 
-    environment = {"tools": tools, "environment_factory": environment_factory, "dialogue": dialogue}
-    config, supplied = with_inputs(
-        _checked(config), dataset, rewards, loss, advantages, environment
-    )
+    inputs = Inputs(dataset, rewards, tools, environment_factory, dialogue, loss, advantages)
+    config, supplied = with_inputs(_checked(config), inputs)
     if out is None and config.resume:
         out = run_of(Path(config.resume).expanduser().resolve())
     return _run(config, supplied, out)
@@ -122,19 +122,10 @@ def evaluate(
     With `resume=` in the config, it scores that run under its own settings. The other arguments
     are those of `train`.
     """
-    from rlexp.plan.evaluation import as_evaluation, for_evaluation
-    from rlexp.plan.python_inputs import with_inputs
+    from rlexp.plan.python_inputs import Inputs, with_inputs
 
-    chosen = _checked(config).chosen
-    environment = {"tools": tools, "environment_factory": environment_factory, "dialogue": dialogue}
-    config, supplied = with_inputs(as_evaluation(config), dataset, rewards, environment=environment)
-    if chosen is not None:
-        given = {"dataset.path": dataset, "dataset.reward": rewards}
-        given |= {
-            f"environment.{k.removeprefix('environment_')}": v for k, v in environment.items()
-        }
-        config = for_evaluation(config, chosen | {k for k, v in given.items() if v is not None})
-    return _run(config, supplied, out)
+    inputs = Inputs(dataset, rewards, tools, environment_factory, dialogue)
+    return _run(*with_inputs(_checked(config), inputs, evaluates=True), out)
 
 
 def export_model(
@@ -156,15 +147,15 @@ def export_model(
     `overwrite` replaces an earlier export.
     """
     disable_telemetry()
-    saved, folder, notes = _absolute(run), _absolute(out), list[str]()
+    saved, folder = _absolute(run), _absolute(out)
     if dtype not in (None, *_EXPORT_DTYPES):
         raise UsageError(f"dtype={dtype!r} is not one of {', '.join(map(repr, _EXPORT_DTYPES))}.")
     check_vacant(folder, overwrite=overwrite)
-    if not (checkpoint := claim_newest(saved, notes, (WEIGHTS, MODEL))):
+    if not (checkpoint := claim_newest(saved, (WEIGHTS, MODEL))):
         jobs = ", ".join(sorted(str(found.parent) for found in saved.glob(f"*/{CHECKPOINTS}")))
         hint = f"Choose one of its runs: {jobs}." if jobs else "Give a run that saved one."
         raise UsageError(f"There is no checkpoint at {saved}. {hint}")
-    for note in notes:
+    for note in checkpoint.notes:
         console.warn(note)
 
     _spare_inputs(checkpoint.path, folder)
@@ -228,8 +219,6 @@ def _run(config: Config, supplied: Supplied, out: PathLike | None) -> RunResult:
 def _checked(config: Any) -> Config:
     if not isinstance(config, Config):
         raise UsageError(f"config must come from rlexp.load_config, and is {config!r:.80}.")
-    if "hydra.run.dir" in (config.chosen or ()):
-        console.warn("hydra.run.dir applies to the command line. Here out= chooses the folder.")
     return config
 
 

@@ -6,6 +6,7 @@ import sys
 import traceback
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,7 @@ from rlexp.process.streams import reader_left
 
 # Control and direction characters, with which a prompt or a file name could drive the terminal.
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+_held = ContextVar[list[str] | None]("held_warnings", default=None)
 
 
 def printable(text: str) -> str:
@@ -50,7 +52,23 @@ def resume_command(folder: Path) -> str:
 
 
 def warn(text: str) -> None:
-    say_aside(f"warning: {text}")
+    if (held := _held.get()) is None:
+        say_aside(f"warning: {text}")
+    elif text not in held:
+        held.append(text)
+
+
+@contextmanager
+def held_warnings() -> Iterator[list[str]]:
+    """Collects the warnings given inside in place of printing them, each text once.
+
+    A sweep plans all its jobs first, and shows each one's warnings when that job starts.
+    """
+    token = _held.set(held := list[str]())
+    try:
+        yield held
+    finally:
+        _held.reset(token)
 
 
 class Warnings:

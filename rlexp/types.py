@@ -53,26 +53,6 @@ class Request:
 
 
 @dataclass(frozen=True)
-class TurnRequest:
-    """One turn to sample. It draws its randomness from `key` and nothing else."""
-
-    episode: int
-    prompt: Tokens  # all of the episode so far
-    key: tuple[int, ...]
-    max_tokens: int
-    is_last: bool  # whether it is known that no turn follows
-
-
-@dataclass(frozen=True)
-class Completion:
-    ids: Tokens  # with the stop token, if one came
-    logprobs: Logprobs  # from the decoding step that chose each token
-    kept: tuple[int, ...] | None  # how many tokens top-p and top-k left at each step
-    truncated: bool
-    version: int  # the count of optimizer updates before it was sampled
-
-
-@dataclass(frozen=True)
 class Encoding:
     """A text as a reward model is fed it."""
 
@@ -104,7 +84,7 @@ class Continuation:
 
     ids: Tokens
     loss_mask: tuple[bool, ...] | None = None  # None trains on every token
-    kept: tuple[int, ...] | None = None  # as in Completion
+    kept: tuple[int, ...] | None = None  # how many tokens top-p and top-k left at each step
     advantage: float = 0.0
     generator_logprobs: Logprobs | None = None
     old_logprobs: Logprobs | None = None  # before the rollout's first update

@@ -15,8 +15,10 @@ from safetensors.torch import load_file
 
 from rlexp import api
 from rlexp.checkpoints.folder import saved_steps
+from rlexp.plan.compose import compose_config
 from rlexp.plan.planner import plan_training
 from rlexp.plan.rows import read_training_rows
+from tests import warm_process
 
 # A random model gets no sum right, so its reward is the share of digits in what it writes.
 DIGITS = f"dataset.reward={Path(__file__).parent}/fixtures/rewards.py:digits"
@@ -36,11 +38,14 @@ def command(*arguments):
 
 
 def rlexp(*arguments, cwd=None):
+    """Runs the command line, in a fork that has torch already unless imports would go otherwise."""
+    if warm_process.applies():
+        return warm_process.run(list(map(str, arguments)), cwd)
     return subprocess.run(command(*arguments), capture_output=True, text=True, cwd=cwd, timeout=600)
 
 
 def plan(*overrides):
-    config = api.load_config(*overrides)
+    config = compose_config(overrides)
     return plan_training(config, read_training_rows(config))
 
 

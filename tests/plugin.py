@@ -2,7 +2,10 @@
 
 import importlib.util
 from contextlib import ExitStack, nullcontext
+from dataclasses import replace
 from functools import cache
+from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -10,9 +13,12 @@ from hypothesis import settings
 
 from rlexp.modeling import probe
 from rlexp.modeling.source import silence_libraries
-from rlexp.plan import rows
+from rlexp.rewards.calling import RewardHost
+from rlexp.rewards.process import GradingProcess
+from rlexp.tracking import git
 from tests import oracle, tiny
 from tests.commands import DIGITS
+from tests.fixtures.rewards import digits
 from tests.ranks import layout_overrides, parse, start_ranks
 
 torch.set_num_threads(1)
@@ -76,15 +82,36 @@ def adapter_folder(tmp_path_factory):
 
 
 @pytest.fixture(scope="session", autouse=True)
-def _no_trial_of_the_usual_reward():
-    """Planning starts a process only to see that a reward loads, and most runs use the same one."""
+def _usual_reward_needs_no_process():
+    """Most runs use one harmless reward, and would start two processes for it. Others still do."""
+    start = GradingProcess.start
 
-    def start_grader(recipe, steps, start=rows.start_grader):
-        named = [f"dataset.reward={part.module}:{part.name}" for part in recipe.parts]
-        return nullcontext() if named == [DIGITS] else start(recipe, steps)
+    @cache
+    def stand_in(recipe):
+        (part,) = recipe.parts
+        code = replace(part.code, supplied=SimpleNamespace(function=digits), sources={})
+        host = RewardHost(replace(recipe, parts=(replace(part, code=code),)))
+        return SimpleNamespace(ask=lambda _, method, *a: method(host, *a), was_signalled=False)
+
+    def start_unless_usual(self):
+        named = [f"dataset.reward={p.code and p.code.module}:{p.name}" for p in self._recipe.parts]
+        return stand_in(self._recipe) if named == [DIGITS] else start(self)
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(rows, "start_grader", start_grader)
+        patch.setattr(GradingProcess, "start", start_unless_usual)
+        yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _this_clone_counts_as_clean():
+    """Every run would record the edits that are being tested. Other repositories are real."""
+    ask, root = git._git, Path(__file__).parents[1]
+    once = cache(lambda folder, *words: "" if words[0] == "diff" else ask(folder, *words))
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(
+            git, "_git", lambda at, *w: (once if at.is_relative_to(root) else ask)(at, *w)
+        )
         yield
 
 

@@ -1,6 +1,7 @@
 """Builds ranks for tests, drives them through the real clients, and looks inside them."""
 
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cache, partial
@@ -15,17 +16,16 @@ from rlexp.doctor.worker import InspectedWorker
 from rlexp.modeling.loading import ModelSpec
 from rlexp.modeling.source import read_config
 from rlexp.parallel.groups import SingleGroup
-from rlexp.parallel.threads import on_threads
+from rlexp.parallel.threads import on_threads, results_of
 from rlexp.plan.adapters import plan_adapter, with_peft_folder
 from rlexp.plan.compose import compose_config
 from rlexp.runtime.clients import Clients
-from rlexp.runtime.futures import Future
 from rlexp.runtime.launch import launch
 from rlexp.runtime.placement import Placement
 from rlexp.runtime.worker import WorkerSpec
 from rlexp.runtime.worker_group import LocalWorkerGroup, WorkerGroup
 from rlexp.training.state import moments_of
-from rlexp.types import Completion, Distribution
+from rlexp.types import Distribution
 
 _COMPOSING = threading.Lock()  # Hydra is a singleton, and ranks may be threads
 
@@ -70,7 +70,7 @@ def lora_spec(folder, *overrides, **options):
     spec = worker_spec(folder, *overrides, "adapter=lora", **options)
     config = with_peft_folder(settings(f"model.name={folder}", "adapter=lora", *overrides))
     model = read_config(folder, trust_remote_code=False)
-    policy = replace(spec.policy, adapter=plan_adapter(config, spec.policy, model, []))
+    policy = replace(spec.policy, adapter=plan_adapter(config, spec.policy, model))
     return replace(spec, policy=policy, reference=policy)
 
 
@@ -137,6 +137,7 @@ class ThreadWorkerGroup(WorkerGroup):
 
     def __init__(self, spec, size):
         self._workers = on_threads(size, partial(OpenWorker, spec), in_turn=True)
+        self._threads = [ThreadPoolExecutor(1) for _ in range(size)]  # A session keeps its thread.
 
     @property
     def size(self):
@@ -145,14 +146,26 @@ class ThreadWorkerGroup(WorkerGroup):
     def scatter(self, work, shares, replicas, activity):
         shares, mail = list(shares), self._workers[0].model.mesh.world._mail
         calls = [partial(work, w, shares[replicas.of_rank(r)]) for r, w in enumerate(self._workers)]
-        results = mail.run(calls, in_turn=True)
-        return Future.of([results[rank] for rank in replicas.reporters])
+        pairs = zip(self._threads, calls, strict=True)
+        results = results_of([own.submit(mail.attend, call, in_turn=True) for own, call in pairs])
+        return [results[rank] for rank in replicas.reporters]
 
 
 @dataclass(frozen=True)
 class Outcome:
     metrics: dict
     logprobs: list  # a tuple for each sequence
+
+
+@dataclass(frozen=True)
+class Generated:
+    """A completion in tuples, which compare by value."""
+
+    ids: tuple
+    logprobs: tuple
+    kept: tuple | None
+    truncated: bool
+    version: int
 
 
 def tuples(batch, column):
@@ -162,7 +175,7 @@ def tuples(batch, column):
 
 
 class Rig:
-    """The clients of some ranks, behind blocking calls that take examples and return tuples."""
+    """The clients of some ranks, behind calls that take examples and return tuples."""
 
     def __init__(self, clients):
         self.clients = clients
@@ -183,10 +196,10 @@ class Rig:
         return cls(Clients(workers))
 
     def generate(self, requests, sampling):
-        batch = self.clients.generator.generate(requests, sampling).result()
+        batch = self.clients.generator.generate(requests, sampling)
         columns = (tuples(batch, c) for c in (batch.ids, batch.generator_logprobs, batch.kept))
         versions = map(min, tuples(batch, batch.weight_versions))
-        completions = list(map(Completion, *columns, batch.truncated.tolist(), versions))
+        completions = list(map(Generated, *columns, batch.truncated.tolist(), versions))
         return [completions[group.start : group.stop] for group in batch.groups]
 
     def train(self, examples, loss, lr):
@@ -197,7 +210,7 @@ class Rig:
 
     def score_reference(self, examples, distribution):
         batch = Batch.of(examples)
-        return tuples(batch, self.clients.reference.logprobs(batch, distribution).result())
+        return tuples(batch, self.clients.reference.logprobs(batch, distribution))
 
     def gradients(self, examples, loss):
         """Returns the outcome, every parameter's whole gradient, and the norm."""
@@ -208,7 +221,7 @@ class Rig:
         return self._passes(OpenWorker.saved_bytes, examples, grpo_loss()).metrics["saved_bytes"]
 
     def ask(self, work):
-        return self.clients.workers.run(work).result()
+        return self.clients.workers.run(work)
 
     def weights(self):
         return self.ask(OpenWorker.weights)
@@ -223,13 +236,13 @@ class Rig:
         return self.ask(OpenWorker.held_bytes)
 
     def digest(self):
-        return self.clients.trainer.digest().result()
+        return self.clients.trainer.digest()
 
     def save(self, folder):
-        return self.clients.trainer.save(folder).result()
+        return self.clients.trainer.save(folder)
 
     def restore(self, checkpoint):
-        self.clients.trainer.restore(checkpoint).result()
+        self.clients.trainer.restore(checkpoint)
 
     def _passes(self, work, examples, loss):
         dispatch = partial(self.clients.trainer.dispatch, partial(work, loss=loss), backward=True)
@@ -237,5 +250,5 @@ class Rig:
 
     def _outcome(self, examples, submit):
         batch = examples if isinstance(examples, Batch) else Batch.of(examples)
-        result = submit(batch).result()
+        result = submit(batch)
         return Outcome(result.metrics, tuples(batch, result.logprobs))

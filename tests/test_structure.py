@@ -22,6 +22,12 @@ def test_one_module_imports_the_internals_of_transformers():
     assert modules_matching(r"^\s*(from|import) transformers\.") == ["transformers_internals.py"]
 
 
+def test_one_module_handles_signals():
+    assert modules_matching(r"signal\.(signal|pthread_sigmask|setitimer)\b") == [
+        "process/signals.py"
+    ]
+
+
 def test_only_an_algorithms_own_modules_name_it():
     assert modules_matching(
         r"\b(Grpo|Distill|Dpo|Sft)Config\b|[\"'](grpo|distill|dpo|sft)[\"']"

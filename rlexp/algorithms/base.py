@@ -76,7 +76,11 @@ class Algorithm(ABC, Generic[Settings, Encoded]):
     @staticmethod
     @abstractmethod
     def encode(item: Item, config: Config, policy: Reader, reference: Reader | None) -> Encoded:
-        """Tokenises one row, or raises UnusableRowError to have it left out and counted."""
+        """Tokenises one row, or raises UnusableRowError to have it left out and counted.
+
+        A sweep's jobs share the result, and that of `row_reader`. So neither may depend on the
+        seed, the layout, or any `train` setting but `max_length`.
+        """
 
     @staticmethod
     def data_notes(corpus: Corpus) -> list[str]:

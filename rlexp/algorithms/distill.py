@@ -117,7 +117,7 @@ class Distill(GRPO):
             draw = replace(Draw.for_evaluation(self.config), temperature=temperature)
             batch = self.collector.sample_held_out(self.dataset.held_out, draw)
             distribution = self.collector.sampling(draw.temperature).distribution
-        student = self.clients.trainer.logprobs(batch, self._pooled(distribution)).result()
+        student = self.clients.trainer.logprobs(batch, self._pooled(distribution))
         gaps = student - self._teacher_logprobs(batch, distribution)
         log.add("validation", sampled_kl(batch, gaps))
         for name, groups in self.dataset.held_out_by_source().items():
@@ -127,7 +127,7 @@ class Distill(GRPO):
     def _teacher_logprobs(self, batch: Batch, distribution: Distribution) -> np.ndarray:
         """Scores by the teacher with no top-p or top-k, which could cut a sampled token."""
         pooled = self._pooled(distribution.untruncated, of_teacher=True)
-        return self.clients.reference.logprobs(batch, pooled).result()
+        return self.clients.reference.logprobs(batch, pooled)
 
     def _pooled(self, distribution: Distribution, *, of_teacher: bool = False) -> Distribution:
         """Counts the tokens that end a reply as one. The student may lack some of the teacher's."""

@@ -149,18 +149,18 @@ class DPO(Algorithm[DpoConfig, Pair]):
         batches += map(self.dataset.batch, steps)
         scorer = self.clients.reference
         self.cache.score([[pair.reference for pair in batch] for batch in batches], scorer)
-        scorer.release().result()
+        scorer.release()
 
     def step(self, step: int, lr: float, log: StepLog) -> None:
         batch = self._batch(self.dataset.batch(step))
         with log.timed("train"):
-            result = self.clients.trainer.train(batch, self.loss, lr).result()
+            result = self.clients.trainer.train(batch, self.loss, lr)
         log.add("train", result.metrics)
 
     def evaluate(self, step: int, log: StepLog) -> Sequence[Sample]:
         for section, pairs in self.held_out_sets().items():
             result = self.clients.trainer.measure(self._batch(pairs), self.loss)
-            log.add(section, result.result().metrics)
+            log.add(section, result.metrics)
         return ()
 
     def _batch(self, pairs: Sequence[Pair]) -> Batch:

@@ -22,6 +22,7 @@ from rlexp.config.schema import (
     AlgorithmConfig,
     Config,
     Count,
+    HashedAs,
     Name,
     Needs,
     NonNegative,
@@ -65,8 +66,8 @@ class GrpoConfig(AlgorithmConfig):
     correction_min: Proportion
     correction_max: Annotated[float, Field(ge=1)]
     reference: Annotated[Name | None, Trait.PATH | Trait.VERIFIED]
-    custom_advantages: Annotated[Name | None, Trait.CODE] = None
-    custom_loss: Annotated[Name | None, Trait.CODE] = None
+    custom_advantages: Annotated[Name | None, Trait.CODE, HashedAs("custom_code")] = None
+    custom_loss: Annotated[Name | None, Trait.CODE, HashedAs("custom_code")] = None
 
     @property
     def needs(self) -> Needs:
@@ -120,7 +121,7 @@ class GRPO(Algorithm[GrpoConfig, Problem]):
             if self.settings.kl_coef:
                 with log.timed("reference"):
                     whole = rollouts.distribution.untruncated
-                    scores = self.clients.reference.logprobs(batch, whole).result()
+                    scores = self.clients.reference.logprobs(batch, whole)
                 batch = replace(batch, ref_logprobs=scores)
             self._train(rollouts, batch, lr, log)
 
@@ -203,15 +204,15 @@ class GRPO(Algorithm[GrpoConfig, Problem]):
         trainer, loss = self.clients.trainer, self._loss(distribution)
         minibatches = batch.split(self.config.train.minibatches)
         # The first update finds its own old log-probabilities. The others need a pass before it.
-        old = [trainer.logprobs(each, distribution).result() for each in minibatches[1:]]
-        first = trainer.train(minibatches[0], loss, lr).result()
+        old = [trainer.logprobs(each, distribution) for each in minibatches[1:]]
+        first = trainer.train(minibatches[0], loss, lr)
         old, metrics = [first.logprobs, *old], [first.metrics]
 
         scored = [replace(b, old_logprobs=o) for b, o in zip(minibatches, old, strict=True)]
         updates = scored * self.settings.updates_per_rollout
         try:
             for minibatch in updates[1:]:
-                metrics.append(trainer.train(minibatch, loss, lr).result().metrics)
+                metrics.append(trainer.train(minibatch, loss, lr).metrics)
         except Exception as fault:
             if isinstance(fault, WorkerLostError) or trainer.updates_at_rest() is None:
                 raise

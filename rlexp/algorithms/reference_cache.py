@@ -39,7 +39,7 @@ class ReferenceCache:
                 if distinct.keys() <= self._totals.keys():
                     continue
                 batch = Batch.of(list(distinct.values()))
-                logprobs = batch.by_sequence(scorer.logprobs(batch, Distribution()).result())
+                logprobs = batch.by_sequence(scorer.logprobs(batch, Distribution()))
                 for key, pair in zip(distinct, batch.groups, strict=True):
                     totals = [float(logprobs[i].cumsum(dtype=np.float64)[-1]) for i in pair]
                     if self._totals.setdefault(key, totals) is totals:

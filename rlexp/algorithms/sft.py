@@ -56,13 +56,13 @@ class SFT(Algorithm[SftConfig, Demonstration]):
     def step(self, step: int, lr: float, log: StepLog) -> None:
         batch = _batch(self.dataset.batch(step))
         with log.timed("train"):
-            result = self.clients.trainer.train(batch, CrossEntropyLoss(), lr).result()
+            result = self.clients.trainer.train(batch, CrossEntropyLoss(), lr)
         log.add("train", result.metrics)
 
     def evaluate(self, step: int, log: StepLog) -> Sequence[Sample]:
         for section, rows in self.held_out_sets().items():
             result = self.clients.trainer.measure(_batch(rows), CrossEntropyLoss())
-            log.add(section, result.result().metrics)
+            log.add(section, result.metrics)
         return ()
 
 

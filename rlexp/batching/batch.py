@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy import ndarray
 
-from rlexp.types import Completion, Example, Tokens, continuations_of
+from rlexp.types import Example, continuations_of
 
 # A column's metadata gives its unit: it has one value per example, sequence or token.
 _EXAMPLE, _PROMPT_TOKEN = {"unit": "example"}, {"unit": "prompt token"}
@@ -70,26 +70,6 @@ class Batch:
             old_logprobs=per_token("old_logprobs", np.float32),
             ref_logprobs=per_token("ref_logprobs", np.float32),
             ref_totals=np.array(totals) if len(totals) == len(sequences) else None,
-        )
-
-    @classmethod
-    def of_completions(
-        cls, prompts: Sequence[Tokens], groups: Sequence[Sequence[Completion]]
-    ) -> "Batch":
-        completions = [completion for group in groups for completion in group]
-        lengths = np.array([len(each.ids) for each in completions], np.int64)
-        cuts = [each.kept for each in completions if each.kept]
-        return cls(
-            np.array([len(prompt) for prompt in prompts], np.int64),
-            np.array([len(group) for group in groups], np.int64),
-            _joined(prompts, np.int32),
-            lengths,
-            _joined((each.ids for each in completions), np.int32),
-            np.ones(lengths.sum(), np.bool_),
-            truncated=np.array([each.truncated for each in completions], np.bool_),
-            generator_logprobs=_joined((each.logprobs for each in completions), np.float32),
-            kept=_joined(cuts, np.int32) if cuts else None,
-            weight_versions=np.array([c.version for c in completions], np.int32).repeat(lengths),
         )
 
     @classmethod

@@ -71,6 +71,7 @@ class Checkpoint:
     path: Path
     manifest: Manifest
     claim: Claim | None = field(default=None, compare=False)  # keeps its run from pruning it
+    notes: tuple[str, ...] = ()  # warnings about the damaged ones that were passed over for it
 
     def release(self) -> None:
         if self.claim:
@@ -170,7 +171,7 @@ def start_model_beside(checkpoint: Path, source: str) -> Path | None:
 
 
 def newest_whole(
-    path: Path, notes: list[str], *, check: Sequence[str] = ("",), hasher: Hasher | None = None
+    path: Path, *, check: Sequence[str] = ("",), hasher: Hasher | None = None
 ) -> Checkpoint | None:
     """Returns a run's newest undamaged checkpoint, or the newest that is not after a given one.
 
@@ -189,21 +190,22 @@ def newest_whole(
         except DamagedError as error:
             faults.append(f"{candidate} is damaged: {error}.")
         else:
-            notes += [f"{fault} Using {found.path.name}." for fault in faults]
-            return found
+            return replace(
+                found, notes=tuple(f"{each} Using {found.path.name}." for each in faults)
+            )
     if faults:
         raise UsageError("\n".join(["There is no whole checkpoint.", *faults]))
     return None
 
 
-def claim_newest(path: Path, notes: list[str], check: Sequence[str]) -> Checkpoint | None:
+def claim_newest(path: Path, check: Sequence[str]) -> Checkpoint | None:
     """Returns the newest whole checkpoint, which no live run prunes while the result lives."""
     while True:
         listed = saved_steps(run_of(path) or path)
         claims = {each: Claim(each / MANIFEST) for each in (path, *listed)}
         if listed == saved_steps(run_of(path) or path):  # or one was pruned before its claim
             break
-    found = newest_whole(path, notes, check=check)
+    found = newest_whole(path, check=check)
     return found and replace(found, claim=claims.get(found.path) or Claim(found.path / MANIFEST))
 
 

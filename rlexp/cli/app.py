@@ -26,13 +26,14 @@ from rlexp.plan.compose import (
     CONF,
     compose_config,
     explained_hydra_errors,
-    parse_composed,
+    given_path,
     prepared,
     quoted,
+    resolve_composed,
     starting_from,
 )
 from rlexp.plan.evaluation import TWO_MODELS
-from rlexp.plan.resume import given_path, resumed_path, starting_settings
+from rlexp.plan.resume import starting_settings
 from rlexp.run.start import Job, check_folder, plan_job, plan_run
 from rlexp.sweeps import multirun
 from rlexp.sweeps.extension import split_axes
@@ -55,14 +56,11 @@ _multirun: ContextVar[multirun.Multirun | None] = ContextVar("multirun", default
 def run_evaluation(arguments: list[str]) -> None:
     """Scores a model, in a folder of its own. `resume=` lends it a run's weights and settings."""
     fixed, first = ["train.steps=0"], ["logger.samples_per_step=null"]
-    if resumed := resumed_path(arguments):
+    if resumed := given_path("resume", arguments):
         arguments = [word for word in arguments if not word.startswith("resume=")]
         if any(word.startswith(("model=", "model.name=")) for word in arguments):
             raise UsageError(TWO_MODELS)
-        saved = starting_settings(resumed)
-        if any(word.startswith("dataset=") for word in arguments):
-            del saved["sampling"]["max_new_tokens"]  # a dataset brings its own limit
-        first = [*starting_from(saved, arguments), *first]
+        first = [*starting_from(starting_settings(resumed), arguments, evaluates=True), *first]
         fixed.append(f"model.name={quoted(str(resumed))}")
     for key in ("train.steps", "train.epochs"):
         if any(word.startswith(f"{key}=") for word in arguments):
@@ -73,7 +71,7 @@ def run_evaluation(arguments: list[str]) -> None:
 def run_app(arguments: list[str]) -> None:
     os.environ["HYDRA_FULL_ERROR"] = "1"  # Hydra then raises, and leaves the reporting to us.
     arguments = prepared(list(map(_from_agent, arguments)) if is_under_agent() else arguments)
-    if resumed := resumed_path(arguments):
+    if resumed := given_path("resume", arguments):
         if (resumed / SWEEP).exists():
             _resume_sweep(resumed, arguments)
             return
@@ -115,7 +113,7 @@ class Checks(Callback):
 
     def on_run_start(self, config: DictConfig, **_: Any) -> None:
         with exit_on_error(), explained_hydra_errors():
-            parsed = parse_composed(config, list(config.hydra.overrides.task))
+            parsed = resolve_composed(config, list(config.hydra.overrides.task))
             job = Job("", parsed, Path(config.hydra.run.dir))
             _planned.set(plan_run(job, "hydra.run.dir"))
             if not job.resumes_in_place:
@@ -144,11 +142,12 @@ def _job(settings: DictConfig) -> SupportsFloat | None:
     keep_private(context.job.env_set)
     if context.mode != RunMode.RUN:
         return multirun.run_job(context, settings, _multirun.get())
-    config = parse_composed(settings, context.overrides.task)
+    planned = _planned.get()  # A config of the user's own may have left the callback out.
+    config = planned.config if planned else resolve_composed(settings, context.overrides.task)
     folder, files = Path(context.runtime.output_dir), config_files(context)
     redact_hydra_files(folder, asdict(config))
     try:
-        run = _planned.get() or plan_job(Job("", config, folder))
+        run = planned or plan_job(Job("", config, folder))
         run.execute(folder, folder.name, config_files=files)
     except BaseException as error:
         if isinstance(error, KeyboardInterrupt) or saved_steps(folder):

@@ -1,10 +1,8 @@
 """The entry point: picks the command."""
 
 import argparse
-import atexit
 import faulthandler
 import io
-import signal
 import sys
 from contextlib import ExitStack
 from importlib import metadata
@@ -15,7 +13,7 @@ from rlexp.config.schema import Config
 from rlexp.console import exit_on_error
 from rlexp.errors import UsageError, did_you_mean
 from rlexp.process.imports import paused_gc
-from rlexp.process.signals import heeded_signals
+from rlexp.process.signals import interrupt_on_stops, quiet_interrupt_at_exit
 from rlexp.process.streams import surviving_console
 from rlexp.tracking.git import own_commit
 
@@ -23,13 +21,11 @@ from rlexp.tracking.git import own_commit
 def main() -> None:
     api.disable_telemetry()
     faulthandler.enable()  # A single rank runs in this process, and may crash it.
-    for number in heeded_signals():
-        signal.signal(number, signal.default_int_handler)  # to clean up as after Ctrl-C
+    interrupt_on_stops()
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # for a console that has only ASCII
     with surviving_console(), exit_on_error(), ExitStack() as stack:
-        # One more Ctrl-C, during the libraries' exit hooks, would print their tracebacks.
-        stack.callback(atexit.register, signal.signal, signal.SIGINT, signal.SIG_DFL)
+        stack.callback(quiet_interrupt_at_exit)
         commands = {
             "report": _report,
             "runs": _runs,
@@ -107,8 +103,10 @@ def _settings_parser(command: str, description: str) -> argparse.ArgumentParser:
 
 
 def _config_of(options: argparse.Namespace) -> Config:
-    folder, name = options.config_dir, options.config_name
-    return api.load_config(*options.overrides, config_dir=folder, config_name=name)
+    from rlexp.plan.compose import compose_config
+
+    folder = options.config_dir and options.config_dir.expanduser()
+    return compose_config(options.overrides, folder, options.config_name)
 
 
 def _data(arguments: list[str]) -> None:

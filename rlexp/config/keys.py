@@ -6,7 +6,7 @@ from functools import cache
 from typing import Any, get_args, get_type_hints
 
 from rlexp.config.algorithms import settings_types
-from rlexp.config.schema import AlgorithmConfig, Config, Trait
+from rlexp.config.schema import AlgorithmConfig, Config, HashedAs, Trait
 from rlexp.errors import did_you_mean
 
 
@@ -33,6 +33,13 @@ def keys_with(trait: Trait) -> tuple[str, ...]:
         if any(isinstance(each, Trait) and trait in each for each in get_args(hint))
     )
     return tuple(dict.fromkeys(found))
+
+
+@cache
+def hashed_keys() -> dict[str, str]:
+    """Returns the name of the fingerprint of each setting that has one."""
+    marks = ((key, each) for key, _, hint in _declared(Config) for each in get_args(hint))
+    return {key: mark.fingerprint for key, mark in marks if isinstance(mark, HashedAs)}
 
 
 def has_trait(key: str, trait: Trait) -> bool:

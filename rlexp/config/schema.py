@@ -7,7 +7,7 @@ import operator
 from dataclasses import dataclass, field
 from enum import Flag, auto
 from functools import reduce
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import ConfigDict, Field, GetCoreSchemaHandler, GetPydanticSchema, with_config
 
@@ -36,6 +36,13 @@ class Trait(Flag):
     ROUNDING = auto()  # It can change the last bits of a result.
     SCORING = auto()  # With another value, the same weights get another held-out score.
     ALL_JOBS = auto()  # Given to a sweep's resume, it changes the jobs there are, and adds none.
+
+
+@dataclass(frozen=True)
+class HashedAs:
+    """Names the fingerprint of what a setting points to. Equal ones mean that it only moved."""
+
+    fingerprint: str
 
 
 @dataclass(frozen=True)
@@ -158,9 +165,8 @@ class JudgeConfig:
     prompt: Name | None = None
     pattern: Name | None = None
     range: tuple[float, float] | None = None
-    concurrency: Annotated[int, Field(gt=0, le=1000), Trait.LAYOUT] = (
-        16  # The client has 1,000 connections.
-    )
+    # The client has 1,000 connections.
+    concurrency: Annotated[int, Field(gt=0, le=1000), Trait.LAYOUT] = 16
     retries: Annotated[int, Field(ge=0, le=100), Trait.LAYOUT] = 10
     key_variable: Annotated[Name | None, Trait.LAYOUT] = None
     request_args: dict[str, Any] | None = None
@@ -168,18 +174,18 @@ class JudgeConfig:
 
 @dataclass(frozen=True)
 class DatasetConfig:
-    path: Annotated[Name | None, Trait.PATH | Trait.VERIFIED]
+    path: Annotated[Name | None, Trait.PATH | Trait.VERIFIED, HashedAs("train")]
     subset: Name | None
     split: Name
     prompt_key: Annotated[Name | None, Trait.SCORING]
     answer_key: Annotated[Name | None, Trait.SCORING]
     chosen_key: Annotated[Name | None, Trait.SCORING]
     rejected_key: Annotated[Name | None, Trait.SCORING]
-    reward: Annotated[Name | None, Trait.CODE]
+    reward: Annotated[Name | None, Trait.CODE, HashedAs("reward")]
     reward_pattern: Name | None
     reward_timeout: Annotated[Seconds, Trait.LAYOUT]
     reward_fallback: Annotated[float | None, Trait.SCORING]
-    eval_path: Annotated[Name | None, Trait.PATH]
+    eval_path: Annotated[Name | None, Trait.PATH, HashedAs("held_out")]
     eval_split: Name | None
     eval_size: Count | None
     system_prompt: Annotated[str | None, Trait.SCORING]
@@ -196,16 +202,16 @@ class DatasetConfig:
     mix: list[dict[str, Any]] | None = None  # rlexp.config.mix reads its sources.
     reward_devices: Annotated[int, Field(ge=0, le=1024), Trait.LAYOUT] = 1
     judge: JudgeConfig = JudgeConfig()
-    encoding: Annotated[Name | None, Trait.VERIFIED] = None
+    encoding: Annotated[Name | None, Trait.VERIFIED, HashedAs("train")] = None
     eval_pick: Literal["unseen", "first"] = "unseen"
 
 
 @dataclass(frozen=True)
 class EnvironmentConfig:
     name: Name = "none"
-    tools: Annotated[Name | list[Name] | None, Trait.CODE] = None
-    factory: Annotated[Name | None, Trait.CODE] = None
-    dialogue: Annotated[Name | None, Trait.CODE] = None
+    tools: Annotated[Name | list[Name] | None, Trait.CODE, HashedAs("environment")] = None
+    factory: Annotated[Name | None, Trait.CODE, HashedAs("environment")] = None
+    dialogue: Annotated[Name | None, Trait.CODE, HashedAs("environment")] = None
     max_turns: Annotated[Count | None, Trait.SCORING] = None
     timeout: Seconds = 60
     max_output: Annotated[Count, Trait.SCORING] = 8000
@@ -366,9 +372,11 @@ class Config:
     numerics: Annotated[Literal["fast", "exact"], Trait.FIXED | Trait.ROUNDING] = "fast"
     adapter: Annotated[NoAdapter | LoraConfig, Field(discriminator="name")] = NoAdapter()
     environment: EnvironmentConfig = EnvironmentConfig()
-    # The keys that overrides named, which tells a user's choice from a preset's. It is no setting,
-    # and is None in a config that was made or changed by hand.
-    chosen: ClassVar[frozenset[str] | None] = None
+
+    @property
+    def only_evaluates(self) -> bool:
+        """Whether it scores a model and trains nothing, which `train.steps=0` asks for."""
+        return self.train.steps == 0
 
     @property
     def most_rows_per_step(self) -> int:

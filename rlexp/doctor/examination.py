@@ -91,7 +91,7 @@ def examine(
         if backward_layers != forward_layers:
             backward = _comparison(plan, clients, backward_layers)
         yield from backward.check_gradients(forward_agrees=logprobs.passed)
-        clients.workers.run(lambda worker: worker.shorten(None)).result()
+        clients.workers.run(lambda worker: worker.shorten(None))
         yield from _check_generation(plan, clients, None if forward_layers else forward.stock)
         yield check_tie(clients, "after an update")
         yield check_replicas(clients)
@@ -102,7 +102,7 @@ def examine(
 def _comparison(
     plan: Plan, clients: Clients[InspectedWorker], layers: int | None
 ) -> StockComparison:
-    clients.workers.run(lambda worker: worker.shorten(layers), "load").result()
+    clients.workers.run(lambda worker: worker.shorten(layers), "load")
     stock = Stock(plan.policy, tied=clients.tying.tied, layers=layers)
     objective, dtype = CrossEntropyLoss(probes.distribution(plan)), plan.policy.spec.dtype
     return StockComparison(clients, stock, probes.examples(plan), objective, dtype, layers)

@@ -1,18 +1,20 @@
 """Compares the generator with the trainer, before and after a real update."""
 
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 
 from rlexp.batching.batch import Batch
-from rlexp.datasets.items import Prompt
 from rlexp.doctor.check import Check
 from rlexp.doctor.probes import NEW_TOKENS, UnlikelihoodLoss
 from rlexp.doctor.stock import Stock
 from rlexp.doctor.training import as_tuples, trainer_logprobs
 from rlexp.doctor.worker import InspectedWorker
-from rlexp.episodes.episode import Episode, as_batch
+from rlexp.episodes.sampler import Sampler, result_of
+from rlexp.episodes.trajectory import Trajectory, as_batch
 from rlexp.rollouts.mismatch import batch_mismatch, mismatch_metrics
 from rlexp.runtime.clients import Clients
 from rlexp.types import (
@@ -22,7 +24,7 @@ from rlexp.types import (
     Logprobs,
     Request,
     Sampling,
-    TurnRequest,
+    Tokens,
 )
 
 _MEASURE = "token_mult_prob_error"
@@ -88,23 +90,22 @@ class GeneratorChecks:
 
     def check_later_turns(self, threshold: float) -> Check:
         """Plays episodes of two turns. Their second turns start one by one, as after slow tools."""
-        size, sampling = NEW_TOKENS // 3, Sampling(self.distribution, NEW_TOKENS, frozenset())
-        episodes = [Episode(Prompt([]), each.prompt, (*each.key, 0)) for each in self.requests]
-        firsts = [TurnRequest(n, e.prompt_ids, e.key, size, False) for n, e in enumerate(episodes)]
-        self.clients.weight_sync.push().result()
-        with self.clients.generator.session(sampling) as session:
-            finished = session.advance(firsts, (), None)
-            while finished:
-                number, first = finished.popitem()
-                episode = episodes[number]
-                episode.turns.append(first)
-                episode.observations.append(episode.prompt_ids[:size])
-                whole = episode.prompt_ids + tuple(episode.ids.tolist())
-                second = TurnRequest(number, whole, (*episode.key, 1), size, True)
-                finished |= session.advance([second], (), None)
-                episode.turns.append(finished.pop(number))
-        batch = as_batch([[episode] for episode in episodes])
-        scored = self.clients.trainer.logprobs(batch, self.distribution).result()
+        size, endings = NEW_TOKENS // 3, list[Future[None]]()
+
+        async def two_turns(prompt: Tokens, sampler: Sampler) -> Trajectory:
+            await sampler.sample(prompt, size)
+            endings.append(ending := Future[None]())
+            if len(endings) > 1:
+                await result_of(endings[-2])
+            await sampler.sample(sampler.context + prompt[:size], size, is_last=True)
+            ending.set_result(None)
+            return sampler.trajectory
+
+        episodes = [((*each.key, 0), partial(two_turns, each.prompt)) for each in self.requests]
+        self.clients.weight_sync.push()
+        sampling = Sampling(self.distribution, NEW_TOKENS, frozenset())
+        batch = as_batch([[each] for each in self.clients.generator.play(episodes, sampling)])
+        scored = self.clients.trainer.logprobs(batch, self.distribution)
         cause = (
             "The generator and the trainer disagree on episodes. Suspect the cached keys of "
             "earlier turns, or the positions after an observation."
@@ -113,12 +114,12 @@ class GeneratorChecks:
         return Check("generator over two turns", _MEASURE, error, threshold, cause)
 
     def _generate(self, sampling: Sampling) -> Batch:
-        self.clients.weight_sync.push().result()
-        return self.clients.generator.generate(self.requests, sampling).result()
+        self.clients.weight_sync.push()
+        return self.clients.generator.generate(self.requests, sampling)
 
     def _generate_on_trainer(self, sampling: Sampling) -> Batch:
         self.clients.weight_sync.free_devices()
-        return self.clients.trainer_as_generator.generate(self.requests, sampling).result()
+        return self.clients.trainer_as_generator.generate(self.requests, sampling)
 
     def _draw(self, generate: Callable[[Sampling], Batch]) -> Drawn:
         batch = generate(Sampling(self.distribution, NEW_TOKENS, frozenset()))
@@ -143,7 +144,7 @@ class GeneratorChecks:
         loss = UnlikelihoodLoss(self.distribution.untruncated)
         start = trainer_logprobs(self.clients, drawn.examples, loss.distribution)
         for rate in RATES:
-            self.clients.trainer.train(Batch.of(drawn.examples), loss, rate).result()
+            self.clients.trainer.train(Batch.of(drawn.examples), loss, rate)
             moved = trainer_logprobs(self.clients, drawn.examples, loss.distribution)
             if (shift := mismatch_metrics(start, moved)[_MEASURE]) > _VISIBLE:
                 break

@@ -6,7 +6,7 @@ from rlexp.runtime.clients import Clients
 
 
 def check_environment(clients: Clients[InspectedWorker], dtype: str) -> Check:
-    ranks = clients.workers.run(lambda worker: worker.environment()).result()
+    ranks = clients.workers.run(lambda worker: worker.environment())
     faults = []
     for name in dict.fromkeys(name for rank in ranks for name in rank):
         values = [rank.get(name, "unset") for rank in ranks]
@@ -20,7 +20,7 @@ def check_environment(clients: Clients[InspectedWorker], dtype: str) -> Check:
 def check_tie(clients: Clients[InspectedWorker], when: str) -> Check:
     """Checks the head's tie. `check_replicas` compares its copies on different pipeline stages."""
     tied = clients.tying.tied
-    ties = clients.workers.run(lambda worker: worker.ties()).result()
+    ties = clients.workers.run(lambda worker: worker.ties())
     wrong = sum(found != tied for found in ties)
     cause = (
         "The tie is lost: head and embedding are two parameters, so they train apart."
@@ -31,7 +31,7 @@ def check_tie(clients: Clients[InspectedWorker], when: str) -> Check:
 
 
 def check_replicas(clients: Clients[InspectedWorker]) -> Check:
-    gaps = clients.workers.run(lambda worker: worker.replica_gaps()).result()
+    gaps = clients.workers.run(lambda worker: worker.replica_gaps())
     name = next((name for name, gap in gaps.items() if gap != 0), "")
     cause = (
         f"The copies of {name} have drifted apart. Each rank's gradient for it is only a part, "
@@ -41,6 +41,6 @@ def check_replicas(clients: Clients[InspectedWorker]) -> Check:
 
 
 def check_base(clients: Clients[InspectedWorker]) -> Check:
-    changed = clients.workers.run(lambda worker: worker.changed_frozen_weights()).result()
+    changed = clients.workers.run(lambda worker: worker.changed_frozen_weights())
     cause = f"{', '.join(changed[:3])} changed, and only the adapter may."
     return Check("frozen base after an update", "weights changed", len(changed), 0, cause)

@@ -96,7 +96,7 @@ class StockComparison:
                 f"The first to diverge in the backward pass is {wrong[0]}, with "
                 f"{ratios[wrong[0]]:.3g} times stock's norm; {len(wrong)} of {len(errors)} do. "
             )
-            ties = self.clients.workers.run(lambda worker: worker.ties()).result()
+            ties = self.clients.workers.run(lambda worker: worker.ties())
             if self.clients.tying.tied and not all(ties):
                 return f"{first}The tie is lost, so it lacks the head's part."
             if self.clients.workers.size > 1:
@@ -119,10 +119,10 @@ class StockComparison:
         passes = self.clients.trainer.dispatch(
             lambda worker, share: worker.keep_gradients(share, loss), batch, loss, backward=True
         )
-        return passes.result().metrics["grad_norm"]
+        return passes.metrics["grad_norm"]
 
     def _gradient(self, name: str) -> Tensor:
-        return self.clients.workers.run(lambda worker: worker.gradient(name)).result()
+        return self.clients.workers.run(lambda worker: worker.gradient(name))
 
     def _allowed(self, figure: float, tolerance: float, stocks_own: Callable[[], float]) -> float:
         """Returns the tolerance, widened in bfloat16 if stock's own rounding error is as large."""
@@ -141,8 +141,8 @@ class StockComparison:
         rows = batch.token_count - 1
         self.clients.trainer.dispatch(
             lambda worker, share: worker.record_outputs(share, loss), batch, loss, backward=False
-        ).result()
-        traces = self.clients.workers.run(lambda worker: worker.traces(rows, widths)).result()
+        )
+        traces = self.clients.workers.run(lambda worker: worker.traces(rows, widths))
         for name, expected in theirs.items():
             holders = [trace for trace in traces if name in trace.outputs]
             errors = [_error(trace, name, expected) for trace in holders]
@@ -159,7 +159,7 @@ def trainer_logprobs(
     clients: Clients[InspectedWorker], examples: Sequence[Example], distribution: Distribution
 ) -> list[Logprobs]:
     batch = Batch.of(examples)
-    return as_tuples(batch, clients.trainer.logprobs(batch, distribution).result())
+    return as_tuples(batch, clients.trainer.logprobs(batch, distribution))
 
 
 def as_tuples(batch: Batch, column: Any) -> list[tuple[Any, ...]]:

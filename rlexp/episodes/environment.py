@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from queue import Empty, LifoQueue
 from typing import Concatenate, ParamSpec, TypeVar
 
@@ -11,14 +12,15 @@ from rlexp import console
 from rlexp.chat.tool_calls import ToolCall
 from rlexp.datasets.rows import Row
 from rlexp.episodes.host import Key, ToolHost, ToolResult
-from rlexp.episodes.processes import ForkServer, ProcessLostError, ToolProcess
 from rlexp.episodes.spec import EnvironmentSpec
 from rlexp.errors import UsageError
 from rlexp.rewards.final_state import FinalState
-from rlexp.usercode.processes import IMPORT_SECONDS
+from rlexp.usercode.forks import ForkServer
+from rlexp.usercode.processes import IMPORT_SECONDS, ProcessLostError, UserProcess
 
 P = ParamSpec("P")
 T = TypeVar("T")
+ToolProcess = UserProcess[ToolHost]
 
 _GRACE = 2  # seconds for an overdue call to be interrupted, before its process is killed
 
@@ -28,7 +30,8 @@ class Environment:
 
     def __init__(self, spec: EnvironmentSpec, *, copies: bool = False) -> None:
         """`copies` says whether reward functions are to get the environments."""
-        self.spec, self.copies, self._server = spec, copies, ForkServer(spec)
+        self.spec, self.copies = spec, copies
+        self._server = ForkServer(partial(ToolHost, spec), "environment")
         self.threads, self._idle = ThreadPoolExecutor(spec.workers), LifoQueue[ToolProcess]()
         self.warnings = console.Warnings()
 
@@ -148,7 +151,11 @@ class Instance:
     ) -> T:
         self._process = self._process or self._environment.take()
         calls = 2 if method is ToolHost.reset else 1  # It builds the environment, too.
-        return self._process.ask(calls * self._spec.timeout + _GRACE, method, *args, **kwargs)
+        try:
+            return self._process.ask(calls * self._spec.timeout + _GRACE, method, *args, **kwargs)
+        except ProcessLostError as error:
+            late = ProcessLostError("did not return in time (environment.timeout)", hung=True)
+            raise (late if error.hung else error) from None
 
     def _release(self, *, kill: bool = False) -> None:
         process, self._process = self._process, None

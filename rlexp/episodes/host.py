@@ -5,7 +5,6 @@ import gc
 import inspect
 import math
 import random
-import signal
 import sys
 import zlib
 from collections.abc import Callable
@@ -13,11 +12,13 @@ from dataclasses import dataclass
 from typing import Any, NoReturn
 
 from rlexp.datasets.tools import Tool
-from rlexp.episodes.spec import Code, EnvironmentSpec
-from rlexp.errors import UsageError, did_you_mean
+from rlexp.episodes.spec import EnvironmentSpec
+from rlexp.errors import UsageError
 from rlexp.files.redaction import without_secret_variables
+from rlexp.process.signals import alarm
 from rlexp.rewards.final_state import Copy, FinalState
-from rlexp.usercode.functions import describe_error, import_once
+from rlexp.usercode.code import describe_error
+from rlexp.usercode.sources import pin_imports
 
 Key = tuple[int, ...]
 _NO_TOOLS = ("reset", "get_reward")
@@ -52,10 +53,11 @@ class _Overdue(BaseException):
 
 class ToolHost:
     def __init__(self, spec: EnvironmentSpec) -> None:
+        pin_imports(spec.sources)
         self._spec = spec
         self._built: list[object] = []  # They stay open until rewards have read them.
-        self._functions = list(map(self._load, spec.tools))
-        self._factory = self._load(spec.factory) if spec.factory else None
+        self._functions = [code.load() for code in spec.tools]
+        self._factory = spec.factory.load() if spec.factory else None
         self._environment: Any = None
         self._runner = asyncio.Runner()  # one loop for the process, as a client may be bound to it
 
@@ -121,20 +123,6 @@ class ToolHost:
         self._environment = None
         gc.collect()
 
-    def _load(self, code: Code) -> Callable[..., Any]:
-        if code.supplied:
-            return code.supplied.function
-        try:
-            module = import_once(code.module, self._spec.sources)
-        except Exception as error:  # noqa: BLE001 - It is the user's code.
-            raise UsageError(f"{code.key}: {code.module} {describe_error(error)}.") from None
-        if not callable(found := getattr(module, code.name, None)):
-            hint = did_you_mean(code.name, dir(module)) if found is None else ""
-            raise UsageError(
-                f"{code.key}: {code.module} has no function or class {code.name}.{hint}"
-            )
-        return found
-
     def _build(self) -> None:
         if self._factory:
             self._environment = self._strictly("__init__", self._factory)
@@ -187,12 +175,8 @@ class ToolHost:
     def _run(self, code: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:
         """Interrupts code that is overdue, which spares the environment's state. A kill is next."""
         seconds = self._spec.timeout
-        signal.signal(signal.SIGALRM, _interrupt)
-        signal.setitimer(signal.ITIMER_REAL, seconds)
-        try:
+        with alarm(seconds, _interrupt):
             returned = code(*arguments, **keywords)
-        finally:
-            signal.setitimer(signal.ITIMER_REAL, 0)
         if not inspect.isawaitable(returned):
             return returned
 
@@ -216,9 +200,9 @@ class ToolHost:
         return FinalState(type(self._environment).__name__, reward, copy, is_lost)
 
     def _refuse(self, method: str, fault: str) -> NoReturn:
-        assert self._spec.factory is not None
-        name = self._spec.factory.name.partition("@")[0]
-        raise UsageError(f"{self._spec.factory.key}: {name}.{method} {fault}.") from None
+        code = self._spec.factory
+        assert code is not None
+        raise UsageError(f"{code.key}: {code.name}.{method} {fault}.") from None
 
 
 def _closes(environment: Any) -> bool:

@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Callable, Iterable, Sequence
 
-from rlexp.types import TurnRequest
+from rlexp.generation.session import TurnRequest
 
 
 class AdmissionQueue:

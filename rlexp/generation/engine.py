@@ -10,17 +10,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rlexp.batching.micro_batches import balance
 from rlexp.config.schema import BackendConfig
 from rlexp.errors import RunError
 from rlexp.generation.admission import AdmissionQueue
 from rlexp.generation.sampler import draw, has_ended, truncate
-from rlexp.generation.session import Session, complete
+from rlexp.generation.session import Completion, Session, TurnRequest
 from rlexp.generation.vllm.limits import kv_bytes_per_token
 from rlexp.modeling.base import LanguageModel
 from rlexp.modeling.decoder import Decoder
 from rlexp.modeling.logprobs import tempered
-from rlexp.types import Completion, Request, Sampling, TurnRequest
+from rlexp.types import Sampling
 
 _CACHE_SHARE = 0.6  # of a GPU's free memory. The rest is for prefills and logits.
 
@@ -35,16 +34,10 @@ class _Draft:
     ended: bool = False
 
     def finish(self, version: int) -> Completion:
-        kept = tuple(self.kept) or None
-        return Completion(tuple(self.ids), tuple(self.logprobs), kept, not self.ended, version)
-
-
-def assign_requests(
-    requests: Sequence[Request], sampling: Sampling, replicas: int
-) -> list[list[int]]:
-    """Returns the indices of each replica's requests, balanced by the tokens that they may take."""
-    costs = [len(r.prompt) + r.samples * sampling.max_new_tokens for r in requests]
-    return balance(costs, replicas)
+        truncated = not self.ended
+        return Completion.of(
+            self.ids, self.logprobs, self.kept, truncated=truncated, version=version
+        )
 
 
 def free_bytes(device: torch.device) -> int | None:
@@ -76,11 +69,6 @@ class Engine:
             )
             with self.model.decoder(self.prefill_tokens, graphs=self.config.cuda_graphs) as decoder:
                 yield _Session(self, decoder, queue, sampling, version)
-
-    def complete(
-        self, requests: Sequence[Request], sampling: Sampling, version: int
-    ) -> list[list[Completion]]:
-        return complete(self.session(sampling, version), requests, sampling)
 
     def _cache_tokens(self) -> int:
         """Returns the KV cache's size, on which all ranks of a replica must agree."""

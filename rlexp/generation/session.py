@@ -3,9 +3,48 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, ExitStack
+from dataclasses import dataclass
 from typing import Protocol
 
-from rlexp.types import Completion, Request, Sampling, TurnRequest
+import numpy as np
+from numpy import ndarray
+
+from rlexp.types import Sampling, Tokens
+
+
+@dataclass(frozen=True)
+class TurnRequest:
+    """One turn to sample. It draws its randomness from `key` and nothing else."""
+
+    episode: int
+    prompt: Tokens  # all of the episode so far
+    key: tuple[int, ...]
+    max_tokens: int
+    is_last: bool  # whether it is known that no turn follows
+
+
+@dataclass(frozen=True, eq=False)
+class Completion:
+    """One sampled turn. Each array has a value for each token."""
+
+    ids: ndarray  # with the stop token, if one came
+    logprobs: ndarray  # from the decoding step that chose the token
+    kept: ndarray | None  # how many tokens top-p and top-k left
+    truncated: bool
+    version: int  # the count of optimizer updates before it was sampled
+
+    @classmethod
+    def of(
+        cls,
+        ids: Sequence[int],
+        logprobs: Sequence[float],
+        kept: Sequence[int] = (),
+        *,
+        truncated: bool,
+        version: int,
+    ) -> "Completion":
+        arrays = np.array(ids, np.int32), np.array(logprobs, np.float32)
+        return cls(*arrays, np.array(kept, np.int32) if kept else None, truncated, version)
 
 
 class Session(Protocol):
@@ -29,9 +68,6 @@ class SessionHost(ABC):
     @abstractmethod
     def session(self, sampling: Sampling) -> AbstractContextManager[Session]: ...
 
-    def complete(self, requests: Sequence[Request], sampling: Sampling) -> list[list[Completion]]:
-        return complete(self.session(sampling), requests, sampling)
-
     def begin_session(self, sampling: Sampling) -> None:
         """Opens a session that lasts over several calls from the driver."""
         self.end_session()
@@ -43,18 +79,3 @@ class SessionHost(ABC):
             self._closing = None
             vars(self).pop("open_session", None)  # That frees its cache.
             closing.close()
-
-
-def complete(
-    session: AbstractContextManager[Session], requests: Sequence[Request], sampling: Sampling
-) -> list[list[Completion]]:
-    """Samples a group of single turns for each request."""
-    keyed = [(each.prompt, (*each.key, i)) for each in requests for i in range(each.samples)]
-    turns = [
-        TurnRequest(number, prompt, key, sampling.max_new_tokens, is_last=True)
-        for number, (prompt, key) in enumerate(keyed)
-    ]
-    with session as opened:
-        finished = opened.advance(turns, (), None)
-    in_order = (finished[turn.episode] for turn in turns)
-    return [[next(in_order) for _ in range(request.samples)] for request in requests]

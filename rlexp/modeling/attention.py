@@ -33,6 +33,16 @@ class Attend(Protocol):
         """Attends. Tensors are [tokens, heads, head_dim]; key and value may have fewer heads."""
 
 
+@dataclass(frozen=True)
+class PassInputs:
+    """All that one pass through the layers is given, in training and in decoding alike."""
+
+    ids: Tensor  # [rows]
+    positions: Tensor  # [rows]
+    attend: Attend  # It knows which rows see which.
+    received: Tensor | None = None  # the previous pipeline stage's output, [rows, width]
+
+
 def masked_attention(
     layer: Layer, query: Tensor, key: Tensor, value: Tensor, mask: Tensor
 ) -> Tensor:

@@ -13,7 +13,7 @@ from rlexp.batching.batch import Batch
 from rlexp.batching.micro_batches import fill
 from rlexp.batching.packing import Segment, pack_batch, rows_of
 from rlexp.kernels.transfer import Indices, to_device
-from rlexp.modeling.attention import Attend
+from rlexp.modeling.attention import PassInputs
 from rlexp.modeling.caches.paged import PagedCache
 from rlexp.modeling.caches.slots import SlotCache
 from rlexp.modeling.pack_attention import PackAttention
@@ -43,7 +43,7 @@ class Decoder(Protocol):
 class PackedDecoder:
     def __init__(
         self,
-        relay: Callable[[Indices, Tensor, Attend], Tensor],
+        relay: Callable[[PassInputs], Tensor],
         logits: Callable[[Tensor], Tensor],
         mesh: Mesh,
         prefill_tokens: int,
@@ -51,7 +51,7 @@ class PackedDecoder:
         *,
         inference: bool,
     ) -> None:
-        """`relay` takes ids and positions to hidden states, and `logits` takes those further."""
+        """`relay` takes the inputs of a pass to hidden states, and `logits` takes those further."""
         self._relay, self._logits, self._mesh, self._budget = relay, logits, mesh, prefill_tokens
         self._cache, self._inference = cache, inference
         self._next: dict[int, int] = {}  # each running sequence's newest token
@@ -83,7 +83,8 @@ class PackedDecoder:
     def _feed_running(self) -> Prefilled:
         if self._next:
             order, positions = self._cache.advance(self._next)
-            yield order, self._relay([self._next[each] for each in order], positions, self._cache)
+            ids = to_device([self._next[each] for each in order], self._mesh.device)
+            yield order, self._relay(PassInputs(ids, positions, self._cache))
 
     def _feed_prompts(self, prompts: Mapping[int, Tokens]) -> Prefilled:
         """Neighbours with the same prompt, or the same start of one, share its rows."""
@@ -119,5 +120,7 @@ class PackedDecoder:
         device, sequences = self._mesh.device, list(rows)
         attend = self._cache.recording(PackAttention(segments, device), sequences, [*rows.values()])
         positions = rows_of([range(each.first_position, each.end_position) for each in segments])
-        hidden = self._relay(ids, to_device(positions, device), attend)
+        hidden = self._relay(
+            PassInputs(to_device(ids, device), to_device(positions, device), attend)
+        )
         return sequences, hidden[to_device([own[-1] for own in rows.values()], device)]

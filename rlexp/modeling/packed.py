@@ -1,5 +1,6 @@
 """The fast path: a model whose attention rlexp owns, so it can be packed and cut across ranks."""
 
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -11,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 from rlexp.batching.batch import Batch
 from rlexp.batching.packing import pack_batch
 from rlexp.kernels.transfer import Indices, to_device
-from rlexp.modeling.attention import Attend
+from rlexp.modeling.attention import PassInputs
 from rlexp.modeling.base import LanguageModel
 from rlexp.modeling.caches.graphed import GraphedCache
 from rlexp.modeling.caches.paged import PagedCache, pages_apply
@@ -40,7 +41,7 @@ class PackedModel(LanguageModel):
     def _forward(self, batch: Batch, distribution: Distribution, received: Tensor | None) -> Tensor:
         own = zigzag_shard(pack_batch(batch), self.mesh.cp, self.device)
         ids, positions = self._tensor(own.ids), self._tensor(own.positions)
-        hidden = self._hidden(ids, positions, own.attend, received)
+        hidden = self._hidden(PassInputs(ids, positions, own.attend, received))
         if not self.mesh.is_last_stage:
             return hidden.to(torch.float32, copy=True)  # FSDP's hooks cannot go on a view
         wanted = batch.sampled[own.scored]  # An observation's tokens get no logits.
@@ -72,26 +73,23 @@ class PackedModel(LanguageModel):
         is_paged = pages_apply(self.device.type, self.compute_dtype)
         return PagedCache() if is_paged else SlotCache(self.device)
 
-    def _relay(self, ids: Indices, positions: Tensor, attend: Attend) -> Tensor:
+    def _relay(self, inputs: PassInputs) -> Tensor:
         """Makes one pass through all stages, each in its turn."""
-        stages, received = self.mesh.pp, None
-        if stages.rank > 0:
-            received = self._blank_input(len(ids))
+        if (stages := self.mesh.pp).rank > 0:
+            inputs = replace(inputs, received=(received := self._blank_input(len(inputs.ids))))
             stages.send_recv(receive=(received, stages.rank - 1))
-        if isinstance(attend, GraphedCache):
-            hidden = attend.forward(self._hidden, self._tensor(ids), received)
+        if isinstance(cache := inputs.attend, GraphedCache):
+            hidden = cache.forward(self._hidden, inputs)
         else:
-            hidden = self._hidden(self._tensor(ids), positions, attend, received)
+            hidden = self._hidden(inputs)
         heartbeat.beat()
         if not self.mesh.is_last_stage:
             stages.send_recv(send=(hidden.float().contiguous(), stages.rank + 1))
         return hidden
 
-    def _hidden(
-        self, ids: Tensor, positions: Tensor, attend: Attend, received: Tensor | None
-    ) -> Tensor:
+    def _hidden(self, inputs: PassInputs) -> Tensor:
         """Returns what the model's own forward pass would feed its head, [rows, width]."""
-        self._inlet.received = None if received is None else received[None]
+        self._inlet.received = None if inputs.received is None else inputs.received[None]
         taken: list[Tensor] = []
 
         def intercept(_head: nn.Module, args: tuple[Any, ...]) -> Tensor:
@@ -100,10 +98,10 @@ class PackedModel(LanguageModel):
 
         with self._head.register_forward_pre_hook(intercept):
             self.module(
-                input_ids=ids[None],
-                position_ids=positions[None],
+                input_ids=inputs.ids[None],
+                position_ids=inputs.positions[None],
                 use_cache=False,
-                attend=attend,
+                attend=inputs.attend,
             )
         self._inlet.received = None
         return taken[0]

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from rlexp.batching.micro_batches import fill
 from rlexp.parallel.groups import Group
 
 _BUCKET_VALUES = 2**24
@@ -41,15 +42,9 @@ def gather_rows(part: Tensor, group: Group) -> Tensor:
 
 def all_reduce_many(tensors: Sequence[Tensor], group: Group, device: torch.device) -> None:
     """Sums each tensor over the ranks, in place. Small ones share a collective."""
-    buckets: list[list[Tensor]] = []
-    room = 0
-    for tensor in tensors if group.size > 1 else ():
-        if tensor.numel() > room or not buckets:
-            buckets.append([])
-            room = _BUCKET_VALUES
-        buckets[-1].append(tensor)
-        room -= tensor.numel()
-    for bucket in buckets:
+    sizes = [tensor.numel() for tensor in tensors] if group.size > 1 else []
+    for indices in fill(sizes, _BUCKET_VALUES):
+        bucket = [tensors[index] for index in indices]
         flat = group.all_reduce(torch.cat([tensor.flatten() for tensor in bucket]).to(device))
         for tensor, total in zip(bucket, flat.split([t.numel() for t in bucket]), strict=True):
             tensor.copy_(total.view_as(tensor))

@@ -34,20 +34,19 @@ class Group(Protocol):
 
 @dataclass
 class FakeGroup:
-    """A rank with no peers to talk to, for working out what it would hold."""
+    """A rank with no peers, for working out what it would hold. Only results' shapes are right."""
 
     rank: int
     size: int
 
     def all_reduce(self, tensor: Tensor) -> Tensor:
-        return self.all_gather(tensor)[0]
+        return tensor
 
     def all_gather(self, tensor: Tensor) -> Tensor:
-        return self.all_gather_object(tensor)[0][None]
+        return tensor.expand(self.size, *tensor.shape)
 
     def all_gather_object(self, value: T) -> list[T]:
-        assert self.size == 1
-        return [value]
+        return [value] * self.size
 
     def send_recv(self, send: Transfer | None = None, receive: Transfer | None = None) -> None:
         assert send is receive is None

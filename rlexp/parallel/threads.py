@@ -4,7 +4,7 @@ import copy
 import threading
 from collections import defaultdict, deque
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import nullcontext
 from functools import partial
 from typing import Any, TypeVar
@@ -25,7 +25,15 @@ def on_threads(size: int, work: Callable[[Group], T], *, in_turn: bool = False) 
     """
     mail = _Mail()
     groups = [_Threads(tuple(range(size)), rank, mail) for rank in range(size)]
-    return mail.run([partial(work, group) for group in groups], in_turn=in_turn)
+    with ThreadPoolExecutor(size) as pool:
+        calls = (partial(work, group) for group in groups)
+        return results_of([pool.submit(mail.attend, call, in_turn=in_turn) for call in calls])
+
+
+def results_of(ranks: Sequence[Future[T]]) -> list[T]:
+    """Waits for all ranks, and raises the error that came first."""
+    in_order = sorted(ranks, key=lambda rank: isinstance(rank.exception(), _AbandonedError))
+    return [rank.result() for rank in in_order]
 
 
 class _AbandonedError(Exception):
@@ -37,23 +45,15 @@ class _Mail:
         self._turn, self._closed = threading.Condition(), False
         self._boxes = defaultdict[object, deque[Any]](deque)
 
-    def run(self, ranks: Sequence[Callable[[], T]], *, in_turn: bool) -> list[T]:
-        """Calls each function on a thread of its own, and raises the error that came first."""
-
-        def attend(rank: Callable[[], T]) -> T:
-            try:
-                with self._turn if in_turn else nullcontext():
-                    return rank()
-            except BaseException:
-                with self._turn:  # The other ranks would wait for ever.
-                    self._closed = True
-                    self._turn.notify_all()
-                raise
-
-        with ThreadPoolExecutor(len(ranks)) as pool:
-            results = [pool.submit(attend, rank) for rank in ranks]
-        results.sort(key=lambda result: isinstance(result.exception(), _AbandonedError))
-        return [result.result() for result in results]
+    def attend(self, rank: Callable[[], T], *, in_turn: bool) -> T:
+        try:
+            with self._turn if in_turn else nullcontext():
+                return rank()
+        except BaseException:
+            with self._turn:  # The other ranks would wait for ever.
+                self._closed = True
+                self._turn.notify_all()
+            raise
 
     def put(self, route: object, value: Any) -> None:
         with self._turn:

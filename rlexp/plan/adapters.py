@@ -5,6 +5,7 @@ from pathlib import Path
 
 from transformers import Conv1D, PreTrainedConfig
 
+from rlexp import console
 from rlexp.checkpoints.folder import Checkpoint
 from rlexp.checkpoints.source import adapter_hash
 from rlexp.config.schema import Config, LoraConfig, ModelConfig
@@ -61,18 +62,16 @@ def _with_own_tokenizer(model: ModelConfig, folder: Path) -> ModelConfig:
     return replace(model, chat_template=model.chat_template or template)
 
 
-def plan_adapter(
-    config: Config, spec: ModelSpec, model: PreTrainedConfig, notes: list[str]
-) -> AdapterSpec | None:
+def plan_adapter(config: Config, spec: ModelSpec, model: PreTrainedConfig) -> AdapterSpec | None:
     if not isinstance(lora := config.adapter, LoraConfig):
         return None
     module, trusted = skeleton(spec, model), spec.trust_remote_code
     if lora.path:
-        notes += _folder_notes(Path(lora.path), config)
-        return read_adapter(Path(lora.path), module, model, notes, trusted=trusted)
+        _warn_about_folder(Path(lora.path), config)
+        return read_adapter(Path(lora.path), module, model, trusted=trusted)
     layers = {
         name: LoraLayer(lora.rank, lora.alpha, isinstance(module.get_submodule(name), Conv1D))
-        for name in find_targets(module, lora.targets, notes, trusted=trusted)
+        for name in find_targets(module, lora.targets, trusted=trusted)
     }
     return AdapterSpec(layers, shortest_targets(layers, module), config.seed)
 
@@ -132,17 +131,16 @@ def _with_base_model(config: Config, trains: bool) -> Config:
     return replace(config, model=model, adapter=replace(lora, path=str(folder)))
 
 
-def _folder_notes(folder: Path, config: Config) -> list[str]:
-    saved, notes = read_peft_config(folder), []
+def _warn_about_folder(folder: Path, config: Config) -> None:
+    saved = read_peft_config(folder)
     base = saved.base_model_name_or_path
     if base and Path(base).name != Path(config.model.name).name:
-        notes.append(f"The adapter {folder} was made for {base}, not for {config.model.name}.")
+        console.warn(f"The adapter {folder} was made for {base}, not for {config.model.name}.")
     if saved.lora_dropout and config.train.steps:
-        notes.append(
+        console.warn(
             f"The adapter's lora_dropout={saved.lora_dropout} is not applied: with dropout, the "
             "trainer would not score what was sampled."
         )
-    return notes
 
 
 def _as_set(targets: str | list[str] | set[str] | None) -> str | list[str]:

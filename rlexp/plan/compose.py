@@ -5,7 +5,7 @@ import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import fields
+from dataclasses import asdict, fields
 from pathlib import Path
 from typing import Any
 
@@ -17,19 +17,22 @@ from hydra._internal.utils import create_config_search_path
 from hydra.core.config_search_path import SearchPathQuery
 from hydra.core.config_store import ConfigStore
 from hydra.core.global_hydra import GlobalHydra
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.errors import HydraException, MissingConfigException, OverrideParseException
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from rlexp.config.keys import keys_with, unknown_key
+from rlexp.config.keys import flatten, keys_with, unknown_key
 from rlexp.config.parse import parse_config
 from rlexp.config.schema import Config, Trait
 from rlexp.config.wandb_variables import without_overruled_mode
 from rlexp.errors import UsageError, did_you_mean
 from rlexp.files.nesting import MAX_DEPTH, TOO_DEEP
-from rlexp.plan.environments import with_own_reward
-from rlexp.plan.evaluation import for_evaluation
-from rlexp.plan.resume import resumed_path, starting_settings
+from rlexp.plan.resolve import Choices, LoadedConfig, resolve
+from rlexp.plan.resume import starting_settings
+from rlexp.tracking.upgrade import upgraded_for_staleness
+from rlexp.usercode.functions import PYTHON
 
 _FOLDERS = ("resume", "hydra.run.dir", "hydra.sweep.dir")  # None of these can be swept.
 
@@ -45,8 +48,16 @@ def prepared(arguments: Sequence[str]) -> list[str]:
 
 
 def quoted(text: str) -> str:
-    """Quotes a value for an override. Hydra doubles a backslash only before a quote."""
-    return "'" + re.sub(r"(\\*)('|$)", lambda m: m[1] * 2 + (m[2] and "\\'"), text) + "'"
+    return QuotedString(text, Quote.single).with_quotes()
+
+
+def given_path(key: str, arguments: Sequence[str]) -> Path | None:
+    """Returns the path that the last override of a key gives, as Hydra will read it."""
+    if not (given := [each for each in arguments if each.startswith(f"{key}=")]):
+        return None
+    with explained_hydra_errors():
+        value = OverridesParser.create().parse_override(_with_quoted_path(given[-1])).value()
+    return None if value is None else Path(str(value)).expanduser().resolve()
 
 
 def _path_in(code: str) -> str:
@@ -76,6 +87,8 @@ _PACKAGE = Path(__file__).parent.parent
 # A wheel carries conf/ inside the package; a checkout has it beside the package.
 CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"
 RESUMED = "+resumed=saved"  # the override that lays a run's saved settings over the defaults
+_NEW_TOKENS = "sampling.max_new_tokens"
+_TASK_LIMITS = ("dataset.eval_size", _NEW_TOKENS)  # The presets give these by unless_own_rows.
 _OPEN_ENDED = (
     "model.chat_template_kwargs.",
     "dataset.chat_template_kwargs.",
@@ -100,15 +113,42 @@ def compose_config(
     config_name: str = "config",
 ) -> Config:
     """Returns the config that `rlexp OVERRIDES` would run with."""
-    overrides = prepared(overrides)
-    if resumed := resumed_path(overrides):
-        overrides = [*starting_from(starting_settings(resumed), overrides), *overrides]
     folders = [config_dir] if isinstance(config_dir, Path) else config_dir or ()
     with explained_hydra_errors(), own_hydra(folders):
-        return parse_composed(hydra.compose(config_name, list(overrides)), overrides)
+        overrides = _after_resumed(prepared(overrides))
+        return resolve_composed(hydra.compose(config_name, overrides), overrides)
 
 
-def parse_composed(composed: DictConfig, overrides: Sequence[str]) -> Config:
+def compose_unresolved(
+    overrides: Sequence[str], folders: Sequence[Path], name: str
+) -> LoadedConfig:
+    """Composes for the Python API, with the defaults that its further arguments may call for."""
+    with explained_hydra_errors(), own_hydra(folders):
+        overrides = _after_resumed(own := prepared(overrides))
+        config, keys = _parse(composed := hydra.compose(name, overrides), overrides)
+        composed.dataset.path = PYTHON
+        for_own_rows = {key: OmegaConf.select(composed, key) for key in _TASK_LIMITS}
+        for_scoring = {}
+        if config.resume and "dataset" in keys:
+            scored = hydra.compose(name, _after_resumed(own, evaluates=True))
+            for_scoring[_NEW_TOKENS] = OmegaConf.select(scored, _NEW_TOKENS)
+    choices = Choices(keys, flatten(asdict(config)), for_own_rows, for_scoring)
+    return LoadedConfig.of(config, choices)
+
+
+def resolve_composed(composed: DictConfig, overrides: Sequence[str]) -> Config:
+    """Turns what Hydra has composed from the overrides into a run's Config."""
+    return resolve(*_parse(composed, overrides))
+
+
+def _after_resumed(overrides: list[str], *, evaluates: bool = False) -> list[str]:
+    if not (resumed := given_path("resume", overrides)):
+        return overrides
+    return [*starting_from(starting_settings(resumed), overrides, evaluates=evaluates), *overrides]
+
+
+def _parse(composed: DictConfig, overrides: Sequence[str]) -> tuple[Config, frozenset[str]]:
+    """Returns the checked settings, and the keys that the overrides name."""
     settings: dict[str, Any] = {}
     for key in map(str, composed):
         if key != "hydra":
@@ -121,13 +161,7 @@ def parse_composed(composed: DictConfig, overrides: Sequence[str]) -> Config:
         if given.get("train.epochs", "null") != "null":
             raise UsageError("train.epochs stands in place of train.steps. Give one of the two.")
         settings["train"]["epochs"] = None  # It may come from a preset or from a resumed run.
-    config = with_own_reward(parse_config(settings), given)
-    if "train.steps" in given and not config.train.steps and not config.resume:
-        config = for_evaluation(config, given)
-    is_open = OmegaConf.is_interpolation(composed.sampling, "max_new_tokens")
-    in_files = () if is_open else ("sampling.max_new_tokens",)
-    object.__setattr__(config, "chosen", frozenset({*given, *in_files}))
-    return config
+    return parse_config(settings), frozenset(given)
 
 
 def _check_packages(settings: Mapping[str, Any], given: Mapping[str, str]) -> None:
@@ -144,15 +178,20 @@ def _check_packages(settings: Mapping[str, Any], given: Mapping[str, str]) -> No
             )
 
 
-def starting_from(settings: Mapping[str, Any], overrides: Sequence[str]) -> list[str]:
-    """Returns overrides by which the settings replace the defaults, but in groups chosen anew."""
+def starting_from(
+    settings: Mapping[str, Any], overrides: Sequence[str], *, evaluates: bool = False
+) -> list[str]:
+    """Returns overrides by which the settings replace the defaults, but in groups chosen anew.
+
+    A run that `evaluates` on another dataset gets that dataset's limit on new tokens.
+    """
     chosen = {override.partition("=")[0] for override in overrides}
     settings = without_overruled_mode(settings)
     saved = {key: value for key, value in settings.items() if key not in {*chosen, "resume"}}
-    turns_stale = "train.staleness" in chosen and not saved.get("train", {}).get("staleness")
-    if saved.get("algorithm", {}).get("correction") == "none" and turns_stale:
-        # Earlier releases stored what auto came to.
-        saved["algorithm"] = saved["algorithm"] | {"correction": "auto"}
+    if "train.staleness" in chosen:
+        saved = upgraded_for_staleness(saved)
+    if evaluates and "dataset" in chosen:
+        saved["sampling"] = {k: v for k, v in saved["sampling"].items() if k != "max_new_tokens"}
     ConfigStore.instance().store("saved", _literal(saved), group="resumed", package="_global_")
     groups = ("algorithm", "backend", "adapter")  # Their options differ in their keys.
     variants = [f"{key}={saved[key]['name']}" for key in groups if key in saved]

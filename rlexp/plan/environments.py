@@ -11,7 +11,7 @@ from rlexp.datasets.items import Item
 from rlexp.datasets.tools import Tool
 from rlexp.episodes.environment import Environment
 from rlexp.episodes.host import ToolHost
-from rlexp.episodes.player import EnvironmentContext
+from rlexp.episodes.player import Player
 from rlexp.episodes.spec import EnvironmentSpec
 from rlexp.errors import UsageError
 from rlexp.rewards.recipe import Recipe
@@ -70,9 +70,9 @@ def with_tools(item: Item, schemas: list[Tool]) -> Item:
 @contextmanager
 def open_environment(
     config: Config, spec: EnvironmentSpec, policy: Reader, reward: Recipe | None
-) -> Iterator[EnvironmentContext]:
+) -> Iterator[Player]:
     recipes = [reward, *reward.mix.values()] if reward else []
-    copies = any(part.module for recipe in recipes for part in recipe.parts)
+    copies = any(part.code for recipe in recipes for part in recipe.parts)
     with closing(Environment(spec, copies=copies)) as environment:
         turns, chat = config.environment.max_turns, policy.chat
-        yield EnvironmentContext(environment, chat, policy.episodes, turns, policy.max_length)
+        yield Player(environment, chat, policy.episodes, turns, policy.max_length)

@@ -1,7 +1,7 @@
 """What an evaluation scores, which may be a checkpoint, and how it shows the score."""
 
 import filecmp
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping
 from contextlib import suppress
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -40,15 +40,6 @@ def as_evaluation(config: Config) -> Config:
         saved = starting_settings(Path(config.resume).expanduser().resolve())
         if saved["model"]["name"] != config.model.name:
             raise UsageError(TWO_MODELS)
-        limit = config.sampling.max_new_tokens
-        other_data = any(
-            saved["dataset"].get(key) != getattr(config.dataset, key)
-            for key in ("path", "generate", "mix")
-        )
-        if other_data and limit == saved["sampling"]["max_new_tokens"]:
-            console.warn(
-                f"The run's own sampling.max_new_tokens={limit} applies to this other dataset too."
-            )
     return replace(
         config,
         model=replace(config.model, name=config.resume or config.model.name),
@@ -79,7 +70,7 @@ def _is_default(dataset: DatasetConfig) -> bool:
 
 def _with_own_task(config: Config, chosen: Collection[str]) -> Config:
     """Gives a saved run the data, reward and lengths that it was trained with."""
-    if not (checkpoint := saved_checkpoint(config.model.name, [], check=())):
+    if not (checkpoint := saved_checkpoint(config.model.name)):
         return config
     settings, saved = asdict(config), starting_settings(checkpoint.path)
     # Arithmetic has a reward even where DPO or SFT was trained on it, and other rows may have none.
@@ -114,22 +105,25 @@ def _environment_of(saved: Mapping[str, Any]) -> EnvironmentConfig:
     return EnvironmentConfig(**saved.get("environment", {}))
 
 
-def saved_checkpoint(
-    name: str, notes: list[str], check: Sequence[str] = (WEIGHTS, MODEL)
-) -> Checkpoint | None:
-    """Returns the checkpoint that a model's name stands for, or None for an ordinary model."""
+def saved_checkpoint(name: str, *, verify: bool = False) -> Checkpoint | None:
+    """Returns the checkpoint that a model's name stands for, or None for an ordinary model.
+
+    `verify` reads its weights through, and warns of newer checkpoints that are damaged.
+    """
     if not is_saved_run(name):
         return None
     path = Path(name).expanduser().resolve()
-    if not (checkpoint := claim_newest(path, notes, check)):
+    if not (checkpoint := claim_newest(path, (WEIGHTS, MODEL) if verify else ())):
         raise UsageError(f"There is no checkpoint in {path}. Give a single run that saved one.")
+    for note in checkpoint.notes if verify else ():
+        console.warn(note)
     return checkpoint
 
 
-def with_source_model(config: Config, notes: list[str]) -> tuple[Config, Checkpoint | None]:
+def with_source_model(config: Config) -> tuple[Config, Checkpoint | None]:
     """Replaces a run or checkpoint in `model.name` by its source, and returns the checkpoint."""
-    if not (checkpoint := saved_checkpoint(config.model.name, notes)):
-        notes += _export_notes(config)
+    if not (checkpoint := saved_checkpoint(config.model.name, verify=True)):
+        _warn_if_other_task(config)
         return config, None
     name = read_object(checkpoint.path / MODEL / SOURCE)["name"]
     name = str(start_model_beside(checkpoint.path, name) or name)
@@ -143,9 +137,9 @@ def with_source_model(config: Config, notes: list[str]) -> tuple[Config, Checkpo
         has_own_held_out(config.dataset) or (checkpoint.path / MODEL / TRAINED_PROMPTS).exists()
     )
     if scores_own_data(config) and not (split or is_checked):
-        notes.append("The run did not hold out these same rows, so it may have trained on them.")
+        console.warn("The run did not hold out these same rows, so it may have trained on them.")
     if _environment_of(saved).is_used and not config.environment.is_used:
-        notes.append(
+        console.warn(
             "The run was trained in an environment, and is scored without one. "
             "`rlexp eval resume=RUN` keeps its own."
         )
@@ -172,22 +166,21 @@ def with_own_kwargs(model: ModelConfig, checkpoint: Checkpoint) -> ModelConfig:
     return replace(model, chat_template_kwargs=model.chat_template_kwargs or saved)
 
 
-def _export_notes(config: Config) -> list[str]:
+def _warn_if_other_task(config: Config) -> None:
+    """Warns where an export that was trained on other rows gets the default task."""
     manifest = Path(config.model.name, EXPORT_MANIFEST).expanduser()
-    chose_data = config.dataset.eval_path or "dataset" in (config.chosen or ())
-    if chose_data or not (manifest.exists() and _is_default(config.dataset)):
-        return []
-    if (trained_on := read_object(manifest).get("dataset", "arithmetic")) == "arithmetic":
-        return []
-    return [
-        f"{config.model.name} was trained on {trained_on}, but is scored on the built-in "
-        "arithmetic. Give dataset=file dataset.path=FILE, or score the run itself."
-    ]
+    if config.dataset.eval_path or not (manifest.exists() and _is_default(config.dataset)):
+        return
+    if (trained_on := read_object(manifest).get("dataset", "arithmetic")) != "arithmetic":
+        console.warn(
+            f"{config.model.name} was trained on {trained_on}, but is scored on the built-in "
+            "arithmetic. Give dataset=file dataset.path=FILE, or score the run itself."
+        )
 
 
 def scores_own_data(config: Config) -> bool:
     """Says whether a saved run is scored on the dataset that it was trained on."""
-    if not (checkpoint := saved_checkpoint(config.model.name, [], check=())):
+    if not (checkpoint := saved_checkpoint(config.model.name)):
         return False
     saved = source_settings(starting_settings(checkpoint.path)["dataset"])
     given = source_settings(asdict(config.dataset))

@@ -4,6 +4,7 @@ import os
 
 from transformers import PreTrainedConfig
 
+from rlexp import console
 from rlexp.config.schema import Config, VllmConfig
 from rlexp.errors import UsageError
 from rlexp.generation.vllm.limits import (
@@ -21,15 +22,13 @@ from rlexp.runtime.placement import GeneratorLayout
 _LARGEST_MASK = 256
 
 
-def generator_layout(
-    config: Config, model: PreTrainedConfig, notes: list[str]
-) -> GeneratorLayout | None:
+def generator_layout(config: Config, model: PreTrainedConfig) -> GeneratorLayout | None:
     """Returns None where the trainer's own ranks generate, or nothing is generated."""
     backend, trainer = config.backend, config.parallelism
     if not config.algorithm.needs.generator:
         return None
     if isinstance(backend, VllmConfig):
-        tp_size = _vllm_tp_size(config, model, notes)
+        tp_size = _vllm_tp_size(config, model)
     else:
         tp_size = backend.tp_size or trainer.tp_size
         chosen = backend.tp_size or backend.replicas
@@ -65,13 +64,13 @@ def counts_kept(config: Config, device: str) -> bool:
     return has_runner and 0 < (config.sampling.top_k or 0) <= _LARGEST_MASK
 
 
-def check_generator(config: Config, spec: ModelSpec, device: str, notes: list[str]) -> None:
+def check_generator(config: Config, spec: ModelSpec, device: str) -> None:
     """Refuses settings that the generator cannot follow with this model, on this device."""
     if not config.algorithm.needs.generator:
         return
     if config.backend.cuda_graphs and (obstacle := _obstacle_to_graphs(config, spec, device)):
         raise UsageError(f"backend.cuda_graphs does not apply: {obstacle}. Set it to false.")
-    _check_vllm_adapter(config, spec, device, notes)
+    _check_vllm_adapter(config, spec, device)
 
 
 def _obstacle_to_graphs(config: Config, spec: ModelSpec, device: str) -> str | None:
@@ -82,7 +81,7 @@ def _obstacle_to_graphs(config: Config, spec: ModelSpec, device: str) -> str | N
     return None if device == "cuda" else "this run is on the CPU"
 
 
-def _check_vllm_adapter(config: Config, spec: ModelSpec, device: str, notes: list[str]) -> None:
+def _check_vllm_adapter(config: Config, spec: ModelSpec, device: str) -> None:
     backend = config.backend
     if not (spec.adapter and isinstance(backend, VllmConfig)):
         return
@@ -94,13 +93,13 @@ def _check_vllm_adapter(config: Config, spec: ModelSpec, device: str, notes: lis
                 "vLLM's LoRA kernels for CUDA do not take float32. Set backend.merge_adapter=true."
             )
     elif dtype != "float32":
-        notes.append(
+        console.warn(
             "Merging into bfloat16 rounds much of an adapter's update away, so vLLM samples from "
             "another policy than is trained. Watch token_mult_prob_error."
         )
 
 
-def _vllm_tp_size(config: Config, model: PreTrainedConfig, notes: list[str]) -> int:
+def _vllm_tp_size(config: Config, model: PreTrainedConfig) -> int:
     if config.model.tie_word_embeddings is False and model.model_type in ALWAYS_TIED:
         refuse_untied(config.model.name, model)
     if any(0 < t < 0.01 for t in (config.sampling.temperature, config.eval.temperature)):
@@ -127,7 +126,7 @@ def _vllm_tp_size(config: Config, model: PreTrainedConfig, notes: list[str]) -> 
         if takes_tp_size(model, size) and not (config.backend.colocated and trainer.ranks % size)
     )
     if size != trainer.tp_size:
-        notes.append(
+        console.warn(
             f"vLLM cannot cut this model evenly at tp_size {trainer.tp_size}, so it runs at "
             f"backend.tp_size={size}."
         )

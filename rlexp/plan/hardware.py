@@ -5,12 +5,15 @@ import os
 import shutil
 
 import torch
+from transformers import PreTrainedConfig
 
+from rlexp import console
 from rlexp.config.schema import Config
 from rlexp.errors import UsageError
+from rlexp.modeling.loading import ModelSpec
+from rlexp.plan.generator import check_generator, generator_layout
 from rlexp.plan.reward_models import named_reward_models
 from rlexp.runtime.placement import (
-    GeneratorLayout,
     Node,
     Placement,
     describe_nodes,
@@ -47,7 +50,12 @@ def compute_dtype(config: Config, device: str) -> str:
     return "bfloat16" if device == "cuda" and config.numerics == "fast" else "float32"
 
 
-def place(config: Config, device: str, generator: GeneratorLayout | None, cores: int) -> Placement:
+def place(
+    config: Config, model: PreTrainedConfig, spec: ModelSpec, device: str, cores: int = 1
+) -> Placement:
+    """Lays out the trainer's, the generator's and the reward models' ranks on a kind of device."""
+    generator = generator_layout(config, model)
+    check_generator(config, spec, device)
     layout, cluster = config.parallelism, config.cluster
     if layout.cpu_offload and device != "cuda":
         raise UsageError(
@@ -81,7 +89,8 @@ def place(config: Config, device: str, generator: GeneratorLayout | None, cores:
     )
 
 
-def check_fit(placement: Placement, nodes: list[Node], notes: list[str]) -> None:
+def check_fit(placement: Placement, nodes: list[Node], *, is_alone: bool) -> None:
+    """Refuses a run that the nodes cannot hold, and warns if one alone leaves GPUs idle."""
     cuda, gpus = placement.device == "cuda", sum(node.gpus for node in nodes)
     needed = sum(placement.blocks) * cuda
     if placement.address:
@@ -99,6 +108,6 @@ def check_fit(placement: Placement, nodes: list[Node], notes: list[str]) -> None
             f"This layout needs {placement.describe_needs()}, one for each rank, and torch sees "
             f"{gpus}. {smaller} cluster.device=cpu.{shared if placement.reward_devices else ''}"
         )
-    if gpus > needed:
+    if gpus > needed and is_alone:
         whose = "the cluster's" if placement.address else "this machine's"
-        notes.append(f"This run leaves {gpus - needed} of {whose} {gpus} GPUs idle.")
+        console.warn(f"This run leaves {gpus - needed} of {whose} {gpus} GPUs idle.")

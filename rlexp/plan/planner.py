@@ -1,4 +1,8 @@
-"""Everything about a run that can be checked and settled before a weight is loaded."""
+"""Everything about a run that can be checked and settled before a weight is loaded.
+
+`_plan` goes through the stages from top to bottom. `plan_training` and `plan_evaluation` add what
+is their own, and `plan_rows` takes only the stages that lead to tokens.
+"""
 
 import hashlib
 import math
@@ -7,10 +11,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from datetime import datetime
 from fractions import Fraction
-from functools import reduce
+from functools import cached_property, reduce
 from pathlib import Path
 from typing import Any
 
+from rlexp import console
+from rlexp.chat.encoding import Reader
 from rlexp.checkpoints.folder import MODEL, Checkpoint
 from rlexp.checkpoints.source import SourceRecord, check_base
 from rlexp.config.limits import check_evaluation_size
@@ -25,22 +31,24 @@ from rlexp.generation.weight_sync.receiver import GeneratorSpec
 from rlexp.modeling.lora.adapter import AdapterSpec
 from rlexp.modeling.source import ModelSource, fetch_weights, silence_libraries
 from rlexp.plan.adapters import saved_adapter, with_peft_folder
-from rlexp.plan.evaluation import with_own_kwargs, with_source_model
-from rlexp.plan.generator import check_generator, counts_kept, generator_dtype, generator_layout
+from rlexp.plan.evaluation import with_source_model
+from rlexp.plan.generator import counts_kept, generator_dtype
 from rlexp.plan.hardware import check_fit, compute_dtype, find_nodes, pick_device, place
 from rlexp.plan.memory.checks import check_memory, scorer_bytes
-from rlexp.plan.models import Model, check_policy, check_reference, within_reach
+from rlexp.plan.models import Model, plan_reference, policy_spec
 from rlexp.plan.resume import start_in_checkpoint
 from rlexp.plan.reward_models import RewardSource, check_lengths, open_reward_models
 from rlexp.plan.rows import reward_recipe
-from rlexp.plan.starting_weights import find_origin
-from rlexp.plan.tokenising import tokenise_rows
+from rlexp.plan.starting_weights import find_starting_model
+from rlexp.plan.tokenising import row_counts, tokenise_rows
+from rlexp.plan.tokenizers import open_models
 from rlexp.rewards.recipe import ModelName, Recipe
 from rlexp.rollouts.mismatch import error_threshold
 from rlexp.runtime.placement import Placement
 from rlexp.runtime.reward_client import RewardSpec
 from rlexp.runtime.worker import WorkerSpec
-from rlexp.usercode.functions import NOTHING, Supplied, UserFunction, load_function
+from rlexp.usercode.code import Code
+from rlexp.usercode.functions import NOTHING, Supplied, UserFunction
 from rlexp.usercode.sources import MAX_FILES, digest_of
 
 
@@ -52,18 +60,21 @@ class Plan:
     reference: Model | None
     corpus: Corpus
     dataset: Dataset[Any]
-    first_step: int
-    weights: Checkpoint | None  # to score in place of the model's own
-    rows: dict[str, Any]  # how many were used, cut and left out
-    notes: list[str]  # warnings, for when the run starts
-    reward: Recipe | None = None  # if the algorithm samples completions, and has them graded
+    reward: Recipe | None  # if the algorithm samples completions, and has them graded
+    reward_models: Mapping[ModelName, RewardSource]
+    environment: EnvironmentSpec | None
+    started: datetime  # the run's first start, at which its template's clock stands
+    first_step: int = 1
     functions: Mapping[str, UserFunction] = field(default_factory=dict)  # by `custom_` setting
     origin: Checkpoint | None = None  # whose weights the run starts from, until they are exported
-    started: datetime = datetime.min  # the run's first start, at which its template's clock stands
+    weights: Checkpoint | None = None  # to score in place of the model's own
+    notes: list[str] = field(default_factory=list)  # warnings, for when the run starts
     fingerprints: dict[str, str] = field(default_factory=dict)  # of what the settings only name
     cwd: Path = field(default_factory=Path.cwd)  # where the settings' relative paths start
-    reward_models: Mapping[ModelName, RewardSource] = field(default_factory=dict)
-    environment: EnvironmentSpec | None = None
+
+    @cached_property
+    def rows(self) -> dict[str, Any]:
+        return row_counts(self.corpus, self.dataset)
 
     @property
     def sources(self) -> dict[str, bytes]:
@@ -133,67 +144,50 @@ def plan_training(
     supplied: Supplied = NOTHING,
     start: Checkpoint | None = None,
     started: datetime | None = None,
+    encoded: dict[int, Any] | None = None,
 ) -> Plan:
     """Plans a training run. The plan's config has `train.epochs` worked out into `train.steps`."""
     silence_libraries()
-    notes: list[str] = []
-    config = with_peft_folder(config)
-    source, origin = find_origin(config, start, notes)
-    if origin:  # The run that it names may go on, so the step is recorded.
-        config = replace(
-            config, model=replace(with_own_kwargs(config.model, origin), name=str(origin.path))
-        )
-    train = config.train
-    functions = {
-        name: load_function(f"algorithm.{name}", reference, supplied)
-        for name, reference in vars(config.algorithm).items()
-        if name.startswith("custom_") and reference
-    }
-    done, drawn = (start.manifest.step, start.manifest.rows_drawn) if start else (0, 0)
-    in_flight = start.manifest.in_flight if start else ()
-    drawn += sum(len(each.token_hashes) for each in in_flight)
-    ahead = train.steps - done + train.staleness + sum(not each.token_hashes for each in in_flight)
-    reachable = drawn + ahead * config.most_rows_per_step
-    rows = ALL_ROWS if train.epochs else reachable
-    plan = _plan(config, corpus, supplied, rows, started, source)
+    with console.held_warnings() as notes:
+        model = find_starting_model(config, start)
+        config, functions = model.config, _load_functions(config, supplied)
+        rows = reachable_rows(config, start)
+        plan = _plan(config, corpus, supplied, rows, started, encoded, source=model.source)
+        _warn_of_unknown_date(plan, start)
+    if config.train.epochs:
+        steps = _steps_of_epochs(config, len(plan.dataset.train), start)
+        config = replace(config, train=replace(config.train, steps=steps))
     fingerprints = {"train": rows_hash(corpus.train)} | plan.fingerprints
     if code := _sources_of(functions):
         fingerprints["custom_code"] = digest_of(code)
-    if start and "started" not in start.manifest.identity and "template_date" in fingerprints:
-        notes.append(
-            "The chat template writes the date, and this run did not record its first day. Going "
-            f"by its files, that was {fingerprints['template_date']}."
-        )
-    steps = (
-        _steps_of_epochs(config, len(plan.dataset.train), start) if train.epochs else train.steps
-    )
     return replace(
         plan,
-        config=replace(config, train=replace(train, steps=steps)),
-        first_step=done + 1,
+        config=config,
+        first_step=start.manifest.step + 1 if start else 1,
         functions=functions,
-        origin=origin,
-        notes=notes + plan.notes,
+        origin=model.origin,
+        notes=notes,
         fingerprints=fingerprints,
     )
 
 
 def plan_evaluation(
-    config: Config, corpus: Corpus, supplied: Supplied = NOTHING, started: datetime | None = None
+    config: Config,
+    corpus: Corpus,
+    supplied: Supplied = NOTHING,
+    started: datetime | None = None,
+    encoded: dict[int, Any] | None = None,
 ) -> Plan:
-    notes: list[str] = []
-    config, weights = with_source_model(config, notes)
-    adapter = saved_adapter(weights, config) if weights else None
-    config = (
-        replace(config, adapter=NoAdapter()) if weights else with_peft_folder(config, trains=False)
-    )
-    reference = config.algorithm.needs.reference
-    # A reference that scores each step's tokens may serve only a penalty in training.
-    with_reference = not (reference and reference.per_token and not reference.in_evaluation)
-    started = start_in_checkpoint(weights) or started  # It gets the prompts that it trained on.
-    plan = _plan(
-        config, corpus, supplied, 0, started, with_reference=with_reference, adapter=adapter
-    )
+    """Plans the scoring of a model, or of the checkpoint that `model.name` stands for."""
+    silence_libraries()
+    with console.held_warnings() as notes:
+        config, weights = with_source_model(config)
+        if weights:
+            adapter, config = saved_adapter(weights, config), replace(config, adapter=NoAdapter())
+        else:
+            adapter, config = None, with_peft_folder(config, trains=False)
+        started = start_in_checkpoint(weights) or started  # It gets the prompts that it trained on.
+        plan = _plan(config, corpus, supplied, 0, started, encoded, adapter=adapter)
     policy, scorers = plan.policy, scorer_bytes(plan)
     check_memory(policy.source.config, policy.spec, plan.placement, trains=False, scorers=scorers)
     if weights and adapter:
@@ -202,7 +196,28 @@ def plan_evaluation(
     if not plan.dataset.held_out:
         reasons = "; ".join(filter(None, map(str, (corpus.skipped, plan.dataset.skipped))))
         raise UsageError(f"No row can be scored: {reasons}.")
-    return replace(plan, weights=weights, notes=notes + plan.notes)
+    return replace(plan, weights=weights, notes=notes)
+
+
+def plan_rows(config: Config, corpus: Corpus, rows: int) -> tuple[Reader, Dataset[Any]]:
+    """Tokenises rows as a run would, with no need of weights or hardware."""
+    silence_libraries()
+    model, now = find_starting_model(config, trains=False), datetime.now().astimezone()
+    policy, reference = open_models(model.config, now, model.source, needs_weights=False)
+    reward = reward_recipe(config) if is_graded(config) else None
+    return policy.reader, tokenise_rows(config, corpus, policy, reference, reward, rows)
+
+
+def reachable_rows(config: Config, start: Checkpoint | None = None) -> int:
+    """Returns the most rows that a run can draw, counted from its first step."""
+    train = config.train
+    if train.epochs:
+        return ALL_ROWS
+    done, drawn = (start.manifest.step, start.manifest.rows_drawn) if start else (0, 0)
+    in_flight = start.manifest.in_flight if start else ()
+    drawn += sum(len(each.token_hashes) for each in in_flight)
+    ahead = train.steps - done + train.staleness + sum(not each.token_hashes for each in in_flight)
+    return drawn + ahead * config.most_rows_per_step
 
 
 def _plan(
@@ -211,62 +226,78 @@ def _plan(
     supplied: Supplied,
     rows: int,
     started: datetime | None,
-    source: ModelSource | None = None,
+    encoded: dict[int, Any] | None,
     *,
-    with_reference: bool = True,
+    source: ModelSource | None = None,
     adapter: AdapterSpec | None = None,
 ) -> Plan:
-    """Probes the models, places the ranks, and tokenises the `rows` that the run can reach.
-
-    `adapter` is that of a checkpoint, in place of one that the settings describe.
-    """
-    silence_libraries()
-    notes: list[str] = []
+    """Runs the stages. `source` replaces `model.name`, and `adapter` is that of a checkpoint."""
     check_evaluation_size(config, len(corpus.held_out))
-    nodes, started = find_nodes(config), started or datetime.now().astimezone()
+    started = started or datetime.now().astimezone()
+
+    # The models' configs and tokenizers. A penalty's reference takes no part in an evaluation.
+    wanted = config.algorithm.needs.reference
+    is_idle = config.only_evaluates and wanted and wanted.per_token and not wanted.in_evaluation
+    opened, other = open_models(config, started, source, with_reference=not is_idle)
+
+    # How they are cut, and where their ranks go.
+    nodes, model = find_nodes(config), opened.source.config
     device = pick_device(config, nodes)
-    policy = check_policy(config, compute_dtype(config, device), notes, started, source)
-    if adapter:
-        policy = replace(policy, spec=replace(policy.spec, adapter=adapter))
-    generator = generator_layout(config, policy.source.config, notes)
-    check_generator(config, policy.spec, device, notes)
-    placement = place(config, device, generator, nodes[0].cpus)
-    check_fit(placement, nodes, notes if config.cluster.parallel_jobs == 1 else [])
-    check_memory(policy.source.config, policy.spec, placement, trains=False)
-    reference = check_reference(config, policy, notes, started) if with_reference else None
-    policy = within_reach(config, policy, reference)
-    readers = policy.reader, reference.reader if reference else None
+    spec = policy_spec(config, opened.source.name, model, compute_dtype(config, device))
+    policy = Model(opened.source, opened.reader, replace(spec, adapter=adapter or spec.adapter))
+    placement = place(config, model, policy.spec, device, nodes[0].cpus)
+    check_fit(placement, nodes, is_alone=config.cluster.parallel_jobs == 1)
+    check_memory(model, policy.spec, placement, trains=False)
+    reference = plan_reference(config, policy, other)
+
+    # What grades the completions, and what answers the turns.
     reward = reward_recipe(config, supplied) if is_graded(config) else None
-    reward_models = open_reward_models(config, policy.spec.dtype, started)
-    tokenised = tokenise_rows(config, corpus, readers, reward, rows)
-    dataset, counts = tokenised.dataset, tokenised.counts
-    notes += tokenised.notes
-    notes += check_lengths(config, reward_models.values(), dataset)
     if reward and len(reward.sources) >= MAX_FILES:
-        notes.append(f"Only the first {MAX_FILES} files that the reward imports are recorded.")
-    fingerprints = {"held_out": rows_hash(corpus.held_out)}
-    environment = None
-    if config.environment.is_used:
-        environment = EnvironmentSpec.of(config.environment, supplied)
-        fingerprints["environment"] = environment.fingerprint
-    if reward:
-        others = [model.fingerprint() for model in reward_models.values()]
+        console.warn(f"Only the first {MAX_FILES} files that the reward imports are recorded.")
+    scorers = open_reward_models(config, spec.dtype, started)
+    is_episodic = config.environment.is_used
+    environment = EnvironmentSpec.of(config.environment, supplied) if is_episodic else None
+
+    # The rows as tokens.
+    dataset = tokenise_rows(config, corpus, policy, reference, reward, rows, encoded)
+    check_lengths(config, scorers.values(), dataset)
+
+    plan = Plan(
+        config, placement, policy, reference, corpus, dataset, reward, scorers, environment, started
+    )
+    return replace(plan, fingerprints=_fingerprints(plan))
+
+
+def _load_functions(config: Config, supplied: Supplied) -> dict[str, UserFunction]:
+    return {
+        name: Code.named(f"algorithm.{name}", reference).read(supplied).load_by_value()
+        for name, reference in vars(config.algorithm).items()
+        if name.startswith("custom_") and reference
+    }
+
+
+def _fingerprints(plan: Plan) -> dict[str, str]:
+    """Hashes what a held-out score depends on and the settings only name."""
+    found, environment = {"held_out": rows_hash(plan.corpus.held_out)}, plan.environment
+    if environment:
+        found["environment"] = environment.fingerprint
+    if plan.reward:
+        others = [model.fingerprint() for model in plan.reward_models.values()]
         if environment and environment.factory:  # Its class may give the reward.
             others.append(environment.fingerprint)
-        fingerprints["reward"] = reduce(_hash_both, others, reward.fingerprint)
-    dated = any(model.reader.writes_date for model in reward_models.values())
-    if dated or any(reader and reader.chat.writes_date for reader in readers):
-        fingerprints["template_date"] = started.date().isoformat()
-    plan = Plan(
-        config, placement, policy, reference, corpus, dataset, 1, None, counts, notes, reward
-    )
-    return replace(
-        plan,
-        started=started,
-        fingerprints=fingerprints,
-        reward_models=reward_models,
-        environment=environment,
-    )
+        found["reward"] = reduce(_hash_both, others, plan.reward.fingerprint)
+    dated = any(model.reader.writes_date for model in plan.reward_models.values())
+    if dated or any(each.reader.chat.writes_date for each in (plan.policy, plan.reference) if each):
+        found["template_date"] = plan.started.date().isoformat()
+    return found
+
+
+def _warn_of_unknown_date(plan: Plan, start: Checkpoint | None) -> None:
+    if start and not start_in_checkpoint(start) and "template_date" in plan.fingerprints:
+        console.warn(
+            "The chat template writes the date, and this run did not record its first day. Going "
+            f"by its files, that was {plan.fingerprints['template_date']}."
+        )
 
 
 def _hash_both(first: str, second: str) -> str:

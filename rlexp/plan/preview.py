@@ -3,56 +3,43 @@
 import itertools
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
-from datetime import datetime
 from typing import Any
 
 import numpy as np
 
 from rlexp import console
-from rlexp.chat.encoding import Reader
 from rlexp.chat.format import ChatFormat
-from rlexp.checkpoints.source import open_saved_model
 from rlexp.config.mix import is_graded, sources_of
 from rlexp.config.schema import Config
 from rlexp.datasets.corpus import Corpus
 from rlexp.datasets.dataset import ALL_ROWS, Dataset
 from rlexp.datasets.items import Item
-from rlexp.modeling.source import silence_libraries
-from rlexp.plan.adapters import with_peft_folder
-from rlexp.plan.evaluation import saved_checkpoint, with_own_kwargs
-from rlexp.plan.rows import reward_recipe
-from rlexp.plan.tokenising import tokenise_rows
-from rlexp.plan.tokenizers import open_policy, open_reference, reference_reader
+from rlexp.plan.planner import plan_rows, reachable_rows
 from rlexp.types import Example
 
 _SAMPLED = 10_000  # So many rows take seconds to tokenise.
 
 
 def show_data(config: Config, corpus: Corpus, shown: int, *, every_row: bool = False) -> None:
-    silence_libraries()
-    needs, train, readers = config.algorithm.needs, config.train, open_readers(config)
-    reward = reward_recipe(config) if is_graded(config) else None
-    reachable = train.steps * config.most_rows_per_step
-    rows = ALL_ROWS if every_row or train.epochs else max(reachable, shown, _SAMPLED)
-    tokenised = tokenise_rows(config, corpus, readers, reward, rows)
-    dataset = tokenised.dataset
+    needs, rows = config.algorithm.needs, max(reachable_rows(config), shown, _SAMPLED)
+    with console.held_warnings() as notes:
+        reader, dataset = plan_rows(config, corpus, ALL_ROWS if every_row else rows)
     console.say(f"{config.algorithm.name.upper()} on {config.model.name}. The loss covers «this».")
     for index in _first_rows(dataset, shown):
-        _show_row(readers[0].chat, dataset.train_items[index], dataset.train[index])
+        _show_row(reader.chat, dataset.train_items[index], dataset.train[index])
     console.say()
     _show_counts(config, corpus, dataset)
     console.say()
     _show_lengths(dataset.train)
-    limit = f"A sequence may have {readers[0].max_length:,} tokens"
+    limit = f"A sequence may have {reader.max_length:,} tokens"
     new = f", of which {config.sampling.max_new_tokens:,} are sampled" if needs.generator else ""
     console.say(f"{limit}{new}.")
     if len(dataset.train) + dataset.skipped.counts.total() < len(corpus.train):
         console.say(f"{len(dataset.train):,} training rows were tokenised. --all checks the rest.")
     if unused := dict.fromkeys(name for item in corpus.train for name in item.unused):
-        others = ", but a reward function gets" if reward else ""
+        others = ", but a reward function gets" if is_graded(config) else ""
         console.say(f"Columns that the model does not see{others}: {', '.join(unused)}")
-    for note in tokenised.notes:
+    for note in notes:
         console.warn(note)
 
 
@@ -68,22 +55,6 @@ def marked_text(chat: ChatFormat, example: Example) -> list[str]:
         )
         texts.append("".join(f"«{text}»" if on else text for on, text in runs))
     return texts
-
-
-def open_readers(config: Config) -> tuple[Reader, Reader | None]:
-    """Returns the readers of the policy and of the reference, for which no weights are needed."""
-    config = with_peft_folder(config, trains=False)
-    now, source = datetime.now().astimezone(), None
-    if saved := saved_checkpoint(config.model.name, [], check=()):
-        source = open_saved_model(saved, trust_remote_code=config.model.trust_remote_code)
-        config = replace(config, model=with_own_kwargs(config.model, saved))
-    _, policy = open_policy(config, now, source, needs_weights=False)
-    if not (wanted := config.algorithm.needs.reference):
-        return policy, None
-    if wanted.name is None:
-        return policy, policy
-    reference = open_reference(config, wanted.name, needs_weights=False)
-    return policy, reference_reader(config, reference, now)
 
 
 def _first_rows(dataset: Dataset[Any], count: int) -> list[int]:

@@ -3,36 +3,65 @@
 import hashlib
 import json
 import re
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import asdict
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, dataclass
 from typing import Any
 
 from rlexp.config.parse import parse_config
-from rlexp.config.schema import Config
+from rlexp.config.schema import AlgorithmConfig, Config
 from rlexp.datasets.readers.sources import python_rows
 from rlexp.errors import UsageError
-from rlexp.plan.compose import compose_config
-from rlexp.plan.environments import with_own_reward
+from rlexp.plan.evaluation import as_evaluation
+from rlexp.plan.resolve import resolve
 from rlexp.usercode.functions import PYTHON, Supplied, UserFunction
 
 Function = Callable[..., Any]
 Rewards = Sequence[Function | str] | Function | str
 
 
-def with_inputs(
-    config: Config,
-    dataset: Any = None,
-    rewards: Rewards | None = None,
-    loss: Function | None = None,
-    advantages: Function | None = None,
-    environment: Mapping[str, Any] | None = None,
-) -> tuple[Config, Supplied]:
-    """Returns the config, checked anew, and the objects that its `<python>` values stand for.
+@dataclass(frozen=True)
+class Inputs:
+    """The arguments of `rlexp.train` and `rlexp.evaluate` that take the place of settings."""
 
-    `environment` has `tools`, `environment_factory` and `dialogue`.
-    """
-    settings, functions = asdict(config), dict[str, Function]()
-    algorithm, rows = config.algorithm, None if dataset is None else python_rows(dataset)
+    dataset: Any = None
+    rewards: Rewards | None = None
+    tools: Sequence[Function] | None = None
+    environment_factory: Function | None = None
+    dialogue: Function | None = None
+    loss: Function | None = None
+    advantages: Function | None = None
+
+
+def with_inputs(
+    config: Config, inputs: Inputs, *, evaluates: bool = False
+) -> tuple[Config, Supplied]:
+    """Returns the config, checked anew and resolved, and what its `<python>` values stand for."""
+    rows = None if inputs.dataset is None else python_rows(inputs.dataset)
+    given, functions = _function_settings(config.algorithm, inputs)
+    dataset, defaults = config.dataset, dict[str, Any]()
+    if rows is not None:
+        given["dataset.path"] = f"{PYTHON}:{_rows_hash(rows)}"
+        if not dataset.eval_path:
+            given["dataset.eval_split"] = None  # Rows have no splits.
+    if choices := getattr(config, "choices", None):
+        chosen = {*choices.chosen_in(config), *given, *["train.steps"] * evaluates}
+        has_rows = rows is not None or dataset.path or dataset.mix or dataset.eval_path
+        defaults = {**(choices.for_own_rows if has_rows else {})}
+        defaults |= choices.for_scoring if evaluates else {}
+        defaults = {key: value for key, value in defaults.items() if key not in chosen}
+    settings = asdict(as_evaluation(config) if evaluates else config)
+    for key, value in (defaults | given).items():
+        section, name = key.split(".")
+        settings[section][name] = value
+    config, supplied = parse_config(settings), Supplied(rows, functions)
+    return resolve(config, chosen, supplied) if choices else config, supplied
+
+
+def _function_settings(
+    algorithm: AlgorithmConfig, inputs: Inputs
+) -> tuple[dict[str, Any], dict[str, Function]]:
+    """Returns the settings that stand for the given functions, and those by their names."""
+    settings, functions = dict[str, Any](), dict[str, Function]()
 
     def reference(argument: str, function: Any) -> str:
         if not callable(function):
@@ -42,58 +71,39 @@ def with_inputs(
         UserFunction(f"{argument}=", name, function)  # This refuses one that cannot be pickled.
         return f"{PYTHON}:{name}@{_fingerprint(function)}"
 
-    if rows is not None:
-        settings["dataset"] |= _dataset_settings(config, rows)
-        _drop_task_defaults(config, settings)
-    if rewards is not None:
+    if inputs.rewards is not None:
         if not algorithm.needs.generator:
             raise UsageError(f"rewards= does not apply to algorithm={algorithm.name}.")
-        if not (parts := list(rewards) if isinstance(rewards, list | tuple) else [rewards]):
+        if not (parts := _listed(inputs.rewards)):
             raise UsageError("rewards= is empty. Give a function, or leave it out.")
         terms = (part if isinstance(part, str) else reference("rewards", part) for part in parts)
-        settings["dataset"]["reward"] = "+".join(terms)
-    for argument, function in {"loss": loss, "advantages": advantages}.items():
+        settings["dataset.reward"] = "+".join(terms)
+    for argument, function in {"loss": inputs.loss, "advantages": inputs.advantages}.items():
         if function is not None:
-            if f"custom_{argument}" not in settings["algorithm"]:
+            if not hasattr(algorithm, f"custom_{argument}"):
                 raise UsageError(f"{argument}= does not apply to algorithm={algorithm.name}.")
-            settings["algorithm"][f"custom_{argument}"] = reference(argument, function)
-    for argument, given in (environment or {}).items():
-        if argument == "tools" and given is not None:
-            tools = given if isinstance(given, list | tuple) else [given]
-            settings["environment"]["tools"] = [reference(argument, tool) for tool in tools]
-        elif given is not None:
-            settings["environment"][argument.removeprefix("environment_")] = reference(
-                argument, given
-            )
-    changed, supplied = parse_config(settings), Supplied(rows, functions)
-    if changed.environment != config.environment and rewards is None and config.chosen is not None:
-        changed = with_own_reward(changed, config.chosen, supplied)
-    return changed, supplied
+            settings[f"algorithm.custom_{argument}"] = reference(argument, function)
+    if inputs.tools is not None:
+        settings["environment.tools"] = [reference("tools", each) for each in _listed(inputs.tools)]
+    if inputs.environment_factory is not None:
+        settings["environment.factory"] = reference(
+            "environment_factory", inputs.environment_factory
+        )
+    if inputs.dialogue is not None:
+        settings["environment.dialogue"] = reference("dialogue", inputs.dialogue)
+    return settings, functions
 
 
-def _dataset_settings(config: Config, rows: Sequence[dict[str, Any]]) -> dict[str, Any]:
-    """Returns the settings that stand for rows given from Python.
+def _listed(given: Any) -> list[Any]:
+    return list(given) if isinstance(given, list | tuple) else [given]
 
-    The path holds a hash of the rows, by which a report tells two datasets apart.
-    """
-    digest, dataset = hashlib.sha256(), config.dataset
+
+def _rows_hash(rows: Sequence[dict[str, Any]]) -> str:
+    """Hashes the rows, so that a report tells two datasets apart."""
+    digest = hashlib.sha256()
     for row in rows:
         digest.update(json.dumps(row, default=str).encode())
-    changes: dict[str, Any] = {"path": f"{PYTHON}:{digest.hexdigest()[:8]}"}
-    if not dataset.eval_path:
-        changes["eval_split"] = None  # Rows have no splits.
-    return changes
-
-
-def _drop_task_defaults(config: Config, settings: dict[str, Any]) -> None:
-    """Gives rows from Python the general limits, in place of a built-in task's own."""
-    if config.dataset.path or config.dataset.mix or not (task := config.dataset.generate):
-        return
-    of_task, general = (asdict(compose_config([f"dataset={each}"])) for each in (task, "file"))
-    for section, key in (("dataset", "eval_size"), ("sampling", "max_new_tokens")):
-        is_chosen = f"{section}.{key}" in (config.chosen or ())
-        if settings[section][key] == of_task[section][key] and not is_chosen:
-            settings[section][key] = general[section][key]
+    return digest.hexdigest()[:8]
 
 
 def _fingerprint(function: Function) -> str:

@@ -1,8 +1,6 @@
 """Finds where a resumed run starts, and whether its settings allow that. It loads no torch."""
 
 import json
-import re
-from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from datetime import datetime
 from pathlib import Path
@@ -19,15 +17,12 @@ from rlexp.checkpoints.folder import (
 from rlexp.config.keys import flatten, keys_with
 from rlexp.config.paths import anchored
 from rlexp.config.schema import Config, Trait
-from rlexp.config.stored import by_dotted_key, upgraded
 from rlexp.errors import UsageError
 from rlexp.files.redaction import REDACTED, without_secrets
 from rlexp.runtime.digests import hasher_for
 from rlexp.tracking.folder import CONFIG, STATUS, SWEEP, read_object, read_status
 from rlexp.tracking.stretches import read_stretches
-
-# Another value would make the saved weights, optimizer state or reference those of another run,
-# or have the report judge the steps so far by the wrong standard.
+from rlexp.tracking.upgrade import by_dotted_key, read_history, upgraded
 
 
 @dataclass(frozen=True)
@@ -40,24 +35,6 @@ class Resumption:
     @property
     def step(self) -> int:
         return self.checkpoint.manifest.step if self.checkpoint else 0
-
-
-def resumed_path(arguments: Sequence[str]) -> Path | None:
-    return given_path("resume", arguments)
-
-
-def given_path(key: str, arguments: Sequence[str]) -> Path | None:
-    """Returns the last value of a key, which may be quoted as Hydra wants it."""
-    given = [a.removeprefix(f"{key}=") for a in arguments if a.startswith(f"{key}=")]
-    if not given or given[-1] == "null":
-        return None
-    text = given[-1]
-    if quoted := re.fullmatch(r"""(['"])(.*)\1""", text, re.DOTALL):
-        # Backslashes are doubled only before a quote, the closing one included.
-        text = re.sub(rf"\\+(?={quoted[1]}|$)", lambda run: run[0][: len(run[0]) // 2], quoted[2])
-    elif not Path(text).expanduser().exists():
-        text = re.sub(r"\\(\W)", r"\1", text)
-    return Path(text).expanduser().resolve()
 
 
 def is_saved_run(name: str) -> bool:
@@ -75,22 +52,17 @@ def start_in_checkpoint(checkpoint: Checkpoint | None) -> datetime | None:
 
 
 def start_in_folder(run: Path | None) -> datetime | None:
-    """Returns when a run began, as far as its folder shows."""
-    if run and (stretches := read_stretches(run)) and stretches[0].started:
-        return datetime.fromisoformat(stretches[0].started)
-    # A run that recorded no time has this file from its first start.
-    if run and (hydra := run / ".hydra" / "config.yaml").exists():
-        return datetime.fromtimestamp(hydra.stat().st_mtime).astimezone()
-    return None
+    history = read_history(run) if run else []
+    return datetime.fromisoformat(history[0].started or "") if history else None
 
 
 def starting_settings(path: Path) -> dict[str, Any]:
+    """Returns a run's or a checkpoint's settings, as they can be used from the current folder."""
     run = run_of(path)
     places = (
-        [each.cwd for each in read_stretches(run)] + [read_status(run).get("cwd")] if run else []
+        [*(each.cwd for each in read_stretches(run)), read_status(run).get("cwd")] if run else []
     )
-    cwd = next(filter(None, reversed(places)), None)
-    return relocated(saved_settings(path), cwd)
+    return relocated(saved_settings(path), next(filter(None, reversed(places)), None))
 
 
 def relocated(settings: dict[str, Any], cwd: str | None) -> dict[str, Any]:
@@ -111,7 +83,7 @@ def _without_redacted(settings: dict[str, Any]) -> dict[str, Any]:
 def saved_settings(path: Path) -> dict[str, Any]:
     """Returns a run's settings as it was last started, or a checkpoint's as it was saved."""
     if is_checkpoint(path):
-        found = newest_whole(path, [], check=())
+        found = newest_whole(path, check=())
         assert found is not None
         return found.manifest.config
     check_best_exists(path)
@@ -133,13 +105,13 @@ def find_resumption(config: Config, *, verify: bool) -> Resumption | None:
     ]
     changes = {key: (old, after[key]) for key, old in before.items() if after.get(key, old) != old}
     changes.pop("resume", None)
-    check, hasher = ("",) if verify else (), hasher_for(config.cluster, notes)
+    check, hasher = ("",) if verify else (), hasher_for(config.cluster)
     status = read_status(path)
-    checkpoint = newest_whole(path, notes, check=check, hasher=hasher)
+    checkpoint = newest_whole(path, check=check, hasher=hasher)
     if checkpoint is None and status.get("state") == "finished":
         raise UsageError(f"{path} finished with no checkpoint, so there is nothing to resume.")
     if checkpoint is None and (origin := status.get("origin")):
-        checkpoint = newest_whole(Path(origin), notes, check=check, hasher=hasher)
+        checkpoint = newest_whole(Path(origin), check=check, hasher=hasher)
         if checkpoint is None:
             raise UsageError(f"{path} has no checkpoint, and {origin}, where it began, is gone.")
     if checkpoint is None:
@@ -155,4 +127,4 @@ def find_resumption(config: Config, *, verify: bool) -> Resumption | None:
             f"{checkpoint.path} is past train.steps={config.train.steps}. Raise that, or resume "
             "from an earlier checkpoint."
         )
-    return Resumption(checkpoint, run_of(path), changes, notes)
+    return Resumption(checkpoint, run_of(path), changes, [*notes, *checkpoint.notes])

@@ -20,6 +20,7 @@ from transformers import (
     PreTrainedConfig,
 )
 
+from rlexp import console
 from rlexp.chat.encoding import Problem
 from rlexp.checkpoints.source import sample_hash
 from rlexp.config.mix import is_graded, sources_of
@@ -84,21 +85,18 @@ def open_reward_models(config: Config, dtype: str, now: datetime) -> dict[ModelN
     return {model: _open(model, dtype, trust, now) for model in named_reward_models(config)}
 
 
-def check_lengths(
-    config: Config, models: Iterable[RewardSource], dataset: Dataset[Any]
-) -> list[str]:
+def check_lengths(config: Config, models: Iterable[RewardSource], dataset: Dataset[Any]) -> None:
     """Tries each model's template on the longest prompt, and warns if its context is short."""
     rows = [row for row in dataset.train + dataset.held_out if isinstance(row, Problem)]
-    notes, new = [], config.sampling.max_new_tokens
+    new = config.sampling.max_new_tokens
     for model in models if rows else ():
         reader, longest = model.reader, max(rows, key=lambda row: len(row.ids))
         if (length := len(reader.encode(longest.item.prompt, "").ids)) + new > reader.max_length:
-            notes.append(
+            console.warn(
                 f"The reward model {model.spec.name} reads {reader.max_length:,} tokens, and a "
                 f"prompt has {length:,} before up to {new:,} new ones. A sequence that is too long "
                 "for it gets the lowest reward, or dataset.reward_fallback."
             )
-    return notes
 
 
 def _open(model: ModelName, dtype: str, trust: bool, now: datetime) -> RewardSource:

@@ -1,13 +1,15 @@
 """Reads a run's dataset in the form that its algorithm needs. It loads no torch and no model."""
 
 import os
-from dataclasses import replace
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 from rlexp.algorithms.base import algorithm_of
 from rlexp.checkpoints.folder import START_MODEL, run_of
+from rlexp.config.keys import flatten, has_trait
 from rlexp.config.mix import is_graded, sources_of
-from rlexp.config.schema import Config
+from rlexp.config.schema import Config, Trait
 from rlexp.datasets.corpus import Corpus, has_own_held_out, load_corpus, mixed, without_trained
 from rlexp.datasets.items import Item
 from rlexp.datasets.rows import Row
@@ -18,6 +20,22 @@ from rlexp.plan.evaluation import scores_own_data, trained_prompts
 from rlexp.rewards.grader import start_grader
 from rlexp.rewards.recipe import Recipe, read_recipe
 from rlexp.usercode.functions import NOTHING, Supplied
+
+
+@dataclass
+class SharedRows:
+    """The work on rows that jobs with the same `rows_key` have in common."""
+
+    corpus: Corpus | None = None
+    encoded: dict[int, Any] = field(default_factory=dict)  # each item's tokens, by its id()
+
+
+def rows_key(config: Config) -> str:
+    """Returns a text that is equal for two jobs which read and tokenise the same rows alike."""
+    settings = flatten(asdict(config))
+    apart = {"seed", *(key for key in settings if key.startswith("train."))} - {"train.max_length"}
+    kept = {k: v for k, v in settings.items() if k not in apart and not has_trait(k, Trait.LAYOUT)}
+    return repr((kept, config.only_evaluates))
 
 
 def read_training_rows(config: Config, supplied: Supplied = NOTHING) -> Corpus:

@@ -7,7 +7,7 @@ than the other run keeps a checkpoint. From then on they are a model folder like
 from __future__ import annotations
 
 import shutil
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -17,32 +17,40 @@ from rlexp.checkpoints.source import SourceRecord, open_saved_model
 from rlexp.config.schema import Config
 from rlexp.errors import UsageError
 from rlexp.modeling.source import ModelSource, open_model
-from rlexp.plan.evaluation import saved_checkpoint
+from rlexp.plan.adapters import with_peft_folder
+from rlexp.plan.evaluation import saved_checkpoint, with_own_kwargs
 from rlexp.tracking.folder import read_object
 
 if TYPE_CHECKING:
     from rlexp.plan.planner import Plan
 
 
-def find_origin(
-    config: Config, start: Checkpoint | None, notes: list[str]
-) -> tuple[ModelSource | None, Checkpoint | None]:
-    """Returns the model to plan with, and the checkpoint if that has yet to be exported.
+@dataclass(frozen=True)
+class StartingModel:
+    config: Config  # with what a saved run or a PEFT folder stands for written out
+    source: ModelSource | None = None  # None is `model.name` as an ordinary model
+    origin: Checkpoint | None = None  # the checkpoint that has yet to be exported
 
-    Both are None for an ordinary model.
-    """
-    trust = config.model.trust_remote_code
+
+def find_starting_model(
+    config: Config, start: Checkpoint | None = None, *, trains: bool = True
+) -> StartingModel:
+    """Settles what `model.name` stands for. Unless the run `trains`, no weight is verified."""
+    config, trust = with_peft_folder(config, trains=trains), config.model.trust_remote_code
     if exported := _earlier_export(config, start):
-        return open_model(str(exported), trust_remote_code=trust), None
-    if not (origin := saved_checkpoint(config.model.name, notes)):
-        return None, None
+        return StartingModel(config, open_model(str(exported), trust_remote_code=trust))
+    if not (origin := saved_checkpoint(config.model.name, verify=trains)):
+        return StartingModel(config)
     if start:
         raise UsageError(
             f"model.name={config.model.name} is a run or a checkpoint, and the resumed run has no "
             f"{START_MODEL}/ that was made from it. `rlexp export` it with --dtype float32, and "
             "give the export as model.name."
         )
-    return open_saved_model(origin, trust_remote_code=trust), origin
+    # The run that it names may go on, so the step is recorded.
+    model = replace(with_own_kwargs(config.model, origin), name=str(origin.path))
+    source = open_saved_model(origin, trust_remote_code=trust)
+    return StartingModel(replace(config, model=model), source, origin)
 
 
 def with_exported_origin(plan: Plan, run: Path) -> Plan:

@@ -2,12 +2,10 @@
 
 import math
 import re
-from dataclasses import dataclass
 from typing import Any
 
 from rlexp import console
 from rlexp.algorithms.base import algorithm_of
-from rlexp.chat.encoding import Reader
 from rlexp.chat.message_keys import MEDIA_KEYS
 from rlexp.config.mix import sources_of
 from rlexp.config.schema import Config
@@ -15,6 +13,7 @@ from rlexp.datasets.columns import USUAL_NAMES, plain_name
 from rlexp.datasets.corpus import Corpus, Tally
 from rlexp.datasets.dataset import Dataset, tokenise
 from rlexp.datasets.items import Item
+from rlexp.plan.tokenizers import OpenedModel
 from rlexp.rewards.recipe import Recipe
 
 _MEDIA_FILE = re.compile(r"(?:img|image|audio|video)(?:url|path|file)?s?")
@@ -33,32 +32,31 @@ _OF_THE_REPLY = {  # A reward function gets every column, so these matter only w
 }
 
 
-@dataclass(frozen=True)
-class Tokenised:
-    dataset: Dataset[Any]
-    counts: dict[str, Any]  # how many rows were used, cut and left out
-    notes: list[str]
-
-
 def tokenise_rows(
     config: Config,
     corpus: Corpus,
-    readers: tuple[Reader, Reader | None],
+    policy: OpenedModel,
+    reference: OpenedModel | None,
     reward: Recipe | None,
     rows: int,
-) -> Tokenised:
-    """Tokenises the rows that a run can reach.
+    known: dict[int, Any] | None = None,
+) -> Dataset[Any]:
+    """Tokenises the held-out rows, and the first `rows` that training draws.
 
-    `readers` are the policy's and the reference's, and `rows` is the most that can be drawn.
+    `known` keeps each item's tokens for a sweep's later jobs.
     """
+    known = {} if known is None else known
+    readers = policy.reader, reference.reader if reference else None
     algorithm, remarks = algorithm_of(type(config.algorithm)), Tally()
     if not config.resume:  # A run that began without them goes on so.
         _refuse_media(corpus)
 
     def encode(item: Item) -> Any:
         bar.update()
-        encoded = algorithm.encode(item, config, *readers)
-        about_answer = reward.answer_notes(item) if reward else []
+        if id(item) not in known:
+            encoded = algorithm.encode(item, config, *readers)
+            known[id(item)] = item, encoded, reward.answer_notes(item) if reward else []
+        _, encoded, about_answer = known[id(item)]  # It holds the item, so that the id stays its.
         for note in (*sorted(getattr(encoded, "notes", ())), *about_answer):
             remarks.add(note, item.row)
         return encoded
@@ -67,23 +65,28 @@ def tokenise_rows(
     seed, size = config.seed if shuffles else None, config.train.batch_size
     with console.progress("tokenising", "row", delay=1) as bar:
         dataset = tokenise(corpus, encode, rows=rows, batch_size=size, seed=seed)
-    truncated = sum(row.truncated for row in dataset.train + dataset.held_out)
-    counts = {
-        "train": len(corpus.train),
-        "tokenised": len(dataset.train),
-        "held_out": len(dataset.held_out),
-        "truncated": truncated,
-        "skipped": dict(corpus.skipped.counts + dataset.skipped.counts),
-    }
     notes = [
         *corpus.notes,
-        *_count_notes(corpus, dataset, truncated),
+        *_count_notes(corpus, dataset),
         *_sentences(_unused_columns(corpus, graded=reward is not None)),
         *_sentences(remarks),
         *_setting_notes(config, dataset),
         *algorithm.data_notes(corpus),
     ]
-    return Tokenised(dataset, counts, notes)
+    for note in notes:
+        console.warn(note)
+    return dataset
+
+
+def row_counts(corpus: Corpus, dataset: Dataset[Any]) -> dict[str, Any]:
+    """Returns how many rows were used, cut and left out."""
+    return {
+        "train": len(corpus.train),
+        "tokenised": len(dataset.train),
+        "held_out": len(dataset.held_out),
+        "truncated": sum(row.truncated for row in dataset.train + dataset.held_out),
+        "skipped": dict(corpus.skipped.counts + dataset.skipped.counts),
+    }
 
 
 def _sentences(tally: Tally) -> list[str]:
@@ -140,8 +143,8 @@ def _is_filled(cell: Any) -> bool:
     return not (cell is None or (isinstance(cell, float) and math.isnan(cell)))
 
 
-def _count_notes(corpus: Corpus, dataset: Dataset[Any], truncated: int) -> list[str]:
-    notes = []
+def _count_notes(corpus: Corpus, dataset: Dataset[Any]) -> list[str]:
+    notes, truncated = [], row_counts(corpus, dataset)["truncated"]
     tried = len(dataset.train) + len(dataset.held_out) + dataset.skipped.counts.total()
     if corpus.skipped.counts:
         notes.append(f"Rows left out: {corpus.skipped}.")

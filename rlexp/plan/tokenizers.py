@@ -1,27 +1,59 @@
 """Opens a run's models as far as tokenising for them takes, which needs no weights."""
 
+from dataclasses import dataclass, replace
 from datetime import datetime
 from pathlib import Path
 
 from transformers import PreTrainedConfig
 
+from rlexp import console
 from rlexp.chat.encoding import Reader
 from rlexp.chat.format import ChatFormat
 from rlexp.config.mix import sources_of
 from rlexp.config.schema import Config
+from rlexp.datasets.items import Prompt
 from rlexp.errors import UsageError
 from rlexp.files.text import read_text
 from rlexp.modeling.source import ModelSource, context_length, open_model
 from rlexp.plan.resume import is_saved_run
 
 
-def open_policy(
+@dataclass(frozen=True)
+class OpenedModel:
+    """A model's config and tokenizer, with the reader that turns rows into its tokens."""
+
+    source: ModelSource
+    reader: Reader
+
+
+def open_models(
     config: Config,
-    now: datetime | None = None,
+    now: datetime,
     source: ModelSource | None = None,
     *,
+    with_reference: bool = True,
     needs_weights: bool = True,
-) -> tuple[ModelSource, Reader]:
+) -> tuple[OpenedModel, OpenedModel | None]:
+    """Opens the policy, and the reference if there is one. That may be the policy itself.
+
+    `now` is the time that chat templates see, and `source` replaces `model.name`.
+    """
+    policy = _open_policy(config, now, source, needs_weights)
+    if not (with_reference and (wanted := config.algorithm.needs.reference)):
+        return policy, None
+    if wanted.name is None:
+        return policy, policy
+    reference = _open_reference(config, wanted.name, now, needs_weights)
+    if not wanted.per_token:
+        return policy, reference
+    _check_reads_policy_tokens(config, policy, reference)
+    limit = min(policy.reader.max_length, reference.reader.max_length)
+    return replace(policy, reader=replace(policy.reader, max_length=limit)), reference
+
+
+def _open_policy(
+    config: Config, now: datetime, source: ModelSource | None, needs_weights: bool
+) -> OpenedModel:
     model = config.model
     if source and model.revision:
         raise UsageError(f"model.revision is for a model on the hub, and {model.name} is a run.")
@@ -38,7 +70,7 @@ def open_policy(
         source.tokenizer.chat_template = _read_template(Path(model.chat_template).expanduser())
     check_length_settings(config, source.name, source.config)
     max_length = config.train.max_length or source.context_length
-    return source, Reader(_chat(source, config, now, model.chat_template), max_length)
+    return OpenedModel(source, Reader(_chat(source, config, now, model.chat_template), max_length))
 
 
 def reference_role(config: Config) -> str:
@@ -46,18 +78,45 @@ def reference_role(config: Config) -> str:
     return wanted.role if (wanted := config.algorithm.needs.reference) else "reference"
 
 
-def open_reference(config: Config, name: str, *, needs_weights: bool = True) -> ModelSource:
+def _open_reference(config: Config, name: str, now: datetime, needs_weights: bool) -> OpenedModel:
     if is_saved_run(name):
         raise UsageError(
             f"algorithm.{reference_role(config)}={name} is a run or a checkpoint. `rlexp export` "
             "it, and give the export."
         )
     trust = config.model.trust_remote_code
-    return open_model(name, trust_remote_code=trust, needs_weights=needs_weights)
+    source = open_model(name, trust_remote_code=trust, needs_weights=needs_weights)
+    return OpenedModel(source, Reader(_chat(source, config, now), source.context_length))
 
 
-def reference_reader(config: Config, source: ModelSource, now: datetime | None) -> Reader:
-    return Reader(_chat(source, config, now), source.context_length)
+def _check_reads_policy_tokens(config: Config, policy: OpenedModel, reference: OpenedModel) -> None:
+    """Checks a model that scores each token which the policy samples."""
+    source, role = reference.source, reference_role(config)
+    _check_same_tokens(policy, source, role)
+    check_length_settings(config, source.name, source.config)
+    hello = Prompt([{"role": "user", "content": "Hello"}])
+    if reference.reader.chat.prompt_ids(hello) != policy.reader.chat.prompt_ids(hello):
+        console.warn(
+            f"The {role} {source.name} has another chat template than the policy, and scores "
+            "prompts as the policy's writes them."
+        )
+
+
+def _check_same_tokens(policy: OpenedModel, reference: ModelSource, role: str) -> None:
+    # It may have more tokens, since it is scored over the policy's alone.
+    if not policy.source.tokenizer.get_vocab().items() <= reference.tokenizer.get_vocab().items():
+        raise UsageError(
+            f"algorithm.{role}={reference.name} has another tokenizer than the policy, "
+            f"{policy.source.name}. The two are compared token by token, which has no meaning "
+            f"across tokenizers. Choose a {role} with the same tokenizer; only DPO accepts any."
+        )
+    sampled = min(policy.reader.chat.vocab_size, policy.source.embedding_rows or 0)
+    if (rows := reference.embedding_rows) and rows < sampled:
+        token = reference.tokenizer.convert_ids_to_tokens(rows)
+        raise UsageError(
+            f"The policy can sample the token {token!r}, whose id is past the {rows} rows of the "
+            f"embedding of algorithm.{role}={reference.name}. Resize that as the policy's."
+        )
 
 
 def check_length_settings(config: Config, name: str, model: PreTrainedConfig) -> None:
@@ -90,7 +149,7 @@ def _read_template(file: Path) -> str:
 
 
 def _chat(
-    source: ModelSource, config: Config, now: datetime | None, file: str | None = None
+    source: ModelSource, config: Config, now: datetime, file: str | None = None
 ) -> ChatFormat:
     # In a mix, each source's own arguments come with its prompts.
     shared = None if config.dataset.mix else config.dataset.chat_template_kwargs

@@ -4,6 +4,8 @@ import gc
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+_MANY_OBJECTS = 100_000
+
 
 @contextmanager
 def paused_gc() -> Iterator[None]:
@@ -13,7 +15,8 @@ def paused_gc() -> Iterator[None]:
     try:
         yield
     finally:
-        if not gc.get_freeze_count():  # Once old, the new objects are spared two collections.
+        # Once old, the new objects are spared two collections. Counting frozen ones is slow.
+        if gc.get_count()[0] > _MANY_OBJECTS and not gc.get_freeze_count():
             gc.freeze()
             gc.unfreeze()
         if was_enabled:

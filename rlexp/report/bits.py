@@ -12,7 +12,7 @@ from rlexp.report.findings import Finding, Result
 from rlexp.report.history import settings_of
 from rlexp.report.runs import Run
 from rlexp.tracking.folder import SAMPLES
-from rlexp.tracking.stretches import Stretch
+from rlexp.tracking.upgrade import unrecorded_stretch
 
 _LEARNED = ("train/", "validation/")
 _SAMPLE_FIELDS = ("completion_ids", "reward", "logprobs", "trainer_logprobs", "newer_logprobs")
@@ -50,7 +50,7 @@ def promise_equal_bits(a: Run, b: Run) -> bool:
 
 def _platform(run: Run) -> set[tuple[Any, ...]]:
     """Returns the devices, offloading and torch versions that a run used. Each affects rounding."""
-    stretches = run.stretches or [Stretch.of_status(run.config, run.status)]
+    stretches = run.stretches or [unrecorded_stretch(run.config, run.status)]
     offloads = (settings_of(s, absolute=False).get("parallelism.cpu_offload") for s in stretches)
     pairs = zip(stretches, offloads, strict=True)
     return {(each.device, bool(offload), each.versions.get("torch")) for each, offload in pairs}

@@ -42,14 +42,8 @@ _SUSPECTS = {
     Stage.SAMPLES: (*_SAMPLING, *_GRADING, "algorithm.group_size"),
     Stage.SCORE: (*_SAMPLING, *_GRADING, *_ROWS, "train.max_length", "algorithm."),
 }
-# These change the rounding at most.
-_HARMLESS = (
-    "train.micro_batch_tokens",
-    "train.activation_checkpointing",
-    "train.compile",
-    "dataset.reward_workers",
-    "environment.workers",
-)
+# Of the settings that only say how the work is done, these can still go wrong.
+_FALLIBLE = ("backend.", "dataset.judge.", "dataset.reward_timeout")
 _ELSEWHERE = {
     Stage.MODEL: "other weights under the same model.name, or a fault of the layout",
     Stage.GENERATOR: "a weight update that did not reach the generator, which then is stale",
@@ -68,8 +62,8 @@ def show_diff(first: Path, second: Path) -> bool:
     if not (a.metrics and b.metrics):
         raise UsageError(f"{(b if a.metrics else a).folder} has logged no step to compare.")
     constant = all(run.config.get("train.schedule") == "constant" for run in (a, b))
-    idle = (*_HARMLESS, *(("train.steps", "train.epochs") if constant else ()))
-    causes = [each for each in found if each.key not in idle and not each.is_inert]
+    idle = ("train.steps", "train.epochs") if constant else ()
+    causes = [each for each in found if each.key not in idle and not _is_harmless(each)]
     rounding = [
         each for each in found if each.key == "torch" or has_trait(each.key, Trait.ROUNDING)
     ]
@@ -88,6 +82,11 @@ def show_diff(first: Path, second: Path) -> bool:
             "\nTheir training batches show no divergence. Those cannot show the last update."
         )
     return bool(comparison.divergences)
+
+
+def _is_harmless(difference: Difference) -> bool:
+    key = difference.key
+    return difference.is_inert or (has_trait(key, Trait.LAYOUT) and not key.startswith(_FALLIBLE))
 
 
 def _read(folder: Path) -> Run:

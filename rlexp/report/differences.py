@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from rlexp.checkpoints.folder import newest_whole
+from rlexp.config.keys import hashed_keys
 from rlexp.console import shortened
 from rlexp.errors import UsageError
 from rlexp.report.history import FINGERPRINTS, settings_of
@@ -16,16 +17,6 @@ from rlexp.report.runs import Run
 
 _MOST_LINES = 20
 _WIDEST = 100
-# The fingerprint that says whether a setting's two values stand for the same thing.
-_FINGERPRINTED = {
-    "dataset.path": "train",
-    "dataset.encoding": "train",
-    "dataset.eval_path": "held_out",
-    "dataset.reward": "reward",
-    "algorithm.custom_loss": "custom_code",
-    "algorithm.custom_advantages": "custom_code",
-    **{f"environment.{key}": "environment" for key in ("tools", "factory", "dialogue")},
-}
 
 
 @dataclass(frozen=True)
@@ -51,7 +42,10 @@ def _settings(a: Run, b: Run) -> Iterator[Difference]:
     same = {
         name for name, value in b.stretches[0].fingerprints.items() if prints.get(name) == value
     }
-    inert = {key for key, name in _FINGERPRINTED.items() if name in same}
+    inert = {key for key, name in hashed_keys().items() if name in same}
+    for key in [key for key in inert if ".custom_" in key]:  # Only their files are hashed.
+        if len({str(each.get(key)).rpartition(":")[2] for each in (ours, theirs)}) > 1:
+            inert.remove(key)
     if models[0] and models[0] == models[1]:
         inert.add("model.name")
     for difference in _unequal("settings", ours, theirs):
@@ -69,7 +63,7 @@ def _settings(a: Run, b: Run) -> Iterator[Difference]:
 def _starting_model(run: Run) -> str | None:
     """Returns the fingerprint of the model that a run began from, which its checkpoints hold."""
     with suppress(UsageError, OSError):
-        if checkpoint := newest_whole(run.folder, [], check=()):
+        if checkpoint := newest_whole(run.folder, check=()):
             return checkpoint.manifest.identity.get("model")
     return None
 

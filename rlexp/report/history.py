@@ -10,8 +10,8 @@ from typing import Any
 from rlexp.config.keys import has_trait, keys_with
 from rlexp.config.paths import anchored
 from rlexp.config.schema import Trait
-from rlexp.config.stored import by_dotted_key
 from rlexp.tracking.stretches import Stretch
+from rlexp.tracking.upgrade import by_dotted_key
 
 # How messages name each fingerprint. Scores compare only if the first three are equal.
 FINGERPRINTS = {

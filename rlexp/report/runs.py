@@ -20,8 +20,9 @@ from rlexp.report.naming import told_apart
 from rlexp.tracking.folder import CONFIG, FORMAT, METRICS, STATUS, SWEEP, read_object, read_status
 from rlexp.tracking.lock import is_locked
 from rlexp.tracking.scores import RANKED, HeldOutScores, comparable_from
-from rlexp.tracking.stretches import Stretch, in_effect, read_stretches
+from rlexp.tracking.stretches import Stretch, in_effect
 from rlexp.tracking.sweep_record import SweepRecord
+from rlexp.tracking.upgrade import read_history
 
 
 @dataclass(frozen=True, eq=False)
@@ -106,12 +107,7 @@ class Run:
 
     @property
     def started(self) -> datetime:
-        """When it was first started. An older run shows that only by the age of a file."""
-        if self.stretches and self.stretches[0].started:
-            return datetime.fromisoformat(self.stretches[0].started)
-        files = (self.folder / ".hydra" / "config.yaml", self.folder / CONFIG)
-        written = min(file.stat().st_mtime for file in files if file.exists())
-        return datetime.fromtimestamp(written).astimezone()
+        return datetime.fromisoformat(self.stretches[0].started or "")
 
     @property
     def held_out(self) -> HeldOutScores:
@@ -169,10 +165,10 @@ def read_run(folder: Path) -> Run:
         status["state"] = status["state"].replace("running", "interrupted")  # or it was killed
     name, metrics = status.get("name", folder.name), read_metrics(folder / METRICS)
     status = {"step": max((int(s.steps[-1]) for s in metrics.values() if s), default=0)} | status
-    stretches = in_effect(read_stretches(folder), status["step"])
-    last = stretches[-1] if stretches else Stretch.of_status(read_object(folder / CONFIG), status)
+    stretches = in_effect(read_history(folder), status["step"])
+    last = stretches[-1]
     # A resume that ended before its first step has left its own figures in the status.
     for key in ("dtype", "device", "error_threshold"):
         status |= {key: value} if (value := getattr(last, key)) else {}
     config = settings_of(last, absolute=False)
-    return Run(folder, name, status, config, metrics, {}, stretches or [last], last.fingerprints)
+    return Run(folder, name, status, config, metrics, {}, stretches, last.fingerprints)

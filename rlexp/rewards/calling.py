@@ -8,26 +8,23 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from statistics import fmean
-from types import ModuleType, SimpleNamespace
+from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
 from rlexp.chat.text_tools import as_plain
 from rlexp.datasets.items import Item
 from rlexp.datasets.messages import Conversation, Message
-from rlexp.errors import did_you_mean
+from rlexp.errors import UsageError
 from rlexp.rewards.answers.maths import UndecidedError, delimited, final_answer
 from rlexp.rewards.builtin import BUILT_IN, Attempt
 from rlexp.rewards.final_state import FinalState
-from rlexp.rewards.recipe import Part, Recipe
+from rlexp.rewards.recipe import Recipe
 from rlexp.types import Tokens
-from rlexp.usercode.functions import describe_error, import_code
+from rlexp.usercode.code import describe_error
+from rlexp.usercode.sources import pin_imports
 
 if TYPE_CHECKING:  # The grading process starts sooner without it.
     from numpy import ndarray
-
-
-class ContractError(Exception):
-    """A reward function is missing, or returned something that is not rewards."""
 
 
 @dataclass(frozen=True)
@@ -62,19 +59,18 @@ class Scores:
     extras: dict[str, list[str]] = field(default_factory=dict)  # from log_extra
 
 
-class Functions:
+class RewardHost:
     def __init__(self, recipe: Recipe) -> None:
+        pin_imports(recipe.sources)
         self._recipe = recipe
-        self._own = {part: part.supplied.function for part in recipe.parts if part.supplied}
-        stored = {part: part.module for part in recipe.parts if part.module and not part.supplied}
-        modules = {name: import_code(name, recipe.sources) for name in set(stored.values())}
-        self._own |= {part: _function(modules[name], part) for part, name in stored.items()}
+        self._own = {part.name: part.code.load() for part in recipe.parts if part.code}
         self._runner = asyncio.Runner()  # one loop for the run, since a client may be bound to it
 
-    def score(self, part: Part, batch: Sequence[Submission], step: int, steps: int) -> Scores:
-        if part.module is None:
-            return self._built_in(part, batch)
-        function, form = self._own[part], self._recipe.format
+    def score(self, name: str, batch: Sequence[Submission], step: int, steps: int) -> Scores:
+        """Scores a batch by the recipe's part of that name."""
+        if name not in self._own:
+            return self._built_in(name, batch)
+        function, form = self._own[name], self._recipe.format
         parameters = _parameters(function)
         as_messages = _wants_messages(parameters) if form == "auto" else form == "messages"
         arguments = _arguments(batch, as_messages=as_messages, as_text=form == "text")
@@ -97,24 +93,24 @@ class Functions:
             ):
                 raise
             advice = "If it expects lists of messages, set dataset.reward_format=messages"
-            raise ContractError(f"{describe_error(error)}. {advice}") from None
+            raise UsageError(f"{describe_error(error)}. {advice}") from None
         metrics = {name: fmean(values) for name, values in logged.items()}
         return Scores(_checked(returned, len(batch)), metrics, dict(extras))
 
-    def _built_in(self, part: Part, batch: Sequence[Submission]) -> Scores:
+    def _built_in(self, name: str, batch: Sequence[Submission]) -> Scores:
         values: list[float | None] = []
         undecided = 0
         for each in batch:
             try:
-                values.append(BUILT_IN[part.name](self._attempt(each, part)))
+                values.append(BUILT_IN[name](self._attempt(each, name)))
             except UndecidedError:
                 values.append(0.0)
                 undecided += 1
-        return Scores(values, {"undecided": undecided / len(batch)} if part.name == "math" else {})
+        return Scores(values, {"undecided": undecided / len(batch)} if name == "math" else {})
 
-    def _attempt(self, each: Submission, part: Part) -> Attempt:
+    def _attempt(self, each: Submission, name: str) -> Attempt:
         """Shows the reply alone, except to a pattern that names a tag of the thought."""
-        named = self._recipe.pattern.replace("\\", "") if part.name == "regex" else ""
+        named = self._recipe.pattern.replace("\\", "") if name == "regex" else ""
         text = each.text if any(tag in named for tag in each.thought_tags) else each.graded
         used = len(each.ids) / self._recipe.max_new_tokens
         item = each.item
@@ -138,7 +134,7 @@ def _wants_messages(parameters: Mapping[str, inspect.Parameter]) -> bool:
 def _solution(each: Submission) -> str:
     """Returns the answer as TRL's accuracy rewards expect it in their `solution` column."""
     if each.item.answer is None:
-        raise ContractError("takes `solution`, and the row has no such column and no answer")
+        raise UsageError("takes `solution`, and the row has no such column and no answer")
     answer = final_answer(each.item.answer)
     return answer if answer.isdigit() else delimited(answer)
 
@@ -180,18 +176,11 @@ def _exchange(each: Submission, as_messages: bool) -> tuple[Any, Any]:
 
 def _checked(returned: Any, count: int) -> list[float | None]:
     if isinstance(returned, str | dict) or not hasattr(returned, "__iter__"):
-        raise ContractError(f"returned a {type(returned).__name__}, not one value per completion")
+        raise UsageError(f"returned a {type(returned).__name__}, not one value per completion")
     values = list(returned)
     if len(values) != count:
-        raise ContractError(f"returned {len(values)} values for {count} completions")
+        raise UsageError(f"returned {len(values)} values for {count} completions")
     for value in values:
         if value is not None and not (hasattr(value, "__float__") and math.isfinite(value)):
-            raise ContractError(f"returned {value!r}, which is not a finite number or None")
+            raise UsageError(f"returned {value!r}, which is not a finite number or None")
     return [None if value is None else float(value) for value in values]
-
-
-def _function(module: ModuleType, part: Part) -> Callable[..., Any]:
-    if not callable(function := getattr(module, part.name, None)):
-        hint = did_you_mean(part.name, dir(module))
-        raise ContractError(f"{part.module} has no function {part.name}.{hint}")
-    return function

@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 
 import cloudpickle
 
-from rlexp.usercode.functions import import_once
+from rlexp.usercode.code import import_once
 from rlexp.usercode.sources import Sources
 
 

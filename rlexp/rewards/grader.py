@@ -12,7 +12,7 @@ from rlexp import console
 from rlexp.errors import UsageError
 from rlexp.rewards.calling import Scores, Submission
 from rlexp.rewards.pool import GradingPool, Outcome, RewardCall, blame
-from rlexp.rewards.process import GradingProcess, RewardError
+from rlexp.rewards.process import GradingProcess
 from rlexp.rewards.recipe import ModelName, Part, Recipe
 from rlexp.rewards.scorer import NoScore, Scorer
 from rlexp.types import Metrics
@@ -112,11 +112,11 @@ class Grader:
         """Returns the completions per call. The worker count changes neither it nor the rewards."""
         if self._recipe.workers:
             return group
-        return most if part.module else min(most, math.ceil(_BUILT_IN_CALL / group) * group)
+        return most if part.code else min(most, math.ceil(_BUILT_IN_CALL / group) * group)
 
     def _await(self, call: RewardCall, future: "Future[Outcome]") -> Outcome:
         part, timeout = call.part, self._recipe.timeout
-        if part.module and call.groups > 1 and wait([future], timeout).not_done:
+        if part.code and call.groups > 1 and wait([future], timeout).not_done:
             self._warnings.once(
                 f"The reward {part.name} has taken {timeout:g} seconds so far on one call of "
                 f"{len(call.batch):,} completions, and may take up to "
@@ -144,7 +144,7 @@ class Grader:
         cause = next(each.cause for each in outcomes if each.failures)
         has_fallback = self._recipe.fallback is not None
         if (share := fmean(shares)) > 0.5:
-            advice = ", or have it return a value where it expects to fail" if part.module else ""
+            advice = ", or have it return a value where it expects to fail" if part.code else ""
             raise UsageError(
                 f"{cause} Of the latest completions, {share:.0%} would get "
                 f"{'dataset.reward_fallback' if has_fallback else 'no score'}, which is too many "
@@ -202,7 +202,7 @@ def _add_environment(grades: Grades, batch: Sequence[Submission]) -> set[int]:
     """Adds what the environments' get_reward gave. Returns the episodes whose own was lost."""
     states = [each.final_state for each in batch if each.final_state]
     if any(state.reward is not None for state in states):
-        _add(grades, Part(states[0].name, 1, None), [Outcome(Scores([s.reward for s in states]))])
+        _add(grades, Part(states[0].name, 1), [Outcome(Scores([s.reward for s in states]))])
     return {index for index, state in enumerate(states) if state.is_lost}
 
 
@@ -220,9 +220,6 @@ def start_grader(
             judge = open_judge(recipe.judge, recipe.timeout, goes_on=recipe.fallback is not None)
             scorers[next(part for part in recipe.parts if part.judge)] = stack.enter_context(judge)
         grader = stack.enter_context(closing(Grader(recipe, process, steps, scorers)))
-        try:
-            if functions.parts:
-                process.start()
-        except RewardError as error:
-            raise UsageError(f"dataset.reward cannot be loaded: {error}") from None
+        if functions.parts:
+            process.start()
         yield grader

@@ -58,7 +58,7 @@ class GradingPool:
 
     def submit(self, call: RewardCall) -> "Future[Outcome]":
         """Queues a call. The caller must finish one part's calls before it submits another's."""
-        if call.part.module and not self._recipe.workers:
+        if call.part.code and not self._recipe.workers:
             return self._in_turn.submit(self._score, self._first, call)
         return self._side_by_side.submit(self._score_on_any, call)
 

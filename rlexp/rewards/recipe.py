@@ -17,8 +17,9 @@ from rlexp.rewards.answers.maths import readings
 from rlexp.rewards.answers.numbers import NUMBER
 from rlexp.rewards.builtin import BUILT_IN
 from rlexp.rewards.judge_text import Rubric
-from rlexp.usercode.functions import PYTHON, Supplied, UserFunction, located
-from rlexp.usercode.sources import Sources, digest_of, read_sources
+from rlexp.usercode.code import Code
+from rlexp.usercode.functions import Supplied
+from rlexp.usercode.sources import Sources, digest_of
 
 if TYPE_CHECKING:  # The grading process imports this module, and starts sooner without pydantic.
     from rlexp.config.schema import DatasetConfig, JudgeConfig
@@ -40,9 +41,7 @@ class Part:
 
     name: str
     weight: float
-    module: str | None  # a file's path or an importable name; None for a built-in reward
-    supplied: UserFunction | None = field(default=None, compare=False)  # from the Python API
-    code_hash: str = field(default="", compare=False)  # of the supplied function
+    code: Code | None = None  # if it is a function of the user's
     model: ModelName | None = None
     judge: str = ""  # All of a judge's settings as text, so that equal judges compare equal.
 
@@ -60,7 +59,6 @@ class Recipe:
     timeout: float
     fallback: float | None
     workers: int | None = None  # None gives each of the user's functions a whole batch at once
-    sources: Sources = field(default_factory=dict, compare=False)  # of the user's functions
     format: str = "auto"  # dataset.reward_format
     mix: Mapping[str, "Recipe"] = field(default_factory=dict, compare=False)  # in place of parts
     judge: "JudgeConfig | None" = field(default=None, compare=False)  # if a part asks one
@@ -68,14 +66,22 @@ class Recipe:
     @classmethod
     def of_mix(cls, recipes: Mapping[str, "Recipe"]) -> "Recipe":
         """Combines the recipes of the sources of dataset.mix, given by source name."""
-        code = {path: text for each in recipes.values() for path, text in each.sources.items()}
-        return replace(next(iter(recipes.values())), parts=(), sources=code, mix=recipes)
+        return replace(next(iter(recipes.values())), parts=(), mix=recipes)
+
+    @property
+    def sources(self) -> Sources:
+        """The files of the user's functions."""
+        parts = (part for each in (self, *self.mix.values()) for part in each.parts)
+        return {path: text for p in parts if p.code for path, text in p.code.sources.items()}
 
     @property
     def fingerprint(self) -> str:
         """A hash that is equal for two recipes that grade alike, wherever their files are."""
         # A reward model is named for its folder. The plan adds a hash of its weights instead.
-        terms = [("" if p.model else p.name, p.weight, p.code_hash) for p in self.parts]
+        terms = [
+            ("" if part.model else part.name, part.weight, part.code.digest if part.code else "")
+            for part in self.parts
+        ]
         facts: tuple[object, ...] = (
             terms,
             self._uses("regex") and self.pattern,
@@ -94,22 +100,11 @@ class Recipe:
 
     def with_functions(self, supplied: Supplied) -> "Recipe":
         """Attaches the code: functions that the Python API was given, and the user's files."""
-        sources: dict[str, bytes] = {}
-        for module in (part.module for part in self.parts if part.module not in (None, PYTHON)):
-            try:
-                sources |= read_sources(str(module))
-            except OSError as error:
-                raise UsageError(f"dataset.reward: {error.filename}: {error.strerror}.") from None
-        parts = (
-            replace(part, supplied=supplied.function("dataset.reward", part.name))
-            if part.module == PYTHON
-            else part
-            for part in self.parts
-        )
-        return replace(self, parts=tuple(parts), sources=sources)
+        parts = (replace(p, code=p.code.read(supplied)) if p.code else p for p in self.parts)
+        return replace(self, parts=tuple(parts))
 
     def without_user_code(self) -> "Recipe":
-        return replace(self, parts=tuple(p for p in self.parts if not p.module), sources={})
+        return replace(self, parts=tuple(p for p in self.parts if not p.code))
 
     def functions_only(self) -> "Recipe":
         return replace(self, parts=tuple(p for p in self.parts if p.is_function), judge=None)
@@ -146,7 +141,7 @@ class Recipe:
         return []
 
     def _uses(self, name: str) -> bool:
-        return any(part == Part(name, part.weight, None) for part in self.parts)
+        return any(part == Part(name, part.weight) for part in self.parts)
 
 
 def read_recipe(config: "DatasetConfig", max_new_tokens: int) -> Recipe:
@@ -155,7 +150,7 @@ def read_recipe(config: "DatasetConfig", max_new_tokens: int) -> Recipe:
     names = [part.name for part in parts]
     if len(set(names)) < len(names):
         raise UsageError(f"dataset.reward has two parts called {max(names, key=names.count)}.")
-    if any(part == Part("regex", part.weight, None) for part in parts):
+    if any(part == Part("regex", part.weight) for part in parts):
         _check_pattern(config.reward_pattern)
     pattern = config.reward_pattern or ""
     limits = config.reward_timeout, config.reward_fallback, config.reward_workers
@@ -165,22 +160,23 @@ def read_recipe(config: "DatasetConfig", max_new_tokens: int) -> Recipe:
 
 def _part(term: str, config: "DatasetConfig") -> Part:
     match = _TERM.fullmatch(term)
-    if match and match["target"] == "judge":
+    target, weight = (match["target"], float(match["weight"] or 1)) if match else ("", 1.0)
+    if target == "judge":
         _check_judge(config.judge)
-        return Part("judge", float(match["weight"] or 1), None, judge=repr(config.judge))
-    if match and (model := _model_name(match["target"])):
+        return Part("judge", weight, judge=repr(config.judge))
+    if model := _model_name(target):
         title = "_".join(filter(None, (Path(model.name).name, model.label)))
-        return Part(re.sub(r"[^\w.-]+", "_", title), float(match["weight"] or 1), None, model=model)
-    module, _, name = match["target"].rpartition(":") if match else ("", "", "")
-    if not match or not (module or name in BUILT_IN):
+        return Part(re.sub(r"[^\w.-]+", "_", title), weight, model=model)
+    if target in BUILT_IN:
+        return Part(target, weight)
+    if ":" not in target:
         known = [*BUILT_IN, "judge"]
         raise UsageError(
-            f"dataset.reward: there is no reward {term!r}.{did_you_mean(name, known)} Use "
+            f"dataset.reward: there is no reward {term!r}.{did_you_mean(target, known)} Use "
             f"{', '.join(known)}, model:ID, FILE.py:FUNCTION, or a sum such as number+0.1*length."
         )
-    name, _, code_hash = name.partition("@") if module == PYTHON else (name, "", "")
-    module = located("dataset.reward", module)
-    return Part(name, float(match["weight"] or 1), module or None, code_hash=code_hash)
+    code = Code.named("dataset.reward", target)
+    return Part(code.name, weight, code)
 
 
 def _model_name(target: str) -> ModelName | None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import TYPE_CHECKING
 
 from rlexp import console
@@ -11,8 +12,9 @@ from rlexp.batching.batch import Batch
 from rlexp.chat.encoding import Problem
 from rlexp.chat.format import ChatFormat
 from rlexp.config.schema import Config
-from rlexp.episodes.episode import Episode, as_batch
-from rlexp.episodes.player import EnvironmentContext, Player
+from rlexp.episodes.player import Episode, Player
+from rlexp.episodes.sampler import Sampler, single_turn
+from rlexp.episodes.trajectory import as_batch
 from rlexp.rewards.calling import Submission
 from rlexp.rewards.grader import Grader, Grades
 from rlexp.rewards.mixed import MixedGrader
@@ -46,7 +48,7 @@ class RolloutCollector:
     chat: ChatFormat
     generator: GeneratorClient
     grader: Grader | MixedGrader | None  # None if the run has no reward
-    env: EnvironmentContext | None = None  # None if it has no environment
+    player: Player | None = None  # None if it has no environment
 
     def collect(self, problems: Sequence[Problem], draw: Draw, done: int, log: StepLog) -> Rollouts:
         with log.timed("generate"):
@@ -73,16 +75,21 @@ class RolloutCollector:
         )
 
     def _play(self, problems: Sequence[Problem], draw: Draw) -> Groups:
-        key, samples = (self.config.seed, *draw.seed_key), range(draw.group_size)
-        groups = [
-            [Episode(problem.item.prompt, problem.ids, (*key, index, each)) for each in samples]
+        key, size = (self.config.seed, *draw.seed_key), draw.group_size
+        episodes = [
+            ((*key, index, sample), partial(self._episode, problem))
             for index, problem in enumerate(problems, start=draw.first)
+            for sample in range(size)
         ]
-        rows = [problem.item.row for problem in problems for _ in samples]
-        player = Player(self.config.sampling.max_new_tokens, self.env)
-        with self.generator.session(self.sampling(draw.temperature)) as session:
-            player.play([episode for group in groups for episode in group], rows, session)
-        return groups
+        at_once = self.player.at_once if self.player else None
+        played = self.generator.play(episodes, self.sampling(draw.temperature), at_once)
+        return [played[first : first + size] for first in range(0, len(played), size)]
+
+    async def _episode(self, problem: Problem, sampler: Sampler) -> Episode:
+        item, room = problem.item, self.config.sampling.max_new_tokens
+        if self.player:
+            return await self.player.play(item.row, item.prompt, problem.ids, room, sampler)
+        return Episode(item.prompt, await single_turn(problem.ids, room, sampler))
 
     def _play_in_pieces(self, problems: Sequence[Problem], draw: Draw) -> Groups:
         """Samples in chunks, to report progress."""
@@ -97,12 +104,12 @@ class RolloutCollector:
     def _as_sampled(self, problems: Sequence[Problem], groups: Groups, draw: Draw) -> Sampled:
         pairs = zip(problems, groups, strict=True)
         submissions = [self._submission(problem, each) for problem, own in pairs for each in own]
-        episodes = [episode for group in groups for episode in group] if self.env else []
-        texts = [self.chat.decode(tuple(episode.ids.tolist())) for episode in episodes]
+        episodes = [episode for group in groups for episode in group] if self.player else []
+        texts = [self.chat.decode(tuple(each.trajectory.ids.tolist())) for each in episodes]
         blank = Grades.blank(len(submissions))
         rollouts = Rollouts(
             list(problems),
-            as_batch(groups),
+            as_batch([[episode.trajectory for episode in group] for group in groups]),
             self.sampling(draw.temperature).distribution,
             texts or [submission.text for submission in submissions],
             blank.rewards,
@@ -110,7 +117,7 @@ class RolloutCollector:
             [],
             list(map(EpisodeSummary.of, episodes)),
         )
-        end_rollout = self.env.environment.set_aside() if self.env else lambda: None
+        end_rollout = self.player.environment.set_aside() if self.player else lambda: None
 
         def grade(done: int) -> Rollouts:
             grades = self._grade(submissions, draw, done)
@@ -131,15 +138,15 @@ class RolloutCollector:
 
         Its text is the last turn's alone, or an answer in a tool's output would be rewarded.
         """
-        item, ids = replace(problem.item, prompt=episode.prompt), episode.ids
-        last = tuple(episode.turns[-1].ids.tolist())
-        before = episode.observations[-1] if episode.observations else episode.prompt_ids
+        item, ids = replace(problem.item, prompt=episode.prompt), episode.trajectory.ids
+        call = episode.trajectory.calls[-1]
+        before, last = call.added, tuple(call.completion.ids.tolist())
         text, messages = self.chat.decode(last), episode.messages
         # A call that was never made is no answer either.
-        reader = self.env.format if self.env and item.prompt.tools else self.chat
+        reader = self.player.format if self.player and item.prompt.tools else self.chat
         reply = reader.read(item.prompt, before, last).reply
         plain = Submission(item, text, ids, reply=reply, thought_tags=self.chat.thought_tags)
-        if not self.env:
+        if not self.player:
             return replace(plain, message=self.chat.parse(item.prompt, before, last))
         return replace(
             plain,

@@ -18,7 +18,7 @@ from rlexp.chat.encoding import Problem
 from rlexp.config.schema import Config
 from rlexp.datasets.forms import Forms, Item
 from rlexp.datasets.rows import Row
-from rlexp.episodes.episode import Episode
+from rlexp.episodes.player import Episode
 from rlexp.rewards.grader import Parts, merged_metrics
 from rlexp.rewards.recipe import read_recipe
 from rlexp.types import Distribution, Metrics, Sample, Tokens
@@ -71,8 +71,9 @@ class EpisodeSummary:
 
     @classmethod
     def of(cls, each: Episode) -> EpisodeSummary:
-        counts = len(each), len(each.turns), each.tool_calls, each.tool_errors
-        return cls(each.prompt.question, each.prompt_ids, *counts)
+        tokens = each.trajectory
+        counts = len(tokens), len(tokens.calls), each.tool_calls, each.tool_errors
+        return cls(each.prompt.question, tokens.prompt_ids, *counts)
 
 
 @dataclass(frozen=True)

@@ -57,7 +57,7 @@ def sample_probe(
         problems.append(replace(earlier.problems[group], ids=tuple(ids.tolist())))
     short = replace(config, sampling=replace(config.sampling, max_new_tokens=tokens))
     draw = Draw((PROBING, step), _SAMPLES, config.sampling.temperature)
-    return replace(collector, config=short, env=None).sample(problems, draw).rollouts
+    return replace(collector, config=short, player=None).sample(problems, draw).rollouts
 
 
 WEIGHT_COPIES = 2  # The trainer waits for the grader before it would need more.
@@ -119,8 +119,8 @@ class StaleSupply(RolloutSupply):
                 records.append(replace(record, token_hashes=hashes))
                 continue
             if flight.done not in versions:
-                saving = self.clients.trainer.save_copy(flight.done, folder / record.weights)
-                versions[flight.done] = saving.result()
+                weights = folder / record.weights
+                versions[flight.done] = self.clients.trainer.save_copy(flight.done, weights)
             records.append(replace(record, version=versions[flight.done]))
         return records
 
@@ -146,7 +146,7 @@ class StaleSupply(RolloutSupply):
         return rollouts
 
     def _refit(self) -> RolloutCollector:
-        self.clients.weight_sync.push().result()
+        self.clients.weight_sync.push()
         return replace(self.collector, generator=self.collector.generator.pinned())
 
     def _furthest(self, step: int) -> int:
@@ -189,13 +189,13 @@ class StaleSupply(RolloutSupply):
                     flight.graded.result()
         with log.timed("copy"):
             needed = {each.done for each in self._flights if not each.has_landed}
-            self.clients.trainer.keep_copies(needed, step - 1).result()
+            self.clients.trainer.keep_copies(needed, step - 1)
 
     def _score(self, probe: Future[Rollouts], log: StepLog) -> None:
         with log.paused("train"), log.timed("wait"):
             rollouts = probe.result()
         with log.paused("train"), log.timed("probe"):
-            logprobs = self.clients.trainer.logprobs(rollouts.batch, rollouts.distribution).result()
+            logprobs = self.clients.trainer.logprobs(rollouts.batch, rollouts.distribution)
         log.add("train", batch_mismatch(rollouts.batch, logprobs))
         log.probe, log.worst = Samples(rollouts, logprobs), worst_sequence(rollouts.batch, logprobs)
 
@@ -208,11 +208,11 @@ class StaleSupply(RolloutSupply):
             self._ahead.seek(record.step, self._ahead.rows_drawn(record.step - 1) + len(rollouts))
         for record in (unfinished := manifest.in_flight[len(self._flights) :]):
             assert record.version is not None
-            trainer.load(checkpoint.path / record.weights, Progress(record.version)).result()
+            trainer.load(checkpoint.path / record.weights, Progress(record.version))
             self._launch(record.step, record.done, self._refit())
             self.settle()
         if unfinished:
-            trainer.load(checkpoint.path / WEIGHTS, manifest.progress).result()
+            trainer.load(checkpoint.path / WEIGHTS, manifest.progress)
 
     def _trainer_idle(self, log: StepLog) -> float:
         return log.seconds("wait")

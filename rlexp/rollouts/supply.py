@@ -55,7 +55,7 @@ class RolloutSupply:
     def catch_up(self) -> None:
         """Leaves generator and grader free, and the generator with the trainer's weights."""
         self.settle()
-        self.clients.weight_sync.push().result()
+        self.clients.weight_sync.push()
 
     def settle(self) -> None:
         """Waits until all that is in flight has been sampled and graded."""
@@ -66,7 +66,7 @@ class RolloutSupply:
 
     def _take(self, step: int, log: StepLog) -> Rollouts:
         with log.timed("refit"):
-            self.clients.weight_sync.push().result()
+            self.clients.weight_sync.push()
         return self._collect(self.collector, self.dataset, step, step - 1, log)
 
     def _collect(

@@ -1,37 +1,17 @@
 """An evaluation: it scores a model or a checkpoint once, and trains nothing."""
 
-from datetime import datetime
-from pathlib import Path
-
 from rlexp import console
 from rlexp.checkpoints.folder import Checkpoint
 from rlexp.config.mix import sources_of
-from rlexp.config.schema import Config
-from rlexp.datasets.corpus import Corpus
 from rlexp.plan.evaluation import show_score
-from rlexp.plan.planner import plan_evaluation
-from rlexp.plan.resume import Resumption
 from rlexp.run.job import PlannedRun, open_algorithm
 from rlexp.run.recorder import Recorder
 from rlexp.runtime.clients import Clients
 from rlexp.runtime.worker import TrainerWorker
 from rlexp.tracking.step_log import StepLog
-from rlexp.usercode.functions import Supplied
 
 
 class EvaluationRun(PlannedRun):
-    def __init__(
-        self,
-        config: Config,
-        corpus: Corpus,
-        supplied: Supplied,
-        resumption: Resumption | None,
-        folder: Path,
-        first_start: datetime | None = None,
-    ) -> None:
-        plan = plan_evaluation(config, corpus, supplied, first_start)
-        super().__init__(config, plan, resumption, folder)
-
     def announce(self) -> None:
         plan = self.plan
         model = plan.weights.path if plan.weights else self.config.model.name
@@ -56,7 +36,7 @@ class EvaluationRun(PlannedRun):
     ) -> None:
         plan, folder, log = self.plan, recorder.folder, StepLog()
         if plan.weights:
-            clients.trainer.restore(plan.weights, optimizer=False).result()
+            clients.trainer.restore(plan.weights, optimizer=False)
             folder.update_status(scored=str(plan.weights.path))
         with open_algorithm(plan, clients, folder.path) as algorithm, log.timed("evaluate"):
             log.samples = algorithm.evaluate(0, log)
@@ -64,6 +44,6 @@ class EvaluationRun(PlannedRun):
         show_score(log.metrics, len(plan.dataset.held_out))
         console.say(f"Scored {self._subject}")
         if plan.config.numerics == "exact":
-            folder.update_status(weights={"step": 0, "sha256": clients.trainer.digest().result()})
+            folder.update_status(weights={"step": 0, "sha256": clients.trainer.digest()})
         if plan.weights:
             plan.weights.release()

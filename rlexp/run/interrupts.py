@@ -16,7 +16,7 @@ from queue import SimpleQueue
 from typing import Any
 
 from rlexp.errors import WorkerLostError
-from rlexp.process.signals import heeded_signals, requeuing_signals
+from rlexp.process.signals import handling, heeded_signals, requeuing_signals
 
 _GRACE_SECONDS = 10  # Slurm and Kubernetes allow 30 by default, and the save needs the rest.
 _ECHO_SECONDS = 0.2  # A shell, `make` or `timeout` passes on a signal that has arrived already.
@@ -80,8 +80,7 @@ def deferred_stops(*, enabled: bool) -> Iterator[Stops]:
     with ExitStack() as stack:
         if enabled and threading.current_thread() is threading.main_thread():
             stack.callback(_pass_on, requeuing := requeuing_signals(), stops)
-            for number in heeded_signals() + requeuing:
-                stack.callback(signal.signal, number, signal.signal(number, stops.handle))
+            stack.enter_context(handling(heeded_signals() + requeuing, stops.handle))
             stack.enter_context(stops.keeping_deadline())
         try:
             yield stops

@@ -123,10 +123,8 @@ class PlannedRun(ABC):
             except WorkerLostError as error:
                 if restart > most:
                     raise
-                notes: list[str] = []
-                hasher = hasher_for(plan.config.cluster, notes)
-                start = newest_whole(folder.path, notes, hasher=hasher) or start
-                origin = start.path.name if start else "the start"
+                start = newest_whole(folder.path, hasher=hasher_for(plan.config.cluster)) or start
+                origin, notes = (start.path.name, start.notes) if start else ("the start", ())
                 for note in (f"{error}\nRestarting from {origin} ({restart} of {most}).", *notes):
                     console.warn(note)
                 _rewind(folder, start)
@@ -165,12 +163,12 @@ def open_algorithm(
                 grader = stack.enter_context(
                     start_graders(plan.reward, config.train.steps, _scorers(plan, clients))
                 )
-            reader, env = plan.policy.reader, None
+            reader, player = plan.policy.reader, None
             if plan.environment:
-                env = stack.enter_context(
+                player = stack.enter_context(
                     open_environment(config, plan.environment, reader, plan.reward)
                 )
-            collector = RolloutCollector(config, reader.chat, clients.generator, grader, env)
+            collector = RolloutCollector(config, reader.chat, clients.generator, grader, player)
             supply = stack.enter_context(_open_supply(plan, clients, collector, start))
         steps = range(plan.first_step, config.train.steps + 1)
         context = Context(

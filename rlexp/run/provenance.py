@@ -15,6 +15,7 @@ from rlexp.plan.resume import Resumption
 from rlexp.tracking.folder import PROVENANCE, library_versions, read_status
 from rlexp.tracking.git import head_commit, own_commit, uncommitted_diff
 from rlexp.tracking.stretches import Stretch, in_effect, read_stretches, write_stretches
+from rlexp.tracking.upgrade import unrecorded_stretch
 
 _CONSEQUENCES = {
     "reward": "The reward has changed since step {step}{files}. Rewards from here on cannot be "
@@ -35,7 +36,7 @@ class Provenance:
         self._earlier = read_stretches(run) if run else []
         if self._start and not self._earlier:
             status = read_status(run) if run else {}
-            self._earlier = [Stretch.of_status(self._start.manifest.config, status)]
+            self._earlier = [unrecorded_stretch(self._start.manifest.config, status)]
 
     def changes(self) -> list[str]:
         """Returns warnings about code and data that are not what the checkpoint was made with."""

@@ -113,7 +113,7 @@ class Saver:
             self.snapshot.write(draft)
             # The lane cannot flush what another machine has written.
             flush = plan.placement.address is not None
-            digests, latest = clients.trainer.save(draft, flush=flush).result()
+            digests, latest = clients.trainer.save(draft, flush=flush)
             manifest = Manifest(
                 step,
                 plan.dataset.rows_drawn(step),

@@ -6,6 +6,7 @@ import importlib.util
 import os
 import pickle
 import tempfile
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -22,7 +23,7 @@ from rlexp.config.paths import nearest_existing
 from rlexp.config.schema import Config
 from rlexp.errors import UsageError
 from rlexp.plan.resume import find_resumption, start_in_checkpoint, start_in_folder
-from rlexp.plan.rows import read_evaluation_rows, read_training_rows
+from rlexp.plan.rows import SharedRows, read_evaluation_rows, read_training_rows, rows_key
 from rlexp.process.imports import paused_gc
 from rlexp.tracking.folder import RUN_FILES, STATUS, SWEEP
 from rlexp.tracking.lock import busy_error, is_locked
@@ -75,16 +76,20 @@ def plan_run(job: Job, folder_key: str, supplied: Supplied = NOTHING) -> Planned
 def plan_sweep(jobs: Sequence[Job]) -> Iterator[list[Callable[[], PlannedRun]]]:
     """Plans all jobs, and yields a function for each that fetches its plan.
 
-    The plans wait in a temporary file, since each holds a dataset and a sweep can have hundreds.
+    Rows that jobs share are read and tokenised once. The plans wait in a temporary file, since
+    each holds a dataset and a sweep can have hundreds.
     """
     if len({job.config.cluster.address is None for job in jobs}) > 1:
         raise UsageError("A sweep runs all its jobs locally, or all at a cluster.address.")
+    keys = [rows_key(job.config) for job in jobs]
     with tempfile.TemporaryFile() as file:
-        offsets, needs = [], []
-        for job in console.progress("checking", "job", jobs):
+        offsets, needs, shared = [], [], defaultdict[str, SharedRows](SharedRows)
+        for number, job in enumerate(console.progress("checking", "job", jobs)):
             with job_named(job.name):
                 check_vllm(job.config)
-                run = plan_job(job)
+                run = plan_job(job, shared=shared[keys[number]])
+            if keys[number] not in keys[number + 1 :]:
+                del shared[keys[number]]
             from rlexp.run.saving import check_disk, disk_needs
 
             needs.append(disk_needs(run.plan, job.folder))
@@ -95,7 +100,9 @@ def plan_sweep(jobs: Sequence[Job]) -> Iterator[list[Callable[[], PlannedRun]]]:
         yield [partial(_unpickle, file, offset) for offset in offsets]
 
 
-def plan_job(job: Job, supplied: Supplied = NOTHING) -> PlannedRun:
+def plan_job(
+    job: Job, supplied: Supplied = NOTHING, shared: SharedRows | None = None
+) -> PlannedRun:
     """Reads the data, probes the model and places the ranks. It writes nothing."""
     if is_locked(job.folder):
         raise busy_error(job.folder)
@@ -107,18 +114,20 @@ def plan_job(job: Job, supplied: Supplied = NOTHING) -> PlannedRun:
     resumption = find_resumption(config, verify=True)
     checkpoint, logs = (resumption.checkpoint, resumption.run) if resumption else (None, None)
     started = start_in_checkpoint(checkpoint) or job.started or start_in_folder(logs)
-    # The runs' modules import torch, so a bad file is reported before they are imported.
-    if config.train.steps == 0:  # This is how a config or a sweep asks for an evaluation.
-        corpus = read_evaluation_rows(config, supplied)
-        with paused_gc():
-            from rlexp.run.evaluation_run import EvaluationRun
-
-        return EvaluationRun(config, corpus, supplied, resumption, job.folder, started)
-    corpus = read_training_rows(config, supplied)
-    with paused_gc():
+    shared = shared or SharedRows()
+    if not shared.corpus:
+        read = read_evaluation_rows if config.only_evaluates else read_training_rows
+        shared.corpus = read(config, supplied)
+    with paused_gc():  # These import torch, so a bad file has been reported before.
+        from rlexp.plan.planner import plan_evaluation, plan_training
+        from rlexp.run.evaluation_run import EvaluationRun
         from rlexp.run.training_run import TrainingRun
 
-    return TrainingRun(config, corpus, supplied, resumption, job.folder, started)
+    if config.only_evaluates:
+        plan = plan_evaluation(config, shared.corpus, supplied, started, shared.encoded)
+        return EvaluationRun(config, plan, resumption, job.folder)
+    plan = plan_training(config, shared.corpus, supplied, checkpoint, started, shared.encoded)
+    return TrainingRun(plan, resumption, job.folder)
 
 
 def _unpickle(file: IO[bytes], offset: int) -> PlannedRun:

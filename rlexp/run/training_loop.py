@@ -1,5 +1,6 @@
 """Takes a run through its steps, and saves the last finished one however the run ends."""
 
+import math
 from collections.abc import Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager, suppress
@@ -8,8 +9,8 @@ from typing import Any
 
 from rlexp import console
 from rlexp.algorithms.base import Algorithm
-from rlexp.algorithms.loop import is_evaluated, train
 from rlexp.checkpoints.folder import Checkpoint
+from rlexp.config.schema import TrainConfig
 from rlexp.errors import RunError, WorkerLostError, first_line
 from rlexp.plan.planner import Plan
 from rlexp.process.background import Lane, close_lanes
@@ -17,9 +18,7 @@ from rlexp.process.streams import reader_left
 from rlexp.run.interrupts import Stops
 from rlexp.run.recorder import Recorder
 from rlexp.run.saving import Saver
-from rlexp.runtime.clients import Clients
 from rlexp.runtime.trainer_client import SETTLING_SECONDS
-from rlexp.runtime.worker import TrainerWorker
 from rlexp.tracking.scores import HeldOutScores
 from rlexp.tracking.step_log import StepLog
 from rlexp.types import Progress
@@ -39,28 +38,67 @@ class _Step:
 
 
 class TrainingLoop:
+    """The one loop of every algorithm. `run` is the whole of it, and the rest serves stops."""
+
     def __init__(
         self,
         plan: Plan,
-        clients: Clients[TrainerWorker],
+        algorithm: Algorithm[Any, Any],
         recorder: Recorder,
         saver: Saver,
         stops: Stops,
         start: Checkpoint | None,
     ) -> None:
-        self._plan, self._clients, self._recorder = plan, clients, recorder
-        self._saver, self._stops, self._evaluates = saver, stops, bool(plan.dataset.held_out)
+        self._plan, self._algorithm, self._recorder = plan, algorithm, recorder
+        self._clients, self._supply = algorithm.clients, algorithm.context.supply
+        self._saver, self._stops = saver, stops
         self._last = self._as_finished(start.manifest.step if start else 0)
         self._disk = Lane()
         self._saving: Future[Checkpoint] | None = None  # while it is on its way to the disk
 
-    def run(self, algorithm: Algorithm[Any, Any]) -> None:
-        self._supply = algorithm.context.supply
-        try:
-            self._make_up_evaluation(algorithm)
+    def run(self) -> None:
+        """Trains, evaluates, records and saves, step by step. Step 0 only evaluates."""
+        algorithm, train, done = self._algorithm, self._plan.config.train, self._last.number
+        first = 0 if not done and self._is_evaluated(0) else done + 1
+        with self._saving_at_exit():
+            self._make_up_evaluation()
             self._saver.mark_best()
-            if not self._stop_early():
-                self._train(algorithm)
+            if self._stop_early():
+                return
+            for step in console.progress("training", "step", range(first, train.steps + 1)):
+                self._leave_if_asked()
+                log = StepLog()
+                with self._stops.abandonable(self._weights_are_finished):
+                    if step:
+                        with log.timed("step"):
+                            algorithm.step(step, learning_rate(train, step), log)
+                        self._note_trained(step, log)
+                    if evaluates := self._is_evaluated(step) and not log.fault:
+                        with log.timed("evaluate"):
+                            log.held_out = algorithm.evaluate(step, log)
+                self._record(step, log)
+                if log.fault:
+                    raise log.fault
+                self._save_if_due(step, evaluated=evaluates)
+                if evaluates and self._stop_early():
+                    return
+            self._leave_if_asked()
+
+    def _is_evaluated(self, step: int) -> bool:
+        config = self._plan.config
+        if not self._plan.dataset.held_out:
+            return False
+        return step == config.train.steps or step % config.eval.every == 0
+
+    def _leave_if_asked(self) -> None:
+        if self._stops.asked.is_set() or reader_left():
+            raise KeyboardInterrupt
+
+    @contextmanager
+    def _saving_at_exit(self) -> Iterator[None]:
+        """Waits for the last save. After a stop or a fault, it saves the last finished step."""
+        try:
+            yield
             self._finish_saving()
         except BaseException as error:
             if not self._stops.quitting:
@@ -72,31 +110,12 @@ class TrainingLoop:
         finally:
             close_lanes(self._disk)  # No save may be published once the run folder's lock is gone.
 
-    def _train(self, algorithm: Algorithm[Any, Any]) -> None:
-        steps = train(
-            algorithm,
-            self._plan.config,
-            evaluates=self._evaluates,
-            done=self._last.number,
-            on_trained=self._note_trained,
-        )
-        while not (self._stops.asked.is_set() or reader_left()):
-            with self._stops.abandonable(self._weights_are_finished):
-                if (ended := next(steps, None)) is None:
-                    return
-            step, log = ended
-            self._record(step, log)
-            if log.fault:
-                raise log.fault
-            evaluated = "timing/evaluate" in log.metrics
-            if self._saving and self._saving.done():
-                self._finish_saving()
-            if self._saver.is_due(step) or (evaluated and self._is_among_best(step)):
-                self._settle()
-                self._save(keep_older=False)
-            if evaluated and self._stop_early():
-                return
-        raise KeyboardInterrupt
+    def _save_if_due(self, step: int, *, evaluated: bool) -> None:
+        if self._saving and self._saving.done():
+            self._finish_saving()
+        if self._saver.is_due(step) or (evaluated and self._is_among_best(step)):
+            self._settle()
+            self._save(keep_older=False)
 
     def _is_among_best(self, step: int) -> bool:
         if self._plan.config.checkpoint.keep_best:  # The last save may be one of them.
@@ -119,7 +138,7 @@ class TrainingLoop:
 
     def _as_finished(self, step: int) -> _Step:
         trainer, drawn = self._clients.trainer, self._plan.dataset.rows_drawn(step)
-        return _Step(step, drawn, trainer.progress().result(), trainer.updates_submitted)
+        return _Step(step, drawn, trainer.progress(), trainer.updates_submitted)
 
     def _note_trained(self, step: int, log: StepLog) -> None:
         finished = self._as_finished(step)
@@ -133,9 +152,9 @@ class TrainingLoop:
         return self._clients.trainer.updates_submitted == self._last.updates_submitted
 
     def _record(self, step: int, log: StepLog) -> None:
-        config, folder, self._last.unrecorded = self._plan.config, self._recorder.folder, None
-        if self._evaluates and is_evaluated(config, step) and "timing/evaluate" not in log.metrics:
-            folder.update_status(unevaluated=step)
+        self._last.unrecorded = None
+        if self._is_evaluated(step) and "timing/evaluate" not in log.metrics:
+            self._recorder.folder.update_status(unevaluated=step)
         self._recorder.record(step, log, self._last.draws)
         self._note_final_weights(step)
 
@@ -145,18 +164,18 @@ class TrainingLoop:
 
     def _note_weights(self, step: int) -> None:
         if self._plan.config.numerics == "exact":
-            digest = self._clients.trainer.digest().result()
+            digest = self._clients.trainer.digest()
             self._recorder.folder.update_status(weights={"step": step, "sha256": digest})
 
-    def _make_up_evaluation(self, algorithm: Algorithm[Any, Any]) -> None:
+    def _make_up_evaluation(self) -> None:
         """Runs an evaluation that the last step still lacks.
 
         The run may have stopped between a step's update and the end of its evaluation.
         """
         step, folder, log = self._last.number, self._recorder.folder, StepLog()
-        if self._evaluates and folder.unevaluated == step:
+        if self._plan.dataset.held_out and folder.unevaluated == step:
             with self._stops.abandonable(lambda: True), log.timed("evaluate"):
-                samples = algorithm.evaluate(step, log)
+                samples = self._algorithm.evaluate(step, log)
             self._recorder.amend(step, log.metrics, samples)
             self._note_final_weights(step)
         folder.update_status(unevaluated=None, stopped_early=None)
@@ -206,6 +225,18 @@ class TrainingLoop:
             self._save(keep_older=not asked)
             self._finish_saving()
             console.say_last(f"Saved step {last.number}.")
+
+
+def learning_rate(config: TrainConfig, step: int) -> float:
+    """Returns a step's learning rate.
+
+    Warm-up starts above 0 and decay ends above it, so that no step is wasted.
+    """
+    if step <= config.warmup_steps:
+        return config.lr * step / (config.warmup_steps + 1)
+    progress = (step - 1 - config.warmup_steps) / (config.steps - config.warmup_steps)
+    left = {"constant": 1, "linear": 1 - progress, "cosine": (1 + math.cos(math.pi * progress)) / 2}
+    return config.lr * (1 - (1 - config.min_lr_ratio) * (1 - left[config.schedule]))
 
 
 @contextmanager

@@ -2,18 +2,15 @@
 
 import json
 from dataclasses import asdict, replace
-from datetime import datetime
 from pathlib import Path
 
 from rlexp import console
 from rlexp.checkpoints.folder import BEST, Checkpoint
-from rlexp.config.schema import Config
-from rlexp.datasets.corpus import Corpus
 from rlexp.errors import UsageError
 from rlexp.plan.markers import check_markers_are_learnable
 from rlexp.plan.memory.checks import check_room, estimate_run
 from rlexp.plan.memory.summary import show_layout
-from rlexp.plan.planner import plan_training
+from rlexp.plan.planner import Plan
 from rlexp.plan.resume import Resumption
 from rlexp.plan.starting_weights import with_exported_origin
 from rlexp.rollouts.stored import stored_rows
@@ -27,22 +24,11 @@ from rlexp.runtime.worker import TrainerWorker
 from rlexp.tracking.folder import read_status
 from rlexp.tracking.scores import HeldOutScores, is_measured_alike
 from rlexp.tracking.stretches import in_effect, read_stretches
-from rlexp.usercode.functions import Supplied
 
 
 class TrainingRun(PlannedRun):
-    def __init__(
-        self,
-        config: Config,
-        corpus: Corpus,
-        supplied: Supplied,
-        resumption: Resumption | None,
-        folder: Path,
-        first_start: datetime | None = None,
-    ) -> None:
-        start = resumption.checkpoint if resumption else None
-        plan = plan_training(config, corpus, supplied, start, first_start)
-        self._estimate = estimate_run(plan)
+    def __init__(self, plan: Plan, resumption: Resumption | None, folder: Path) -> None:
+        config, self._estimate = plan.config, estimate_run(plan)
         plan = replace(plan, notes=plan.notes + check_room(plan, self._estimate))
         if (config.checkpoint.keep_best or config.eval.patience) and not plan.dataset.held_out:
             raise UsageError(
@@ -118,14 +104,14 @@ class TrainingRun(PlannedRun):
         if self._snapshot:
             self._snapshot.check_loaded(plan)
         if start:
-            clients.trainer.restore(start).result()
+            clients.trainer.restore(start)
         done, drawn = (start.manifest.step, start.manifest.rows_drawn) if start else (0, 0)
         plan.dataset.seek(done, drawn)
         with (
             open_algorithm(plan, clients, folder.path, start) as algorithm,
             deferred_stops(enabled=self.saves) as stops,
         ):
-            TrainingLoop(plan, clients, recorder, saver, stops, start).run(algorithm)
+            TrainingLoop(plan, algorithm, recorder, saver, stops, start).run()
         if best := saver.best_steps():
             scores = next(p for p in HeldOutScores.by_period(folder.path) if best[0] in p.by_step)
             console.say(f"Best checkpoint, with {scores.describe(best[0])}: {folder.path / BEST}")

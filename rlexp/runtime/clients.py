@@ -39,7 +39,7 @@ class Clients(Generic[W]):
         self.workers, self.team, self.reward = workers, team, reward
         self.tying, replicas = workers.run(
             lambda worker: (worker.tying(), Replicas.for_generation(worker.trainer.model.mesh))
-        ).result()
+        )
         no_sync = WeightSyncClient(workers)
         self.trainer_as_generator = GeneratorClient(workers, replicas, no_sync)
         self.generator, self.weight_sync = remote or (self.trainer_as_generator, no_sync)
@@ -78,7 +78,7 @@ def start_clients(
         remote = None
         if generator and placement.generator:
             # The checkpoint's tensors have a say in tying, and only the trainer has read them.
-            tied = team.trainer.run(lambda worker: worker.tying().tied).result()
+            tied = team.trainer.run(lambda worker: worker.tying().tied)
             generator = replace(generator, model=replace(generator.model, tie_word_embeddings=tied))
             team.generator.host(partial(build_generator, generator))
             remote = connect_generator(team, placement.generator, generator)

@@ -5,19 +5,20 @@ from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 
+from rlexp import console
 from rlexp.checkpoints.folder import Hasher, digests
 from rlexp.config.schema import ClusterConfig
 from rlexp.errors import first_line
 from rlexp.runtime.ray_session import joined_ray, ray_nodes
 
 
-def hasher_for(cluster: ClusterConfig, notes: list[str]) -> Hasher:
+def hasher_for(cluster: ClusterConfig) -> Hasher:
     if cluster.address is None:
         return digests
-    return partial(_on_cluster, cluster.address, cluster.timeout, notes)
+    return partial(_on_cluster, cluster.address, cluster.timeout)
 
 
-def _on_cluster(address: str, timeout: float, notes: list[str], files: Sequence[Path]) -> list[str]:
+def _on_cluster(address: str, timeout: float, files: Sequence[Path]) -> list[str]:
     found: dict[Path, str] = {}
     with joined_ray(address) as ray:
         nodes = [node for node in ray_nodes(ray) if node.cpus]
@@ -35,7 +36,7 @@ def _on_cluster(address: str, timeout: float, notes: list[str], files: Sequence[
             except ray.exceptions.RayError as error:  # That is no sign of a damaged file.
                 ray.cancel(call, force=True)
                 cause = first_line(getattr(error, "cause", error))
-                notes.append(
+                console.warn(
                     f"The node {node} could not check its files ({cause}), so this one did."
                 )
     left = list(itertools.filterfalse(found.__contains__, files))

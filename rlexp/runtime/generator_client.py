@@ -1,21 +1,24 @@
 """The generator, as an algorithm sees it from the driver."""
 
+import itertools
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, closing
 from dataclasses import dataclass, field, replace
-
-import numpy as np
+from functools import partial
+from typing import TypeVar
 
 from rlexp.batching.batch import Batch
-from rlexp.generation.engine import assign_requests
+from rlexp.episodes.sampler import KeyedEpisode, run_episodes, single_turn
+from rlexp.episodes.trajectory import as_batch
 from rlexp.generation.session import SessionHost
 from rlexp.process.background import Stopwatch
-from rlexp.runtime.futures import Future
-from rlexp.runtime.generator_session import GeneratorSession, OnDemandSession, check_versions
+from rlexp.runtime.generator_session import GeneratorSession, OnDemandSession
 from rlexp.runtime.ray_group import RayWorkerGroup
 from rlexp.runtime.weight_sync_client import WeightSyncClient
 from rlexp.runtime.worker_group import Replicas, WorkerGroup
 from rlexp.types import Request, Sampling
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -31,39 +34,33 @@ class GeneratorClient:
 
     def pinned(self) -> "GeneratorClient":
         """Returns a client that insists on the trainer's present weights, however it trains on."""
-        return replace(self, version=self._expected_version().result())
+        return replace(self, version=self._expected_version())
+
+    def play(
+        self, episodes: Sequence[KeyedEpisode[T]], sampling: Sampling, at_once: int | None = None
+    ) -> list[T]:
+        """Runs the episodes side by side, and returns what each one returned."""
+        with self.session(sampling) as session:
+            return run_episodes(episodes, session, at_once)
+
+    def generate(self, requests: Sequence[Request], sampling: Sampling) -> Batch:
+        """Plays a group of single turns for each request, as one example of the batch."""
+        episodes = [
+            ((*each.key, sample), partial(single_turn, each.prompt, sampling.max_new_tokens))
+            for each in requests
+            for sample in range(each.samples)
+        ]
+        played = iter(self.play(episodes, sampling))
+        return as_batch([list(itertools.islice(played, each.samples)) for each in requests])
 
     def session(self, sampling: Sampling) -> AbstractContextManager[GeneratorSession]:
         """Opens a session on every rank, in which a rollout's turns are sampled."""
-        workers, version = self.workers, self._expected_version().result()
-        workers.run(lambda worker: worker.begin_session(sampling), "generate").result()
+        workers, version = self.workers, self._expected_version()
+        workers.run(lambda worker: worker.begin_session(sampling), "generate")
         if not self.capacity:
             return closing(GeneratorSession(workers, self.replicas, version, self.busy))
         assert isinstance(workers, RayWorkerGroup)
         return closing(OnDemandSession(workers, self.replicas, version, self.busy, self.capacity))
 
-    def generate(self, requests: Sequence[Request], sampling: Sampling) -> Future[Batch]:
-        """Samples a group of completions for each request, as one example of the batch."""
-        version = self._expected_version()
-        assigned = assign_requests(requests, sampling, self.replicas.count)
-        replies = self.workers.scatter(
-            lambda worker, own: Batch.of_completions(
-                [request.prompt for request in own], worker.complete(own, sampling)
-            ),
-            ([requests[index] for index in indices] for indices in assigned),
-            self.replicas,
-            "generate",
-        )
-
-        def merge(batches: list[Batch]) -> Batch:
-            for batch in batches:
-                assert batch.weight_versions is not None
-                check_versions(np.unique(batch.weight_versions), version.result())
-            return Batch.concatenate(batches).select(np.argsort(np.concatenate(assigned)))
-
-        return replies.then(merge)
-
-    def _expected_version(self) -> Future[int]:
-        if self.version is None:
-            return self.weight_sync.expected_version()
-        return Future.of(self.version)
+    def _expected_version(self) -> int:
+        return self.weight_sync.expected_version() if self.version is None else self.version

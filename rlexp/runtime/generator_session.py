@@ -5,17 +5,15 @@ from collections import deque
 from collections.abc import Iterable, Sequence
 from concurrent import futures
 from dataclasses import dataclass, field
+from functools import partial
 
-from rlexp.episodes.episode import SampledTurn
 from rlexp.errors import RunError
-from rlexp.generation.session import SessionHost
+from rlexp.generation.session import Completion, SessionHost, TurnRequest
 from rlexp.process.background import LONGEST_WAIT, Lane, Stopwatch, close_lanes, leave_if_closed
-from rlexp.runtime.futures import Future
 from rlexp.runtime.ray_group import RayWorkerGroup
 from rlexp.runtime.worker_group import Replicas, WorkerGroup
-from rlexp.types import TurnRequest
 
-Turns = dict[int, SampledTurn]  # by episode
+Turns = dict[int, Completion]  # by episode
 Orders = tuple[list[TurnRequest], list[int]]  # a replica's new turns, and its ended episodes
 
 _PASSES = 8  # that a replica makes before it comes back for waiting groups
@@ -72,17 +70,17 @@ class GeneratorSession:
         with self._busy.running():
             finished = self._sample(passes)
         self._is_sampling = False
-        check_versions([turn.version for turn in finished.values()], self._version)
+        _check_versions([turn.version for turn in finished.values()], self._version)
         return finished
 
     def close(self) -> None:
         if not self._is_sampling:  # After a rank's fault, the others may never answer.
-            self._workers.run(lambda worker: worker.end_session(), "generate").result()
+            self._workers.run(lambda worker: worker.end_session(), "generate")
 
     def _sample(self, passes: int | None) -> Turns:
         self._place()
         orders = [replica.take_orders() for replica in self._replicas]
-        replies = _send(self._workers, self._layout, orders, passes).result()
+        replies = _send(self._workers, self._layout, orders, passes)
         return {episode: turn for reply in replies for episode, turn in reply.items()}
 
     def _place(self) -> None:
@@ -139,8 +137,10 @@ class OnDemandSession(GeneratorSession):
         for index in set(range(len(self._replicas))).difference(self._calls.values()):
             if (replica := self._replicas[index]).sampling:
                 ranks = self._ranks[index]
-                call = _send(ranks, Replicas(1, ranks.size), [replica.take_orders()], passes)
-                self._calls[self._lane.submit(call.result)] = index
+                call = partial(
+                    _send, ranks, Replicas(1, ranks.size), [replica.take_orders()], passes
+                )
+                self._calls[self._lane.submit(call)] = index
 
     def _await_any(self) -> Turns:
         while not (done := futures.wait(self._calls, LONGEST_WAIT, futures.FIRST_COMPLETED).done):
@@ -160,7 +160,7 @@ def _cost(group: Sequence[TurnRequest]) -> int:
 
 def _send(
     workers: WorkerGroup[SessionHost], layout: Replicas, orders: list[Orders], passes: int | None
-) -> Future[list[Turns]]:
+) -> list[Turns]:
     return workers.scatter(
         lambda worker, own: _advance(worker, *own, passes), orders, layout, "generate"
     )
@@ -171,14 +171,13 @@ def _advance(
 ) -> Turns:
     """Runs on a rank. If it fails, the driver will not close the session, so the rank does."""
     try:
-        finished = worker.open_session.advance(turns, ended, passes)
+        return worker.open_session.advance(turns, ended, passes)
     except BaseException:
         worker.end_session()
         raise
-    return {episode: SampledTurn.of(completion) for episode, completion in finished.items()}
 
 
-def check_versions(versions: Iterable[int], expected: int) -> None:
+def _check_versions(versions: Iterable[int], expected: int) -> None:
     if stale := [version for version in versions if version != expected]:
         raise RunError(
             f"The generator sampled from weights of version {min(stale)}, and the trainer's "

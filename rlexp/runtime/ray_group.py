@@ -15,7 +15,6 @@ from rlexp.errors import RunError, UsageError, WorkerLostError
 from rlexp.parallel.groups import Group
 from rlexp.parallel.nccl_environment import nccl_advice
 from rlexp.process.background import LONGEST_WAIT, leave_if_closed
-from rlexp.runtime.futures import Future
 from rlexp.runtime.memory import TRAINING_ADVICE
 from rlexp.runtime.placement import Node
 from rlexp.runtime.ray_session import Pulse
@@ -93,14 +92,15 @@ class RayWorkerGroup(WorkerGroup[W]):
 
     def scatter(
         self, work: Callable[[W, A], T], shares: Iterable[A], replicas: Replicas, activity: str
-    ) -> Future[list[T]]:
+    ) -> list[T]:
         leave_if_closed()
         # A share goes into Ray's object store once, however many ranks read it.
         job, stored, calls = self.ray.put(work), list(map(self.ray.put, shares)), Calls()
         for index, rank in enumerate(self.ranks):
             share, answers = stored[replicas.of_rank(index)], index in replicas.reporters
             calls[rank.actor.execute.remote(job, share, activity, answers)] = rank.name
-        return self.future(calls).then(lambda results: [results[i] for i in replicas.reporters])
+        results = self.finish(calls)
+        return [results[index] for index in replicas.reporters]
 
     def submit(self, work: Callable[[W, int], object], activity: str = "refit") -> Calls:
         """Calls `work(worker, rank)` on every rank, for a wait that covers other groups too."""
@@ -109,11 +109,9 @@ class RayWorkerGroup(WorkerGroup[W]):
             for index, rank in enumerate(self.ranks)
         }
 
-    def future(self, calls: Calls) -> Future[list[Any]]:
-        def is_done() -> bool:
-            return not self.ray.wait(list(calls), num_returns=len(calls), timeout=0)[1]
-
-        return Future(lambda: self.finish(calls), is_done)
+    def is_idle_within(self, seconds: float) -> bool:
+        calls = list(self.submit(lambda worker, rank: None))
+        return not self.ray.wait(calls, num_returns=len(calls), timeout=seconds)[1]
 
     def finish(self, calls: Calls) -> list[Any]:
         """Waits for the calls. If some fail, it raises the one that caused the others to."""

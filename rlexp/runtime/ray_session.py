@@ -9,7 +9,6 @@ import socket
 import subprocess
 import sys
 import tempfile
-import threading
 import time
 import warnings
 from collections.abc import Iterator
@@ -22,7 +21,7 @@ from unittest import mock
 import psutil
 
 from rlexp.errors import UsageError, first_line
-from rlexp.process.signals import stops_blocked
+from rlexp.process.signals import handling, stops_blocked
 from rlexp.runtime.placement import Node
 from rlexp.runtime.reaper import reaping
 
@@ -183,12 +182,10 @@ def _object_store_bytes() -> int:
 
 def _connect(ray: Any, **options: Any) -> None:
     verbose = "NCCL_DEBUG" in os.environ or "VLLM_LOGGING_LEVEL" in os.environ
-    on_sigterm = signal.getsignal(signal.SIGTERM)
     # Under `uv run`, Ray would upload the working folder and build an environment for each rank.
     no_upload = mock.patch.object(
         ray._private.ray_constants, "RAY_ENABLE_UV_RUN_RUNTIME_ENV", False
     )
-    with warnings.catch_warnings(action="ignore"), no_upload:
+    own_sigterm = handling([signal.SIGTERM], None)  # Ray's handler would abort the process.
+    with warnings.catch_warnings(action="ignore"), no_upload, own_sigterm:
         ray.init(log_to_driver=verbose, logging_level=logging.ERROR, **options)
-    if threading.current_thread() is threading.main_thread():
-        signal.signal(signal.SIGTERM, on_sigterm)  # Ray's own handler aborts the process.

@@ -55,7 +55,7 @@ class RewardClient:
             shares,
             Replicas(len(shares)),
             "reward",
-        ).result()
+        )
         order = (each for share in shares for together in share for each in together)
         scores = dict(zip(order, itertools.chain(*results), strict=True))
         return [scores[each] for each in sequences]

@@ -1,6 +1,5 @@
 """The trainer and the scorer, as an algorithm sees them from the driver."""
 
-import time
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import replace
 from pathlib import Path
@@ -11,7 +10,6 @@ import numpy as np
 from rlexp.batching.batch import Batch
 from rlexp.checkpoints.folder import Checkpoint
 from rlexp.modeling.base import LanguageModel
-from rlexp.runtime.futures import Future
 from rlexp.runtime.weight_sync_client import WeightSyncClient
 from rlexp.runtime.worker import TrainerWorker
 from rlexp.runtime.worker_group import Replicas, WorkerGroup
@@ -39,9 +37,9 @@ class ModelClient(Generic[W]):
         self._workers, self._weight_sync, self._model_of = workers, weight_sync, model_of
         self._batching, self._replicas = workers.run(
             lambda worker: worker.describe(model_of(worker))
-        ).result()
+        )
 
-    def measure(self, batch: Batch, loss: Loss) -> Future[BatchResult]:
+    def measure(self, batch: Batch, loss: Loss) -> BatchResult:
         """Computes the loss and the log-probabilities, with no gradient and no update."""
         model_of = self._model_of
         return self.dispatch(
@@ -51,22 +49,22 @@ class ModelClient(Generic[W]):
             backward=False,
         )
 
-    def logprobs(self, batch: Batch, distribution: Distribution) -> Future[np.ndarray]:
+    def logprobs(self, batch: Batch, distribution: Distribution) -> np.ndarray:
         """Computes the log-probability of each of the batch's tokens."""
-        return self.measure(batch, NoLoss(distribution)).then(lambda result: result.logprobs)
+        return self.measure(batch, NoLoss(distribution)).logprobs
 
     def dispatch(
         self, work: Callable[[W, Share], ShareResult], batch: Batch, loss: Loss, *, backward: bool
-    ) -> Future[BatchResult]:
+    ) -> BatchResult:
         """Splits the batch, has each replica work on its share, and merges the results."""
         split = self._split(batch, loss, backward=backward)
-        return self._scatter(work, split.shares()).then(split.merge)
+        return split.merge(self._scatter(work, split.shares()))
 
     def _split(self, batch: Batch, loss: Loss, *, backward: bool) -> BatchSplit:
         self._weight_sync.free_devices()
         return BatchSplit(batch, loss, self._batching, backward=backward)
 
-    def _scatter(self, work: Callable[[W, A], T], shares: Iterable[A]) -> Future[list[T]]:
+    def _scatter(self, work: Callable[[W, A], T], shares: Iterable[A]) -> list[T]:
         return self._workers.scatter(work, shares, self._replicas, "train")
 
 
@@ -82,23 +80,22 @@ class TrainerClient(ModelClient[W]):
         """Has `train` call it once, at the last moment at which the weights are as they are now."""
         self._pre_update_hook = action
 
-    def train(self, batch: Batch, loss: Loss, lr: float) -> Future[BatchResult]:
+    def train(self, batch: Batch, loss: Loss, lr: float) -> BatchResult:
         """Makes one optimizer step on the batch."""
         self.updates_submitted += 1
         split, tokens = self._split(batch, loss, backward=True), {"tokens": batch.token_count}
         if action := self._pre_update_hook:
             self._pre_update_hook = None
-            self._scatter(
-                lambda w, own: w.trainer.find_gradients(own, loss), split.shares()
-            ).result()
+            self._scatter(lambda w, own: w.trainer.find_gradients(own, loss), split.shares())
             action()
             nothing = [None] * self._replicas.count
             step = self._scatter(lambda w, _: w.trainer.apply_gradients(lr), nothing)
         else:
             step = self._scatter(lambda w, own: w.trainer.train_step(own, loss, lr), split.shares())
-        return step.then(split.merge).then(lambda r: replace(r, metrics=r.metrics | tokens))
+        result = split.merge(step)
+        return replace(result, metrics=result.metrics | tokens)
 
-    def progress(self) -> Future[Progress]:
+    def progress(self) -> Progress:
         return self._workers.run(lambda worker: worker.trainer.progress)
 
     def updates_at_rest(self, patience: float = SETTLING_SECONDS) -> int | None:
@@ -107,40 +104,39 @@ class TrainerClient(ModelClient[W]):
         def updates(worker: TrainerWorker, _: None) -> int | None:
             return None if worker.trainer.is_updating else worker.trainer.progress.updates
 
-        ranks, deadline = self._workers.size, time.monotonic() + patience
-        answers = self._workers.scatter(updates, [None] * ranks, Replicas(ranks), "save")
-        while not answers.done() and time.monotonic() < deadline:
-            time.sleep(0.05)
-        counts = set(answers.result()) if answers.done() else {None}
+        if not self._workers.is_idle_within(patience):
+            return None
+        ranks = self._workers.size
+        counts = set(self._workers.scatter(updates, [None] * ranks, Replicas(ranks), "save"))
         return counts.pop() if len(counts) == 1 else None
 
-    def digest(self) -> Future[str]:
+    def digest(self) -> str:
         """Computes the SHA-256 of the weights, which is the same under any layout."""
         self._weight_sync.free_devices()
         return self._workers.run(lambda worker: worker.trainer.model.sharding.digest())
 
-    def save(self, folder: Path, *, flush: bool = True) -> Future[tuple[dict[str, str], Progress]]:
-        """Writes the weights and the optimizer. The future has the digest of each file."""
+    def save(self, folder: Path, *, flush: bool = True) -> tuple[dict[str, str], Progress]:
+        """Writes the weights and the optimizer. Returns the digest of each file."""
         return self._workers.run(
             lambda w: (save_state(w.trainer, folder, flush=flush), w.trainer.progress), "save"
         )
 
-    def restore(self, checkpoint: Checkpoint, *, optimizer: bool = True) -> Future[None]:
+    def restore(self, checkpoint: Checkpoint, *, optimizer: bool = True) -> None:
         self._weight_sync.free_devices()
         return self._workers.run(
             lambda worker: restore_state(worker.trainer, checkpoint, optimizer=optimizer), "load"
         )
 
-    def load(self, folder: Path, progress: Progress) -> Future[None]:
+    def load(self, folder: Path, progress: Progress) -> None:
         """Takes stored weights, and leaves the optimizer as it is."""
         self._weight_sync.free_devices()
         return self._workers.run(lambda w: load_weights(w.trainer, folder, progress), "load")
 
-    def keep_copies(self, steps: Collection[int], done: int) -> Future[None]:
+    def keep_copies(self, steps: Collection[int], done: int) -> None:
         """Has each rank do `WeightCopies.keep`."""
         return self._workers.run(lambda worker: worker.copies.keep(steps, done), "save")
 
-    def save_copy(self, step: int, folder: Path) -> Future[int]:
+    def save_copy(self, step: int, folder: Path) -> int:
         return self._workers.run(lambda worker: worker.copies.save(step, folder), "save")
 
 
@@ -150,11 +146,11 @@ class ScorerClient(ModelClient[TrainerWorker]):
     def __init__(self, workers: WorkerGroup[TrainerWorker], weight_sync: WeightSyncClient) -> None:
         super().__init__(workers, weight_sync, lambda worker: worker.reference)
 
-    def measure(self, batch: Batch, loss: Loss) -> Future[BatchResult]:
+    def measure(self, batch: Batch, loss: Loss) -> BatchResult:
         return self.dispatch(
             lambda worker, share: worker.score(share, loss), batch, loss, backward=False
         )
 
-    def release(self) -> Future[None]:
+    def release(self) -> None:
         """Frees the model's memory. Nothing can be scored afterwards."""
         return self._workers.run(lambda worker: worker.release_reference())

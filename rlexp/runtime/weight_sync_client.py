@@ -3,7 +3,6 @@
 from rlexp.errors import RunError
 from rlexp.generation.weight_sync.receiver import Receiver
 from rlexp.generation.weight_sync.update import SyncPlan, WeightSink, WeightSource
-from rlexp.runtime.futures import Future
 from rlexp.runtime.ray_group import RayWorkerGroup
 from rlexp.runtime.worker import TrainerWorker
 from rlexp.runtime.worker_group import WorkerGroup
@@ -18,14 +17,13 @@ class WeightSyncClient:
     def __init__(self, trainer: WorkerGroup[TrainerWorker]) -> None:
         self._trainer = trainer
 
-    def push(self) -> Future[None]:
-        """Brings the generator up to date with all training that has been submitted."""
-        return Future.of(None)
+    def push(self) -> None:
+        """Brings the generator up to date with the trainer's weights."""
 
     def free_devices(self) -> None:
         """Waits until a generator that shares the trainer's devices has given up their memory."""
 
-    def expected_version(self) -> Future[int]:
+    def expected_version(self) -> int:
         """Asks for the trainer's count of updates, which the next samples must come from."""
         return self._trainer.run(lambda worker: worker.trainer.progress.updates)
 
@@ -53,19 +51,19 @@ class RemoteWeightSyncClient(WeightSyncClient):
         trainer.finish(trainer.submit(connect_source) | generator.submit(connect_sink))
         self.free_devices()
 
-    def push(self) -> Future[None]:
+    def push(self) -> None:
         forced, self._awake, self.has_weights = not self.has_weights, True, True
         sending = self._sources.submit(lambda worker, _: worker.send_weights())
         receiving = self._sinks.submit(lambda worker, _: worker.weight_sink.receive(forced=forced))
-        return self._sources.future(sending | receiving).then(lambda _: None)
+        self._sources.finish(sending | receiving)
 
     def free_devices(self) -> None:
         if self._colocated and self._awake:
-            self._sinks.run(lambda worker: worker.sleep()).result()
+            self._sinks.run(lambda worker: worker.sleep())
             self._awake = self.has_weights = False
 
-    def expected_version(self) -> Future[int]:
+    def expected_version(self) -> int:
         version = super().expected_version()
         if not self.has_weights:
-            raise RunError(f"The generator has no weights: update {version.result()} was skipped.")
+            raise RunError(f"The generator has no weights: update {version} was skipped.")
         return version

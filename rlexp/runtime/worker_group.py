@@ -10,7 +10,6 @@ from dataclasses import dataclass
 from typing import Generic, TypeVar
 
 from rlexp.parallel.mesh import Mesh
-from rlexp.runtime.futures import Future
 from rlexp.runtime.memory import explained_exhaustion, release_memory
 
 W = TypeVar("W", covariant=True)
@@ -53,20 +52,23 @@ class WorkerGroup(ABC, Generic[W]):
     @abstractmethod
     def scatter(
         self, work: Callable[[W, A], T], shares: Iterable[A], replicas: Replicas, activity: str
-    ) -> Future[list[T]]:
+    ) -> list[T]:
         """Calls `work(worker, share)` on every rank, with the share of the rank's replica.
 
-        The future has one result for each replica. `activity` names the work if memory runs out.
+        It returns one result for each replica. `activity` names the work if memory runs out.
         """
 
-    def run(self, work: Callable[[W], T], activity: str = "train") -> Future[T]:
-        """Calls `work(worker)` on every rank. The future has the first rank's result."""
-        replies = self.scatter(lambda w, _: work(w), [None], Replicas(1, self.size), activity)
-        return replies.then(lambda results: results[0])
+    def run(self, work: Callable[[W], T], activity: str = "train") -> T:
+        """Calls `work(worker)` on every rank, and returns the first rank's result."""
+        return self.scatter(lambda w, _: work(w), [None], Replicas(1, self.size), activity)[0]
+
+    def is_idle_within(self, seconds: float) -> bool:
+        """Waits for work that a failure or a stop has left running, and says whether it ended."""
+        return True
 
 
 class LocalWorkerGroup(WorkerGroup[W]):
-    """A single worker in the driver's process. It does its work, or raises, as it is submitted."""
+    """A single worker in the driver's process."""
 
     def __init__(self, worker: W) -> None:
         self.worker = worker
@@ -77,9 +79,9 @@ class LocalWorkerGroup(WorkerGroup[W]):
 
     def scatter(
         self, work: Callable[[W, A], T], shares: Iterable[A], replicas: Replicas, activity: str
-    ) -> Future[list[T]]:
+    ) -> list[T]:
         with explained_exhaustion(activity):
-            return Future.of([work(self.worker, share) for share in shares])
+            return [work(self.worker, share) for share in shares]
 
     def close(self) -> None:
         """Frees the worker's memory for a sweep's next job, whoever still holds the group."""

@@ -18,7 +18,6 @@ from rlexp.config.keys import flatten, has_trait, keys_with
 from rlexp.config.limits import MAX_JOBS
 from rlexp.config.paths import anchored
 from rlexp.config.schema import Trait
-from rlexp.config.stored import by_dotted_key
 from rlexp.errors import UsageError
 from rlexp.files.redaction import REDACTED, redact, secret_values, without_secrets
 from rlexp.plan.compose import (
@@ -35,6 +34,7 @@ from rlexp.sweeps.jobs import status_if_begun
 from rlexp.sweeps.launchers import MULTIRUN, saved_config_dirs, saved_hydra_settings
 from rlexp.tracking.names import distinguishing_names, varied_settings
 from rlexp.tracking.sweep_record import JobRecord, SweepRecord
+from rlexp.tracking.upgrade import by_dotted_key
 
 Settings = dict[str, Any]
 

@@ -13,7 +13,6 @@ from rlexp import console
 from rlexp.checkpoints.folder import saved_steps, step_of
 from rlexp.config.keys import flatten
 from rlexp.config.schema import Config, LoggerConfig
-from rlexp.config.stored import by_dotted_key
 from rlexp.errors import UsageError
 from rlexp.files.redaction import redact, secret_values, without_secrets
 from rlexp.plan.resume import relocated, starting_settings
@@ -25,6 +24,7 @@ from rlexp.sweeps.pool import Pool
 from rlexp.tracking.folder import CONFIG, read_object
 from rlexp.tracking.lock import locked
 from rlexp.tracking.sweep_record import JobRecord, SweepRecord
+from rlexp.tracking.upgrade import by_dotted_key
 
 Compose = Callable[[dict[str, Any]], Config]
 

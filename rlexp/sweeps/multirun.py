@@ -9,7 +9,7 @@ import math
 import os
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, dataclass, field
 from datetime import datetime
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, SupportsFloat
@@ -21,7 +21,7 @@ from rlexp import console
 from rlexp.config.mix import is_graded
 from rlexp.config.schema import Config
 from rlexp.errors import RunError, UsageError
-from rlexp.plan.compose import parse_composed
+from rlexp.plan.compose import resolve_composed
 from rlexp.run.start import Job, check_folder, job_named, plan_sweep
 from rlexp.sweeps.grid import example_trial, fixed_keys, given_overrides, grid, key_of
 from rlexp.sweeps.hydra_files import config_files, redact_hydra_files
@@ -45,7 +45,7 @@ _NUMBER_THEM = "Put ${hydra.job.num} in it."
 class Multirun:
     folder: Path
     pool: Pool | None  # None where a launcher runs the jobs
-    plans: Sequence[Callable[[], "PlannedRun"]] = ()  # of a grid that runs here
+    planned: Sequence[tuple[Job, Callable[[], "PlannedRun"]]] = ()  # of a grid that runs here
     held: ExitStack = field(default_factory=ExitStack)  # what must be let go when the jobs end
 
 
@@ -75,15 +75,17 @@ def begin(config: DictConfig) -> Multirun:
             SweepRecord(str(Path.cwd()), started, [], search).write(folder)
             OmegaConf.save(config, folder / MULTIRUN)  # Only the basic sweeper does that itself.
         held.enter_context(under_way(folder))
-        return Multirun(folder, pool, plans if pool and is_grid else (), held.pop_all())
+        planned = list(zip(jobs, plans, strict=True)) if pool and is_grid else ()
+        return Multirun(folder, pool, planned, held.pop_all())
 
 
 def run_job(context: Any, settings: DictConfig, multirun: Multirun | None) -> SupportsFloat | None:
     """Runs or queues the job that Hydra has composed. A search gets its score."""
     sweep, folder = Path(context.runtime.cwd, context.sweep.dir), Path(context.runtime.output_dir)
-    config = parse_composed(settings, context.overrides.task)
-    redact_hydra_files(folder, asdict(config), sweep)
     record, number, own = SweepRecord.read(sweep), context.job.num, list(context.overrides.task)
+    checked, plan = multirun.planned[number] if multirun and multirun.planned else (None, None)
+    config = checked.config if checked else resolve_composed(settings, own)
+    redact_hydra_files(folder, asdict(config), sweep)
     if record.search:
         drawn = (each for each in own if key_of(each) not in record.search.fixed_keys)
         swept = {key_of(each): each.partition("=")[2] for each in drawn}
@@ -95,11 +97,11 @@ def run_job(context: Any, settings: DictConfig, multirun: Multirun | None) -> Su
     job = Job(name, config, folder, datetime.fromisoformat(record.started or ""))
     enrol(sweep, entry_of(sweep, number, job, swept, own))
     member = Member(
-        job, sweep, number, count, None, config_files(context), Path(context.runtime.cwd)
+        job, sweep, number, count, plan, config_files(context), Path(context.runtime.cwd)
     )
     pool = multirun.pool if multirun else None
-    if multirun and pool:
-        pool.add(replace(member, planned=multirun.plans[number] if multirun.plans else None))
+    if pool:
+        pool.add(member)
     else:
         member.run_launched()
     if not record.search:
@@ -141,7 +143,7 @@ def _jobs(config: DictConfig, sweep: Path, overrides: Sequence[list[str]]) -> li
             if Path(composed.hydra.sweep.dir).absolute() != sweep:
                 raise UsageError("hydra.sweep.dir differs between jobs. Use hydra.sweep.subdir.")
             folder = _job_folder(sweep, str(composed.hydra.sweep.subdir))
-            jobs.append(Job(name, parse_composed(composed, own), folder, now))
+            jobs.append(Job(name, resolve_composed(composed, own), folder, now))
     folders = sorted(job.folder for job in jobs)
     for first, second in itertools.pairwise(folders):
         if second.is_relative_to(first):

@@ -10,8 +10,7 @@ import tempfile
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import IO, TYPE_CHECKING, Any
@@ -20,7 +19,7 @@ import cloudpickle
 
 from rlexp import console
 from rlexp.errors import RunError
-from rlexp.process.signals import heeded_signals, stops_blocked
+from rlexp.process.signals import handling, heeded_signals, stops_blocked
 from rlexp.process.streams import reader_left
 from rlexp.sweeps.jobs import Member
 from rlexp.tracking.folder import read_status
@@ -69,7 +68,7 @@ class Pool:
         nodes = find_nodes(self._waiting[0].member.job.config)
         allocator = Allocator(nodes, self._wanted, [each.demand for each in self._waiting])
         self._announce(allocator.at_a_time, allocator.threads)
-        with self._forwarding_stops():
+        with handling(heeded_signals(), self._stop):
             while self._running or (self._waiting and not self._stopping):
                 if self._waiting and not self._stopping:
                     taken = [process.share for process in self._running]
@@ -96,14 +95,6 @@ class Pool:
             self._running.append(process := _Process(waiting, share))
             if self._stopping:  # The signal came while it started.
                 process.send(signal.SIGINT)
-
-    @contextmanager
-    def _forwarding_stops(self) -> Iterator[None]:
-        with ExitStack() as stack:
-            if threading.current_thread() is threading.main_thread():
-                for number in heeded_signals():
-                    stack.callback(signal.signal, number, signal.signal(number, self._stop))
-            yield
 
     def _stop(self, number: int, _: Any = None) -> None:
         self._stopping = True

@@ -10,10 +10,10 @@ from typing import Any
 
 from rlexp.config.keys import has_trait
 from rlexp.config.schema import Trait
-from rlexp.config.stored import by_dotted_key
 from rlexp.files.json_lines import whole_lines
 from rlexp.tracking.folder import METRICS
 from rlexp.tracking.stretches import Stretch, in_effect, read_stretches
+from rlexp.tracking.upgrade import by_dotted_key
 
 # A run is ranked by the first of these that it has. The sign says which way is better.
 RANKED = {"reward": 1, "accuracy": 1, "teacher_kl": -1, "loss": -1}

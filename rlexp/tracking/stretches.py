@@ -31,12 +31,6 @@ class Stretch:
     files: dict[str, dict[str, str]] = field(default_factory=dict)
     evaluates_first: bool = False
 
-    @classmethod
-    def of_status(cls, config: dict[str, Any], status: dict[str, Any]) -> "Stretch":
-        """Returns what is known of a run that recorded no history."""
-        known = ("dtype", "device", "error_threshold", "cwd", "versions")
-        return cls(1, config, **{name: status[name] for name in known if name in status})
-
 
 def read_stretches(run: Path) -> list[Stretch]:
     """Returns every start in order, also those whose steps were later done again."""

@@ -1,11 +1,9 @@
-"""The user's own functions: loading them, sending them to other processes, and naming their faults.
+"""A function of the user's that travels by value, to a rank or to a process of its own.
 
-A setting names one as `FILE.py:FUNCTION` or `MODULE:FUNCTION`. One that was handed to the Python
-API is recorded as `<python>:NAME@HASH`, and travels beside the config in `Supplied`.
+One that was handed to the Python API is recorded as `<python>:NAME@HASH`, and goes beside the
+config in `Supplied`.
 """
 
-import importlib
-import importlib.util
 import inspect
 import io
 import marshal
@@ -15,15 +13,14 @@ import traceback
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
-from pathlib import Path
-from types import CodeType, ModuleType
+from types import CodeType
 from typing import Any
 
 import cloudpickle
 
-from rlexp.errors import UsageError, did_you_mean, first_line
+from rlexp.errors import UsageError, first_line
 from rlexp.files.redaction import redact
-from rlexp.usercode.sources import PinnedLoader, Sources, read_sources
+from rlexp.usercode.sources import Sources
 
 PYTHON = "<python>"
 
@@ -114,68 +111,6 @@ class UserFunction:
             lines = [frame.lineno for frame in frames if frame.filename == code.co_filename]
             place = f" ({code.co_filename}, line {lines[-1] if lines else code.co_firstlineno})"
         return UsageError(f"{self.key}: {self.name}{place} {redact(what)}.")
-
-
-def load_function(key: str, reference: str, supplied: Supplied = NOTHING) -> UserFunction:
-    """Loads the function that the setting `key` names."""
-    source, _, name = reference.rpartition(":")
-    if source == PYTHON:
-        return supplied.function(key, name.partition("@")[0])
-    if not source or not name:
-        raise UsageError(f"{key}={reference} names no function. Write FILE.py:FUNCTION.")
-    source = located(key, source)
-    try:
-        sources = read_sources(source)
-        module = import_code(source, sources)
-    except Exception as error:
-        raise UsageError(f"{key}: {source} {describe_error(error)}.") from error
-    if not callable(function := getattr(module, name, None)):
-        hint = did_you_mean(name, dir(module))
-        raise UsageError(f"{key}: {source} has no function {name}.{hint}")
-    if source.endswith(".py"):
-        cloudpickle.register_pickle_by_value(module)
-    return UserFunction(key, name, function, sources)
-
-
-def located(key: str, source: str) -> str:
-    """Returns a file's absolute path, or a module's name as it is. `key` is the setting."""
-    if not source.endswith(".py"):
-        return source
-    if not (file := Path(source).expanduser()).is_file():
-        raise UsageError(f"{key}: there is no file {source}.")
-    return str(file.resolve())
-
-
-def import_code(source: str, sources: Sources) -> ModuleType:
-    """Takes a module's name, or the path of a file whose content is in `sources`."""
-    if not source.endswith(".py"):
-        return importlib.import_module(source)
-    file = Path(source)
-    if str(file.parent) not in sys.path:
-        sys.path.insert(0, str(file.parent))  # It may import its neighbours.
-    taken = file.stem in sys.modules or file.stem in sys.stdlib_module_names  # such as math.py
-    name = f"user_{file.stem}" if taken else file.stem
-    loader = PinnedLoader(name, source, sources.get(source) or file.read_bytes())
-    spec = importlib.util.spec_from_file_location(name, file, loader=loader)
-    assert spec is not None and spec.loader is not None
-    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
-    return module
-
-
-def import_once(source: str, sources: Sources) -> ModuleType:
-    """Imports a file as `import_code` does, unless this process has run it already."""
-    known = sys.modules.get(Path(source).stem), sys.modules.get(f"user_{Path(source).stem}")
-    same = (module for module in known if module and getattr(module, "__file__", "") == source)
-    return next(same, None) or import_code(source, sources)
-
-
-def describe_error(error: Exception) -> str:
-    """Says what was raised and, unless that was in rlexp itself, where."""
-    frame = traceback.extract_tb(error.__traceback__)[-1]
-    ours = frame.filename.startswith(("<frozen", f"{Path(__file__).parents[1]}/"))
-    place = "" if ours else f" (at {frame.filename}, line {frame.lineno})"
-    return redact(f"raised {type(error).__name__}: {error}{place}")
 
 
 def _code_of(function: Any) -> Any:

@@ -1,6 +1,5 @@
 """Clients with no model behind them, for testing what an algorithm asks for and in what order."""
 
-from contextlib import nullcontext
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -13,14 +12,13 @@ from rlexp.datasets.corpus import Tally
 from rlexp.datasets.dataset import Dataset
 from rlexp.datasets.forms import Item, Prompt
 from rlexp.datasets.rows import Row
-from rlexp.episodes.episode import SampledTurn
+from rlexp.episodes.sampler import run_episodes
+from rlexp.generation.session import Completion
 from rlexp.rewards.grader import Grades
 from rlexp.rollouts.collector import RolloutCollector
 from rlexp.rollouts.supply import RolloutSupply
-from rlexp.runtime.futures import Future
 from rlexp.tracking.step_log import StepLog
 from rlexp.training.shares import BatchResult
-from rlexp.types import Completion
 from tests.ranks import settings
 
 
@@ -33,26 +31,26 @@ class FakeModel:
     def __init__(self):
         self.version, self.calls, self.truncated_error = 0, [], 0
 
-    def session(self, sampling):
-        return nullcontext(self)
+    def play(self, episodes, sampling, at_once):
+        return run_episodes(episodes, self, at_once)
 
     def advance(self, turns, *_):
         def completion(index):
             last = index == max(turn.key[-1] for turn in turns)
             logprobs = (-1.0 - self.version - last * self.truncated_error,) * (index + 1)
-            return Completion((7,) * (index + 1), logprobs, None, last, self.version)
+            return Completion.of([7] * (index + 1), logprobs, truncated=last, version=self.version)
 
-        return {turn.episode: SampledTurn.of(completion(turn.key[-1])) for turn in turns}
+        return {turn.episode: completion(turn.key[-1]) for turn in turns}
 
     def logprobs(self, batch, distribution):
         self.calls.append(("logprobs", batch))
-        return Future.of(self._scores(batch))
+        return self._scores(batch)
 
     def train(self, batch, loss, lr):
         self.calls.append(("train", batch))
         result = BatchResult(self._scores(batch), {"loss": self.version, "skipped_updates": 0})
         self.version += 1
-        return Future.of(result)
+        return result
 
     def _scores(self, batch):
         return np.full(len(batch.ids), -1.0 - self.version, np.float32)
@@ -77,7 +75,7 @@ def grpo_step(*overrides, model=None, reward=by_length, functions=None):
     )
     chat.parse, chat.read = lambda *_: None, lambda *_: SimpleNamespace(reply="x")
     collector = RolloutCollector(config, chat, model, SimpleNamespace(grade=grade))
-    clients = SimpleNamespace(trainer=model, weight_sync=SimpleNamespace(push=lambda: Future.of(0)))
+    clients = SimpleNamespace(trainer=model, weight_sync=SimpleNamespace(push=lambda: 0))
     dataset = Dataset(rows, [], Tally(), config.train.batch_size, None)
     supply = RolloutSupply(config, dataset, clients, collector)
     context = Context(

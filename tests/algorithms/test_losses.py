@@ -10,7 +10,6 @@ from transformers import get_scheduler
 
 from rlexp.algorithms.advantages import group_advantages, overlong_penalty
 from rlexp.algorithms.dpo import PreferenceLoss
-from rlexp.algorithms.loop import learning_rate
 from rlexp.algorithms.policy_loss import PolicyLoss
 from rlexp.algorithms.sft import CrossEntropyLoss
 from rlexp.batching.batch import Batch
@@ -21,6 +20,7 @@ from rlexp.datasets.rows import Row
 from rlexp.rollouts.mismatch import batch_mismatch, mismatch_metrics
 from rlexp.rollouts.records import Rollouts
 from rlexp.rollouts.scores import score_metrics
+from rlexp.run.training_loop import learning_rate
 from rlexp.training.scored import ScoredBatch
 from rlexp.types import Continuation, Distribution, Example, TokenLogprobs
 from tests import oracle, tiny

@@ -4,7 +4,7 @@ import json
 import subprocess
 import sys
 import threading
-from dataclasses import replace
+from dataclasses import asdict, replace
 from functools import partial
 
 import datasets
@@ -14,8 +14,10 @@ import nbformat
 import pytest
 
 import rlexp
+from rlexp.cli import app
 from rlexp.plan import planner
-from rlexp.plan.python_inputs import with_inputs
+from rlexp.plan.compose import compose_config
+from rlexp.plan.python_inputs import Inputs, with_inputs
 from tests.commands import read_lines, results, small, write_lines
 from tests.fixtures.rewards import digits
 
@@ -108,18 +110,45 @@ def test_a_run_and_its_export_score_as_in_training_and_compare(run, config, tmp_
     assert (tmp_path / "report/report.html").exists()
 
 
-def test_scoring_a_run_takes_no_other_model_and_says_whose_limit_holds(run, tmp_path, capsys):
+def test_scoring_a_run_takes_no_other_model(run):
     with pytest.raises(rlexp.UsageError, match="resume= names the model to score"):
         rlexp.evaluate(rlexp.load_config(f"resume={run.path}", "model.name=other"))
-    other = rlexp.load_config(f"resume={run.path}", "dataset=arithmetic", "dataset.eval_size=2")
-    rlexp.evaluate(other, out=tmp_path)
-    assert "run's own sampling.max_new_tokens=6 applies" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("overrides", "limit"),
+    [
+        ((), 6),
+        (("dataset=arithmetic",), 16),
+        (("dataset=gsm8k",), 256),
+        (("dataset=gsm8k", "sampling.max_new_tokens=6"), 6),
+    ],
+)
+def test_python_and_the_command_line_score_a_run_alike(run, monkeypatch, overrides, limit):
+    overrides, commands = [f"resume={run.path}", *overrides], []
+    monkeypatch.setattr(app, "run_app", commands.append)
+    app.run_evaluation(overrides)
+    from_command = compose_config(commands[0])
+    from_python, _ = with_inputs(rlexp.load_config(*overrides), Inputs(), evaluates=True)
+    assert from_python == from_command and from_python.sampling.max_new_tokens == limit
+
+
+def test_a_replaced_config_keeps_its_choices_and_gains_the_changed_keys(run):
+    def scored(config):
+        return with_inputs(config, Inputs(), evaluates=True)[0]
+
+    loaded = rlexp.load_config(f"model.name={run.path}")
+    assert scored(loaded).sampling.max_new_tokens == 6
+    assert scored(replace(loaded, seed=1)) == replace(scored(loaded), seed=1)
+    longer = replace(loaded, sampling=replace(loaded.sampling, max_new_tokens=9))
+    assert scored(longer).sampling.max_new_tokens == 9
+    assert asdict(loaded) == asdict(compose_config([f"model.name={run.path}"]))
 
 
 def test_functions_are_recorded_alike_only_if_they_compute_alike(config):
     def recorded(cell, file="cell"):
         exec(compile(cell, file, "exec"), names := {"__name__": "__main__", "partial": partial})
-        return with_inputs(settings, loss=names["f"])[0].algorithm.custom_loss
+        return with_inputs(settings, Inputs(loss=names["f"]))[0].algorithm.custom_loss
 
     settings = config()
     cells = [

@@ -30,7 +30,7 @@ def trained_and_exported(source, tmp_path, *overrides, **options):
     settings = ("checkpoint.every=2", "eval.every=0", *overrides)
     train(tmp_path / "run", *small(source, *settings))
     export(
-        newest_whole(tmp_path / "run/checkpoints/step_2", []),
+        newest_whole(tmp_path / "run/checkpoints/step_2"),
         tmp_path / "out",
         ExportOptions(**options),
     )
@@ -100,9 +100,9 @@ def test_tensors_that_training_never_loaded_are_copied_or_listed(deepseek, tmp_p
     ) == set(MTP)
 
     with pytest.raises(UsageError, match="eh_proj"):
-        export(newest_whole(saved, []), tmp_path / "strict", ExportOptions(strict=True))
+        export(newest_whole(saved), tmp_path / "strict", ExportOptions(strict=True))
     assert not (tmp_path / "strict").exists()
-    export(newest_whole(saved, []), tmp_path / "strict", ExportOptions(strict=True, source=moved))
+    export(newest_whole(saved), tmp_path / "strict", ExportOptions(strict=True, source=moved))
     assert tensors_of(tmp_path / "strict").keys() == whole.keys()
 
 
@@ -151,14 +151,14 @@ def test_training_is_rounded_away_only_on_request(
     assert AutoModelForCausalLM.from_pretrained(out).dtype == getattr(torch, written)
     if written == trained_in == "bfloat16":  # Without the source, the loss cannot be measured.
         shutil.rmtree(source)
-        export(newest_whole(tmp_path / "run", []), tmp_path / "blind", ExportOptions())
+        export(newest_whole(tmp_path / "run"), tmp_path / "blind", ExportOptions())
         assert "Writing float32, since without the source" in capsys.readouterr().err
 
 
 def test_stock_transformers_stops_where_training_taught_the_model_to(model_folder, tmp_path):
     assert GenerationConfig.from_pretrained(model_folder()).eos_token_id == 0
     train(tmp_path / "run", *small(model_folder(), "algorithm=sft", "train.steps=40"))
-    export(newest_whole(tmp_path / "run", []), out := tmp_path / "out", ExportOptions())
+    export(newest_whole(tmp_path / "run"), out := tmp_path / "out", ExportOptions())
     words, chat = (
         AutoTokenizer.from_pretrained(out),
         [{"role": "user", "content": "What is 1 + 2?"}],

@@ -40,7 +40,7 @@ def test_it_counts_as_a_run_with_fast_numerics(run):
 
 
 def test_it_exports_as_it_did(run):
-    export(newest_whole(run, []), Path("out").resolve(), ExportOptions(strict=True))
+    export(newest_whole(run), Path("out").resolve(), ExportOptions(strict=True))
     (shard,) = Path("out").glob("*.safetensors")
     torch.testing.assert_close(load_file(shard), load_file("exported.safetensors"), rtol=0, atol=0)
 

@@ -47,7 +47,7 @@ def test_no_ordinary_stop_loses_a_step(model_folder, tmp_path, monkeypatch, layo
     assert "the judge is down" in output and "Saved step 5." in output
     assert (status(run)["state"], saved_steps(run)[0].name) == ("failed", "step_5")
 
-    output = during(7, lambda terminal: terminal.named("rewards.server")[-1].kill())
+    output = during(7, lambda terminal: terminal.named("rlexp dataset.reward")[-1].kill())
     assert "It passed when it was called again" in output
     Terminal([*first[:-1], f"hydra.run.dir={tmp_path}/straight"]).wait()
     assert results(run) == results(tmp_path / "straight")

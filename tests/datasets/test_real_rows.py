@@ -12,12 +12,14 @@ import pytest
 from transformers import AutoTokenizer
 
 from rlexp.chat.encoding import Reader, encode_demonstration
+from rlexp.console import held_warnings
 from rlexp.datasets.forms import Forms
 from rlexp.datasets.rows import Row
 from rlexp.errors import UsageError
 from rlexp.plan.preview import marked_text
 from rlexp.plan.rows import read_training_rows, reward_recipe
 from rlexp.plan.tokenising import tokenise_rows
+from rlexp.plan.tokenizers import OpenedModel
 from tests import tiny
 from tests.chat import templates
 from tests.commands import plan, small, write_lines
@@ -54,9 +56,11 @@ def shown(tmp_path):
         words = templates.tokenizer(template) if isinstance(template, str) else template
         reader = Reader(templates.reader(words).chat, max_length)
         reward = reward_recipe(config) if algorithm == "grpo" else None
-        found = tokenise_rows(config, read_training_rows(config), (reader, reader), reward, 100)
-        examples = [example for row in found.dataset.train for example in row.examples]
-        return [t for e in examples for t in marked_text(reader.chat, e)], " ".join(found.notes)
+        corpus, model = read_training_rows(config), OpenedModel(None, reader)
+        with held_warnings() as notes:
+            dataset = tokenise_rows(config, corpus, model, model, reward, 100)
+        examples = [example for row in dataset.train for example in row.examples]
+        return [t for e in examples for t in marked_text(reader.chat, e)], " ".join(notes)
 
     return show
 

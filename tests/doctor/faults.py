@@ -74,9 +74,9 @@ class StaleGenerator(Faulty):
 
 
 class GeneratorIgnoresTemperature(Faulty):
-    def complete(self, requests, sampling):
+    def session(self, sampling):
         raw = replace(sampling.distribution, temperature=1.0)
-        return super().complete(requests, replace(sampling, distribution=raw))
+        return super().session(replace(sampling, distribution=raw))
 
 
 class BothApplyTemperatureTwice(Faulty):
@@ -86,21 +86,22 @@ class BothApplyTemperatureTwice(Faulty):
 
 
 class GeneratorNeverStops(Faulty):
-    def complete(self, requests, sampling):
-        return super().complete(requests, replace(sampling, stop_ids=frozenset()))
+    def session(self, sampling):
+        return super().session(replace(sampling, stop_ids=frozenset()))
 
 
 class ShiftedPositions(Faulty):
     def plant(self, module):
         self.model._hidden = partial(self.shifted, self.model._hidden)
 
-    def shifted(self, hidden, ids, positions, attend, received):
-        return hidden(ids, positions + (positions > 9), attend, received)
+    def shifted(self, hidden, inputs):
+        return hidden(replace(inputs, positions=inputs.positions + (inputs.positions > 9)))
 
 
 class ShiftedInTheCache(ShiftedPositions):
-    def shifted(self, hidden, ids, positions, attend, received):
-        return hidden(ids, positions + (type(attend).__name__.endswith("Cache")), attend, received)
+    def shifted(self, hidden, inputs):
+        is_cached = type(inputs.attend).__name__.endswith("Cache")
+        return hidden(replace(inputs, positions=inputs.positions + is_cached))
 
 
 class WrongWeight(Faulty):

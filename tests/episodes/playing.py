@@ -2,19 +2,21 @@
 
 import json
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
 from rlexp.datasets.items import Item, Prompt
 from rlexp.datasets.rows import Row
-from rlexp.episodes.episode import Episode, SampledTurn, as_batch
 from rlexp.episodes.host import ToolHost
-from rlexp.episodes.player import Player
+from rlexp.episodes.sampler import run_episodes
 from rlexp.episodes.spec import EnvironmentSpec
+from rlexp.episodes.trajectory import ModelCall, Trajectory, as_batch
+from rlexp.generation.session import Completion, TurnRequest
 from rlexp.plan.environments import open_environment
 from rlexp.plan.rows import reward_recipe
 from rlexp.rewards.calling import Submission
 from rlexp.rewards.grader import start_grader
-from rlexp.types import Completion, Sampling, TurnRequest
+from rlexp.types import Sampling
 from tests.ranks import settings
 
 AGENTS = Path(__file__).parents[1] / "fixtures/agents.py"
@@ -41,7 +43,7 @@ class Scripted:
     def _say(self, turn):
         whole = self._tokenizer.encode(next(self._scripts[turn.episode]) + "<|im_end|>")
         ids = tuple(whole[: turn.max_tokens])
-        return SampledTurn.of(Completion(ids, (-1.0,) * len(ids), None, len(ids) < len(whole), 0))
+        return Completion.of(ids, [-1.0] * len(ids), truncated=len(ids) < len(whole), version=0)
 
 
 @contextmanager
@@ -54,27 +56,25 @@ def scripted_stage(reader, *overrides):
 
         def play(*scripts, limit=2000, **columns):
             ids, _ = env.format.prompt(prompt)
-            episodes = [Episode(prompt, ids, (0, index)) for index in range(len(scripts))]
-            rows = [Row({"prompt": QUESTION} | columns, "rows", 1)] * len(scripts)
-            Player(limit, env).play(episodes, rows, Scripted(reader.chat.tokenizer, scripts))
-            return episodes
+            row = Row({"prompt": QUESTION} | columns, "rows", 1)
+            episode = partial(env.play, row, prompt, ids, limit)
+            episodes = [((0, index), episode) for index in range(len(scripts))]
+            return run_episodes(episodes, Scripted(reader.chat.tokenizer, scripts), env.at_once)
 
         yield play
 
 
 def interleaved(rig, prompts, distribution, samples=3, size=6):
     """Plays three turns each. The episodes pause for different times, so they pass each other."""
-    groups = [
-        [Episode(Prompt([]), prompt, (0, index, sample)) for sample in range(samples)]
-        for index, prompt in enumerate(prompts)
-    ]
+    groups = [[Trajectory() for _ in range(samples)] for _ in prompts]
     episodes, tick = [episode for group in groups for episode in group], 0
+    contexts = [prompt for prompt in prompts for _ in range(samples)]
+    added = list(contexts)
 
     def request(number):
-        episode = episodes[number]
-        ids = episode.prompt_ids + (tuple(episode.ids.tolist()) if episode.turns else ())
-        turn = len(episode.turns)
-        return TurnRequest(number, ids, (*episode.key, turn), size - number % 3, turn == 2)
+        turn = len(episodes[number].calls)
+        key = (0, *divmod(number, samples), turn)
+        return TurnRequest(number, contexts[number], key, size - number % 3, turn == 2)
 
     due = dict.fromkeys(range(len(episodes)), 0)
     with rig.clients.generator.session(Sampling(distribution, 6 * size, frozenset({0}))) as session:
@@ -82,16 +82,24 @@ def interleaved(rig, prompts, distribution, samples=3, size=6):
             ready = [number for number, when in due.items() if when == tick]
             finished, tick = session.advance(list(map(request, ready)), (), 2), tick + 1
             for number, turn in finished.items():
-                episodes[number].turns.append(turn)
+                episodes[number].calls.append(ModelCall(added[number], turn))
                 if len(episodes[number].turns) < 3:
-                    episodes[number].observations.append(tuple(range(10, 12 + number % 4)))
+                    added[number] = tuple(range(10, 12 + number % 4))
+                    contexts[number] += (*turn.ids.tolist(), *added[number])
                     due[number] = tick + number * 5 % 4
     return as_batch(groups)
 
 
 def grade(episodes, reward):
     batch = [
-        Submission(Item(Row({}, "rows", 1), e.prompt), "", e.ids, None, e.messages, e.final_state)
+        Submission(
+            Item(Row({}, "rows", 1), e.prompt),
+            "",
+            e.trajectory.ids,
+            None,
+            e.messages,
+            e.final_state,
+        )
         for e in episodes
     ]
     with start_grader(reward_recipe(settings(f"dataset.reward={AGENTS}:{reward}")), 1) as grader:

@@ -27,7 +27,7 @@ def test_they_do_under_every_layout(ranks_of, model_folder, layout):
 def test_under_exact_numerics_both_sides_have_the_same_bits_whatever_waits(model_folder, limit):
     rig = Rig.alone(worker_spec(model_folder("gemma2"), f"backend.{limit}", exact=True))
     batch = interleaved(rig, PROMPTS, cut := Distribution(0.8, top_k=20))
-    scored = rig.clients.trainer.logprobs(batch, cut).result()
+    scored = rig.clients.trainer.logprobs(batch, cut)
     assert np.array_equal(scored, batch.generator_logprobs) and scored[batch.loss_mask].all()
     assert batch_mismatch(batch, scored)["token_mult_prob_error"] == 1
 
@@ -41,5 +41,5 @@ def test_no_token_is_fed_twice_and_observations_get_no_logits(model_folder):
 
     feeds.clear()
     rig.model.module.lm_head.register_forward_hook(lambda _, a, out: rows.append(out.shape[-2]))
-    rig.clients.trainer.logprobs(batch, WARM).result()
+    rig.clients.trainer.logprobs(batch, WARM)
     assert sum(feeds) <= once and sum(rows) == batch.loss_mask.sum()

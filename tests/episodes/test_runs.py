@@ -12,6 +12,7 @@ import rlexp
 from rlexp.doctor.examination import examine
 from rlexp.errors import UsageError
 from rlexp.modeling.caches.paged import PagedCache
+from rlexp.plan.compose import compose_config
 from rlexp.report.diff import show_diff
 from tests import oracle, tiny
 from tests.commands import plan, read_lines, small, train, write_lines
@@ -229,7 +230,7 @@ def test_an_environment_supplies_prompt_and_reward_and_lives_until_it_is_graded(
     monkeypatch.syspath_prepend(tmp_path)
     rows = write_lines(tmp_path / "rows.jsonl", [{"number": n} for n in range(4)])
     chosen = "environment.dialogue=games.game:Game", "dataset=file", f"dataset.path={rows}"
-    assert rlexp.load_config(*chosen).dataset.reward is None
+    assert compose_config(chosen).dataset.reward is None
     assert rlexp.load_config(*chosen, "dataset.reward=number").dataset.reward == "number"
     reward = f"dataset.reward={tmp_path}/read.py:same"
     metrics = run(folder, tmp_path / "run", *chosen, reward, "eval.every=0", "train.steps=2")

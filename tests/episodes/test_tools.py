@@ -59,7 +59,7 @@ def test_whatever_goes_wrong_is_a_message_and_the_episode_goes_on(play, tmp_path
     episodes = play(*([text, call("multiply", a=6, b=7), "Done."] for text in cases))
     for episode, expected in zip(episodes, cases.values(), strict=True):
         assert expected in results(episode)[0] and results(episode)[1] == "42"
-        assert (len(episode.turns), episode.tool_calls, episode.tool_errors) == (3, 2, 1)
+        assert (len(episode.trajectory.turns), episode.tool_calls, episode.tool_errors) == (3, 2, 1)
     pid = int((tmp_path / "pid").read_text())
     with suppress(psutil.NoSuchProcess):
         while (state := psutil.Process(pid).status()) == psutil.STATUS_RUNNING:
@@ -74,12 +74,12 @@ def test_output_is_cut_at_the_limit_and_is_always_text(play):
 
 def test_the_limit_covers_all_turns_and_a_result_that_overflows_is_taken_back(play):
     script = [call("shout", text="a"), "It is A."]
-    (whole,) = play(script)
+    whole = play(script)[0].trajectory
     first, observation = len(whole.turns[0].ids), len(whole.observations[0])
     (cut,), (rolled_back,) = (play(script, limit=first + observation + n) for n in (3, 0))
-    assert not whole.truncated and cut.truncated and rolled_back.truncated
-    assert list(cut.ids) == list(whole.ids[: first + observation + 3])
-    assert (len(rolled_back), results(rolled_back)) == (first, [])
+    assert not whole.truncated and cut.trajectory.truncated and rolled_back.trajectory.truncated
+    assert list(cut.trajectory.ids) == list(whole.ids[: first + observation + 3])
+    assert (len(rolled_back.trajectory), results(rolled_back)) == (first, [])
 
 
 def test_a_tools_randomness_depends_on_its_episode_and_turn_alone(play):
@@ -145,7 +145,7 @@ def test_each_episode_has_its_own_environment_and_rewards_get_it(count):
 def test_a_timeout_spares_the_state_and_a_crash_leaves_the_episode_unscored(count, capsys):
     add = call("increment", step=5)
     slow, dead = count(*([add, call("misbehave", how=how), add, "."] for how in ("100", "crash")))
-    assert results(slow)[2] == "10" and (len(dead.turns), dead.tool_errors) == (2, 1)
+    assert results(slow)[2] == "10" and (len(dead.trajectory.turns), dead.tool_errors) == (2, 1)
     assert grade([slow, dead], "count_of").rewards == [11, 0]
     assert "gets the lowest reward" in capsys.readouterr().err
 
@@ -156,7 +156,7 @@ def test_a_dialogue_sees_its_last_turn_and_few_workers_serve_many_episodes(reade
     with scripted_stage(reader, *chosen, "environment.workers=2") as play:
         episodes = play(*[["ab", "12"]] * 7)
         started = set(psutil.Process().children(recursive=True)) - before
-    assert [(len(e.turns), e.final_state.reward) for e in episodes] == [(2, 0.5)] * 7
+    assert [(len(e.trajectory.turns), e.final_state.reward) for e in episodes] == [(2, 0.5)] * 7
     assert [each["role"] for each in episodes[0].messages] == ["assistant", "user", "assistant"]
     assert len(started) <= 4 and not any(each.is_running() for each in started)
 

@@ -4,7 +4,7 @@ import pytest
 from datasets import Dataset
 from transformers import AutoModelForCausalLM
 
-from rlexp.episodes.episode import as_batch
+from rlexp.episodes.trajectory import as_batch
 from tests import tiny
 from tests.chat import templates
 from tests.episodes.playing import AGENTS, QUESTION, call, grade, scripted_stage, tools
@@ -58,12 +58,12 @@ def test_ids_masks_messages_and_rewards_are_trls(tmp_path, monkeypatch):
         episodes = play(*SCRIPTS, start=3)
     theirs, seen, (reward,) = in_trl(words, tmp_path, monkeypatch)
 
-    batch = as_batch([episodes])
+    batch = as_batch([[each.trajectory for each in episodes]])
     assert batch.prompt(0).tolist() == theirs["prompt_ids"][0].tolist()
-    assert [each.ids.tolist() for each in episodes] == seen["completion_ids"]
+    assert [each.trajectory.ids.tolist() for each in episodes] == seen["completion_ids"]
     for index, mask in enumerate(batch.by_sequence(batch.loss_mask)):
         assert mask.tolist() == theirs["tool_mask"][index][: len(mask)].bool().tolist()
     assert [each.messages for each in episodes] == seen["completions"]
     assert grade(episodes, "count_of").metrics["reward"] == pytest.approx(reward) == 4.4
     # Qwen3's template drops the first thought once a user speaks again. Here it always stays.
-    assert "Hm." in words.decode(episodes[0].ids)
+    assert "Hm." in words.decode(episodes[0].trajectory.ids)

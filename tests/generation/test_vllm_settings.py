@@ -7,13 +7,14 @@ import pytest
 import torch
 from torch import nn
 
-from rlexp.batching.batch import Batch
+from rlexp.episodes.trajectory import ModelCall, Trajectory, as_batch
 from rlexp.errors import UsageError
+from rlexp.generation.session import Completion
 from rlexp.generation.vllm.limits import sampling_arguments, with_engine_args
 from rlexp.generation.vllm.repairs import restore_constants, save_constants
 from rlexp.plan.generator import counts_kept
 from rlexp.rollouts.records import Rollouts, Samples
-from rlexp.types import Completion, Distribution
+from rlexp.types import Distribution
 from tests.commands import plan, small
 from tests.ranks import settings
 
@@ -78,7 +79,8 @@ def test_alibis_slopes_come_back_after_a_sleep_at_their_address():
 
 @pytest.mark.parametrize(("temperature", "logged"), [(0, 0), (1, 1)])
 def test_only_a_greedy_sample_is_logged_without_its_log_probabilities(temperature, logged):
-    batch = Batch.of_completions([(5,)], [[Completion((7,), (math.nan,), None, False, 0)]])
+    completion = Completion.of([7], [math.nan], truncated=False, version=0)
+    batch = as_batch([[Trajectory([ModelCall((5,), completion)])]])
     problem = SimpleNamespace(ids=(5,), item=SimpleNamespace(prompt=SimpleNamespace(question="?")))
     rollouts = Rollouts([problem], batch, Distribution(temperature), ["7"], [0.0], [{}], [])
     assert len(Samples(rollouts)[0].logprobs) == logged

@@ -6,15 +6,21 @@ from functools import partial
 
 import pytest
 
+from rlexp.episodes.sampler import run_episodes, single_turn
 from rlexp.errors import RunError
 from rlexp.generation.weight_sync.receiver import GeneratorSpec, TorchGenerator
 from rlexp.generation.weight_sync.update import SyncPlan, WeightSink, WeightSource
 from rlexp.parallel.groups import SingleGroup
-from rlexp.types import Distribution, Request, Sampling
+from rlexp.types import Distribution, Sampling
 from tests import oracle
 from tests.ranks import Rig, grpo_loss, worker_spec
 
-ASKED = [Request((6, 7, 8), (0,), 4)], Sampling(Distribution(), 6, frozenset())
+
+def samples_of(worker):
+    episodes = [((0, sample), partial(single_turn, (6, 7, 8), 6)) for sample in range(4)]
+    with worker.session(Sampling(Distribution(), 6, frozenset())) as session:
+        turns = [each.turns[0] for each in run_episodes(episodes, session)]
+    return [(turn.ids.tolist(), turn.logprobs.tolist(), turn.version) for turn in turns]
 
 
 def together(*calls):
@@ -45,10 +51,10 @@ def test_the_generator_samples_as_the_trainer_does_after_each_update(sides):
     rig, generator, push = sides
     for version in range(2):
         push(version)
-        assert generator.complete(*ASKED) == rig.worker.complete(*ASKED)
+        assert samples_of(generator) == samples_of(rig.worker)
         rig.train(oracle.random_groups(), grpo_loss(), 1e-2)
-        stale, fresh = (side.complete(*ASKED)[0][0] for side in (generator, rig.worker))
-        assert stale.logprobs != fresh.logprobs
+        stale, fresh = (samples_of(side)[0][1] for side in (generator, rig.worker))
+        assert stale != fresh
 
 
 def test_the_trainer_fills_ahead_unless_the_generator_reads_its_memory(sides, monkeypatch):
@@ -73,4 +79,4 @@ def test_a_missing_tensor_is_named_and_the_next_update_is_whole(sides, monkeypat
         patch.setattr(rig.worker.sender, "fill", lambda i: [e for e in fill(i) if e.name != name])
         push(0)
     push(0)
-    assert generator.complete(*ASKED) == rig.worker.complete(*ASKED)
+    assert samples_of(generator) == samples_of(rig.worker)

@@ -91,7 +91,7 @@ def test_the_cache_follows_a_gpus_free_memory(model_folder, monkeypatch, free, l
     spec = worker_spec(model_folder())
     rig, waves = Rig.alone(replace(spec, backend=replace(spec.backend, cache_tokens=limit))), []
     rig.model.module.lm_head.register_forward_hook(lambda _, a, out: waves.append(len(out)))
-    rig.worker.complete([Request((6,) * 10, (0,), 8)], Sampling(Distribution(), 10, frozenset()))
+    rig.generate([Request((6,) * 10, (0,), 8)], Sampling(Distribution(), 10, frozenset()))
     assert max(waves) == wave
 
 

@@ -10,7 +10,6 @@ from torch.nn.utils import parameters_to_vector
 from rlexp.algorithms.dpo import PreferenceLoss
 from rlexp.algorithms.policy_loss import PolicyLoss
 from rlexp.algorithms.sft import CrossEntropyLoss
-from rlexp.batching.batch import Batch
 from rlexp.checkpoints.folder import Checkpoint, Manifest
 from rlexp.generation.weight_sync.buckets import unpack
 from rlexp.types import Continuation, Distribution, Example, Request, Sampling
@@ -204,22 +203,20 @@ def test_context_parallelism_halves_a_long_sequences_activations(ranks_of, model
     assert ranks.saved_bytes(long) < 0.65 * Rig.alone(spec).saved_bytes(long)
 
 
-def test_the_driver_goes_on_while_ranks_work(ranks_of, model_folder, tmp_path):
-    rig, gate = (
-        Rig.on(ranks_of(2), worker_spec(model_folder(), layout=parse("dp2"))),
-        tmp_path / "go",
-    )
+def test_busy_ranks_report_no_count_of_updates_until_they_are_idle(
+    ranks_of, model_folder, tmp_path
+):
+    rig = Rig.on(ranks_of(2), worker_spec(model_folder(), layout=parse("dp2")))
+    gate = tmp_path / "go"
 
-    def wait(_worker):
-        while not gate.exists():
+    def wait(_worker, rank):
+        while rank and not gate.exists():
             time.sleep(0.01)
 
-    rig.clients.workers.run(wait)
+    rig.train(oracle.random_groups(), LOSS, 1e-3)
+    rig.clients.workers.submit(wait)
     try:
-        step = rig.clients.trainer.train(Batch.of(oracle.random_groups()), LOSS, 1e-3)
-        sampled = rig.clients.generator.generate(REQUESTS, Sampling(Distribution(), 2, frozenset()))
-        assert not step.done() and not sampled.done()
+        assert rig.clients.trainer.updates_at_rest(0.2) is None
     finally:
         gate.touch()
-    assert set(sampled.result().weight_versions) == {1}
-    assert step.done() and step.result().metrics["grad_norm"] > 0
+    assert rig.clients.trainer.updates_at_rest() == 1

@@ -62,13 +62,13 @@ def test_they_give_what_gloo_does_and_leave_no_file(ranks_of, layout):
     ranks.host(Trials)
     for shape in [(), (0, 3), (7, 5), (3, 200_001)]:
         for dtype in (torch.float32, torch.float64, torch.bfloat16, torch.int64):
-            exists = ranks.run(partial(Trials.against_gloo, shape=shape, dtype=dtype)).result()
+            exists = ranks.run(partial(Trials.against_gloo, shape=shape, dtype=dtype))
             assert set(exists.values()) == {False}
 
 
 def test_a_rank_does_not_wait_for_ever(ranks_of):
     ranks_of(2).host(Trials)
-    assert "did not come" in ranks_of(2).run(Trials.wait_in_vain).result()
+    assert "did not come" in ranks_of(2).run(Trials.wait_in_vain)
 
 
 @pytest.mark.parametrize("layout", ["tp2", "dp2", "cp2", "dp2 tp2"])

@@ -9,7 +9,6 @@ import pytest
 from rlexp import api
 from rlexp.errors import UsageError
 from rlexp.report.diff import show_diff
-from rlexp.runtime.futures import Future
 from rlexp.runtime.weight_sync_client import RemoteWeightSyncClient
 from tests.commands import read_lines, rlexp, small, train, write_lines
 
@@ -108,11 +107,11 @@ def test_one_weight_update_that_misses_the_generator_is_named(make, diff, monkey
 
     def all_but_the_second(self):
         pushes.append(self)
-        return Future.of(None) if len(pushes) == 2 else push(self)
+        return (None) if len(pushes) == 2 else push(self)
 
     monkeypatch.setattr(client, "push", all_but_the_second)
     monkeypatch.setattr(
-        client, "expected_version", lambda self: Future.of(0) if len(pushes) == 2 else version(self)
+        client, "expected_version", lambda self: (0) if len(pushes) == 2 else version(self)
     )
     text = diff(sound, make(*apart))
     assert "first part at step 2, in the generator's weights" in text

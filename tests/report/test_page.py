@@ -77,6 +77,7 @@ def open_page(driver):
         driver.execute_cdp_cmd("Emulation.setTouchEmulationEnabled", {"enabled": touch})
         driver.get_log("performance")
         driver.get((folder / "report.html").as_uri())
+        WebDriverWait(driver, 20, 0.02).until(lambda _: find(driver, "figcaption"))
         return driver
 
     driver.set_window_size(1400, 1000)

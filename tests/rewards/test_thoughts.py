@@ -1,6 +1,5 @@
 """Rewards read the reply, and never the thought before it."""
 
-from contextlib import nullcontext
 from types import SimpleNamespace
 
 import pytest
@@ -8,6 +7,7 @@ import pytest
 from rlexp.chat.encoding import encode_problem
 from rlexp.datasets.items import Item, Prompt
 from rlexp.datasets.rows import Row
+from rlexp.episodes.sampler import run_episodes
 from rlexp.plan.rows import reward_recipe
 from rlexp.rewards.grader import start_grader
 from rlexp.rollouts.collector import RolloutCollector
@@ -33,7 +33,7 @@ def rewards(name, *overrides, turn=None):
     reader = templates.reader(words, template_kwargs={"enable_thinking": True})
     problem = encode_problem(Item(Row({}, "rows", 1), Prompt(QUESTION), "42"), reader, 200)
     turns = Scripted(words, [[(turn or TURNS[name]).format(*each)] for each in SAID])
-    generator = SimpleNamespace(session=lambda _: nullcontext(turns))
+    generator = SimpleNamespace(play=lambda episodes, *_: run_episodes(episodes, turns))
     with start_grader(reward_recipe(config), 1) as grader:
         collector = RolloutCollector(config, reader.chat, generator, grader)
         return collector.sample([problem], Draw((0, 0), len(SAID), 1)).grade(0).rewards

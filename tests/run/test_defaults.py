@@ -13,10 +13,10 @@ import torch
 
 import rlexp
 from rlexp.checkpoints.folder import saved_steps
-from rlexp.config.stored import upgraded
 from rlexp.errors import RunError, UsageError
 from rlexp.generation import engine
 from rlexp.plan.rows import read_training_rows
+from rlexp.tracking.upgrade import upgraded
 from tests import tiny
 from tests.commands import command, plan, read_lines, small, status, train, write_lines
 

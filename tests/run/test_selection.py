@@ -8,7 +8,7 @@ from rlexp import api
 from rlexp.checkpoints.folder import saved_steps, step_of
 from rlexp.errors import UsageError
 from rlexp.tracking.scores import HeldOutScores, is_measured_alike
-from rlexp.tracking.stretches import Stretch
+from rlexp.tracking.upgrade import unrecorded_stretch
 from tests.commands import DIGITS, read_lines, small, status, train
 from tests.fixtures.rewards import HELD_OUT
 
@@ -91,5 +91,5 @@ def test_a_damaged_checkpoint_is_not_the_best(model_folder, tmp_path):
     ],
 )
 def test_a_setting_that_changes_the_held_out_score_starts_a_new_ranking(change, is_alike):
-    earlier = Stretch.of_status(asdict(api.load_config()), {})
+    earlier = unrecorded_stretch(asdict(api.load_config()), {})
     assert is_measured_alike(earlier, asdict(api.load_config(change)), {}) == is_alike

@@ -153,8 +153,8 @@ def test_a_faulty_loss_is_named_with_its_line(
     ("value", "message"),
     [
         ("absent.py:f", "there is no file absent.py"),
-        (maths.__file__, "names no function. Write FILE.py:FUNCTION"),
-        (f"{maths.__file__}:cliped", "has no function cliped. Did you mean clipped?"),
+        (maths.__file__, "write FILE.py:FUNCTION"),
+        (f"{maths.__file__}:cliped", "has no function or class cliped. Did you mean clipped?"),
         ("no_such_module:f", "raised ModuleNotFoundError"),
     ],
 )

@@ -68,11 +68,11 @@ def started(folder, overrides):
 
 
 def refit(rig):
-    rig.clients.weight_sync.push().result()
+    rig.clients.weight_sync.push()
 
 
 def on_vllm(rig, method, argument):
-    rig.clients.team.generator.run(lambda worker: getattr(worker._llm, method)(argument)).result()
+    rig.clients.team.generator.run(lambda worker: getattr(worker._llm, method)(argument))
 
 
 def sample(rig, distribution=DISTRIBUTIONS[0], requests=REQUESTS):

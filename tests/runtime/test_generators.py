@@ -64,13 +64,13 @@ def test_later_turns_are_sampled_as_the_trainer_scores_them(run):
     rig, _, is_vllm = run
     refit(rig)
     batch = interleaved(rig, [LONG[:260], LONG[:140], LONG[:5]], DISTRIBUTIONS[1])
-    scored = rig.clients.trainer.logprobs(batch, DISTRIBUTIONS[1]).result()
+    scored = rig.clients.trainer.logprobs(batch, DISTRIBUTIONS[1])
     assert batch_mismatch(batch, scored)["token_mult_prob_error"] < 1.0001
     if is_vllm:  # The third turn finds a block of 128 in the cache, which earlier turns completed.
         refit(rig)
-        rig.clients.team.generator.run(note_cache_hits).result()
+        rig.clients.team.generator.run(note_cache_hits)
         interleaved(rig, [LONG[::-1][:126]], DISTRIBUTIONS[1], samples=1)
-        hits = rig.clients.team.generator.run(lambda worker: worker.hits).result()
+        hits = rig.clients.team.generator.run(lambda worker: worker.hits)
         assert hits[0] < 126 < hits[-1]
 
 

@@ -96,9 +96,9 @@ def test_the_timeout_counts_from_the_last_progress(ranks, monkeypatch):
     monkeypatch.setattr(ray_group, "_GRACE", 0)
     ranks.finish({r.actor.report_progress.remote(ranks.pulse, 0.1): r.name for r in ranks.ranks})
     impatient = replace(ranks, timeout=1.5)
-    impatient.run(lambda worker: work_for_three_seconds(worker, beats=True)).result()
+    impatient.run(lambda worker: work_for_three_seconds(worker, beats=True))
     with pytest.raises(WorkerLostError, match="within 1.5 seconds of the last progress"):
-        impatient.run(lambda worker: work_for_three_seconds(worker, beats=False)).result()
+        impatient.run(lambda worker: work_for_three_seconds(worker, beats=False))
 
 
 @pytest.mark.slow

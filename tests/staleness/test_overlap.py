@@ -11,7 +11,6 @@ import pytest
 from rlexp.errors import RunError
 from rlexp.rollouts.records import TRAINING
 from rlexp.runtime import generator_session
-from rlexp.runtime.futures import Future
 from rlexp.runtime.generator_session import OnDemandSession
 from rlexp.runtime.trainer_client import TrainerClient
 from rlexp.runtime.weight_sync_client import RemoteWeightSyncClient
@@ -36,7 +35,7 @@ def delay(monkeypatch):
 
     def sleep_on(workers, most):
         seconds = random.uniform(0, most)
-        workers.run(lambda _: time.sleep(seconds))
+        workers.submit(lambda *_: time.sleep(seconds))
 
     def late_send(workers, *arguments):
         sleep_on(workers, 0.05)
@@ -66,15 +65,12 @@ def test_delays_change_no_bit_and_a_free_replica_takes_the_work(
         place(self)
 
     def held_send(workers, layout, orders, passes):
-        name, session, call = workers.names[0], sessions[-1], send(workers, layout, orders, passes)
+        name, session = workers.names[0], sessions[-1]
         given.update(name for turn in orders[0][0] if turn.key[1] == TRAINING)
-
-        def hold(replies):
-            while name == "generator rank 0" and session._waiting:
-                time.sleep(0.01)
-            return replies
-
-        return call.then(hold)
+        replies = send(workers, layout, orders, passes)
+        while name == "generator rank 0" and session._waiting:
+            time.sleep(0.01)
+        return replies
 
     monkeypatch.setattr(OnDemandSession, "_place", noting_place)
     monkeypatch.setattr(generator_session, "_send", held_send)
@@ -108,7 +104,7 @@ def test_a_skipped_update_is_caught_and_the_run_resumes(
 
     def all_but_step_3s(self):
         pushes.append(self)
-        return Future.of(None) if len(pushes) == 4 else push(self)
+        return (None) if len(pushes) == 4 else push(self)
 
     monkeypatch.setattr(RemoteWeightSyncClient, "push", all_but_step_3s)
     with pytest.raises(RunError, match="version 1, .* version 2: a weight update was skipped"):

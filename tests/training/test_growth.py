@@ -50,7 +50,7 @@ def passes(rig, examples):
     def work(worker, share):
         return forward_backward(worker.model, share, grpo_loss())
 
-    rig.clients.trainer.dispatch(work, Batch.of(examples), grpo_loss(), backward=True).result()
+    rig.clients.trainer.dispatch(work, Batch.of(examples), grpo_loss(), backward=True)
 
 
 def census(folder, examples, budget):

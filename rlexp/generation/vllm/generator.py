@@ -24,7 +24,7 @@ from vllm.v1.executor.uniproc_executor import ExecutorWithExternalLauncher
 
 from rlexp.config.schema import VllmConfig
 from rlexp.errors import RunError, UsageError
-from rlexp.generation.session import Session
+from rlexp.generation.session import Completion, Session, TurnRequest
 from rlexp.generation.vllm.adapter import VllmAdapter
 from rlexp.generation.vllm.limits import (
     kv_bytes_per_token,
@@ -41,7 +41,7 @@ from rlexp.modeling.tying import end_names
 from rlexp.parallel.groups import Group
 from rlexp.process import heartbeat
 from rlexp.transformers_internals import revert_weight_conversion
-from rlexp.types import Completion, Sampling, TurnRequest
+from rlexp.types import Sampling
 
 
 class VllmGenerator(Receiver):
@@ -244,5 +244,5 @@ def _completion(output: Any, sampling: Sampling) -> Completion:
     if output.sampling_mask and sampling.distribution.temperature == 0:
         logprobs = (math.nan,) * len(ids)  # They were normalised over the one token that was left.
     mask = output.sampling_mask if sampling.distribution.truncates else None
-    kept = tuple(map(len, mask.token_ids)) if mask else None
-    return Completion(ids, logprobs, kept, not ended, version)
+    kept = tuple(map(len, mask.token_ids)) if mask else ()
+    return Completion.of(ids, logprobs, kept, truncated=not ended, version=version)

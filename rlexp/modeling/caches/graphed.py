@@ -13,13 +13,12 @@ from torch import Tensor
 
 from rlexp.errors import RunError, first_line
 from rlexp.kernels.transfer import to_device
-from rlexp.modeling.attention import Attend
+from rlexp.modeling.attention import PassInputs
 from rlexp.modeling.caches.slots import SlotCache
 
 COLUMN_STEP = 256  # Keys are read in multiples of it, and sequences in powers of two.
 
-# Takes ids, positions, the attention function and the previous stage's output.
-Forward = Callable[[Tensor, Tensor, Attend, Tensor | None], Tensor]
+Forward = Callable[[PassInputs], Tensor]
 Replay = Callable[[], Tensor]
 
 
@@ -35,16 +34,16 @@ class GraphedCache(SlotCache):
         self._forget_graphs()  # They hold the addresses of the old keys and values.
         super().resize(slots, columns)
 
-    def forward(self, forward: Forward, ids: Tensor, received: Tensor | None) -> Tensor:
+    def forward(self, forward: Forward, inputs: PassInputs) -> Tensor:
         """Makes the pass that `advance` has opened. The next one overwrites its result."""
-        count = len(ids)
+        count, received = len(inputs.ids), inputs.received
         # A padding row writes past the end of its slot's sequence, where the next token will go.
         holders = self._holders[: 1 << (count - 1).bit_length()]
         positions = [self.lengths[each] - 1 for each in holders[:count] if each is not None]
         positions += [0 if each is None else self.lengths[each] for each in holders[count:]]
         columns = min((max(positions) // COLUMN_STEP + 1) * COLUMN_STEP, self._columns)
         tokens = to_device([[0] * len(holders), positions], self._device)
-        tokens[0, :count] = ids
+        tokens[0, :count] = inputs.ids
         if all(columns > captured for _, captured in self._graphs):
             self._forget_graphs()  # Their memory is in blocks that are too small to use again.
         if (shape := (len(holders), columns)) not in self._graphs:
@@ -66,7 +65,7 @@ class GraphedCache(SlotCache):
     ) -> _Graph:
         def run() -> Tensor:
             self._open(tokens[1], 0, columns - 1)
-            return forward(tokens[0], tokens[1], self, received)
+            return forward(PassInputs(tokens[0], tokens[1], self, received))
 
         return _Graph(tokens, received, self._capture(run))
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -10,7 +11,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from rlexp.batching.micro_batches import Batching
-from rlexp.modeling.attention import Attend
+from rlexp.modeling.attention import PassInputs
 from rlexp.modeling.caches.slots import SlotCache
 from rlexp.modeling.exact import functions, gradients
 from rlexp.modeling.exact.adamw import ExactAdamW
@@ -73,10 +74,8 @@ class ExactModel(PackedModel):
         yield
         self._rounded.clear()
 
-    def _hidden(
-        self, ids: Tensor, positions: Tensor, attend: Attend, received: Tensor | None
-    ) -> Tensor:
-        hidden = super()._hidden(ids, positions, self._exactly(attend), received)
+    def _hidden(self, inputs: PassInputs) -> Tensor:
+        hidden = super()._hidden(replace(inputs, attend=self._exactly(inputs.attend)))
         return hidden.double() if hidden.requires_grad and self.mesh.is_last_stage else hidden
 
     def _cache(self) -> SlotCache:

@@ -16,6 +16,7 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 from transformers import Conv1D, PreTrainedConfig, PreTrainedModel
 
+from rlexp import console
 from rlexp.errors import UsageError, first_line
 from rlexp.files.text import read_text
 from rlexp.modeling.lora.adapter import AdapterSpec, LoraLayer, factors_of, features_of, is_factor
@@ -95,7 +96,6 @@ def read_adapter(
     folder: Path,
     model: PreTrainedModel,
     model_config: PreTrainedConfig,
-    notes: list[str],
     *,
     trusted: bool,
 ) -> AdapterSpec:
@@ -112,7 +112,7 @@ def read_adapter(
     stored_as = {ours.get(name, name): name for name in layer_of.values() if name not in in_tower}
     reached = reached_layers(model, list(stored_as), str(folder), trusted)
     if idle := in_tower | {stored_as[name] for name in stored_as.keys() - set(reached)}:
-        notes.append(
+        console.warn(
             f"{len(idle)} of the adapter's layers, such as {min(idle)}, are never called on text. "
             "They are left out of the run and of its exports."
         )

@@ -9,6 +9,7 @@ import torch
 from torch import nn
 from transformers import PreTrainedModel
 
+from rlexp import console
 from rlexp.errors import UsageError, did_you_mean, first_line
 from rlexp.modeling.lora.adapter import takes_adapter
 from rlexp.modeling.miniature import miniature
@@ -20,12 +21,12 @@ _MAMBAS = ("mamba", "mamba2", "falcon_mamba", "falcon_h1", "nemotron_h")
 
 
 def find_targets(
-    model: PreTrainedModel, targets: str | Sequence[str], notes: list[str], *, trusted: bool
+    model: PreTrainedModel, targets: str | Sequence[str], *, trusted: bool
 ) -> list[str]:
     """Returns the names of the layers that `adapter.targets` stands for, in the model's order."""
     obstacles = _obstacles(model, trusted)
     if targets == ALL_LINEAR:
-        return _all_linear(model, obstacles, notes)
+        return _all_linear(model, obstacles)
     is_pattern = isinstance(targets, str) and not re.fullmatch(r"[\w.]+(?<!\.)", targets)
     found = set[str]()
     for target in [targets] if isinstance(targets, str) else targets:
@@ -76,9 +77,7 @@ def _matches(model: PreTrainedModel, target: str, *, is_pattern: bool) -> list[s
         ) from None
 
 
-def _all_linear(
-    model: PreTrainedModel, obstacles: dict[str, str | None], notes: list[str]
-) -> list[str]:
+def _all_linear(model: PreTrainedModel, obstacles: dict[str, str | None]) -> list[str]:
     head, left_out = model.get_output_embeddings(), []
     for name, module in model.named_modules():
         linear = isinstance(module, nn.Linear) or takes_adapter(module)
@@ -87,7 +86,7 @@ def _all_linear(
     if not (found := [name for name, obstacle in obstacles.items() if not obstacle]):
         raise UsageError("This model has no plain linear layer for an adapter. Use adapter=none.")
     if left_out:
-        notes.append(
+        console.warn(
             f"{len(left_out)} layers get no adapter ({', '.join(_kinds(left_out))}). For example, "
             f"{left_out[0]} {obstacles[left_out[0]]}."
         )

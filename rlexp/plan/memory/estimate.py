@@ -8,12 +8,13 @@ import torch
 from transformers import PreTrainedConfig
 
 from rlexp.config.schema import Config, VllmConfig
+from rlexp.console import held_warnings
 from rlexp.modeling.loading import ModelSpec
 from rlexp.parallel.shares import HeadShare
 from rlexp.plan.generator import generator_dtype
 from rlexp.plan.memory.lengths import Lengths
 from rlexp.plan.memory.rank_bytes import FLOAT32, RankMemory
-from rlexp.plan.memory.rank_shapes import RankShape, rank_shapes
+from rlexp.plan.memory.rank_shapes import rank_shapes
 from rlexp.plan.models import reference_spec
 from rlexp.plan.reward_models import RewardSource
 from rlexp.runtime.placement import Placement
@@ -82,7 +83,7 @@ class MemoryEstimate:
 
 
 class Estimator:
-    """Estimates many settings of one model, and counts each of its cuts only once."""
+    """Estimates many settings of one model."""
 
     def __init__(
         self,
@@ -94,13 +95,12 @@ class Estimator:
         """`reference` is the config of a reference or teacher that is another model."""
         self._model, self._hardware = model, hardware or Hardware()
         self._reference, self._reward_models = reference, list(reward_models)
-        self._counted: list[tuple[object, list[RankShape]]] = []  # An adapter cannot be hashed.
 
     def estimate(
         self, config: Config, spec: ModelSpec, placement: Placement, lengths: Lengths
     ) -> MemoryEstimate:
         layout, device = config.parallelism, placement.device
-        shapes = self._shapes(spec, layout.tp_size, layout.pp_size)
+        shapes = rank_shapes(spec, self._model, layout.tp_size, layout.pp_size)
         ranks = [RankMemory(config, spec, shape, lengths, device) for shape in shapes]
         if self._reference:
             ranks = self._with_reference(ranks, self._reference)
@@ -121,9 +121,11 @@ class Estimator:
 
     def _with_reference(self, ranks: list[RankMemory], model: PreTrainedConfig) -> list[RankMemory]:
         config = ranks[0].config
-        if not (spec := reference_spec(config, ranks[0].spec, model, [])).sharded:
+        with held_warnings():  # The planner gives them.
+            spec = reference_spec(config, ranks[0].spec, model)
+        if not spec.sharded:
             config = replace(config, parallelism=config.parallelism.data_only())
-        shapes = self._shapes(spec, config.parallelism.tp_size, config.parallelism.pp_size, model)
+        shapes = rank_shapes(spec, model, config.parallelism.tp_size, config.parallelism.pp_size)
         return [
             replace(rank, other=replace(rank, config=config, spec=spec, shape=shape))
             for rank, shape in zip(ranks, itertools.cycle(shapes))
@@ -146,7 +148,7 @@ class Estimator:
         if (own := placement.generator) is None:
             return 0, None
         backend, on_cpu = config.backend, placement.device == "cpu"
-        shape = self._shapes(spec, own.tp_size, 1)[0]
+        shape = rank_shapes(spec, self._model, own.tp_size)[0]
         if not isinstance(backend, VllmConfig):
             decoding = RankMemory(config, spec, shape, lengths, placement.device).decoding
             weights = FLOAT32 * shape.trained + shape.frozen_bytes
@@ -174,15 +176,6 @@ class Estimator:
         offloaded = copies + max(r.offloaded if placement.offloads else r.parked for r in ranks)
         trainers = min(placement.ranks, self._hardware.gpus_per_node)
         return driver + trainers * offloaded + -(-placement.processes // nodes) * _CUDA_PROCESS
-
-    def _shapes(
-        self, spec: ModelSpec, tp_size: int, pp_size: int, other: PreTrainedConfig | None = None
-    ) -> list[RankShape]:
-        key = tp_size, pp_size, other is None, replace(spec, packed=True)
-        if shapes := next((shapes for seen, shapes in self._counted if seen == key), None):
-            return shapes
-        self._counted.append((key, rank_shapes(spec, other or self._model, tp_size, pp_size)))
-        return self._counted[-1][1]
 
 
 def size(count: int) -> str:

@@ -91,9 +91,10 @@ class RankMemory:
         The shares are fitted to measured peaks. A pass reuses the holes of the one before badly.
         """
         recomputes = self.config.train.activation_checkpointing
-        freed_early = len(self.shape.layers) * self._layer() if recomputes else 0
-        unfilled = 0.25 if self.spec.adapter else 0.1  # Whole gradients fill many of those holes.
-        return int((0.05 + 0.35 * self._second_pass) * passing + unfilled * freed_early)
+        freed_early = self._all_layers() if recomputes else 0
+        # Whole gradients fill many of the holes, and an adapter's are too small to.
+        reused_badly, unfilled = (0.55, 0.25) if self.spec.adapter else (0.35, 0.1)
+        return int((0.05 + reused_badly * self._second_pass) * passing + unfilled * freed_early)
 
     @property
     def generating(self) -> int:
@@ -119,7 +120,7 @@ class RankMemory:
         else:
             copies = min(FLOAT32 * shape.parameters, COPIED_BYTES) if self.device == "cpu" else 0
         prompts = min(config.train.most_pass_tokens, sequences * lengths.prompt)
-        prefill = max(prompts, lengths.prompt) * self._token_in_layer()
+        prefill = max(prompts, lengths.prompt) * max(shape.activations)
         return cache + logits + copies + prefill
 
     def _scoring(self) -> int:
@@ -133,31 +134,30 @@ class RankMemory:
         shape, stages = self.shape, self.config.parallelism.pp_size
         in_flight = min(stages - shape.stage, self._passes)
         if not self.config.train.activation_checkpointing:
-            return in_flight * len(shape.layers) * self._layer()
+            return in_flight * self._all_layers()
         inputs = self._tokens * shape.hidden * FLOAT32
         return in_flight * len(shape.layers) * inputs + self._layer()
 
+    def _all_layers(self) -> int:
+        kept = self.shape.activations
+        return self._tokens * sum(kept) + len(kept) * self._attention()
+
     def _layer(self) -> int:
-        """Returns what one layer keeps of one pass."""
+        """Returns what the largest layer keeps of one pass."""
+        return self._tokens * max(self.shape.activations) + self._attention()
+
+    def _attention(self) -> int:
+        """Returns what attention keeps beyond the counted pass, which had one short sequence."""
         lengths, together = self.lengths, self._sequences_per_prompt
         # Each sequence gathers its own copy of the prompt's keys, on every context-parallel rank.
         copies = (lengths.prompt + together * lengths.longest) / (
             lengths.prompt + together * lengths.reply
         )
-        keys = int(self._pass_tokens * copies) * self.shape.keys_and_values * self._width
+        keys = int(self._pass_tokens * copies)
         if self.device == "cuda" and self._width == FLOAT32 and (heads := self.shape.heads):
             keys *= -(-self.shape.query_heads // len(heads.key_value.held))  # See masked_attention.
         scores = 0 if self.spec.packed else self._scores * FLOAT32  # Eager attention keeps them.
-        return self._tokens * self._token_in_layer() + keys + scores
-
-    def _token_in_layer(self) -> int:
-        # A norm keeps its input, and the normalised values too if its gain is trained.
-        norms = self.shape.normed * FLOAT32 * (1 if self.spec.adapter else 2)
-        # Under autocast, each of five projections keeps a copy of its input of its own.
-        inputs = self.shape.hidden * (2 * FLOAT32 if self._width == FLOAT32 else 5 * self._width)
-        # A gated MLP keeps four values for its three matrices, and attention three for its two.
-        inner = (self.shape.inner - self.shape.keys_and_values) * self._width * 4 // 3
-        return norms + inputs + inner
+        return (keys - self._tokens) * self.shape.keys_and_values * self._width + scores
 
     def _scratch(self) -> int:
         """Returns what a pass needs only for a moment: logits, masks and one layer's values."""

@@ -1,6 +1,7 @@
 """Counts what tensor and pipeline parallelism leave on each rank, from a model's config alone."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
+from functools import lru_cache
 
 from torch import nn
 from transformers import PreTrainedConfig
@@ -11,7 +12,11 @@ from rlexp.parallel.groups import FakeGroup
 from rlexp.parallel.shares import HeadShare, share
 from rlexp.parallel.stages import apply_pp
 from rlexp.parallel.tensor import apply_tp, head_share
+from rlexp.plan.memory.activations import bytes_per_token
 from rlexp.transformers_internals import GradientCheckpointingLayer
+
+# What a dense layer keeps for each token and hidden unit, on every rank and cut among the ranks.
+_WHOLE_VALUES, _CUT_VALUES = 8, 16
 
 
 @dataclass(frozen=True)
@@ -25,11 +30,9 @@ class RankShape:
     frozen_bytes: int
     in_layers: int  # of the parameters, trained or not
     largest: int  # parameters of one tensor
-    # These are values for each token in one layer.
+    activations: tuple[int, ...]  # the bytes that each of its layers keeps of a token
     hidden: int
-    normed: int  # that go through a norm
-    inner: int  # that its matrices make or take, beside the residual stream
-    keys_and_values: int
+    keys_and_values: int  # values for each token in one layer
     vocabulary: int
     softcaps: bool  # whether attention scores are soft-capped
 
@@ -42,14 +45,34 @@ class RankShape:
         return len(self.heads.query.held) if self.heads else 0
 
 
+@dataclass(frozen=True)
+class _Subject:
+    """A model to count. It compares by all that its shapes depend on."""
+
+    key: str
+    spec: ModelSpec = field(compare=False)
+    model: PreTrainedConfig = field(compare=False)
+
+
 def rank_shapes(
     spec: ModelSpec, model: PreTrainedConfig, tp_size: int = 1, pp_size: int = 1
 ) -> list[RankShape]:
     """Returns one for each stage and tensor-parallel rank, with tp innermost."""
-    cuts = []
+    key = f"{replace(spec, name='', exact=False)} {model.to_json_string()}"
+    return _rank_shapes(_Subject(key, spec, model), tp_size, pp_size)
+
+
+@lru_cache(maxsize=64)
+def _rank_shapes(subject: _Subject, tp_size: int, pp_size: int) -> list[RankShape]:
+    spec, model = subject.spec, subject.model
+    cuts, kept, counted = [], [], dict[tuple[object, ...], list[int]]()
     for rank in range(tp_size):
         apply_tp(module := skeleton(spec, model), FakeGroup(rank, tp_size))
         cuts.append(dict(module.named_parameters(remove_duplicate=False)))
+        if (sizes := tuple(part.shape for part in cuts[-1].values())) not in counted:
+            found = bytes_per_token(spec, model, rank, tp_size)
+            counted[sizes] = found or _typical(spec, model, tp_size)
+        kept.append(counted[sizes])
     shapes = []
     for stage in range(pp_size):
         apply_pp(module := skeleton(spec, model), FakeGroup(stage, pp_size))
@@ -60,14 +83,22 @@ def rank_shapes(
             held = {name: cut[name] for name in is_inner}
             layered = {name: part for name, part in held.items() if is_inner[name]}
             place = (stage, pp_size), (rank, tp_size)
-            shapes.append(_shape(model, held, layered, *place))
+            shapes.append(_shape(model, held, layered, kept[rank], *place))
     return shapes
+
+
+def _typical(spec: ModelSpec, model: PreTrainedConfig, tp_size: int) -> list[int]:
+    """Stands in with a dense model's figure, where the real pass cannot be counted."""
+    text = layer_configs(model)[0]
+    values = (_WHOLE_VALUES + _CUT_VALUES // tp_size) * getattr(text, "hidden_size", 1)
+    return [values * spec.torch_dtype.itemsize] * getattr(text, "num_hidden_layers", 1)
 
 
 def _shape(
     model: PreTrainedConfig,
     held: dict[str, nn.Parameter],
     layered: dict[str, nn.Parameter],
+    kept: list[int],
     stage: tuple[int, int],
     tp: tuple[int, int],
 ) -> RankShape:
@@ -76,16 +107,6 @@ def _shape(
     layers = share(depth, *stage)
     heads = head_share(text, *tp) if getattr(text, "num_attention_heads", None) else None
     frozen = [part for part in held.values() if not part.requires_grad]
-    experts_used = getattr(text, "num_experts_per_tok", None) or 1
-    inner = normed = 0
-    for name, part in layered.items():
-        if part.ndim == 3 and "experts" in name:
-            inner += part[0].numel() * experts_used // hidden
-        elif part.ndim > 1:
-            inner += part.numel() // hidden
-        elif "norm" in name.lower() or "ln_" in name:
-            by_head = heads and len(part) < hidden and "q_norm" in name
-            normed += len(part) * (len(heads.query.held) if heads and by_head else 1)
     return RankShape(
         stage[0],
         tp[0],
@@ -97,8 +118,7 @@ def _shape(
         in_layers=sum(part.numel() for part in layered.values()),
         largest=max(part.numel() for part in held.values()),
         hidden=hidden,
-        normed=normed // len(layers),
-        inner=inner // len(layers),
+        activations=tuple(kept[layers.start : layers.stop] or kept),
         keys_and_values=kv_bytes_per_token(model, tp[1]) // depth if heads else 0,
         vocabulary=len(share(text.vocab_size, *tp)),
         softcaps=bool(getattr(text, "attn_logit_softcapping", None)),

@@ -10,10 +10,10 @@ from transformers import PreTrainedConfig
 
 from rlexp.config.limits import check_layout
 from rlexp.config.schema import Config, LoraConfig, VllmConfig
+from rlexp.console import held_warnings
 from rlexp.errors import UsageError
 from rlexp.modeling.loading import ModelSpec
 from rlexp.plan.adapters import plan_adapter
-from rlexp.plan.generator import check_generator, generator_layout
 from rlexp.plan.hardware import place
 from rlexp.plan.memory.estimate import Estimator, Hardware, MemoryEstimate
 from rlexp.plan.memory.lengths import Lengths
@@ -76,7 +76,8 @@ class FitSearch:
     def _first(self, choices: Iterable[Changes]) -> Remedy | None:
         for choice in choices:
             try:
-                remedy = self._with_savings(choice)
+                with held_warnings():  # They are about settings that the user has not chosen.
+                    remedy = self._with_savings(choice)
             except UsageError:  # The model or the generator cannot take those settings.
                 continue
             if remedy:
@@ -92,9 +93,8 @@ class FitSearch:
         ):
             raise UsageError(fault)
         if "adapter" in choice:
-            spec = replace(spec, adapter=plan_adapter(config, spec, self._model, []))
-        check_generator(config, spec, self._device, [])
-        placement = place(config, self._device, generator_layout(config, self._model, []), cores=1)
+            spec = replace(spec, adapter=plan_adapter(config, spec, self._model))
+        placement = place(config, self._model, spec, self._device)
         for savings in self._savings(config):
             trial = _changed(config, savings)
             estimate = self._estimator.estimate(trial, spec, placement, self._lengths)

@@ -9,22 +9,19 @@ from transformers import PreTrainedConfig
 from rlexp import console
 from rlexp.checkpoints.folder import MODEL
 from rlexp.config.schema import Config
-from rlexp.datasets.dataset import ALL_ROWS
 from rlexp.errors import UsageError
 from rlexp.modeling.loading import ModelSpec
 from rlexp.modeling.source import read_config, silence_libraries
 from rlexp.plan.adapters import with_peft_folder
 from rlexp.plan.evaluation import saved_checkpoint
-from rlexp.plan.generator import check_generator, generator_layout
 from rlexp.plan.hardware import compute_dtype, fits, place
 from rlexp.plan.memory.estimate import GIB, USABLE, Estimator, Hardware, MemoryEstimate, size
 from rlexp.plan.memory.lengths import Lengths
 from rlexp.plan.memory.search import FitSearch
 from rlexp.plan.models import policy_spec
-from rlexp.plan.preview import open_readers
+from rlexp.plan.planner import plan_rows, reachable_rows
 from rlexp.plan.reward_models import open_reward_models
 from rlexp.plan.rows import read_training_rows
-from rlexp.plan.tokenising import tokenise_rows
 from rlexp.plan.tokenizers import check_length_settings
 from rlexp.runtime.launch import Team
 from rlexp.runtime.placement import Placement
@@ -42,30 +39,27 @@ def show_plan(
     Returns False if it does not fit the given GiB. `tokens` stands in for the rows' length.
     """
     silence_libraries()
-    config, notes = with_peft_folder(config), list[str]()
+    config = with_peft_folder(config)
     name, device = config.model.name, "cpu" if config.cluster.device == "cpu" else "cuda"
     if gpu_memory and device == "cpu":
         raise UsageError("This run is on the CPU, so give --host-memory and not --gpu-memory.")
-    saved, trust = saved_checkpoint(name, notes, check=()), config.model.trust_remote_code
+    saved, trust = saved_checkpoint(name), config.model.trust_remote_code
     folder = str(saved.path / MODEL) if saved else name
     model = read_config(folder, trust_remote_code=trust, revision=config.model.revision)
     check_length_settings(config, name, model)
-    spec = policy_spec(config, name, model, compute_dtype(config, device), notes)
-    check_generator(config, spec, device, notes)
-    placement = place(config, device, generator_layout(config, model, notes), cores=1)
-    lengths = Lengths.assumed(config, tokens) if tokens else _lengths(config, notes)
+    spec = policy_spec(config, name, model, compute_dtype(config, device))
+    placement = place(config, model, spec, device)
+    lengths = Lengths.assumed(config, tokens) if tokens else _lengths(config)
     gpu, host = (int(each * GIB) if each else None for each in (gpu_memory, host_memory))
     hardware = Hardware(gpu, host, gpus_per_node)
     reward_models = open_reward_models(config, spec.dtype, datetime.now()).values()
-    estimator = Estimator(model, hardware, _reference_config(config, notes), reward_models)
+    estimator = Estimator(model, hardware, _reference_config(config), reward_models)
     estimate = estimator.estimate(config, spec, placement, lengths)
 
     console.say(f"{config.algorithm.name.upper()} on {name}, in {spec.dtype}")
     show_layout(config, model, spec, placement, estimate)
-    _show_lengths(config, lengths, tokens, notes)
-    _show_needs(placement, gpus_per_node, notes)
-    for note in notes:
-        console.warn(note)
+    _show_lengths(config, lengths, tokens)
+    _show_needs(placement, gpus_per_node)
     if not (gpu or host):
         return True
     if not (shortfalls := estimate.shortfalls(hardware)):
@@ -137,48 +131,48 @@ def show_nodes(team: Team) -> None:
             console.say(f"Node {node}: {role} ranks {_span([index for index, _ in run])}")
 
 
-def _reference_config(config: Config, notes: list[str]) -> PreTrainedConfig | None:
+def _reference_config(config: Config) -> PreTrainedConfig | None:
     if not (wanted := config.algorithm.needs.reference) or wanted.name is None:
         return None
     try:
         return read_config(wanted.name, trust_remote_code=config.model.trust_remote_code)
     except UsageError as error:
         cause = str(error).partition("\n")[0]
-        notes.append(f"The {wanted.role} is counted as a model of the policy's size. {cause}")
+        console.warn(f"The {wanted.role} is counted as a model of the policy's size. {cause}")
         return None
 
 
-def _lengths(config: Config, notes: list[str]) -> Lengths:
+def _lengths(config: Config) -> Lengths:
     """Measures the rows that the run can reach, or says why their lengths are assumed."""
-    rows = ALL_ROWS if config.train.epochs else config.train.steps * config.most_rows_per_step
     try:
-        readers, corpus = open_readers(config), read_training_rows(config)
-        return Lengths.of(config, tokenise_rows(config, corpus, readers, None, rows).dataset)
+        with console.held_warnings():  # `rlexp data` gives those about rows.
+            _, dataset = plan_rows(config, read_training_rows(config), reachable_rows(config))
+        return Lengths.of(config, dataset)
     except UsageError as error:
-        notes.append(
+        console.warn(
             "The rows' lengths are assumed, and --tokens sets them. A run would stop here with: "
             + str(error).partition("\n")[0]
         )
         return Lengths.assumed(config)
 
 
-def _show_lengths(config: Config, lengths: Lengths, given: int | None, notes: list[str]) -> None:
+def _show_lengths(config: Config, lengths: Lengths, given: int | None) -> None:
     line = f"That is for sequences of up to {lengths.prompt:,} + {lengths.reply:,} tokens"
     if (held_out := lengths.held_out) and held_out.longest > lengths.longest:
         line += f", or {held_out.prompt:,} + {held_out.reply:,} in an evaluation"
     console.say(f"{line}.")
     if config.environment.has_class and not given:
-        notes.append(
+        console.warn(
             f"The environment's reset may add up to {config.environment.max_output:,} tokens to a "
             "prompt, and none are counted. --tokens gives a prompt's length with them."
         )
 
 
-def _show_needs(placement: Placement, gpus_per_node: int, notes: list[str]) -> None:
+def _show_needs(placement: Placement, gpus_per_node: int) -> None:
     if placement.device == "cpu":
         console.say(f"Needs {placement.describe_needs()}.")
     elif max(placement.blocks) > gpus_per_node:
-        notes.append(
+        console.warn(
             f"{max(placement.blocks)} ranks must share a node, and one has {gpus_per_node}."
         )
     else:

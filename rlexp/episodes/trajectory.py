@@ -1,4 +1,4 @@
-"""An episode as token ids: a prompt, then sampled turns with observations between them."""
+"""A trajectory: an episode's calls to the model, and the batch that a group of them makes."""
 
 import itertools
 from collections.abc import Callable, Sequence
@@ -8,65 +8,60 @@ import numpy as np
 from numpy import ndarray
 
 from rlexp.batching.batch import Batch
-from rlexp.datasets.items import Prompt
-from rlexp.datasets.messages import Conversation
 from rlexp.errors import UsageError
-from rlexp.rewards.final_state import FinalState
-from rlexp.types import Completion, Tokens
+from rlexp.generation.session import Completion
+from rlexp.types import Tokens
 
 
-@dataclass(frozen=True, eq=False)
-class SampledTurn:
-    """A `Completion` in arrays, for the way from a rank to the driver."""
+@dataclass(frozen=True)
+class ModelCall:
+    """The tokens that were added to the context, and what the model sampled after them."""
 
-    ids: ndarray
-    logprobs: ndarray
-    kept: ndarray | None
-    truncated: bool
-    version: int
-
-    @classmethod
-    def of(cls, each: Completion) -> "SampledTurn":
-        kept = np.array(each.kept, np.int32) if each.kept else None
-        ids, logprobs = np.array(each.ids, np.int32), np.array(each.logprobs, np.float32)
-        return cls(ids, logprobs, kept, each.truncated, each.version)
+    added: Tokens  # the prompt in an episode's first call, and an observation in a later one
+    completion: Completion
 
 
 @dataclass
-class Episode:
-    """Ids are only ever appended, so the trainer scores exactly what the generator was fed."""
+class Trajectory:
+    """Each call extends the last, so the trainer scores exactly what the generator was fed."""
 
-    prompt: Prompt  # with the text that the environment's reset added, if any
-    prompt_ids: Tokens
-    key: tuple[int, ...]  # (seed, stream, step, prompt, sample)
-    turns: list[SampledTurn] = field(default_factory=list)
-    observations: list[Tokens] = field(default_factory=list)  # one between each two turns
-    messages: Conversation = field(default_factory=list)  # all after the prompt, for rewards
-    truncated: bool = False
-    tool_calls: int = 0
-    tool_errors: int = 0
-    final_state: FinalState | None = None
+    calls: list[ModelCall] = field(default_factory=list)
+    truncated: bool = False  # whether it ended for lack of room
+
+    @property
+    def prompt_ids(self) -> Tokens:
+        return self.calls[0].added
+
+    @property
+    def turns(self) -> list[Completion]:
+        return [call.completion for call in self.calls]
+
+    @property
+    def observations(self) -> list[Tokens]:
+        """The tokens between each two turns."""
+        return [call.added for call in self.calls[1:]]
 
     @property
     def ids(self) -> ndarray:
         """All tokens after the prompt."""
-        return self._joined([turn.ids for turn in self.turns], self.observations)
+        return _interleaved([turn.ids for turn in self.turns], self.observations)
 
     def __len__(self) -> int:
         return sum(len(turn.ids) for turn in self.turns) + sum(map(len, self.observations))
 
-    def column(self, by_turn: Sequence[ndarray], filler: float, lead: int = 0) -> ndarray:
+    def column(self, values: Callable[[Completion], ndarray], filler: float, lead: int) -> ndarray:
         """Spreads the turns' values over the tokens, after `lead` more that are not sampled."""
         fillers = [np.full(len(each), filler) for each in self.observations]
-        return np.pad(self._joined(by_turn, fillers), (lead, 0), constant_values=filler)
-
-    @staticmethod
-    def _joined(turns: Sequence[ndarray], between: Sequence[Tokens | ndarray]) -> ndarray:
-        pairs = itertools.zip_longest(turns, between, fillvalue=())
-        return np.concatenate([np.asarray(each, turns[0].dtype) for pair in pairs for each in pair])
+        joined = _interleaved(list(map(values, self.turns)), fillers)
+        return np.pad(joined, (lead, 0), constant_values=filler) if lead else joined
 
 
-def as_batch(groups: Sequence[Sequence[Episode]]) -> Batch:
+def _interleaved(turns: Sequence[ndarray], between: Sequence[Tokens | ndarray]) -> ndarray:
+    pairs = itertools.zip_longest(turns, between, fillvalue=())
+    return np.concatenate([np.asarray(each, turns[0].dtype) for pair in pairs for each in pair])
+
+
+def as_batch(groups: Sequence[Sequence[Trajectory]]) -> Batch:
     """Makes an example of each group.
 
     Where a reset gave its episodes different prompts, the example's prompt is their shared start,
@@ -75,10 +70,8 @@ def as_batch(groups: Sequence[Sequence[Episode]]) -> Batch:
     prompts = [_shared_start(group) for group in groups]
     pairs = [(e, e.prompt_ids[len(p) :]) for p, g in zip(prompts, groups, strict=True) for e in g]
 
-    def column(values: Callable[[SampledTurn], ndarray], filler: float) -> ndarray:
-        return np.concatenate(
-            [e.column(list(map(values, e.turns)), filler, len(lead)) for e, lead in pairs]
-        )
+    def column(values: Callable[[Completion], ndarray], filler: float) -> ndarray:
+        return np.concatenate([each.column(values, filler, len(lead)) for each, lead in pairs])
 
     lengths = np.array([len(lead) + len(episode) for episode, lead in pairs], np.int64)
     sampled = column(lambda turn: np.ones(len(turn.ids), np.bool_), False)
@@ -99,7 +92,7 @@ def as_batch(groups: Sequence[Sequence[Episode]]) -> Batch:
     )
 
 
-def _shared_start(group: Sequence[Episode]) -> Tokens:
+def _shared_start(group: Sequence[Trajectory]) -> Tokens:
     first, last = (pick(each.prompt_ids for each in group) for pick in (min, max))
     if first == last:
         return first

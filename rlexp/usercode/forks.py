@@ -1,0 +1,114 @@
+"""A fork server: it imports the user's code once, and forks as many processes as are wanted.
+
+Forked processes would share a connection or file that the import opened, and lose its threads. For
+such code the server is started again, and each process does its own import.
+"""
+
+import gc
+import os
+import signal
+import sys
+import threading
+import traceback
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from multiprocessing import Pipe
+from multiprocessing.connection import Connection
+from typing import Any, Generic, TypeVar
+
+import psutil
+
+from rlexp.errors import RunError, UsageError
+from rlexp.usercode.processes import (
+    IMPORT_SECONDS,
+    ProcessLostError,
+    UserProcess,
+    answer,
+    kill_descendants,
+)
+
+H = TypeVar("H")
+
+
+class ForkServer(Generic[H]):
+    """The driver's handle on the server. `build` makes a host, from the setting `key`."""
+
+    def __init__(self, build: Callable[[], H], key: str) -> None:
+        self._build, self._key, self._lock = build, key, threading.Lock()
+        self._start(build)
+        self._preloads = self._ask(_Forker.is_safe_to_fork)
+        if not self._preloads:
+            self.close()
+            self._start(None)
+
+    def fork(self) -> UserProcess[H]:
+        try:
+            ours, theirs = Pipe()
+        except OSError as error:
+            raise self._failure(error) from None
+        with theirs:
+            pid = self._ask(_Forker.fork, theirs)
+        process = UserProcess[H](ours, partial(self._ask, _Forker.kill, pid))
+        if not self._preloads:
+            process.load(self._build, self._key)
+        return process
+
+    def close(self) -> None:
+        self._server.kill()
+
+    def _start(self, build: Callable[[], H] | None) -> None:
+        self._server: UserProcess[_Forker] = UserProcess.start(f"rlexp {self._key}")
+        self._server.load(partial(_Forker, build), self._key)
+
+    def _ask(self, method: Callable[..., Any], *arguments: Any) -> Any:
+        try:
+            with self._lock:
+                return self._server.ask(IMPORT_SECONDS, method, *arguments)
+        except (ProcessLostError, UsageError) as error:
+            raise self._failure(f"their server {error}") from None
+
+    def _failure(self, cause: object) -> RunError:
+        return RunError(
+            f"The processes of the {self._key} cannot go on ({cause}). If memory or open files ran "
+            f"out, lower {self._key}.workers."
+        )
+
+
+class _Forker:
+    """The host of the server's own process."""
+
+    def __init__(self, build: Callable[[], object] | None) -> None:
+        before = _resources()
+        self._host = build and build()
+        self._opened_nothing = _resources() == before
+        gc.freeze()  # A collection in a forked process would otherwise copy all of this memory.
+
+    def is_safe_to_fork(self) -> bool:
+        return self._opened_nothing
+
+    def fork(self, pipe: Connection) -> int:
+        if pid := os.fork():
+            pipe.close()
+            return pid
+        try:
+            os.setpgid(0, 0)
+            answer(pipe, self._host)
+        except Exception:  # noqa: BLE001 - The driver learns of it from the closed pipe.
+            traceback.print_exc()
+        finally:
+            sys.stderr.flush()
+            os._exit(1)  # It must not go back into the server's loop.
+
+    def kill(self, pid: int) -> int:
+        """Returns the exit status. Nothing reaps a process before this, so its id is its own."""
+        with suppress(psutil.Error):
+            kill_descendants(pid)
+        for kill in (os.killpg, os.kill):
+            with suppress(ProcessLookupError):
+                kill(pid, signal.SIGKILL)
+        return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+
+
+def _resources() -> tuple[int, int]:
+    return psutil.Process().num_fds(), threading.active_count()
