@@ -14,7 +14,7 @@ from rlexp.parallel.shares import HeadShare
 from rlexp.plan.generator import generator_dtype
 from rlexp.plan.memory.lengths import Lengths
 from rlexp.plan.memory.rank_bytes import FLOAT32, RankMemory
-from rlexp.plan.memory.rank_shapes import rank_shapes
+from rlexp.plan.memory.rank_shapes import ShapeCounter
 from rlexp.plan.models import reference_spec
 from rlexp.plan.reward_models import RewardSource
 from rlexp.runtime.placement import Placement
@@ -95,12 +95,13 @@ class Estimator:
         """`reference` is the config of a reference or teacher that is another model."""
         self._model, self._hardware = model, hardware or Hardware()
         self._reference, self._reward_models = reference, list(reward_models)
+        self._shapes = ShapeCounter()
 
     def estimate(
         self, config: Config, spec: ModelSpec, placement: Placement, lengths: Lengths
     ) -> MemoryEstimate:
         layout, device = config.parallelism, placement.device
-        shapes = rank_shapes(spec, self._model, layout.tp_size, layout.pp_size)
+        shapes = self._shapes(spec, self._model, layout.tp_size, layout.pp_size)
         ranks = [RankMemory(config, spec, shape, lengths, device) for shape in shapes]
         if self._reference:
             ranks = self._with_reference(ranks, self._reference)
@@ -125,7 +126,7 @@ class Estimator:
             spec = reference_spec(config, ranks[0].spec, model)
         if not spec.sharded:
             config = replace(config, parallelism=config.parallelism.data_only())
-        shapes = rank_shapes(spec, model, config.parallelism.tp_size, config.parallelism.pp_size)
+        shapes = self._shapes(spec, model, config.parallelism.tp_size, config.parallelism.pp_size)
         return [
             replace(rank, other=replace(rank, config=config, spec=spec, shape=shape))
             for rank, shape in zip(ranks, itertools.cycle(shapes))
@@ -148,7 +149,7 @@ class Estimator:
         if (own := placement.generator) is None:
             return 0, None
         backend, on_cpu = config.backend, placement.device == "cpu"
-        shape = rank_shapes(spec, self._model, own.tp_size)[0]
+        shape = self._shapes(spec, self._model, own.tp_size, 1)[0]
         if not isinstance(backend, VllmConfig):
             decoding = RankMemory(config, spec, shape, lengths, placement.device).decoding
             weights = FLOAT32 * shape.trained + shape.frozen_bytes

@@ -49,17 +49,27 @@ class RankShape:
 class _Subject:
     """A model to count. It compares by all that its shapes depend on."""
 
-    key: str
+    settings: str  # the config as JSON
+    numerics: str  # the spec as text, since an adapter cannot be hashed
     spec: ModelSpec = field(compare=False)
     model: PreTrainedConfig = field(compare=False)
 
 
-def rank_shapes(
-    spec: ModelSpec, model: PreTrainedConfig, tp_size: int = 1, pp_size: int = 1
-) -> list[RankShape]:
-    """Returns one for each stage and tensor-parallel rank, with tp innermost."""
-    key = f"{replace(spec, name='', exact=False)} {model.to_json_string()}"
-    return _rank_shapes(_Subject(key, spec, model), tp_size, pp_size)
+class ShapeCounter:
+    """Counts each cut of a model once, however often a search or a sweep asks for it."""
+
+    def __init__(self) -> None:
+        self._seen: list[_Subject] = []
+
+    def __call__(
+        self, spec: ModelSpec, model: PreTrainedConfig, tp_size: int, pp_size: int
+    ) -> list[RankShape]:
+        """Returns a shape for each stage and tensor-parallel rank, with tp innermost."""
+        known = (each for each in self._seen if each.model is model and each.spec == spec)
+        if not (subject := next(known, None)):
+            numerics = repr(replace(spec, name="", exact=False))
+            self._seen.append(subject := _Subject(model.to_json_string(), numerics, spec, model))
+        return _rank_shapes(subject, tp_size, pp_size)
 
 
 @lru_cache(maxsize=64)
@@ -69,15 +79,14 @@ def _rank_shapes(subject: _Subject, tp_size: int, pp_size: int) -> list[RankShap
     for rank in range(tp_size):
         apply_tp(module := skeleton(spec, model), FakeGroup(rank, tp_size))
         cuts.append(dict(module.named_parameters(remove_duplicate=False)))
-        if (sizes := tuple(part.shape for part in cuts[-1].values())) not in counted:
+        if (sizes := tuple(part.shape for part in _in_layers(module))) not in counted:
             found = bytes_per_token(spec, model, rank, tp_size)
             counted[sizes] = found or _typical(spec, model, tp_size)
         kept.append(counted[sizes])
     shapes = []
     for stage in range(pp_size):
         apply_pp(module := skeleton(spec, model), FakeGroup(stage, pp_size))
-        stacked = [m for m in module.modules() if isinstance(m, GradientCheckpointingLayer)]
-        inner = {parameter for layer in stacked for parameter in layer.parameters()}
+        inner = set(_in_layers(module))
         is_inner = {name: parameter in inner for name, parameter in module.named_parameters()}
         for rank, cut in enumerate(cuts):
             held = {name: cut[name] for name in is_inner}
@@ -85,6 +94,11 @@ def _rank_shapes(subject: _Subject, tp_size: int, pp_size: int) -> list[RankShap
             place = (stage, pp_size), (rank, tp_size)
             shapes.append(_shape(model, held, layered, kept[rank], *place))
     return shapes
+
+
+def _in_layers(module: nn.Module) -> list[nn.Parameter]:
+    layers = (each for each in module.modules() if isinstance(each, GradientCheckpointingLayer))
+    return [parameter for layer in layers for parameter in layer.parameters()]
 
 
 def _typical(spec: ModelSpec, model: PreTrainedConfig, tp_size: int) -> list[int]:
