@@ -85,7 +85,7 @@ def _probe(
     except UnsupportedPlanError as error:
         return str(error)
     except Exception as error:  # noqa: BLE001 - an unknown architecture can fail in any way
-        return f"a trial on a miniature of it failed with {first_line(error)}"
+        return f"rlexp cannot run its layers that way (a trial raised {first_line(error)})"
 
 
 def _compare(module: PreTrainedModel, layout: ParallelismConfig, exact: bool) -> str | None:
@@ -128,13 +128,13 @@ def _difference(stock: _Result, ours: _Result, decoded: Tensor) -> str | None:
     for path, logprobs in (("packed", ours.logprobs), ("decoded", decoded)):
         gap = (logprobs - stock.logprobs).abs().max()
         if not gap <= _TOLERANCE:
-            return f"its {path} log-probabilities are {gap:.2g} off those of stock transformers"
+            return f"it would train wrongly ({path} log-probabilities are {gap:.2g} off in a trial)"
     # Some gradients are zero but for rounding, such as that of a bias on the keys.
     floor = 1e-3 * max(gradient.norm() for gradient in stock.gradients.values())
     for name, expected in stock.gradients.items():
         gap = (ours.gradients[name] - expected).norm() / (expected.norm() + floor)
         if not gap <= _TOLERANCE:
-            return f"the gradient of {name} is {gap:.1%} off that of stock transformers"
+            return f"it would train wrongly (the gradient of {name} is {gap:.1%} off in a trial)"
     return None
 
 

@@ -51,14 +51,15 @@ def _planned_blocks(model: PreTrainedModel) -> dict[nn.Module, dict[str, str]]:
     """Returns each attention or feed-forward block, with its linear layers' styles by name."""
     plan = model.config.get_text_config().base_model_tp_plan
     if not plan:
-        raise UnsupportedPlanError("transformers gives it no tp plan")
+        raise UnsupportedPlanError("transformers does not say how to split its layers")
     decoder = model.get_decoder()
     blocks: dict[nn.Module, dict[str, str]] = defaultdict(dict)
     for pattern, style in plan.items():
         if style in _IMPLIED_STYLES:
             continue
         if style not in ("colwise", "rowwise"):
-            raise UnsupportedPlanError(f"its tp plan cuts {pattern} in the style {style}")
+            layer = pattern.rpartition("*.")[2]
+            raise UnsupportedPlanError(f"rlexp cannot split its {layer} across ranks")
         for name, _ in decoder.named_modules():
             if re.sub(r"\.\d+\.", ".*.", name) == pattern:
                 parent, _, child = name.rpartition(".")

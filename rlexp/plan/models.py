@@ -22,12 +22,16 @@ def policy_spec(config: Config, name: str, model: PreTrainedConfig, dtype: str) 
     """Probes the policy under the run's layout, and decides how the ranks load it."""
     title = f"{name} ({model.model_type})"
     if refusal := _refusal(model, config):
-        raise UsageError(f"{title} {refusal} Data parallelism takes any model.")
+        advice = "Data parallelism takes any model: set parallelism.world_size in its place."
+        raise UsageError(f"{title} {refusal} {advice}")
     exact, fault = config.numerics == "exact", None
     if exact:
         _check_exact(title, model, config, config.parallelism)
     elif fault := _packing_fault(model, config):
-        console.warn(f"{title} runs one sequence at a time, with its own cache: {fault}")
+        console.warn(
+            f"{title} runs one sequence at a time, which is slower, since rlexp cannot pack its "
+            "sequences together. What it learns is not affected."
+        )
     spec = ModelSpec(
         name,
         packed=not fault,

@@ -31,7 +31,7 @@ def test_a_window_that_only_the_mask_knows_of_is_noticed():
     assert "log-probabilities are" in fault(config)
 
 
-@pytest.mark.parametrize(("family", "why"), [("gpt2", "no tp plan"), ("mixtral", "experts")])
+@pytest.mark.parametrize(("family", "why"), [("gpt2", "how to split"), ("mixtral", "experts")])
 def test_a_model_can_be_packed_and_still_not_cut(family, why):
     assert fault(tiny.config(family)) is None
     assert why in fault(tiny.config(family), 2)

@@ -3,8 +3,13 @@ import json
 import pytest
 import torch
 
+from rlexp.algorithms.grpo import GRPO
 from rlexp.errors import UsageError
+from rlexp.plan.compose import compose_config
 from rlexp.plan.memory.checks import holdings
+from rlexp.plan.planner import plan_training
+from rlexp.plan.rows import read_training_rows
+from rlexp.run.start import Job, plan_sweep
 from tests import tiny
 from tests.commands import plan, rlexp, small, write_lines
 
@@ -113,3 +118,21 @@ def test_replicas_give_a_pipeline_a_generator_of_its_own(model_folder):
     assert plan(*small(model_folder(), "parallelism=pp2")).placement.generator is None
     found = plan(*small(model_folder(), "parallelism=pp2", "backend.replicas=2"))
     assert found.placement.generator.replicas == 2
+
+
+def test_a_sweep_reads_and_tokenises_only_the_rows_that_its_jobs_do_not_share(
+    model_folder, tmp_path, monkeypatch
+):
+    encode, encoded = GRPO.encode, []
+    monkeypatch.setattr(GRPO, "encode", lambda item, *a: encoded.append(item) or encode(item, *a))
+    alike = "seed=0", "seed=1", "train.lr=1", "parallelism.world_size=2"
+    configs = [
+        compose_config(small(model_folder(), e)) for e in (*alike, "dataset.system_prompt=Hi")
+    ]
+    with plan_sweep([Job("", config, tmp_path) for config in configs]) as fetchers:
+        plans = [fetch().plan for fetch in fetchers]
+    assert len(encoded) == 2 * 800  # The task has so many rows.
+    for config, shared in zip(configs, plans, strict=True):
+        alone = plan_training(config, read_training_rows(config))
+        assert [p.ids for p in shared.dataset.batch(2)] == [p.ids for p in alone.dataset.batch(2)]
+        assert shared.notes == alone.notes

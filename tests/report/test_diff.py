@@ -182,3 +182,10 @@ def test_two_evaluations_of_one_run_name_their_checkpoints(model_folder, diff, t
     assert f"the checkpoint: {run}/checkpoints/step_3 against" in cause_in(
         diff(tmp_path / "a", tmp_path / "b")
     )
+
+
+def test_another_loss_from_the_same_file_is_named(make, diff, tmp_path):
+    text = "def {}(logprobs, advantages):\n    return -{} * logprobs * advantages\n"
+    (tmp_path / "loss.py").write_text(text.format("once", 1) + text.format("twice", 2))
+    runs = (make(f"algorithm.custom_loss={tmp_path}/loss.py:{name}") for name in ("once", "twice"))
+    assert "algorithm.custom_loss" in cause_in(diff(*runs))

@@ -72,7 +72,7 @@ def _kept(model: LanguageModel, layers: Sequence[nn.Module], tokens: int) -> lis
         if len(totals) > len(layers):
             raise _CountedError
 
-    batch = Batch.of([Example((0,), (Continuation((0,) * tokens),))])
+    batch = Batch.of([Example((0,) * tokens, (Continuation((0,)),))])  # Nothing in it is padded.
     with ExitStack() as hooks, suppress(_CountedError), torch.enable_grad():
         hooks.enter_context(torch.autograd.graph.saved_tensors_hooks(note, lambda kept: kept))
         for layer in layers:

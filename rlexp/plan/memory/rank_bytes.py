@@ -92,9 +92,8 @@ class RankMemory:
         """
         recomputes = self.config.train.activation_checkpointing
         freed_early = self._all_layers() if recomputes else 0
-        # Whole gradients fill many of the holes, and an adapter's are too small to.
-        reused_badly, unfilled = (0.55, 0.25) if self.spec.adapter else (0.35, 0.1)
-        return int((0.05 + reused_badly * self._second_pass) * passing + unfilled * freed_early)
+        unfilled = 0.25 if self.spec.adapter else 0.1  # Whole gradients fill many of those holes.
+        return int((0.05 + 0.35 * self._second_pass) * passing + unfilled * freed_early)
 
     @property
     def generating(self) -> int:
