@@ -30,7 +30,7 @@ def keys_with(trait: Trait) -> tuple[str, ...]:
     found = (
         key
         for key, _, hint in _declared(Config)
-        if any(isinstance(each, Trait) and trait in each for each in get_args(hint))
+        if any(isinstance(each, Trait) and trait in each for each in _marks(hint))
     )
     return tuple(dict.fromkeys(found))
 
@@ -38,7 +38,7 @@ def keys_with(trait: Trait) -> tuple[str, ...]:
 @cache
 def hashed_keys() -> dict[str, str]:
     """Returns the name of the fingerprint of each setting that has one."""
-    marks = ((key, each) for key, _, hint in _declared(Config) for each in get_args(hint))
+    marks = ((key, each) for key, _, hint in _declared(Config) for each in _marks(hint))
     return {key: mark.fingerprint for key, mark in marks if isinstance(mark, HashedAs)}
 
 
@@ -80,6 +80,11 @@ def _declared(
         for each in classes:
             if options is None or len(classes) == 1 or options & _option_names(each):
                 yield from _declared(each, f"{prefix}{field.name}.", options)
+
+
+def _marks(hint: Any) -> list[Any]:
+    """Returns all that annotates a type, also inside a union such as `Annotated[...] | None`."""
+    return [mark for each in get_args(hint) for mark in (each, *_marks(each))]
 
 
 def _sections(hint: Any) -> Iterator[type]:

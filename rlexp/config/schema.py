@@ -1,6 +1,7 @@
-"""The type, range and traits of every setting. Defaults and explanations are in conf/.
+"""The type, range and traits of each setting. An algorithm's own are in its module.
 
-A field with a default here is newer than some stored runs, and that default is what they had.
+Defaults and explanations are in conf/. A field with a default here is newer than some stored runs,
+and that default is what they had.
 """
 
 import operator

@@ -13,8 +13,8 @@ from torch import Tensor
 from rlexp.config.schema import BackendConfig
 from rlexp.errors import RunError
 from rlexp.generation.admission import AdmissionQueue
-from rlexp.generation.sampler import draw, has_ended, truncate
 from rlexp.generation.session import Completion, Session, TurnRequest
+from rlexp.generation.token_choice import draw, has_ended, truncate
 from rlexp.generation.vllm.limits import kv_bytes_per_token
 from rlexp.modeling.base import LanguageModel
 from rlexp.modeling.decoder import Decoder

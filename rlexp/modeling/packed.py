@@ -22,7 +22,7 @@ from rlexp.modeling.decoder import Decoder, PackedDecoder
 from rlexp.modeling.logprobs import target_logprobs, tempered
 from rlexp.modeling.precision import lowered, using
 from rlexp.parallel.collectives import fan_out, stack_parts, sum_parts
-from rlexp.parallel.shares import share
+from rlexp.parallel.cuts import share
 from rlexp.process import heartbeat
 from rlexp.types import Distribution
 

@@ -9,8 +9,8 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from rlexp.parallel.collectives import all_reduce_many
+from rlexp.parallel.cuts import Cut
 from rlexp.parallel.mesh import Mesh
-from rlexp.parallel.shares import Cut
 
 Box = tuple[range, ...]  # one range for each dimension of a tensor's true shape
 Tensors = Mapping[str, Tensor]

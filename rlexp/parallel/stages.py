@@ -8,8 +8,8 @@ from typing import Any
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
+from rlexp.parallel.cuts import share
 from rlexp.parallel.groups import Group
-from rlexp.parallel.shares import share
 from rlexp.parallel.tensor import UnsupportedPlanError
 
 

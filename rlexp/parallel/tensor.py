@@ -15,10 +15,10 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from rlexp.parallel.collectives import fan_out, sum_parts
+from rlexp.parallel.cuts import Cut, HeadShare
 from rlexp.parallel.groups import Group
 from rlexp.parallel.linear import ParallelLinear, convert_linears
 from rlexp.parallel.sharding import Shard
-from rlexp.parallel.shares import Cut, HeadShare
 
 # Styles that need nothing from the plan: the vocabulary is always cut, and any weight left whole
 # inside a cut block has its gradient summed.

@@ -71,6 +71,7 @@ def _is_default(dataset: DatasetConfig) -> bool:
 def _with_own_task(config: Config, chosen: Collection[str]) -> Config:
     """Gives a saved run the data, reward and lengths that it was trained with."""
     if not (checkpoint := saved_checkpoint(config.model.name)):
+        _warn_if_other_task(config)
         return config
     settings, saved = asdict(config), starting_settings(checkpoint.path)
     # Arithmetic has a reward even where DPO or SFT was trained on it, and other rows may have none.
@@ -123,7 +124,6 @@ def saved_checkpoint(name: str, *, verify: bool = False) -> Checkpoint | None:
 def with_source_model(config: Config) -> tuple[Config, Checkpoint | None]:
     """Replaces a run or checkpoint in `model.name` by its source, and returns the checkpoint."""
     if not (checkpoint := saved_checkpoint(config.model.name, verify=True)):
-        _warn_if_other_task(config)
         return config, None
     name = read_object(checkpoint.path / MODEL / SOURCE)["name"]
     name = str(start_model_beside(checkpoint.path, name) or name)
@@ -169,7 +169,7 @@ def with_own_kwargs(model: ModelConfig, checkpoint: Checkpoint) -> ModelConfig:
 def _warn_if_other_task(config: Config) -> None:
     """Warns where an export that was trained on other rows gets the default task."""
     manifest = Path(config.model.name, EXPORT_MANIFEST).expanduser()
-    if config.dataset.eval_path or not (manifest.exists() and _is_default(config.dataset)):
+    if config.dataset.eval_path or not manifest.exists():
         return
     if (trained_on := read_object(manifest).get("dataset", "arithmetic")) != "arithmetic":
         console.warn(

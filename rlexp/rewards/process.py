@@ -29,7 +29,8 @@ class GradingProcess:
         with self._lock:
             if self._closed:
                 raise RewardError("was cancelled")
-            self._process = process = UserProcess.start("rlexp dataset.reward")
+            process = UserProcess.start("rlexp dataset.reward", idles_after_stop=True)
+            self._process = process
         process.load(partial(RewardHost, self._recipe), "dataset.reward")
         return process
 

@@ -28,7 +28,7 @@ class Trainer:
         self.model, self._config = model, config
         self.progress = Progress()
         self.is_updating = False  # It stays set if an interrupted step half-updates the weights.
-        # These are plain local tensors, so the optimizer is the same under any layout.
+        # These are plain local tensors, so an elementwise optimizer is the same under any layout.
         sharding = model.sharding
         self.weights = {
             name: part

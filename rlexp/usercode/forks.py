@@ -49,7 +49,12 @@ class ForkServer(Generic[H]):
             raise self._failure(error) from None
         with theirs:
             pid = self._ask(_Forker.fork, theirs)
-        process = UserProcess[H](ours, partial(self._ask, _Forker.kill, pid))
+
+        def end() -> int:
+            with ours:
+                return self._ask(_Forker.kill, pid)
+
+        process = UserProcess[H](ours, end)
         if not self._preloads:
             process.load(self._build, self._key)
         return process

@@ -52,11 +52,14 @@ class UserProcess(Generic[H]):
         self.was_signalled = False  # whether a stop had reached it by its latest answer
 
     @staticmethod
-    def start(title: str) -> "UserProcess[Any]":
-        """Starts a Python of its own, with no host yet. `title` is what `ps` shows."""
+    def start(title: str, *, idles_after_stop: bool = False) -> "UserProcess[Any]":
+        """Starts a Python of its own, with no host yet. `title` is what `ps` shows.
+
+        One that `idles_after_stop` answers None once it `was_signalled`, and calls nothing.
+        """
         ours, theirs = Pipe()
         # Not multiprocessing, which would run the caller's main module again.
-        command = f"from {__name__} import main; main({theirs.fileno()})"
+        command = f"from {__name__} import main; main({theirs.fileno()}, {idles_after_stop})"
         path = os.pathsep.join(map(str, sys.path))
         with theirs, stops_blocked():
             keeper = subprocess.Popen(
@@ -113,7 +116,7 @@ class UserProcess(Generic[H]):
         return reply
 
 
-def main(descriptor: int) -> None:
+def main(descriptor: int, idles_after_stop: bool) -> None:
     """Runs in the new process, which forks into the keeper and the one that answers."""
     ctypes.CDLL(None).prctl(_SET_CHILD_SUBREAPER, 1)
     if kept := os.fork():
@@ -122,10 +125,10 @@ def main(descriptor: int) -> None:
     ctypes.CDLL(None).prctl(_SET_PARENT_DEATH_SIGNAL, signal.SIGKILL)
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     with surviving_console():
-        answer(Connection(descriptor))
+        answer(Connection(descriptor), idles_after_stop=idles_after_stop)
 
 
-def answer(pipe: Connection, host: object = None) -> None:
+def answer(pipe: Connection, host: object = None, *, idles_after_stop: bool = False) -> None:
     """Answers the driver until it leaves. Without a host, the first request builds one."""
     os.set_inheritable(pipe.fileno(), False)
     os.register_at_fork(after_in_child=pipe.close)  # Or this process's death would not show.
@@ -138,7 +141,7 @@ def answer(pipe: Connection, host: object = None) -> None:
             try:
                 if host is None:
                     host = function()
-                else:
+                elif not (idles_after_stop and signalled.is_set()):
                     reply = function(host, *arguments)
             except UsageError as error:
                 reply = UsageError(str(error))

@@ -2,11 +2,15 @@ import json
 import re
 from dataclasses import asdict
 from pathlib import Path
+from typing import Annotated
 
 import pytest
 from omegaconf import OmegaConf
 
+from rlexp.checkpoints.folder import EXPORT_MANIFEST
+from rlexp.config import keys
 from rlexp.config.keys import all_keys, flatten
+from rlexp.config.schema import Trait
 from rlexp.errors import UsageError
 from rlexp.plan.compose import CONF, compose_config
 
@@ -119,7 +123,19 @@ def test_the_reference_page_gives_every_default():
         r"^\| `([a-z_.]+)` \| `(.*?)` \|", page.partition("## Settings")[2], re.MULTILINE
     )
     defaults = {}
-    for choice in ("algorithm=distill", "algorithm=dpo", "backend=vllm", "adapter=lora", "seed=0"):
+    algorithms = [f"algorithm={file.stem}" for file in (CONF / "algorithm").glob("*.yaml")]
+    for choice in (*algorithms, "algorithm=dpo", "backend=vllm", "adapter=lora", "seed=0"):
         defaults |= flatten(json.loads(json.dumps(asdict(compose_config([choice])))))
-    defaults["algorithm.correction"] = "auto"  # A composed config has what that came to.
     assert {key: OmegaConf.from_dotlist([f"v={text}"]).v for key, text in rows} == defaults
+
+
+def test_a_trait_counts_on_either_side_of_an_optional_type():
+    inside, outside = Annotated[str, Trait.PATH] | None, Annotated[str | None, Trait.PATH]
+    assert Trait.PATH in keys._marks(inside) and Trait.PATH in keys._marks(outside)
+
+
+@pytest.mark.parametrize(("chosen", "warns"), [([], True), (["dataset=arithmetic"], False)])
+def test_an_export_is_scored_on_the_default_task_with_a_warning(tmp_path, capsys, chosen, warns):
+    (tmp_path / EXPORT_MANIFEST).write_text('{"dataset": "rows.csv"}')
+    compose_config([f"model.name={tmp_path}", "train.steps=0", *chosen])
+    assert ("was trained on rows.csv" in capsys.readouterr().err) == warns

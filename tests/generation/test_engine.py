@@ -5,7 +5,7 @@ import pytest
 import torch
 from transformers import TopKLogitsWarper, TopPLogitsWarper
 
-from rlexp.generation.sampler import draw, gumbel_noise
+from rlexp.generation.token_choice import draw, gumbel_noise
 from rlexp.modeling.caches.paged import PagedCache
 from rlexp.modeling.logprobs import target_logprobs
 from rlexp.parallel.groups import SingleGroup

@@ -36,6 +36,10 @@ def test_a_model_that_needs_its_data_is_counted_as_a_dense_one(model_folder, mon
     folder = model_folder("llama", intermediate_size=72)
     spec, config = worker_spec(folder).policy, AutoConfig.from_pretrained(folder)
     counted = bytes_per_token(spec, config)[0]
-    monkeypatch.setattr(LanguageModel, "forward", lambda self, *_: self._head.weight.sum().item())
+    forward = LanguageModel.forward
+    monkeypatch.setattr(
+        LanguageModel, "forward", lambda m, *a: (m._head.weight.data_ptr(), forward(m, *a))[1]
+    )
     assert bytes_per_token(spec, config) is None
-    assert counted / 2 < ShapeCounter()(spec, config, 1, 1)[0].activations[0] < 2 * counted
+    (shape,) = ShapeCounter()(spec, config, 1, 1)
+    assert not shape.is_counted and counted / 2 < shape.activations[0] < 2 * counted

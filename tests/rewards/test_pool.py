@@ -1,3 +1,5 @@
+import os
+import signal
 import threading
 import time
 from contextlib import suppress
@@ -119,3 +121,17 @@ def test_a_restarted_worker_runs_the_code_that_the_run_began_with(tmp_path):
         (tmp_path / "r.py").write_text(reward.format(20))
         (tmp_path / "helper.py").write_text("X = 2")
         assert grade_texts(["a", "die", "b"]).rewards == [11, 0, 11]
+
+
+def test_a_process_that_was_signalled_while_idle_is_replaced_before_it_grades(tmp_path):
+    (tmp_path / "own.py").write_text(
+        "import os\ndef pid(completions, **_):\n"
+        f"    print(os.getpid(), file=open({str(tmp_path / 'calls')!r}, 'a'), flush=True)\n"
+        "    return [os.getpid()]\n"
+    )
+    with grading(f"{tmp_path}/own.py:pid") as grade_texts:
+        (first,) = grade_texts(["a"]).rewards
+        os.kill(int(first), signal.SIGTERM)
+        (second,) = grade_texts(["a"]).rewards
+    assert first != second
+    assert list(map(int, (tmp_path / "calls").read_text().split())) == [first, second]

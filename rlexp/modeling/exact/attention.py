@@ -8,8 +8,8 @@ from torch import Tensor
 
 from rlexp.modeling.attention import Attend, Layer
 from rlexp.modeling.exact.arithmetic import dot, mix, on_grid, rounded, total
+from rlexp.parallel.cuts import Cut
 from rlexp.parallel.groups import Group
-from rlexp.parallel.shares import Cut
 
 
 @dataclass(frozen=True)

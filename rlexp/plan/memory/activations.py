@@ -12,6 +12,7 @@ from typing import Any
 from unittest import mock
 
 import torch
+import torch._functorch.config
 from torch import Tensor, nn
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -49,8 +50,10 @@ def bytes_per_token(
     for layer in layers[len(counted) :]:  # The pass never gets there, so they need no tensors.
         layer._modules.clear()
     quiet = mock.patch.object(logging.getLogger(FakeTensorMode.__module__), "disabled", True)
+    # A kernel from another package must fail, and not be handed a null pointer.
+    guarded = torch._functorch.config.patch(fake_tensor_allow_unsafe_data_ptr_access=False)
     try:
-        with quiet, FakeTensorMode(allow_non_fake_inputs=True), _AnyGroupedProduct():
+        with quiet, guarded, FakeTensorMode(allow_non_fake_inputs=True), _AnyGroupedProduct():
             model.device = torch.device("cpu")  # Autocast and the fused kernels skip meta tensors.
             model.module.to_empty(device=model.device)
             short, long = (_kept(model, counted, tokens) for tokens in (_SHORT, _LONG))
@@ -63,9 +66,8 @@ def _kept(model: LanguageModel, layers: Sequence[nn.Module], tokens: int) -> lis
     """Runs one sequence through the first layers, and returns the bytes that each one saved."""
     sizes, totals = dict[torch.UntypedStorage, int](), [0]
 
-    def note(tensor: Tensor) -> Tensor:
+    def note(tensor: Tensor) -> None:
         sizes[tensor.untyped_storage()] = tensor.untyped_storage().nbytes()
-        return tensor
 
     def after_layer(*_: Any) -> None:
         totals.append(sum(sizes.values()))

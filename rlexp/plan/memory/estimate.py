@@ -10,7 +10,7 @@ from transformers import PreTrainedConfig
 from rlexp.config.schema import Config, VllmConfig
 from rlexp.console import held_warnings
 from rlexp.modeling.loading import ModelSpec
-from rlexp.parallel.shares import HeadShare
+from rlexp.parallel.cuts import HeadShare
 from rlexp.plan.generator import generator_dtype
 from rlexp.plan.memory.lengths import Lengths
 from rlexp.plan.memory.rank_bytes import FLOAT32, RankMemory
@@ -59,6 +59,7 @@ class MemoryEstimate:
     generator_share: float | None  # of a GPU, which vLLM takes and keeps to
     host: int  # on the fullest node
     reward: int = 0  # of each rank of the reward models
+    is_counted: bool = True  # whether the activations are those of the real pass
 
     @property
     def peak(self) -> int:
@@ -118,7 +119,8 @@ class Estimator:
             holdings.append(Holding(numbers, shape.layers, shape.heads, rank.state, peak))
         host = self._host(ranks, holdings, placement, generator)
         host += placement.reward_ranks * reward if device == "cpu" else 0
-        return MemoryEstimate(holdings, generator, share, host + _tools(config, lengths), reward)
+        host += _tools(config, lengths)
+        return MemoryEstimate(holdings, generator, share, host, reward, shapes[0].is_counted)
 
     def _with_reference(self, ranks: list[RankMemory], model: PreTrainedConfig) -> list[RankMemory]:
         config = ranks[0].config

@@ -8,8 +8,8 @@ from transformers import PreTrainedConfig
 
 from rlexp.generation.vllm.limits import kv_bytes_per_token, layer_configs
 from rlexp.modeling.loading import ModelSpec, skeleton
+from rlexp.parallel.cuts import HeadShare, share
 from rlexp.parallel.groups import FakeGroup
-from rlexp.parallel.shares import HeadShare, share
 from rlexp.parallel.stages import apply_pp
 from rlexp.parallel.tensor import apply_tp, head_share
 from rlexp.plan.memory.activations import bytes_per_token
@@ -31,6 +31,7 @@ class RankShape:
     in_layers: int  # of the parameters, trained or not
     largest: int  # parameters of one tensor
     activations: tuple[int, ...]  # the bytes that each of its layers keeps of a token
+    is_counted: bool  # If not, those are a dense model's.
     hidden: int
     keys_and_values: int  # values for each token in one layer
     vocabulary: int
@@ -75,13 +76,12 @@ class ShapeCounter:
 @lru_cache(maxsize=64)
 def _rank_shapes(subject: _Subject, tp_size: int, pp_size: int) -> list[RankShape]:
     spec, model = subject.spec, subject.model
-    cuts, kept, counted = [], [], dict[tuple[object, ...], list[int]]()
+    cuts, kept, counted = [], [], dict[tuple[object, ...], list[int] | None]()
     for rank in range(tp_size):
         apply_tp(module := skeleton(spec, model), FakeGroup(rank, tp_size))
         cuts.append(dict(module.named_parameters(remove_duplicate=False)))
         if (sizes := tuple(part.shape for part in _in_layers(module))) not in counted:
-            found = bytes_per_token(spec, model, rank, tp_size)
-            counted[sizes] = found or _typical(spec, model, tp_size)
+            counted[sizes] = bytes_per_token(spec, model, rank, tp_size)
         kept.append(counted[sizes])
     shapes = []
     for stage in range(pp_size):
@@ -92,7 +92,7 @@ def _rank_shapes(subject: _Subject, tp_size: int, pp_size: int) -> list[RankShap
             held = {name: cut[name] for name in is_inner}
             layered = {name: part for name, part in held.items() if is_inner[name]}
             place = (stage, pp_size), (rank, tp_size)
-            shapes.append(_shape(model, held, layered, kept[rank], *place))
+            shapes.append(_shape(spec, model, held, layered, kept[rank], *place))
     return shapes
 
 
@@ -109,10 +109,11 @@ def _typical(spec: ModelSpec, model: PreTrainedConfig, tp_size: int) -> list[int
 
 
 def _shape(
+    spec: ModelSpec,
     model: PreTrainedConfig,
     held: dict[str, nn.Parameter],
     layered: dict[str, nn.Parameter],
-    kept: list[int],
+    counted: list[int] | None,
     stage: tuple[int, int],
     tp: tuple[int, int],
 ) -> RankShape:
@@ -121,6 +122,7 @@ def _shape(
     layers = share(depth, *stage)
     heads = head_share(text, *tp) if getattr(text, "num_attention_heads", None) else None
     frozen = [part for part in held.values() if not part.requires_grad]
+    kept = counted or _typical(spec, model, tp[1])
     return RankShape(
         stage[0],
         tp[0],
@@ -131,6 +133,7 @@ def _shape(
         frozen_bytes=sum(part.nbytes for part in frozen),
         in_layers=sum(part.numel() for part in layered.values()),
         largest=max(part.numel() for part in held.values()),
+        is_counted=bool(counted),
         hidden=hidden,
         activations=tuple(kept[layers.start : layers.stop] or kept),
         keys_and_values=kv_bytes_per_token(model, tp[1]) // depth if heads else 0,

@@ -93,6 +93,8 @@ def show_layout(
         spans = map(_span, (each.layers, *heads))
         rows.append([f"  {_span(each.ranks)}", *spans, size(each.state), size(each.peak)])
     console.table(rows)
+    if not estimate.is_counted:
+        console.say("  The peak may be too low: it assumes the activations of a dense model.")
     if spec.adapter:
         ranks = _span(sorted({layer.rank for layer in spec.adapter.layers.values()}))
         console.say(f"Adapter: LoRA of rank {ranks} on {len(spec.adapter.layers)} layers.")

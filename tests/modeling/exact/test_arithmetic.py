@@ -6,7 +6,7 @@ import torch.nn.functional as F
 
 from rlexp.modeling.exact import functions
 from rlexp.modeling.exact.arithmetic import dot, mix, rounded, total
-from rlexp.parallel.shares import share
+from rlexp.parallel.cuts import share
 from rlexp.parallel.threads import on_threads
 from tests.oracle import relative_error
 

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from rlexp.parallel.shares import HeadShare
+from rlexp.parallel.cuts import HeadShare
 from rlexp.parallel.threads import on_threads
 
 
