@@ -47,11 +47,11 @@ def shared_ranks(item):
 def pytest_collection_modifyitems(items):
     """Keeps together, on one of pytest's workers, the tests that share something slow to start.
 
-    `make test` starts only the set of two ranks, and downloads nothing.
+    `make test` starts no Ray, and downloads nothing.
     """
     for item in items:
         needs = shared_ranks(item)
-        if any(map(item.get_closest_marker, ("hub", "extra"))) or (needs and needs[0] > 2):
+        if any(map(item.get_closest_marker, ("hub", "extra"))) or needs:
             item.add_marker(pytest.mark.slow)
         if not item.get_closest_marker("xdist_group"):
             group = "{}_{}_ranks".format(*needs) if needs else item.module.__name__

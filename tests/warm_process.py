@@ -9,6 +9,7 @@ import os
 import subprocess
 import sys
 import tempfile
+import threading
 from pathlib import Path
 
 _CONTEXT = multiprocessing.get_context("forkserver")
@@ -50,7 +51,9 @@ def _main(arguments, cwd, variables, files):
     multiprocessing.set_start_method(None, force=True)
     sys.path.insert(0, cwd)
     sys.argv[:] = ["rlexp", *arguments]
+    sys.orig_argv[1:] = ["-m", *sys.argv]
     try:
         main()
-    finally:
+    finally:  # This is how Python ends. A pool's workers would otherwise be waited for.
+        threading._shutdown()
         atexit._run_exitfuncs()

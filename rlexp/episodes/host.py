@@ -4,10 +4,12 @@ import asyncio
 import gc
 import inspect
 import math
+import os
 import random
 import sys
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
@@ -62,23 +64,8 @@ class ToolHost:
         self._runner = asyncio.Runner()  # one loop for the process, as a client may be bound to it
 
     def describe(self) -> Description:
-        from transformers import utils  # Only the process that describes needs it.
-
-        has_reward, schemas = self.has_reward(), []
-        for name, tool in self._tools().items():
-            try:
-                schemas.append(utils.get_json_schema(tool))
-            except (utils.DocstringParsingException, utils.TypeHintParsingException) as error:
-                hint = (
-                    " A method whose name starts with _ is no tool."
-                    if inspect.ismethod(tool)
-                    else ""
-                )
-                raise UsageError(
-                    f"The tool {name} needs type hints, and a docstring whose Args: section "
-                    f"describes each argument. {str(error).rstrip('.')}.{hint}"
-                ) from None
-        return Description(schemas, has_reward)
+        has_reward = self.has_reward()
+        return Description([_schema(*each) for each in self._tools().items()], has_reward)
 
     def has_reward(self) -> bool:
         self._build()
@@ -203,6 +190,34 @@ class ToolHost:
         code = self._spec.factory
         assert code is not None
         raise UsageError(f"{code.key}: {code.name}.{method} {fault}.") from None
+
+
+def _schema(name: str, tool: Callable[..., Any]) -> Tool:
+    with _torch_hidden():
+        from transformers import utils  # Only the process that describes needs it.
+
+        try:
+            return utils.get_json_schema(tool)
+        except (utils.DocstringParsingException, utils.TypeHintParsingException) as error:
+            hint = " A method whose name starts with _ is no tool." * inspect.ismethod(tool)
+            raise UsageError(
+                f"The tool {name} needs type hints, and a docstring whose Args: section "
+                f"describes each argument. {str(error).rstrip('.')}.{hint}"
+            ) from None
+
+
+@contextmanager
+def _torch_hidden() -> Iterator[None]:
+    """Spares transformers the seconds that it takes to import torch for a type that no tool has."""
+    if {"torch", "transformers"} & sys.modules.keys():
+        yield
+        return
+    sys.modules["torch"] = None  # type: ignore[assignment]
+    os.environ["TRANSFORMERS_NO_ADVISORY_WARNINGS"] = "1"  # It would say that torch is missing.
+    try:
+        yield
+    finally:
+        del sys.modules["torch"]
 
 
 def _closes(environment: Any) -> bool:

@@ -39,6 +39,7 @@ def sweep(model_folder, tmp_path_factory):
     return SimpleNamespace(folder=folder, addresses=addresses, **vars(result))
 
 
+@pytest.mark.slow
 def test_a_sweep_ends_in_a_report_and_a_verdict(sweep):
     for name in ("report.html", "reward.png", "token_mult_prob_error.png", "summary.csv"):
         assert (sweep.folder / name).stat().st_size > 0
@@ -47,6 +48,7 @@ def test_a_sweep_ends_in_a_report_and_a_verdict(sweep):
     assert rlexp("report", sweep.folder, "--check").returncode == 0
 
 
+@pytest.mark.slow
 def test_the_console_has_our_lines_and_no_others(sweep):
     ours = (
         "Job",
@@ -66,6 +68,7 @@ def test_the_console_has_our_lines_and_no_others(sweep):
     assert [line for line in sweep.output.splitlines() if line and not line.startswith(ours)] == []
 
 
+@pytest.mark.slow
 def test_a_run_leaves_the_documented_files(sweep):
     run = sweep.folder / "1"
     assert (
@@ -84,6 +87,7 @@ def test_a_run_leaves_the_documented_files(sweep):
     assert [s["completion_ids"] for s in one[:32]] == [s["completion_ids"] for s in two[:32]]
 
 
+@pytest.mark.slow
 def test_a_local_run_stays_on_loopback_and_leaves_no_process(sweep):
     assert sweep.addresses
     for address in map(ipaddress.ip_address, sweep.addresses):
@@ -105,6 +109,7 @@ def wandb_records(run):
             pending = b""
 
 
+@pytest.mark.slow
 def test_each_job_is_a_wandb_run_of_its_own_in_the_sweeps_group(sweep):
     jobs = [list(wandb_records(sweep.folder / job)) for job in "01"]
     first, second = (next(r.run for r in records if r.HasField("run")) for records in jobs)
@@ -122,6 +127,7 @@ def test_each_job_is_a_wandb_run_of_its_own_in_the_sweeps_group(sweep):
     assert len(json.loads(table.read_text())["data"]) == 3 * 32
 
 
+@pytest.mark.slow
 def test_the_sweep_logs_a_summary_run_in_its_group(sweep):
     records = list(wandb_records(sweep.folder))
     summary, job = (
@@ -139,6 +145,7 @@ def test_the_sweep_logs_a_summary_run_in_its_group(sweep):
     assert [value for name, _, value in rows["reward"] if name == "tp_size=2"] == rewards
 
 
+@pytest.mark.slow
 def test_eval_scores_a_checkpoint_as_training_did(sweep, tmp_path):
     result = rlexp(
         "eval", f"resume={sweep.folder}/1", "parallelism=single", f"hydra.run.dir={tmp_path}"
@@ -153,6 +160,7 @@ def test_eval_scores_a_checkpoint_as_training_did(sweep, tmp_path):
     assert not (tmp_path / "checkpoints").exists()
 
 
+@pytest.mark.slow
 def test_a_resumed_job_goes_on_in_its_folder_and_its_wandb_run(sweep, tmp_path):
     run = shutil.copytree(sweep.folder / "1", tmp_path / "run")
     hydra, first = (run / ".hydra/config.yaml").read_text(), next(run.glob("wandb/offline-run-*"))
@@ -235,6 +243,7 @@ def test_a_sweep_checks_its_last_job_against_the_model_before_its_first_runs(
     assert "In the job tp_size=10" in result.stderr
 
 
+@pytest.mark.slow
 def test_an_earlier_run_is_never_overwritten(sweep):
     config = sweep.folder / "0" / ".hydra" / "config.yaml"
     before = config.read_text()

@@ -179,7 +179,8 @@ def test_plan_counts_its_devices_and_its_memory(model_folder, classifier, capsys
     assert beside.host - without.host >= beside.reward > 0
 
 
-@pytest.mark.parametrize("devices", [1, pytest.param(0, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("devices", [1, 0])
 def test_a_run_trains_on_its_scores(model_folder, classifier, tmp_path, devices):
     reward = f"dataset.reward=model:{classifier()}", f"dataset.reward_devices={devices}"
     metrics = train(tmp_path, *small(model_folder(), *reward, "train.steps=1"))

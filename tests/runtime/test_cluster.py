@@ -71,12 +71,12 @@ def test_files_that_a_node_does_not_hash_in_time_are_hashed_by_the_driver(on_clu
     (file := tmp_path / "file").write_bytes(b"abc")
     script = (
         "import sys; from pathlib import Path; from rlexp.runtime.digests import _on_cluster\n"
-        "print(*_on_cluster(sys.argv[1], 1e-3, notes := [], [Path(sys.argv[2])]), *notes)"
+        "print(*_on_cluster(sys.argv[1], 1e-3, [Path(sys.argv[2])]))"
     )
     line = [sys.executable, "-c", script, on_cluster.address, file]
-    printed = subprocess.check_output(line, env=on_cluster.environment, text=True)
-    assert printed.startswith(f"{hashlib.sha256(b'abc').hexdigest()} The node")
-    assert "timed out" in printed
+    done = subprocess.run(line, env=on_cluster.environment, text=True, capture_output=True)
+    assert done.stdout.strip() == hashlib.sha256(b"abc").hexdigest()
+    assert "warning: The node" in done.stderr and "timed out" in done.stderr
 
 
 def test_ranks_get_the_drivers_token_and_no_log_does(on_cluster, tmp_path):
