@@ -95,7 +95,7 @@ def test_on_ties_the_trainer_agrees_only_with_the_sampling_mask(cut):
         target_logprobs(TIED[:, :WORDS], tokens, sizes, distribution, SingleGroup())[0]
         for sizes in (kept, None)
     )
-    assert kept == (20, 20)
+    assert kept.tolist() == [20, 20]
     assert (told - logprobs).abs().max() < 1e-6 < 1e-3 < (guessed - logprobs).abs().max()
     greedy = _completion(output, Sampling(Distribution(0), 2, frozenset()))
     assert torch.tensor(greedy.logprobs).isnan().all()
