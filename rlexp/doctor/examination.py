@@ -35,7 +35,7 @@ _TRIAL_B_SIZE = 0.1
 
 def show_checks(config: Config, layers: int | None) -> bool:
     """Prints each check as it ends. Returns whether all passed."""
-    if not config.train.steps:
+    if config.only_evaluates:
         raise UsageError("The doctor examines a training run, so train.steps cannot be 0.")
     check_vllm(config)
     plan, checks = plan_training(config, read_training_rows(config)), []

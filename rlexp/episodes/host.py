@@ -4,12 +4,10 @@ import asyncio
 import gc
 import inspect
 import math
-import os
 import random
 import sys
 import zlib
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
@@ -193,31 +191,16 @@ class ToolHost:
 
 
 def _schema(name: str, tool: Callable[..., Any]) -> Tool:
-    with _torch_hidden():
-        from transformers import utils  # Only the process that describes needs it.
+    from transformers import utils  # Only the process that describes needs it.
 
-        try:
-            return utils.get_json_schema(tool)
-        except (utils.DocstringParsingException, utils.TypeHintParsingException) as error:
-            hint = " A method whose name starts with _ is no tool." * inspect.ismethod(tool)
-            raise UsageError(
-                f"The tool {name} needs type hints, and a docstring whose Args: section "
-                f"describes each argument. {str(error).rstrip('.')}.{hint}"
-            ) from None
-
-
-@contextmanager
-def _torch_hidden() -> Iterator[None]:
-    """Spares transformers the seconds that it takes to import torch for a type that no tool has."""
-    if {"torch", "transformers"} & sys.modules.keys():
-        yield
-        return
-    sys.modules["torch"] = None  # type: ignore[assignment]
-    os.environ["TRANSFORMERS_NO_ADVISORY_WARNINGS"] = "1"  # It would say that torch is missing.
     try:
-        yield
-    finally:
-        del sys.modules["torch"]
+        return utils.get_json_schema(tool)
+    except (utils.DocstringParsingException, utils.TypeHintParsingException) as error:
+        hint = " A method whose name starts with _ is no tool." if inspect.ismethod(tool) else ""
+        raise UsageError(
+            f"The tool {name} needs type hints, and a docstring whose Args: section "
+            f"describes each argument. {str(error).rstrip('.')}.{hint}"
+        ) from None
 
 
 def _closes(environment: Any) -> bool:

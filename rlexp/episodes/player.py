@@ -65,7 +65,7 @@ class Player:
                 episode.trajectory.truncated = True  # As in TRL, what does not fit is taken back.
                 break
             episode.messages += messages
-            context += ids + observation
+            context = sampler.context + observation
         if has_class:
             episode.final_state = await result_of(instance.finish(sampler.key))
         return episode
@@ -76,7 +76,8 @@ class Player:
             raise row.error("the prompt is empty, and the environment's reset returned no text.")
         before, allowance = len(ids), self.environment.spec.max_output
         if text:
-            prompt, (ids, _) = extended(prompt, text), self.format.prompt(prompt, text)
+            ids, _ = self.format.prompt(prompt, text)
+            prompt = extended(prompt, text)
         if len(ids) > before + allowance or len(ids) >= self.max_length:
             raise row.error(
                 f"the environment's reset adds {len(ids) - before:,} tokens to a prompt of "

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch import nn
 from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedConfig, PreTrainedModel
 
@@ -108,10 +109,14 @@ def wrap(
     return (ExactModel if exact else PackedModel if packed else StockModel)(module, mesh, dtype)
 
 
+def layers_of(module: nn.Module) -> list[nn.Module]:
+    """Returns the transformer layers inside a module, in their order."""
+    return [each for each in module.modules() if isinstance(each, GradientCheckpointingLayer)]
+
+
 def checkpoint_activations(module: PreTrainedModel) -> None:
     """Recomputes each layer in the backward pass. transformers' switch needs train mode."""
-    layers = [m for m in module.modules() if isinstance(m, GradientCheckpointingLayer)]
-    if not layers:
+    if not (layers := layers_of(module)):
         raise UsageError(
             f"{type(module).__name__} marks no layers to checkpoint. "
             "Set train.activation_checkpointing=false."

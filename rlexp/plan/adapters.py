@@ -136,7 +136,7 @@ def _warn_about_folder(folder: Path, config: Config) -> None:
     base = saved.base_model_name_or_path
     if base and Path(base).name != Path(config.model.name).name:
         console.warn(f"The adapter {folder} was made for {base}, not for {config.model.name}.")
-    if saved.lora_dropout and config.train.steps:
+    if saved.lora_dropout and not config.only_evaluates:
         console.warn(
             f"The adapter's lora_dropout={saved.lora_dropout} is not applied: with dropout, the "
             "trainer would not score what was sampled."

@@ -85,7 +85,7 @@ def place(
         cluster.wait,
         layout.cpu_offload,
         reward_devices=config.dataset.reward_devices if named_reward_models(config) else None,
-        overlaps=bool(config.train.staleness and config.train.steps),
+        overlaps=config.train.staleness > 0 and not config.only_evaluates,
     )
 
 

@@ -24,17 +24,18 @@ def policy_spec(config: Config, name: str, model: PreTrainedConfig, dtype: str) 
     if refusal := _refusal(model, config):
         advice = "Data parallelism takes any model: set parallelism.world_size in its place."
         raise UsageError(f"{title} {refusal} {advice}")
-    exact, fault = config.numerics == "exact", None
+    exact = config.numerics == "exact"
+    packed = exact or not _packing_fault(model, config)
     if exact:
         _check_exact(title, model, config, config.parallelism)
-    elif fault := _packing_fault(model, config):
+    elif not packed:
         console.warn(
             f"{title} runs one sequence at a time, which is slower, since rlexp cannot pack its "
             "sequences together. What it learns is not affected."
         )
     spec = ModelSpec(
         name,
-        packed=not fault,
+        packed=packed,
         dtype=dtype,
         tie_word_embeddings=config.model.tie_word_embeddings,
         trust_remote_code=config.model.trust_remote_code,

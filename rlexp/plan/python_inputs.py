@@ -38,23 +38,31 @@ def with_inputs(
     """Returns the config, checked anew and resolved, and what its `<python>` values stand for."""
     rows = None if inputs.dataset is None else python_rows(inputs.dataset)
     given, functions = _function_settings(config.algorithm, inputs)
-    dataset, defaults = config.dataset, dict[str, Any]()
+    dataset, supplied = config.dataset, Supplied(rows, functions)
     if rows is not None:
         given["dataset.path"] = f"{PYTHON}:{_rows_hash(rows)}"
         if not dataset.eval_path:
             given["dataset.eval_split"] = None  # Rows have no splits.
-    if choices := getattr(config, "choices", None):
-        chosen = {*choices.chosen_in(config), *given, *["train.steps"] * evaluates}
-        has_rows = rows is not None or dataset.path or dataset.mix or dataset.eval_path
-        defaults = {**(choices.for_own_rows if has_rows else {})}
-        defaults |= choices.for_scoring if evaluates else {}
-        defaults = {key: value for key, value in defaults.items() if key not in chosen}
-    settings = asdict(as_evaluation(config) if evaluates else config)
-    for key, value in (defaults | given).items():
+    base = as_evaluation(config) if evaluates else config
+    if not (choices := getattr(config, "choices", None)):  # It is resolved already.
+        return _with_settings(base, given), supplied
+
+    chosen, defaults = choices.chosen_in(config) | given.keys(), dict[str, Any]()
+    if rows is not None or dataset.path or dataset.mix or dataset.eval_path:
+        defaults |= choices.for_own_rows
+    if evaluates:
+        chosen.add("train.steps")
+        defaults |= choices.for_scoring
+    left_open = {key: value for key, value in defaults.items() if key not in chosen}
+    return resolve(_with_settings(base, left_open | given), chosen, supplied), supplied
+
+
+def _with_settings(config: Config, changes: dict[str, Any]) -> Config:
+    settings = asdict(config)
+    for key, value in changes.items():
         section, name = key.split(".")
         settings[section][name] = value
-    config, supplied = parse_config(settings), Supplied(rows, functions)
-    return resolve(config, chosen, supplied) if choices else config, supplied
+    return parse_config(settings)
 
 
 def _function_settings(

@@ -84,9 +84,13 @@ def row_counts(corpus: Corpus, dataset: Dataset[Any]) -> dict[str, Any]:
         "train": len(corpus.train),
         "tokenised": len(dataset.train),
         "held_out": len(dataset.held_out),
-        "truncated": sum(row.truncated for row in dataset.train + dataset.held_out),
+        "truncated": _truncated(dataset),
         "skipped": dict(corpus.skipped.counts + dataset.skipped.counts),
     }
+
+
+def _truncated(dataset: Dataset[Any]) -> int:
+    return sum(row.truncated for row in dataset.train + dataset.held_out)
 
 
 def _sentences(tally: Tally) -> list[str]:
@@ -144,7 +148,7 @@ def _is_filled(cell: Any) -> bool:
 
 
 def _count_notes(corpus: Corpus, dataset: Dataset[Any]) -> list[str]:
-    notes, truncated = [], row_counts(corpus, dataset)["truncated"]
+    notes, truncated = [], _truncated(dataset)
     tried = len(dataset.train) + len(dataset.held_out) + dataset.skipped.counts.total()
     if corpus.skipped.counts:
         notes.append(f"Rows left out: {corpus.skipped}.")

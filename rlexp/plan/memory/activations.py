@@ -21,10 +21,9 @@ from transformers import PreTrainedConfig
 from rlexp.batching.batch import Batch
 from rlexp.config.schema import ParallelismConfig
 from rlexp.modeling.base import LanguageModel
-from rlexp.modeling.loading import ModelSpec, skeleton, wrap
+from rlexp.modeling.loading import ModelSpec, layers_of, skeleton, wrap
 from rlexp.parallel.groups import FakeGroup
 from rlexp.parallel.mesh import Mesh
-from rlexp.transformers_internals import GradientCheckpointingLayer
 from rlexp.types import Continuation, Distribution, Example
 
 # Two lengths tell what grows with the tokens from what does not, such as autocast's weights.
@@ -40,8 +39,7 @@ def bytes_per_token(
     """
     mesh = Mesh.of(FakeGroup(tp_rank, tp_size), ParallelismConfig.of(tp=tp_size), "meta")
     model = wrap(skeleton(spec, config), mesh, packed=spec.packed, dtype=spec.torch_dtype)
-    modules = model.module.get_decoder().modules()
-    if not (layers := [each for each in modules if isinstance(each, GradientCheckpointingLayer)]):
+    if not (layers := layers_of(model.module.get_decoder())):
         return None
     # One layer stands for all of its kind. The first is apart, as its input may need no gradient.
     kinds = [(type(each), *(weight.shape for weight in each.parameters())) for each in layers]

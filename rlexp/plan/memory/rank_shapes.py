@@ -7,13 +7,12 @@ from torch import nn
 from transformers import PreTrainedConfig
 
 from rlexp.generation.vllm.limits import kv_bytes_per_token, layer_configs
-from rlexp.modeling.loading import ModelSpec, skeleton
+from rlexp.modeling.loading import ModelSpec, layers_of, skeleton
 from rlexp.parallel.cuts import HeadShare, share
 from rlexp.parallel.groups import FakeGroup
 from rlexp.parallel.stages import apply_pp
 from rlexp.parallel.tensor import apply_tp, head_share
 from rlexp.plan.memory.activations import bytes_per_token
-from rlexp.transformers_internals import GradientCheckpointingLayer
 
 # What a dense layer keeps for each token and hidden unit, on every rank and cut among the ranks.
 _WHOLE_VALUES, _CUT_VALUES = 8, 16
@@ -97,8 +96,7 @@ def _rank_shapes(subject: _Subject, tp_size: int, pp_size: int) -> list[RankShap
 
 
 def _in_layers(module: nn.Module) -> list[nn.Parameter]:
-    layers = (each for each in module.modules() if isinstance(each, GradientCheckpointingLayer))
-    return [parameter for layer in layers for parameter in layer.parameters()]
+    return [parameter for layer in layers_of(module) for parameter in layer.parameters()]
 
 
 def _typical(spec: ModelSpec, model: PreTrainedConfig, tp_size: int) -> list[int]:
