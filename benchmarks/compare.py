@@ -15,6 +15,7 @@ from typing import Any
 import torch
 
 from benchmarks.figures import HEADER, Result, Yardstick
+from benchmarks.shapes import save_model
 from benchmarks.trial import Meter, Trial, busy_process, peak_bytes
 from benchmarks.workloads import WORKLOADS, read_rows, write_rows
 from rlexp import console
@@ -37,6 +38,12 @@ def contenders(workload: str, device: str) -> Contenders:
             "TRL with PEFT": ("peers.train", {}),
             "rlexp": ("ours.train", {}),
             "rlexp, every weight trained": ("ours.train", {"full": True}),
+        }
+    if WORKLOADS[workload].shape:  # A random model is never right, so it gets another reward.
+        signal = {"reward": "never_flat"}
+        return {
+            "TRL": ("peers.train", signal),
+            "rlexp, signal in every group": ("ours.train", signal),
         }
     found = {"TRL": ("peers.train", {})}
     if workload == "short" and device == "cpu":
@@ -72,7 +79,11 @@ def compare(workload: str, options: argparse.Namespace, yardstick: Yardstick, fo
     write_rows(WORKLOADS[workload], steps, rows)
     if workload.startswith("pairs") and options.pairs:
         rows = options.pairs.resolve()
-    trial = Trial(workload, options.model, str(rows), steps, options.device, str(folder))
+    model = options.model
+    if shape := WORKLOADS[workload].shape:
+        save_model(shape, folder / "model")
+        yardstick = Yardstick.of(model := str(folder / "model"), yardstick.peak)
+    trial = Trial(workload, model, str(rows), steps, options.device, str(folder))
     trial, results = replace(trial, trl_micro_batch=options.trl_micro_batch), {}
     entries = contenders(workload, options.device).items()
     for name, (function, changes) in console.progress(workload, "trial", entries):

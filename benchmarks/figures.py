@@ -10,6 +10,8 @@ import torch.nn.functional as F
 from benchmarks.trial import Step
 from rlexp.kernels.linear import linear
 from rlexp.modeling.loading import ModelSpec, skeleton
+from rlexp.modeling.routing import Routers
+from rlexp.parallel.experts import is_experts
 
 HEADER = ["median s", "range", "speed", "tokens", "positions", "peak GiB", "of peak"]
 
@@ -33,10 +35,17 @@ class Yardstick:
 
     @classmethod
     def measure(cls, model: str, device: str) -> "Yardstick":
+        return cls.of(model, _peak(device))
+
+    @classmethod
+    def of(cls, model: str, peak: float) -> "Yardstick":
+        """Counts, of the experts, those that a token goes through."""
         module = skeleton(ModelSpec(model, packed=True))
-        head = module.get_output_embeddings().weight.numel()
+        head, routers = module.get_output_embeddings().weight.numel(), Routers(module)
         layers = (part for part in module.modules() if isinstance(part, torch.nn.Linear))
-        return cls(sum(layer.weight.numel() for layer in layers) - head, head, _peak(device))
+        experts = (p for part in filter(is_experts, module.modules()) for p in part.parameters())
+        routed = sum(p.numel() * routers.top_k // routers.experts for p in experts)
+        return cls(sum(layer.weight.numel() for layer in layers) - head + routed, head, peak)
 
     def row(self, name: str, result: Result, baseline: Result, *, trains: bool) -> list[str]:
         steps, times = result.steps, [step.seconds for step in result.steps]

@@ -21,9 +21,42 @@ _KEYS = (
     "vocab_size",
     "tie_word_embeddings",
 )
+
+
+def _hybrid(layers: int, key_heads: int, value_heads: int, width: int) -> dict[str, Any]:
+    """Returns Qwen3.5's settings, with three layers of Gated DeltaNet to one of attention."""
+    return {
+        "layer_types": (["linear_attention"] * 3 + ["full_attention"]) * (layers // 4),
+        "linear_num_key_heads": key_heads,
+        "linear_num_value_heads": value_heads,
+        **dict.fromkeys(("linear_key_head_dim", "linear_value_head_dim"), width),
+    }
+
+
+def _experts(count: int, top_k: int, width: int) -> dict[str, Any]:
+    return {"num_experts": count, "num_experts_per_tok": top_k, "moe_intermediate_size": width}
+
+
 _SHAPES: dict[str, tuple[str, tuple[int, ...], dict[str, Any]]] = {
     "tiny": ("qwen3", (64, 128, 2, 4, 2, 2048, True), {"head_dim": 32, "initializer_range": 0.1}),
     "tiny experts": ("mixtral", (64, 128, 2, 4, 2, 2048, False), {"num_local_experts": 4}),
+    "tiny hybrid": ("qwen3_5_text", (64, 128, 4, 4, 2, 2048, False), _hybrid(4, 2, 4, 32)),
+    "hybrid_77m": (
+        "qwen3_5_text",
+        (576, 1536, 12, 6, 2, 49152, True),
+        _hybrid(12, 8, 8, 64) | {"head_dim": 96},
+    ),
+    "experts_166m": ("qwen3_moe", (576, 1536, 12, 9, 3, 49152, True), _experts(32, 4, 192)),
+    "Qwen3.5-9B": (
+        "qwen3_5_text",
+        (4096, 12288, 32, 16, 4, 248320, False),
+        _hybrid(32, 16, 32, 128),
+    ),
+    "Qwen3-30B-A3B": (
+        "qwen3_moe",
+        (2048, 6144, 48, 32, 4, 151936, False),
+        _experts(128, 8, 768) | {"head_dim": 128},
+    ),
     "135M": ("llama", (576, 1536, 30, 9, 3, 49152, True), {}),  # SmolLM2
     "1.5B": ("qwen2", (1536, 8960, 28, 12, 2, 151936, True), {}),  # Qwen2.5
     "7B": ("qwen2", (3584, 18944, 28, 28, 4, 152064, False), {}),  # Qwen2.5
@@ -44,7 +77,7 @@ def config_of(shape: str) -> PreTrainedConfig:
     family, sizes, more = _SHAPES[shape]
     ids = {"eos_token_id": 0, "pad_token_id": 0, "bos_token_id": None}
     settings = dict(zip(_KEYS, sizes, strict=True)) | ids | more
-    return AutoConfig.for_model(family, max_position_embeddings=16384, **settings)
+    return AutoConfig.for_model(family, max_position_embeddings=32768, **settings)
 
 
 def save_model(shape: str, folder: Path) -> None:

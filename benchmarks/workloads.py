@@ -29,11 +29,14 @@ class Workload:
     max_turns: int = 0  # if it is the lookup task, with its tool
     uneven: bool = False  # word problems, whose answers end when the model ends them
     trains: bool = True
+    shape: str | None = None  # of a random model, in place of the one that is given
 
 
 WORKLOADS = {
     "short": Workload(4, 24, trl_micro_batch=8),
     "long": Workload(4, 24, trl_micro_batch=4, sentences=33),
+    "hybrid": Workload(4, 24, trl_micro_batch=4, sentences=33, shape="hybrid_77m"),
+    "experts": Workload(4, 24, trl_micro_batch=4, sentences=33, shape="experts_166m"),
     "uneven": Workload(4, 256, trl_micro_batch=4, uneven=True),
     "pairs": Workload(8, 0, trl_micro_batch=1),
     "short_lora": Workload(4, 24, trl_micro_batch=8, lora=True),

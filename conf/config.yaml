@@ -48,6 +48,8 @@ train:
   max_length: null  # prompt plus completion, in tokens; null is the model's context
   activation_checkpointing: false  # recompute each layer in the backward pass, to save memory
   compile: false  # torch.compile for norms and feed-forward blocks; on a CPU it needs g++
+  replay_routes: true  # with experts: the trainer sends each token to those that the generator chose
+  router_loss_coef: null  # with experts: the balancing loss's weight; null is the model's own in SFT, else 0
   max_skipped_updates: 3  # in a row, for a loss or gradient that is not finite; one more stops the run
 
 checkpoint:

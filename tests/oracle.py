@@ -5,21 +5,28 @@ from dataclasses import replace
 
 import torch
 from peft import LoraConfig, PeftModel, get_peft_model
-from transformers import AutoModelForCausalLM
+from transformers import AutoConfig
 
+from rlexp.modeling.source import auto_class
 from rlexp.types import Continuation, Example
 
 
 def stock_model(folder):
     options = {"attn_implementation": "eager", "dtype": torch.float32}
-    return AutoModelForCausalLM.from_pretrained(folder, **options).eval()
+    kind = auto_class(AutoConfig.from_pretrained(folder))
+    return kind.from_pretrained(folder, experts_implementation="eager", **options).eval()
 
 
 def save_adapter(base, folder, **options):
     """Has PEFT save a random adapter. B is not zero, or A would have no gradient."""
     torch.manual_seed(0)
     settings = {"r": 4, "lora_alpha": 6, "target_modules": "all-linear", "init_lora_weights": False}
-    get_peft_model(stock_model(base), LoraConfig(**settings | options)).save_pretrained(folder)
+    model = stock_model(base)
+    if matrices := [name for name, each in model.named_parameters() if ".experts." in name]:
+        settings["target_parameters"] = [name for name in matrices if name.endswith("_proj")]
+    if model.config.model_type == "nemotron_h":  # PEFT takes none on Mamba's out_proj.
+        settings["target_modules"] = ["in_proj", "q_proj", "k_proj", "v_proj", "o_proj", "up_proj"]
+    get_peft_model(model, LoraConfig(**settings | options)).save_pretrained(folder)
     return str(folder)
 
 

@@ -118,9 +118,14 @@ def _this_clone_counts_as_clean():
 @pytest.fixture
 def fresh_probe():
     """For a test that changes the code which the probe tries."""
-    probe._probe.cache_clear()
+
+    def forget():
+        for cached in (probe.find_fault, probe.whole_kinds, probe.follows_routes, probe._trial):
+            cached.cache_clear()
+
+    forget()
     yield
-    probe._probe.cache_clear()
+    forget()
 
 
 class RankPool:

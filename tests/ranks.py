@@ -51,7 +51,7 @@ def parse(layout):
 
 
 def layout_overrides(layout):
-    keys = ("tp_size", "cp_size", "pp_size", "world_size", "shard_size")
+    keys = ("tp_size", "cp_size", "pp_size", "ep_size", "world_size", "shard_size")
     return [f"parallelism.{key}={getattr(parse(layout), key) or 'null'}" for key in keys]
 
 

@@ -4,7 +4,9 @@ import string
 
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+from transformers import AutoConfig, PreTrainedTokenizerFast
+
+from rlexp.modeling.source import auto_class
 
 TEMPLATE = (
     "{{ bos_token }}{% for m in messages %}<{{ m.role }}>{{ m.content }}<end>\n{% endfor %}"
@@ -34,6 +36,25 @@ _EXPERTS |= {"moe_intermediate_size": 8, "first_k_dense_replace": 1}
 # Its layers differ in their heads' size and number.
 _GEMMA4 = _SMALL_GQA | _WINDOWED | {"head_dim": 8, "global_head_dim": 16, "attention_k_eq_v": True}
 _GEMMA4 |= {"num_global_key_value_heads": 1, "hidden_size_per_layer_input": 0}
+_ROUTED = _SMALL_GQA | {"num_experts_per_tok": 2, "moe_intermediate_size": 12, "head_dim": 8}
+_DELTA = {"linear_key_head_dim": 4, "linear_value_head_dim": 6, "linear_num_key_heads": 3}
+_DELTA |= {"linear_num_value_heads": 6, "layer_types": ["linear_attention", "full_attention"]}
+_DELTA |= _SMALL_GQA | {"head_dim": 16}
+_MROPE = {"rope_type": "default", "rope_theta": 1e4, "partial_rotary_factor": 0.5}
+_MROPE |= {"mrope_section": [2, 1, 1], "mrope_interleaved": True}
+_NEMOTRON = {key: value for key, value in _ROUTED.items() if key != "num_hidden_layers"}
+_NEMOTRON |= {"layers_block_type": ["mamba", "attention", "mamba", "moe"], "n_routed_experts": 5}
+_NEMOTRON |= {"mamba_num_heads": 6, "mamba_head_dim": 4, "ssm_state_size": 4, "n_groups": 2}
+_NEMOTRON |= {"chunk_size": 8, "moe_shared_expert_intermediate_size": 8}
+_BAMBA = {"attn_layer_indices": [1], "mamba_n_heads": 8, "mamba_d_head": 8, "mamba_d_state": 4}
+_SHARED_KEYS = {"num_hidden_layers": 4, "layer_types": _WINDOWED["layer_types"] * 2}
+_SHARED_KEYS |= {"num_kv_shared_layers": 2, "hidden_size_per_layer_input": 4}
+_SHARED_KEYS |= {"vocab_size_per_layer_input": VOCAB_SIZE, "attention_k_eq_v": False}
+_TOWER = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2}
+_PIXTRAL = _TOWER | {"model_type": "pixtral", "num_hidden_layers": 1, "head_dim": 8}
+_QWEN_TOWER = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2}
+_QWEN_TOWER |= {"out_hidden_size": 32, "num_position_embeddings": 4, "deepstack_visual_indexes": []}
+_QWEN_VL = _SMALL_GQA | {"head_dim": 8, "rope_parameters": _MROPE | {"partial_rotary_factor": 1.0}}
 
 FAMILIES = {
     "llama": ("llama", _SHAPE | {"tie_word_embeddings": True}),
@@ -51,9 +72,28 @@ FAMILIES = {
     "deepseek_v3": ("deepseek_v3", _SMALL | _LATENT | _EXPERTS),
     "lfm2": ("lfm2", _SMALL_GQA | {"layer_types": ["conv", "full_attention"]}),
     "mamba": ("mamba", {"hidden_size": 32, "num_hidden_layers": 2, "state_size": 4}),
+    "phi3": ("phi3", _SHAPE | {"head_dim": 4, "original_max_position_embeddings": 128}),
+    "olmo2": ("olmo2", _SHAPE),
+    "gemma4_shared_keys": ("gemma4_text", _GEMMA4 | _SHARED_KEYS),
+    "qwen3_moe": ("qwen3_moe", _ROUTED | {"num_experts": 5}),
+    "granitemoe": ("granitemoe", _SMALL_GQA | {"num_local_experts": 4, "logits_scaling": 2.0}),
+    "gpt_oss": ("gpt_oss", _SHAPE | _WINDOWED | {"num_local_experts": 4, "num_experts_per_tok": 2}),
+    "qwen3_5": ("qwen3_5_text", _DELTA | {"rope_parameters": _MROPE}),
+    "qwen3_next": (
+        "qwen3_next",
+        _ROUTED | _DELTA | {"num_experts": 4, "shared_expert_intermediate_size": 8},
+    ),
+    "nemotron_h": ("nemotron_h", _NEMOTRON),
+    "bamba": ("bamba", _SMALL_GQA | _BAMBA | {"mamba_chunk_size": 8}),
+    "mistral3": ("mistral3", _SMALL_GQA | {"model_type": "mistral", "vision_config": _PIXTRAL}),
+    "qwen3_vl": ("qwen3_vl", _QWEN_VL | {"vision_config": _QWEN_TOWER}),
+    "minimax": ("minimax", _SMALL_GQA | {"num_local_experts": 4, "block_size": 8}),
 }
 SHARDABLE = ["llama", "llama_untied", "qwen2", "qwen3", "mistral", "gemma2", "gemma3"]
-UNPACKABLE = ["lfm2", "mamba"]
+UNPACKABLE = ["minimax", "mamba"]
+WITH_EXPERTS = ["qwen3_moe", "granitemoe", "deepseek_v3", "gpt_oss", "qwen3_next", "nemotron_h"]
+RECURRENT = ["qwen3_5", "qwen3_next", "lfm2", "nemotron_h", "bamba"]
+OTHER_KINDS = ["phi3", "olmo2", "gemma4", "gemma4_shared_keys", "mistral3", "qwen3_vl"]
 
 
 def tokenizer(template=TEMPLATE, merges=(), characters=CHARACTERS):
@@ -72,7 +112,10 @@ def config(family, **changes):
     model_type, shape = FAMILIES[family]
     common = {"vocab_size": VOCAB_SIZE, "max_position_embeddings": 128}
     ids = {"eos_token_id": 0, "bos_token_id": 1, "pad_token_id": 0}
-    return AutoConfig.for_model(model_type, **common | ids | shape | changes)
+    settings = common | ids | shape | changes
+    if tower := settings.pop("vision_config", None):
+        settings = {"text_config": settings, "vision_config": tower}
+    return AutoConfig.for_model(model_type, **settings)
 
 
 def save(folder, family, *, seed=0, words=None, layers=None, **changes):
@@ -82,10 +125,17 @@ def save(folder, family, *, seed=0, words=None, layers=None, **changes):
             {"layer_types": kinds * (layers // 2)} if kinds else {}
         )
     torch.manual_seed(seed)
-    model = AutoModelForCausalLM.from_config(config(family, **changes))
+    model = auto_class(settings := config(family, **changes)).from_config(settings)
     with torch.no_grad():
         for parameter in model.parameters():  # large enough that every layer matters
             parameter.add_(torch.randn_like(parameter), alpha=0.15)
+        for name, tensor in model.state_dict().items():
+            if name.endswith("A_log"):  # A state that is soon forgotten would hide a leak.
+                tensor.normal_(-2, 0.5)
+            elif name.endswith("e_score_correction_bias"):
+                tensor.normal_(0, 0.1)
+            elif family == "gemma4_shared_keys" and name.endswith("q_norm.weight"):
+                tensor.mul_(0.25)  # Its scores are not scaled, and would magnify stock's rounding.
     model.save_pretrained(folder)
     (words or tokenizer()).save_pretrained(folder)
     return str(folder)

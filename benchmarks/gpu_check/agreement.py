@@ -19,9 +19,9 @@ Checks = Sequence[Check]
 ERROR, NORM = "train/token_mult_prob_error", "train/grad_norm"
 
 
-def as_one_rank(bench: Bench, layout: str, both: str = "") -> Checks:
+def as_one_rank(bench: Bench, layout: str, both: str = "", shape: str = "tiny") -> Checks:
     """Compares each step of a layout with one rank's. `both` has settings for the two runs."""
-    run, alone = bench.train(f"{both} {layout}".strip()), bench.train(both)
+    run, alone = bench.train(f"{both} {layout}".strip(), shape), bench.train(both, shape)
     return [_same_norms(run, alone), _generator_agrees(run, 1.0001)]
 
 
@@ -35,9 +35,11 @@ def with_expandable_segments(bench: Bench, layout: str) -> Checks:
         return as_one_rank(bench, layout)
 
 
-def generator_agrees(bench: Bench, settings: str) -> Checks:
+def generator_agrees(bench: Bench, settings: str, shape: str = "tiny") -> Checks:
     """Runs that sample other tokens than one rank's can only be compared with their generator."""
-    return [_generator_agrees(bench.train(settings), 1.05 if "bfloat16" in settings else 1.001)]
+    return [
+        _generator_agrees(bench.train(settings, shape), 1.05 if "bfloat16" in settings else 1.001)
+    ]
 
 
 def near_float32(bench: Bench, layout: str, shape: str = "tiny") -> Checks:

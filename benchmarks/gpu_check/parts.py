@@ -29,6 +29,7 @@ _STALE, _IN_TURN = "train.staleness=2", "backend.colocated=true"
 _COLOCATED = f"{_DP} backend.tp_size=2"  # With another layout, it has weights of its own.
 _BFLOAT16, _EXACT, _LORA = "model.dtype=bfloat16", "numerics=exact", "adapter=lora"
 _VLLM = "backend=vllm backend.memory_fraction=0.2 cluster.timeout=400"  # It compiles at first.
+_EP = "parallelism=ep2"
 _CUTS = "sampling.top_k=100 sampling.top_p=0.9"
 # A random model seldom ends its turn, so a 7 does.
 _EPISODES = (
@@ -37,12 +38,12 @@ _EPISODES = (
 )
 
 
-def _same(name: str, layout: str, both: str = "", needs: str = "") -> Case:
-    return Case(name, partial(agreement.as_one_rank, layout=layout, both=both), needs)
+def _same(name: str, layout: str, both: str = "", needs: str = "", shape: str = "tiny") -> Case:
+    return Case(name, partial(agreement.as_one_rank, layout=layout, both=both, shape=shape), needs)
 
 
-def _agrees(name: str, settings: str, needs: str = "") -> Case:
-    return Case(name, partial(agreement.generator_agrees, settings=settings), needs)
+def _agrees(name: str, settings: str, needs: str = "", shape: str = "tiny") -> Case:
+    return Case(name, partial(agreement.generator_agrees, settings=settings, shape=shape), needs)
 
 
 def _near_float32(name: str, layout: str, shape: str = "tiny") -> Case:
@@ -74,6 +75,16 @@ PARTS = {
     "gradients": [
         *(_near_float32(name, layout) for name, layout in {"one rank": "", **_LAYOUTS}.items()),
         _near_float32("experts at dp 2", _DP, "tiny experts"),
+    ],
+    "experts": [
+        _same("ep 2", _EP, shape="tiny experts"),
+        _same("ep 2 x tp 2, LoRA", f"{_EP} parallelism.tp_size=2", _LORA, shape="tiny experts"),
+        _agrees("replay in bfloat16", f"{_BFLOAT16} {_EP}", shape="tiny experts"),
+        _agrees("graphs in bfloat16", f"{_BFLOAT16} {_GRAPHS}", "cuda", "tiny experts"),
+    ],
+    "recurrent": [
+        *(_same(name, _LAYOUTS[name], shape="tiny hybrid") for name in ("tp 2", "cp 2")),
+        _agrees("episodes in bfloat16", f"{_EPISODES} {_BFLOAT16}", shape="tiny hybrid"),
     ],
     "generators": [
         _same("apart", f"{_PP} {_APART}"),
@@ -143,6 +154,7 @@ PARTS = {
         _agrees("apart, with top-k and top-p", f"{_VLLM} {_APART} {_CUTS}", "vllm"),
         _agrees("overlapped", f"{_VLLM} {_APART} {_STALE}", "vllm"),
         _agrees("episodes", f"{_VLLM} {_EPISODES}", "vllm"),
+        _agrees("experts, with replay", f"{_VLLM} {_BFLOAT16}", "vllm", "tiny experts"),
         # At this rate, an adapter that never arrived would be far outside the limit.
         _agrees("LoRA in bfloat16", f"{_VLLM} {_LORA} {_BFLOAT16} train.lr=2e-2", "vllm"),
     ],

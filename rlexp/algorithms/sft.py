@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Literal
 from rlexp.algorithms.base import Algorithm
 from rlexp.batching.batch import Batch
 from rlexp.chat.encoding import Demonstration, Reader, encode_demonstration
-from rlexp.config.schema import AlgorithmConfig, Config
+from rlexp.config.schema import AlgorithmConfig, Config, Needs
 from rlexp.datasets.forms import Forms, Item
 from rlexp.datasets.rows import Row
 from rlexp.tracking.step_log import StepLog
@@ -23,6 +23,10 @@ if TYPE_CHECKING:
 @dataclass(frozen=True)
 class SftConfig(AlgorithmConfig):
     name: Literal["sft"]
+
+    @property
+    def needs(self) -> Needs:
+        return Needs(own_loss=True)
 
 
 @dataclass(frozen=True)

@@ -37,6 +37,10 @@ class Batch:
     weight_versions: ndarray | None = field(default=None, metadata=_TOKEN)
     # True where an environment wrote the token. It is read, and its log-probabilities are all 0.
     observed: ndarray | None = field(default=None, metadata=_TOKEN, kw_only=True)
+    # The experts that the generator sent each token to, [tokens, layers, top_k]. A sequence's last
+    # token went through no layer, and has -1.
+    prompt_routes: ndarray | None = field(default=None, metadata=_PROMPT_TOKEN, kw_only=True)
+    routes: ndarray | None = field(default=None, metadata=_TOKEN, kw_only=True)
 
     # An algorithm adds those that its loss reads. `old_logprobs` are from before the step's first
     # update, and `ref_totals` are the reference's summed log-probabilities of each sequence.
@@ -109,7 +113,7 @@ class Batch:
         return np.arange(len(self)).repeat(self.group_sizes)
 
     def prompt(self, example: int) -> ndarray:
-        return self.prompt_ids[self._prompt_slices[example]]
+        return self.prompt_ids[self.prompt_slices[example]]
 
     def by_sequence(self, values: ndarray) -> list[ndarray]:
         """Splits one value for each token into a view for each sequence."""
@@ -139,19 +143,21 @@ class Batch:
         examples = [int(self.example_of[chunk.start]) for chunk in chunks]
         slices = {
             "example": [slice(example, example + 1) for example in examples],
-            "prompt token": [self._prompt_slices[example] for example in examples],
+            "prompt token": [self.prompt_slices[example] for example in examples],
             "sequence": [slice(chunk.start, chunk.stop) for chunk in chunks],
             "token": [self.tokens_of(chunk) for chunk in chunks],
         }
         columns = {
-            column.name: _joined((values[s] for s in slices[column.metadata["unit"]]), values.dtype)
+            column.name: np.concatenate(
+                [values[:0], *(values[each] for each in slices[column.metadata["unit"]])]
+            )
             for column in fields(self)
             if (values := getattr(self, column.name)) is not None
         }
         return Batch(**columns | {"group_sizes": np.array(list(map(len, chunks)), np.int64)})
 
     @cached_property
-    def _prompt_slices(self) -> list[slice]:
+    def prompt_slices(self) -> list[slice]:
         return _slices(self.prompt_lengths)
 
 

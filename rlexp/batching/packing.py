@@ -1,5 +1,6 @@
 """Lays a micro-batch out as one flat sequence of tokens, in which nothing is computed twice."""
 
+import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -10,6 +11,7 @@ from rlexp.batching.batch import Batch
 
 Path = tuple[range, ...]  # the rows of one sequence, from its first token on
 _ROOT = -1  # the row before every first token
+_ID_BITS = 2**32 - 1
 
 
 @dataclass(frozen=True)
@@ -53,23 +55,54 @@ class PackedBatch:
     segments: list[Segment]
     prompt_rows: list[ndarray]  # for each example
     predicting_rows: ndarray  # for each of the batch's `ids`, the row whose logits predict it
+    sequence_rows: list[ndarray]  # for each sequence, from its prompt's first token on
+    routes: ndarray | None  # the generator's, [rows, layers, top_k]
 
 
-def pack_batch(batch: Batch) -> PackedBatch:
+def pack_batch(batch: Batch, *, whole: bool = False) -> PackedBatch:
+    """`whole` gives last tokens a row too. Tokens with different routes never share one."""
     tree, prompt_rows, predicting_rows = _PrefixTree(batch.token_count), [], [rows_of(())]
+    prompts, tokens = _keys(batch.prompt_ids, batch.prompt_routes), _keys(batch.ids, batch.routes)
+    sequence_rows = []
     for example, sequences in enumerate(batch.groups):
-        prompt = tree.insert((), batch.prompt(example))
+        prompt = tree.insert((), prompts[batch.prompt_slices[example]])
         prompt_rows.append(rows_of(prompt))
         for sequence in sequences:
+            own, first = tokens[batch.token_slices[sequence]], len(prompt_rows[-1])
+            sequence_rows.append(rows_of(tree.insert(prompt, own if whole else own[:-1])))
             # This is the one place where tokens are shifted against their logits.
-            path = tree.insert(prompt, batch.ids[batch.token_slices[sequence]][:-1])
-            predicting_rows.append(rows_of(path)[len(prompt_rows[-1]) - 1 :])
+            predicting_rows.append(sequence_rows[-1][first - 1 : first - 1 + len(own)])
     positions = rows_of([range(s.first_position, s.end_position) for s in tree.segments])
-    ids = tree.ids[: len(positions)]
-    return PackedBatch(ids, positions, tree.segments, prompt_rows, np.concatenate(predicting_rows))
+    ids = tree.ids[: len(positions)] & _ID_BITS
+    routes = _routes(batch, len(ids), prompt_rows, sequence_rows)
+    predicting = np.concatenate(predicting_rows)
+    return PackedBatch(
+        ids, positions, tree.segments, prompt_rows, predicting, sequence_rows, routes
+    )
 
 
-def rows_of(runs: Sequence[Sequence[int]]) -> ndarray:
+def _keys(ids: ndarray, routes: ndarray | None) -> ndarray:
+    """Returns what the tree compares: each token's id, with a hash of its routes above that."""
+    if routes is None:
+        return ids
+    return ids + (np.array([zlib.crc32(row) >> 1 for row in np.sort(routes)], np.int64) << 32)
+
+
+def _routes(
+    batch: Batch, count: int, prompt_rows: list[ndarray], sequence_rows: list[ndarray]
+) -> ndarray | None:
+    if batch.routes is None or batch.prompt_routes is None:
+        return None
+    routes = np.empty((count, *batch.routes.shape[1:]), batch.routes.dtype)
+    routes[rows_of(prompt_rows)] = batch.prompt_routes
+    own = zip(sequence_rows, batch.example_of, batch.by_sequence(batch.routes), strict=True)
+    for rows, example, values in own:
+        rows = rows[len(prompt_rows[example]) :]
+        routes[rows] = values[: len(rows)]
+    return routes
+
+
+def rows_of(runs: Sequence[Sequence[int] | ndarray]) -> ndarray:
     """Joins runs of row numbers into one array."""
     arrays = (np.arange(r.start, r.stop, r.step) if isinstance(r, range) else r for r in runs)
     return np.concatenate([np.empty(0, np.int64), *(np.asarray(a, np.int64) for a in arrays)])

@@ -78,18 +78,18 @@ def describe_source(source: ModelSource, spec: ModelSpec) -> SourceRecord:
         tensors[key] = SourceTensor(
             str(blank.dtype).removeprefix("torch."),
             list(blank.shape),
-            sample_hash(stored.files.read(key)),
+            sample_of(stored.files, key),
             origin.names if origin else [],
             bool(origin and origin.converter),
         )
-    whole = tensors_hash(stored.files.read, origins) if spec.adapter else None
+    whole = _files_hash(stored.files, origins) if spec.adapter else None
     return SourceRecord(source.name, str(folder), list(end_names(module)), tensors, whole)
 
 
 def check_base(record: SourceRecord, folder: Path) -> None:
     """Refuses a base model that differs in any bit from the one that an adapter was trained on."""
     files, keys = TensorFiles(folder), [key for key, each in record.tensors.items() if each.names]
-    if not files.files.keys() >= set(keys) or tensors_hash(files.read, keys) != record.sha256:
+    if not files.files.keys() >= set(keys) or _files_hash(files, keys) != record.sha256:
         raise UsageError(
             f"The weights in {folder} are not those that the adapter was trained on, and a "
             "checkpoint of an adapter holds no copy of them."
@@ -99,6 +99,10 @@ def check_base(record: SourceRecord, folder: Path) -> None:
 def adapter_hash(folder: str) -> str:
     factors = read_factors(Path(folder))
     return tensors_hash(factors.__getitem__, factors)
+
+
+def _files_hash(files: TensorFiles, keys: Iterable[str]) -> str:
+    return tensors_hash(files.as_stored, (each for key in keys for each in files.stored_keys(key)))
 
 
 def tensors_hash(read: Callable[[str], Tensor], keys: Iterable[str]) -> str:
@@ -117,6 +121,10 @@ def fingerprint(source: ModelSource, record: SourceRecord) -> str:
     tensors = {key: (each.shape, each.sample) for key, each in record.tensors.items()}
     facts = settings, tensors, source.tokenizer.get_vocab(), source.tokenizer.chat_template
     return hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()
+
+
+def sample_of(files: TensorFiles, key: str) -> str:
+    return sample_hash(files.as_stored(files.stored_keys(key)[0]))
 
 
 def sample_hash(tensor: Tensor) -> str:

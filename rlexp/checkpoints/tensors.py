@@ -5,11 +5,15 @@ Its safetensors storage is used because the default one unpickles its metadata.
 
 import itertools
 import warnings
-from collections.abc import Iterator, Mapping
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
+from typing import Any
 
+import numpy as np
 import torch
 import torch.distributed.checkpoint as dcp
 from torch import Tensor
@@ -19,7 +23,7 @@ from torch.distributed.checkpoint.planner_helpers import create_read_items_for_c
 
 from rlexp.errors import RunError
 from rlexp.parallel.groups import Group
-from rlexp.parallel.sharding import Box
+from rlexp.parallel.sharding import Box, part_of
 from rlexp.process import heartbeat
 
 _VALUES_PER_FILE = 2**25  # The writer holds a whole file in memory, and then a copy of it.
@@ -35,9 +39,26 @@ class TensorSlice:
     def whole(cls, values: Tensor) -> "TensorSlice":
         return cls(values, tuple(map(range, values.shape)), values.shape)
 
+    @cached_property
+    def chunks(self) -> dict[torch.Size, Tensor]:
+        """Views of its contiguous pieces by their offsets. A fused weight's part has several."""
+        chunks = {}
+        for runs in itertools.product(*map(_runs, self.box)):
+            offsets = torch.Size(own[run.start] for own, run in zip(self.box, runs, strict=True))
+            chunks[offsets] = part_of(self.values, runs)
+        return chunks
+
     @property
-    def chunk(self) -> dcp.ChunkStorageMetadata:
-        return dcp.ChunkStorageMetadata(torch.Size(r.start for r in self.box), self.values.shape)
+    def places(self) -> list[dcp.ChunkStorageMetadata]:
+        return [dcp.ChunkStorageMetadata(at, piece.shape) for at, piece in self.chunks.items()]
+
+
+def _runs(indices: Sequence[int]) -> list[range]:
+    """Returns the places of each run of consecutive indices."""
+    jumps = (
+        [] if isinstance(indices, range) else (np.flatnonzero(np.diff(indices) > 1) + 1).tolist()
+    )
+    return [range(*pair) for pair in itertools.pairwise([0, *jumps, len(indices)])]
 
 
 def write_parts(
@@ -72,20 +93,17 @@ def stored_blanks(folder: Path) -> dict[str, Tensor]:
 
 
 class _Writer(dcp.HuggingFaceStorageWriter):
-    """Bounds each file's size. The stock writer uses one tensor-to-file map for all ranks."""
+    """Bounds each file's size, and puts a tensor's pieces in different files, under one name."""
 
-    def prepare_global_plan(self, plans: list[dcp.SavePlan]) -> list[dcp.SavePlan]:
-        plans = super().prepare_global_plan(plans)
-        for plan in plans:
-            sizes = (
-                item.tensor_data.chunk.sizes.numel() for item in plan.items if item.tensor_data
-            )
-            starts = itertools.accumulate(sizes, initial=0)
-            plan.storage_data["fqn_to_index_mapping"] = {
-                item.index.fqn: 1 + start // _VALUES_PER_FILE
-                for item, start in zip(plan.items, starts, strict=False)
-            }
-        return plans
+    def _split_by_storage_plan(
+        self, storage_plan: dict[str, int] | None, items: list[dcp.WriteItem]
+    ) -> dict[int, list[dcp.WriteItem]]:
+        files, pieces, start = defaultdict[tuple[int, int], list[Any]](list), Counter[str](), 0
+        for item in items:
+            files[start // _VALUES_PER_FILE, pieces[item.index.fqn]].append(item)
+            pieces[item.index.fqn] += 1
+            start += item.tensor_data.chunk.sizes.numel() if item.tensor_data else 0
+        return dict(enumerate(files.values(), 1))
 
 
 class _Saving(dcp.DefaultSavePlanner):
@@ -96,14 +114,15 @@ class _Saving(dcp.DefaultSavePlanner):
     def create_local_plan(self) -> dcp.SavePlan:
         items = []
         for name, part in self._parts.items():
-            data = TensorWriteData(part.chunk, TensorProperties(part.values.dtype), part.shape)
-            index = MetadataIndex(name, part.chunk.offsets)
-            items.append(dcp.WriteItem(index, WriteItemType.SHARD, tensor_data=data))
+            for place in part.places:
+                data = TensorWriteData(place, TensorProperties(part.values.dtype), part.shape)
+                index = MetadataIndex(name, place.offsets)
+                items.append(dcp.WriteItem(index, WriteItemType.SHARD, tensor_data=data))
         return dcp.SavePlan(items)
 
     def lookup_object(self, index: MetadataIndex) -> Tensor:
         heartbeat.beat()
-        return self._parts[index.fqn].values.detach().contiguous()
+        return self._parts[index.fqn].chunks[torch.Size(index.offset or ())].detach().contiguous()
 
 
 class _Loading(dcp.DefaultLoadPlanner):
@@ -118,12 +137,12 @@ class _Loading(dcp.DefaultLoadPlanner):
             stored = self.metadata.state_dict_metadata.get(name)
             if not isinstance(stored, dcp.TensorStorageMetadata) or stored.size != part.shape:
                 raise RunError(f"The checkpoint has no {name} of shape {tuple(part.shape)}.")
-            items += create_read_items_for_chunk_list(name, stored, [part.chunk])
+            items += create_read_items_for_chunk_list(name, stored, part.places)
         return dcp.LoadPlan(items)
 
     def lookup_tensor(self, index: MetadataIndex) -> Tensor:
         heartbeat.beat()
-        return self._parts[index.fqn].values
+        return self._parts[index.fqn].chunks[torch.Size(index.offset or ())]
 
 
 @contextmanager

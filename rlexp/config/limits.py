@@ -21,7 +21,7 @@ def check_limits(config: Config) -> None:
     if needs.generator:
         factors += " x algorithm.group_size x algorithm.max_rollouts"
     _check(samples, MAX_SAMPLES, f"samples in a step ({factors})")
-    _check(layout.ranks, MAX_RANKS, "trainer ranks (parallelism.world_size, or tp x cp x pp)")
+    _check(layout.ranks, MAX_RANKS, "trainer ranks (parallelism.world_size, or tp x cp x pp x ep)")
     generators = (backend.replicas or 1) * (backend.tp_size or 1)
     _check(generators, MAX_RANKS, "generator ranks (backend.replicas x backend.tp_size)")
     passes = getattr(config.algorithm, "updates_per_rollout", 1)
@@ -59,6 +59,13 @@ def check_layout(layout: ParallelismConfig) -> None:
         raise UsageError(
             f"parallelism.shard_size={layout.shard_size} must divide the number of data-parallel "
             f"ranks, which is {layout.dp_size}. It can be {', '.join(divisors)}."
+        )
+    if (sharing := layout.shard_size or layout.dp_size) % layout.ep_size:
+        key = "shard_size" if layout.shard_size else "world_size"
+        wanted = layout.ep_size * (1 if layout.shard_size else replica)
+        raise UsageError(
+            f"parallelism.ep_size={layout.ep_size} must divide the {sharing} data-parallel ranks "
+            f"that share out the weights. Make parallelism.{key} a multiple of {wanted}."
         )
 
 

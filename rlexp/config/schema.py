@@ -82,10 +82,13 @@ class ParallelismConfig:
     world_size: Count | None
     cpu_offload: bool
     shard_size: Count | None = None
+    ep_size: Count = 1
 
     @classmethod
-    def of(cls, *, dp: int = 1, cp: int = 1, pp: int = 1, tp: int = 1) -> "ParallelismConfig":
-        return cls(tp, cp, pp, dp * cp * pp * tp, cpu_offload=False)
+    def of(
+        cls, *, dp: int | None = None, cp: int = 1, pp: int = 1, tp: int = 1, ep: int = 1
+    ) -> "ParallelismConfig":
+        return cls(tp, cp, pp, (dp or ep) * cp * pp * tp, cpu_offload=False, ep_size=ep)
 
     @property
     def ranks_per_replica(self) -> int:
@@ -93,7 +96,7 @@ class ParallelismConfig:
 
     @property
     def ranks(self) -> int:
-        return self.world_size or self.ranks_per_replica
+        return self.world_size or self.ranks_per_replica * self.ep_size
 
     @property
     def dp_size(self) -> int:
@@ -254,6 +257,7 @@ class Needs:
     minibatches: bool = False  # whether it follows train.minibatches
     reward: bool = True  # whether the completions that it samples must be graded
     staleness: bool = False  # whether it follows train.staleness, by using its RolloutSupply
+    own_loss: bool = False  # whether its loss is the model's own, with any term for the routers
 
     @property
     def generator(self) -> bool:
@@ -320,6 +324,8 @@ class TrainConfig:
     minibatches: Count = 1
     epochs: Annotated[Positive | None, Trait.ALL_JOBS] = None
     staleness: Annotated[int, Field(ge=0, le=1024)] = 0
+    replay_routes: bool = False
+    router_loss_coef: NonNegative | None = 0
 
     @property
     def most_pass_tokens(self) -> int:

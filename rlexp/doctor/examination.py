@@ -117,6 +117,8 @@ def _check_generation(
     checks = GeneratorChecks(clients, stock, probes.requests(plan), distribution)
     thresholds = error_threshold(dtype), error_threshold(dtype, generator_dtype(config, dtype))
     own, generator = (1, 1) if plan.policy.spec.exact else thresholds
+    if clients.workers.run(lambda worker: worker.trainer.model.routers.layers):
+        yield from checks.check_routes(in_16_bits=plan.in_16_bits)
     yield checks.check_decoding(own)
     yield from checks.check_generator(generator)
     if plan.environment:

@@ -17,6 +17,7 @@ from rlexp.episodes.sampler import Sampler, result_of
 from rlexp.episodes.trajectory import Trajectory, as_batch
 from rlexp.rollouts.mismatch import batch_mismatch, mismatch_metrics
 from rlexp.runtime.clients import Clients
+from rlexp.training.loss import NoLoss
 from rlexp.types import (
     Continuation,
     Distribution,
@@ -30,6 +31,7 @@ from rlexp.types import (
 _MEASURE = "token_mult_prob_error"
 RATES = (1e-5, 1e-4, 1e-3, 1e-2, 3e-2, 1e-1, 3e-1)  # The last ones are for a small adapter.
 _VISIBLE = 1.25  # the error that a generator which missed the update would have, at least
+_MOST_FLIPS, _MOST_FLIPS_IN_FLOAT32 = 0.4, 0.01  # Shifted routes differ nearly everywhere.
 
 
 @dataclass(frozen=True)
@@ -37,6 +39,7 @@ class Drawn:
     examples: list[Example]
     generator: list[Logprobs]
     trainer: list[Logprobs]
+    flips: float | None  # `route_flips`, where the generator says which experts it chose
 
     @property
     def error(self) -> float:
@@ -49,6 +52,16 @@ class GeneratorChecks:
     stock: Stock | None  # if the whole model fits
     requests: Sequence[Request]
     distribution: Distribution
+
+    def check_routes(self, *, in_16_bits: bool) -> Iterator[Check]:
+        """Compares the generator's choice of experts, if it gives one, with the trainer's own."""
+        if (flips := self._draw(self._generate).flips) is not None:
+            cause = (
+                "The generator's routes are not those of their tokens and layers. Suspect a shift "
+                "by a token, layers that are numbered otherwise, or other weights."
+            )
+            most = _MOST_FLIPS if in_16_bits else _MOST_FLIPS_IN_FLOAT32
+            yield Check("generator's routes", "route_flips", flips, most, cause)
 
     def check_decoding(self, threshold: float) -> Check:
         """Compares cached decoding with a full pass, both on the trainer's own ranks."""
@@ -129,8 +142,9 @@ class GeneratorChecks:
             Example(request.prompt, tuple(Continuation(ids[i], kept=kept[i]) for i in group))
             for request, group in zip(self.requests, batch.groups, strict=True)
         ]
-        scored = trainer_logprobs(self.clients, examples, self.distribution)
-        return Drawn(examples, as_tuples(batch, batch.generator_logprobs), scored)
+        scored = self.clients.trainer.measure(batch, NoLoss(self.distribution))
+        both = (as_tuples(batch, each) for each in (batch.generator_logprobs, scored.logprobs))
+        return Drawn(examples, next(both), next(both), scored.metrics.get("route_flips"))
 
     def _check_stopping(self, drawn: Drawn) -> Check:
         """Draws the same samples again, and stops at tokens that they are known to hold."""
@@ -167,6 +181,6 @@ def _place_of_fault(drawn: Drawn, threshold: float) -> str:
     if first := int(np.argmax(~(errors <= threshold))):
         return (
             f"They agree on the prompt, and part at new token {first + 1}. Suspect shifted "
-            "positions, or the key-value cache."
+            "positions, the key-value cache, or a recurrent state."
         )
     return "They part at the first new token, so the weights or the prompt's pass differ."

@@ -14,13 +14,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
-from transformers import AutoModelForCausalLM
 
 from rlexp.doctor.worker import tracing
 from rlexp.modeling.loading import skeleton
-from rlexp.modeling.lora.adapter import is_factor
-from rlexp.modeling.lora.peft_folder import write_adapter
+from rlexp.modeling.lora.adapter import is_factor, renamed
+from rlexp.modeling.lora.peft_folder import in_own_form, peft_names, write_adapter
 from rlexp.modeling.miniature import keep_layers
+from rlexp.modeling.source import auto_class, fetch_weights
+from rlexp.modeling.stored import quantisation
 from rlexp.modeling.tying import set_tying
 from rlexp.plan.models import Model
 from rlexp.types import Distribution, Example, Logprobs, singles
@@ -48,18 +49,21 @@ class Stock:
         config = copy.deepcopy(policy.source.config)
         if layers:
             keep_layers(config.get_text_config(), layers)
-        self._model = AutoModelForCausalLM.from_pretrained(
+        if method := quantisation(fetch_weights(policy.source.name, policy.source.revision)):
+            config.quantization_config = method | {"dequantize": True}
+        self._model = auto_class(config).from_pretrained(
             policy.source.name,
             config=config,
             revision=policy.source.revision,
             dtype=torch.float32,
             attn_implementation="eager",
+            experts_implementation="eager",
             trust_remote_code=policy.spec.trust_remote_code,
-        ).eval()
+        )
+        self._model.float().eval()  # MXFP4 is dequantised to bfloat16, whatever was asked for.
         if policy.spec.tie_word_embeddings is not None:
             set_tying(self._model, tied=tied)
-        if policy.spec.adapter:
-            _add_adapter(self._model, policy)
+        self._factors = _add_adapter(self._model, policy) if policy.spec.adapter else {}
 
     def logprobs(self, examples: Sequence[Example], distribution: Distribution) -> list[Tensor]:
         return [
@@ -78,6 +82,9 @@ class Stock:
         trained = {n.replace(".default.", "."): p for n, p in named if p.requires_grad}
         found = {n: torch.zeros_like(p) if p.grad is None else p.grad for n, p in trained.items()}
         self._model.zero_grad()
+        for ours, (theirs, shape) in self._factors.items():
+            if theirs in found:
+                found[ours] = in_own_form(ours, found.pop(theirs), shape)
         return found
 
     @torch.no_grad()
@@ -110,18 +117,24 @@ class Stock:
         return logits[0, len(single.prompt) - 1 :, : distribution.vocab_size]
 
 
-def _add_adapter(model: Any, policy: Model) -> None:
-    """Has PEFT load the run's starting adapter into the model, through a folder as a user would."""
+def _add_adapter(model: Any, policy: Model) -> dict[str, tuple[str, torch.Size]]:
+    """Has PEFT load the run's starting adapter into the model, through a folder as a user would.
+
+    Returns the name that PEFT gives each factor, and its shape in rlexp.
+    """
     from peft import PeftModel
 
     adapter = policy.spec.adapter
     assert adapter is not None
+    blanks = skeleton(policy.spec, policy.source.config).named_parameters()
+    shapes = {name: blank.shape for name, blank in blanks if is_factor(name)}
     with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings(action="ignore"):
         if not adapter.path:
-            blanks = skeleton(policy.spec, policy.source.config).named_parameters()
-            factors = {n: adapter.seeded(n, blank.shape) for n, blank in blanks if is_factor(n)}
+            factors = {name: adapter.seeded(name, shape) for name, shape in shapes.items()}
             write_adapter(Path(folder), adapter, factors, policy.source.name)
         PeftModel.from_pretrained(model, adapter.path or folder, is_trainable=True).eval()
+    names = peft_names(adapter)
+    return {name: (renamed(name, names), shape) for name, shape in shapes.items()}
 
 
 def _pick(logits: Tensor, single: Example, temperature: float) -> Tensor:

@@ -96,6 +96,8 @@ class StockComparison:
                 f"The first to diverge in the backward pass is {wrong[0]}, with "
                 f"{ratios[wrong[0]]:.3g} times stock's norm; {len(wrong)} of {len(errors)} do. "
             )
+            if (most := max(wrong, key=errors.__getitem__)) != wrong[0]:
+                first += f"The worst is {most}, with {ratios[most]:.3g} times. "
             ties = self.clients.workers.run(lambda worker: worker.ties())
             if self.clients.tying.tied and not all(ties):
                 return f"{first}The tie is lost, so it lacks the head's part."
@@ -151,7 +153,8 @@ class StockComparison:
                 return f"{start} {_likely_cause(name, holders)}"
         return (
             "Every layer agrees on a sequence by itself. So either sequences in a pack see each "
-            "other, or the fault is in the head or in which token each row predicts."
+            "other, by attention or through a recurrent state, or the fault is in the head or in "
+            "which token each row predicts."
         )
 
 

@@ -99,8 +99,8 @@ class InspectedWorker(TrainerWorker):
         """Swaps in a trainer with only the first `layers` layers. None restores the whole model."""
         self.trainer = self._whole
         if layers:
-            short = replace(self._spec.policy, layers=layers)
-            self.trainer, _ = load_trainer(short, self._spec.train, self._whole.model.mesh)
+            short = replace(self.spec.policy, layers=layers)
+            self.trainer, _ = load_trainer(short, self.spec.train, self._whole.model.mesh)
 
     def record_outputs(self, share: Share, loss: Loss) -> ShareResult:
         """Scores one sequence, and keeps the modules' outputs for `traces`."""

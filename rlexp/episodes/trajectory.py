@@ -8,7 +8,7 @@ import numpy as np
 from numpy import ndarray
 
 from rlexp.batching.batch import Batch
-from rlexp.errors import UsageError
+from rlexp.errors import RunError, UsageError
 from rlexp.generation.session import Completion
 from rlexp.types import Tokens
 
@@ -48,6 +48,18 @@ class Trajectory:
 
     def __len__(self) -> int:
         return sum(len(turn.ids) for turn in self.turns) + sum(map(len, self.observations))
+
+    @property
+    def routes(self) -> ndarray:
+        """The experts of each token, the prompt's too, from the call that first fed it."""
+        parts, fed = [], 0
+        for turn in self.turns:
+            assert turn.routes is not None
+            parts.append(turn.routes[fed:])
+            fed = len(turn.routes)
+        if fed != (expected := len(self.prompt_ids) + len(self) - 1):
+            raise RunError(f"The generator gave routes for {fed} tokens, and was fed {expected}.")
+        return np.concatenate([*parts, np.full_like(parts[0][:1], -1)])
 
     def column(self, values: Callable[[Completion], ndarray], filler: float, lead: int) -> ndarray:
         """Spreads the turns' values over the tokens, after `lead` more that are not sampled."""
@@ -89,7 +101,21 @@ def as_batch(groups: Sequence[Sequence[Trajectory]]) -> Batch:
         kept=column(lambda turn: np.asarray(turn.kept), 1) if is_cut else None,
         weight_versions=versions.repeat(lengths),
         observed=~sampled,
+        **_routes(prompts, groups),
     )
+
+
+def _routes(
+    prompts: Sequence[Tokens], groups: Sequence[Sequence[Trajectory]]
+) -> dict[str, ndarray]:
+    """Returns the columns of routes, if known. A prompt has those of its first sample."""
+    if groups[0][0].turns[0].routes is None:
+        return {}
+    pairs = [(len(p), [each.routes for each in g]) for p, g in zip(prompts, groups, strict=True)]
+    return {
+        "prompt_routes": np.concatenate([routes[0][:shared] for shared, routes in pairs]),
+        "routes": np.concatenate([each[shared:] for shared, routes in pairs for each in routes]),
+    }
 
 
 def _shared_start(group: Sequence[Trajectory]) -> Tokens:

@@ -19,6 +19,7 @@ from rlexp.generation.vllm.limits import kv_bytes_per_token
 from rlexp.modeling.base import LanguageModel
 from rlexp.modeling.decoder import Decoder
 from rlexp.modeling.logprobs import tempered
+from rlexp.modeling.recurrent.layers import state_values
 from rlexp.types import Sampling
 
 _CACHE_SHARE = 0.6  # of a GPU's free memory. The rest is for prefills and logits.
@@ -33,10 +34,10 @@ class _Draft:
     kept: list[int] = field(default_factory=list)
     ended: bool = False
 
-    def finish(self, version: int) -> Completion:
+    def finish(self, version: int, routes: np.ndarray | None) -> Completion:
         truncated = not self.ended
         return Completion.of(
-            self.ids, self.logprobs, self.kept, truncated=truncated, version=version
+            self.ids, self.logprobs, self.kept, truncated=truncated, version=version, routes=routes
         )
 
 
@@ -64,22 +65,24 @@ class Engine:
         the last stage sees tokens.
         """
         with self.model.decoding():
-            queue = AdmissionQueue(
-                self._cache_tokens(), self.config.max_sequences, sampling.max_new_tokens
-            )
+            queue = AdmissionQueue(*self._room(), sampling.max_new_tokens)
             with self.model.decoder(self.prefill_tokens, graphs=self.config.cuda_graphs) as decoder:
                 yield _Session(self, decoder, queue, sampling, version)
 
-    def _cache_tokens(self) -> int:
-        """Returns the KV cache's size, on which all ranks of a replica must agree."""
-        model = self.model
+    def _room(self) -> tuple[int, int]:
+        """Returns the cache's tokens and sequences, on which all ranks of a replica must agree."""
+        model, sequences = self.model, self.config.max_sequences
         if self.config.cache_tokens or (free := free_bytes(model.device)) is None:
-            return self.config.planned_cache_tokens
+            return self.config.planned_cache_tokens, sequences
         mesh, config, width = model.mesh, model.module.config, model.compute_dtype.itemsize
-        free -= model.decoding_bytes()
+        room = int(_CACHE_SHARE * (free - model.decoding_bytes()))
+        if state := state_values(model.module) * torch.float32.itemsize:  # They get up to half.
+            sequences = max(1, min(sequences, room // 2 // state))
         token = kv_bytes_per_token(config, mesh.tp.size) * width / mesh.pp.size
-        own = int(_CACHE_SHARE * free / token)
-        return min(mesh.pp.all_gather_object(min(mesh.tp.all_gather_object(own))))
+        own = int((room - sequences * state) / token), sequences
+        stages = mesh.pp.all_gather_object(mesh.tp.all_gather_object(own))
+        tokens, sequences = np.min(stages, (0, 1)).tolist()
+        return tokens, sequences
 
 
 @dataclass
@@ -109,7 +112,9 @@ class _Session:
                 break
             prompts = {turn.episode: turn.prompt for turn in arrivals}
             done = [self._running.pop(each) for each in self.decoder.step(prompts, self._choose)]
-            finished |= {draft.turn.episode: draft.finish(self.version) for draft in done}
+            for draft in done:
+                routes = self.decoder.routes(draft.turn.episode)
+                finished[draft.turn.episode] = draft.finish(self.version, routes)
             self.decoder.drop(self.queue.release(d.turn.episode for d in done if d.turn.is_last))
         return finished
 

@@ -32,6 +32,8 @@ class Completion:
     kept: ndarray | None  # how many tokens top-p and top-k left
     truncated: bool
     version: int  # the count of optimizer updates before it was sampled
+    # The experts of every token that was fed, from the prompt's first on, [tokens, layers, top_k].
+    routes: ndarray | None = None
 
     @classmethod
     def of(
@@ -42,9 +44,10 @@ class Completion:
         *,
         truncated: bool,
         version: int,
+        routes: ndarray | None = None,
     ) -> "Completion":
         arrays = np.array(ids, np.int32), np.array(logprobs, np.float32)
-        return cls(*arrays, np.array(kept, np.int32) if kept else None, truncated, version)
+        return cls(*arrays, np.array(kept, np.int32) if kept else None, truncated, version, routes)
 
 
 class Session(Protocol):

@@ -1,12 +1,10 @@
 """The attention function that rlexp registers with transformers.
 
-A model's forward pass hands it the keyword `attend`, which knows how the flat row of tokens is
-laid out: as a pack, or as one new token for each sequence in a cache.
+It hands the work to the current pass, which knows how the flat row of tokens is laid out.
 """
 
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any, Protocol
+from dataclasses import replace
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -14,33 +12,9 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface
 
+from rlexp.modeling.inputs import Layer, current_pass
+
 IMPLEMENTATION = "rlexp"
-
-
-@dataclass(frozen=True)
-class Layer:
-    """One attention layer, with the settings that affect its attention scores."""
-
-    module: nn.Module
-    scale: float
-    softcap: float | None
-    window: int | None  # a query sees this many positions, its own included
-    kernel: Callable[..., Tensor] | None = None  # in place of `masked_attention`
-
-
-class Attend(Protocol):
-    def __call__(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        """Attends. Tensors are [tokens, heads, head_dim]; key and value may have fewer heads."""
-
-
-@dataclass(frozen=True)
-class PassInputs:
-    """All that one pass through the layers is given, in training and in decoding alike."""
-
-    ids: Tensor  # [rows]
-    positions: Tensor  # [rows]
-    attend: Attend  # It knows which rows see which.
-    received: Tensor | None = None  # the previous pipeline stage's output, [rows, width]
 
 
 def masked_attention(
@@ -49,6 +23,8 @@ def masked_attention(
     """Tensors are [batch, heads, length, head_dim], and `mask` is added to the scores."""
     if layer.kernel:
         return layer.kernel(layer, query, key, value, mask)
+    if layer.sinks is not None:
+        return _with_sinks(layer, query, key, value, mask)
     if layer.softcap is None:
         group = query.shape[1] // key.shape[1]
         if group > 1 and not query.is_cpu:
@@ -66,6 +42,21 @@ def additive_mask(visible: Tensor, dtype: torch.dtype) -> Tensor:
     return torch.zeros_like(visible, dtype=dtype).masked_fill_(~visible, -torch.inf)
 
 
+def _with_sinks(layer: Layer, query: Tensor, key: Tensor, value: Tensor, mask: Tensor) -> Tensor:
+    """Adds one key with no value, and a feature through which it gets the sink's score.
+
+    A fused kernel can then do the work, which a mask that needs a gradient would rule out.
+    """
+    assert layer.sinks is not None
+    width, (heads, length) = value.shape[-1], query.shape[1:3]
+    sinks = layer.sinks.view(heads, -1, 1).to(query.dtype) / layer.scale
+    query = F.pad(torch.cat([query, sinks.expand(len(query), heads, length, 1)], -1), (0, 7))
+    key, value = (F.pad(each, (0, 8, 1, 0)) for each in (key, value))  # CUDA takes multiples of 8.
+    key[:, :, 0, -8] = 1
+    plain = replace(layer, sinks=None)
+    return masked_attention(plain, query, key, value, F.pad(mask, (1, 0)))[..., :width]
+
+
 def _softcapped(layer: Layer, query: Tensor, key: Tensor, value: Tensor, mask: Tensor) -> Tensor:
     assert layer.softcap is not None
     query = query.unflatten(1, (key.shape[1], -1))  # [batch, kv heads, group, length, head_dim]
@@ -81,20 +72,33 @@ def _attention(
     value: Tensor,
     attention_mask: Tensor | None = None,
     *,
-    attend: Attend,
     scaling: float | None = None,
     softcap: float | None = None,
     sliding_window: int | None = None,
+    s_aux: Tensor | None = None,  # the sinks
     **_: Any,  # a model that needs more than these fails the probe, and never gets here again
 ) -> tuple[Tensor, None]:
-    layer = Layer(module, scaling or query.shape[-1] ** -0.5, softcap, sliding_window)
+    inputs = current_pass()
+    assert inputs is not None and inputs.attend is not None
     # Under autocast the rotary embedding leaves queries and keys in float32.
     query, key, value = (t[0].transpose(0, 1).to(value.dtype) for t in (query, key, value))
     heads = query.shape[1]
     before, after = getattr(module, "head_padding", (0, 0))
     if before or after:
         query = F.pad(query, (0, 0, before, after))
-    return attend(layer, query, key, value)[None, :, before : before + heads], None
+        s_aux = None if s_aux is None else F.pad(s_aux, (before, after))
+    scale, window = scaling or query.shape[-1] ** -0.5, sliding_window or _stated_window(module)
+    layer = Layer(module, scale, softcap, window, sinks=s_aux)
+    return inputs.attend(layer, query, key, value)[None, :, before : before + heads], None
+
+
+def _stated_window(module: Any) -> int | None:
+    """Returns the window of a model that tells only its own masks of it."""
+    settings = vars(getattr(module, "config", module))
+    if not (kinds := settings.get("layer_types")):
+        return settings.get("sliding_window")
+    is_sliding = kinds[module.layer_idx] == "sliding_attention"
+    return settings.get("sliding_window") if is_sliding else None
 
 
 AttentionInterface.register(IMPLEMENTATION, _attention)

@@ -1,7 +1,7 @@
 """What the trainer and the generator ask of a model."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
@@ -13,11 +13,11 @@ from transformers import PreTrainedModel
 
 from rlexp.batching.batch import Batch
 from rlexp.batching.micro_batches import Batching
-from rlexp.batching.packing import pack_batch
+from rlexp.batching.packing import PackedBatch, pack_batch
 from rlexp.kernels.linear import fixed_weights
 from rlexp.modeling.context import shard_size
 from rlexp.modeling.decoder import Choose, Decoder
-from rlexp.modeling.precision import lower_experts, lowered, using
+from rlexp.modeling.routing import Routers
 from rlexp.parallel.mesh import Mesh
 from rlexp.parallel.parallelize import parallelize
 from rlexp.parallel.sharding import Tensors
@@ -30,15 +30,22 @@ class LanguageModel(ABC):
     optimizer: type[torch.optim.AdamW] = torch.optim.AdamW
     is_compiled = False
 
-    def __init__(self, module: PreTrainedModel, mesh: Mesh, compute_dtype: torch.dtype) -> None:
+    def __init__(
+        self,
+        module: PreTrainedModel,
+        mesh: Mesh,
+        compute_dtype: torch.dtype,
+        whole: Collection[str] = (),
+    ) -> None:
         self.module, self.mesh, self.compute_dtype = module, mesh, compute_dtype
         self.device = mesh.device
-        self._width = module.get_input_embeddings().weight.shape[1]
         module.eval()  # With dropout, the trainer would not score what was sampled.
-        self._experts = lower_experts(module, compute_dtype)
-        parallelized = parallelize(module, mesh, compute_dtype)
-        self.sharding = parallelized.sharding
-        self._root, self._inlet = parallelized.root, parallelized.inlet
+        if hasattr(text := module.config.get_text_config(), "output_router_logits"):
+            text.output_router_logits = False  # Its own balancing loss would be of the whole pack.
+        self.routers = Routers(module)
+        parallelized = parallelize(module, mesh, compute_dtype, whole)
+        self.sharding, self._experts = parallelized.sharding, parallelized.experts
+        self._root, self._stage = parallelized.root, parallelized.stage
 
     def batching(self, max_tokens: int | None) -> Batching:
         """Says how batches must be split for this model and its layout."""
@@ -55,7 +62,7 @@ class LanguageModel(ABC):
         """Runs this pipeline stage on a micro-batch, given the previous stage's output.
 
         The last stage returns the fields of TokenLogprobs, [4, tokens]. Any other returns its
-        hidden states, [rows, width].
+        hidden states, with all else that later stages need, [rows, width].
         """
         return self.call(self._forward, batch, distribution, received)
 
@@ -66,7 +73,7 @@ class LanguageModel(ABC):
 
     def blank_input(self, batch: Batch) -> Tensor:
         """Allocates a buffer to receive the previous pipeline stage's output."""
-        return self._blank_input(shard_size(len(pack_batch(batch).ids), self.mesh.cp.size))
+        return self._blank_input(shard_size(len(self._pack(batch).ids), self.mesh.cp.size))
 
     def take_gradients(self) -> dict[str, Tensor]:
         """Returns this rank's part of the gradient of all passes since the last call."""
@@ -86,14 +93,15 @@ class LanguageModel(ABC):
     def decoding_bytes(self) -> int:
         """Returns the size of the copies of weights that a decoder makes on a GPU."""
         cast = (p for p in self.module.parameters() if p.dtype != self.compute_dtype)
-        return sum(p.numel() for p in cast) * self.compute_dtype.itemsize
+        others = sum(experts.gathered_bytes() for experts in self._experts)
+        return sum(p.numel() for p in cast) * self.compute_dtype.itemsize + others
 
     @contextmanager
     def decoder(self, prefill_tokens: int, *, graphs: bool = False) -> Iterator[Decoder]:
-        """Starts decoding. No weight may change until it ends."""
+        """Starts decoding, on all ranks together. No weight may change until it ends."""
         with fixed_weights(), self._autocast(), ExitStack() as stack:
-            for experts in self._experts:  # They would otherwise be cast for every token.
-                stack.enter_context(using(experts, lowered(experts, self.compute_dtype)))
+            for experts in self._experts:
+                stack.enter_context(experts.gathered())
             yield self._decoder(prefill_tokens, graphs)
 
     def decode(
@@ -121,5 +129,8 @@ class LanguageModel(ABC):
         """Returns the autocast context, which caches cast weights until the outermost one ends."""
         return torch.autocast(self.device.type, torch.bfloat16, self.compute_dtype != torch.float32)
 
+    def _pack(self, batch: Batch) -> PackedBatch:
+        return pack_batch(batch, whole=self.routers.balances)  # Every token counts for the balance.
+
     def _blank_input(self, tokens: int) -> Tensor:
-        return torch.empty(tokens, self._width, device=self.device)
+        return torch.empty(tokens, self._stage.width + self.routers.width, device=self.device)

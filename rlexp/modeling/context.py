@@ -2,20 +2,24 @@
 
 Rows are sharded in a zigzag. The pack is cut into 2 x ranks chunks, and rank r takes the r-th from
 the front and the r-th from the back, since late rows have more keys to attend to.
+
+A recurrence needs its rows in order, so there the ranks trade: each takes all rows of some heads.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from numpy import ndarray
 from torch import Tensor
 
 from rlexp.batching.packing import PackedBatch, Segment, rows_of
 from rlexp.kernels.transfer import to_device
-from rlexp.modeling.attention import Attend, Layer
+from rlexp.modeling.inputs import Attend, Layer, Recurrence, Scan
 from rlexp.modeling.pack_attention import PackAttention
-from rlexp.parallel.collectives import gather_rows
+from rlexp.modeling.recurrent.pack_scan import PackScan
+from rlexp.parallel.collectives import exchange, gather_rows
 from rlexp.parallel.groups import Group
 
 
@@ -26,31 +30,38 @@ class ContextShard:
     ids: ndarray
     positions: ndarray
     attend: Attend
+    scan: Scan
+    rows: ndarray  # of the pack; those past its end are padding
     scored: ndarray  # the indices of the batch's tokens that its rows predict
     predicting_rows: ndarray  # for each of those, counted within this shard
 
 
 def zigzag_shard(pack: PackedBatch, group: Group, device: torch.device) -> ContextShard:
     if group.size == 1:
-        attend, scored = PackAttention(pack.segments, device), np.arange(len(pack.predicting_rows))
-        return ContextShard(pack.ids, pack.positions, attend, scored, pack.predicting_rows)
+        mixers = PackAttention(pack.segments, device), PackScan(pack.segments, device)
+        rows, scored = np.arange(len(pack.ids)), np.arange(len(pack.predicting_rows))
+        return ContextShard(pack.ids, pack.positions, *mixers, rows, scored, pack.predicting_rows)
 
     count = len(pack.ids)
     padding = range(count, shard_size(count, group.size) * group.size)
+    whole = [*pack.segments, Segment(padding, ())] if padding else pack.segments
     segments, held = [], 0
     for chunk in _zigzag_chunks(padding.stop, group.rank, group.size):
-        for segment in (*pack.segments, Segment(padding, ())):
+        for segment in whole:
             start, stop = max(segment.rows.start, chunk.start), min(segment.rows.stop, chunk.stop)
             if start < stop:
                 context = (*segment.context, range(segment.rows.start, start))
                 segments.append(Segment(range(start, stop), context, shift=start - held))
                 held += stop - start
-    rows = zigzag_rows(count, group.rank, group.size)
+    by_rank = [zigzag_rows(count, rank, group.size) for rank in range(group.size)]
+    rows, order = by_rank[group.rank], to_device(np.concatenate(by_rank).argsort(), device)
     (scored,) = np.isin(pack.predicting_rows, rows).nonzero()
     return ContextShard(
         np.pad(pack.ids, (0, len(padding)))[rows],
         np.concatenate([pack.positions, np.arange(len(padding))])[rows],
-        _GatheringAttention(PackAttention(segments, device), padding.stop, group, device),
+        _GatheringAttention(PackAttention(segments, device), order, group),
+        _TradingScan(PackScan(whole, device), order, group),
+        rows,
         scored,
         rows.searchsorted(pack.predicting_rows[scored]),
     )
@@ -73,14 +84,40 @@ def _zigzag_chunks(count: int, rank: int, ranks: int) -> list[range]:
     return [range(index * size, (index + 1) * size) for index in (rank, 2 * ranks - 1 - rank)]
 
 
+@dataclass(frozen=True)
 class _GatheringAttention:
     """Attends from this rank's queries to the keys and values of all ranks."""
 
-    def __init__(self, attend: Attend, count: int, group: Group, device: torch.device) -> None:
-        self._attend, self._group = attend, group
-        rows = np.concatenate([zigzag_rows(count, rank, group.size) for rank in range(group.size)])
-        self._order = to_device(rows.argsort(), device)
+    attend: Attend
+    order: Tensor  # where each of the pack's rows is among all ranks' rows
+    group: Group
 
     def __call__(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        both = gather_rows(torch.cat([key, value], -1), self._group).index_select(0, self._order)
-        return self._attend(layer, query, *both.split([key.shape[-1], value.shape[-1]], -1))
+        both = gather_rows(torch.cat([key, value], -1), self.group).index_select(0, self.order)
+        return self.attend(layer, query, *both.split([key.shape[-1], value.shape[-1]], -1))
+
+
+@dataclass(frozen=True)
+class _TradingScan:
+    """Scans the whole pack for this rank's share of the heads, between two all-to-alls."""
+
+    scan: Scan
+    order: Tensor
+    group: Group
+
+    def __call__(self, recurrence: Recurrence, *inputs: Tensor) -> Tensor:
+        group, (rows, heads) = self.group, inputs[0].shape[:2]
+        counts = [rows] * group.size
+
+        def by_rank(values: Tensor) -> Tensor:
+            """Turns [rows, heads, ...] into [ranks, rows, heads of a rank, ...]."""
+            values = values.repeat_interleave(heads // values.shape[1], 1)  # Groups share some.
+            values = F.pad(values, (0, 0) * (values.ndim - 2) + (0, -heads % group.size))
+            return values.unflatten(1, (group.size, -1)).transpose(0, 1)
+
+        traded = (exchange(by_rank(each).flatten(0, 1), counts, counts, group) for each in inputs)
+        weights = [by_rank(weight[None])[group.rank, 0] for weight in recurrence.weights]
+        own = replace(recurrence, weights=weights)
+        output = self.scan(own, *(each.index_select(0, self.order) for each in traded))
+        output = exchange(output.index_select(0, self.order.argsort()), counts, counts, group)
+        return output.unflatten(0, (group.size, rows)).transpose(0, 1).flatten(1, 2)[:, :heads]

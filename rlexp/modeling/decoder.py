@@ -1,6 +1,7 @@
 """Decoding a step at a time, so that sequences can join, pause for a tool, and go on."""
 
 import itertools
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from typing import Protocol
@@ -13,10 +14,12 @@ from rlexp.batching.batch import Batch
 from rlexp.batching.micro_batches import fill
 from rlexp.batching.packing import Segment, pack_batch, rows_of
 from rlexp.kernels.transfer import Indices, to_device
-from rlexp.modeling.attention import PassInputs
 from rlexp.modeling.caches.paged import PagedCache
 from rlexp.modeling.caches.slots import SlotCache
+from rlexp.modeling.caches.states import StateCache
+from rlexp.modeling.inputs import PassInputs
 from rlexp.modeling.pack_attention import PackAttention
+from rlexp.modeling.routing import Routers
 from rlexp.parallel.mesh import Mesh
 from rlexp.types import Example, Tokens
 
@@ -39,6 +42,9 @@ class Decoder(Protocol):
 
     def drop(self, sequences: Iterable[int]) -> None: ...
 
+    def routes(self, sequence: int) -> np.ndarray | None:
+        """Returns the experts of each token that was fed, [tokens, layers, top_k], if known."""
+
 
 class PackedDecoder:
     def __init__(
@@ -48,6 +54,7 @@ class PackedDecoder:
         mesh: Mesh,
         prefill_tokens: int,
         cache: SlotCache | PagedCache,
+        routers: Routers,
         *,
         inference: bool,
     ) -> None:
@@ -55,12 +62,20 @@ class PackedDecoder:
         self._relay, self._logits, self._mesh, self._budget = relay, logits, mesh, prefill_tokens
         self._cache, self._inference = cache, inference
         self._next: dict[int, int] = {}  # each running sequence's newest token
+        self._states, self._routers = StateCache(mesh.device), routers
+        self._routes = defaultdict[int, list[np.ndarray]](list)
 
     def resize(self, sequences: int, tokens: int) -> None:
         self._cache.resize(sequences, tokens)
 
     def drop(self, sequences: Iterable[int]) -> None:
-        self._cache.drop(sequences)
+        self._cache.drop(dropped := list(sequences))
+        self._states.drop(dropped)
+        for sequence in dropped:
+            self._routes.pop(sequence, None)
+
+    def routes(self, sequence: int) -> np.ndarray | None:
+        return np.concatenate(self._routes[sequence]) if sequence in self._routes else None
 
     def step(self, arrivals: Mapping[int, Tokens], choose: Choose) -> list[int]:
         with torch.inference_mode() if self._inference else nullcontext():
@@ -84,7 +99,8 @@ class PackedDecoder:
         if self._next:
             order, positions = self._cache.advance(self._next)
             ids = to_device([self._next[each] for each in order], self._mesh.device)
-            yield order, self._relay(PassInputs(ids, positions, self._cache))
+            inputs = PassInputs(ids, positions, self._cache, scan=self._states.advance(order))
+            yield order, self._pass(inputs, {s: slice(row, row + 1) for row, s in enumerate(order)})
 
     def _feed_prompts(self, prompts: Mapping[int, Tokens]) -> Prefilled:
         """Neighbours with the same prompt, or the same start of one, share its rows."""
@@ -120,7 +136,17 @@ class PackedDecoder:
         device, sequences = self._mesh.device, list(rows)
         attend = self._cache.recording(PackAttention(segments, device), sequences, [*rows.values()])
         positions = rows_of([range(each.first_position, each.end_position) for each in segments])
-        hidden = self._relay(
-            PassInputs(to_device(ids, device), to_device(positions, device), attend)
-        )
-        return sequences, hidden[to_device([own[-1] for own in rows.values()], device)]
+        ends = [int(own[-1]) for own in rows.values()]
+        scan = self._states.recording(segments, sequences, ends)
+        inputs = PassInputs(to_device(ids, device), to_device(positions, device), attend, scan=scan)
+        return sequences, self._pass(inputs, rows)[to_device(ends, device)]
+
+    def _pass(self, inputs: PassInputs, rows: Mapping[int, np.ndarray | slice]) -> Tensor:
+        """Makes a pass, and notes the routes of each sequence's rows."""
+        hidden = self._relay(inputs)
+        if self._routers.layers and self._mesh.is_last_stage:
+            hidden, columns = hidden.tensor_split([-self._routers.width], 1)
+            routes = self._routers.choices(columns).short().cpu().numpy()
+            for sequence, own in rows.items():
+                self._routes[sequence].append(routes[own])
+        return hidden

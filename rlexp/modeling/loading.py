@@ -7,16 +7,15 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import nn
 from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from rlexp.errors import UsageError
-from rlexp.modeling.attention import IMPLEMENTATION
 from rlexp.modeling.base import LanguageModel
 from rlexp.modeling.exact.model import ExactModel
+from rlexp.modeling.inputs import current_pass, during
 from rlexp.modeling.lora.adapter import AdapterSpec, add_adapter, is_factor
-from rlexp.modeling.lora.peft_folder import read_factors
+from rlexp.modeling.lora.peft_folder import in_own_form, read_factors
 from rlexp.modeling.miniature import keep_layers
 from rlexp.modeling.packed import PackedModel
 from rlexp.modeling.precision import narrow
@@ -24,11 +23,12 @@ from rlexp.modeling.source import build_model, fetch_weights, load_tokenizer, re
 from rlexp.modeling.stock import StockModel
 from rlexp.modeling.stored import StoredWeights
 from rlexp.modeling.tying import Tying, set_tying, settle_tying
+from rlexp.parallel.experts import is_experts
 from rlexp.parallel.mesh import Mesh
 from rlexp.parallel.parallelize import first_names, stored_tensors
 from rlexp.parallel.sharding import Sharding
+from rlexp.parallel.stages import layers_of
 from rlexp.process import heartbeat
-from rlexp.transformers_internals import GradientCheckpointingLayer
 
 
 @dataclass(frozen=True)
@@ -45,6 +45,10 @@ class ModelSpec:
     adapter: AdapterSpec | None = None
     frozen: bool = False  # A model that only scores needs no float32 weights to add updates to.
     tokenizer_folder: str | None = None
+    whole: frozenset[str] = frozenset()  # the kinds of block that tensor parallelism cannot cut
+    attention: str = "eager"  # transformers' kind, for a model that is not packed
+    replays_routes: bool = False
+    router_loss_coef: float = 0
 
     @property
     def torch_dtype(self) -> torch.dtype:
@@ -63,7 +67,7 @@ def load_model(spec: ModelSpec, mesh: Mesh) -> tuple[LanguageModel, Tying]:
     sources = _sources(module, stored, tying, spec.name)
     if spec.frozen and spec.torch_dtype != torch.float32 and not spec.adapter:
         narrow(module.requires_grad_(False), spec.torch_dtype, embeddings=False)
-    model = wrap(module, mesh, packed=spec.packed, dtype=spec.torch_dtype, exact=spec.exact)
+    model = wrap(module, mesh, spec)
     for name, part in model.sharding.weights().items():
         if not is_factor(name):
             part.copy_(stored.read(sources[name], model.sharding.shards[name].held))
@@ -96,22 +100,15 @@ def skeleton(spec: ModelSpec, config: PreTrainedConfig | None = None) -> PreTrai
     return module
 
 
-def wrap(
-    module: PreTrainedModel,
-    mesh: Mesh,
-    *,
-    packed: bool,
-    dtype: torch.dtype = torch.float32,
-    exact: bool = False,
-) -> LanguageModel:
-    if packed:
-        module.set_attn_implementation(IMPLEMENTATION)
-    return (ExactModel if exact else PackedModel if packed else StockModel)(module, mesh, dtype)
-
-
-def layers_of(module: nn.Module) -> list[nn.Module]:
-    """Returns the transformer layers inside a module, in their order."""
-    return [each for each in module.modules() if isinstance(each, GradientCheckpointingLayer)]
+def wrap(module: PreTrainedModel, mesh: Mesh, spec: ModelSpec) -> LanguageModel:
+    """Cuts a module down to this rank's part, in place, and gives it the spec's way to compute."""
+    if not spec.packed and spec.attention != "eager":
+        module.set_attn_implementation(spec.attention)
+    kind = ExactModel if spec.exact else PackedModel if spec.packed else StockModel
+    model = kind(module, mesh, spec.torch_dtype, spec.whole)
+    model.routers.replays = spec.replays_routes
+    model.routers.balances = bool(spec.router_loss_coef) and not spec.frozen
+    return model
 
 
 def checkpoint_activations(module: PreTrainedModel) -> None:
@@ -126,9 +123,10 @@ def checkpoint_activations(module: PreTrainedModel) -> None:
 
 
 def compile_blocks(module: PreTrainedModel) -> None:
-    """Compiles the MLPs and norms, but not attention, whose layout differs in every pass."""
+    """Compiles MLPs and norms, but not attention or experts, whose rows differ in every pass."""
     for part in module.modules():
-        if type(part).__name__.endswith(("MLP", "RMSNorm")):
+        is_dense = not any(map(is_experts, part.children()))
+        if type(part).__name__.endswith(("MLP", "RMSNorm")) and is_dense:
             part.compile(dynamic=True)
 
 
@@ -144,7 +142,13 @@ def _freeze_towers(module: PreTrainedModel) -> None:
 def _recomputed(forward: Any, *args: Any, **kwargs: Any) -> Any:
     if not torch.is_grad_enabled():
         return forward(*args, **kwargs)
-    return checkpoint(partial(forward, **kwargs), *args, use_reentrant=False)
+    inputs = current_pass()  # By the time of the backward pass, it is no longer current.
+
+    def run(*args: Any) -> Any:
+        with during(inputs):
+            return forward(*args, **kwargs)
+
+    return checkpoint(run, *args, use_reentrant=False)
 
 
 def _start_adapter(sharding: Sharding, adapter: AdapterSpec) -> None:
@@ -152,7 +156,10 @@ def _start_adapter(sharding: Sharding, adapter: AdapterSpec) -> None:
     for name, part in sharding.weights().items():
         if is_factor(name):
             shape = sharding.catalogue[name].shape
-            whole = saved[adapter.stored_name(name)] if saved else adapter.seeded(name, shape)
+            if saved:
+                whole = in_own_form(name, saved[adapter.stored_name(name)], shape)
+            else:
+                whole = adapter.seeded(name, shape)
             part.copy_(sharding.shards[name].held_part(whole))
 
 

@@ -1,6 +1,8 @@
 """A tiny random model with the structure of a real one: the same heads and kinds of layer."""
 
 import copy
+import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -11,17 +13,23 @@ from rlexp.modeling.source import build_model
 _VOCAB_SIZE = 101
 _HEAD_DIM = 16
 
-# Upper limits by config key. Windows are short enough for a short sequence to cross them.
+# Upper limits by how a config's key ends; the first that fits counts. Windows are short enough for
+# a short sequence to cross them.
 _LIMITS = {
     **dict.fromkeys(("vocab_size", "vocab_size_per_layer_input"), _VOCAB_SIZE),
-    **dict.fromkeys(("head_dim", "global_head_dim", "v_head_dim"), _HEAD_DIM),
-    **dict.fromkeys(("kv_lora_rank", "q_lora_rank", "moe_intermediate_size"), 16),
-    **dict.fromkeys(("qk_rope_head_dim", "qk_nope_head_dim", "rotary_dim"), _HEAD_DIM // 2),
+    **dict.fromkeys(("rope_head_dim", "nope_head_dim", "rotary_dim"), _HEAD_DIM // 2),
+    **dict.fromkeys(("key_head_dim", "value_head_dim", "linear_head_dim", "mamba_head_dim"), 8),
+    **dict.fromkeys(("head_dim", "lora_rank"), _HEAD_DIM),
     **dict.fromkeys(("sliding_window", "window_size", "attention_chunk_size"), 4),
-    **dict.fromkeys(("floor_scale", "index_topk", "keep_window_size"), 4),
+    **dict.fromkeys(("floor_scale", "index_topk", "zero_expert_num"), 4),
+    **dict.fromkeys(("state_size", "d_state", "hidden_size_per_layer_input"), 8),
+    **dict.fromkeys(("chunk_size", "block_size"), 16),
 }
-_FEED_FORWARD_KEYS = ("intermediate_size", "n_inner", "ffn_dim", "ffn_hidden_size")
+_FEED_FORWARD_KEYS = ("intermediate_size", "intermediate_size_mlp", "n_inner", "ffn_dim")
+_EXPERT_KEYS = ("num_experts", "num_local_experts", "n_routed_experts")
+_DEPTH_KEYS = ("num_hidden_layers", "depth", "num_blocks")
 _MIN_LAYERS = 6
+_MOST_KINDS = 8  # A list with more values numbers the layers, and says nothing of their kind.
 _MAX_PARAMETERS = 400_000_000
 
 
@@ -34,9 +42,9 @@ def miniature(config: PreTrainedConfig, *, trust_remote_code: bool = False) -> P
     _narrow(config.get_text_config())
     _shorten(config.get_text_config())
     for name in config.sub_configs:  # an image or audio tower, which text never reaches
-        tower = getattr(config, name, None)
-        if tower is not config.get_text_config() and hasattr(tower, "num_hidden_layers"):
-            tower.num_hidden_layers = 1  # type: ignore[union-attr]
+        if (tower := getattr(config, name, None)) not in (None, config.get_text_config()):
+            vars(tower).update(dict.fromkeys(vars(tower).keys() & _DEPTH_KEYS, 1))
+            _limit(vars(tower), dict.fromkeys((*_FEED_FORWARD_KEYS, "mlp_dim"), _HEAD_DIM))
 
     def build() -> PreTrainedModel:
         return build_model(config, trust_remote_code=trust_remote_code)
@@ -48,23 +56,35 @@ def miniature(config: PreTrainedConfig, *, trust_remote_code: bool = False) -> P
         torch.manual_seed(0)
         model = build()
         # Stock initial values are so small, or so regular, that they would hide a wrong layer.
-        for parameter in model.parameters():
-            if parameter.ndim > 1:
+        for name, parameter in model.named_parameters():
+            if name.endswith("A_log"):  # A state that is soon forgotten would hide a leak.
+                parameter.normal_(-2, 0.5)
+            elif parameter.ndim > 1:
                 parameter.normal_(std=parameter.shape[-1] ** -0.5)
             else:
                 parameter.add_(torch.randn_like(parameter), alpha=0.1)
+    for module in model.modules():
+        if vars(module).get("scaling") == 1:  # Unscaled scores of random weights magnify rounding.
+            vars(module)["scaling"] = _HEAD_DIM**-0.5
     return model.eval()
 
 
 def _narrow(text: Any) -> None:
-    heads = getattr(text, "num_attention_heads", None) or 4
-    limits = _LIMITS | {"hidden_size": heads * _HEAD_DIM, "word_embed_proj_dim": heads * _HEAD_DIM}
+    heads, settings = getattr(text, "num_attention_heads", None) or 4, vars(text)
     # Every rank needs at least one row of each feed-forward layer.
-    limits = {key: 4 * heads for key in vars(text) if key.endswith(_FEED_FORWARD_KEYS)} | limits
-    for key, limit in limits.items():
-        value = vars(text).get(text.attribute_map.get(key, key))
-        if isinstance(value, int) and value > limit:
-            setattr(text, key, limit)
+    limits = _LIMITS | dict.fromkeys((*_FEED_FORWARD_KEYS, "ffn_hidden_size"), max(heads, 24))
+    limits |= dict.fromkeys(_EXPERT_KEYS, _few_experts(settings))
+    width = text.attribute_map.get("hidden_size", "hidden_size")
+    # Where the heads' size does not follow from the width, the width can shrink further.
+    is_free = settings.get("head_dim") and settings["head_dim"] * heads != settings.get(width)
+    hidden = heads * (4 if is_free and heads >= 16 else _HEAD_DIM)
+    limits |= dict.fromkeys((width, "word_embed_proj_dim"), hidden)
+    for each in (settings, *_overrides(text).values()):
+        _limit(each, limits)
+    if "mamba_d_head" in settings and not settings.get("mamba_d_ssm"):  # The heads fill its width.
+        inner = settings["mamba_expand"] * settings[width]
+        text.mamba_n_heads = math.gcd(text.mamba_n_heads, inner)
+        text.mamba_d_head = inner // text.mamba_n_heads
     if "qk_head_dim" in vars(text):
         text.qk_head_dim = text.qk_nope_head_dim + text.qk_rope_head_dim
         text.head_dim = text.qk_rope_head_dim
@@ -76,18 +96,60 @@ def _narrow(text: Any) -> None:
         rope["rope_type"] = "default"
 
 
+def _limit(settings: dict[str, Any], limits: dict[str, int]) -> None:
+    for key, value in settings.items():
+        if limit := next((most for end, most in limits.items() if key.endswith(end)), None):
+            if isinstance(value, int):
+                settings[key] = min(value, limit)
+            elif isinstance(value, list):
+                settings[key] = [
+                    min(each, limit) if isinstance(each, int) else each for each in value
+                ]
+
+
+def _few_experts(settings: dict[str, Any]) -> int:
+    """Returns a count of experts that leaves a choice, also within the groups that are chosen."""
+    top_k = max(value for key, value in (settings | {"top_k": 8}).items() if _is_top_k(key, value))
+    groups, chosen = (settings.get(key) or 1 for key in ("n_group", "topk_group"))
+    return groups * 2 * -(-top_k // chosen)
+
+
+def _is_top_k(key: str, value: Any) -> bool:
+    return key in ("top_k", "num_experts_per_tok", "top_k_experts") and isinstance(value, int)
+
+
 def _shorten(text: Any) -> None:
     """Keeps the first layers, up to where each per-layer setting has shown all its values."""
     depth, lists = _per_layer(text)
-    needed = max([_MIN_LAYERS, *(v.index(kind) + 1 for v in lists.values() for kind in v)])
+    kinds = [values for values in lists.values() if len(set(map(repr, values))) <= _MOST_KINDS]
+    needed = max([_MIN_LAYERS, *(values.index(kind) + 1 for values in kinds for kind in values)])
+    if shared := vars(text).get("num_kv_shared_layers"):
+        if 2 * needed < depth:  # Each kind of layer comes once with keys of its own, once without.
+            _select_layers(text, [*range(needed)] * 2)
+            text.num_kv_shared_layers = min(shared, needed)
     # Without a list of layer types, a hybrid's pattern follows from rules that are not known here.
-    if needed < depth and ("layer_types" in lists or not _has_layer_rules(text)):
+    elif needed < depth and ("layer_types" in lists or not _has_layer_rules(text)):
         keep_layers(text, needed)
 
 
 def keep_layers(text: Any, count: int) -> None:
-    vars(text).update({key: values[:count] for key, values in _per_layer(text)[1].items()})
-    text.num_hidden_layers = count
+    if shared := vars(text).get("num_kv_shared_layers"):
+        text.num_kv_shared_layers = max(0, shared - text.num_hidden_layers + count)
+    _select_layers(text, range(count))
+
+
+def _select_layers(text: Any, layers: Sequence[int]) -> None:
+    lists, overrides = _per_layer(text)[1], _overrides(text)
+    vars(text).update({key: [values[n] for n in layers] for key, values in lists.items()})
+    selected = {place: dict(overrides[n]) for place, n in enumerate(layers) if n in overrides}
+    overrides.clear()
+    overrides |= selected
+    text.num_hidden_layers = len(layers)
+
+
+def _overrides(text: Any) -> dict[int, dict[str, Any]]:
+    """Returns the settings that some layers have of their own, as Gemma 4's wider heads."""
+    return text._heterogeneity_spec.per_layer_overrides if text.is_heterogeneous else {}
 
 
 def _per_layer(text: Any) -> tuple[int, dict[str, list[Any]]]:

@@ -9,13 +9,15 @@ from typing import Any
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from numpy import ndarray
 from torch import Tensor
 from torch.nn.attention.varlen import varlen_attn
 
 from rlexp.batching.packing import Segment, rows_of
 from rlexp.kernels.transfer import to_device
-from rlexp.modeling.attention import Layer, additive_mask, masked_attention
+from rlexp.modeling.attention import additive_mask, masked_attention
+from rlexp.modeling.inputs import Layer
 
 # A bucket may pad its scores by a tenth, plus about what one more kernel call would cost.
 _PADDING_FACTOR, _PADDING_ALLOWANCE = 1.1, 4096
@@ -31,6 +33,9 @@ class PackAttention:
         self._segments, self._device = segments, device
 
     def __call__(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        # Latent attention has narrower values than keys, which no fused kernel takes.
+        if (lacking := query.shape[-1] - value.shape[-1]) > 0:
+            return self(layer, query, key, F.pad(value, (0, lacking)))[..., :-lacking]
         kernel = self._flash if _flash_applies(layer, query, value) else self._padded
         return kernel(layer, query, key, value)
 
@@ -48,7 +53,7 @@ def _flash_applies(layer: Layer, query: Tensor, value: Tensor) -> bool:
     return (
         query.is_cuda
         and query.dtype == torch.bfloat16
-        and layer.softcap is None
+        and layer.softcap is layer.sinks is None
         and width == value.shape[-1] <= 256
         and width % 8 == 0
         and torch.cuda.get_device_capability(query.device) >= (8, 0)

@@ -1,5 +1,6 @@
 """The fast path: a model whose attention rlexp owns, so it can be packed and cut across ranks."""
 
+from collections.abc import Collection
 from dataclasses import replace
 from typing import Any
 
@@ -8,21 +9,25 @@ import torch.nn.functional as F
 from numpy import ndarray
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
+from transformers import PreTrainedModel
 
 from rlexp.batching.batch import Batch
-from rlexp.batching.packing import pack_batch
 from rlexp.kernels.transfer import Indices, to_device
-from rlexp.modeling.attention import PassInputs
+from rlexp.modeling.attention import IMPLEMENTATION
 from rlexp.modeling.base import LanguageModel
 from rlexp.modeling.caches.graphed import GraphedCache
 from rlexp.modeling.caches.paged import PagedCache, pages_apply
 from rlexp.modeling.caches.slots import SlotCache
 from rlexp.modeling.context import zigzag_shard
 from rlexp.modeling.decoder import Decoder, PackedDecoder
+from rlexp.modeling.inputs import PassInputs, during
 from rlexp.modeling.logprobs import target_logprobs, tempered
 from rlexp.modeling.precision import lowered, using
+from rlexp.modeling.recurrent.layers import adopt_recurrent_layers
 from rlexp.parallel.collectives import fan_out, stack_parts, sum_parts
 from rlexp.parallel.cuts import share
+from rlexp.parallel.linear import ParallelLinear
+from rlexp.parallel.mesh import Mesh
 from rlexp.process import heartbeat
 from rlexp.types import Distribution
 
@@ -38,12 +43,28 @@ def chunk_rows(vocabulary: int, width: int) -> int:
 
 
 class PackedModel(LanguageModel):
+    def __init__(
+        self,
+        module: PreTrainedModel,
+        mesh: Mesh,
+        compute_dtype: torch.dtype,
+        whole: Collection[str] = (),
+    ) -> None:
+        module.set_attn_implementation(IMPLEMENTATION)
+        self._is_recurrent = adopt_recurrent_layers(module)
+        super().__init__(module, mesh, compute_dtype, whole)
+
     def _forward(self, batch: Batch, distribution: Distribution, received: Tensor | None) -> Tensor:
-        own = zigzag_shard(pack_batch(batch), self.mesh.cp, self.device)
+        pack = self._pack(batch)
+        own = zigzag_shard(pack, self.mesh.cp, self.device)
         ids, positions = self._tensor(own.ids), self._tensor(own.positions)
-        hidden = self._hidden(PassInputs(ids, positions, own.attend, received))
+        routing = self.routers.routing(pack, own.rows, self.device)
+        hidden = self._hidden(PassInputs(ids, positions, own.attend, received, own.scan, routing))
         if not self.mesh.is_last_stage:
             return hidden.to(torch.float32, copy=True)  # FSDP's hooks cannot go on a view
+        if self.routers.layers:
+            hidden, columns = hidden.tensor_split([-self.routers.width], 1)
+            self.routers.note(columns, pack, own.rows, self.mesh.cp)
         wanted = batch.sampled[own.scored]  # An observation's tokens get no logits.
         tokens = own.scored[wanted]
         scored = self._score(
@@ -65,7 +86,9 @@ class PackedModel(LanguageModel):
             self._whole_logits,
             self.mesh,
             prefill_tokens,
-            GraphedCache(self.device) if graphs else self._cache(),
+            # A graph's padding rows would move the recurrent states of sequences that wait.
+            GraphedCache(self.device) if graphs and not self._is_recurrent else self._cache(),
+            self.routers,
             inference=inference,
         )
 
@@ -88,23 +111,29 @@ class PackedModel(LanguageModel):
         return hidden
 
     def _hidden(self, inputs: PassInputs) -> Tensor:
-        """Returns what the model's own forward pass would feed its head, [rows, width]."""
-        self._inlet.received = None if inputs.received is None else inputs.received[None]
+        """Returns what the model's own forward pass would feed its head, or the next stage.
+
+        The routers' columns come after that, [rows, width].
+        """
+        stage, received = self._stage, inputs.received
+        stage.received = None if received is None else received[:, : stage.width]
         taken: list[Tensor] = []
 
         def intercept(_head: nn.Module, args: tuple[Any, ...]) -> Tensor:
             taken.append(args[0][0])
             return args[0][:, :0]  # no rows, so that no logits are made
 
-        with self._head.register_forward_pre_hook(intercept):
-            self.module(
-                input_ids=inputs.ids[None],
-                position_ids=inputs.positions[None],
-                use_cache=False,
-                attend=inputs.attend,
-            )
-        self._inlet.received = None
-        return taken[0]
+        with self._head.register_forward_pre_hook(intercept), during(inputs):
+            ids, positions = inputs.ids[None], inputs.positions[None]
+            self.module(input_ids=ids, position_ids=positions, use_cache=False)
+        hidden = taken[0] if stage.sent is None else stage.sent
+        stage.received = stage.sent = None
+        if not self.routers.layers:
+            return hidden
+        if received is None:
+            received = self._blank_input(len(hidden)).zero_()
+        columns = self.routers.columns(inputs.routing, received[:, stage.width :])
+        return torch.cat([hidden.float(), columns], 1)
 
     def _score(
         self, hidden: Tensor, targets: Tensor, kept: ndarray | None, distribution: Distribution
@@ -121,21 +150,22 @@ class PackedModel(LanguageModel):
 
         # Autocast would cast the head again for each chunk that is recomputed.
         head, size = lowered(self._head, self.compute_dtype), self._chunk_rows()
-        hidden = fan_out(hidden, self.mesh.tp)
+        hidden = fan_out(hidden, self._head.output_group)
         last = slice(max(0, len(hidden) - size), None)
         earlier = [slice(row, min(row + size, last.start)) for row in range(0, last.start, size)]
         chunks = [checkpoint(score, hidden[rows], rows, use_reentrant=False) for rows in earlier]
         return torch.cat([*chunks, score(hidden[last], last)], dim=1)
 
     def _chunk_rows(self) -> int:
-        return chunk_rows(len(self._vocabulary(0)), self._width)
+        return chunk_rows(len(self._vocabulary(0)), self._head.in_features)
 
     def _score_chunk(
         self, hidden: Tensor, targets: Tensor, kept: ndarray | None, distribution: Distribution
     ) -> Tensor:
-        first_id = self._vocabulary(self.mesh.tp.rank).start
+        group = self._head.output_group
+        first_id = self._vocabulary(group.rank).start
         logits = tempered(self._logits(hidden), distribution, first_id)
-        return target_logprobs(logits, targets, kept, distribution, self.mesh.tp, first_id)
+        return target_logprobs(logits, targets, kept, distribution, group, first_id)
 
     def _logits(self, hidden: Tensor) -> Tensor:
         """Returns this rank's logits, with the scaling and soft cap that follow the head."""
@@ -143,7 +173,7 @@ class PackedModel(LanguageModel):
         logits = self._head(hidden).float()
         if factor := getattr(config, "logit_scale", None):
             logits = logits * factor
-        if divisor := getattr(config, "logits_scaling", None):
+        if divisor := vars(config).get("logits_scaling"):  # A derived one precedes the head.
             logits = logits / divisor
         if cap := getattr(config, "final_logit_softcapping", None):
             logits = self._tanh(logits / cap) * cap
@@ -154,7 +184,7 @@ class PackedModel(LanguageModel):
         return values.tanh()
 
     def _whole_logits(self, hidden: Tensor) -> Tensor:
-        logits, group = self._logits(hidden), self.mesh.tp
+        logits, group = self._logits(hidden), self._head.output_group
         if group.size == 1:
             return logits
         widths = [len(self._vocabulary(rank)) for rank in range(group.size)]
@@ -162,10 +192,10 @@ class PackedModel(LanguageModel):
         return torch.cat([part[:, :width] for part, width in zip(parts, widths, strict=True)], 1)
 
     def _vocabulary(self, rank: int) -> range:
-        return share(self._head.out_features, rank, self.mesh.tp.size)
+        return share(self._head.out_features, rank, self._head.output_group.size)
 
     @property
-    def _head(self) -> nn.Linear:
+    def _head(self) -> ParallelLinear:
         return self.module.get_output_embeddings()
 
     def _tensor(self, values: Indices) -> Tensor:

@@ -1,18 +1,14 @@
 """16-bit weights, in the places where autocast does not make them, or makes them too often."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from transformers import Conv1D
 
-
-def is_experts(module: nn.Module) -> bool:
-    """Says whether a module holds all experts of a layer, as tensors of three dimensions."""
-    return type(module).__name__.endswith("Experts")
+from rlexp.parallel.experts import is_experts
 
 
 def lowered(module: nn.Module, dtype: torch.dtype) -> dict[str, Tensor]:
@@ -30,24 +26,6 @@ def using(module: nn.Module, weights: Mapping[str, Tensor]) -> Iterator[None]:
     finally:
         for name in weights:
             del vars(module)[name]
-
-
-def lower_experts(model: nn.Module, dtype: torch.dtype) -> list[nn.Module]:
-    """Makes experts compute in `dtype`, and returns them.
-
-    Their kernel ignores autocast and follows the weights, which only FSDP on CUDA would cast.
-    """
-    found = [] if dtype == torch.float32 else list(filter(is_experts, model.modules()))
-    for experts in found:
-        experts.forward = partial(_in_dtype, experts, experts.forward, dtype)
-    return found
-
-
-def _in_dtype(
-    module: nn.Module, forward: Callable[..., Any], dtype: torch.dtype, *args: Any, **kwargs: Any
-) -> Any:
-    with using(module, lowered(module, dtype)):
-        return forward(*args, **kwargs)
 
 
 def narrow(model: nn.Module, dtype: torch.dtype, *, embeddings: bool) -> None:

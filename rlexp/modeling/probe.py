@@ -8,9 +8,10 @@ import copy
 import random
 import warnings
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
 
+import numpy as np
 import torch
 from torch import Tensor
 from transformers import PreTrainedConfig, PreTrainedModel
@@ -21,14 +22,17 @@ from rlexp.errors import first_line
 from rlexp.modeling.base import LanguageModel
 from rlexp.modeling.exact.audit import Audit
 from rlexp.modeling.exact.layers import uncovered
-from rlexp.modeling.loading import wrap
+from rlexp.modeling.loading import ModelSpec, wrap
 from rlexp.modeling.miniature import miniature
+from rlexp.modeling.source import build_model
+from rlexp.parallel.experts import is_experts
 from rlexp.parallel.groups import Group, SingleGroup
 from rlexp.parallel.mesh import Mesh
 from rlexp.parallel.schedule import run_1f1b
-from rlexp.parallel.tensor import UnsupportedPlanError
+from rlexp.parallel.stages import NoStagesError
+from rlexp.parallel.tensor import VOCABULARY, block_kinds
 from rlexp.parallel.threads import on_threads
-from rlexp.types import Continuation, Distribution, Example
+from rlexp.types import Continuation, Distribution, Example, singles
 
 # Far above rounding, and far below what a wrong mask or a missing sum does to random weights.
 _TOLERANCE = 1e-3
@@ -41,69 +45,118 @@ class _Result:
 
 
 @dataclass(frozen=True)
-class _Architecture:
+class Architecture:
     """A config as a cache key, which is equal for models that differ only in where they are."""
 
     kind: type
     settings: str
+    is_trusted: bool
     config: PreTrainedConfig = field(compare=False)
 
     @classmethod
-    def of(cls, config: PreTrainedConfig, *, trust_remote_code: bool) -> "_Architecture":
+    def of(cls, config: PreTrainedConfig, *, trust_remote_code: bool) -> "Architecture":
         settings = config.to_dict()
         if not trust_remote_code:  # A model's own code is found through its path.
             settings.pop("_name_or_path", None)
-        return cls(type(config), repr(settings), config)
+        return cls(type(config), repr(settings), trust_remote_code, config)
 
 
-def find_fault(
-    config: PreTrainedConfig,
-    tp_size: int = 1,
-    pp_size: int = 1,
-    *,
-    trust_remote_code: bool,
-    exact: bool = False,
-) -> str | None:
-    """Says why the model cannot run packed at these sizes, or returns None if it can.
-
-    A model that can be packed mixes tokens only in attention, so it takes context parallelism too.
-    """
-    architecture = _Architecture.of(config, trust_remote_code=trust_remote_code)
-    return _probe(architecture, tp_size, pp_size, trust_remote_code, exact)
+PACKED = ModelSpec("", packed=True)
 
 
 @lru_cache(maxsize=256)  # The jobs of a sweep ask the same questions.
-def _probe(
-    architecture: _Architecture, tp_size: int, pp_size: int, trust_remote_code: bool, exact: bool
+def find_fault(
+    model: Architecture, spec: ModelSpec = PACKED, tp_size: int = 1, pp_size: int = 1
 ) -> str | None:
+    """Says why the model cannot run as the spec says at these sizes, or returns None if it can.
+
+    Packing leaves tokens to meet only in attention and recurrences, so it brings context
+    parallelism with it. Expert parallelism does not depend on the architecture.
+    """
     try:
         with warnings.catch_warnings(action="ignore"):
-            module = miniature(architecture.config, trust_remote_code=trust_remote_code)
+            module, stock = _trial(model)
             depth = module.config.get_text_config().num_hidden_layers if pp_size > 1 else 1
             layout = ParallelismConfig.of(tp=tp_size, pp=min(pp_size, depth))
-            return _compare(module, layout, exact)
-    except UnsupportedPlanError as error:
+            return _compare(module, stock, spec, layout)
+    except NoStagesError as error:
         return str(error)
     except Exception as error:  # noqa: BLE001 - an unknown architecture can fail in any way
         return f"rlexp cannot run its layers that way (a trial raised {first_line(error)})"
 
 
-def _compare(module: PreTrainedModel, layout: ParallelismConfig, exact: bool) -> str | None:
-    examples = _examples(module.get_input_embeddings().num_embeddings)
+@lru_cache(maxsize=256)
+def whole_kinds(model: Architecture, spec: ModelSpec, tp_size: int) -> frozenset[str]:
+    """Returns the kinds of block that tensor parallelism must leave whole.
+
+    They are those with no known cut, those that the miniature lacks, and those that fail a trial.
+    """
+    with torch.device("meta"):
+        real = build_model(copy.deepcopy(model.config), trust_remote_code=model.is_trusted)
+    kinds = frozenset(proposed := block_kinds(real, tp_size))
+    try:
+        tried = block_kinds(_trial(model)[0], tp_size)
+    except Exception:  # noqa: BLE001 - `find_fault` says what it was.
+        return kinds
+    cut = {kind for kind in kinds if proposed[kind] and tried.get(kind)}
+    cut -= set() if spec.packed else {VOCABULARY}
+
+    def passes(chosen: set[str]) -> bool:
+        return not find_fault(model, replace(spec, whole=kinds - chosen), tp_size)
+
+    return kinds - (cut if passes(cut) else {kind for kind in cut if passes({kind})})
+
+
+@lru_cache(maxsize=256)
+def follows_routes(model: Architecture) -> bool:
+    """Says whether a packed model's routers take the routes that they are given."""
     alone = Mesh.of(SingleGroup(), ParallelismConfig.of())
+    ours = wrap(copy.deepcopy(_trial(model)[0]), alone, replace(PACKED, replays_routes=True))
+    batch, wanted = Batch.of([Example((1, 2, 3), (Continuation((4,)),))]), range(ours.routers.top_k)
+    routes, used = np.tile(wanted, (4, ours.routers.layers, 1)), list[Tensor]()
+    for experts in filter(is_experts, ours.module.modules()):
+        experts.register_forward_pre_hook(lambda _, args: used.append(args[1].sort().values))
+    with torch.no_grad():
+        ours.forward(
+            replace(batch, prompt_routes=routes[:3], routes=routes[3:]), Distribution(), None
+        )
+    return all(each.tolist() == [list(wanted)] * 3 for each in used)
 
-    def packed(mesh: Mesh) -> LanguageModel:
-        return wrap(copy.deepcopy(module), mesh, packed=True, exact=exact)
 
-    if exact and (part := uncovered(module)):
+@lru_cache(maxsize=1)
+def _trial(model: Architecture) -> tuple[PreTrainedModel, _Result]:
+    """Returns the miniature, and what stock transformers makes of each sequence alone."""
+    with warnings.catch_warnings(action="ignore"), torch.enable_grad():
+        module, found = miniature(model.config, trust_remote_code=model.is_trusted), []
+        for one in singles(_examples(module)):
+            targets = torch.tensor(one.continuations[0].ids)
+            ids = torch.tensor([[*one.prompt, *targets[:-1]]])
+            logits = module(input_ids=ids, attention_mask=torch.ones_like(ids), use_cache=False)
+            logprobs = logits.logits[0, len(one.prompt) - 1 :].float().log_softmax(-1)
+            found.append(logprobs.gather(-1, targets[:, None])[:, 0])
+            found[-1].sum().backward()
+    trained = ((name, p) for name, p in module.named_parameters() if p.requires_grad)
+    gradients = {name: torch.zeros_like(p) if p.grad is None else p.grad for name, p in trained}
+    module.zero_grad()
+    return module, _Result(torch.cat(found).detach(), gradients)
+
+
+def _compare(
+    module: PreTrainedModel, stock: _Result, spec: ModelSpec, layout: ParallelismConfig
+) -> str | None:
+    examples, alone = _examples(module), Mesh.of(SingleGroup(), ParallelismConfig.of())
+
+    def wrapped(mesh: Mesh) -> LanguageModel:
+        return wrap(copy.deepcopy(module), mesh, spec)
+
+    if spec.exact and (part := uncovered(module)):
         return f"its {part} has no exact form"
-    if exact and (operations := _unknown_operations(packed(alone), examples)):
+    if spec.exact and (operations := _unknown_operations(wrapped(alone), examples)):
         return f"it uses {operations[0]}, which has no exact form"
-    stock = _run(wrap(copy.deepcopy(module), alone, packed=False), examples)
-    single = _run(packed(alone), examples) if exact else None
+    single = _run(wrapped(alone), examples) if spec.exact else None
 
     def rank(group: Group) -> str | None:
-        model = packed(Mesh.of(group, layout))
+        model = wrapped(Mesh.of(group, layout))
         ours, decoded = _run(model, examples), _decoded(model, examples)
         unequal = _unequal(single, ours, decoded) if single else None
         return _difference(stock, ours, decoded) or unequal
@@ -138,8 +191,9 @@ def _difference(stock: _Result, ours: _Result, decoded: Tensor) -> str | None:
     return None
 
 
-def _examples(vocab_size: int) -> list[Example]:
-    rng = random.Random(0)
+def _examples(module: PreTrainedModel) -> list[Example]:
+    """One prompt is long enough for a recurrent layer to hand its state on to both branches."""
+    rng, vocab_size = random.Random(0), module.get_input_embeddings().num_embeddings
 
     def tokens(count: int) -> tuple[int, ...]:
         return tuple(rng.randrange(1, vocab_size) for _ in range(count))
@@ -147,7 +201,7 @@ def _examples(vocab_size: int) -> list[Example]:
     start = tokens(3)
     return [
         Example(start + tokens(length), (Continuation(tokens(3)), Continuation(tokens(5))))
-        for length in (6, 2)
+        for length in (36, 2)
     ]
 
 

@@ -16,8 +16,10 @@ import transformers
 from huggingface_hub.errors import EntryNotFoundError, GatedRepoError
 from transformers import (
     MODEL_FOR_CAUSAL_LM_MAPPING,
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
     AutoConfig,
     AutoModelForCausalLM,
+    AutoModelForImageTextToText,
     AutoTokenizer,
     GenerationConfig,
     PreTrainedConfig,
@@ -26,6 +28,7 @@ from transformers import (
 
 from rlexp import console
 from rlexp.errors import UsageError, first_line
+from rlexp.modeling.quantised import METHODS
 
 WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")  # Each may be an index and shards.
 _DOWNLOADS_AT_ONCE = 8
@@ -93,6 +96,8 @@ def read_config(
             revision=revision,
         )
     _check_trainable(name, config)
+    for part in (config, config.get_text_config()):  # The weights are dequantised as they load.
+        vars(part).pop("quantization_config", None)
     if revision:
         setattr(config, _CODE_REVISION, revision)
     return config
@@ -106,13 +111,22 @@ def build_model(config: PreTrainedConfig, *, trust_remote_code: bool) -> PreTrai
         "transformers."
     )
     fetches = trust_remote_code and code and "--" not in code and not is_fetched
-    return AutoModelForCausalLM.from_config(
+    return auto_class(config).from_config(
         config,
         dtype=torch.float32,
         attn_implementation="eager",  # the only one with all features, such as soft caps
+        experts_implementation="eager",
         trust_remote_code=trust_remote_code,
         **{"code_revision": getattr(config, _CODE_REVISION, None)} if fetches else {},
     )
+
+
+def auto_class(config: PreTrainedConfig) -> Any:
+    """Returns the class that builds a model. Some multimodal ones have no form for text alone."""
+    is_causal = type(config) in MODEL_FOR_CAUSAL_LM_MAPPING or _CAUSAL_LM in getattr(
+        config, "auto_map", {}
+    )
+    return AutoModelForCausalLM if is_causal else AutoModelForImageTextToText
 
 
 def open_model(
@@ -215,9 +229,13 @@ def explained_failure(name: str, revision: str | None = None) -> Iterator[None]:
 
 
 def _check_trainable(name: str, config: PreTrainedConfig) -> None:
-    if getattr(config, "quantization_config", None):
-        raise UsageError(f"{name} is quantised and cannot be trained. Use its unquantised release.")
-    remote = _CAUSAL_LM in getattr(config, "auto_map", {})
-    known = type(config) in MODEL_FOR_CAUSAL_LM_MAPPING
-    if not (known or remote) or config.is_encoder_decoder:
+    quantised = getattr(config, "quantization_config", None)
+    if quantised and (method := quantised.get("quant_method", "bitsandbytes")) not in METHODS:
+        raise UsageError(
+            f"{name} is quantised with {method}, and rlexp reads only {' and '.join(METHODS)}. "
+            "Use its unquantised release."
+        )
+    is_known = auto_class(config) is AutoModelForCausalLM
+    is_known |= type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+    if not is_known or config.is_encoder_decoder or config.get_text_config().is_encoder_decoder:
         raise UsageError(f"{name} is a {config.model_type} model, not a causal language model.")

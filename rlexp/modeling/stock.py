@@ -1,24 +1,37 @@
 """The plain path, for models that cannot be packed: their own attention, cache and head."""
 
 import itertools
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 
+import numpy as np
 import torch
 from torch import Tensor
-from transformers import GenerationConfig, LogitsProcessorList
+from transformers import GenerationConfig, LogitsProcessorList, PreTrainedModel
 
 from rlexp.batching.batch import Batch
 from rlexp.batching.micro_batches import Batching
-from rlexp.batching.packing import pack_batch
 from rlexp.kernels.transfer import to_device
 from rlexp.modeling.base import LanguageModel
 from rlexp.modeling.decoder import Choose, Decoder
+from rlexp.modeling.inputs import PassInputs, during
 from rlexp.modeling.logprobs import target_logprobs, tempered
+from rlexp.parallel.groups import SingleGroup
+from rlexp.parallel.mesh import Mesh
+from rlexp.parallel.tensor import VOCABULARY
 from rlexp.process import heartbeat
 from rlexp.types import Distribution, Tokens
 
 
 class StockModel(LanguageModel):
+    def __init__(
+        self,
+        module: PreTrainedModel,
+        mesh: Mesh,
+        compute_dtype: torch.dtype,
+        whole: Collection[str] = (),
+    ) -> None:
+        super().__init__(module, mesh, compute_dtype, {*whole, VOCABULARY})
+
     def batching(self, max_tokens: int | None) -> Batching:
         """Asks for the smallest micro-batches, as all replicas must make equally many passes."""
         return super().batching(1)
@@ -31,17 +44,23 @@ class StockModel(LanguageModel):
         return _StockDecoder(self._decode_group)
 
     def _score(self, single: Batch, distribution: Distribution) -> Tensor:
-        pack = pack_batch(single)  # The pack of one sequence is the plain sequence.
+        pack = self._pack(single)  # The pack of one sequence is the plain sequence.
         (tokens,) = single.sampled.nonzero()
         ids, rows, targets = (
             to_device(each, self.device)
             for each in (pack.ids, pack.predicting_rows[tokens], single.ids[tokens])
         )
         mask = torch.ones_like(ids[None])
-        output = self.module(input_ids=ids[None], attention_mask=mask, use_cache=False)
+        every = np.arange(len(ids))
+        routing = self.routers.routing(pack, every, self.device)
+        with during(PassInputs(ids, to_device(every, self.device), routing=routing)):
+            output = self.module(input_ids=ids[None], attention_mask=mask, use_cache=False)
+        if self.routers.layers:
+            blank = torch.zeros(len(ids), self.routers.width, device=self.device)
+            self.routers.note(self.routers.columns(routing, blank), pack, every, self.mesh.cp)
         logits = tempered(output.logits[0, rows], distribution)
         kept = None if single.kept is None else single.kept[tokens]
-        scored = target_logprobs(logits, targets, kept, distribution, self.mesh.tp)
+        scored = target_logprobs(logits, targets, kept, distribution, SingleGroup())
         whole = scored.new_zeros(len(scored), len(single.ids))
         return whole.index_copy(1, to_device(tokens, self.device), scored)
 
@@ -93,6 +112,9 @@ class _StockDecoder:
 
     def drop(self, sequences: Iterable[int]) -> None:
         """Does nothing, since this decoder holds no state between turns."""
+
+    def routes(self, sequence: int) -> None:
+        """Returns None, since `generate` does not say where tokens went."""
 
 
 class _AllEndedError(Exception):

@@ -3,7 +3,7 @@
 import copy
 import json
 import zipfile
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -16,6 +16,7 @@ from torch import Tensor
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from rlexp.errors import UsageError, first_line
+from rlexp.modeling.quantised import find_quantised
 from rlexp.modeling.source import WEIGHT_FILES
 from rlexp.parallel.sharding import Box, part_of
 from rlexp.transformers_internals import (
@@ -28,7 +29,7 @@ from rlexp.transformers_internals import (
 
 
 class TensorFiles:
-    """The tensors of a model folder, by the keys that they have there."""
+    """The tensors of a model folder, by the keys that they have there. It hides quantisation."""
 
     def __init__(self, folder: Path, *, partial_ok: bool = False) -> None:
         self.files: dict[str, Path] = {}
@@ -41,10 +42,28 @@ class TensorFiles:
             raise UsageError(
                 f"The weights in {folder} are damaged ({first_line(error)})."
             ) from None
+        self._stored = dict(self.files)
+        self._quantised, replaced = find_quantised(self.blanks, quantisation(folder))
+        for key in replaced if self._quantised else ():
+            del self.files[key], self.blanks[key]
+        for key, each in self._quantised.items():  # They stand for weights of 16 bits.
+            self.files[key] = self._stored[each.keys[0]]
+            self.blanks[key] = torch.empty(each.shape, dtype=torch.bfloat16, device="meta")
 
-    def read(self, key: str) -> Tensor:
-        """Returns a memory-mapped tensor, so that only the parts that are used are read."""
-        file = self.files[key]
+    def read(self, key: str, experts: slice | None = None) -> Tensor:
+        """Returns a memory-mapped tensor, so that only the parts that are used are read.
+
+        Of a quantised tensor of three dimensions, only the given `experts` are decoded.
+        """
+        stored = [self.as_stored(each) for each in self.stored_keys(key)]
+        stored = [each[experts] if experts and each.ndim else each for each in stored]
+        return self._quantised[key].decode(*stored) if key in self._quantised else stored[0]
+
+    def stored_keys(self, key: str) -> tuple[str, ...]:
+        return self._quantised[key].keys if key in self._quantised else (key,)
+
+    def as_stored(self, key: str) -> Tensor:
+        file = self._stored[key]
         if file.suffix == ".bin":
             return _mapped(file)[key]
         with safe_open(file, "pt") as stored:
@@ -69,16 +88,30 @@ class StoredWeights:
         return self._whole(name, self.files.blanks.__getitem__).shape
 
     def read(self, name: str, box: Box | None = None) -> Tensor:
-        whole = self._whole(name, self.files.read)
-        return whole if box is None else part_of(whole, box)
+        """Reads a tensor's part. Experts that are not in it are neither read nor converted."""
+        origin, shape = self.origins[name], self.shape(name)
+        if box is None or len(shape) != 3 or len(box[0]) in (0, shape[0]):
+            whole = self._whole(name, self.files.read)
+            return whole if box is None else part_of(whole, box)
+        held, rest = slice(box[0][0], box[0][-1] + 1), (range(len(box[0])), *box[1:])
+        if origin.converter is None and isinstance(box[0], range):
+            return part_of(self.files.read(next(iter(origin.keys)), held), rest)
+        by_pattern = [
+            [k for k in origin.keys if origin.keys[k] == p] for p in {*origin.keys.values()}
+        ]
+        if any(len(keys) != shape[0] for keys in by_pattern):
+            return part_of(self._whole(name, self.files.read), box)
+        wanted = {key for keys in by_pattern for key in keys[held]}
+        return part_of(self._whole(name, self.files.read, wanted), rest)
 
-    def _whole(self, name: str, read: Any) -> Tensor:
+    def _whole(self, name: str, read: Any, keys: Container[str] | None = None) -> Tensor:
         origin = self.origins[name]
         if origin.converter is None:
             return read(next(iter(origin.keys)))
         converter = copy.deepcopy(origin.converter)
         for key, pattern in origin.keys.items():
-            converter.add_tensor(origin.names[0], key, pattern, partial(read, key))
+            if keys is None or key in keys:
+                converter.add_tensor(origin.names[0], key, pattern, partial(read, key))
         made = converter.convert(origin.names[0], model=self._model, config=self._model.config)
         return made[name][0] if isinstance(made[name], list) else made[name]
 
@@ -109,12 +142,12 @@ def find_origins(keys: list[str], model: PreTrainedModel) -> dict[str, Origin]:
 
 def layer_names(layers: Iterable[str], model: PreTrainedModel) -> dict[str, str]:
     """Maps layers, as any class or version of transformers has named them, to the model's own."""
-    origins = find_origins([f"{layer}.weight" for layer in layers], model)
+    keys = [f"{layer}.{own}" for layer in layers for own in ("weight", "down_proj")]
     return {
-        key.removesuffix(".weight"): name.removesuffix(".weight")
-        for name, origin in origins.items()
+        key.rpartition(".")[0]: name.rpartition(".")[0]
+        for name, origin in find_origins(keys, model).items()
         for key in origin.keys
-        if not origin.converter
+        if not origin.converter or key.endswith(".down_proj")  # the experts' own module
     }
 
 
@@ -128,6 +161,11 @@ def own_class(config: PreTrainedConfig) -> PreTrainedModel | None:
         return None
     with torch.device("meta"):
         return kind(copy.deepcopy(config))
+
+
+def quantisation(folder: Path) -> dict[str, Any]:
+    file = folder / "config.json"
+    return (json.loads(file.read_bytes()).get("quantization_config") or {}) if file.exists() else {}
 
 
 def _weight_files(folder: Path) -> list[Path]:

@@ -40,6 +40,11 @@ def gather_rows(part: Tensor, group: Group) -> Tensor:
     return fan_out(stack_parts(part, group), group).flatten(0, 1)
 
 
+def exchange(rows: Tensor, sent: Sequence[int], received: Sequence[int], group: Group) -> Tensor:
+    """Makes an all-to-all. Each row's gradient goes back to the rank that it came from."""
+    return _Exchange.apply(rows, sent, received, group)
+
+
 def all_reduce_many(tensors: Sequence[Tensor], group: Group, device: torch.device) -> None:
     """Sums each tensor over the ranks, in place. Small ones share a collective."""
     sizes = [tensor.numel() for tensor in tensors] if group.size > 1 else []
@@ -84,3 +89,16 @@ class _StackParts(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, None]:
         return grads[0][ctx.rank], None
+
+
+class _Exchange(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, rows: Tensor, sent: Sequence[int], received: Sequence[int], group: Group
+    ) -> Tensor:
+        ctx.back, ctx.group = (received, sent), group
+        return group.all_to_all(rows, sent, received)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, None, None, None]:
+        return ctx.group.all_to_all(grads[0], *ctx.back), None, None, None

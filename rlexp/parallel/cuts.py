@@ -26,9 +26,12 @@ class Cut:
 
     def in_rows(self, rows: int) -> "Cut":
         """Converts the cut from units to rows, for a dimension of `rows` rows in all."""
-        width = rows // self.total
+        return self.times(rows // self.total)
+
+    def times(self, width: int) -> "Cut":
+        """Converts the cut from units to rows, where each unit has `width` rows."""
         held, owned = (range(r.start * width, r.stop * width) for r in (self.held, self.owned))
-        return Cut(rows, held, owned, self.overlaps)
+        return Cut(self.total * width, held, owned, self.overlaps)
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import (
@@ -16,10 +17,11 @@ from torch.distributed.fsdp import (
     fully_shard,
 )
 
-from rlexp.parallel.groups import ProcessGroup
+from rlexp.parallel.experts import is_experts
+from rlexp.parallel.groups import Group, ProcessGroup
 from rlexp.parallel.mesh import Mesh
 from rlexp.parallel.shared_memory import SharedMemoryGroup
-from rlexp.transformers_internals import GradientCheckpointingLayer
+from rlexp.parallel.stages import layers_of
 
 
 class Root(nn.Module):
@@ -61,26 +63,37 @@ class Root(nn.Module):
 def apply_fsdp(root: Root, mesh: Mesh, compute_dtype: torch.dtype) -> None:
     if mesh.fsdp.size == 1 and not mesh.offloads:
         return
-    group: Any
-    if isinstance(mesh.fsdp, ProcessGroup):
-        group = mesh.fsdp.handle
-    else:  # offloading alone
-        group, _ = torch.distributed.new_subgroups(1)
-    options: dict[str, Any] = {
-        "mesh": DeviceMesh.from_group(group, mesh.device.type),
-        "offload_policy": CPUOffloadPolicy() if mesh.offloads else OffloadPolicy(),
-    }
     gather_dtype = _gather_dtype(mesh.device, compute_dtype)
     precision = MixedPrecisionPolicy(gather_dtype, torch.float32, cast_forward_inputs=False)
-    layers = [m for m in root.modules() if isinstance(m, GradientCheckpointingLayer)]
-    units = [fully_shard(layer, mp_policy=precision, **options) for layer in reversed(layers)]
-    for unit in (*units, fully_shard(root, **options)):
-        # A loss is already divided by the whole step's count, so gradients are summed.
-        unit.set_gradient_divide_factor(1.0)
-        unit.set_force_sum_reduction_for_comms(True)  # gloo has no scaled sum
-        if isinstance(mesh.fsdp, SharedMemoryGroup) and mesh.device.type == "cpu":
-            unit.set_custom_all_gather(_Collective(mesh.fsdp.all_gather_into))  # type: ignore[arg-type]
-            unit.set_custom_reduce_scatter(_Collective(mesh.fsdp.reduce_scatter))  # type: ignore[arg-type]
+    if mesh.ep.size > 1:
+        experts = list(filter(is_experts, root.modules()))
+        _sharder(mesh.expert_fsdp, mesh)(experts, precision)
+    shard = _sharder(mesh.fsdp, mesh)
+    shard(layers_of(root)[::-1], precision)
+    shard([root], MixedPrecisionPolicy())
+
+
+def _sharder(
+    group: Group, mesh: Mesh
+) -> Callable[[Sequence[nn.Module], MixedPrecisionPolicy], None]:
+    """Returns a function that makes each module a unit of FSDP over the group."""
+    handle: Any = group.handle if isinstance(group, ProcessGroup) else dist.new_subgroups(1)[0]
+    options: dict[str, Any] = {
+        "mesh": DeviceMesh.from_group(handle, mesh.device.type),
+        "offload_policy": CPUOffloadPolicy() if mesh.offloads else OffloadPolicy(),
+    }
+
+    def shard(modules: Sequence[nn.Module], precision: MixedPrecisionPolicy) -> None:
+        for module in modules:
+            unit = fully_shard(module, mp_policy=precision, **options)
+            # A loss is already divided by the whole step's count, so gradients are summed.
+            unit.set_gradient_divide_factor(1.0)
+            unit.set_force_sum_reduction_for_comms(True)  # gloo has no scaled sum
+            if isinstance(group, SharedMemoryGroup) and mesh.device.type == "cpu":
+                unit.set_custom_all_gather(_Collective(group.all_gather_into))  # type: ignore[arg-type]
+                unit.set_custom_reduce_scatter(_Collective(group.reduce_scatter))  # type: ignore[arg-type]
+
+    return shard
 
 
 def _gather_dtype(device: torch.device, compute_dtype: torch.dtype) -> torch.dtype:

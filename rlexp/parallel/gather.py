@@ -1,12 +1,12 @@
 """Puts whole tensors together on every rank, from the parts that their owners hold."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor
 
-from rlexp.parallel.sharding import Shard, Sharding, Tensors, part_of
+from rlexp.parallel.sharding import Box, Shard, Sharding, Tensors, index_of, part_of
 
 ALIGNMENT = 16  # bytes
 
@@ -28,26 +28,28 @@ class Gatherer:
 
     def __call__(self, wholes: Tensors) -> None:
         """Fills contiguous tensors of the weights' true shapes, in whichever dtype they have."""
-        regions = [
-            {name: part_of(whole, boxes[name]) for name, whole in wholes.items() if name in boxes}
-            for boxes in self._boxes
-        ]
-        rank, sharding = self._group.rank, self._sharding
-        for name, region in regions[rank].items():
-            shard = Shard(sharding.shards[name].held, self._boxes[rank][name])
-            region.copy_(shard.owned_part(sharding.weight(name)))
-        if self._group.size > 1 and any(regions):
-            self._exchange([list(each.values()) for each in regions])
+        boxes = [{name: own[name] for name in wholes if name in own} for own in self._boxes]
+        for name, box in boxes[self._group.rank].items():
+            part = Shard(self._sharding.shards[name].held, box).owned_part(
+                self._sharding.weight(name)
+            )
+            wholes[name][index_of(box)] = part.to(wholes[name])
+        if self._group.size > 1 and any(boxes):
+            self._exchange(wholes, boxes)
         self._pass_between_stages(wholes)
 
-    def _exchange(self, regions: Sequence[Sequence[Tensor]]) -> None:
-        size, own = max(_starts(each)[-1] for each in regions), regions[self._group.rank]
+    def _exchange(self, wholes: Tensors, boxes: Sequence[Mapping[str, Box]]) -> None:
+        blanks = [
+            [wholes[n].new_empty(tuple(map(len, box)), device="meta") for n, box in own.items()]
+            for own in boxes
+        ]
+        size, rank = max(_starts(each)[-1] for each in blanks), self._group.rank
         outgoing = torch.empty(size, dtype=torch.uint8, device=self._sharding.mesh.device)
-        for place, region in zip(_places(outgoing, own), own, strict=True):
-            place.copy_(region)
-        for incoming, theirs in zip(self._group.all_gather(outgoing), regions, strict=True):
-            for place, region in zip(_places(incoming, theirs), theirs, strict=True):
-                region.copy_(place)
+        for place, name in zip(_places(outgoing, blanks[rank]), boxes[rank], strict=True):
+            place.copy_(part_of(wholes[name], boxes[rank][name]))
+        for other, incoming in enumerate(self._group.all_gather(outgoing)):
+            for place, name in zip(_places(incoming, blanks[other]), boxes[other], strict=True):
+                wholes[name][index_of(boxes[other][name])] = place
 
     def _pass_between_stages(self, wholes: Tensors) -> None:
         stages = self._sharding.mesh.pp

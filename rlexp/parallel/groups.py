@@ -25,6 +25,9 @@ class Group(Protocol):
     def all_gather_object(self, value: T) -> list[T]:
         """Returns every rank's value, in the order of the ranks."""
 
+    def all_to_all(self, rows: Tensor, sent: Sequence[int], received: Sequence[int]) -> Tensor:
+        """Sends each rank its run of the rows, and joins the runs that come. Both are counts."""
+
     def send_recv(self, send: Transfer | None = None, receive: Transfer | None = None) -> None:
         """Sends and receives at once, so two ranks that send to each other cannot deadlock."""
 
@@ -47,6 +50,9 @@ class FakeGroup:
 
     def all_gather_object(self, value: T) -> list[T]:
         return [value] * self.size
+
+    def all_to_all(self, rows: Tensor, sent: Sequence[int], received: Sequence[int]) -> Tensor:
+        return rows if self.size == 1 else rows.new_zeros(sum(received), *rows.shape[1:])
 
     def send_recv(self, send: Transfer | None = None, receive: Transfer | None = None) -> None:
         assert send is receive is None
@@ -84,6 +90,11 @@ class ProcessGroup:
         values = [value] * self.size
         dist.all_gather_object(values, value, group=self.handle)
         return values
+
+    def all_to_all(self, rows: Tensor, sent: Sequence[int], received: Sequence[int]) -> Tensor:
+        arrived = rows.new_empty(sum(received), *rows.shape[1:])
+        dist.all_to_all_single(arrived, rows.contiguous(), list(received), list(sent), self.handle)
+        return arrived
 
     def send_recv(self, send: Transfer | None = None, receive: Transfer | None = None) -> None:
         transfers = [

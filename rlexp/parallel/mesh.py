@@ -11,7 +11,10 @@ from rlexp.parallel.groups import Group, SingleGroup
 
 @dataclass(frozen=True)
 class Mesh:
-    """A rank's process groups. Ranks are numbered with tp innermost, then cp, dp and pp."""
+    """A rank's process groups. Ranks are numbered with tp innermost, then cp, dp and pp.
+
+    Expert-parallel ranks are neighbours among the data-parallel ones.
+    """
 
     world: Group
     tp: Group
@@ -24,21 +27,35 @@ class Mesh:
     # They hold the same FSDP shard. With no `shard_size` there is one, and `fsdp` is dp x cp.
     replicas: Group = field(default_factory=SingleGroup)
     copy: Group | None = None  # fsdp x tp, which hold the stage's weights once; None is `stage`
+    ep: Group = field(default_factory=SingleGroup)  # Of `fsdp`, they each hold other experts.
+    expert_fsdp: Group = field(default_factory=SingleGroup)  # Of `fsdp`, they hold the same ones.
 
     @classmethod
     def of(cls, world: Group, layout: ParallelismConfig, device: str = "cpu") -> "Mesh":
         sharing = layout.shard_size or layout.dp_size
-        sizes = layout.pp_size, layout.dp_size // sharing, sharing, layout.cp_size, layout.tp_size
+        data = layout.dp_size // sharing, sharing // layout.ep_size, layout.ep_size
+        sizes = layout.pp_size, *data, layout.cp_size, layout.tp_size
         grid = torch.arange(world.size, device="cpu").view(sizes)
+        pp, replicas, others, ep, cp, tp = range(grid.ndim)
         split = cache(world.split)
 
         def along(*dims: int) -> Group:
             parts = grid.movedim(dims, tuple(range(-len(dims), 0))).flatten(-len(dims))
             return split(tuple(map(tuple, parts.flatten(0, -2).tolist())))
 
-        groups = along(4), along(3), along(0), along(2, 3), along(1, 2, 3, 4)
         return cls(
-            world, *groups, torch.device(device), layout.cpu_offload, along(1), along(2, 3, 4)
+            world,
+            tp=along(tp),
+            cp=along(cp),
+            pp=along(pp),
+            fsdp=along(others, ep, cp),
+            stage=along(replicas, others, ep, cp, tp),
+            device=torch.device(device),
+            offloads=layout.cpu_offload,
+            replicas=along(replicas),
+            copy=along(others, ep, cp, tp),
+            ep=along(ep),
+            expert_fsdp=along(others, cp),
         )
 
     @property

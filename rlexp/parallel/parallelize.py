@@ -1,40 +1,46 @@
 """The one place where a layout is applied to a model."""
 
+from collections.abc import Collection
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from transformers import PreTrainedModel
 
+from rlexp.parallel.experts import ParallelExperts, is_experts
 from rlexp.parallel.fsdp import Root, apply_fsdp
+from rlexp.parallel.linear import convert_linears
 from rlexp.parallel.mesh import Mesh
 from rlexp.parallel.sharding import Shard, Sharding
-from rlexp.parallel.stages import StandIn, apply_pp
-from rlexp.parallel.tensor import apply_tp
+from rlexp.parallel.stages import Stage
+from rlexp.parallel.tensor import apply_tp, keep_part
 
 
 @dataclass(frozen=True)
 class Parallelized:
     root: Root
-    inlet: StandIn  # where the previous stage's output goes in
+    stage: Stage
+    experts: list[ParallelExperts]  # of this stage
     sharding: Sharding
 
 
-def parallelize(model: PreTrainedModel, mesh: Mesh, compute_dtype: torch.dtype) -> Parallelized:
+def parallelize(
+    model: PreTrainedModel, mesh: Mesh, compute_dtype: torch.dtype, whole: Collection[str] = ()
+) -> Parallelized:
     """Cuts a transformers model in place, down to what this rank holds.
 
-    The order matters, since each step cuts what the one before has left: tensor parallelism, then
-    the pipeline stage, then FSDP. Context parallelism cuts tokens, and leaves the model as it is.
+    The order matters, since each step cuts what the one before has left: tensor and expert
+    parallelism, then the pipeline stage, then FSDP. Context parallelism cuts tokens, and leaves the
+    model as it is. `whole` are the kinds of block that tensor parallelism must not cut.
     A model on the meta device comes back with memory for this rank's part, not yet filled.
     """
     names, catalogue = first_names(model), catalogue_of(model)
     embedding, head = model.get_input_embeddings().weight, model.get_output_embeddings().weight
-    by_tensor = {tensor: name for name, tensor in stored_tensors(model).items()}
-    bridged = names[by_tensor[head]] if head is embedding and mesh.pp.size > 1 else None
-    cuts = {names[by_tensor[tensor]]: cut for tensor, cut in apply_tp(model, mesh.tp).items()}
-    inlet = apply_pp(model, mesh.pp)
-    root = Root(model)
+    by_tensor = {tensor: names[name] for name, tensor in stored_tensors(model).items()}
+    cuts = {by_tensor[t]: cut for t, cut in cut_weights(model, mesh, compute_dtype, whole).items()}
+    stage, root = Stage(model, mesh.pp), Root(model)
     apply_fsdp(root, mesh, compute_dtype)
     if embedding.is_meta:
         _allocate(root, mesh)
@@ -44,15 +50,32 @@ def parallelize(model: PreTrainedModel, mesh: Mesh, compute_dtype: torch.dtype) 
     for name, tensor in tensors.items():
         shard = cuts.get(name) or Shard.whole(catalogue[name].shape, owned=mesh.tp.rank == 0)
         if isinstance(tensor, DTensor):
-            shard = shard.chunk(mesh.fsdp.rank, mesh.fsdp.size)
+            shard = shard.chunk(tensor.device_mesh.get_local_rank(), tensor.device_mesh.size())
         if mesh.replicas.rank > 0 or (mesh.fsdp.rank > 0 and not isinstance(tensor, DTensor)):
             shard = replace(shard, owned=None)
         shards[name] = shard
     # What several stages hold, such as a tied weight, belongs to the first of them.
-    for held in mesh.pp.all_gather_object(set(tensors))[: mesh.pp.rank]:
+    by_stage = mesh.pp.all_gather_object(frozenset(tensors))
+    for held in by_stage[: mesh.pp.rank]:
         shards |= {name: replace(shards[name], owned=None) for name in held & set(shards)}
+    everywhere = frozenset.intersection(*by_stage)
+    bridged = by_tensor[head] if head is embedding and by_tensor[head] not in everywhere else None
     uncut = frozenset(tensors.keys() - cuts.keys())
-    return Parallelized(root, inlet, Sharding(mesh, catalogue, shards, tensors, bridged, uncut))
+    sharding = Sharding(mesh, catalogue, shards, tensors, bridged, uncut, everywhere)
+    experts: list[Any] = [each.forward for each in model.modules() if is_experts(each)]
+    return Parallelized(root, stage, experts, sharding)
+
+
+def cut_weights(
+    model: PreTrainedModel, mesh: Mesh, compute_dtype: torch.dtype, whole: Collection[str]
+) -> dict[Tensor, Shard]:
+    """Applies tensor and expert parallelism. Returns a Shard for each parameter that they touch."""
+    convert_linears(model)
+    shards = apply_tp(model, mesh.tp, whole)
+    for module in filter(is_experts, model.modules()):
+        cuts = ParallelExperts(module, compute_dtype).cut(mesh.tp, mesh.ep)
+        shards |= {parameter: keep_part(parameter, shard) for parameter, shard in cuts.items()}
+    return shards
 
 
 def stored_tensors(model: nn.Module) -> dict[str, Tensor]:

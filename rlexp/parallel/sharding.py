@@ -1,7 +1,9 @@
 """What each rank holds of each tensor, and the sums over ranks that follow from it."""
 
 import hashlib
-from collections.abc import Mapping
+import itertools
+from bisect import bisect_left, bisect_right
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import torch
@@ -12,12 +14,18 @@ from rlexp.parallel.collectives import all_reduce_many
 from rlexp.parallel.cuts import Cut
 from rlexp.parallel.mesh import Mesh
 
-Box = tuple[range, ...]  # one range for each dimension of a tensor's true shape
+# The indices along each dimension of a tensor's true shape. They are a range, except along the
+# dimension in which a fused weight, such as [q; k; v], is cut part by part.
+Box = tuple[Sequence[int], ...]
 Tensors = Mapping[str, Tensor]
 
 
+def index_of(box: Box) -> tuple[slice | list[int], ...]:
+    return tuple(slice(r.start, r.stop) if isinstance(r, range) else list(r) for r in box)
+
+
 def part_of(whole: Tensor, box: Box) -> Tensor:
-    return whole[tuple(slice(r.start, r.stop) for r in box)]
+    return whole[index_of(box)]
 
 
 @dataclass(frozen=True)
@@ -34,28 +42,46 @@ class Shard:
         return cls(box, box if owned else None)
 
     @classmethod
-    def cut(cls, shape: torch.Size, dim: int, cut: Cut) -> "Shard":
-        box = tuple(map(range, shape))
-        held, owned = ((*box[:dim], part, *box[dim + 1 :]) for part in (cut.held, cut.owned))
-        return cls(held, owned if cut.owned else None, cut.overlaps)
+    def cut(cls, shape: torch.Size, dim: int, *parts: Cut) -> "Shard":
+        """Cuts a dimension that consists of these parts, one after the other."""
+        starts = list(itertools.accumulate((part.total for part in parts), initial=0))
+
+        def box(runs: Sequence[range]) -> Box:
+            indices = (start + i for start, run in zip(starts, runs, strict=False) for i in run)
+            along = runs[0] if len(runs) == 1 else tuple(indices)
+            return (*map(range, shape[:dim]), along, *map(range, shape[dim + 1 :]))
+
+        held, owned = box([part.held for part in parts]), box([part.owned for part in parts])
+        return cls(held, owned if owned[dim] else None, any(part.overlaps for part in parts))
 
     def chunk(self, rank: int, ranks: int) -> "Shard":
         """Returns a rank's FSDP shard of this part, cut along dimension 0 as torch.chunk does."""
         size = -(-len(self.held[0]) // ranks)
-        rows = self.held[0][rank * size : (rank + 1) * size]
-        held = (rows, *self.held[1:])
-        if self.owned is None:
-            return replace(self, held=held)
-        owned = range(max(rows.start, self.owned[0].start), min(rows.stop, self.owned[0].stop))
-        return replace(self, held=held, owned=(owned, *self.owned[1:]) if owned else None)
+        return self.rows(range(rank * size, (rank + 1) * size))
+
+    def rows(self, kept: range) -> "Shard":
+        """Returns some of this part's rows, given by their places in it."""
+        rows = self.held[0][kept.start : kept.stop]
+        held, owned = (rows, *self.held[1:]), self.owned
+        if owned is None or not rows:
+            return replace(self, held=held, owned=None)
+        common = owned[0][bisect_left(owned[0], rows[0]) : bisect_right(owned[0], rows[-1])]
+        return replace(self, held=held, owned=(common, *owned[1:]) if common else None)
 
     def held_part(self, whole: Tensor) -> Tensor:
         return part_of(whole, self.held)
 
     def owned_part(self, local: Tensor) -> Tensor:
         assert self.owned is not None
-        pairs = zip(self.owned, self.held, strict=True)
-        return local[tuple(slice(o.start - h.start, o.stop - h.start) for o, h in pairs)]
+        return part_of(local, tuple(map(_places, self.owned, self.held)))
+
+
+def _places(some: Sequence[int], among: Sequence[int]) -> Sequence[int]:
+    if some == among:
+        return range(len(among))
+    if isinstance(some, range):
+        return range(some.start - among[0], some.stop - among[0])
+    return [bisect_left(among, index) for index in some]
 
 
 @dataclass(frozen=True)
@@ -68,6 +94,7 @@ class Sharding:
     tensors: Tensors  # this rank's, as the module has them
     bridged: str | None  # the tied weight, where the first and last stage each hold a copy
     uncut: frozenset[str] = frozenset()  # Each tp rank holds these, and gets their whole gradient.
+    everywhere: frozenset[str] = frozenset()  # Each stage holds these, and adds to their gradient.
 
     def weights(self) -> dict[str, Tensor]:
         """Returns this rank's shards as plain local tensors, which share the weights' memory."""
@@ -106,6 +133,8 @@ class Sharding:
         for gradient in uncut if mesh.tp.rank else ():
             gradient.zero_()
         all_reduce_many(uncut, mesh.tp, mesh.device)
+        shared = [gradients[name] for name in sorted(self.everywhere & gradients.keys())]
+        all_reduce_many(shared, mesh.pp, mesh.device)
         if self.bridged is not None and self.bridged in gradients:
             self._sum_bridged(gradients[self.bridged])
         return gradients
@@ -123,10 +152,11 @@ class Sharding:
         return {n: s.owned_part(parts[n]) for n, s in shards.items() if s.owned is not None}
 
     def contribute(self, name: str, parts: Tensors, whole: Tensor) -> Tensor:
-        """Writes what this rank owns into a tensor of the true shape, and returns that region."""
+        """Writes what this rank owns into a tensor of the true shape, and returns those values."""
         if name not in parts or (shard := self.shards[name]).owned is None:
             return whole.new_empty(0)
-        return shard.owned_part(shard.held_part(whole)).copy_(shard.owned_part(parts[name]))
+        whole[index_of(shard.owned)] = values = shard.owned_part(parts[name]).to(whole)
+        return values
 
     def whole(self, name: str, parts: Tensors) -> Tensor:
         """Gathers a weight or its gradient into its true shape, on every rank."""
@@ -145,7 +175,7 @@ class Sharding:
     def _sum_partial(self, name: str, gradient: Tensor) -> None:
         shard, shape = self.shards[name], self.catalogue[name].shape
         whole = gradient.new_zeros(shape, device=self.mesh.device)
-        shard.held_part(whole).copy_(gradient)
+        whole[index_of(shard.held)] = gradient.to(whole)
         gradient.copy_(shard.held_part(self.mesh.stage.all_reduce(whole)))
 
     def _sum_bridged(self, gradient: Tensor) -> None:

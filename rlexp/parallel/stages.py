@@ -1,47 +1,110 @@
-"""Pipeline parallelism: cuts a transformers model into stages, as its own pp plan says.
+"""Pipeline parallelism: cuts a transformers model into stages of consecutive layers.
 
-Every stage runs the model's own forward pass, with stand-ins for the modules that are elsewhere.
+Every stage runs the model's own forward pass, with stand-ins for the layers that are elsewhere.
+What is neither a layer, the embedding nor the head stays on every stage, so no plan is needed.
 """
 
+from collections.abc import Callable, MutableMapping
+from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from rlexp.parallel.cuts import share
 from rlexp.parallel.groups import Group
-from rlexp.parallel.tensor import UnsupportedPlanError
+from rlexp.transformers_internals import GradientCheckpointingLayer
+
+SharedKeys = MutableMapping[str, tuple[Tensor, ...]]  # keys and values, by the type of layer
+
+
+class NoStagesError(Exception):
+    """The model's layers are not one list."""
+
+
+def layers_of(module: nn.Module) -> list[nn.Module]:
+    """Returns the transformer layers inside a module, in their order."""
+    return [each for each in module.modules() if isinstance(each, GradientCheckpointingLayer)]
 
 
 class StandIn(nn.Module):
-    """Replaces another stage's module. It returns `received` if set, and otherwise its input."""
+    """Replaces another stage's module, with its settings, which the model's own code may read."""
+
+    def __init__(self, module: nn.Module, forward: Callable[..., Tensor]) -> None:
+        super().__init__()
+        vars(self).update({k: v for k, v in vars(module).items() if isinstance(v, str | int)})
+        self.forward = forward
+
+
+class Stage:
+    """Cuts a model down to one stage, and carries a pass's values in and out of that.
+
+    They travel as one tensor, [rows, width]: the hidden states, and then the keys and values that
+    later layers share with earlier ones.
+    """
 
     received: Tensor | None = None
+    sent: Tensor | None = None
 
-    def forward(self, hidden_states: Tensor, *_: Any, **__: Any) -> Tensor:
-        return hidden_states if self.received is None else self.received
+    def __init__(self, model: PreTrainedModel, stages: Group) -> None:
+        self._hidden = model.get_input_embeddings().weight.shape[1]
+        self._shared: dict[str, tuple[int, int]] = {}  # heads, and their width
+        if stages.size > 1:
+            self._cut(model, stages)
+
+    @property
+    def width(self) -> int:
+        """The width of what this stage receives."""
+        return self._hidden + sum(2 * heads * width for heads, width in self._shared.values())
+
+    def _cut(self, model: PreTrainedModel, stages: Group) -> None:
+        decoder = model.get_decoder()
+        lists = [each for each in decoder.children() if isinstance(each, nn.ModuleList)]
+        if len(lists := list(filter(layers_of, lists))) != 1:
+            raise NoStagesError("its layers are not one list, which stages could share out")
+        layers = lists[0]
+        kept = share(len(layers), stages.rank, stages.size)
+        for index, layer in enumerate(list(layers)):
+            if index < kept.start:
+                self._shared |= _shared_keys(layer)
+                layers[index] = StandIn(layer, self._receive)
+            elif index >= kept.stop:
+                layers[index] = StandIn(layer, partial(self._send, index == kept.stop))
+        # A second table makes inputs for each layer, with the help of the first.
+        tables = sum(isinstance(each, nn.Embedding) for each in decoder.modules())
+        if stages.rank > 0 and tables == 1:
+            model.set_input_embeddings(StandIn(model.get_input_embeddings(), self._receive))
+        if stages.rank < stages.size - 1:
+            head = model.get_output_embeddings()
+            model.set_output_embeddings(StandIn(head, partial(self._send, False)))
+
+    def _receive(self, *_: Any, shared_kv_states: SharedKeys | None = None, **__: Any) -> Tensor:
+        assert self.received is not None
+        sizes = [2 * heads * width for heads, width in self._shared.values()]
+        hidden, *others = self.received[None].split([self._hidden, *sizes], -1)
+        for (kind, shape), both in zip(self._shared.items(), others, strict=True):
+            if shared_kv_states is not None:
+                pair = both.unflatten(-1, (2, *shape)).unbind(2)
+                shared_kv_states[kind] = tuple(each.transpose(1, 2) for each in pair)
+        return hidden.contiguous()
+
+    def _send(
+        self,
+        is_next: bool,
+        hidden_states: Tensor,
+        *_: Any,
+        shared_kv_states: SharedKeys | None = None,
+        **__: Any,
+    ) -> Tensor:
+        if is_next:
+            pairs = (shared_kv_states or {}).values()
+            shared = (each.transpose(1, 2).flatten(2) for pair in pairs for each in pair)
+            self.sent = torch.cat([each[0].float() for each in (hidden_states, *shared)], -1)
+        return hidden_states
 
 
-def apply_pp(model: PreTrainedModel, stages: Group) -> StandIn:
-    """Drops the other stages' modules. Returns the stand-in for the earlier ones."""
-    earlier, later = StandIn(), StandIn()
-    if stages.size == 1:
-        return earlier
-    decoder = model.get_decoder()
-    plan = list(model.config.get_text_config().base_model_pp_plan or ())
-    lists = [name for name in plan if isinstance(getattr(decoder, name), nn.ModuleList)]
-    if len(lists) != 1:
-        raise UnsupportedPlanError("transformers gives it no pp plan")
-    layers, place = getattr(decoder, lists[0]), plan.index(lists[0])
-    kept = share(len(layers), stages.rank, stages.size)
-    for index in range(len(layers)):
-        if index not in kept:
-            layers[index] = earlier if index < kept.start else later
-    if stages.rank > 0:
-        for name in plan[:place]:
-            setattr(decoder, name, earlier)
-    if stages.rank < stages.size - 1:
-        for name in plan[place + 1 :]:
-            setattr(decoder, name, later)
-        model.set_output_embeddings(StandIn())
-    return earlier
+def _shared_keys(layer: nn.Module) -> dict[str, tuple[int, int]]:
+    """Returns the heads and the width of any keys that this layer keeps for later ones."""
+    keeping: list[Any] = [m for m in layer.modules() if getattr(m, "store_full_length_kv", False)]
+    return {m.layer_type: (len(m.k_proj.weight) // m.head_dim, m.head_dim) for m in keeping}

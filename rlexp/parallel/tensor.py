@@ -1,45 +1,53 @@
-"""Tensor parallelism: cuts a transformers model in place, as its own tp plan says.
+"""Tensor parallelism: cuts a transformers model in place, a block at a time.
 
-Unlike the stock styles, attention is cut by whole heads, unevenly if need be.
+A block's input is whole on every rank, and its output is summed over them. So a block that cannot
+be cut can simply stay whole.
 """
 
-import re
-from collections import defaultdict
-from collections.abc import Callable
+import copy
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
-from transformers import PreTrainedModel
+from transformers import Conv1D, PreTrainedModel
 
+from rlexp.parallel.blocks import BlockCut, cut_of
 from rlexp.parallel.collectives import fan_out, sum_parts
 from rlexp.parallel.cuts import Cut, HeadShare
+from rlexp.parallel.experts import is_experts
 from rlexp.parallel.groups import Group
-from rlexp.parallel.linear import ParallelLinear, convert_linears
+from rlexp.parallel.linear import ParallelLinear
 from rlexp.parallel.sharding import Shard
+from rlexp.parallel.stages import layers_of
 
-# Styles that need nothing from the plan: the vocabulary is always cut, and any weight left whole
-# inside a cut block has its gradient summed.
-_IMPLIED_STYLES = {"embedding_rowwise", "replicated_with_grad_allreduce"}
-
-
-class UnsupportedPlanError(Exception):
-    """The model's tp or pp plan is missing, or asks for a cut that rlexp does not make."""
+VOCABULARY = "vocabulary"  # the kind of the embedding and the head; a block's is its class's name
 
 
-def apply_tp(model: PreTrainedModel, group: Group) -> dict[Tensor, Shard]:
-    """Shards the model. Returns a Shard for each parameter that is cut or needs a gradient sum."""
-    convert_linears(model)
+def apply_tp(model: PreTrainedModel, group: Group, whole: Collection[str]) -> dict[Tensor, Shard]:
+    """Shards all but the `whole` kinds, and leaves the experts to their own module.
+
+    Returns a Shard for each parameter that is cut or needs a gradient sum.
+    """
     shards: dict[Tensor, Shard] = {}
-    if group.size > 1:
-        for block, styles in _planned_blocks(model).items():
-            shards |= _cut_block(block, styles, model.config.get_text_config(), group)
-        shards |= _cut_vocabulary(
-            model.get_input_embeddings(), model.get_output_embeddings(), group
-        )
+    if group.size == 1:
+        return shards
+    for block, cut in list(_blocks(model, group.rank, group.size)):
+        if cut and type(block).__name__ not in whole:
+            shards |= _cut_block(block, cut, group)
+    if VOCABULARY not in whole:
+        ends = model.get_input_embeddings(), model.get_output_embeddings()
+        shards |= _cut_vocabulary(*ends, group)
     return shards
+
+
+def block_kinds(model: PreTrainedModel, ranks: int) -> dict[str, bool]:
+    """Says for each kind of block in a model whether a cut over so many ranks is known."""
+    kinds = {VOCABULARY: True}
+    return kinds | {type(block).__name__: bool(cut) for block, cut in _blocks(model, 0, ranks)}
 
 
 def head_share(config: Any, rank: int, ranks: int) -> HeadShare:
@@ -47,60 +55,54 @@ def head_share(config: Any, rank: int, ranks: int) -> HeadShare:
     return HeadShare.of(config.num_attention_heads, kv_heads, rank, ranks)
 
 
-def _planned_blocks(model: PreTrainedModel) -> dict[nn.Module, dict[str, str]]:
-    """Returns each attention or feed-forward block, with its linear layers' styles by name."""
-    plan = model.config.get_text_config().base_model_tp_plan
-    if not plan:
-        raise UnsupportedPlanError("transformers does not say how to split its layers")
-    decoder = model.get_decoder()
-    blocks: dict[nn.Module, dict[str, str]] = defaultdict(dict)
-    for pattern, style in plan.items():
-        if style in _IMPLIED_STYLES:
+def _blocks(
+    model: PreTrainedModel, rank: int, ranks: int
+) -> Iterator[tuple[nn.Module, BlockCut | None]]:
+    """Yields the blocks in the layers: the modules that hold several linear layers."""
+    waiting = [block for layer in layers_of(model.get_decoder()) for block in layer.children()]
+    while waiting:
+        block = waiting.pop()
+        linears = [each for each in block.children() if isinstance(each, nn.Linear | Conv1D)]
+        if isinstance(block, nn.Linear | Conv1D) or is_experts(block):
             continue
-        if style not in ("colwise", "rowwise"):
-            layer = pattern.rpartition("*.")[2]
-            raise UnsupportedPlanError(f"rlexp cannot split its {layer} across ranks")
-        for name, _ in decoder.named_modules():
-            if re.sub(r"\.\d+\.", ".*.", name) == pattern:
-                parent, _, child = name.rpartition(".")
-                blocks[decoder.get_submodule(parent)][child] = style
-    return blocks
+        if len(linears) > 1 and not any(map(is_experts, block.children())):
+            yield block, cut_of(block, rank, ranks)
+        else:
+            waiting += block.children()
 
 
-def _cut_block(
-    block: nn.Module, styles: dict[str, str], config: Any, group: Group
-) -> dict[Tensor, Shard]:
-    shards: dict[Tensor, Shard] = {}
-    heads = None
-    if "Attention" in type(block).__name__:
-        heads = head_share(config, group.rank, group.size)
-        block.head_padding = heads.padding  # type: ignore[assignment]
-
-    for name, child in block.named_children():
-        if name not in styles:
-            for parameter in child.parameters():
-                shards[parameter] = _summed_whole(parameter, group)
-            for layer in child.modules():
+def _cut_block(block: Any, cut: BlockCut, group: Group) -> dict[Tensor, Shard]:
+    shards = _cut_inputs(getattr(block, cut.output), cut.inner, group)
+    for name, part in (*block.named_children(), *block.named_parameters(recurse=False)):
+        parameters = [part] if isinstance(part, Tensor) else list(part.parameters())
+        if name in cut.parts and isinstance(part, ParallelLinear):
+            shards |= _cut_outputs(part, cut.parts[name], group)
+        elif name in cut.parts:
+            shards |= {each: _cut(each, 0, *cut.parts[name]) for each in parameters}
+        elif name != cut.output:
+            shards |= {each: _summed_whole(each, group) for each in parameters}
+            for layer in () if isinstance(part, Tensor) else part.modules():
                 if isinstance(layer, ParallelLinear):
                     layer.output_group = group
-            continue
-        dim = 0 if styles[name] == "colwise" else 1
-        if not isinstance(child, ParallelLinear):
-            raise UnsupportedPlanError(f"its {name} is not a plain linear layer")
-        cut = Cut.even(child.weight.shape[dim], group.rank, group.size)
-        if heads:
-            cut = heads.key_value if name in ("k_proj", "v_proj") else heads.query
-        shards |= (_cut_outputs if dim == 0 else _cut_inputs)(child, cut, group)
+        if name in cut.norms:
+            part.register_forward_pre_hook(partial(_gather_features, cut.norms[name], group))
+            part.register_forward_hook(partial(_own_features, cut.norms[name]))
+    vars(block).update({name: size for name, size in cut.sizes.items() if name in vars(block)})
+    if cut.heads:
+        block.head_padding = cut.heads.padding
+    if cut.heads and hasattr(block, "config"):  # Some read their count of heads from there.
+        block.config = copy.copy(block.config)
+        vars(block.config).update(cut.sizes)
     block.register_forward_pre_hook(partial(_fan_out_input, group), with_kwargs=True)
     return shards
 
 
-def _cut_outputs(layer: ParallelLinear, cut: Cut, group: Group) -> dict[Tensor, Shard]:
+def _cut_outputs(layer: ParallelLinear, parts: list[Cut], group: Group) -> dict[Tensor, Shard]:
     """Makes a layer column-parallel. LoRA's B is cut alike, so ranks share A's gradient."""
     layer.output_group = group
-    shards: dict[Tensor, Shard] = {p: _cut(p, 0, cut) for p in layer.parameters(recurse=False)}
+    shards: dict[Tensor, Shard] = {p: _cut(p, 0, *parts) for p in layer.parameters(recurse=False)}
     if layer.lora_scale is not None:
-        shards |= _cut_outputs(layer.lora_B, cut, group)
+        shards |= _cut_outputs(layer.lora_B, parts, group)
         shards[layer.lora_A.weight] = _summed_whole(layer.lora_A.weight, group)
     return shards
 
@@ -128,10 +130,15 @@ def _cut_vocabulary(embedding: Any, head: Any, group: Group) -> dict[Tensor, Sha
     return {p: _cut(p, 0, cut) for p in dict.fromkeys([embedding.weight, *head.parameters()])}
 
 
-def _cut(parameter: Tensor, dim: int, cut: Cut) -> Shard:
+def _cut(parameter: Tensor, dim: int, *parts: Cut) -> Shard:
+    return keep_part(parameter, Shard.cut(parameter.shape, dim, *parts))
+
+
+def keep_part(parameter: Tensor, shard: Shard) -> Shard:
     """Cuts a parameter's data in place, so that a tied weight stays tied."""
-    shard = Shard.cut(parameter.shape, dim, cut.in_rows(parameter.shape[dim]))
-    parameter.data = shard.held_part(parameter.data).clone(memory_format=torch.contiguous_format)
+    if (shape := tuple(map(len, shard.held))) != parameter.shape:
+        part = parameter.new_empty(shape) if parameter.is_meta else shard.held_part(parameter.data)
+        parameter.data = part.clone(memory_format=torch.contiguous_format)
     return shard
 
 
@@ -141,6 +148,19 @@ def _fan_out_input(
     if args:
         return (fan_out(args[0], group), *args[1:]), kwargs
     return args, kwargs | {"hidden_states": fan_out(kwargs["hidden_states"], group)}
+
+
+def _gather_features(
+    cut: Cut, group: Group, _norm: nn.Module, args: tuple[Tensor, ...]
+) -> tuple[Tensor, ...]:
+    """Gives a norm the features of all ranks, so that its own formula can stay as it is."""
+    skipped, around = cut.owned.start - cut.held.start, (cut.owned.start, cut.total - cut.held.stop)
+    placed = (F.pad(part[..., skipped:], around) for part in args)
+    return tuple(fan_out(sum_parts(part, group), group) for part in placed)
+
+
+def _own_features(cut: Cut, _norm: nn.Module, _args: Any, output: Tensor) -> Tensor:
+    return output[..., cut.held.start : cut.held.stop].contiguous()
 
 
 def _embed(lookup: Callable[[Tensor], Tensor], held: range, group: Group, ids: Tensor) -> Tensor:

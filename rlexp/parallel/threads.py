@@ -85,6 +85,10 @@ class _Threads:
             self._mail.put((self._members, self.rank, other), value)
         return [self._mail.take((self._members, other, self.rank)) for other in range(self.size)]
 
+    def all_to_all(self, rows: Tensor, sent: Sequence[int], received: Sequence[int]) -> Tensor:
+        runs = self.all_gather_object([run.clone() for run in rows.detach().split(list(sent))])
+        return torch.cat([theirs[self.rank] for theirs in runs])
+
     def send_recv(self, send: Transfer | None = None, receive: Transfer | None = None) -> None:
         if send:
             self._mail.put((self._members, self.rank, send[1]), send[0].clone())

@@ -3,7 +3,7 @@
 from dataclasses import replace
 from pathlib import Path
 
-from transformers import Conv1D, PreTrainedConfig
+from transformers import PreTrainedConfig
 
 from rlexp import console
 from rlexp.checkpoints.folder import Checkpoint
@@ -69,11 +69,17 @@ def plan_adapter(config: Config, spec: ModelSpec, model: PreTrainedConfig) -> Ad
     if lora.path:
         _warn_about_folder(Path(lora.path), config)
         return read_adapter(Path(lora.path), module, model, trusted=trusted)
-    layers = {
-        name: LoraLayer(lora.rank, lora.alpha, isinstance(module.get_submodule(name), Conv1D))
-        for name in find_targets(module, lora.targets, trusted=trusted)
-    }
+    names = find_targets(module, lora.targets, trusted=trusted)
+    layers = {name: LoraLayer.on(module, name, lora.rank, lora.alpha) for name in names}
     return AdapterSpec(layers, shortest_targets(layers, module), config.seed)
+
+
+def resumed_adapter(start: Checkpoint | None, config: Config) -> AdapterSpec | None:
+    """Returns the adapter on the layers that a checkpoint has, whatever its targets mean today."""
+    if not (start and start.manifest.adapter and isinstance(config.adapter, LoraConfig)):
+        return None
+    adapter = AdapterSpec.from_record(start.manifest.adapter)
+    return replace(adapter, seed=config.seed, path=config.adapter.path)
 
 
 def saved_adapter(checkpoint: Checkpoint, config: Config) -> AdapterSpec | None:

@@ -71,7 +71,7 @@ def _is_default(dataset: DatasetConfig) -> bool:
 def _with_own_task(config: Config, chosen: Collection[str]) -> Config:
     """Gives a saved run the data, reward and lengths that it was trained with."""
     if not (checkpoint := saved_checkpoint(config.model.name)):
-        _warn_if_other_task(config)
+        _refuse_other_task(config)
         return config
     settings, saved = asdict(config), starting_settings(checkpoint.path)
     # Arithmetic has a reward even where DPO or SFT was trained on it, and other rows may have none.
@@ -166,15 +166,15 @@ def with_own_kwargs(model: ModelConfig, checkpoint: Checkpoint) -> ModelConfig:
     return replace(model, chat_template_kwargs=model.chat_template_kwargs or saved)
 
 
-def _warn_if_other_task(config: Config) -> None:
-    """Warns where an export that was trained on other rows gets the default task."""
+def _refuse_other_task(config: Config) -> None:
+    """Refuses to give the default task, unasked, to an export that was trained on other rows."""
     manifest = Path(config.model.name, EXPORT_MANIFEST).expanduser()
     if config.dataset.eval_path or not manifest.exists():
         return
     if (trained_on := read_object(manifest).get("dataset", "arithmetic")) != "arithmetic":
-        console.warn(
-            f"{config.model.name} was trained on {trained_on}, but is scored on the built-in "
-            "arithmetic. Give dataset=file dataset.path=FILE, or score the run itself."
+        raise UsageError(
+            f"{config.model.name} was trained on {trained_on}, so say what to score it on: "
+            "dataset=file dataset.path=FILE, or dataset=arithmetic. Or score the run itself."
         )
 
 

@@ -1,11 +1,12 @@
 """Chooses the generator's layout, where it has workers of its own."""
 
 import os
+from dataclasses import replace
 
 from transformers import PreTrainedConfig
 
 from rlexp import console
-from rlexp.config.schema import Config, VllmConfig
+from rlexp.config.schema import Config, ParallelismConfig, VllmConfig
 from rlexp.errors import UsageError
 from rlexp.generation.vllm.limits import (
     ALWAYS_TIED,
@@ -15,7 +16,7 @@ from rlexp.generation.vllm.limits import (
     takes_tp_size,
 )
 from rlexp.modeling.loading import ModelSpec
-from rlexp.plan.models import layout_fault
+from rlexp.plan.models import LayoutError, fitted
 from rlexp.runtime.placement import GeneratorLayout
 
 # vLLM holds the kept ids of every token in flight: 1 GiB for 256 sequences of 4,096 at this top-k.
@@ -35,10 +36,6 @@ def generator_layout(config: Config, model: PreTrainedConfig) -> GeneratorLayout
         same = tp_size == trainer.tp_size and backend.replicas in (None, trainer.ranks // tp_size)
         if backend.colocated and same and (trainer.pp_size == 1 or not chosen):
             return None
-        if tp_size > 1 and (fault := layout_fault(model, config, tp_size=tp_size)):
-            raise UsageError(
-                f"{config.model.name} cannot run at backend.tp_size={tp_size}: {fault}"
-            )
     if not backend.colocated:
         return GeneratorLayout(tp_size, backend.replicas or 1, colocated=False)
     layout = GeneratorLayout(tp_size, backend.replicas or trainer.ranks // tp_size, colocated=True)
@@ -49,6 +46,21 @@ def generator_layout(config: Config, model: PreTrainedConfig) -> GeneratorLayout
             "Change them, or set backend.colocated=false."
         )
     return layout
+
+
+def generator_model(
+    config: Config, model: PreTrainedConfig, spec: ModelSpec, layout: GeneratorLayout
+) -> ModelSpec:
+    """Returns how a generator with workers of its own loads the policy."""
+    spec = replace(spec, dtype=generator_dtype(config, spec.dtype), router_loss_coef=0)
+    if isinstance(config.backend, VllmConfig):
+        return spec
+    try:
+        return fitted(spec, model, ParallelismConfig.of(tp=layout.tp_size))
+    except LayoutError as error:
+        raise UsageError(
+            f"{config.model.name} cannot run at backend.tp_size={layout.tp_size}: {error.fault}."
+        ) from None
 
 
 def generator_dtype(config: Config, trainer_dtype: str) -> str:
@@ -86,7 +98,12 @@ def _check_vllm_adapter(config: Config, spec: ModelSpec, device: str) -> None:
     if not (spec.adapter and isinstance(backend, VllmConfig)):
         return
     dtype = generator_dtype(config, spec.dtype)
-    if not merges_adapter(backend, dtype):
+    if not merges_adapter(backend, dtype, spec.adapter.on_parameters):
+        if spec.adapter.on_parameters:
+            raise UsageError(
+                "vLLM takes an adapter on experts or routers only merged into their weights. Set "
+                "backend.merge_adapter=true, or choose other adapter.targets."
+            )
         lora_slot_rank(max(layer.rank for layer in spec.adapter.layers.values()))
         if dtype == "float32" and device == "cuda":
             raise UsageError(

@@ -1,14 +1,20 @@
 """Checks that a run's models can take its layout, and decides how to load them."""
 
+import copy
 from dataclasses import dataclass, replace
+from functools import lru_cache
 
+import torch
 from transformers import PreTrainedConfig
 
 from rlexp import console
 from rlexp.config.schema import Config, ParallelismConfig
 from rlexp.errors import UsageError
+from rlexp.generation.vllm.limits import layer_configs
 from rlexp.modeling.loading import ModelSpec
-from rlexp.modeling.probe import find_fault
+from rlexp.modeling.probe import PACKED, Architecture, find_fault, follows_routes, whole_kinds
+from rlexp.modeling.routing import Routers
+from rlexp.modeling.source import build_model
 from rlexp.plan.adapters import plan_adapter
 from rlexp.plan.tokenizers import OpenedModel, reference_role
 
@@ -18,31 +24,40 @@ class Model(OpenedModel):
     spec: ModelSpec  # how the ranks load it
 
 
+class LayoutError(UsageError):
+    """A model cannot take one of a layout's sizes. Its text goes on from the model's name."""
+
+    def __init__(self, key: str, size: int, fault: str) -> None:
+        super().__init__(f"cannot run at parallelism.{key}={size}: {fault}.")
+        self.fault = fault
+
+
 def policy_spec(config: Config, name: str, model: PreTrainedConfig, dtype: str) -> ModelSpec:
     """Probes the policy under the run's layout, and decides how the ranks load it."""
-    title = f"{name} ({model.model_type})"
-    if refusal := _refusal(model, config):
+    title, layout = f"{name} ({model.model_type})", config.parallelism
+    spec = ModelSpec(
+        name,
+        packed=True,
+        dtype=dtype,
+        tie_word_embeddings=config.model.tie_word_embeddings,
+        trust_remote_code=config.model.trust_remote_code,
+        exact=config.numerics == "exact",
+        revision=config.model.revision,
+        tokenizer_folder=config.model.tokenizer,
+    )
+    try:
+        spec = fitted(spec, model, layout)
+    except LayoutError as refusal:
         advice = "Data parallelism takes any model: set parallelism.world_size in its place."
-        raise UsageError(f"{title} {refusal} {advice}")
-    exact = config.numerics == "exact"
-    packed = exact or not _packing_fault(model, config)
-    if exact:
-        _check_exact(title, model, config, config.parallelism)
-    elif not packed:
+        raise UsageError(f"{title} {refusal} {advice}") from None
+    if spec.exact:
+        _check_exact(title, model, spec, layout)
+    elif not spec.packed:
         console.warn(
             f"{title} runs one sequence at a time, which is slower, since rlexp cannot pack its "
             "sequences together. What it learns is not affected."
         )
-    spec = ModelSpec(
-        name,
-        packed=packed,
-        dtype=dtype,
-        tie_word_embeddings=config.model.tie_word_embeddings,
-        trust_remote_code=config.model.trust_remote_code,
-        exact=exact,
-        revision=config.model.revision,
-        tokenizer_folder=config.model.tokenizer,
-    )
+    spec = _with_routing(spec, config, model, title)
     return replace(spec, adapter=plan_adapter(config, spec, model))
 
 
@@ -56,57 +71,99 @@ def plan_reference(config: Config, policy: Model, opened: OpenedModel | None) ->
     spec = reference_spec(config, replace(policy.spec, name=source.name), source.config)
     if spec.exact:
         layout = config.parallelism if spec.sharded else ParallelismConfig.of()
-        _check_exact(f"the {reference_role(config)} {source.name}", source.config, config, layout)
+        _check_exact(f"the {reference_role(config)} {source.name}", source.config, spec, layout)
     return Model(source, opened.reader, spec)
 
 
 def reference_spec(config: Config, like: ModelSpec, model: PreTrainedConfig) -> ModelSpec:
     """Decides how a reference that is another model is cut. `like` gives its name and numerics."""
-    spec = replace(
-        like, tie_word_embeddings=None, revision=None, adapter=None, tokenizer_folder=None
+    spec = ModelSpec(
+        like.name,
+        True,
+        dtype=like.dtype,
+        trust_remote_code=like.trust_remote_code,
+        exact=like.exact,
     )
-    if not (refusal := _refusal(model, config)):
-        return replace(spec, packed=not _packing_fault(model, config))
-    console.warn(
-        f"The {reference_role(config)} {spec.name} is data-parallel over all ranks. It {refusal}"
+    try:
+        return fitted(spec, model, config.parallelism)
+    except LayoutError as refusal:
+        title = f"The {reference_role(config)} {spec.name}"
+        console.warn(f"{title} is data-parallel over all ranks. It {refusal}")
+    return replace(fitted(spec, model, ParallelismConfig.of()), sharded=False)
+
+
+def fitted(spec: ModelSpec, model: PreTrainedConfig, layout: ParallelismConfig) -> ModelSpec:
+    """Settles by the probe whether a model is packed, and which of its blocks stay whole."""
+    _check_sizes(model, layout)
+    probed, tp_size = _probed(spec, model), layout.tp_size
+    # Most models pass at once, cut in every way that is known, and need no other trial.
+    way = PACKED
+    if (tp_size == 1 or find_fault(probed, way, tp_size)) and (fault := find_fault(probed, way)):
+        for key in ("pp_size", "cp_size"):
+            if (size := getattr(layout, key)) > 1:
+                raise LayoutError(key, size, fault)
+        way = replace(way, packed=False, attention="sdpa")
+        way = replace(way, attention="eager") if find_fault(probed, way) else way
+    if tp_size > 1:
+        way = replace(way, whole=whole_kinds(probed, way, tp_size))
+        if fault := find_fault(probed, way, tp_size):
+            raise LayoutError("tp_size", tp_size, fault)
+    if layout.pp_size > 1 and (fault := find_fault(probed, PACKED, pp_size=layout.pp_size)):
+        raise LayoutError("pp_size", layout.pp_size, fault)
+    return replace(spec, packed=way.packed or spec.exact, whole=way.whole, attention=way.attention)
+
+
+def _check_sizes(model: PreTrainedConfig, layout: ParallelismConfig) -> None:
+    text = layer_configs(model)[0]
+    for key, holder, parts, count in (
+        ("tp_size", "rank", "attention heads", getattr(text, "num_attention_heads", None)),
+        ("pp_size", "stage", "layers", getattr(text, "num_hidden_layers", None)),
+    ):
+        if count and (size := getattr(layout, key)) > count:
+            fault = f"each {holder} needs one of its {count} {parts}, so {key} can be 1 to {count}"
+            raise LayoutError(key, size, fault)
+
+
+def _with_routing(
+    spec: ModelSpec, config: Config, model: PreTrainedConfig, title: str
+) -> ModelSpec:
+    """Settles replay and the balancing loss, and checks that there are enough experts."""
+    text, size, coef = (
+        model.get_text_config(),
+        config.parallelism.ep_size,
+        config.train.router_loss_coef,
     )
-    return replace(spec, sharded=False, packed=not layout_fault(model, config))
+    if coef is None:
+        is_stock = config.algorithm.needs.own_loss and getattr(text, "output_router_logits", False)
+        coef = getattr(text, "router_aux_loss_coef", 0) if is_stock else 0
+    count = _expert_count(_probed(spec, model))
+    if size > max(count, 1) or (coef and not count):
+        key = f"parallelism.ep_size={size}" if size > 1 else f"train.router_loss_coef={coef}"
+        raise UsageError(
+            f"{title} cannot run at {key}: it has {count or 'no'} experts that rlexp can route to."
+        )
+    replays = bool(count and spec.packed and config.algorithm.needs.generator)
+    replays &= config.train.replay_routes
+    if replays and not follows_routes(_probed(spec, model)):
+        console.warn(f"{title} does not choose its experts by a top-k, so routes are not replayed.")
+        replays = False
+    return replace(spec, replays_routes=replays, router_loss_coef=coef)
+
+
+@lru_cache(maxsize=64)
+def _expert_count(model: Architecture) -> int:
+    with torch.device("meta"):
+        module = build_model(copy.deepcopy(model.config), trust_remote_code=model.is_trusted)
+    return Routers(module).experts
 
 
 def _check_exact(
-    title: str, model: PreTrainedConfig, config: Config, layout: ParallelismConfig
+    title: str, model: PreTrainedConfig, spec: ModelSpec, layout: ParallelismConfig
 ) -> None:
-    trust = config.model.trust_remote_code
-    sizes = layout.tp_size, layout.pp_size
-    if fault := find_fault(model, *sizes, trust_remote_code=trust, exact=True):
+    way = replace(PACKED, exact=True, whole=spec.whole)
+    if fault := find_fault(_probed(spec, model), way, layout.tp_size, layout.pp_size):
         raise UsageError(f"numerics=exact does not cover {title}: {fault}. Set numerics=fast.")
 
 
-def _refusal(model: PreTrainedConfig, config: Config) -> str | None:
-    layout = config.parallelism
-    trials = {"tp_size": {"tp_size": layout.tp_size}, "pp_size": {"pp_size": layout.pp_size}}
-    for key in ("tp_size", "pp_size", "cp_size"):
-        size = getattr(layout, key)
-        if size > 1 and (fault := layout_fault(model, config, **trials.get(key, {}))):
-            return f"cannot run at parallelism.{key}={size}: {fault}"
-    return None
-
-
-def _packing_fault(model: PreTrainedConfig, config: Config) -> str | None:
-    """Returns why a model cannot be packed, or None. One that can be cut has passed already."""
-    return layout_fault(model, config) if config.parallelism.ranks_per_replica == 1 else None
-
-
-def layout_fault(
-    model: PreTrainedConfig, config: Config, *, tp_size: int = 1, pp_size: int = 1
-) -> str | None:
-    heads = getattr(model.get_text_config(), "num_attention_heads", None)
-    layers = getattr(model.get_text_config(), "num_hidden_layers", None)
-    if heads and tp_size > heads:
-        return (
-            f"each rank needs one of its {heads} attention heads, so tp_size can be 1 to {heads}."
-        )
-    if layers and pp_size > layers:
-        return f"each stage needs one of its {layers} layers, so pp_size can be 1 to {layers}."
-    fault = find_fault(model, tp_size, pp_size, trust_remote_code=config.model.trust_remote_code)
-    return fault and f"{fault}."
+def _probed(spec: ModelSpec, model: PreTrainedConfig) -> Architecture:
+    return Architecture.of(model, trust_remote_code=spec.trust_remote_code)

@@ -30,9 +30,9 @@ from rlexp.errors import UsageError
 from rlexp.generation.weight_sync.receiver import GeneratorSpec
 from rlexp.modeling.lora.adapter import AdapterSpec
 from rlexp.modeling.source import ModelSource, fetch_weights, silence_libraries
-from rlexp.plan.adapters import saved_adapter, with_peft_folder
+from rlexp.plan.adapters import resumed_adapter, saved_adapter, with_peft_folder
 from rlexp.plan.evaluation import with_source_model
-from rlexp.plan.generator import counts_kept, generator_dtype
+from rlexp.plan.generator import counts_kept, generator_dtype, generator_model
 from rlexp.plan.hardware import check_fit, compute_dtype, find_nodes, pick_device, place
 from rlexp.plan.memory.checks import check_memory, scorer_bytes
 from rlexp.plan.models import Model, plan_reference, policy_spec
@@ -126,7 +126,7 @@ class Plan:
         if config.environment.has_class:  # Its reset may add to a prompt.
             longest = min(longest + config.environment.max_output, self.policy.reader.max_length)
         return GeneratorSpec(
-            replace(spec, dtype=generator_dtype(config, spec.dtype)),
+            generator_model(config, self.policy.source.config, spec, self.placement.generator),
             config.backend,
             self.placement.device,
             config.train.most_pass_tokens,
@@ -152,7 +152,8 @@ def plan_training(
         model = find_starting_model(config, start)
         config, functions = model.config, _load_functions(config, supplied)
         rows = reachable_rows(config, start)
-        plan = _plan(config, corpus, supplied, rows, started, encoded, source=model.source)
+        given: dict[str, Any] = {"source": model.source, "adapter": resumed_adapter(start, config)}
+        plan = _plan(config, corpus, supplied, rows, started, encoded, **given)
         _warn_of_unknown_date(plan, start)
     if config.train.epochs:
         steps = _steps_of_epochs(config, len(plan.dataset.train), start)

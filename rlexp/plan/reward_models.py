@@ -22,7 +22,7 @@ from transformers import (
 
 from rlexp import console
 from rlexp.chat.encoding import Problem
-from rlexp.checkpoints.source import sample_hash
+from rlexp.checkpoints.source import sample_hash, sample_of
 from rlexp.config.mix import is_graded, sources_of
 from rlexp.config.schema import Config
 from rlexp.datasets.dataset import Dataset
@@ -67,7 +67,7 @@ class RewardSource:
     def fingerprint(self) -> str:
         """Hashes its template, its label and a sample of its weights, but not its location."""
         files = TensorFiles(fetch_weights(self.spec.name))
-        weights = {key: sample_hash(files.read(key)) for key in files.blanks}
+        weights = {key: sample_of(files, key) for key in files.blanks}
         added = adapter_tensors(self.spec.adapter) if self.spec.adapter else {}
         weights |= {f"adapter {key}": sample_hash(tensor) for key, tensor in added.items()}
         facts = weights, self.spec.label, self.reader.tokenizer.chat_template

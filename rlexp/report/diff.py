@@ -33,8 +33,8 @@ _GRADING = (
 _LEARNING = ("train.", "algorithm.", "adapter.", "custom_code", *_MODEL)
 _SUSPECTS = {
     Stage.PROMPTS: (*_ROWS, *_ENVIRONMENT, "train.batch_size", "train.max_length", *_MODEL),
-    Stage.GENERATOR: ("backend.", "sampling."),
-    Stage.MODEL: (*_MODEL, "sampling."),
+    Stage.GENERATOR: ("backend.", "sampling.", "train.replay_routes"),
+    Stage.MODEL: (*_MODEL, "sampling.", "train.replay_routes"),
     Stage.TOKEN: (*_SAMPLING, *_ENVIRONMENT),
     Stage.OBSERVATION: (*_ENVIRONMENT, "sampling.max_new_tokens", "seed"),
     Stage.REWARD: _GRADING,
@@ -75,6 +75,8 @@ def show_diff(first: Path, second: Path) -> bool:
         raise UsageError(f"A saved sample or batch of these runs is damaged ({error!r}).") from None
     for divergence in comparison.divergences:
         _show_divergence(divergence, causes, rounding, is_exact=comparison.is_exact)
+    if comparison.divergences:
+        _show_routing(a, b)
     if not comparison.divergences:
         _show_agreement(comparison, a, b)
     elif all(divergence.held_out for divergence in comparison.divergences) and comparison.steps:
@@ -82,6 +84,17 @@ def show_diff(first: Path, second: Path) -> bool:
             "\nTheir training batches show no divergence. Those cannot show the last update."
         )
     return bool(comparison.divergences)
+
+
+def _show_routing(a: Run, b: Run) -> None:
+    """Says how often rounding chose other experts, which moves a token by far more than itself."""
+    flips = [run.series("train/route_flips").values for run in (a, b)]
+    if any(each.any() for each in flips):
+        shares = " and ".join(f"{each.max(initial=0):.2%}" for each in flips)
+        console.say(
+            f"\nTrainer and generator chose other experts for up to {shares} of tokens and layers "
+            "(train/route_flips). Between runs, such a near tie changes a token beyond rounding."
+        )
 
 
 def _is_harmless(difference: Difference) -> bool:

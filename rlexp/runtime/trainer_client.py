@@ -13,7 +13,7 @@ from rlexp.modeling.base import LanguageModel
 from rlexp.runtime.weight_sync_client import WeightSyncClient
 from rlexp.runtime.worker import TrainerWorker
 from rlexp.runtime.worker_group import Replicas, WorkerGroup
-from rlexp.training.loss import Loss, NoLoss
+from rlexp.training.loss import Balanced, Loss, NoLoss
 from rlexp.training.shares import BatchResult, BatchSplit, Share, ShareResult
 from rlexp.training.state import load_weights, restore_state, save_state
 from rlexp.training.trainer import forward_backward
@@ -74,6 +74,7 @@ class TrainerClient(ModelClient[W]):
     def __init__(self, workers: WorkerGroup[W], weight_sync: WeightSyncClient) -> None:
         super().__init__(workers, weight_sync, lambda worker: worker.trainer.model)
         self.updates_submitted = 0
+        self._router_loss_coef = workers.run(lambda worker: worker.spec.policy.router_loss_coef)
         self._pre_update_hook: Callable[[], None] | None = None
 
     def before_next_update(self, action: Callable[[], None]) -> None:
@@ -83,6 +84,8 @@ class TrainerClient(ModelClient[W]):
     def train(self, batch: Batch, loss: Loss, lr: float) -> BatchResult:
         """Makes one optimizer step on the batch."""
         self.updates_submitted += 1
+        if self._router_loss_coef:
+            loss = Balanced(loss, self._router_loss_coef)
         split, tokens = self._split(batch, loss, backward=True), {"tokens": batch.token_count}
         if action := self._pre_update_hook:
             self._pre_update_hook = None
@@ -147,6 +150,7 @@ class ScorerClient(ModelClient[TrainerWorker]):
         super().__init__(workers, weight_sync, lambda worker: worker.reference)
 
     def measure(self, batch: Batch, loss: Loss) -> BatchResult:
+        batch = replace(batch, prompt_routes=None, routes=None)  # They are the policy's.
         return self.dispatch(
             lambda worker, share: worker.score(share, loss), batch, loss, backward=False
         )

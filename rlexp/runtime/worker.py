@@ -53,7 +53,7 @@ class TrainerWorker(SessionHost):
 
     def __init__(self, spec: WorkerSpec, group: Group) -> None:
         silence_libraries()
-        self._spec = spec
+        self.spec = spec
         mesh = Mesh.of(group, spec.parallelism, spec.device)
         self.trainer, self._tying = load_trainer(spec.policy, spec.train, mesh)
         self.copies = WeightCopies(self.trainer)
@@ -90,7 +90,7 @@ class TrainerWorker(SessionHost):
 
     def describe(self, model: LanguageModel) -> tuple[Batching, Replicas]:
         """Tells the driver how to split batches for one of this rank's models."""
-        batching = model.batching(self._spec.train.micro_batch_tokens)
+        batching = model.batching(self.spec.train.micro_batch_tokens)
         return batching, Replicas.for_training(model.mesh)
 
     def session(self, sampling: Sampling) -> AbstractContextManager[Session]:
@@ -100,7 +100,7 @@ class TrainerWorker(SessionHost):
         self.sender = Sender(self.trainer.model.sharding, getattr(torch, dtype), limit)
 
     def send_weights(self) -> None:
-        if self._spec.backend.offload_optimizer:
+        if self.spec.backend.offload_optimizer:
             self.trainer.park_optimizer()
         self.weight_source.send(self.trainer.progress.updates)
 

@@ -70,3 +70,30 @@ class NoLoss(Loss):
 
     def reported(self, logprobs: TokenLogprobs) -> Tensor:
         return logprobs.untruncated if self.distribution.pooled else logprobs.sampled
+
+
+@dataclass(frozen=True)
+class Balanced(Loss):
+    """Another loss, plus the routers' balancing loss as a mean over sequences."""
+
+    loss: Loss
+    coef: float
+
+    def __post_init__(self) -> None:
+        vars(self).update(
+            distribution=self.loss.distribution, splits_examples=self.loss.splits_examples
+        )
+
+    @property
+    def weights(self) -> Mapping[str, float]:
+        return {**self.loss.weights, "router_loss": self.coef}
+
+    def count(self, batch: Batch) -> Mapping[str, int]:
+        return {**self.loss.count(batch), "router_loss": len(batch.lengths)}
+
+    def compute(self, scored: ScoredBatch) -> dict[str, Tensor]:
+        assert scored.balance is not None
+        return self.loss.compute(scored) | {"router_loss": scored.balance.sum()}
+
+    def reported(self, logprobs: TokenLogprobs) -> Tensor:
+        return self.loss.reported(logprobs)

@@ -18,6 +18,7 @@ class ScoredBatch:
 
     batch: Batch
     logprobs: TokenLogprobs
+    balance: Tensor | None = None  # the routers' balancing loss of each sequence
 
     def tensor(self, column: ndarray | None, dtype: torch.dtype | None = None) -> Tensor:
         """Copies a column of the batch to the device, as floats unless `dtype` is given."""

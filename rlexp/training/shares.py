@@ -31,6 +31,8 @@ class ShareResult:
     terms: dict[str, list[float]]  # what each micro-batch adds to each mean
     update: Metrics = field(default_factory=dict)  # the same on every replica, such as the norm
     fault: UsageError | None = None  # of the user's loss, for the driver to raise
+    load: np.ndarray | None = None  # with `flips`, as in `Routed`, where the model has experts
+    flips: np.ndarray | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -72,10 +74,22 @@ class BatchSplit:
             for name, values in result.terms.items():
                 terms[name] += values
         means = {name: exact_sum(values) for name, values in terms.items()}
-        return BatchResult(logprobs, means | results[0].update)
+        return BatchResult(logprobs, means | _routing_metrics(results) | results[0].update)
 
     def _copy(self, plan: Sequence[Chunks]) -> list[MicroBatch]:
         return [micro_batch(self._batch, chunks, split=self._split) for chunks in plan]
+
+
+def _routing_metrics(results: Sequence[ShareResult]) -> Metrics:
+    if not (loads := [each.load for each in results if each.load is not None]):
+        return {}
+    load = np.sum(loads, 0)
+    flipped, compared = np.sum([each.flips for each in results if each.flips is not None], 0)
+    metrics = {
+        "expert_load_max": float((load.max(1) / load.mean(1)).mean()),
+        "experts_idle": float((load == 0).mean()),
+    }
+    return metrics | ({"route_flips": float(flipped / compared)} if compared else {})
 
 
 def exact_sum(values: Sequence[float]) -> float:

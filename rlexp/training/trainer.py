@@ -13,6 +13,7 @@ from rlexp.batching.micro_batches import MicroBatch
 from rlexp.config.schema import TrainConfig
 from rlexp.errors import RunError, UsageError
 from rlexp.modeling.base import LanguageModel
+from rlexp.modeling.routing import Routed
 from rlexp.parallel.schedule import run_1f1b
 from rlexp.process import heartbeat
 from rlexp.training.loss import Loss
@@ -128,16 +129,20 @@ def forward_backward(model: LanguageModel, share: Share, loss: Loss) -> ShareRes
     Only the last pipeline stage sees log-probabilities, so the others return an empty result.
     """
     logprobs, terms = [torch.empty(0, device=model.device)], defaultdict[str, list[Tensor]](list)
-    faults: list[UsageError] = []
+    faults, routed = list[UsageError](), list[Routed]()
 
     def forward(micro: MicroBatch, received: Tensor | None) -> Tensor:
         output = model.forward(micro.batch, loss.distribution, received)
         heartbeat.beat()
         if not model.mesh.is_last_stage:
             return output
+        routing = model.routers.take()
         if micro.is_filler:
             return 0 * output.sum()
         scored = ScoredBatch(micro.batch, TokenLogprobs(*output))
+        if routing:
+            scored = replace(scored, balance=routing.balance)
+            routed.append(replace(routing, balance=routing.balance.detach()))
         try:
             means = _means(scored, loss, share.denominators)
         except UsageError as fault:
@@ -164,7 +169,10 @@ def forward_backward(model: LanguageModel, share: Share, loss: Loss) -> ShareRes
             run(share.forward_only)
     # Values are read back only now, so that no pass waits for the device.
     fetched = {name: torch.stack(values).tolist() for name, values in terms.items()}
-    return ShareResult(torch.cat(logprobs).cpu().numpy(), fetched, fault=next(iter(faults), None))
+    result = ShareResult(torch.cat(logprobs).cpu().numpy(), fetched, fault=next(iter(faults), None))
+    if not (total := Routed.joined(routed)):
+        return result
+    return replace(result, load=total.load.cpu().numpy(), flips=total.flips.cpu().numpy())
 
 
 def _means(scored: ScoredBatch, loss: Loss, denominators: Mapping[str, int]) -> dict[str, Tensor]:

@@ -42,6 +42,8 @@ def trained_and_exported(source, tmp_path, *overrides, **options):
     [
         ("llama", "tp2"),
         ("llama", "pp2"),
+        ("phi3", "tp2"),
+        ("gpt_oss", "ep2 tp2"),
         *((f, "tp1") for f in ("llama", "gpt2", "gpt_neox", "mixtral")),
     ],
 )

@@ -134,8 +134,9 @@ def test_a_trait_counts_on_either_side_of_an_optional_type():
     assert Trait.PATH in keys._marks(inside) and Trait.PATH in keys._marks(outside)
 
 
-@pytest.mark.parametrize(("chosen", "warns"), [([], True), (["dataset=arithmetic"], False)])
-def test_an_export_is_scored_on_the_default_task_with_a_warning(tmp_path, capsys, chosen, warns):
+def test_an_export_of_other_rows_gets_the_default_task_only_if_that_is_named(tmp_path):
     (tmp_path / EXPORT_MANIFEST).write_text('{"dataset": "rows.csv"}')
-    compose_config([f"model.name={tmp_path}", "train.steps=0", *chosen])
-    assert ("was trained on rows.csv" in capsys.readouterr().err) == warns
+    scored = f"model.name={tmp_path}", "train.steps=0"
+    with pytest.raises(UsageError, match=r"was trained on rows\.csv"):
+        compose_config(scored)
+    assert compose_config([*scored, "dataset=arithmetic"]).dataset.generate == "arithmetic"

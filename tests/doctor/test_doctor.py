@@ -28,7 +28,9 @@ from tests.doctor.faults import failures
         ("gemma2", "sampling.top_p=0.8"),
         ("gpt2", "sampling.temperature=1.3"),
         ("mixtral", "train.activation_checkpointing=true"),
-        ("lfm2", "seed=1"),
+        ("nemotron_h", "adapter=lora"),
+        ("mistral3", "seed=1"),
+        ("minimax", "seed=1"),
     ],
 )
 def test_a_sound_model_passes(model_folder, family, override):
@@ -60,6 +62,43 @@ def test_a_sound_model_passes(model_folder, family, override):
 def test_a_fault_in_the_model_is_named(model_folder, worker, check, cause):
     first, *_ = failures(model_folder(), worker=worker)
     assert first.name.startswith(check) and cause in first.cause
+
+
+@pytest.mark.parametrize(
+    ("family", "worker", "check", "cause"),
+    [
+        ("qwen3_moe", faults.ExpertGradientsGrowWithEachPass, "gradients", "experts.down_proj"),
+        ("qwen3_moe", faults.GarbageInAnUnusedRow, "gradients", "experts.down_proj, with nan"),
+        ("qwen3_moe", faults.RouterGradientNotSummed, "gradients", "mlp.gate.weight, with 0.5"),
+        ("deepseek_v3", faults.RouterBiasIn16Bits, "log-prob", "is model.layers.1.mlp"),
+        ("qwen3_moe", faults.RoutesShiftedByAToken, "generator's routes", "a shift by a token"),
+        ("qwen3_moe", faults.RoutesOfOtherLayers, "generator's routes", "numbered otherwise"),
+        ("qwen3_5", faults.StateLeaks, "log-prob", "through a recurrent state"),
+        ("qwen3_5", faults.ConvolutionLeaks, "log-prob", "through a recurrent state"),
+    ],
+)
+def test_a_fault_of_experts_or_recurrent_layers_is_named(
+    model_folder, family, worker, check, cause
+):
+    first, *_ = failures(model_folder(family), worker=worker)
+    assert first.name.startswith(check) and cause in first.cause
+
+
+def test_an_adapter_that_the_generator_drops_on_experts_is_named(model_folder):
+    worker = faults.GeneratorDropsTheExpertsAdapter
+    first, *_ = failures(model_folder("qwen3_moe"), "adapter=lora", worker=worker)
+    assert first.name.startswith("decoding") and "the weights" in first.cause
+
+
+@pytest.mark.parametrize(
+    ("layout", "worker", "cause"),
+    [
+        ("ep2", faults.ExpertGradientsTimesRanks, "experts.down_proj, with 2 times"),
+        ("tp2", faults.ExpertsNotSummed, "(all-reduce) is missing"),
+    ],
+)
+def test_a_fault_in_how_experts_are_shared_out_is_named(model_folder, on_layout, worker, cause):
+    assert cause in failures(model_folder("qwen3_moe"), *on_layout, worker=worker)[0].cause
 
 
 def test_gradients_that_are_not_finite_do_not_end_the_visit(model_folder):

@@ -11,9 +11,22 @@ from tests.generation.sampling import feeds_of
 from tests.ranks import Rig, parse, worker_spec
 
 
-@pytest.mark.parametrize("family", ["llama", "gemma2", "gemma4", "deepseek_v3", "gpt2", "lfm2"])
+@pytest.mark.parametrize(
+    "family",
+    [
+        "llama",
+        "gemma2",
+        "gemma4",
+        "gpt2",
+        "deepseek_v3",
+        "gpt_oss",
+        "qwen3_next",
+        "nemotron_h",
+        "mamba",
+    ],
+)
 def test_three_turns_have_stocks_loss_and_gradient_on_the_joined_ids(model_folder, family):
-    rig = Rig.alone(worker_spec(model_folder(family), packed=family != "lfm2"))
+    rig = Rig.alone(worker_spec(model_folder(family), packed=family != "mamba"))
     check_against_stock(rig, model_folder(family))
 
 

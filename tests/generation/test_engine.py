@@ -34,7 +34,7 @@ def test_decoding_gives_the_logprobs_of_stock_transformers(model_folder, family)
             assert completion.logprobs == pytest.approx(expected.tolist(), abs=1e-4)
 
 
-@pytest.mark.parametrize("family", ["llama", "lfm2"])
+@pytest.mark.parametrize("family", ["llama", "minimax"])
 @pytest.mark.parametrize(("top_k", "top_p"), [(None, 0.9), (20, 1.0), (5, 0.7)])
 def test_both_sides_score_the_distribution_that_was_sampled(model_folder, family, top_k, top_p):
     distribution = Distribution(0.7, top_p, top_k)

@@ -9,8 +9,9 @@ import torch.nn.functional as F
 from transformers import AutoModelForCausalLM, Gemma3Config
 
 from rlexp.generation.weight_sync import links
-from rlexp.modeling.attention import Layer, masked_attention
+from rlexp.modeling.attention import masked_attention
 from rlexp.modeling.caches import slots
+from rlexp.modeling.inputs import Layer
 from rlexp.modeling.source import silence_libraries
 from rlexp.types import Distribution, Request, Sampling
 from tests import oracle, tiny

@@ -124,7 +124,9 @@ def test_a_cache_that_has_grown_is_captured_anew(model_folder):
     assert torch.allclose(logits(True), logits(False), atol=1e-5)
 
 
-@pytest.mark.parametrize(("family", "cause"), [("llama", "on the CPU"), ("lfm2", "its own cache")])
+@pytest.mark.parametrize(
+    ("family", "cause"), [("llama", "on the CPU"), ("minimax", "its own cache")]
+)
 def test_they_are_refused_where_they_would_do_nothing(model_folder, family, cause):
     with pytest.raises(UsageError, match=cause):
         plan(*small(model_folder(family), GRAPHS))

@@ -8,7 +8,8 @@ import torch
 from rlexp.batching.batch import Batch
 from rlexp.batching.packing import Segment, pack_batch
 from rlexp.modeling import pack_attention
-from rlexp.modeling.attention import Layer, masked_attention
+from rlexp.modeling.attention import masked_attention
+from rlexp.modeling.inputs import Layer
 from rlexp.modeling.pack_attention import BAND, PackAttention
 from rlexp.types import Continuation, Example
 from tests import oracle

@@ -32,6 +32,12 @@ class Recorder(TorchDispatchMode):
             self.log.append([Call(function.overloadpacket.__name__, members, contents(*tensors))])
         return function(*args, **kwargs or {})
 
+    def note_all_to_all(self, group, rows, sent, received):
+        """Leaves out the counts of rows, which follow from other ranks' data."""
+        members = tuple(dist.get_process_group_ranks(group.handle))
+        self.log.append([Call("all-to-all", members, contents(rows[:0]))])
+        return rows.new_zeros(sum(received), *rows.shape[1:])
+
     def note_transfers(self, group, send=None, receive=None):
         ranks = dist.get_process_group_ranks(group.handle)
         self.log.append(transfers(dist.get_rank(), send, receive, ranks.__getitem__))
@@ -51,6 +57,7 @@ def logs_of(model_folder, monkeypatch):
             monkeypatch.setattr(
                 ProcessGroup, "send_recv", lambda *a, **k: recorder.note_transfers(*a, **k)
             )
+            monkeypatch.setattr(ProcessGroup, "all_to_all", lambda *a: recorder.note_all_to_all(*a))
             batching, replicas = worker.describe(worker.trainer.model)
             shares = list(
                 BatchSplit(Batch.of(examples), grpo_loss(), batching, backward=True).shares()
@@ -61,8 +68,8 @@ def logs_of(model_folder, monkeypatch):
         finally:
             dist.destroy_process_group()
 
-    def logs(layout, batches=2):
-        spec = worker_spec(model_folder("qwen3"), layout=parse(layout), dtype="bfloat16")
+    def logs(layout, batches=2, family="qwen3"):
+        spec = worker_spec(model_folder(family), layout=parse(layout), dtype="bfloat16")
         examples = [each for seed in range(batches) for each in oracle.random_groups(seed)]
         return [
             record(replace(spec, reference=None), r, examples)
@@ -86,6 +93,15 @@ def test_all_ranks_make_matching_calls(logs_of, name):
     (call, *_), *rest = filter(None, logs[-1])
     assert stuck_ranks([*logs[:-1], rest])
     assert stuck_ranks([*logs[:-1], [[call._replace(contents=())], *rest]])
+
+
+@pytest.mark.parametrize(
+    "name", ["dp4 ep2", pytest.param("dp8 ep4 cp2 pp2 tp2", marks=pytest.mark.slow)]
+)
+def test_all_ranks_make_matching_calls_with_experts_and_recurrent_layers(logs_of, name):
+    logs = logs_of(name, family="qwen3_next")
+    assert stuck_ranks(logs) == {}
+    assert all(any(c.kind == "all-to-all" for calls in log for c in calls) for log in logs)
 
 
 def test_copies_of_the_weights_meet_once_an_update_however_many_passes_it_has(logs_of):

@@ -97,12 +97,22 @@ def test_a_gradient_that_is_not_finite_on_one_rank_is_skipped_on_all(ranks_of, m
 
 
 def test_a_checkpoint_moves_between_this_layout_and_one_rank(pair, tmp_path):
+    hand_over_and_back(*pair("gemma3"), tmp_path)  # its one kv head is on every tp rank
+
+
+@pytest.mark.parametrize("layout", ["ep2", "dp2 tp2", "ep2 tp2"])
+def test_so_does_one_with_experts_and_fused_weights(layout, ranks_of, model_folder, tmp_path):
+    spec, sizes = replace(worker_spec(model_folder("nemotron_h")), reference=None), parse(layout)
+    ranks = Rig.on(ranks_of(sizes.ranks), replace(spec, parallelism=sizes))
+    hand_over_and_back(ranks, Rig.alone(spec), tmp_path)
+
+
+def hand_over_and_back(ranks, alone, tmp_path):
     def hand_over(save, restore, folder):
         _, progress = save(folder)
         restore(Checkpoint(folder, Manifest(1, 0, progress, True, {}, {})))
         torch.testing.assert_close(ranks.state(), alone.state(), rtol=0, atol=0)
 
-    ranks, alone = pair("gemma3")  # its one kv head is on every tensor-parallel rank
     ranks.train(oracle.random_groups(0), LOSS, 1e-2)
     hand_over(ranks.save, alone.restore, tmp_path / "there")
     alone.train(oracle.random_groups(1), LOSS, 1e-2)

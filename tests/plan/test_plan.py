@@ -19,8 +19,12 @@ from tests.commands import plan, rlexp, small, write_lines
     [
         ("llama", ["parallelism.tp_size=10"], "tp_size can be 1 to 9"),
         ("gpt2", ["parallelism.tp_size=2"], r"\(gpt2\) cannot run at parallelism.tp_size=2"),
-        ("lfm2", ["parallelism.tp_size=2"], r"\(lfm2\) cannot run"),
-        ("lfm2", ["parallelism.cp_size=2"], r"\(lfm2\) cannot run at parallelism.cp_size=2"),
+        ("minimax", ["parallelism.pp_size=2"], r"\(minimax\) cannot run"),
+        ("llama", ["parallelism.ep_size=2"], "it has no experts"),
+        ("llama", ["train.router_loss_coef=0.1"], "it has no experts"),
+        ("mixtral", ["parallelism.ep_size=5"], "it has 4 experts"),
+        ("mixtral", ["parallelism.ep_size=2", "parallelism.world_size=3"], "a multiple of 2"),
+        ("minimax", ["parallelism.cp_size=2"], r"\(minimax\) cannot run at parallelism.cp_size=2"),
         ("gpt2", ["parallelism.pp_size=2"], "no pp plan"),
         ("llama", ["parallelism.pp_size=3"], "pp_size can be 1 to 2"),
         ("llama", ["parallelism.cpu_offload=true"], "only on CUDA"),
@@ -48,7 +52,7 @@ def test_gpus_are_counted(model_folder, monkeypatch):
 
 
 def test_a_hybrid_takes_the_plain_path_and_says_so(model_folder):
-    found = plan(*small(model_folder("lfm2")))
+    found = plan(*small(model_folder("minimax")))
     assert not found.policy.spec.packed
     assert "one sequence at a time" in found.notes[0]
 

@@ -36,7 +36,7 @@ def pairs_run(folder, tmp_path, *overrides):
 
 
 @pytest.mark.parametrize(
-    "family", ["llama", "gpt2", "mixtral", pytest.param("lfm2", marks=pytest.mark.slow)]
+    "family", ["llama", "gpt2", "mixtral", pytest.param("minimax", marks=pytest.mark.slow)]
 )
 def test_grpo_raises_reward_with_no_mismatch(model_folder, tmp_path, family):
     metrics = train(tmp_path, *small(model_folder(family), "train.steps=12", "eval.every=5"))

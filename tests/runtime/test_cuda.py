@@ -6,7 +6,7 @@ import torch
 from rlexp.batching.batch import Batch
 from rlexp.batching.packing import pack_batch
 from rlexp.modeling import pack_attention
-from rlexp.modeling.attention import Layer
+from rlexp.modeling.inputs import Layer
 from rlexp.parallel.schedule import run_1f1b
 from rlexp.training.scored import ScoredBatch
 from rlexp.types import Distribution, Request, Sampling, TokenLogprobs

@@ -57,7 +57,7 @@ def model(shape):
     module = skeleton(ModelSpec(shape, packed=True), config_of(shape))
     mesh = Mesh.of(SingleGroup(), ParallelismConfig.of())
     with FakeTensorMode(allow_non_fake_inputs=True):
-        yield wrap(module, mesh, packed=True, dtype=torch.bfloat16)
+        yield wrap(module, mesh, ModelSpec("", packed=True, dtype="bfloat16"))
 
 
 @pytest.mark.parametrize(

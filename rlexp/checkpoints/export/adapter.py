@@ -14,11 +14,11 @@ from rlexp.checkpoints.export.weights import SavedWeights
 from rlexp.checkpoints.folder import MODEL, SOURCE, START_MODEL, Checkpoint
 from rlexp.checkpoints.source import SourceRecord
 from rlexp.errors import UsageError
-from rlexp.modeling.lora.adapter import AdapterSpec, renamed
+from rlexp.modeling.lora.adapter import AdapterSpec, layer_of, renamed
 from rlexp.modeling.lora.peft_folder import write_adapter
 from rlexp.modeling.lora.targets import shortest_targets
 from rlexp.modeling.source import read_config
-from rlexp.modeling.stored import layer_names, own_class
+from rlexp.modeling.stored import find_origins, own_class
 
 # With a config.json beside it, transformers would look for the base's weights in the folder too.
 _OF_THE_BASE = shutil.ignore_patterns(SOURCE, "config.json")
@@ -76,9 +76,9 @@ def _own_class(checkpoint: Checkpoint) -> PreTrainedModel | None:
 
 def _names_in(model: PreTrainedModel, record: SourceRecord) -> dict[str, str]:
     """Maps the trained layers to those of another class that are loaded from the same keys."""
-    trained = {
-        key.removesuffix(".weight"): tensor.names[0].removesuffix(".weight")
-        for key, tensor in record.tensors.items()
-        if tensor.names and key.endswith(".weight")
+    origins = find_origins(list(record.tensors), model)
+    return {
+        layer_of(ours): layer_of(theirs)
+        for key, origin in {key: each for each in origins.values() for key in each.keys}.items()
+        for ours, theirs in zip(record.tensors[key].names, origin.names, strict=False)
     }
-    return {trained[stored]: name for stored, name in layer_names(trained, model).items()}

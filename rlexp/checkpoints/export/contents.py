@@ -12,7 +12,7 @@ from transformers import PreTrainedModel
 
 from rlexp.checkpoints.export.weights import MergedWeights, SavedWeights
 from rlexp.checkpoints.folder import MODEL, Checkpoint
-from rlexp.checkpoints.source import SourceRecord, sample_hash
+from rlexp.checkpoints.source import SourceRecord, sample_of
 from rlexp.errors import RunError, UsageError
 from rlexp.modeling.loading import ModelSpec, skeleton
 from rlexp.modeling.source import fetch_weights
@@ -59,9 +59,11 @@ class Contents:
         """Reads a tensor from the source model. Returns None if it is gone or has changed."""
         if not self._source or key not in self._source.files or key not in self.record.tensors:
             return None
-        tensor, recorded = self._source.read(key), self.record.tensors[key]
-        same = list(tensor.shape) == recorded.shape and sample_hash(tensor) == recorded.sample
-        return tensor if same else None
+        recorded, found = self.record.tensors[key], self._source
+        same = [*found.blanks[key].shape] == recorded.shape and sample_of(
+            found, key
+        ) == recorded.sample
+        return found.read(key) if same else None
 
     def trained(self, unit: Unit) -> dict[str, Tensor]:
         """Reads a unit's trained tensors from the checkpoint, and returns them by export key."""
@@ -99,7 +101,20 @@ class Contents:
 
     def _dtype_of(self, key: str) -> torch.dtype:
         stored = getattr(torch, self.record.tensors[key].dtype)
-        return self._dtype if self._dtype and stored.is_floating_point else stored
+        is_cast = stored.is_floating_point and not self._is_buffer(
+            self.record.tensors[key].names[0]
+        )
+        return self._dtype if self._dtype and is_cast else stored
+
+    def _is_buffer(self, name: str) -> bool:
+        """Says whether a tensor is never trained, as a router's bias, and so must keep its bits."""
+        if name.endswith((".weight", ".bias")):
+            return False
+        try:
+            tensor = self._skeleton.state_dict(keep_vars=True)[name]
+        except UsageError:  # The model's own code is not run for an export.
+            return name.endswith("_bias")
+        return not tensor.requires_grad
 
     def _open_source(self, given: Path | None) -> TensorFiles | None:
         if given:

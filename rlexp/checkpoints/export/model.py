@@ -167,6 +167,7 @@ def _write_config(folder: Path, tied: bool, dtype: str | None) -> None:
     config = json.loads((folder / "config.json").read_bytes())
     for part in (config, config.get("text_config") or {}):
         part["tie_word_embeddings"] = tied
+        part.pop("quantization_config", None)  # An export holds the dequantised weights.
         if dtype:
             part |= dict.fromkeys({"dtype"} | part.keys() & {"torch_dtype"}, dtype)
     write_json(folder / "config.json", config)

@@ -36,12 +36,16 @@ from rlexp.generation.vllm.limits import (
 from rlexp.generation.vllm.repairs import limit_vocabulary, restore_constants, save_constants
 from rlexp.generation.vllm.transfer import TRANSPORT
 from rlexp.generation.weight_sync.receiver import GeneratorSpec, NamedTensors, Receiver
-from rlexp.modeling.lora.adapter import factors_in
+from rlexp.modeling.lora.adapter import block_of, factors_in
+from rlexp.modeling.recurrent.layers import is_recurrent
 from rlexp.modeling.tying import end_names
+from rlexp.parallel.experts import is_experts
 from rlexp.parallel.groups import Group
 from rlexp.process import heartbeat
 from rlexp.transformers_internals import revert_weight_conversion
 from rlexp.types import Sampling
+
+_ROUTES = "enable_return_routed_experts"
 
 
 class VllmGenerator(Receiver):
@@ -55,12 +59,15 @@ class VllmGenerator(Receiver):
             )
         os.environ.update(RANK=str(group.rank), LOCAL_RANK="0")
         assert isinstance(spec.backend, VllmConfig)
+        experts = (name for name, module in self.skeleton.named_modules() if is_experts(module))
+        self._expert_layers = [block_of(name) for name in experts]
         self._factors: dict[str, Tensor] = {}  # They arrive before any weight of the base.
         self._adapter: VllmAdapter | None = None
-        if spec.model.adapter and not merges_adapter(spec.backend, spec.model.dtype):
-            self._adapter = VllmAdapter(spec.model.adapter, spec.model.torch_dtype, group)
+        adapter, dtype = spec.model.adapter, spec.model.dtype
+        if adapter and not merges_adapter(spec.backend, dtype, adapter.on_parameters):
+            self._adapter = VllmAdapter(adapter, spec.model.torch_dtype, group)
         try:
-            self._llm = LLM(**self._options(group))
+            self._llm = _start(self._options(group))
         except (TypeError, ValueError, AssertionError, VLLMValidationError) as error:
             other = "backend.merge_adapter=true or " if self._adapter else ""
             raise UsageError(
@@ -111,7 +118,7 @@ class VllmGenerator(Receiver):
             if not engine.has_unfinished_requests():
                 break
             for output in engine.step():  # A sampling mask lists every kept id, so none is kept.
-                completion = _completion(output.outputs[0], self._sampling)
+                completion = _completion(output.outputs[0], self._sampling, self._expert_layers)
                 if self._adapter:  # vLLM's versions are the base's, and the request named this one.
                     completion = replace(completion, version=self._version)
                 finished[self._episodes.pop(output.request_id)] = completion
@@ -174,7 +181,10 @@ class VllmGenerator(Receiver):
             "tokenizer_revision": spec.model.revision,
             "dtype": spec.model.dtype,
             "trust_remote_code": spec.model.trust_remote_code,
-            "hf_overrides": {"tie_word_embeddings": config.tie_word_embeddings},
+            "hf_overrides": {
+                "tie_word_embeddings": config.tie_word_embeddings,
+                "quantization_config": None,  # The trainer sends dequantised weights.
+            },
             "load_format": "dummy",
             "skip_tokenizer_init": not spec.stops_on_text,
             "generation_config": "vllm",  # none of the model's own sampling defaults
@@ -192,6 +202,7 @@ class VllmGenerator(Receiver):
                 "gpu_memory_utilization": backend.gpu_share,
                 "enable_sleep_mode": backend.colocated,
                 "return_sampling_mask": spec.counts_kept,
+                _ROUTES: bool(self._expert_layers),
             }
             options["compilation_config"] = {"pass_config": {"fuse_allreduce_rms": False}}
         else:
@@ -204,8 +215,8 @@ class VllmGenerator(Receiver):
                 "distributed_executor_backend": _CpuExecutor,
             }
             # After a part of a prompt, vLLM rewinds the sample's random stream, and a CPU's cannot.
-            # Recurrent layers, which cannot be packed, need such parts for their prefix cache.
-            if spec.model.packed:
+            # Recurrent layers need such parts for their prefix cache.
+            if spec.model.packed and not any(map(is_recurrent, self.skeleton.modules())):
                 options["enable_chunked_prefill"] = False
         if self._adapter:
             options |= self._adapter.engine_options
@@ -236,7 +247,19 @@ class _CpuExecutor(ExecutorWithExternalLauncher):
         return f"file://{os.environ['RLEXP_ENGINE']}", rank, local_rank
 
 
-def _completion(output: Any, sampling: Sampling) -> Completion:
+def _start(options: dict[str, Any]) -> LLM:
+    """Starts vLLM, without routes where it says at once that its runner cannot return them."""
+    try:
+        return LLM(**options)
+    except ValueError as error:
+        if not (options.get(_ROUTES) and "AuxOutput" in str(error)):
+            raise
+    return LLM(**options | {_ROUTES: False})
+
+
+def _completion(
+    output: Any, sampling: Sampling, expert_layers: Sequence[int | None] = ()
+) -> Completion:
     ids = tuple(output.token_ids)
     logprobs = tuple(step[token].logprob for token, step in zip(ids, output.logprobs, strict=True))
     version = min(int(span.version) for span in output.weight_versions)
@@ -245,4 +268,6 @@ def _completion(output: Any, sampling: Sampling) -> Completion:
         logprobs = (math.nan,) * len(ids)  # They were normalised over the one token that was left.
     mask = output.sampling_mask if sampling.distribution.truncates else None
     kept = tuple(map(len, mask.token_ids)) if mask else ()
-    return Completion.of(ids, logprobs, kept, truncated=not ended, version=version)
+    if (routes := output.routed_experts) is not None:  # It has rows for dense layers too.
+        routes = routes[:, list(expert_layers)].astype(np.int16)
+    return Completion.of(ids, logprobs, kept, truncated=not ended, version=version, routes=routes)

@@ -9,6 +9,7 @@ from rlexp.types import Distribution
 
 # vLLM always ties these model types' heads. Any other such model is caught when vLLM starts.
 ALWAYS_TIED = ("gemma", "gemma2")
+_NO_KEYS = {"linear_attention", "conv", "mamba", "moe", "mlp"}  # among `layer_types`
 _VOCABULARY_PADDING = 64
 _LORA_RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)
 
@@ -56,13 +57,16 @@ def sampling_arguments(distribution: Distribution, *, masked: bool) -> dict[str,
     return {"temperature": distribution.temperature, "top_p": distribution.top_p, "top_k": top_k}
 
 
-def merges_adapter(backend: VllmConfig, dtype: str) -> bool:
+def merges_adapter(backend: VllmConfig, dtype: str, on_experts: bool = False) -> bool:
     """Says whether vLLM gets merged weights, in place of the adapter.
 
     Merging is exact in float32, which vLLM's LoRA kernels for CUDA do not take. In bfloat16 it
-    would round much of the update away.
+    would round much of the update away, so there it is only for factors on experts, whose arrival
+    in vLLM's own kernels cannot be verified.
     """
-    return dtype == "float32" if backend.merge_adapter is None else backend.merge_adapter
+    if backend.merge_adapter is None:
+        return dtype == "float32" or on_experts
+    return backend.merge_adapter
 
 
 def lora_slot_rank(rank: int) -> int:
@@ -77,7 +81,10 @@ def lora_slot_rank(rank: int) -> int:
 
 def kv_bytes_per_token(config: Any, tp_size: int) -> int:
     """Returns one rank's KV-cache elements per token. Multiply by the dtype's size for bytes."""
-    return sum(_kv_elements(layer, tp_size) for layer in layer_configs(config))
+    layers = layer_configs(config)
+    kinds = getattr(layers[0], "layer_types", None) or [""] * len(layers)
+    attending = (each for each, kind in zip(layers, kinds, strict=False) if kind not in _NO_KEYS)
+    return max(1, sum(_kv_elements(layer, tp_size) for layer in attending))
 
 
 def layer_configs(config: Any) -> list[Any]:

@@ -6,7 +6,9 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from rlexp.batching.packing import rows_of
 from rlexp.errors import RunError
+from rlexp.kernels.transfer import to_device
 from rlexp.parallel.gather import ALIGNMENT, Gatherer
 from rlexp.parallel.sharding import Box, Sharding, Tensors
 
@@ -89,7 +91,7 @@ def placed_checksum(part: Tensor, box: Box | None = None) -> Tensor:
     for dim, indices in enumerate(box or map(range, part.shape)):
         others = [other for other in range(part.ndim) if other != dim]
         sums = _bits(part).sum(others, dtype=torch.int32) if others else _bits(part)
-        places = torch.arange(indices.start, indices.stop, device=part.device)
+        places = to_device(rows_of([indices]), part.device)
         # An even factor keeps each element's weight odd, so a single change shows modulo 2^32.
         total += (sums * places * (2 + 4 * dim)).sum()
     return total % 2**32

@@ -110,11 +110,8 @@ class TorchGenerator(Receiver):
     def __init__(self, spec: GeneratorSpec, group: Group) -> None:
         super().__init__(spec)
         mesh = Mesh.of(group, ParallelismConfig.of(tp=group.size), spec.device)
-        kind = spec.model
-        model = wrap(
-            self.skeleton, mesh, packed=kind.packed, dtype=kind.torch_dtype, exact=kind.exact
-        )
-        self._engine = Engine(model, spec.backend, spec.prefill_tokens, kind.tokenizer)
+        model = wrap(self.skeleton, mesh, spec.model)
+        self._engine = Engine(model, spec.backend, spec.prefill_tokens, spec.model.tokenizer)
         self._sharding = model.sharding
         self._weights = self._sharding.weights()
         self._version = -1

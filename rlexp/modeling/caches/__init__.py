@@ -1,1 +1,1 @@
-"""Key-value caches for decoding."""
+"""What decoding keeps of each sequence: keys and values, and recurrent states."""

@@ -13,8 +13,8 @@ from torch import Tensor
 
 from rlexp.errors import RunError, first_line
 from rlexp.kernels.transfer import to_device
-from rlexp.modeling.attention import PassInputs
 from rlexp.modeling.caches.slots import SlotCache
+from rlexp.modeling.inputs import PassInputs
 
 COLUMN_STEP = 256  # Keys are read in multiples of it, and sequences in powers of two.
 

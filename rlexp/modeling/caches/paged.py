@@ -19,7 +19,7 @@ from numpy import ndarray
 from torch import Tensor, nn
 
 from rlexp.batching.packing import rows_of
-from rlexp.modeling.attention import Attend, Layer
+from rlexp.modeling.inputs import Attend, Layer
 
 PAGE = 32  # tokens
 
@@ -102,7 +102,11 @@ class PagedCache:
         scores = reads.keys.sums(keys.mT, query[:, :, None] * layer.scale).flatten(2)
         if layer.softcap is not None:
             scores.div_(layer.softcap).tanh_().mul_(layer.softcap)
-        return reads.values.sums(values, scores.masked_fill_(reads.hidden, -torch.inf).softmax(-1))
+        scores.masked_fill_(reads.hidden, -torch.inf)
+        if layer.sinks is None:
+            return reads.values.sums(values, scores.softmax(-1))
+        scores = torch.cat([scores, layer.sinks[:, None].expand(len(scores), -1, 1)], -1)
+        return reads.values.sums(values, scores.softmax(-1)[..., :-1])
 
     def _append(self, sequence: int, rows: ndarray, filled: dict[int, int]) -> range:
         """Gives a sequence pages for more rows. Returns the positions that no other has written.

@@ -9,7 +9,8 @@ from torch import Tensor, nn
 
 from rlexp.batching.packing import rows_of
 from rlexp.kernels.transfer import to_device
-from rlexp.modeling.attention import Attend, Layer, additive_mask, masked_attention
+from rlexp.modeling.attention import additive_mask, masked_attention
+from rlexp.modeling.inputs import Attend, Layer
 
 
 class SlotCache:

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rlexp.modeling.attention import Attend, Layer
 from rlexp.modeling.exact.arithmetic import dot, mix, on_grid, rounded, total
+from rlexp.modeling.inputs import Attend, Layer
 from rlexp.parallel.cuts import Cut
 from rlexp.parallel.groups import Group
 

@@ -1,6 +1,6 @@
 """The packed model, with exact arithmetic in its layers, gradients and optimizer."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
@@ -11,13 +11,13 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from rlexp.batching.micro_batches import Batching
-from rlexp.modeling.attention import PassInputs
 from rlexp.modeling.caches.slots import SlotCache
 from rlexp.modeling.exact import functions, gradients
 from rlexp.modeling.exact.adamw import ExactAdamW
 from rlexp.modeling.exact.arithmetic import Rounded
 from rlexp.modeling.exact.attention import ExactAttention
 from rlexp.modeling.exact.layers import make_exact
+from rlexp.modeling.inputs import PassInputs
 from rlexp.modeling.logprobs import tempered
 from rlexp.modeling.packed import PackedModel, chunk_rows
 from rlexp.modeling.source import context_length
@@ -34,8 +34,14 @@ class ExactModel(PackedModel):
     log_softmax = staticmethod(functions.log_softmax)
     _tanh = staticmethod(functions.tanh)
 
-    def __init__(self, module: PreTrainedModel, mesh: Mesh, compute_dtype: torch.dtype) -> None:
-        super().__init__(module, mesh, compute_dtype)
+    def __init__(
+        self,
+        module: PreTrainedModel,
+        mesh: Mesh,
+        compute_dtype: torch.dtype,
+        whole: Collection[str] = (),
+    ) -> None:
+        super().__init__(module, mesh, compute_dtype, whole)
         self._accumulator = gradients.GradientAccumulator(self.sharding)
         self._rounded: dict[nn.Module, Rounded] = {}
         make_exact(module, self.sharding, self._accumulator, self._rounded)
@@ -75,6 +81,7 @@ class ExactModel(PackedModel):
         self._rounded.clear()
 
     def _hidden(self, inputs: PassInputs) -> Tensor:
+        assert inputs.attend is not None
         hidden = super()._hidden(replace(inputs, attend=self._exactly(inputs.attend)))
         return hidden.double() if hidden.requires_grad and self.mesh.is_last_stage else hidden
 

@@ -14,24 +14,40 @@ from pydantic import PositiveFloat, PositiveInt, TypeAdapter, ValidationError
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor
-from transformers import Conv1D, PreTrainedConfig, PreTrainedModel
+from transformers import PreTrainedConfig, PreTrainedModel
 
 from rlexp import console
 from rlexp.errors import UsageError, first_line
 from rlexp.files.text import read_text
-from rlexp.modeling.lora.adapter import AdapterSpec, LoraLayer, factors_of, features_of, is_factor
+from rlexp.modeling.lora.adapter import (
+    AdapterSpec,
+    LoraLayer,
+    factor_shapes,
+    factors_of,
+    is_factor,
+    layer_of,
+    parameter_of,
+    renamed,
+)
 from rlexp.modeling.lora.targets import ALL_LINEAR, reached_layers, shortest_targets
 from rlexp.modeling.stored import layer_names, own_class
+from rlexp.parallel.experts import ADAPTERS, is_experts
 
 PEFT_CONFIG, PEFT_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
-_PREFIX = "base_model.model."
+_PREFIX, _WRAPPED = "base_model.model.", ".base_layer"
 
 # Any other option that is set makes a variant of LoRA, which computes something else.
 _PLAIN_OPTIONS = {
     *("peft_type", "peft_version", "task_type", "auto_mapping", "inference_mode"),
     *("base_model_name_or_path", "revision", "fan_in_fan_out", "ensure_weight_tying"),
     *("r", "lora_alpha", "rank_pattern", "alpha_pattern", "use_rslora", "lora_dropout"),
-    *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern"),
+    *(
+        "target_modules",
+        "target_parameters",
+        "exclude_modules",
+        "layers_to_transform",
+        "layers_pattern",
+    ),
     *("init_lora_weights", "eva_config", "megatron_core", "qalora_group_size"),
 }
 # The other initialisations, such as PiSSA, also change the base's weights.
@@ -103,37 +119,80 @@ def read_adapter(
 
     The folder may name layers as the checkpoint's own class does, or an earlier transformers.
     """
-    from peft.utils.other import get_pattern_key
-
     config, factors = read_peft_config(folder), read_factors(folder)
-    layer_of = {key: re.sub(r"(\.(lora_|base_layer\.).*|\.weight)$", "", key) for key in factors}
-    ours, whole = layer_names(layer_of.values(), model), own_class(model_config)
-    in_tower = layer_names(layer_of.values(), whole).keys() - ours.keys() if whole else set()
-    stored_as = {ours.get(name, name): name for name in layer_of.values() if name not in in_tower}
-    reached = reached_layers(model, list(stored_as), str(folder), trusted)
-    if idle := in_tower | {stored_as[name] for name in stored_as.keys() - set(reached)}:
+    module_of = {key: re.sub(r"(\.(lora_|base_layer\.).*|\.weight)$", "", key) for key in factors}
+    ours, whole = layer_names(module_of.values(), model), own_class(model_config)
+    in_tower = layer_names(module_of.values(), whole).keys() - ours.keys() if whole else set()
+    stored = {ours.get(name, name): name for name in module_of.values() if name not in in_tower}
+    experts = {name for name, module in model.named_modules() if is_experts(module)}
+    reached = reached_layers(model, [n for n in stored if n not in experts], str(folder), trusted)
+    if idle := in_tower | {stored[name] for name in stored.keys() - {*reached, *experts}}:
         console.warn(
             f"{len(idle)} of the adapter's layers, such as {min(idle)}, are never called on text. "
             "They are left out of the run and of its exports."
         )
-        factors = {key: factor for key, factor in factors.items() if layer_of[key] not in idle}
-    layers, shapes = {}, dict[str, tuple[int, int]]()
+        factors = {key: factor for key, factor in factors.items() if module_of[key] not in idle}
+    layers, stored_as, shapes = {}, {}, dict[str, tuple[int, ...]]()
     for name, module in model.named_modules():
-        if (theirs := stored_as.get(name, name)) in idle:
+        if (theirs := stored.get(name, name)) in idle:
             continue
-        if name in reached if config.target_modules == ALL_LINEAR else _targets(config, theirs):
-            rank = config.rank_pattern.get(get_pattern_key(config.rank_pattern, theirs), config.r)
-            alpha = config.alpha_pattern.get(
-                get_pattern_key(config.alpha_pattern, theirs), config.lora_alpha
-            )
-            if config.use_rslora:  # Its scale is alpha / sqrt(rank).
-                alpha *= rank**0.5
-            layers[name] = LoraLayer(rank, alpha, isinstance(module, Conv1D))
-            inputs, outputs = features_of(module) if name in reached else (0, 0)
-            shapes |= dict(zip(factors_of(theirs), [(rank, inputs), (outputs, rank)], strict=True))
+        is_all = config.target_modules == ALL_LINEAR
+        keys = {name: theirs} if (name in reached if is_all else _targets(config, theirs)) else {}
+        for own, _ in module.named_parameters(recurse=False):
+            if f".{theirs}.{own}".endswith(tuple(f".{t}" for t in config.target_parameters or ())):
+                keys[layer_of(f"{name}.{own}")] = f"{theirs}.{own}"
+        for depth, (layer, key) in enumerate(reversed(keys.items())):
+            layers[layer] = lora = LoraLayer.on(model, layer, *_rank_and_alpha(config, key))
+            stored_as[layer] = theirs + _WRAPPED * depth
+            sizes = factor_shapes(model, layer, lora) if name in stored else [(0, 0)] * 2
+            shapes |= zip(factors_of(stored_as[layer]), map(_flat_shape, sizes, "AB"), strict=True)
     _check_tensors(folder, factors, shapes)
-    others = {name: stored_as[name] for name in layers if stored_as[name] != name}
+    others = {name: theirs for name, theirs in stored_as.items() if theirs != name}
     return AdapterSpec(layers, shortest_targets(layers, model), path=str(folder), stored_as=others)
+
+
+def in_peft_form(adapter: AdapterSpec, factors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Returns the factors under PEFT's names, with all experts' factors joined into one matrix."""
+    names, joined = peft_names(adapter), {}
+    for name, factor in factors.items():
+        if factor.ndim == 3:
+            is_a = ".lora_A." in name
+            factor = factor.flatten(0, 1) if is_a else factor.permute(1, 2, 0).flatten(1)
+        joined[renamed(name, names)] = factor.contiguous()
+    return joined
+
+
+def in_own_form(name: str, factor: Tensor, shape: torch.Size) -> Tensor:
+    """Takes one of PEFT's factors apart by expert, if `shape` is that of experts."""
+    if len(shape) == 2 or ".lora_A." in name:
+        return factor.reshape(shape)
+    return factor.unflatten(1, (-1, shape[0])).permute(2, 0, 1)
+
+
+def peft_names(adapter: AdapterSpec) -> dict[str, str]:
+    """Names the layers of experts. PEFT wraps their module for each matrix, the last outside."""
+    names = {}
+    for layer in adapter.layers:
+        module, mark, matrix = layer.rpartition(f".{ADAPTERS}.")
+        if mark:
+            is_inner = matrix != "down_proj" and f"{module}{mark}down_proj" in adapter.layers
+            names[layer] = module + _WRAPPED * is_inner
+    return names
+
+
+def _flat_shape(shape: tuple[int, ...], factor: str) -> tuple[int, ...]:
+    if len(shape) == 2:
+        return shape
+    experts, rows, columns = shape
+    return (experts * rows, columns) if factor == "A" else (rows, columns * experts)
+
+
+def _rank_and_alpha(config: Any, key: str) -> tuple[int, float]:
+    from peft.utils.other import get_pattern_key
+
+    rank = config.rank_pattern.get(get_pattern_key(config.rank_pattern, key), config.r)
+    alpha = config.alpha_pattern.get(get_pattern_key(config.alpha_pattern, key), config.lora_alpha)
+    return rank, alpha * rank**0.5 if config.use_rslora else alpha  # That divides by sqrt(rank).
 
 
 def write_adapter(
@@ -152,8 +211,11 @@ def write_adapter(
         "base_model_class": base_class.__name__,
         "parent_library": base_class.__module__,
     }
-    usual = Counter(adapter.layers.values()).most_common(1)[0][0]
-    others = {name: layer for name, layer in adapter.layers.items() if layer != usual}
+    layers = {
+        parameter_of(n) if each.on_parameter else n: each for n, each in adapter.layers.items()
+    }
+    usual = Counter(layers.values()).most_common(1)[0][0]
+    others = {n: e for n, e in layers.items() if (e.rank, e.alpha) != (usual.rank, usual.alpha)}
     config = LoraConfig(
         task_type=None if mapping else "CAUSAL_LM",
         auto_mapping=mapping,
@@ -161,14 +223,16 @@ def write_adapter(
         revision=revision,
         inference_mode=True,
         target_modules=list(adapter.targets),
+        target_parameters=[name for name, layer in layers.items() if layer.on_parameter] or None,
         r=usual.rank,
         lora_alpha=usual.alpha,
         rank_pattern={name: layer.rank for name, layer in others.items()},
         alpha_pattern={name: layer.alpha for name, layer in others.items()},
-        fan_in_fan_out=usual.transposed,
+        fan_in_fan_out=usual.transposed and not adapter.on_parameters,
     )
     config.save_pretrained(str(folder))
-    save_file({_PREFIX + n: t for n, t in factors.items()}, folder / PEFT_WEIGHTS, {"format": "pt"})
+    tensors = {_PREFIX + name: factor for name, factor in in_peft_form(adapter, factors).items()}
+    save_file(tensors, folder / PEFT_WEIGHTS, {"format": "pt"})
     (folder / PEFT_WEIGHTS).chmod((folder / PEFT_CONFIG).stat().st_mode)  # It is saved as 0600.
 
 
@@ -187,7 +251,7 @@ def _targets(config: Any, name: str) -> bool:
 
 
 def _check_tensors(
-    folder: Path, factors: Mapping[str, Tensor], shapes: Mapping[str, tuple[int, int]]
+    folder: Path, factors: Mapping[str, Tensor], shapes: Mapping[str, tuple[int, ...]]
 ) -> None:
     """Refuses stray and missing tensors, which PEFT would skip or start afresh."""
     if not factors:

@@ -1,7 +1,7 @@
 """Finds the layers that a LoRA adapter goes on, by PEFT's rules, and refuses those it cannot."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
@@ -11,9 +11,9 @@ from transformers import PreTrainedModel
 
 from rlexp import console
 from rlexp.errors import UsageError, did_you_mean, first_line
-from rlexp.modeling.lora.adapter import takes_adapter
+from rlexp.modeling.lora.adapter import LoraLayer, layer_of, takes_adapter
 from rlexp.modeling.miniature import miniature
-from rlexp.modeling.precision import is_experts
+from rlexp.parallel.experts import is_experts, matrices_of
 
 ALL_LINEAR = "all-linear"
 _IDLE = "is never called on text, so an adapter there would do nothing"
@@ -57,7 +57,7 @@ def shortest_targets(layers: Iterable[str], model: PreTrainedModel) -> list[str]
     """Returns names such as `q_proj` where all layers of that name are meant, else whole names."""
     chosen = dict.fromkeys(layers)
     if any(map(is_experts, model.modules())):  # PEFT would read `up_proj` as the experts' too.
-        return list(chosen)
+        return [name for name in chosen if not LoraLayer.on(model, name, 1, 1).on_parameter]
     shared = {name.rpartition(".")[2] for name, _ in model.named_modules() if name not in chosen}
     ends = {name: name.rpartition(".")[2] for name in chosen}
     return list(dict.fromkeys(name if end in shared else end for name, end in ends.items()))
@@ -69,7 +69,7 @@ def _matches(model: PreTrainedModel, target: str, *, is_pattern: bool) -> list[s
 
     config = LoraConfig(target_modules=target if is_pattern else [target])
     try:
-        return [n for n, _ in model.named_modules() if n and check_target_module_exists(config, n)]
+        return [layer for n, layer in _aliases(model) if check_target_module_exists(config, n)]
     except re.error as error:
         raise UsageError(
             f"adapter.targets={target!r} is no regular expression ({error}). For several names, "
@@ -77,13 +77,26 @@ def _matches(model: PreTrainedModel, target: str, *, is_pattern: bool) -> list[s
         ) from None
 
 
+def _aliases(model: PreTrainedModel) -> Iterator[tuple[str, str]]:
+    """Yields each name by which a target may mean a layer. Experts answer to their unfused ones."""
+    for name, module in list(model.named_modules())[1:]:
+        if not is_experts(module):
+            yield name, name
+            continue
+        for matrix in matrices_of(module):
+            unfused = ("gate_proj", "up_proj") if matrix == "gate_up_proj" else ()
+            for alias in (name, *(f"{name}.{each}" for each in (matrix, *unfused))):
+                yield alias, layer_of(f"{name}.{matrix}")
+
+
 def _all_linear(model: PreTrainedModel, obstacles: dict[str, str | None]) -> list[str]:
     head, left_out = model.get_output_embeddings(), []
     for name, module in model.named_modules():
         linear = isinstance(module, nn.Linear) or takes_adapter(module)
-        if obstacles[name] and module is not head and (linear or is_experts(module)):
+        if obstacles.get(name) and module is not head and (linear or name.endswith(".experts")):
             left_out.append(name)
-    if not (found := [name for name, obstacle in obstacles.items() if not obstacle]):
+    routers = _routers(model)
+    if not (found := [n for n, obstacle in obstacles.items() if not (obstacle or n in routers)]):
         raise UsageError("This model has no plain linear layer for an adapter. Use adapter=none.")
     if left_out:
         console.warn(
@@ -103,20 +116,35 @@ def _obstacles(model: PreTrainedModel, trusted: bool) -> dict[str, str | None]:
     """Says for each module why it cannot have an adapter, or gives None where it can."""
     ends = {model.get_input_embeddings(): "embedding", model.get_output_embeddings(): "head"}
     idle, obstacles = _never_called(model, trusted), dict[str, str | None]()
+    routers = _routers(model)
     for name, module in model.named_modules():
+        if is_experts(module):
+            obstacles |= dict.fromkeys(layer_of(f"{name}.{each}") for each in matrices_of(module))
+            continue
         obstacles[name] = None
         if module in ends:
             obstacles[name] = (
                 f"is the model's {ends[module]}. rlexp puts no adapter on the head or the "
                 "embedding, since one would change or untie the other where they are tied"
             )
-        elif not takes_adapter(module):
+        elif not (takes_adapter(module) or name in routers):
             obstacles[name] = f"is a {type(module).__name__}, and no plain linear layer"
         elif name.endswith(".out_proj") and model.config.model_type in _MAMBAS:
             obstacles[name] = "is read by Mamba's fused kernels, so PEFT takes no adapter there"
         elif _unnumbered(name) in idle:
             obstacles[name] = _IDLE
     return obstacles
+
+
+def _routers(model: PreTrainedModel) -> set[str]:
+    """Names the routers that are no linear layers. They get an adapter only where one is named."""
+    return {
+        f"{name}.{own}"
+        for name, block in model.named_modules()
+        if any(map(is_experts, block.children()))
+        for own, child in block.named_children()
+        if own in ("gate", "router") and hasattr(child, "weight") and not takes_adapter(child)
+    }
 
 
 def _never_called(model: PreTrainedModel, trusted: bool) -> set[str]:

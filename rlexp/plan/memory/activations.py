@@ -8,6 +8,7 @@ import itertools
 import logging
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
+from dataclasses import replace
 from typing import Any
 from unittest import mock
 
@@ -21,9 +22,10 @@ from transformers import PreTrainedConfig
 from rlexp.batching.batch import Batch
 from rlexp.config.schema import ParallelismConfig
 from rlexp.modeling.base import LanguageModel
-from rlexp.modeling.loading import ModelSpec, layers_of, skeleton, wrap
+from rlexp.modeling.loading import ModelSpec, skeleton, wrap
 from rlexp.parallel.groups import FakeGroup
 from rlexp.parallel.mesh import Mesh
+from rlexp.parallel.stages import layers_of
 from rlexp.types import Continuation, Distribution, Example
 
 # Two lengths tell what grows with the tokens from what does not, such as autocast's weights.
@@ -38,7 +40,7 @@ def bytes_per_token(
     It is None for a model whose pass needs its data, such as one that loops over chosen experts.
     """
     mesh = Mesh.of(FakeGroup(tp_rank, tp_size), ParallelismConfig.of(tp=tp_size), "meta")
-    model = wrap(skeleton(spec, config), mesh, packed=spec.packed, dtype=spec.torch_dtype)
+    model = wrap(skeleton(spec, config), mesh, replace(spec, exact=False, router_loss_coef=0))
     if not (layers := layers_of(model.module.get_decoder())):
         return None
     # One layer stands for all of its kind. The first is apart, as its input may need no gradient.

@@ -4,17 +4,16 @@ import itertools
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
-import torch
 from transformers import PreTrainedConfig
 
 from rlexp.config.schema import Config, VllmConfig
 from rlexp.console import held_warnings
 from rlexp.modeling.loading import ModelSpec
 from rlexp.parallel.cuts import HeadShare
-from rlexp.plan.generator import generator_dtype
+from rlexp.plan.generator import generator_model
 from rlexp.plan.memory.lengths import Lengths
 from rlexp.plan.memory.rank_bytes import FLOAT32, RankMemory
-from rlexp.plan.memory.rank_shapes import ShapeCounter
+from rlexp.plan.memory.rank_shapes import rank_shapes
 from rlexp.plan.models import reference_spec
 from rlexp.plan.reward_models import RewardSource
 from rlexp.runtime.placement import Placement
@@ -96,13 +95,12 @@ class Estimator:
         """`reference` is the config of a reference or teacher that is another model."""
         self._model, self._hardware = model, hardware or Hardware()
         self._reference, self._reward_models = reference, list(reward_models)
-        self._shapes = ShapeCounter()
 
     def estimate(
         self, config: Config, spec: ModelSpec, placement: Placement, lengths: Lengths
     ) -> MemoryEstimate:
         layout, device = config.parallelism, placement.device
-        shapes = self._shapes(spec, self._model, layout.tp_size, layout.pp_size)
+        shapes = rank_shapes(spec, self._model, layout.tp_size, layout.pp_size)
         ranks = [RankMemory(config, spec, shape, lengths, device) for shape in shapes]
         if self._reference:
             ranks = self._with_reference(ranks, self._reference)
@@ -128,7 +126,7 @@ class Estimator:
             spec = reference_spec(config, ranks[0].spec, model)
         if not spec.sharded:
             config = replace(config, parallelism=config.parallelism.data_only())
-        shapes = self._shapes(spec, model, config.parallelism.tp_size, config.parallelism.pp_size)
+        shapes = rank_shapes(spec, model, config.parallelism.tp_size, config.parallelism.pp_size)
         return [
             replace(rank, other=replace(rank, config=config, spec=spec, shape=shape))
             for rank, shape in zip(ranks, itertools.cycle(shapes))
@@ -151,13 +149,14 @@ class Estimator:
         if (own := placement.generator) is None:
             return 0, None
         backend, on_cpu = config.backend, placement.device == "cpu"
-        shape = self._shapes(spec, self._model, own.tp_size, 1)[0]
+        spec = generator_model(config, self._model, spec, own)
+        shape = rank_shapes(spec, self._model, own.tp_size, 1)[0]
         if not isinstance(backend, VllmConfig):
             decoding = RankMemory(config, spec, shape, lengths, placement.device).decoding
             weights = FLOAT32 * shape.trained + shape.frozen_bytes
             process = _PROCESS if on_cpu else _CUDA_CONTEXT
             return weights + decoding(own.replicas) + process, None
-        width = getattr(torch, generator_dtype(config, spec.dtype)).itemsize
+        width = spec.torch_dtype.itemsize
         token = len(shape.layers) * shape.keys_and_values * width
         if on_cpu:
             cache = token * max(backend.planned_cache_tokens, 2 * lengths.longest_of_all)

@@ -101,6 +101,8 @@ class RankMemory:
         whole = self._sharers > 1 or self._offloads  # Then all layers are gathered at once.
         gathered = self._width * self.shape.parameters if whole else 0
         layout = self.config.parallelism
+        if layout.ep_size > 1:  # A rank's own experts are gathered again with all the others.
+            gathered += self._width * self.shape.experts // layout.ep_size
         return self.resting + gathered + self.decoding(layout.dp_size * layout.cp_size)
 
     def decoding(self, replicas: int) -> int:
@@ -111,13 +113,15 @@ class RankMemory:
         config, shape, lengths = self.config, self.shape, self.lengths
         sequences, tokens = lengths.in_cache(config.backend, replicas, paged=self._is_paged)
         cache = tokens * len(shape.layers) * shape.keys_and_values * self._width
+        cache += sequences * shape.recurrent * FLOAT32
         logits = 4 * FLOAT32 * sequences * shape.vocabulary * config.parallelism.tp_size
         if self.spec.exact:
             copies = FLOAT64 * shape.parameters
         elif self._width < FLOAT32:
             copies = self._width * shape.trained  # autocast's
         else:
-            copies = min(FLOAT32 * shape.parameters, COPIED_BYTES) if self.device == "cpu" else 0
+            dense = shape.parameters - shape.experts
+            copies = min(FLOAT32 * dense, COPIED_BYTES) if self.device == "cpu" else 0
         prompts = min(config.train.most_pass_tokens, sequences * lengths.prompt)
         prefill = max(prompts, lengths.prompt) * max(shape.activations)
         return cache + logits + copies + prefill
@@ -155,7 +159,8 @@ class RankMemory:
         keys = int(self._pass_tokens * copies)
         if self.device == "cuda" and self._width == FLOAT32 and (heads := self.shape.heads):
             keys *= -(-self.shape.query_heads // len(heads.key_value.held))  # See masked_attention.
-        scores = 0 if self.spec.packed else self._scores * FLOAT32  # Eager attention keeps them.
+        is_eager = not self.spec.packed and self.spec.attention == "eager"
+        scores = self._scores * FLOAT32 if is_eager else 0
         return (keys - self._tokens) * self.shape.keys_and_values * self._width + scores
 
     def _scratch(self) -> int:
@@ -188,7 +193,9 @@ class RankMemory:
     def _in_use(self) -> int:
         """The parameters that FSDP has gathered at one time: two layers, and all outside layers."""
         shape = self.shape
-        return shape.parameters - shape.in_layers + 2 * shape.in_layers // len(shape.layers)
+        elsewhere = shape.experts - shape.experts // self.config.parallelism.ep_size
+        layers = 2 * (shape.in_layers - elsewhere) // len(shape.layers)
+        return shape.parameters - shape.in_layers + layers
 
     @cached_property
     def _pass_tokens(self) -> int:

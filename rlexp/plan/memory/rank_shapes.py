@@ -1,17 +1,23 @@
 """Counts what tensor and pipeline parallelism leave on each rank, from a model's config alone."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import lru_cache
 
 from torch import nn
-from transformers import PreTrainedConfig
+from transformers import PreTrainedConfig, PreTrainedModel
 
+from rlexp.config.schema import ParallelismConfig
 from rlexp.generation.vllm.limits import kv_bytes_per_token, layer_configs
-from rlexp.modeling.loading import ModelSpec, layers_of, skeleton
+from rlexp.modeling.loading import ModelSpec, skeleton
+from rlexp.modeling.probe import Architecture
+from rlexp.modeling.recurrent.layers import state_values
 from rlexp.parallel.cuts import HeadShare, share
+from rlexp.parallel.experts import is_experts
 from rlexp.parallel.groups import FakeGroup
-from rlexp.parallel.stages import apply_pp
-from rlexp.parallel.tensor import apply_tp, head_share
+from rlexp.parallel.mesh import Mesh
+from rlexp.parallel.parallelize import cut_weights
+from rlexp.parallel.stages import Stage, layers_of
+from rlexp.parallel.tensor import head_share
 from rlexp.plan.memory.activations import bytes_per_token
 
 # What a dense layer keeps for each token and hidden unit, on every rank and cut among the ranks.
@@ -32,7 +38,9 @@ class RankShape:
     activations: tuple[int, ...]  # the bytes that each of its layers keeps of a token
     is_counted: bool  # If not, those are a dense model's.
     hidden: int
-    keys_and_values: int  # values for each token in one layer
+    keys_and_values: int  # values for each token in one layer, as a mean over the layers
+    recurrent: int  # values for each sequence in all its layers
+    experts: int  # of the parameters in its layers
     vocabulary: int
     softcaps: bool  # whether attention scores are soft-capped
 
@@ -45,53 +53,37 @@ class RankShape:
         return len(self.heads.query.held) if self.heads else 0
 
 
-@dataclass(frozen=True)
-class _Subject:
-    """A model to count. It compares by all that its shapes depend on."""
-
-    settings: str  # the config as JSON
-    numerics: str  # the spec as text, since an adapter cannot be hashed
-    spec: ModelSpec = field(compare=False)
-    model: PreTrainedConfig = field(compare=False)
+def rank_shapes(
+    spec: ModelSpec, model: PreTrainedConfig, tp_size: int, pp_size: int
+) -> list[RankShape]:
+    """Returns a shape for each stage and tensor-parallel rank, with tp innermost."""
+    architecture = Architecture.of(model, trust_remote_code=spec.trust_remote_code)
+    return _rank_shapes(architecture, replace(spec, name="", exact=False), tp_size, pp_size)
 
 
-class ShapeCounter:
-    """Counts each cut of a model once, however often a search or a sweep asks for it."""
-
-    def __init__(self) -> None:
-        self._seen: list[_Subject] = []
-
-    def __call__(
-        self, spec: ModelSpec, model: PreTrainedConfig, tp_size: int, pp_size: int
-    ) -> list[RankShape]:
-        """Returns a shape for each stage and tensor-parallel rank, with tp innermost."""
-        known = (each for each in self._seen if each.model is model and each.spec == spec)
-        if not (subject := next(known, None)):
-            numerics = repr(replace(spec, name="", exact=False))
-            self._seen.append(subject := _Subject(model.to_json_string(), numerics, spec, model))
-        return _rank_shapes(subject, tp_size, pp_size)
-
-
-@lru_cache(maxsize=64)
-def _rank_shapes(subject: _Subject, tp_size: int, pp_size: int) -> list[RankShape]:
-    spec, model = subject.spec, subject.model
+@lru_cache(maxsize=64)  # A search or a sweep asks for the same cut many times.
+def _rank_shapes(
+    architecture: Architecture, spec: ModelSpec, tp_size: int, pp_size: int
+) -> list[RankShape]:
+    model, layout = architecture.config, ParallelismConfig.of(tp=tp_size)
     cuts, kept, counted = [], [], dict[tuple[object, ...], list[int] | None]()
     for rank in range(tp_size):
-        apply_tp(module := skeleton(spec, model), FakeGroup(rank, tp_size))
-        cuts.append(dict(module.named_parameters(remove_duplicate=False)))
+        mesh = Mesh.of(FakeGroup(rank, tp_size), layout, "meta")
+        cut_weights(module := skeleton(spec, model), mesh, spec.torch_dtype, spec.whole)
+        cuts.append(module)
         if (sizes := tuple(part.shape for part in _in_layers(module))) not in counted:
             counted[sizes] = bytes_per_token(spec, model, rank, tp_size)
         kept.append(counted[sizes])
     shapes = []
     for stage in range(pp_size):
-        apply_pp(module := skeleton(spec, model), FakeGroup(stage, pp_size))
+        Stage(module := skeleton(spec, model), FakeGroup(stage, pp_size))
         inner = set(_in_layers(module))
         is_inner = {name: parameter in inner for name, parameter in module.named_parameters()}
         for rank, cut in enumerate(cuts):
-            held = {name: cut[name] for name in is_inner}
+            held = {name: cut.get_parameter(name) for name in is_inner}
             layered = {name: part for name, part in held.items() if is_inner[name]}
             place = (stage, pp_size), (rank, tp_size)
-            shapes.append(_shape(spec, model, held, layered, kept[rank], *place))
+            shapes.append(_shape(spec, cut, held, layered, kept[rank], *place))
     return shapes
 
 
@@ -108,17 +100,20 @@ def _typical(spec: ModelSpec, model: PreTrainedConfig, tp_size: int) -> list[int
 
 def _shape(
     spec: ModelSpec,
-    model: PreTrainedConfig,
+    module: PreTrainedModel,
     held: dict[str, nn.Parameter],
     layered: dict[str, nn.Parameter],
     counted: list[int] | None,
     stage: tuple[int, int],
     tp: tuple[int, int],
 ) -> RankShape:
-    text = layer_configs(model)[0]
+    text = layer_configs(model := module.config)[0]
+    is_cut = any(hasattr(each, "head_padding") for each in module.modules())
+    attention = tp if is_cut else (0, 1)
+    experts = {p for each in module.modules() if is_experts(each) for p in each.parameters()}
     depth, hidden = getattr(text, "num_hidden_layers", 1), getattr(text, "hidden_size", 1)
     layers = share(depth, *stage)
-    heads = head_share(text, *tp) if getattr(text, "num_attention_heads", None) else None
+    heads = head_share(text, *attention) if getattr(text, "num_attention_heads", None) else None
     frozen = [part for part in held.values() if not part.requires_grad]
     kept = counted or _typical(spec, model, tp[1])
     return RankShape(
@@ -134,7 +129,9 @@ def _shape(
         is_counted=bool(counted),
         hidden=hidden,
         activations=tuple(kept[layers.start : layers.stop] or kept),
-        keys_and_values=kv_bytes_per_token(model, tp[1]) // depth if heads else 0,
-        vocabulary=len(share(text.vocab_size, *tp)),
+        keys_and_values=kv_bytes_per_token(model, attention[1]) // depth if heads else 0,
+        recurrent=state_values(module) * len(layers) // depth,
+        experts=sum(part.numel() for part in layered.values() if part in experts),
+        vocabulary=len(module.get_output_embeddings().weight),
         softcaps=bool(getattr(text, "attn_logit_softcapping", None)),
     )

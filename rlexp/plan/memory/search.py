@@ -17,7 +17,7 @@ from rlexp.plan.adapters import plan_adapter
 from rlexp.plan.hardware import place
 from rlexp.plan.memory.estimate import Estimator, Hardware, MemoryEstimate
 from rlexp.plan.memory.lengths import Lengths
-from rlexp.plan.models import layout_fault
+from rlexp.plan.models import fitted
 from rlexp.plan.reward_models import named_reward_models
 
 Changes = dict[str, Any]  # by dotted key
@@ -64,6 +64,8 @@ class FitSearch:
         if remedy := self._first([{}]):
             return {"the same training": remedy}
         on_gpus, layout = self._device == "cuda", self._config.parallelism
+        if on_gpus and (remedy := self._first(self._layouts(layout.ranks))):
+            return {"the same training, in another layout": remedy}
         offloads = [_OFFLOAD] if on_gpus and not layout.cpu_offload else []
         kinds: dict[str, Iterable[Changes]] = {"the same training, offloaded": offloads}
         if not self._spec.adapter:
@@ -88,10 +90,8 @@ class FitSearch:
         config, spec = _changed(self._config, choice), self._spec
         layout = config.parallelism
         check_layout(layout)
-        if layout.ranks_per_replica > self._config.parallelism.ranks_per_replica and (
-            fault := layout_fault(self._model, config, tp_size=layout.tp_size)
-        ):
-            raise UsageError(fault)
+        if layout.ranks_per_replica != self._config.parallelism.ranks_per_replica:
+            spec = fitted(spec, self._model, layout)
         if "adapter" in choice:
             spec = replace(spec, adapter=plan_adapter(config, spec, self._model))
         placement = place(config, self._model, spec, self._device)
@@ -130,17 +130,20 @@ class FitSearch:
             yield from (layout, layout | _REWARD_GPU) if shares else (layout,)
 
     def _larger_layouts(self) -> Iterator[Changes]:
-        """Doubles the GPUs, and tries data, then tensor, then context parallelism on them."""
+        ranks = self._config.parallelism.ranks
+        while (ranks := 2 * ranks) <= _MOST_RANKS:
+            yield from self._layouts(ranks)
+
+    def _layouts(self, ranks: int) -> Iterator[Changes]:
+        """Tries data, then tensor, then context parallelism on so many GPUs."""
         layout, per_node = self._config.parallelism, self._hardware.gpus_per_node
         tp_sizes = [
             layout.tp_size * n for n in (1, 2, 4, 8) if n == 1 or layout.tp_size * n <= per_node
         ]
         cp_sizes = [layout.cp_size * n for n in ((1,) if self._spec.exact else (1, 2, 4, 8))]
-        ranks = layout.ranks
-        while (ranks := 2 * ranks) <= _MOST_RANKS:
-            for cp_size, tp_size in itertools.product(cp_sizes, tp_sizes):
-                sizes = {"world_size": ranks, "tp_size": tp_size, "cp_size": cp_size}
-                yield {f"parallelism.{k}": v for k, v in sizes.items() if v != getattr(layout, k)}
+        for cp_size, tp_size in itertools.product(cp_sizes, tp_sizes):
+            sizes = {"world_size": ranks, "tp_size": tp_size, "cp_size": cp_size}
+            yield {f"parallelism.{k}": v for k, v in sizes.items() if v != getattr(layout, k)}
 
 
 def _changed(config: Config, changes: Changes) -> Config:

@@ -87,6 +87,12 @@ def show_layout(
     )
     if layout.shard_size and (copies := layout.dp_size // layout.shard_size) > 1:
         console.say(f"  They hold {copies} copies of the weights (parallelism.shard_size).")
+    if layout.ep_size > 1:
+        console.say(f"  Every {layout.ep_size} data-parallel ranks share out each layer's experts.")
+    if spec.whole:
+        console.say(
+            f"  Every tensor-parallel rank holds these whole: {', '.join(sorted(spec.whole))}."
+        )
     rows = [["  ranks", "layers", "heads", "kv heads", "weights and optimizer", "estimated peak"]]
     for each in estimate.holdings:
         heads = (each.heads.query.held, each.heads.key_value.held) if each.heads else ((), ())

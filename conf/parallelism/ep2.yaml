@@ -1,0 +1,3 @@
+defaults: [single, _self_]
+
+ep_size: 2

@@ -1,0 +1,1 @@
+"""Recurrent layers: Gated DeltaNet, Mamba 2 and short convolutions."""

@@ -1,0 +1,159 @@
+"""A layer's experts: their forward pass, and their cuts by expert and tensor parallelism.
+
+Expert parallelism gives each rank some of the experts. Tokens travel to their experts and back by
+all-to-all. Tensor parallelism cuts each expert as it would a dense feed-forward block.
+
+It takes any module with transformers' interface for experts: matrices of three dimensions named
+`gate_up_proj` (or `up_proj`) and `down_proj`, and flags that say how they are laid out.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from operator import attrgetter
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from rlexp.kernels.grouped import ALIGNMENT, grouped_product
+from rlexp.kernels.transfer import to_device
+from rlexp.parallel.collectives import exchange, fan_out, sum_parts
+from rlexp.parallel.cuts import Cut, share
+from rlexp.parallel.groups import Group, SingleGroup
+from rlexp.parallel.sharding import Shard
+
+ADAPTERS = "adapters"  # the child that holds LoRA's factors, under each matrix's name
+
+
+def is_experts(module: nn.Module) -> bool:
+    return hasattr(module, "is_transposed") and hasattr(module, "has_gate")
+
+
+def matrices_of(experts: Any) -> tuple[str, str]:
+    return "gate_up_proj" if experts.has_gate else "up_proj", "down_proj"
+
+
+class ParallelExperts:
+    """Takes the place of an experts module's `forward`."""
+
+    def __init__(self, module: Any, dtype: torch.dtype) -> None:
+        self._module, self._dtype, self._count = module, dtype, len(module.down_proj)
+        self._tp: Group = SingleGroup()
+        self._ep: Group = SingleGroup()
+        self._gathered: dict[str, Tensor] = {}
+        module.forward = self
+
+    def __call__(self, hidden: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
+        """Takes [rows, width], and each row's experts and their weights, both [rows, top_k]."""
+        rows, weights = fan_out(hidden, self._tp), fan_out(weights, self._tp)
+        experts, order = chosen.flatten().sort(stable=True)
+        rows = rows.to(self._dtype).index_select(0, order // chosen.shape[1])
+        is_local = self._ep.size == 1 or self._gathered
+        rows = self._apply(rows, experts) if is_local else self._apply_elsewhere(rows, experts)
+        rows = rows.index_select(0, order.argsort()).unflatten(0, chosen.shape)
+        return sum_parts((rows * weights[..., None]).sum(1), self._tp).to(hidden.dtype)
+
+    def cut(self, tp: Group, ep: Group) -> dict[Tensor, Shard]:
+        """Leaves the module with this rank's part, and returns the shard of each parameter."""
+        self._tp, self._ep = tp, ep
+        shards, inner = dict[Tensor, Shard](), self._inner_cuts()
+        for name, parameter in self._module.named_parameters():
+            shard = replace(Shard.whole(parameter.shape, owned=tp.rank == 0), partial=tp.size > 1)
+            if name in inner:
+                shard = Shard.cut(parameter.shape, inner[name][0], *inner[name][1])
+            shards[parameter] = shard.rows(share(self._count, ep.rank, ep.size))
+        return shards
+
+    @contextmanager
+    def gathered(self) -> Iterator[None]:
+        """Gathers all experts in the dtype of their products, so that ranks can decode apart."""
+        counts = [len(share(self._count, rank, self._ep.size)) for rank in range(self._ep.size)]
+        for name, parameter in self._module.named_parameters():
+            whole = parameter.detach().to(self._dtype)
+            if self._ep.size > 1:
+                padded = F.pad(whole, (0, 0) * (whole.ndim - 1) + (0, counts[0] - len(whole)))
+                parts = zip(self._ep.all_gather(padded), counts, strict=True)
+                whole = torch.cat([part[:count] for part, count in parts])
+            self._gathered[name] = whole
+        try:
+            yield
+        finally:
+            self._gathered = {}
+
+    def gathered_bytes(self) -> int:
+        """Returns the size of the other ranks' experts."""
+        each = sum(parameter.shape[1:].numel() for parameter in self._module.parameters())
+        return each * (self._count - len(self._module.down_proj)) * self._dtype.itemsize
+
+    def _apply_elsewhere(self, rows: Tensor, experts: Tensor) -> Tensor:
+        """Sends rows, sorted by expert, to the ranks that hold those, and returns the results."""
+        group = self._ep
+        ends = group.all_gather(_ends(experts, self._count)).cpu()
+        counts = ends.diff(prepend=ends.new_zeros(group.size, 1))  # [ranks, experts]
+        held = [share(self._count, rank, group.size) for rank in range(group.size)]
+        coming = counts[:, held[group.rank]]
+        sent, received = (
+            [int(counts[group.rank, own].sum()) for own in held],
+            coming.sum(1).tolist(),
+        )
+        ours = torch.arange(coming.shape[1]).repeat(group.size).repeat_interleave(coming.flatten())
+        ours, order = to_device(ours.numpy(), rows.device).sort(stable=True)
+        results = self._apply(exchange(rows, sent, received, group).index_select(0, order), ours)
+        return exchange(results.index_select(0, order.argsort()), received, sent, group)
+
+    def _apply(self, rows: Tensor, experts: Tensor) -> Tensor:
+        """Runs rows, sorted by expert, through the experts that are at hand."""
+        module, (up, down) = self._module, matrices_of(self._module)
+        ends = _ends(experts, len(self._gathered.get(down, module.down_proj)))
+        rows = self._project(up, rows, ends)
+        if module.has_bias:
+            rows = rows + self._weight(f"{up}_bias").index_select(0, experts)
+        rows = module._apply_gate(rows) if module.has_gate else module.act_fn(rows)
+        rows = self._project(down, rows.to(self._dtype), ends)
+        if module.has_bias:  # The ranks' results are summed, so only one adds it.
+            bias = self._weight(f"{down}_bias") * (self._tp.rank == 0)
+            rows = rows + bias.index_select(0, experts)
+        return rows
+
+    def _project(self, name: str, rows: Tensor, ends: Tensor) -> Tensor:
+        matrices = self._weight(name)
+        output = grouped_product(
+            rows, matrices if self._module.is_transposed else matrices.mT, ends
+        )
+        if (adapter := getattr(getattr(self._module, ADAPTERS, None), name, None)) is None:
+            return output
+        a, b = (self._weight(f"{ADAPTERS}.{name}.lora_{each}.weight").mT for each in "AB")
+        return output + grouped_product(
+            grouped_product(rows, a, ends) * adapter.lora_scale, b, ends
+        )
+
+    def _weight(self, name: str) -> Tensor:
+        """Returns a weight in the dtype of the products, whose kernel ignores autocast."""
+        if self._gathered:
+            return self._gathered[name]
+        return attrgetter(name)(self._module).to(self._dtype)
+
+    def _inner_cuts(self) -> dict[str, tuple[int, list[Cut]]]:
+        """Says for each weight that has the experts' inner width where that is, and its cut."""
+        module, (up, down) = self._module, matrices_of(self._module)
+        inputs, outputs = (1, 2) if module.is_transposed else (2, 1)
+        width, tp = module.down_proj.shape[inputs], self._tp
+        unit = ALIGNMENT if width % ALIGNMENT == 0 and width >= ALIGNMENT * tp.size else 1
+        cut = Cut.even(width // unit, tp.rank, tp.size).times(unit)
+        gated = [cut, cut] if module.is_concatenated and tp.size > 1 else [cut.times(2)]
+        ups = gated if module.has_gate else [cut]
+        return {
+            up: (outputs, ups),
+            f"{up}_bias": (1, ups),
+            f"{ADAPTERS}.{up}.lora_B.weight": (1, ups),
+            down: (inputs, [cut]),
+            f"{ADAPTERS}.{down}.lora_A.weight": (2, [cut]),
+        }
+
+
+def _ends(experts: Tensor, count: int) -> Tensor:
+    """Returns where each expert's rows stop, without waiting for the device."""
+    numbers = torch.arange(count, device=experts.device)
+    return torch.searchsorted(experts, numbers, right=True, out_int32=True)
