@@ -130,6 +130,7 @@ def main() -> None:
     os.environ.setdefault("HF_DATASETS_DISABLE_PROGRESS_BARS", "1")
     with exit_on_error():
         options = parse()
+        silence_libraries()
         yardstick = Yardstick.measure(options.model, options.device)
         console.say(
             f"{options.model} on {options.device}, {torch.get_num_threads()} threads. "

@@ -3,6 +3,7 @@
 A minor release can move them, so pyproject.toml allows only the one that the tests run with.
 """
 
+from transformers.activations import ACT2FN
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import (
     WeightConverter,
@@ -14,6 +15,7 @@ from transformers.core_model_loading import (
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 __all__ = [
+    "ACT2FN",
     "GradientCheckpointingLayer",
     "WeightConverter",
     "WeightRenaming",

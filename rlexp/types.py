@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 Tokens = tuple[int, ...]
+Key = tuple[int, ...]  # All of an episode's randomness. Those of a group differ in the last part.
 Logprobs = tuple[float, ...]  # one per token of a continuation
 Metrics = dict[str, float]
 

@@ -85,7 +85,8 @@ def _keys(ids: ndarray, routes: ndarray | None) -> ndarray:
     """Returns what the tree compares: each token's id, with a hash of its routes above that."""
     if routes is None:
         return ids
-    return ids + (np.array([zlib.crc32(row) >> 1 for row in np.sort(routes)], np.int64) << 32)
+    hashes = [zlib.crc32(row.tobytes()) >> 1 for row in np.sort(routes)]
+    return ids + (np.array(hashes, np.int64) << 32)
 
 
 def _routes(

@@ -13,12 +13,16 @@ from dataclasses import asdict, dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any
 
+from safetensors import safe_open
+
 from rlexp.checkpoints.claims import Claim, unclaimed
 from rlexp.errors import UsageError, first_line
 from rlexp.process.background import leave_if_closed
 from rlexp.types import Progress
 
-FORMAT = 3  # Each is written in the lowest that holds it: 2 has an adapter, and 3 work in flight.
+# Each is written in the lowest that holds it: 2 has an adapter, 3 work in flight, and 4 has factors
+# on experts or routes in flight.
+FORMAT = 4
 CHECKPOINTS, MANIFEST = "checkpoints", "checkpoint.json"
 WEIGHTS, OPTIMIZER, MODEL = "weights", "optimizer", "model"
 SOURCE = "source.json"  # in MODEL
@@ -89,15 +93,23 @@ def drafting(run: Path) -> Iterator[Path]:
         shutil.rmtree(draft, ignore_errors=True)
 
 
+def _format(draft: Path, manifest: Manifest) -> int:
+    layers = manifest.adapter["layers"].values() if manifest.adapter else ()
+    batches = (safe_open(file, "numpy") for file in draft.glob("*/*/batch.safetensors"))
+    has_routes = any("routes" in batch.keys() for batch in batches)  # noqa: SIM118 - It is no dict.
+    if has_routes or any("on_parameter" in layer for layer in layers):
+        return 4
+    return 3 if manifest.in_flight else 2 if manifest.adapter else 1
+
+
 def publish(draft: Path, manifest: Manifest, digests: dict[str, str]) -> Checkpoint:
     """Makes a draft a checkpoint. `digests` has the hashes of the files that the ranks wrote."""
     files = {}
     for file in sorted(path for path in draft.rglob("*") if path.is_file()):
         name = file.relative_to(draft).as_posix()
         files[name] = {"bytes": file.stat().st_size, "sha256": digests.get(name) or digest(file)}
-    record = {"format": FORMAT, **asdict(manifest), "files": files}
+    record = {"format": _format(draft, manifest), **asdict(manifest), "files": files}
     if not manifest.in_flight:
-        record["format"] = 2 if manifest.adapter else 1
         del record["in_flight"]
     if not manifest.adapter:
         del record["adapter"]

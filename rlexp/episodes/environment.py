@@ -11,10 +11,11 @@ from typing import Concatenate, ParamSpec, TypeVar
 from rlexp import console
 from rlexp.chat.tool_calls import ToolCall
 from rlexp.datasets.rows import Row
-from rlexp.episodes.host import Key, ToolHost, ToolResult
+from rlexp.episodes.host import ToolHost, ToolResult
 from rlexp.episodes.spec import EnvironmentSpec
 from rlexp.errors import UsageError
 from rlexp.rewards.final_state import FinalState
+from rlexp.types import Key
 from rlexp.usercode.forks import ForkServer
 from rlexp.usercode.processes import IMPORT_SECONDS, ProcessLostError, UserProcess
 

@@ -17,10 +17,10 @@ from rlexp.errors import UsageError
 from rlexp.files.redaction import without_secret_variables
 from rlexp.process.signals import alarm
 from rlexp.rewards.final_state import Copy, FinalState
+from rlexp.types import Key
 from rlexp.usercode.code import describe_error
 from rlexp.usercode.sources import pin_imports
 
-Key = tuple[int, ...]
 _NO_TOOLS = ("reset", "get_reward")
 
 

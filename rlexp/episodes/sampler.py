@@ -20,10 +20,9 @@ from typing import Any, Generic, TypeVar
 from rlexp.episodes.trajectory import ModelCall, Trajectory
 from rlexp.generation.session import Completion, Session, TurnRequest
 from rlexp.process.background import LONGEST_WAIT, leave_if_closed
-from rlexp.types import Tokens
+from rlexp.types import Key, Tokens
 
 T = TypeVar("T")
-Key = tuple[int, ...]  # All of an episode's randomness. Those of a group differ in the last part.
 Awaited = TurnRequest | Future[Any]
 KeyedEpisode = tuple[Key, Callable[["Sampler"], Coroutine[Any, Any, T]]]
 

@@ -3,6 +3,7 @@
 It hands the work to the current pass, which knows how the flat row of tokens is laid out.
 """
 
+import sys
 from dataclasses import replace
 from typing import Any
 
@@ -74,9 +75,8 @@ def _attention(
     *,
     scaling: float | None = None,
     softcap: float | None = None,
-    sliding_window: int | None = None,
     s_aux: Tensor | None = None,  # the sinks
-    **_: Any,  # a model that needs more than these fails the probe, and never gets here again
+    **others: Any,  # A model that needs more than its window fails the probe.
 ) -> tuple[Tensor, None]:
     inputs = current_pass()
     assert inputs is not None and inputs.attend is not None
@@ -87,18 +87,18 @@ def _attention(
     if before or after:
         query = F.pad(query, (0, 0, before, after))
         s_aux = None if s_aux is None else F.pad(s_aux, (before, after))
-    scale, window = scaling or query.shape[-1] ** -0.5, sliding_window or _stated_window(module)
-    layer = Layer(module, scale, softcap, window, sinks=s_aux)
+    window = others["sliding_window"] if "sliding_window" in others else _stated_window(module)
+    layer = Layer(module, scaling or query.shape[-1] ** -0.5, softcap, window, sinks=s_aux)
     return inputs.attend(layer, query, key, value)[None, :, before : before + heads], None
 
 
 def _stated_window(module: Any) -> int | None:
     """Returns the window of a model that tells only its own masks of it."""
-    settings = vars(getattr(module, "config", module))
-    if not (kinds := settings.get("layer_types")):
-        return settings.get("sliding_window")
-    is_sliding = kinds[module.layer_idx] == "sliding_attention"
-    return settings.get("sliding_window") if is_sliding else None
+    if not hasattr(sys.modules[type(module).__module__], "create_sliding_window_causal_mask"):
+        return None
+    kinds = getattr(module.config, "layer_types", None)
+    is_sliding = not kinds or kinds[module.layer_idx] == "sliding_attention"
+    return getattr(module.config, "sliding_window", None) if is_sliding else None
 
 
 AttentionInterface.register(IMPLEMENTATION, _attention)

@@ -29,6 +29,7 @@ from transformers import (
 from rlexp import console
 from rlexp.errors import UsageError, first_line
 from rlexp.modeling.quantised import METHODS
+from rlexp.modeling.recurrent.kernels import choose_kernels_by_device
 
 WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")  # Each may be an index and shards.
 _DOWNLOADS_AT_ONCE = 8
@@ -111,7 +112,7 @@ def build_model(config: PreTrainedConfig, *, trust_remote_code: bool) -> PreTrai
         "transformers."
     )
     fetches = trust_remote_code and code and "--" not in code and not is_fetched
-    return auto_class(config).from_config(
+    model = auto_class(config).from_config(
         config,
         dtype=torch.float32,
         attn_implementation="eager",  # the only one with all features, such as soft caps
@@ -119,6 +120,8 @@ def build_model(config: PreTrainedConfig, *, trust_remote_code: bool) -> PreTrai
         trust_remote_code=trust_remote_code,
         **{"code_revision": getattr(config, _CODE_REVISION, None)} if fetches else {},
     )
+    choose_kernels_by_device(model)
+    return model
 
 
 def auto_class(config: PreTrainedConfig) -> Any:

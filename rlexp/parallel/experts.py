@@ -72,7 +72,9 @@ class ParallelExperts:
         counts = [len(share(self._count, rank, self._ep.size)) for rank in range(self._ep.size)]
         for name, parameter in self._module.named_parameters():
             whole = parameter.detach().to(self._dtype)
-            if self._ep.size > 1:
+            if self._ep.size > 1 and counts[0] == counts[-1]:
+                whole = self._ep.all_gather(whole).flatten(0, 1)
+            elif self._ep.size > 1:
                 padded = F.pad(whole, (0, 0) * (whole.ndim - 1) + (0, counts[0] - len(whole)))
                 parts = zip(self._ep.all_gather(padded), counts, strict=True)
                 whole = torch.cat([part[:count] for part, count in parts])

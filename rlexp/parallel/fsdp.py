@@ -65,22 +65,25 @@ def apply_fsdp(root: Root, mesh: Mesh, compute_dtype: torch.dtype) -> None:
         return
     gather_dtype = _gather_dtype(mesh.device, compute_dtype)
     precision = MixedPrecisionPolicy(gather_dtype, torch.float32, cast_forward_inputs=False)
-    if mesh.ep.size > 1:
-        experts = list(filter(is_experts, root.modules()))
-        _sharder(mesh.expert_fsdp, mesh)(experts, precision)
-    shard = _sharder(mesh.fsdp, mesh)
+    experts = list(filter(is_experts, root.modules())) if mesh.ep.size > 1 else []
+    if mesh.ep.size > 1 and (mesh.expert_fsdp.size > 1 or mesh.offloads):
+        _sharder(mesh.expert_fsdp, mesh, set())(experts, precision)
+        experts = []
+    # Experts that no other rank shares need no gathering, which would only copy them.
+    shard = _sharder(mesh.fsdp, mesh, {p for each in experts for p in each.parameters()})
     shard(layers_of(root)[::-1], precision)
     shard([root], MixedPrecisionPolicy())
 
 
 def _sharder(
-    group: Group, mesh: Mesh
+    group: Group, mesh: Mesh, ignored: set[nn.Parameter]
 ) -> Callable[[Sequence[nn.Module], MixedPrecisionPolicy], None]:
     """Returns a function that makes each module a unit of FSDP over the group."""
     handle: Any = group.handle if isinstance(group, ProcessGroup) else dist.new_subgroups(1)[0]
     options: dict[str, Any] = {
         "mesh": DeviceMesh.from_group(handle, mesh.device.type),
         "offload_policy": CPUOffloadPolicy() if mesh.offloads else OffloadPolicy(),
+        "ignored_params": ignored,
     }
 
     def shard(modules: Sequence[nn.Module], precision: MixedPrecisionPolicy) -> None:

@@ -51,7 +51,8 @@ def parallelize(
         shard = cuts.get(name) or Shard.whole(catalogue[name].shape, owned=mesh.tp.rank == 0)
         if isinstance(tensor, DTensor):
             shard = shard.chunk(tensor.device_mesh.get_local_rank(), tensor.device_mesh.size())
-        if mesh.replicas.rank > 0 or (mesh.fsdp.rank > 0 and not isinstance(tensor, DTensor)):
+        is_copy = mesh.fsdp.rank > 0 and not isinstance(tensor, DTensor) and name not in cuts
+        if mesh.replicas.rank > 0 or is_copy:
             shard = replace(shard, owned=None)
         shards[name] = shard
     # What several stages hold, such as a tied weight, belongs to the first of them.

@@ -96,6 +96,8 @@ def fitted(spec: ModelSpec, model: PreTrainedConfig, layout: ParallelismConfig) 
     """Settles by the probe whether a model is packed, and which of its blocks stay whole."""
     _check_sizes(model, layout)
     probed, tp_size = _probed(spec, model), layout.tp_size
+    if 0 < (count := _expert_count(probed)) < layout.ep_size:
+        raise LayoutError("ep_size", layout.ep_size, f"it has {count} experts")
     # Most models pass at once, cut in every way that is known, and need no other trial.
     way = PACKED
     if (tp_size == 1 or find_fault(probed, way, tp_size)) and (fault := find_fault(probed, way)):
@@ -127,7 +129,7 @@ def _check_sizes(model: PreTrainedConfig, layout: ParallelismConfig) -> None:
 def _with_routing(
     spec: ModelSpec, config: Config, model: PreTrainedConfig, title: str
 ) -> ModelSpec:
-    """Settles replay and the balancing loss, and checks that there are enough experts."""
+    """Settles replay and the balancing loss, and checks that there are experts for them."""
     text, size, coef = (
         model.get_text_config(),
         config.parallelism.ep_size,
@@ -137,11 +139,9 @@ def _with_routing(
         is_stock = config.algorithm.needs.own_loss and getattr(text, "output_router_logits", False)
         coef = getattr(text, "router_aux_loss_coef", 0) if is_stock else 0
     count = _expert_count(_probed(spec, model))
-    if size > max(count, 1) or (coef and not count):
+    if not count and (size > 1 or coef):
         key = f"parallelism.ep_size={size}" if size > 1 else f"train.router_loss_coef={coef}"
-        raise UsageError(
-            f"{title} cannot run at {key}: it has {count or 'no'} experts that rlexp can route to."
-        )
+        raise UsageError(f"{title} cannot run at {key}: it has no experts that rlexp can route to.")
     replays = bool(count and spec.packed and config.algorithm.needs.generator)
     replays &= config.train.replay_routes
     if replays and not follows_routes(_probed(spec, model)):

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import asdict, fields
 from pathlib import Path
 
+import numpy as np
 from safetensors.numpy import load_file, save
 
 from rlexp.batching.batch import Batch
@@ -30,7 +31,8 @@ def write_rollouts(folder: Path, rollouts: Rollouts) -> None:
         "episodes": list(map(asdict, rollouts.episodes)),
     }
     folder.mkdir(parents=True)
-    (folder / _ARRAYS).write_bytes(save({k: v for k, v in columns.items() if v is not None}))
+    arrays = {name: np.ascontiguousarray(v) for name, v in columns.items() if v is not None}
+    (folder / _ARRAYS).write_bytes(save(arrays))
     (folder / _REST).write_text(json.dumps(rest))
 
 

@@ -5,12 +5,14 @@ import os
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
+from rlexp import export_model
 from rlexp.checkpoints.export.model import ExportOptions, export
 from rlexp.checkpoints.folder import newest_whole
 from rlexp.errors import UsageError
@@ -77,6 +79,15 @@ def deepseek(tmp_path):
     index["weight_map"] |= dict.fromkeys(MTP, shard.name)
     index_file.write_text(json.dumps(index))
     return source
+
+
+def test_a_routers_bias_keeps_its_dtype_and_bits_in_a_narrower_export(model_folder, tmp_path):
+    source = Path(model_folder("deepseek_v3"))
+    train(tmp_path / "run", *small(source, "train.steps=1", "eval.every=0"))
+    after = tensors_of(export_model(tmp_path / "run", tmp_path / "out", dtype="bfloat16"))
+    bias = after.pop(key := "model.layers.1.mlp.gate.e_score_correction_bias")
+    assert bias.dtype == torch.float32 and torch.equal(bias, tensors_of(source)[key])
+    assert {tensor.dtype for tensor in after.values()} == {torch.bfloat16}
 
 
 @pytest.mark.slow

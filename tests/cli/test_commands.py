@@ -257,7 +257,7 @@ def test_an_earlier_run_is_never_overwritten(sweep):
 
 
 def test_hydras_flags_work(tmp_path):
-    assert "parallelism: cp2, fsdp, fsdp_tp2, pp2, single, tp2, tp4" in rlexp("--help").stdout
+    assert "parallelism: cp2, ep2, fsdp, fsdp_tp2, pp2, single, tp2, tp4" in rlexp("--help").stdout
     (tmp_path / "model").mkdir()
     (tmp_path / "model" / "mine.yaml").write_text("defaults: [base, _self_]\nname: my/model\n")
     assert "name: my/model" in rlexp("--config-dir", tmp_path, "model=mine", "--cfg", "job").stdout

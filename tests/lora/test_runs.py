@@ -1,6 +1,7 @@
 """Whole runs with an adapter: checkpoints, exports, evaluation and the doctor."""
 
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -103,6 +104,9 @@ def test_one_changed_value_of_the_base_is_noticed(model_folder, tmp_path):
         pytest.param("deepseek_v3", "seed=0", marks=pytest.mark.slow),
         pytest.param("gpt_neox", "seed=0", marks=pytest.mark.slow),
         pytest.param("deepseek_v3", "adapter.targets=[up_proj]", marks=pytest.mark.slow),
+        pytest.param("gpt_oss", "seed=0", marks=pytest.mark.slow),
+        pytest.param("granitemoe", "adapter.targets=[experts,router]", marks=pytest.mark.slow),
+        pytest.param("mistral3", "seed=0", marks=pytest.mark.slow),
         pytest.param("lfm2", "seed=0", marks=pytest.mark.slow),
         pytest.param("mamba", "seed=0", marks=pytest.mark.slow),
     ],
@@ -115,7 +119,11 @@ def test_both_exports_give_the_trainers_logprobs(model_folder, tmp_path, family,
     before, after = tensors_of(Path(base)), tensors_of(merged)
     changed = [key for key in before if not torch.equal(before[key], after[key])]
     adapter = rlexp.export_model(saved, tmp_path / "adapter", adapter=True)
-    assert 2 * len(changed) == len(tensors_of(adapter))
+    # A checkpoint stores each expert's matrices apart, and an adapter has them all in one.
+    fused = {
+        re.sub(r"experts\.\d+\.(w[13]|gate_proj|up_proj)|experts\.\d+", "", k) for k in changed
+    }
+    assert 2 * len(fused) == len(tensors_of(adapter))
     assert_peft_gives_the_trainers_logprobs(oracle.peft_model(base, adapter), run)
 
 

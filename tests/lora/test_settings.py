@@ -66,7 +66,21 @@ def test_what_cannot_be_adapted_is_refused_by_name(model_folder, family, overrid
 
 
 def test_layers_that_are_left_out_are_named(model_folder):
-    assert "no adapter (experts)" in plan(*small(model_folder("mixtral"), "adapter=lora")).notes[0]
+    (note,) = plan(*small(model_folder("nemotron_h"), "adapter=lora")).notes
+    assert "no adapter (out_proj)" in note
+
+
+@pytest.mark.parametrize(
+    ("targets", "ends"),
+    [
+        ("[experts]", {"adapters.gate_up_proj", "adapters.down_proj"}),
+        ("[gate_proj,up_proj]", {"adapters.gate_up_proj"}),
+        ("[down_proj,mlp.gate]", {"adapters.down_proj", "mlp.gate"}),
+    ],
+)
+def test_targets_reach_experts_and_routers(model_folder, targets, ends):
+    found = plan(*small(model_folder("qwen3_moe"), "adapter=lora", f"adapter.targets={targets}"))
+    assert {".".join(name.split(".")[-2:]) for name in found.policy.spec.adapter.layers} == ends
 
 
 @pytest.fixture

@@ -40,7 +40,8 @@ def _either_cache(request, monkeypatch, small_pages):
 
 @pytest.mark.usefixtures("_either_cache")
 @pytest.mark.parametrize(
-    ("family", "tp_size"), [("llama", 1), ("gemma2", 4), ("gemma4", 1), ("deepseek_v3", 1)]
+    ("family", "tp_size"),
+    [("llama", 1), ("gemma2", 4), ("gemma4", 1), ("deepseek_v3", 1), ("gpt_oss", 2), ("bamba", 1)],
 )
 @pytest.mark.parametrize("limit", ["max_sequences=256", "cache_tokens=120"])
 def test_sequences_that_share_starts_and_end_apart_match_stock(

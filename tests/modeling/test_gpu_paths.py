@@ -49,7 +49,7 @@ def test_the_mask_of_a_last_sequence_is_aligned_under_a_sliding_window(monkeypat
 def test_experts_compute_in_bfloat16_and_their_gradients_reach_float32_weights(model_folder):
     rig, seen = Rig.alone(worker_spec(model_folder("mixtral"), dtype="bfloat16")), []
     experts = rig.model.module.model.layers[0].mlp.experts
-    experts.act_fn.register_forward_pre_hook(lambda _, args: seen.append(experts.down_proj.dtype))
+    experts.act_fn.register_forward_pre_hook(lambda _, args: seen.append(args[0].dtype))
     rig.generate([Request((6, 7), (0,), 2)], Sampling(Distribution(), 2, frozenset()))
     _, gradients, _ = rig.gradients(oracle.random_groups(), grpo_loss())
     assert set(seen) == {torch.bfloat16} and experts.down_proj.dtype == torch.float32

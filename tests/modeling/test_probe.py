@@ -35,6 +35,7 @@ def test_layers_that_mix_neighbouring_tokens_are_not_packed(family):
 
 def test_a_window_that_only_the_mask_knows_of_is_kept():
     assert fault(AutoConfig.for_model("phimoe", num_hidden_layers=2, sliding_window=2047)) is None
+    assert fault(tiny.config("llama", sliding_window=2047)) is None  # Llama has no such setting.
 
 
 def test_a_block_with_no_known_cut_stays_whole():

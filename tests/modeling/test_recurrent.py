@@ -1,16 +1,21 @@
 """Recurrent layers in packs and in the cache. tests/parallel/test_roster.py has whole models."""
 
+import functools
+
 import numpy as np
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from transformers.models.qwen3_5 import modeling_qwen3_5
 
 from rlexp.batching.batch import Batch
 from rlexp.batching.packing import pack_batch
 from rlexp.modeling.inputs import Recurrence
+from rlexp.modeling.probe import Architecture, find_fault
 from rlexp.modeling.recurrent.pack_scan import PackScan
 from rlexp.types import Continuation, Example
+from tests import tiny
 
 # Runs of one token, of which there are two, so that sequences share long and short starts.
 TEXTS = st.lists(
@@ -48,3 +53,14 @@ def test_a_long_prompt_is_scanned_once_and_its_branches_together(prompt, calls):
         Recurrence("", run, None), torch.ones(len(pack.ids), 1)
     )
     assert shapes == calls
+
+
+def test_an_installed_cuda_kernel_does_not_keep_a_model_from_being_packed(monkeypatch, fresh_probe):
+    found = getattr(modeling_qwen3_5, name := "torch_chunk_gated_delta_rule")
+
+    @functools.wraps(getattr(found, "installed", found))
+    def for_cuda_only(*_, **__):
+        raise ValueError("Pointer argument cannot be accessed from Triton (cpu tensor?)")
+
+    monkeypatch.setattr(modeling_qwen3_5, name, for_cuda_only)
+    assert find_fault(Architecture.of(tiny.config("qwen3_5"), trust_remote_code=False)) is None

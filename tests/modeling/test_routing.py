@@ -9,6 +9,7 @@ import torch
 from rlexp.algorithms.sft import CrossEntropyLoss
 from rlexp.batching.batch import Batch
 from rlexp.batching.packing import pack_batch
+from rlexp.rollouts.mismatch import batch_mismatch
 from rlexp.training.loss import Balanced
 from rlexp.types import Continuation, Distribution, Example, Request, Sampling, singles
 from tests import oracle, tiny
@@ -92,6 +93,21 @@ def test_the_generators_routes_are_the_trainers_own_and_replay_changes_nothing(
         each.clients.reference.logprobs(shifted, Distribution()) for each in (plain, replaying)
     )
     assert np.array_equal(*scores)
+
+
+@pytest.mark.parametrize("family", ["gpt_oss", "qwen3_next", "nemotron_h"])
+def test_in_bfloat16_replay_takes_away_the_error_of_other_routes(model_folder, family):
+    errors, requests = (
+        [],
+        [Request(e.prompt, (n,), 8) for n, e in enumerate(oracle.random_groups())],
+    )
+    for replays in (False, True):
+        rig = Rig.alone(worker_spec(model_folder(family), dtype="bfloat16", replays_routes=replays))
+        batch = rig.clients.generator.generate(requests, Sampling(Distribution(), 8, frozenset()))
+        scored = rig.clients.trainer.train(batch, SFT, 1e-3)
+        assert 0 < scored.metrics["grad_norm"] < np.inf and scored.metrics["route_flips"] < 0.05
+        errors.append(batch_mismatch(batch, scored.logprobs)["token_mult_prob_error"])
+    assert errors[1] <= errors[0] and errors[1] < 1.05
 
 
 def test_equal_tokens_with_other_routes_do_not_share_a_row():

@@ -5,7 +5,7 @@ from transformers import AutoConfig
 
 from rlexp.modeling.base import LanguageModel
 from rlexp.plan.memory.activations import bytes_per_token
-from rlexp.plan.memory.rank_shapes import ShapeCounter
+from rlexp.plan.memory.rank_shapes import rank_shapes
 from rlexp.types import Continuation, Example
 from tests.ranks import Rig, worker_spec
 
@@ -19,7 +19,9 @@ def test_a_dense_layer_keeps_what_it_does_on_paper():
     assert bytes_per_token(spec, config) == [pytest.approx(expected, rel=0.01)] * 32
 
 
-@pytest.mark.parametrize(("family", "tp_size"), [("llama", 1), ("llama", 2), ("mixtral", 1)])
+@pytest.mark.parametrize(
+    ("family", "tp_size"), [("llama", 1), ("llama", 2), ("mixtral", 1), ("qwen3_moe", 2)]
+)
 def test_the_count_is_what_a_real_pass_saves_for_each_further_token(model_folder, family, tp_size):
     def real(layers):
         folder = model_folder(family, num_hidden_layers=layers)
@@ -41,5 +43,5 @@ def test_a_model_that_needs_its_data_is_counted_as_a_dense_one(model_folder, mon
         LanguageModel, "forward", lambda m, *a: (m._head.weight.data_ptr(), forward(m, *a))[1]
     )
     assert bytes_per_token(spec, config) is None
-    (shape,) = ShapeCounter()(spec, config, 1, 1)
+    (shape,) = rank_shapes(spec, config, 1, 1)
     assert not shape.is_counted and counted / 2 < shape.activations[0] < 2 * counted

@@ -10,6 +10,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from benchmarks import memory, workloads
+from benchmarks.shapes import config_of
 from rlexp import load_config
 from rlexp.errors import UsageError
 from rlexp.generation.vllm.limits import kv_bytes_per_token, takes_tp_size
@@ -72,6 +73,19 @@ def test_every_remedy_fits_when_it_is_followed(planned, shape, backend, card):
         assert planned(shape, f"backend={backend}", *remedy, gpu_memory=card)[0]
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(("shape", "new"), [("Qwen3.5-9B", 16384), ("Qwen3-30B-A3B", 1024)])
+def test_a_hybrid_and_a_mixture_of_experts_are_fitted_on_one_node(tmp_path, capsys, shape, new):
+    def show(*overrides):
+        settings = f"sampling.max_new_tokens={new}", "parallelism.world_size=8", *overrides
+        return show_plan(load_config(f"model.name={tmp_path}", *settings), 8, 80, tokens=1024)
+
+    config_of(shape).save_pretrained(tmp_path)
+    if not show():
+        remedy = re.search(r"Add:\n(.*)", capsys.readouterr().out)[1]
+        assert "world_size" not in remedy and show(*remedy.split())
+
+
 def test_the_state_is_as_on_paper_and_the_peak_follows_the_completions(planned):
     """The model has 1,543.7 million parameters, and rank 16 adds 18.5 million."""
     short, long = (
@@ -119,7 +133,9 @@ def test_an_exact_teacher_has_float64_copies_while_it_scores(planned, shaped):
 
 
 def test_a_teacher_that_cannot_be_packed_makes_all_of_a_sequences_logits(planned, shaped):
-    recurrent = shaped("1.5B", model_type="lfm2", layer_types=["conv", "full_attention"] * 14)
+    kinds = ["linear_attention", "full_attention"] * 14
+    one = {"num_local_experts": 1, "num_experts_per_tok": 1}
+    recurrent = shaped("1.5B", model_type="minimax", layer_types=kinds, **one)
     long = "algorithm=distill", "sampling.max_new_tokens=16000", "adapter=lora"
     long += ("train.activation_checkpointing=true",)
     packed, whole = (

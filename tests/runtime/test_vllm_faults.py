@@ -1,13 +1,24 @@
 """What can go wrong on vLLM's own side. Each test starts an engine, and so a Ray, of its own."""
 
 from functools import partial
+from types import SimpleNamespace
 
+import numpy as np
 import pytest
 
 from rlexp.errors import RunError, UsageError
 from rlexp.types import Distribution, Request, Sampling
 from tests import oracle, tiny
-from tests.runtime.refits import EVEN, LONG, abandon_update, on_vllm, refit, started
+from tests.runtime.refits import (
+    DISTRIBUTIONS,
+    EVEN,
+    LONG,
+    abandon_update,
+    on_vllm,
+    refit,
+    started,
+    step,
+)
 
 
 def lose_a_weight(model, how):
@@ -53,3 +64,31 @@ def test_a_head_that_vllm_cannot_untie_is_refused(tmp_path):
         started(folder, "backend=vllm"),
     ):
         pass
+
+
+@pytest.mark.vllm
+@pytest.mark.parametrize("adapter", ["none", "lora"])
+def test_every_update_of_experts_reaches_vllm(model_folder, adapter):
+    sizes = {"moe_intermediate_size": 64, "num_experts": 4}
+    with started(
+        model_folder("qwen3_moe", **EVEN | sizes), f"backend=vllm adapter={adapter}"
+    ) as rig:
+        errors = [step(rig, DISTRIBUTIONS[0])[1] for _ in range(3)]
+    assert max(errors) < 1.0001
+
+
+@pytest.mark.vllm
+def test_vllms_routes_are_taken_for_the_layers_that_have_experts():
+    from vllm import CompletionOutput
+
+    from rlexp.generation.vllm.generator import _completion
+
+    routes = np.arange(3 * 4 * 2, dtype=np.uint8).reshape(3, 4, 2)  # The first layer is dense.
+    output = CompletionOutput(0, "", [7], None, [{7: SimpleNamespace(logprob=-1)}], routes)
+    output.weight_versions = [SimpleNamespace(version="0")]
+    found = _completion(output, Sampling(Distribution(), 1, frozenset()), [1, 2, 3]).routes
+    assert (
+        found.dtype == np.int16
+        and found.flags.c_contiguous
+        and np.array_equal(found, routes[:, 1:])
+    )

@@ -82,9 +82,11 @@ def test_memory_is_linear_in_the_group_size(model_folder):
     assert 5 < worker.saved_bytes(large) / worker.saved_bytes(small) < 10.5
 
 
-@pytest.mark.parametrize("family", ["llama", "gemma2", "lfm2"])
+@pytest.mark.parametrize("family", ["llama", "gemma2", "lfm2", "qwen3_5", "bamba", "mamba"])
 def test_bfloat16_computes_in_16_bits_on_float32_weights(model_folder, family):
-    worker = Rig.alone(worker_spec(model_folder(family), dtype="bfloat16", packed=family != "lfm2"))
+    worker = Rig.alone(
+        worker_spec(model_folder(family), dtype="bfloat16", packed=family != "mamba")
+    )
     requests = [Request(e.prompt, (i,), 4) for i, e in enumerate(oracle.random_groups())]
     for _ in range(3):  # a cached 16-bit copy of the weights would go stale
         groups = worker.generate(requests, Sampling(Distribution(), 10, frozenset({0})))
@@ -93,7 +95,7 @@ def test_bfloat16_computes_in_16_bits_on_float32_weights(model_folder, family):
     assert {weight.dtype for weight in worker.weights().values()} == {torch.float32}
     exact, rounded = (
         sum(
-            Rig.alone(worker_spec(model_folder(family), dtype=dtype, packed=family != "lfm2"))
+            Rig.alone(worker_spec(model_folder(family), dtype=dtype, packed=family != "mamba"))
             .measure(oracle.random_groups(), grpo_loss())
             .logprobs,
             (),

@@ -16,6 +16,7 @@ from typing import Any
 
 import numpy as np
 from torch import Tensor
+from transformers import AutoConfig
 from vllm import LLM, SamplingParams
 from vllm.exceptions import VLLMValidationError
 from vllm.platforms import current_platform
@@ -38,6 +39,7 @@ from rlexp.generation.vllm.transfer import TRANSPORT
 from rlexp.generation.weight_sync.receiver import GeneratorSpec, NamedTensors, Receiver
 from rlexp.modeling.lora.adapter import block_of, factors_in
 from rlexp.modeling.recurrent.layers import is_recurrent
+from rlexp.modeling.stored import own_class
 from rlexp.modeling.tying import end_names
 from rlexp.parallel.experts import is_experts
 from rlexp.parallel.groups import Group
@@ -61,6 +63,16 @@ class VllmGenerator(Receiver):
         assert isinstance(spec.backend, VllmConfig)
         experts = (name for name, module in self.skeleton.named_modules() if is_experts(module))
         self._expert_layers = [block_of(name) for name in experts]
+        trust, revision = spec.model.trust_remote_code, spec.model.revision
+        stored = AutoConfig.from_pretrained(
+            spec.model.name, trust_remote_code=trust, revision=revision
+        )
+        self._is_quantised = bool(getattr(stored, "quantization_config", None))
+        # vLLM builds the checkpoint's own class, of which rlexp may train only the text model.
+        whole = own_class(stored)
+        self._as_stored = (
+            whole if whole and type(whole) is not type(self.skeleton) else self.skeleton
+        )
         self._factors: dict[str, Tensor] = {}  # They arrive before any weight of the base.
         self._adapter: VllmAdapter | None = None
         adapter, dtype = spec.model.adapter, spec.model.dtype
@@ -156,7 +168,7 @@ class VllmGenerator(Receiver):
         named = {name: self._as_run(name, tensor) for name, tensor in named.items()}
         copies = {twin: named[name] for name, twin in self._twins.items() if name in named}
         # vLLM reads the names and shapes of a checkpoint, not those of a loaded model.
-        own, twins = (revert_weight_conversion(self.skeleton, each) for each in (named, copies))
+        own, twins = map(self._as_checkpoint, (named, copies))
         self._llm.update_weights({"update_info": {"tensors": own, "twins": twins}})
 
     def _close(self, version: int) -> None:
@@ -165,6 +177,14 @@ class VllmGenerator(Receiver):
         if self._adapter:
             self._adapter.replace(self._llm, self._factors)
         self._factors, self._version = {}, version
+
+    def _as_checkpoint(self, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+        ours, theirs = map(_decoder_prefix, (self.skeleton, self._as_stored))
+        named = {
+            theirs + name.removeprefix(ours) if name.startswith(ours) else name: tensor
+            for name, tensor in tensors.items()
+        }
+        return revert_weight_conversion(self._as_stored, named)
 
     def _as_run(self, name: str, base: Tensor) -> Tensor:
         """Returns a tensor as vLLM is to hold it. A merge is rounded once."""
@@ -181,10 +201,7 @@ class VllmGenerator(Receiver):
             "tokenizer_revision": spec.model.revision,
             "dtype": spec.model.dtype,
             "trust_remote_code": spec.model.trust_remote_code,
-            "hf_overrides": {
-                "tie_word_embeddings": config.tie_word_embeddings,
-                "quantization_config": None,  # The trainer sends dequantised weights.
-            },
+            "hf_overrides": {"tie_word_embeddings": config.tie_word_embeddings},
             "load_format": "dummy",
             "skip_tokenizer_init": not spec.stops_on_text,
             "generation_config": "vllm",  # none of the model's own sampling defaults
@@ -220,7 +237,12 @@ class VllmGenerator(Receiver):
                 options["enable_chunked_prefill"] = False
         if self._adapter:
             options |= self._adapter.engine_options
-        return with_engine_args(options, backend.engine_args or {})
+        if self._as_stored is not self.skeleton:
+            options["language_model_only"] = True
+        options = with_engine_args(options, backend.engine_args or {})
+        if self._is_quantised:
+            options["hf_overrides"] = partial(_dequantised, options["hf_overrides"])
+        return options
 
     def _parameters(self, sampling: Sampling, turn: TurnRequest) -> SamplingParams:
         masked = self._llm.model_config.return_sampling_mask
@@ -247,6 +269,19 @@ class _CpuExecutor(ExecutorWithExternalLauncher):
         return f"file://{os.environ['RLEXP_ENGINE']}", rank, local_rank
 
 
+def _decoder_prefix(model: Any) -> str:
+    decoder = model.get_decoder()
+    return next(f"{name}." for name, part in model.named_modules() if part is decoder)
+
+
+def _dequantised(overrides: dict[str, Any], config: Any) -> Any:
+    """Tells vLLM that the weights are plain, as the trainer sends them. A mapping cannot delete."""
+    config.update(overrides)
+    for part in (config, config.get_text_config()):
+        vars(part).pop("quantization_config", None)
+    return config
+
+
 def _start(options: dict[str, Any]) -> LLM:
     """Starts vLLM, without routes where it says at once that its runner cannot return them."""
     try:
@@ -269,5 +304,5 @@ def _completion(
     mask = output.sampling_mask if sampling.distribution.truncates else None
     kept = tuple(map(len, mask.token_ids)) if mask else ()
     if (routes := output.routed_experts) is not None:  # It has rows for dense layers too.
-        routes = routes[:, list(expert_layers)].astype(np.int16)
+        routes = np.ascontiguousarray(routes[:, list(expert_layers)], np.int16)
     return Completion.of(ids, logprobs, kept, truncated=not ended, version=version, routes=routes)

@@ -14,9 +14,9 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from transformers.activations import ACT2FN
 
 from rlexp.modeling.inputs import Recurrence, current_pass
+from rlexp.transformers_internals import ACT2FN
 
 Kernel = Callable[..., Any]
 

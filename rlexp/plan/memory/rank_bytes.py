@@ -101,7 +101,7 @@ class RankMemory:
         whole = self._sharers > 1 or self._offloads  # Then all layers are gathered at once.
         gathered = self._width * self.shape.parameters if whole else 0
         layout = self.config.parallelism
-        if layout.ep_size > 1:  # A rank's own experts are gathered again with all the others.
+        if layout.ep_size > 1 and not self._keeps_experts:  # FSDP has gathered its own ones too.
             gathered += self._width * self.shape.experts // layout.ep_size
         return self.resting + gathered + self.decoding(layout.dp_size * layout.cp_size)
 
@@ -187,7 +187,14 @@ class RankMemory:
         shape = self.shape
         if self._sharers == 1 and not self._offloads:
             return self._width * shape.trained if self._width < FLOAT32 else 0
-        return self._in_use * (self._width if self.spec.adapter else 2 * FLOAT32)
+        is_cast = self._keeps_experts and self._width < FLOAT32 and not self.spec.adapter
+        cast = self._width * shape.experts // self._sharers if is_cast else 0
+        return cast + self._in_use * (self._width if self.spec.adapter else 2 * FLOAT32)
+
+    @property
+    def _keeps_experts(self) -> bool:
+        """Whether it holds its experts whole, outside FSDP."""
+        return 1 < self.config.parallelism.ep_size == self._sharers and not self._offloads
 
     @property
     def _in_use(self) -> int:
