@@ -69,7 +69,7 @@ def test_a_head_that_vllm_cannot_untie_is_refused(tmp_path):
 @pytest.mark.vllm
 @pytest.mark.parametrize("adapter", ["none", "lora"])
 def test_every_update_of_experts_reaches_vllm(model_folder, adapter):
-    sizes = {"moe_intermediate_size": 64, "num_experts": 4}
+    sizes = {"moe_intermediate_size": 64, "num_experts": 4, "max_position_embeddings": 512}
     with started(
         model_folder("qwen3_moe", **EVEN | sizes), f"backend=vllm adapter={adapter}"
     ) as rig:

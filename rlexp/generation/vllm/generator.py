@@ -34,7 +34,12 @@ from rlexp.generation.vllm.limits import (
     sampling_arguments,
     with_engine_args,
 )
-from rlexp.generation.vllm.repairs import limit_vocabulary, restore_constants, save_constants
+from rlexp.generation.vllm.repairs import (
+    limit_vocabulary,
+    repack_experts_anew,
+    restore_constants,
+    save_constants,
+)
 from rlexp.generation.vllm.transfer import TRANSPORT
 from rlexp.generation.weight_sync.receiver import GeneratorSpec, NamedTensors, Receiver
 from rlexp.modeling.lora.adapter import block_of, factors_in
@@ -154,6 +159,8 @@ class VllmGenerator(Receiver):
         if self._asleep:
             self._llm.wake_up(["weights"])
             self._llm.apply_model(partial(restore_constants, saved=self._constants))
+        if self._with_base and self.device.type == "cpu":
+            self._llm.apply_model(repack_experts_anew)
         if self._with_base:
             self._llm.start_weight_update()
 

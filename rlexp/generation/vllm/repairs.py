@@ -48,3 +48,13 @@ def _constants(model: nn.Module) -> Iterator[tuple[tuple[str, str], Tensor]]:
                 is_small = isinstance(value, Tensor) and value.ndim < 2 and "cache" not in name
                 if is_small and not isinstance(value, nn.Parameter):
                     yield (path, prefix + name), value
+
+
+def repack_experts_anew(model: nn.Module) -> None:
+    """Drops the experts' CPU kernels before a weight update, so that it builds them again.
+
+    vLLM repacks experts only as it builds their kernel, and would read new weights as if packed.
+    """
+    for module in model.modules():
+        if hasattr(method := getattr(module, "quant_method", None), "moe_kernel"):
+            vars(method)["moe_kernel"] = None

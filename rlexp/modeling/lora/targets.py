@@ -116,7 +116,8 @@ def _obstacles(model: PreTrainedModel, trusted: bool) -> dict[str, str | None]:
     """Says for each module why it cannot have an adapter, or gives None where it can."""
     ends = {model.get_input_embeddings(): "embedding", model.get_output_embeddings(): "head"}
     idle, obstacles = _never_called(model, trusted), dict[str, str | None]()
-    routers = _routers(model)
+    routers, in_decoder = _routers(model), set(model.get_decoder().modules())
+    has_towers = model.config.get_text_config() is not model.config
     for name, module in model.named_modules():
         if is_experts(module):
             obstacles |= dict.fromkeys(layer_of(f"{name}.{each}") for each in matrices_of(module))
@@ -127,6 +128,8 @@ def _obstacles(model: PreTrainedModel, trusted: bool) -> dict[str, str | None]:
                 f"is the model's {ends[module]}. rlexp puts no adapter on the head or the "
                 "embedding, since one would change or untie the other where they are tied"
             )
+        elif isinstance(module, nn.Linear) and module not in in_decoder and has_towers:
+            obstacles[name] = _IDLE
         elif not (takes_adapter(module) or name in routers):
             obstacles[name] = f"is a {type(module).__name__}, and no plain linear layer"
         elif name.endswith(".out_proj") and model.config.model_type in _MAMBAS:
