@@ -29,6 +29,7 @@ class LanguageModel(ABC):
 
     optimizer: type[torch.optim.AdamW] = torch.optim.AdamW
     is_compiled = False
+    uncut_kinds: tuple[str, ...] = ()  # Tensor parallelism leaves these whole in any model.
 
     def __init__(
         self,
@@ -42,8 +43,9 @@ class LanguageModel(ABC):
         module.eval()  # With dropout, the trainer would not score what was sampled.
         if hasattr(text := module.config.get_text_config(), "output_router_logits"):
             text.output_router_logits = False  # Its own balancing loss would be of the whole pack.
+        self._take_over(module)
         self.routers = Routers(module)
-        parallelized = parallelize(module, mesh, compute_dtype, whole)
+        parallelized = parallelize(module, mesh, compute_dtype, {*whole, *self.uncut_kinds})
         self.sharding, self._experts = parallelized.sharding, parallelized.experts
         self._root, self._stage = parallelized.root, parallelized.stage
 
@@ -117,6 +119,9 @@ class LanguageModel(ABC):
 
         with self.decoder(prefill_tokens) as decoder:
             self.call(run, decoder)
+
+    def _take_over(self, module: PreTrainedModel) -> None:  # noqa: B027 - Doing nothing is right.
+        """Replaces those of the model's own functions that this class computes itself."""
 
     @abstractmethod
     def _forward(self, batch: Batch, distribution: Distribution, received: Tensor | None) -> Tensor:

@@ -44,7 +44,10 @@ def miniature(config: PreTrainedConfig, *, trust_remote_code: bool = False) -> P
     for name in config.sub_configs:  # an image or audio tower, which text never reaches
         if (tower := getattr(config, name, None)) not in (None, config.get_text_config()):
             vars(tower).update(dict.fromkeys(vars(tower).keys() & _DEPTH_KEYS, 1))
-            _limit(vars(tower), dict.fromkeys((*_FEED_FORWARD_KEYS, "mlp_dim"), _HEAD_DIM))
+            limits = dict.fromkeys((*_FEED_FORWARD_KEYS, "mlp_dim"), _HEAD_DIM)
+            if heads := vars(tower).get("num_heads"):  # Qwen's widen their features to merge them.
+                limits["hidden_size"] = 8 * heads
+            _limit(vars(tower), limits)
 
     def build() -> PreTrainedModel:
         return build_model(config, trust_remote_code=trust_remote_code)
@@ -85,6 +88,8 @@ def _narrow(text: Any) -> None:
         inner = settings["mamba_expand"] * settings[width]
         text.mamba_n_heads = math.gcd(text.mamba_n_heads, inner)
         text.mamba_d_head = inner // text.mamba_n_heads
+    if {"expand", "num_heads", "head_dim"} <= settings.keys():  # So do those of a pure Mamba 2.
+        settings[width] = text.num_heads * text.head_dim // text.expand
     if "qk_head_dim" in vars(text):
         text.qk_head_dim = text.qk_nope_head_dim + text.qk_rope_head_dim
         text.head_dim = text.qk_rope_head_dim

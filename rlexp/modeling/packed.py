@@ -1,6 +1,5 @@
 """The fast path: a model whose attention rlexp owns, so it can be packed and cut across ranks."""
 
-from collections.abc import Collection
 from dataclasses import replace
 from typing import Any
 
@@ -27,7 +26,6 @@ from rlexp.modeling.recurrent.layers import adopt_recurrent_layers
 from rlexp.parallel.collectives import fan_out, stack_parts, sum_parts
 from rlexp.parallel.cuts import share
 from rlexp.parallel.linear import ParallelLinear
-from rlexp.parallel.mesh import Mesh
 from rlexp.process import heartbeat
 from rlexp.types import Distribution
 
@@ -43,16 +41,9 @@ def chunk_rows(vocabulary: int, width: int) -> int:
 
 
 class PackedModel(LanguageModel):
-    def __init__(
-        self,
-        module: PreTrainedModel,
-        mesh: Mesh,
-        compute_dtype: torch.dtype,
-        whole: Collection[str] = (),
-    ) -> None:
+    def _take_over(self, module: PreTrainedModel) -> None:
         module.set_attn_implementation(IMPLEMENTATION)
         self._is_recurrent = adopt_recurrent_layers(module)
-        super().__init__(module, mesh, compute_dtype, whole)
 
     def _forward(self, batch: Batch, distribution: Distribution, received: Tensor | None) -> Tensor:
         pack = self._pack(batch)

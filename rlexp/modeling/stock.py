@@ -1,12 +1,12 @@
 """The plain path, for models that cannot be packed: their own attention, cache and head."""
 
 import itertools
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 
 import numpy as np
 import torch
 from torch import Tensor
-from transformers import GenerationConfig, LogitsProcessorList, PreTrainedModel
+from transformers import GenerationConfig, LogitsProcessorList
 
 from rlexp.batching.batch import Batch
 from rlexp.batching.micro_batches import Batching
@@ -16,21 +16,13 @@ from rlexp.modeling.decoder import Choose, Decoder
 from rlexp.modeling.inputs import PassInputs, during
 from rlexp.modeling.logprobs import target_logprobs, tempered
 from rlexp.parallel.groups import SingleGroup
-from rlexp.parallel.mesh import Mesh
 from rlexp.parallel.tensor import VOCABULARY
 from rlexp.process import heartbeat
 from rlexp.types import Distribution, Tokens
 
 
 class StockModel(LanguageModel):
-    def __init__(
-        self,
-        module: PreTrainedModel,
-        mesh: Mesh,
-        compute_dtype: torch.dtype,
-        whole: Collection[str] = (),
-    ) -> None:
-        super().__init__(module, mesh, compute_dtype, {*whole, VOCABULARY})
+    uncut_kinds = (VOCABULARY,)  # Its own pass makes the logits.
 
     def batching(self, max_tokens: int | None) -> Batching:
         """Asks for the smallest micro-batches, as all replicas must make equally many passes."""

@@ -35,6 +35,7 @@ class StandIn(nn.Module):
         super().__init__()
         vars(self).update({k: v for k, v in vars(module).items() if isinstance(v, str | int)})
         self.forward = forward
+        self.weight = torch.empty(0)  # Some models cast to their head's dtype.
 
 
 class Stage:

@@ -2,8 +2,9 @@
 
 import pytest
 from safetensors.torch import load_file
-from transformers import AutoModelForCausalLM
+from transformers import AutoConfig
 
+from rlexp.modeling.source import auto_class
 from tests import oracle
 from tests.commands import read_lines
 
@@ -13,8 +14,8 @@ def tensors_of(folder):
 
 
 def assert_gives_the_trainers_logprobs(out):
-    model, found = AutoModelForCausalLM.from_pretrained(
-        out, attn_implementation="eager", output_loading_info=True
+    model, found = auto_class(AutoConfig.from_pretrained(out)).from_pretrained(
+        out, attn_implementation="eager", experts_implementation="eager", output_loading_info=True
     )
     assert not found["missing_keys"]
     assert not found["mismatched_keys"]
