@@ -22,6 +22,7 @@ from rlexp.batching.batch import Batch
 from rlexp.batching.micro_batches import Batching
 from rlexp.batching.packing import pack_batch
 from rlexp.config.schema import ParallelismConfig
+from rlexp.modeling.routing import Routers
 from rlexp.parallel.groups import Group
 from rlexp.parallel.mesh import Mesh
 from rlexp.rollouts.mismatch import batch_mismatch
@@ -46,6 +47,8 @@ class Figures:
 
 class EchoRank:
     """Stands for a worker and its model. It gives each token a value made from the token's id."""
+
+    routers = Routers(torch.nn.Module())
 
     def __init__(self, group: Group) -> None:
         self.mesh = Mesh.of(group, ParallelismConfig.of(dp=group.size))

@@ -70,6 +70,7 @@ FAMILIES = {
     "starcoder2": ("starcoder2", _SMALL_GQA | {"hidden_act": "gelu"}),
     "mixtral": ("mixtral", _SMALL_GQA | {"num_local_experts": 4}),
     "deepseek_v3": ("deepseek_v3", _SMALL | _LATENT | _EXPERTS),
+    "deepseek_v2": ("deepseek_v2", _SMALL | _LATENT | _EXPERTS),
     "lfm2": ("lfm2", _SMALL_GQA | {"layer_types": ["conv", "full_attention"]}),
     "mamba": ("mamba", {"hidden_size": 32, "num_hidden_layers": 2, "state_size": 4}),
     "phi3": ("phi3", _SHAPE | {"head_dim": 4, "original_max_position_embeddings": 128}),

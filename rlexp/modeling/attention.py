@@ -76,8 +76,12 @@ def _attention(
     scaling: float | None = None,
     softcap: float | None = None,
     s_aux: Tensor | None = None,  # the sinks
-    **others: Any,  # A model that needs more than its window fails the probe.
+    **others: Any,
 ) -> tuple[Tensor, None]:
+    for name, given in others.items():
+        # A short trial may not show its effect, as where sparse attention keeps all of a few keys.
+        if isinstance(given, Tensor) and name != "position_ids":
+            raise NotImplementedError(f"its attention takes {name}")
     inputs = current_pass()
     assert inputs is not None and inputs.attend is not None
     # Under autocast the rotary embedding leaves queries and keys in float32.

@@ -153,9 +153,12 @@ class _Watching(TorchFunctionMode):
 
     def __init__(self, routing: Routing, layer: int, experts: int, top_k: int) -> None:
         self._routing, self._layer, self._experts, self._top_k = routing, layer, experts, top_k
+        self._unmasked: dict[Tensor, Tensor] = {}  # Grouped routing hides some groups' scores.
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result, name, routing = func(*args, **kwargs or {}), func.__name__, self._routing
+        if name == "masked_fill":
+            self._unmasked[result] = args[0]
         if name not in ("softmax", "sigmoid", "topk") or args[0].shape[-1] != self._experts:
             return result
         scores = args[0].flatten(0, -2)
@@ -168,7 +171,7 @@ class _Watching(TorchFunctionMode):
         if routing.is_open:
             routing.chosen[self._layer] = own.flatten(0, -2)
         chosen = given.where(given >= 0, own)
-        return type(result)((args[0].gather(-1, chosen), chosen))
+        return type(result)((self._unmasked.get(args[0], args[0]).gather(-1, chosen), chosen))
 
 
 def _probabilities(logits: Tensor, function: str) -> Tensor:

@@ -56,11 +56,11 @@ def parallelize(
             shard = replace(shard, owned=None)
         shards[name] = shard
     # What several stages hold, such as a tied weight, belongs to the first of them.
-    by_stage = mesh.pp.all_gather_object(frozenset(tensors))
-    for held in by_stage[: mesh.pp.rank]:
+    for held in mesh.pp.all_gather_object(set(tensors))[: mesh.pp.rank]:
         shards |= {name: replace(shards[name], owned=None) for name in held & set(shards)}
-    everywhere = frozenset.intersection(*by_stage)
-    bridged = by_tensor[head] if head is embedding and by_tensor[head] not in everywhere else None
+    everywhere = frozenset(by_tensor[parameter] for parameter in stage.everywhere)
+    is_bridged = head is embedding and mesh.pp.size > 1 and head not in stage.everywhere
+    bridged = by_tensor[head] if is_bridged else None
     uncut = frozenset(tensors.keys() - cuts.keys())
     sharding = Sharding(mesh, catalogue, shards, tensors, bridged, uncut, everywhere)
     experts: list[Any] = [each.forward for each in model.modules() if is_experts(each)]

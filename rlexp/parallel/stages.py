@@ -51,6 +51,7 @@ class Stage:
     def __init__(self, model: PreTrainedModel, stages: Group) -> None:
         self._hidden = model.get_input_embeddings().weight.shape[1]
         self._shared: dict[str, tuple[int, int]] = {}  # heads, and their width
+        self.everywhere: set[Tensor] = set()  # the parameters that every stage keeps
         if stages.size > 1:
             self._cut(model, stages)
 
@@ -65,6 +66,12 @@ class Stage:
         if len(lists := list(filter(layers_of, lists))) != 1:
             raise NoStagesError("its layers are not one list, which stages could share out")
         layers = lists[0]
+        # A second table makes inputs for each layer, with the help of the first.
+        tables = sum(isinstance(each, nn.Embedding) for each in decoder.modules())
+        embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
+        dealt = nn.ModuleList([layers, embedding, head]).parameters()
+        self.everywhere = set(model.parameters()) - set(dealt)
+        self.everywhere |= set(embedding.parameters() if tables > 1 else ())
         kept = share(len(layers), stages.rank, stages.size)
         for index, layer in enumerate(list(layers)):
             if index < kept.start:
@@ -72,12 +79,9 @@ class Stage:
                 layers[index] = StandIn(layer, self._receive)
             elif index >= kept.stop:
                 layers[index] = StandIn(layer, partial(self._send, index == kept.stop))
-        # A second table makes inputs for each layer, with the help of the first.
-        tables = sum(isinstance(each, nn.Embedding) for each in decoder.modules())
         if stages.rank > 0 and tables == 1:
-            model.set_input_embeddings(StandIn(model.get_input_embeddings(), self._receive))
+            model.set_input_embeddings(StandIn(embedding, self._receive))
         if stages.rank < stages.size - 1:
-            head = model.get_output_embeddings()
             model.set_output_embeddings(StandIn(head, partial(self._send, False)))
 
     def _receive(self, *_: Any, shared_kv_states: SharedKeys | None = None, **__: Any) -> Tensor:

@@ -130,11 +130,8 @@ def _with_routing(
     spec: ModelSpec, config: Config, model: PreTrainedConfig, title: str
 ) -> ModelSpec:
     """Settles replay and the balancing loss, and checks that there are experts for them."""
-    text, size, coef = (
-        model.get_text_config(),
-        config.parallelism.ep_size,
-        config.train.router_loss_coef,
-    )
+    text, size = model.get_text_config(), config.parallelism.ep_size
+    coef = config.train.router_loss_coef
     if coef is None:
         is_stock = config.algorithm.needs.own_loss and getattr(text, "output_router_logits", False)
         coef = getattr(text, "router_aux_loss_coef", 0) if is_stock else 0

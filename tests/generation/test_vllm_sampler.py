@@ -83,6 +83,7 @@ def test_on_ties_the_trainer_agrees_only_with_the_sampling_mask(cut):
     output = SimpleNamespace(
         token_ids=tokens.tolist(),
         logprobs=[{int(t): Logprob(float(p))} for t, p in zip(tokens, logprobs, strict=True)],
+        routed_experts=None,
         sampling_mask=SamplingMask(
             [row.isfinite().nonzero()[:, 0].tolist() for row in cut["ties"]]
         ),

@@ -7,6 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from transformers import AutoModelForCausalLM, Gemma3Config
+from transformers.models.mamba import modeling_mamba
 
 from rlexp.generation.weight_sync import links
 from rlexp.modeling.attention import masked_attention
@@ -117,11 +118,14 @@ def test_shared_memory_is_made_with_expandable_segments_off(monkeypatch):
     assert calls[1:] == [chosen]
 
 
-def test_transformers_may_say_that_a_models_fast_kernels_are_missing(model_folder, monkeypatch):
+def test_on_cuda_transformers_may_say_that_fast_kernels_are_missing(model_folder, monkeypatch):
     rig, said = Rig.alone(worker_spec(model_folder("mamba"), packed=False)), []
     silence_libraries()
     logging.Logger.warning_once.cache_clear()
     handler = logging.getLogger("transformers").handlers[0]
     monkeypatch.setattr(handler, "emit", lambda record: said.append(record.getMessage()))
     rig.measure(oracle.random_groups(), grpo_loss())
+    assert not said  # They would not help on a CPU.
+    monkeypatch.setattr(torch.Tensor, "is_cuda", property(lambda _: True))
+    modeling_mamba.causal_conv1d_fn(torch.ones(1, 2, 3), torch.ones(2, 2))
     assert any("is not installed" in message for message in said)

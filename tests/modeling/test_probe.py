@@ -38,6 +38,13 @@ def test_a_window_that_only_the_mask_knows_of_is_kept():
     assert fault(tiny.config("llama", sliding_window=2047)) is None  # Llama has no such setting.
 
 
+def test_sparse_attention_is_not_packed_though_a_short_trial_would_keep_every_key():
+    sizes = {"num_attention_heads": 4, "num_hidden_layers": 2, "num_local_experts": 4}
+    kinds = ["full_attention", "minimax_m3_sparse"]
+    config = AutoConfig.for_model("minimax_m3_vl_text", layer_types=kinds, **sizes)
+    assert "its attention takes block_indices" in fault(config)
+
+
 def test_a_block_with_no_known_cut_stays_whole():
     assert fit(tiny.config("gpt2"), tp=2).whole == {"GPT2Attention", "GPT2MLP"}
     assert fit(tiny.config("qwen3_5"), tp=3).whole == set()

@@ -110,6 +110,15 @@ def test_in_bfloat16_replay_takes_away_the_error_of_other_routes(model_folder, f
     assert errors[1] <= errors[0] and errors[1] < 1.05
 
 
+def test_a_replayed_expert_outside_the_routers_own_groups_keeps_its_weight(model_folder):
+    grouped = {"topk_method": "group_limited_greedy", "n_group": 2, "topk_group": 1}
+    rig = Rig.alone(worker_spec(model_folder("deepseek_v2", **grouped), replays_routes=True))
+    weights, experts = [], rig.model.module.model.layers[1].mlp.experts
+    experts.register_forward_pre_hook(lambda _, args: weights.append(args[2]))
+    rig.measure(with_random_routes(Batch.of(oracle.random_groups()), 1, 12, 4), SFT)
+    assert torch.cat(weights).min() > 0
+
+
 def test_equal_tokens_with_other_routes_do_not_share_a_row():
     batch = Batch.of([Example((1, 2), (Continuation((3, 4, 5)),) * 3)])
     routes = np.tile(np.int16([0, 1]), (11, 1, 1))

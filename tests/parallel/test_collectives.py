@@ -41,6 +41,8 @@ class Recorder(TorchDispatchMode):
     def note_transfers(self, group, send=None, receive=None):
         ranks = dist.get_process_group_ranks(group.handle)
         self.log.append(transfers(dist.get_rank(), send, receive, ranks.__getitem__))
+        if receive:
+            receive[0].detach().zero_()  # Routes arrive in it, and must name real experts.
 
 
 @pytest.fixture

@@ -104,7 +104,10 @@ def test_a_checkpoint_moves_between_this_layout_and_one_rank(pair, tmp_path):
 def test_so_does_one_with_experts_and_fused_weights(layout, ranks_of, model_folder, tmp_path):
     spec, sizes = replace(worker_spec(model_folder("nemotron_h")), reference=None), parse(layout)
     ranks = Rig.on(ranks_of(sizes.ranks), replace(spec, parallelism=sizes))
-    hand_over_and_back(ranks, Rig.alone(spec), tmp_path)
+    alone = Rig.alone(spec)
+    sent = ranks.ask(gathered_buckets)
+    assert all(torch.equal(sent[name], each.bfloat16()) for name, each in alone.weights().items())
+    hand_over_and_back(ranks, alone, tmp_path)
 
 
 def hand_over_and_back(ranks, alone, tmp_path):
