@@ -98,11 +98,12 @@ def _check_vllm_adapter(config: Config, spec: ModelSpec, device: str) -> None:
     if not (spec.adapter and isinstance(backend, VllmConfig)):
         return
     dtype = generator_dtype(config, spec.dtype)
-    if not merges_adapter(backend, dtype, spec.adapter.on_parameters):
+    if not merges_adapter(backend, dtype):
         if spec.adapter.on_parameters:
             raise UsageError(
-                "vLLM takes an adapter on experts or routers only merged into their weights. Set "
-                "backend.merge_adapter=true, or choose other adapter.targets."
+                "vLLM takes an adapter on experts or routers only merged into their weights, and "
+                "bfloat16 rounds much of that away. Set backend=torch, backend.dtype=float32 with "
+                "backend.merge_adapter=true, or adapter.targets that leave them out."
             )
         lora_slot_rank(max(layer.rank for layer in spec.adapter.layers.values()))
         if dtype == "float32" and device == "cuda":

@@ -84,3 +84,10 @@ def test_only_a_greedy_sample_is_logged_without_its_log_probabilities(temperatur
     problem = SimpleNamespace(ids=(5,), item=SimpleNamespace(prompt=SimpleNamespace(question="?")))
     rollouts = Rollouts([problem], batch, Distribution(temperature), ["7"], [0.0], [{}], [])
     assert len(Samples(rollouts)[0].logprobs) == logged
+
+
+def test_an_adapter_on_experts_is_not_rounded_into_bfloat16_unasked(model_folder):
+    settings = small(model_folder("qwen3_moe"), "backend=vllm", "adapter=lora")
+    with pytest.raises(UsageError, match="bfloat16 rounds much of that away"):
+        plan(*settings, "model.dtype=bfloat16")
+    assert plan(*settings).policy.spec.adapter.on_parameters

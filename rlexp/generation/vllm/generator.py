@@ -81,7 +81,7 @@ class VllmGenerator(Receiver):
         self._factors: dict[str, Tensor] = {}  # They arrive before any weight of the base.
         self._adapter: VllmAdapter | None = None
         adapter, dtype = spec.model.adapter, spec.model.dtype
-        if adapter and not merges_adapter(spec.backend, dtype, adapter.on_parameters):
+        if adapter and not merges_adapter(spec.backend, dtype):
             self._adapter = VllmAdapter(adapter, spec.model.torch_dtype, group)
         try:
             self._llm = _start(self._options(group))

@@ -57,16 +57,13 @@ def sampling_arguments(distribution: Distribution, *, masked: bool) -> dict[str,
     return {"temperature": distribution.temperature, "top_p": distribution.top_p, "top_k": top_k}
 
 
-def merges_adapter(backend: VllmConfig, dtype: str, on_experts: bool = False) -> bool:
+def merges_adapter(backend: VllmConfig, dtype: str) -> bool:
     """Says whether vLLM gets merged weights, in place of the adapter.
 
     Merging is exact in float32, which vLLM's LoRA kernels for CUDA do not take. In bfloat16 it
-    would round much of the update away, so there it is only for factors on experts, whose arrival
-    in vLLM's own kernels cannot be verified.
+    would round much of the update away.
     """
-    if backend.merge_adapter is None:
-        return dtype == "float32" or on_experts
-    return backend.merge_adapter
+    return dtype == "float32" if backend.merge_adapter is None else backend.merge_adapter
 
 
 def lora_slot_rank(rank: int) -> int:
