@@ -81,7 +81,7 @@ def _attention(
     for name, given in others.items():
         # A short trial may not show its effect, as where sparse attention keeps all of a few keys.
         if isinstance(given, Tensor) and name != "position_ids":
-            raise NotImplementedError(f"its attention takes {name}")
+            raise TypeError(f"its attention takes {name}, which a pack cannot follow")
     inputs = current_pass()
     assert inputs is not None and inputs.attend is not None
     # Under autocast the rotary embedding leaves queries and keys in float32.

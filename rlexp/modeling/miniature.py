@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from transformers import PreTrainedConfig, PreTrainedModel
 
+from rlexp.modeling.routing import TOP_K_KEYS
 from rlexp.modeling.source import build_model
 
 _VOCAB_SIZE = 101
@@ -114,13 +115,9 @@ def _limit(settings: dict[str, Any], limits: dict[str, int]) -> None:
 
 def _few_experts(settings: dict[str, Any]) -> int:
     """Returns a count of experts that leaves a choice, also within the groups that are chosen."""
-    top_k = max(value for key, value in (settings | {"top_k": 8}).items() if _is_top_k(key, value))
+    top_k = max(n for n in map((settings | {"top_k": 8}).get, TOP_K_KEYS) if isinstance(n, int))
     groups, chosen = (settings.get(key) or 1 for key in ("n_group", "topk_group"))
     return groups * 2 * -(-top_k // chosen)
-
-
-def _is_top_k(key: str, value: Any) -> bool:
-    return key in ("top_k", "num_experts_per_tok", "top_k_experts") and isinstance(value, int)
 
 
 def _shorten(text: Any) -> None:

@@ -121,9 +121,8 @@ class PackedModel(LanguageModel):
         stage.received = stage.sent = None
         if not self.routers.layers:
             return hidden
-        if received is None:
-            received = self._blank_input(len(hidden)).zero_()
-        columns = self.routers.columns(inputs.routing, received[:, stage.width :])
+        earlier = None if received is None else received[:, stage.width :]
+        columns = self.routers.columns(inputs, earlier)
         return torch.cat([hidden.float(), columns], 1)
 
     def _score(

@@ -60,6 +60,11 @@ class Architecture:
             settings.pop("_name_or_path", None)
         return cls(type(config), repr(settings), trust_remote_code, config)
 
+    def blank(self) -> PreTrainedModel:
+        """Builds the model at its real sizes, with no weights."""
+        with torch.device("meta"):
+            return build_model(copy.deepcopy(self.config), trust_remote_code=self.is_trusted)
+
 
 PACKED = ModelSpec("", packed=True)
 
@@ -91,9 +96,7 @@ def whole_kinds(model: Architecture, spec: ModelSpec, tp_size: int) -> frozenset
 
     They are those with no known cut, those that the miniature lacks, and those that fail a trial.
     """
-    with torch.device("meta"):
-        real = build_model(copy.deepcopy(model.config), trust_remote_code=model.is_trusted)
-    kinds = frozenset(proposed := block_kinds(real, tp_size))
+    kinds = frozenset(proposed := block_kinds(model.blank(), tp_size))
     try:
         tried = block_kinds(_trial(model)[0], tp_size)
     except Exception:  # noqa: BLE001 - `find_fault` says what it was.

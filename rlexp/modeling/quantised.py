@@ -21,6 +21,12 @@ class Quantised:
     decode: Callable[[Tensor, Tensor], Tensor]
 
 
+def drop_quantisation(config: Any) -> None:
+    """Makes a model's config that of its dequantised weights."""
+    for part in (config, config.get_text_config()):
+        vars(part).pop("quantization_config", None)
+
+
 def find_quantised(
     blanks: Mapping[str, Tensor], settings: Mapping[str, Any]
 ) -> tuple[dict[str, Quantised], set[str]]:

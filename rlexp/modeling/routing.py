@@ -19,12 +19,12 @@ from torch.overrides import TorchFunctionMode
 
 from rlexp.batching.packing import PackedBatch, rows_of
 from rlexp.kernels.transfer import to_device
-from rlexp.modeling.inputs import Routing, current_pass
+from rlexp.modeling.inputs import PassInputs, Routing, current_pass
 from rlexp.parallel.collectives import sum_parts
 from rlexp.parallel.experts import is_experts
 from rlexp.parallel.groups import Group
 
-_TOP_K_KEYS = ("top_k", "num_experts_per_tok", "top_k_experts")
+TOP_K_KEYS = ("top_k", "num_experts_per_tok", "top_k_experts")
 
 
 @dataclass(frozen=True)
@@ -74,9 +74,12 @@ class Routers:
             return Routing(None, self.balances)
         return Routing(to_device(pack.routes.take(rows, 0, mode="clip"), device), self.balances)
 
-    def columns(self, routing: Routing, earlier: Tensor) -> Tensor:
+    def columns(self, inputs: PassInputs, earlier: Tensor | None = None) -> Tensor:
         """Adds this stage's choices to those of the earlier ones, [rows, width]."""
+        routing = inputs.routing
         routing.is_open = False
+        if earlier is None:
+            earlier = torch.zeros(len(inputs.ids), self.width, device=inputs.ids.device)
         blank = earlier.new_zeros(len(earlier), self.top_k)
         own = [routing.chosen.pop(layer, blank).float() for layer in range(self.layers)]
         if self.balances:
@@ -126,7 +129,7 @@ class Routers:
     def _watch(self, block: Any, experts: Any) -> None:
         router = getattr(block, "router", getattr(block, "gate", block))
         settings = (vars(each) for each in (router, block, experts.config))
-        sizes = [each[key] for each in settings for key in _TOP_K_KEYS if key in each]
+        sizes = [each[key] for each in settings for key in TOP_K_KEYS if key in each]
         if not sizes:
             return
         self.experts, self.top_k = len(experts.down_proj), sizes[0]

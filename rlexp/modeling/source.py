@@ -28,7 +28,7 @@ from transformers import (
 
 from rlexp import console
 from rlexp.errors import UsageError, first_line
-from rlexp.modeling.quantised import METHODS
+from rlexp.modeling.quantised import METHODS, drop_quantisation
 from rlexp.modeling.recurrent.kernels import choose_kernels_by_device
 
 WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")  # Each may be an index and shards.
@@ -97,8 +97,7 @@ def read_config(
             revision=revision,
         )
     _check_trainable(name, config)
-    for part in (config, config.get_text_config()):  # The weights are dequantised as they load.
-        vars(part).pop("quantization_config", None)
+    drop_quantisation(config)
     if revision:
         setattr(config, _CODE_REVISION, revision)
     return config

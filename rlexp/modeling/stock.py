@@ -45,11 +45,10 @@ class StockModel(LanguageModel):
         mask = torch.ones_like(ids[None])
         every = np.arange(len(ids))
         routing = self.routers.routing(pack, every, self.device)
-        with during(PassInputs(ids, to_device(every, self.device), routing=routing)):
+        with during(inputs := PassInputs(ids, to_device(every, self.device), routing=routing)):
             output = self.module(input_ids=ids[None], attention_mask=mask, use_cache=False)
         if self.routers.layers:
-            blank = torch.zeros(len(ids), self.routers.width, device=self.device)
-            self.routers.note(self.routers.columns(routing, blank), pack, every, self.mesh.cp)
+            self.routers.note(self.routers.columns(inputs), pack, every, self.mesh.cp)
         logits = tempered(output.logits[0, rows], distribution)
         kept = None if single.kept is None else single.kept[tokens]
         scored = target_logprobs(logits, targets, kept, distribution, SingleGroup())

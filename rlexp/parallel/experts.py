@@ -56,7 +56,7 @@ class ParallelExperts:
         return sum_parts((rows * weights[..., None]).sum(1), self._tp).to(hidden.dtype)
 
     def cut(self, tp: Group, ep: Group) -> dict[Tensor, Shard]:
-        """Leaves the module with this rank's part, and returns the shard of each parameter."""
+        """Joins these groups, and returns the shard that each parameter is to be cut to."""
         self._tp, self._ep = tp, ep
         shards, inner = dict[Tensor, Shard](), self._inner_cuts()
         for name, parameter in self._module.named_parameters():

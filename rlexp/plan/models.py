@@ -1,10 +1,8 @@
 """Checks that a run's models can take its layout, and decides how to load them."""
 
-import copy
 from dataclasses import dataclass, replace
 from functools import lru_cache
 
-import torch
 from transformers import PreTrainedConfig
 
 from rlexp import console
@@ -14,7 +12,6 @@ from rlexp.generation.vllm.limits import layer_configs
 from rlexp.modeling.loading import ModelSpec
 from rlexp.modeling.probe import PACKED, Architecture, find_fault, follows_routes, whole_kinds
 from rlexp.modeling.routing import Routers
-from rlexp.modeling.source import build_model
 from rlexp.plan.adapters import plan_adapter
 from rlexp.plan.tokenizers import OpenedModel, reference_role
 
@@ -149,9 +146,7 @@ def _with_routing(
 
 @lru_cache(maxsize=64)
 def _expert_count(model: Architecture) -> int:
-    with torch.device("meta"):
-        module = build_model(copy.deepcopy(model.config), trust_remote_code=model.is_trusted)
-    return Routers(module).experts
+    return Routers(model.blank()).experts
 
 
 def _check_exact(

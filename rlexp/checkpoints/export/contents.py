@@ -17,6 +17,7 @@ from rlexp.errors import RunError, UsageError
 from rlexp.modeling.loading import ModelSpec, skeleton
 from rlexp.modeling.source import fetch_weights
 from rlexp.modeling.stored import TensorFiles
+from rlexp.parallel.parallelize import stored_tensors
 from rlexp.transformers_internals import dot_natural_key, revert_weight_conversion
 
 
@@ -60,9 +61,8 @@ class Contents:
         if not self._source or key not in self._source.files or key not in self.record.tensors:
             return None
         recorded, found = self.record.tensors[key], self._source
-        same = [*found.blanks[key].shape] == recorded.shape and sample_of(
-            found, key
-        ) == recorded.sample
+        same = list(found.blanks[key].shape) == recorded.shape
+        same = same and sample_of(found, key) == recorded.sample
         return found.read(key) if same else None
 
     def trained(self, unit: Unit) -> dict[str, Tensor]:
@@ -100,21 +100,24 @@ class Contents:
             yield Unit({name: dtype}, [name], self.weights.sizes[name] * dtype.itemsize)
 
     def _dtype_of(self, key: str) -> torch.dtype:
-        stored = getattr(torch, self.record.tensors[key].dtype)
-        is_cast = stored.is_floating_point and not self._is_buffer(
-            self.record.tensors[key].names[0]
-        )
+        tensor = self.record.tensors[key]
+        stored = getattr(torch, tensor.dtype)
+        is_cast = stored.is_floating_point and not self._is_buffer(tensor.names[0])
         return self._dtype if self._dtype and is_cast else stored
 
     def _is_buffer(self, name: str) -> bool:
         """Says whether a tensor is never trained, as a router's bias, and so must keep its bits."""
         if name.endswith((".weight", ".bias")):
             return False
+        return name.endswith("_bias") if self._untrained is None else name in self._untrained
+
+    @cached_property
+    def _untrained(self) -> set[str] | None:
         try:
-            tensor = self._skeleton.state_dict(keep_vars=True)[name]
+            tensors = stored_tensors(self._skeleton)
         except UsageError:  # The model's own code is not run for an export.
-            return name.endswith("_bias")
-        return not tensor.requires_grad
+            return None
+        return {name for name, tensor in tensors.items() if not tensor.requires_grad}
 
     def _open_source(self, given: Path | None) -> TensorFiles | None:
         if given:

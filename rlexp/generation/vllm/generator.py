@@ -43,6 +43,7 @@ from rlexp.generation.vllm.repairs import (
 from rlexp.generation.vllm.transfer import TRANSPORT
 from rlexp.generation.weight_sync.receiver import GeneratorSpec, NamedTensors, Receiver
 from rlexp.modeling.lora.adapter import block_of, factors_in
+from rlexp.modeling.quantised import drop_quantisation
 from rlexp.modeling.recurrent.layers import is_recurrent
 from rlexp.modeling.stored import own_class
 from rlexp.modeling.tying import end_names
@@ -284,8 +285,7 @@ def _decoder_prefix(model: Any) -> str:
 def _dequantised(overrides: dict[str, Any], config: Any) -> Any:
     """Tells vLLM that the weights are plain, as the trainer sends them. A mapping cannot delete."""
     config.update(overrides)
-    for part in (config, config.get_text_config()):
-        vars(part).pop("quantization_config", None)
+    drop_quantisation(config)
     return config
 
 

@@ -41,13 +41,8 @@ _PLAIN_OPTIONS = {
     *("peft_type", "peft_version", "task_type", "auto_mapping", "inference_mode"),
     *("base_model_name_or_path", "revision", "fan_in_fan_out", "ensure_weight_tying"),
     *("r", "lora_alpha", "rank_pattern", "alpha_pattern", "use_rslora", "lora_dropout"),
-    *(
-        "target_modules",
-        "target_parameters",
-        "exclude_modules",
-        "layers_to_transform",
-        "layers_pattern",
-    ),
+    *("target_modules", "target_parameters", "exclude_modules"),
+    *("layers_to_transform", "layers_pattern"),
     *("init_lora_weights", "eva_config", "megatron_core", "qalora_group_size"),
 }
 # The other initialisations, such as PiSSA, also change the base's weights.
