@@ -10,7 +10,8 @@ prompt_key: null  # the prompt's column; null finds the usual names
 answer_key: null  # the expected answer's column, or SFT's completion
 chosen_key: null  # DPO's preferred response
 rejected_key: null
-reward: number  # number, exact, math, regex, length, judge, model:ID, FILE.py:FUNCTION, or a sum: number+0.1*length
+# number, exact, math, regex, length, judge, model:ID, FILE.py:FUNCTION, or a sum: number+0.1*length.
+reward: auto  # an environment's get_reward, or else number if every answer is plainly one
 reward_pattern: null  # for regex
 reward_format: auto  # what your function gets: text, messages, or auto for as the row is
 reward_workers: null  # processes that each grade a group at a time; null gives your function the whole batch

@@ -5,4 +5,5 @@ path: openai/gsm8k
 subset: main
 eval_split: test
 eval_size: 64
+reward: number
 template: "{prompt}\nThink step by step, and end with the final number."

@@ -5,6 +5,7 @@ defaults:
 
 dataset:
   generate: lookup  # "Which shelf is the blue lamp on?", which needs environment=lookup
+  reward: ${unless_own_rows:number,auto}
   eval_size: ${unless_own_rows:128,null}
 
 sampling:

@@ -3,6 +3,6 @@ defaults: [file, _self_]
 
 generate: reasoning_gym
 task: chain_sum
-reward: verifier
+reward: ${unless_own_rows:verifier,auto}
 eval_size: ${unless_own_rows:256,null}
 template: "{prompt}\nPut your final answer between <answer> and </answer>."

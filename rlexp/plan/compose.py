@@ -88,7 +88,7 @@ _PACKAGE = Path(__file__).parent.parent
 CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"
 RESUMED = "+resumed=saved"  # the override that lays a run's saved settings over the defaults
 _NEW_TOKENS = "sampling.max_new_tokens"
-_TASK_LIMITS = ("dataset.eval_size", _NEW_TOKENS)  # The presets give these by unless_own_rows.
+_OF_TASKS = ("dataset.eval_size", "dataset.reward", _NEW_TOKENS)  # given by unless_own_rows
 _OPEN_ENDED = (
     "model.chat_template_kwargs.",
     "dataset.chat_template_kwargs.",
@@ -99,7 +99,7 @@ _OPEN_ENDED = (
 
 
 def _unless_own_rows(of_task: Any, general: Any, *, _root_: DictConfig) -> Any:
-    """Keeps a built-in task's short limits from the rows that a user puts in its place."""
+    """Keeps a built-in task's reward and limits from the rows that a user puts in its place."""
     rows = _root_.dataset
     return general if rows.path or rows.mix or rows.eval_path else of_task
 
@@ -127,7 +127,7 @@ def compose_unresolved(
         overrides = _after_resumed(own := prepared(overrides))
         config, keys = _parse(composed := hydra.compose(name, overrides), overrides)
         composed.dataset.path = PYTHON
-        for_own_rows = {key: OmegaConf.select(composed, key) for key in _TASK_LIMITS}
+        for_own_rows = {key: OmegaConf.select(composed, key) for key in _OF_TASKS}
         for_scoring = {}
         if config.resume and "dataset" in keys:
             scored = hydra.compose(name, _after_resumed(own, evaluates=True))

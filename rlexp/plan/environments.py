@@ -14,7 +14,7 @@ from rlexp.episodes.host import ToolHost
 from rlexp.episodes.player import Player
 from rlexp.episodes.spec import EnvironmentSpec
 from rlexp.errors import UsageError
-from rlexp.rewards.recipe import Recipe
+from rlexp.rewards.recipe import AUTO, Recipe
 from rlexp.usercode.functions import NOTHING, Supplied
 
 
@@ -22,8 +22,8 @@ def with_own_reward(
     config: Config, chosen: Collection[str], supplied: Supplied = NOTHING
 ) -> Config:
     """Leaves out the default reward where the environment gives one. `chosen` are the keys set."""
-    is_default = config.dataset.reward == "number" and not {"dataset.reward", "resumed"} & {*chosen}
-    if not (is_default and config.environment.has_class):
+    is_preset = config.dataset.reward == "number" and not {"dataset.reward", "resumed"} & {*chosen}
+    if not ((is_preset or config.dataset.reward == AUTO) and config.environment.has_class):
         return config
     with closing(Environment(EnvironmentSpec.of(config.environment, supplied))) as environment:
         if not environment.inspect(ToolHost.has_reward):

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 from rlexp.datasets.items import Item
 from rlexp.datasets.rows import UnusableRowError
 from rlexp.errors import UsageError, did_you_mean
-from rlexp.rewards.answers.expected import answer_fault
+from rlexp.rewards.answers.expected import answer_fault, is_plain_number
 from rlexp.rewards.answers.lists import listed
 from rlexp.rewards.answers.maths import readings
 from rlexp.rewards.answers.numbers import NUMBER
@@ -24,6 +24,8 @@ from rlexp.usercode.sources import Sources, digest_of
 if TYPE_CHECKING:  # The grading process imports this module, and starts sooner without pydantic.
     from rlexp.config.schema import DatasetConfig, JudgeConfig
 
+AUTO = "auto"  # Nobody chose a reward, so `number` applies only to answers that plainly are one.
+_CHOICES = "dataset.reward can be number, exact, math, judge, model:ID or FILE.py:FUNCTION."
 _TERM = re.compile(r"(?:(?P<weight>-?(?:\d+\.?\d*|\.\d+)(?:e-?\d+)?)\s*\*\s*)?(?P<target>.+)")
 
 
@@ -62,6 +64,7 @@ class Recipe:
     format: str = "auto"  # dataset.reward_format
     mix: Mapping[str, "Recipe"] = field(default_factory=dict, compare=False)  # in place of parts
     judge: "JudgeConfig | None" = field(default=None, compare=False)  # if a part asks one
+    is_auto: bool = field(default=False, compare=False)
 
     @classmethod
     def of_mix(cls, recipes: Mapping[str, "Recipe"]) -> "Recipe":
@@ -110,6 +113,12 @@ class Recipe:
         return replace(self, parts=tuple(p for p in self.parts if p.is_function), judge=None)
 
     def check_answer(self, item: Item) -> None:
+        answers = (each for answer in item.answers if self.is_auto for each in listed(answer))
+        if answer := next((each for each in answers if not is_plain_number(each)), None):
+            raise item.row.error(
+                f"the answer {answer[-80:]!r} {answer_fault(answer) or 'is more than a number'}, "
+                f"so choose how to grade these rows. {_CHOICES}"
+            )
         if self.judge:
             Rubric.of(self.judge).question(item, "")  # The row must have the prompt's columns.
         if self._uses("verifier") and not callable(item.row.columns.get("verifier")):
@@ -145,7 +154,8 @@ class Recipe:
 
 
 def read_recipe(config: "DatasetConfig", max_new_tokens: int) -> Recipe:
-    terms = config.reward.split("+") if config.reward else []
+    is_auto = config.reward == AUTO
+    terms = ["number"] if is_auto else config.reward.split("+") if config.reward else []
     parts = tuple(_part(term.strip(), config) for term in terms)
     names = [part.name for part in parts]
     if len(set(names)) < len(names):
@@ -155,7 +165,15 @@ def read_recipe(config: "DatasetConfig", max_new_tokens: int) -> Recipe:
     pattern = config.reward_pattern or ""
     limits = config.reward_timeout, config.reward_fallback, config.reward_workers
     judge = config.judge if any(part.judge for part in parts) else None
-    return Recipe(parts, pattern, max_new_tokens, *limits, format=config.reward_format, judge=judge)
+    return Recipe(
+        parts,
+        pattern,
+        max_new_tokens,
+        *limits,
+        format=config.reward_format,
+        judge=judge,
+        is_auto=is_auto,
+    )
 
 
 def _part(term: str, config: "DatasetConfig") -> Part:

@@ -178,6 +178,28 @@ def test_own_rows_do_not_inherit_a_built_in_tasks_limits(own):
 
     assert (limits(), limits(own)) == ((16, 256), limits("dataset=file", own))
     assert limits(own, "sampling.max_new_tokens=16") == (16, None)
+    for task in ("arithmetic", "lookup", "reasoning_gym", "file"):
+        assert rlexp.load_config(f"dataset={task}", own).dataset.reward == "auto"
+
+
+@pytest.mark.parametrize(
+    ("answer", "is_graded"),
+    [
+        *((each, True) for each in (7, "-1,234.5", "$18", "3/4", "12 square metres", [1, 2])),
+        *((each, True) for each in ("Half of 8 is 4.\n#### 4", r"So \boxed{4}.")),
+        *((each, False) for each in ("Paris", "He was born in 1952", "3 of them went home early")),
+    ],
+)
+def test_own_rows_are_graded_by_number_unasked_only_if_their_answers_are_numbers(
+    tmp_path, answer, is_graded
+):
+    rows = write_lines(tmp_path / "rows.jsonl", [{"prompt": "?", "answer": answer}])
+    config = rlexp.load_config(f"dataset.path={rows}")
+    if is_graded:
+        assert len(read_training_rows(config).train) == 1
+    else:
+        with pytest.raises(UsageError, match=r"line 1: .* choose how to grade .* exact"):
+            read_training_rows(config)
 
 
 @pytest.mark.parametrize(("given", "limit"), [([], 256), (["sampling.max_new_tokens=16"], 16)])

@@ -5,6 +5,7 @@ import re
 from rlexp.rewards.answers.numbers import ALGEBRA, CHANGING_WORDS, MARKER, NUMBER, locate_result
 
 _SIMPLE = re.compile(r"(-?\d+(?:\.\d+)?)(?: [a-z]{3,})?")
+_WORD, _UNIT_WORDS = re.compile(r"(?<![\\\w])[^\W\d_]{2,}"), 3  # A LaTeX command is no word.
 _NOT_ONE_NUMBER = "is not one number written as 1,234.5 or 1234.5"
 # Signs and words that make a number stand for another, or for many.
 _CHANGED_BEFORE = re.compile(
@@ -43,6 +44,17 @@ _CONCLUSION = re.compile(
     r"(?:[^,]|,\d)*, (?!and\b)[^\d,]*\Z"
     r"|\b(?:so|therefore|thus|hence)\b[^\d]*\Z"
 )
+
+
+def is_plain_number(answer: str) -> bool:
+    """Says whether an answer is a number with at most its unit, or marks one as its result.
+
+    Any other text that has a number, such as "He was born in 1952", may be wanted for its words.
+    """
+    if "\\boxed" in answer or "#### " in answer:
+        return True
+    lead, *rest = re.split(r"\d", answer, maxsplit=1)
+    return bool(rest) and not _WORD.search(lead) and len(_WORD.findall(rest[0])) <= _UNIT_WORDS
 
 
 def answer_fault(answer: str) -> str | None:
