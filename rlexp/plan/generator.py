@@ -1,6 +1,7 @@
 """Chooses the generator's layout, where it has workers of its own."""
 
 import os
+from collections import Counter
 from dataclasses import replace
 
 from transformers import PreTrainedConfig
@@ -15,7 +16,8 @@ from rlexp.generation.vllm.limits import (
     refuse_untied,
     takes_tp_size,
 )
-from rlexp.modeling.loading import ModelSpec
+from rlexp.modeling.loading import ModelSpec, skeleton
+from rlexp.parallel.experts import ADAPTERS, is_experts
 from rlexp.plan.models import LayoutError, fitted
 from rlexp.runtime.placement import GeneratorLayout
 
@@ -99,12 +101,7 @@ def _check_vllm_adapter(config: Config, spec: ModelSpec, device: str) -> None:
         return
     dtype = generator_dtype(config, spec.dtype)
     if not merges_adapter(backend, dtype):
-        if spec.adapter.on_parameters:
-            raise UsageError(
-                "vLLM takes an adapter on experts or routers only merged into their weights, and "
-                "bfloat16 rounds much of that away. Set backend=torch, backend.dtype=float32 with "
-                "backend.merge_adapter=true, or adapter.targets that leave them out."
-            )
+        _check_vllm_experts(spec, device)
         lora_slot_rank(max(layer.rank for layer in spec.adapter.layers.values()))
         if dtype == "float32" and device == "cuda":
             raise UsageError(
@@ -114,6 +111,23 @@ def _check_vllm_adapter(config: Config, spec: ModelSpec, device: str) -> None:
         console.warn(
             "Merging into bfloat16 rounds much of an adapter's update away, so vLLM samples from "
             "another policy than is trained. Watch token_mult_prob_error."
+        )
+
+
+def _check_vllm_experts(spec: ModelSpec, device: str) -> None:
+    """Refuses an adapter that vLLM's LoRA kernels for experts cannot run."""
+    assert spec.adapter is not None
+    others = "backend=torch, or backend.dtype=float32 with backend.merge_adapter=true"
+    if device != "cuda" and any(map(is_experts, skeleton(spec).modules())):
+        raise UsageError(
+            f"vLLM runs an adapter beside experts only on a GPU, and merging it into bfloat16 "
+            f"would round much of it away. Set {others}."
+        )
+    layers = (name.partition(f".{ADAPTERS}.") for name in spec.adapter.layers)
+    if 1 in Counter(experts for experts, mark, _ in layers if mark).values():
+        raise UsageError(
+            "vLLM takes an adapter on both matrices of the experts or on neither. Name experts "
+            f"in adapter.targets, or set {others}."
         )
 
 

@@ -1,6 +1,7 @@
 """What rlexp asks of vLLM, as far as that can be seen without it."""
 
 import math
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
@@ -12,7 +13,7 @@ from rlexp.errors import UsageError
 from rlexp.generation.session import Completion
 from rlexp.generation.vllm.limits import sampling_arguments, with_engine_args
 from rlexp.generation.vllm.repairs import restore_constants, save_constants
-from rlexp.plan.generator import counts_kept
+from rlexp.plan.generator import check_generator, counts_kept
 from rlexp.rollouts.records import Rollouts, Samples
 from rlexp.types import Distribution
 from tests.commands import plan, small
@@ -86,8 +87,12 @@ def test_only_a_greedy_sample_is_logged_without_its_log_probabilities(temperatur
     assert len(Samples(rollouts)[0].logprobs) == logged
 
 
-def test_an_adapter_on_experts_is_not_rounded_into_bfloat16_unasked(model_folder):
+def test_an_adapter_on_experts_goes_to_vllms_kernels_or_is_refused(model_folder):
     settings = small(model_folder("qwen3_moe"), "backend=vllm", "adapter=lora")
-    with pytest.raises(UsageError, match="bfloat16 rounds much of that away"):
-        plan(*settings, "model.dtype=bfloat16")
-    assert plan(*settings).policy.spec.adapter.on_parameters
+    with pytest.raises(UsageError, match="only on a GPU"):
+        plan(*settings, "model.dtype=bfloat16", "adapter.targets=[q_proj]")
+    both, one = plan(*settings), plan(*settings, "adapter.targets=[down_proj]")
+    config = replace(both.config, backend=replace(both.config.backend, dtype="bfloat16"))
+    check_generator(config, both.policy.spec, "cuda")
+    with pytest.raises(UsageError, match="both matrices"):
+        check_generator(config, one.policy.spec, "cuda")

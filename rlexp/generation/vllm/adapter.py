@@ -1,5 +1,6 @@
 """Hands a LoRA adapter to vLLM's own kernels, and checks that they hold every factor."""
 
+import itertools
 import tempfile
 from collections import defaultdict
 from collections.abc import Mapping
@@ -32,16 +33,20 @@ class VllmAdapter:
 
     @property
     def engine_options(self) -> dict[str, Any]:
-        return {"enable_lora": True, "max_loras": 1, "max_lora_rank": lora_slot_rank(self._rank)}
+        return {
+            "enable_lora": True,
+            "max_loras": 1,
+            "max_lora_rank": lora_slot_rank(self._rank),
+            # Only with this does vLLM read PEFT's joined experts for every family.
+            "enable_mixed_moe_lora_format": self._adapter.on_parameters,
+        }
 
     def replace(self, llm: LLM, factors: Mapping[str, Tensor]) -> None:
         """Loads new factors, under a new id and name, since vLLM caches by both."""
         number = self.request.lora_int_id + 1 if self.request else 1
-        plain = dict.fromkeys(self._adapter.layers, LoraLayer(self._rank, self._rank))
-        tensors = self._uniform(factors)
         with tempfile.TemporaryDirectory() as folder:  # vLLM's public way in is a PEFT folder.
-            write_adapter(Path(folder), AdapterSpec(plain, self._adapter.targets), tensors, "")
-            self.request = LoRARequest(f"update {number}", number, folder)
+            tensors = self.write(Path(folder), factors)
+            self.request = LoRARequest(f"update {number}", number, folder, is_3d_lora_weight=True)
             try:
                 llm.llm_engine.add_lora(self.request)
             except ValueError as error:
@@ -49,7 +54,20 @@ class VllmAdapter:
                     f"vLLM does not take this adapter ({first_line(error)}). Choose other "
                     "adapter.targets, or set backend.merge_adapter=true."
                 ) from None
-        (held,) = llm.apply_model(_checksums)
+        self.check(*llm.apply_model(checksums), tensors)
+
+    def write(self, folder: Path, factors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """Writes the factors as vLLM is to read them, and returns those."""
+        plain = {
+            name: LoraLayer(self._rank, self._rank, on_parameter=layer.on_parameter)
+            for name, layer in self._adapter.layers.items()
+        }
+        tensors = self._uniform(factors)
+        write_adapter(folder, AdapterSpec(plain, self._adapter.targets), tensors, "")
+        return tensors
+
+    def check(self, held: dict[Slot, tuple[int, int]], tensors: Mapping[str, Tensor]) -> None:
+        """Stops the run unless vLLM's buffers hold every factor. It drops some without a word."""
         found = _by_block(self._group.all_gather_object(held))
         lacking = [
             n for n, t in tensors.items() if int(checksum(t)) % 2**32 not in found[block_of(n)]
@@ -66,13 +84,15 @@ class VllmAdapter:
         return {name: tensor.to("cpu", self._dtype) for name, tensor in tensors.items()}
 
 
-def _checksums(model: nn.Module) -> dict[Slot, tuple[int, int]]:
+def checksums(model: nn.Module) -> dict[Slot, tuple[int, int]]:
     found = {}
     for name, module in model.named_modules():
-        for factor in "ab":
-            buffers = vars(module).get(f"lora_{factor}_stacked")
+        matrices = ("w13_", "w2_") if hasattr(module, "w2_lora_a_stacked") else ("",)  # of experts
+        for matrix, factor in itertools.product(matrices, "ab"):
+            buffers = vars(module).get(f"{matrix}lora_{factor}_stacked")
             for index, buffer in enumerate(buffers if isinstance(buffers, tuple | list) else ()):
-                found[name, factor, index] = int(checksum(buffer)), int(placed_checksum(buffer))
+                sums = int(checksum(buffer)), int(placed_checksum(buffer))
+                found[f"{name}.{matrix}", factor, index] = sums
     return found
 
 
