@@ -1,6 +1,5 @@
 """Lays a micro-batch out as one flat sequence of tokens, in which nothing is computed twice."""
 
-import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -85,8 +84,10 @@ def _keys(ids: ndarray, routes: ndarray | None) -> ndarray:
     """Returns what the tree compares: each token's id, with a hash of its routes above that."""
     if routes is None:
         return ids
-    hashes = [zlib.crc32(row.tobytes()) >> 1 for row in np.sort(routes)]
-    return ids + (np.array(hashes, np.int64) << 32)
+    chosen = np.sort(routes).reshape(len(routes), np.prod(routes.shape[1:]))
+    weights = np.random.default_rng(0).integers(2**62, size=chosen.shape[1])
+    hashes = np.einsum("tk,k->t", chosen, weights, dtype=np.int64)  # The sums wrap around.
+    return ids + (hashes & ~_ID_BITS)
 
 
 def _routes(

@@ -16,6 +16,7 @@ from rlexp.doctor.worker import InspectedWorker
 from rlexp.episodes.sampler import Sampler, result_of
 from rlexp.episodes.trajectory import Trajectory, as_batch
 from rlexp.rollouts.mismatch import batch_mismatch, mismatch_metrics
+from rlexp.rollouts.stored import from_bytes, to_bytes
 from rlexp.runtime.clients import Clients
 from rlexp.training.loss import NoLoss
 from rlexp.types import (
@@ -62,6 +63,10 @@ class GeneratorChecks:
             )
             most = _MOST_FLIPS if in_16_bits else _MOST_FLIPS_IN_FLOAT32
             yield Check("generator's routes", "route_flips", flips, most, cause)
+            resumed = self._draw(lambda each: from_bytes(to_bytes(self._generate(each)))).flips
+            cause = "Rollouts that a checkpoint stores lose their routes, or come back with others."
+            change = 1 if resumed is None else abs(resumed - flips)
+            yield Check("routes after a resume", "change in route_flips", change, most, cause)
 
     def check_decoding(self, threshold: float) -> Check:
         """Compares cached decoding with a full pass, both on the trainer's own ranks."""

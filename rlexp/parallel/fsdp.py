@@ -23,6 +23,13 @@ from rlexp.parallel.mesh import Mesh
 from rlexp.parallel.shared_memory import SharedMemoryGroup
 from rlexp.parallel.stages import layers_of
 
+# A recurrent layer's rates of decay, whose rounding would grow with every token.
+_DECAYS = ("A_log", "dt_bias", "D")
+
+
+def stays_float32(name: str) -> bool:
+    return name.rpartition(".")[2] in _DECAYS
+
 
 class Root(nn.Module):
     """FSDP's outermost unit. All use of a model goes through it, since the head is also called
@@ -71,8 +78,19 @@ def apply_fsdp(root: Root, mesh: Mesh, compute_dtype: torch.dtype) -> None:
         experts = []
     # Experts that no other rank shares need no gathering, which would only copy them.
     shard = _sharder(mesh.fsdp, mesh, {p for each in experts for p in each.parameters()})
+    whole = MixedPrecisionPolicy(cast_forward_inputs=False)
+    for mixer in filter(_has_decays, list(root.modules())):  # A unit gathers in one dtype.
+        shard(
+            [each for each in mixer.children() if isinstance(each, nn.Linear)],
+            precision,
+        )
+        shard([mixer], whole)
     shard(layers_of(root)[::-1], precision)
     shard([root], MixedPrecisionPolicy())
+
+
+def _has_decays(module: nn.Module) -> bool:
+    return any(stays_float32(name) for name, _ in module.named_parameters(recurse=False))
 
 
 def _sharder(

@@ -6,7 +6,7 @@ from dataclasses import asdict, fields
 from pathlib import Path
 
 import numpy as np
-from safetensors.numpy import load_file, save
+from safetensors.numpy import load, save
 
 from rlexp.batching.batch import Batch
 from rlexp.chat.encoding import Problem
@@ -20,8 +20,16 @@ from rlexp.types import Distribution
 _ARRAYS, _REST = "batch.safetensors", "rollouts.json"
 
 
+def to_bytes(batch: Batch) -> bytes:
+    columns = {each.name: getattr(batch, each.name) for each in fields(Batch)}
+    return save({name: np.ascontiguousarray(v) for name, v in columns.items() if v is not None})
+
+
+def from_bytes(stored: bytes) -> Batch:
+    return Batch(**load(stored))
+
+
 def write_rollouts(folder: Path, rollouts: Rollouts) -> None:
-    columns = {each.name: getattr(rollouts.batch, each.name) for each in fields(Batch)}
     rest = {
         "distribution": asdict(rollouts.distribution),
         "texts": rollouts.texts,
@@ -31,8 +39,7 @@ def write_rollouts(folder: Path, rollouts: Rollouts) -> None:
         "episodes": list(map(asdict, rollouts.episodes)),
     }
     folder.mkdir(parents=True)
-    arrays = {name: np.ascontiguousarray(v) for name, v in columns.items() if v is not None}
-    (folder / _ARRAYS).write_bytes(save(arrays))
+    (folder / _ARRAYS).write_bytes(to_bytes(rollouts.batch))
     (folder / _REST).write_text(json.dumps(rest))
 
 
@@ -40,7 +47,7 @@ def read_rollouts(folder: Path, problems: list[Problem]) -> Rollouts:
     rest = json.loads((folder / _REST).read_bytes())
     return Rollouts(
         problems,
-        Batch(**load_file(folder / _ARRAYS)),
+        from_bytes((folder / _ARRAYS).read_bytes()),
         Distribution(**rest["distribution"]),
         rest["texts"],
         rest["rewards"],

@@ -200,6 +200,19 @@ class RoutesOfOtherLayers(RoutesShiftedByAToken):
     axis = 1
 
 
+class RoutesShiftedByAnMtpLayer(Faulty):
+    """Counts a layer that only predicts further tokens as the first."""
+
+    @contextmanager
+    def session(self, sampling):
+        with super().session(sampling) as session:
+            routes = session.decoder.routes
+            session.decoder.routes = lambda sequence: np.insert(routes(sequence), 0, [0, 1], 1)[
+                :, :-1
+            ]
+            yield session
+
+
 class StateLeaks(Faulty):
     """Runs a pack as one sequence, as transformers' own functions do."""
 
@@ -224,5 +237,5 @@ class ConvolutionLeaks(StateLeaks):
 def failures(folder, *overrides, worker=InspectedWorker, layers=None):
     checks = list(examine(plan(*small(folder, *overrides)), layers, worker))
     has_routes = any(check.name == "generator's routes" for check in checks)
-    assert len(checks) == 15 + has_routes + ("adapter=lora" in overrides)
+    assert len(checks) == 15 + 2 * has_routes + ("adapter=lora" in overrides)
     return [check for check in checks if not check.passed]

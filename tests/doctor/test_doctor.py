@@ -5,6 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from safetensors.numpy import save
 
 from rlexp.chat.endings import Ending, EndingFinder
 from rlexp.chat.format import ChatFormat
@@ -73,6 +74,7 @@ def test_a_fault_in_the_model_is_named(model_folder, worker, check, cause):
         ("deepseek_v3", faults.RouterBiasIn16Bits, "log-prob", "is model.layers.1.mlp"),
         ("qwen3_moe", faults.RoutesShiftedByAToken, "generator's routes", "a shift by a token"),
         ("qwen3_moe", faults.RoutesOfOtherLayers, "generator's routes", "numbered otherwise"),
+        ("qwen3_moe", faults.RoutesShiftedByAnMtpLayer, "generator's routes", "numbered otherwise"),
         ("qwen3_5", faults.StateLeaks, "log-prob", "through a recurrent state"),
         ("qwen3_5", faults.ConvolutionLeaks, "log-prob", "through a recurrent state"),
     ],
@@ -82,6 +84,16 @@ def test_a_fault_of_experts_or_recurrent_layers_is_named(
 ):
     first, *_ = failures(model_folder(family), worker=worker)
     assert first.name.startswith(check) and cause in first.cause
+
+
+def test_routes_that_a_checkpoint_loses_are_named(model_folder, monkeypatch):
+    def lossy(arrays):
+        return save({name: each for name, each in arrays.items() if "routes" not in name})
+
+    monkeypatch.setattr("rlexp.rollouts.stored.save", lossy)
+    assert [check.name for check in failures(model_folder("qwen3_moe"))] == [
+        "routes after a resume"
+    ]
 
 
 def test_an_adapter_that_the_generator_drops_on_experts_is_named(model_folder):

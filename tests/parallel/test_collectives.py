@@ -11,6 +11,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from rlexp.batching.batch import Batch
+from rlexp.generation.weight_sync.buckets import plan_buckets
+from rlexp.modeling.recurrent import layers
 from rlexp.parallel.groups import ProcessGroup
 from rlexp.runtime.worker import TrainerWorker
 from rlexp.training.shares import BatchSplit
@@ -104,6 +106,27 @@ def test_all_ranks_make_matching_calls_with_experts_and_recurrent_layers(logs_of
     logs = logs_of(name, family="qwen3_next")
     assert stuck_ranks(logs) == {}
     assert all(any(c.kind == "all-to-all" for calls in log for c in calls) for log in logs)
+
+
+def test_rates_of_decay_stay_in_float32_where_matrices_travel_in_bfloat16(logs_of, monkeypatch):
+    seen, scan = [], layers._scan
+
+    def noting(recurrence, *inputs):
+        mixer = recurrence.name[0]
+        seen.append((mixer.A_log.dtype, mixer.dt_bias.dtype))
+        return scan(recurrence, *inputs)
+
+    monkeypatch.setattr(layers, "_scan", noting)
+    log, _ = logs_of("dp2", family="qwen3_5")
+    assert set(seen) == {(torch.float32, torch.float32)}
+    sizes = Counter()
+    for call in (c for (c, *_) in filter(None, log) if c.kind == "_allgather_base_"):
+        sizes[call.contents[0][1]] += 1
+    assert sizes[torch.bfloat16] > sizes[torch.float32]
+
+    catalogue = {n: torch.zeros(4, requires_grad=True) for n in ("mixer.A_log", "mixer.in.weight")}
+    (bucket,) = plan_buckets(catalogue, torch.bfloat16, 2**20)
+    assert [entry.dtype for entry in bucket] == [torch.float32, torch.bfloat16]
 
 
 def test_copies_of_the_weights_meet_once_an_update_however_many_passes_it_has(logs_of):

@@ -48,6 +48,7 @@ from rlexp.modeling.recurrent.layers import is_recurrent
 from rlexp.modeling.stored import own_class
 from rlexp.modeling.tying import end_names
 from rlexp.parallel.experts import is_experts
+from rlexp.parallel.fsdp import stays_float32
 from rlexp.parallel.groups import Group
 from rlexp.process import heartbeat
 from rlexp.transformers_internals import revert_weight_conversion
@@ -198,7 +199,8 @@ class VllmGenerator(Receiver):
         """Returns a tensor as vLLM is to hold it. A merge is rounded once."""
         adapter = None if self._adapter else self.spec.model.adapter
         whole = adapter.merged(name, base, self._factors) if adapter else base
-        return whole.to(self.spec.model.torch_dtype) if name in self._parameter_names else whole
+        is_cast = name in self._parameter_names and not stays_float32(name)
+        return whole.to(self.spec.model.torch_dtype) if is_cast else whole
 
     def _options(self, group: Group) -> dict[str, Any]:
         spec, backend, config = self.spec, self.spec.backend, self.skeleton.config

@@ -9,6 +9,7 @@ from torch import Tensor
 from rlexp.batching.packing import rows_of
 from rlexp.errors import RunError
 from rlexp.kernels.transfer import to_device
+from rlexp.parallel.fsdp import stays_float32
 from rlexp.parallel.gather import ALIGNMENT, Gatherer
 from rlexp.parallel.sharding import Box, Sharding, Tensors
 
@@ -30,11 +31,11 @@ class BucketEntry:
 def plan_buckets(catalogue: Tensors, dtype: torch.dtype, limit: int) -> list[list[BucketEntry]]:
     """Assigns tensors to buckets of at most `limit` bytes. A larger tensor gets its own.
 
-    Trained weights are sent as `dtype`, and other tensors keep their own.
+    Trained weights are sent as `dtype`. Rates of decay and other tensors keep their own.
     """
     buckets: list[list[BucketEntry]] = [[]]
     for name, tensor in catalogue.items():
-        kind = dtype if tensor.requires_grad else tensor.dtype
+        kind = dtype if tensor.requires_grad and not stays_float32(name) else tensor.dtype
         size = tensor.numel() * kind.itemsize
         if buckets[-1] and bucket_bytes(buckets[-1]) + size > limit:
             buckets.append([])
