@@ -64,6 +64,9 @@ eval:
   pass_reward: 1.0  # the least reward that counts as a pass
   pass_part: null  # the part of a sum of rewards that says what is right; null finds it
   patience: null  # ends the run after so many evaluations with no gain; null never does
+  metric: null  # ranks runs and checkpoints: a name under validation/, such as reward/number; null is the usual score
+  benchmarks: null  # sources that are only scored, each with a name, a path and any other dataset key
+  prune: false  # a sweep runs its jobs in rounds, and stops those that are surely behind
 
 hydra:
   run:
@@ -84,13 +87,15 @@ hydra:
         rlexp [KEY=VALUE ...]                      one run
         rlexp -m parallelism.tp_size=1,2           a sweep, which ends in a report
         rlexp +sweeps=NAME                         a saved sweep
-        rlexp report DIR... [--out DIR] [--check]  compare runs or sweeps
+        rlexp report DIR... [--metric NAME]        compare runs or sweeps
+        rlexp prompts RUN [RUN]                    held-out prompts: never, always or newly solved
         rlexp runs [DIR]                           list runs, with their states and scores
         rlexp diff A B                             where two runs first part, and why
         rlexp resume=DIR [KEY=VALUE ...]           go on with a run or a sweep
         rlexp -m resume=SWEEP KEY=A,B,C            add the jobs that a sweep lacks
         rlexp export RUN OUT [--adapter]           a Hugging Face model folder, or a PEFT one
         rlexp eval [KEY=VALUE ...]                 score a model, an export or a checkpoint
+        rlexp generate [KEY=VALUE ...] --out FILE  samples for every row, as JSONL
         rlexp dashboard ENTITY                     publish a wandb dashboard
         rlexp doctor [KEY=VALUE ...]               check a model, layout and backend; say where they go wrong
         rlexp data [KEY=VALUE ...]                 rows as the model will see them, with counts and lengths

@@ -16,12 +16,13 @@ __all__ = [
     "compare",
     "evaluate",
     "export_model",
+    "generate",
     "load_config",
     "train",
 ]
 
 if TYPE_CHECKING:
-    from rlexp.api import RunResult, compare, evaluate, export_model, load_config, train
+    from rlexp.api import RunResult, compare, evaluate, export_model, generate, load_config, train
     from rlexp.config.schema import Config
 else:
 

@@ -45,17 +45,17 @@ class RunResult:
 
     @property
     def score(self) -> float:
-        """The figure by which a report ranks the run: reward, accuracy, teacher_kl or loss.
+        """The figure by which a report ranks the run: `eval.metric`, or its usual score.
 
         It is the last held-out value, or without one the mean of the last quarter of training.
         """
-        from rlexp.report.findings import final_score, ranking_metric
+        from rlexp.report.findings import final_value
         from rlexp.report.runs import read_runs
 
         run = read_runs([self.path])[0]
-        if (metric := ranking_metric(run)) is None:
+        if (metric := run.metric) is None:
             raise UsageError(f"{self.path} has logged no reward, accuracy or loss.")
-        return float(final_score([run], metric).value)
+        return final_value(run, metric)
 
 
 def load_config(
@@ -128,6 +128,31 @@ def evaluate(
     return _run(*with_inputs(_checked(config), inputs, evaluates=True), out)
 
 
+def generate(
+    config: Config,
+    *,
+    out: PathLike,
+    dataset: Any = None,
+    rewards: Rewards | None = None,
+    tools: Sequence[Function] | None = None,
+    environment_factory: Function | None = None,
+    dialogue: Function | None = None,
+) -> Path:
+    """Writes `eval.samples` completions of every row to the JSONL file `out`, which SFT can read.
+
+    They are graded if there is a reward. Called again after a stop, it goes on. The other arguments
+    are those of `train`.
+    """
+    from rlexp.plan.python_inputs import Inputs, with_inputs
+    from rlexp.run.generation import write_samples
+
+    disable_telemetry()
+    inputs = Inputs(dataset, rewards, tools, environment_factory, dialogue)
+    settled = with_inputs(_checked(config), inputs, evaluates=True, generates=True)
+    write_samples(*settled, file := _absolute(out))
+    return file
+
+
 def export_model(
     run: PathLike,
     out: PathLike,
@@ -173,17 +198,20 @@ def export_model(
     return folder
 
 
-def compare(runs: Iterable[PathLike] | PathLike, *, out: PathLike | None = None) -> Report:
+def compare(
+    runs: Iterable[PathLike] | PathLike, *, out: PathLike | None = None, metric: str | None = None
+) -> Report:
     """Writes the report of some runs or sweeps into `out`, or into the first of them.
 
-    The report's `result` is "pass", "fail" or "cannot tell", and its `verdicts` say why.
+    The report's `result` is "pass", "fail" or "cannot tell", and its `verdicts` say why. Its
+    `answers` say which settings are better, by `metric` if that is given.
     """
     from rlexp.report.build import write_report
 
     given = [runs] if isinstance(runs, str | os.PathLike) else runs
     if not (folders := [Path(each).expanduser() for each in given]):
         raise UsageError("There is nothing to compare. Give the folders of some runs.")
-    return write_report(folders, Path(out).expanduser() if out else folders[0])
+    return write_report(folders, Path(out).expanduser() if out else folders[0], metric)
 
 
 def disable_telemetry() -> None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -77,6 +77,10 @@ class Sample:
     tokens: tuple[str, ...] = ()  # the text of each completion id; filled in for those saved
     loss_mask: tuple[int, ...] = ()  # 1 for a sampled token, and 0 for one of an observation
     newer_logprobs: Logprobs = ()  # the trainer's in place of the above, if its weights are newer
+    row: str = ""  # its place in its file
+    source: str = ""  # its name in dataset.mix, or benchmark/NAME
+    answer: str | None = None  # the row's
+    rewards: dict[str, float | None] = field(default_factory=dict)  # each part, before its weight
 
 
 @dataclass(frozen=True)

@@ -6,13 +6,15 @@ torch imports it inside the function that does.
 
 from __future__ import annotations
 
+import copy
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, TypeVar, cast
 
 from rlexp.config.schema import AlgorithmConfig, Config
+from rlexp.tracking.step_log import StepLog
 
 if TYPE_CHECKING:
     from rlexp.chat.encoding import Reader
@@ -25,7 +27,6 @@ if TYPE_CHECKING:
     from rlexp.rollouts.supply import RolloutSupply
     from rlexp.runtime.clients import Clients
     from rlexp.runtime.worker import TrainerWorker
-    from rlexp.tracking.step_log import StepLog
     from rlexp.types import Sample
     from rlexp.usercode.functions import UserFunction
 
@@ -46,6 +47,7 @@ class Context(Generic[Encoded]):
     supply: RolloutSupply | None = None  # if there is a collector
     in_16_bits: bool = False  # whether the trainer or the generator computes so
     reference_chat: ChatFormat | None = None
+    benchmark_collectors: Mapping[str, RolloutCollector] = field(default_factory=dict)  # by name
 
 
 class Algorithm(ABC, Generic[Settings, Encoded]):
@@ -87,11 +89,24 @@ class Algorithm(ABC, Generic[Settings, Encoded]):
         """Returns warnings about how the rows were understood."""
         return []
 
-    def held_out_sets(self) -> dict[str, list[Encoded]]:
-        """Returns all held-out rows and, in a mix, each source's, by their metrics' prefix."""
-        rows, by_source = self.dataset.held_out, self.dataset.held_out_by_source()
-        own = {f"validation/source/{name}": [rows[i] for i in at] for name, at in by_source.items()}
-        return {"validation": rows} | own
+    def held_out_sets(self) -> Iterator[tuple[str, Sequence[int], list[Item]]]:
+        """Yields all held-out rows and, in a mix, each source's: its section, indices and items."""
+        items, by_source = self.dataset.held_out_items, self.dataset.held_out_by_source()
+        yield "validation", range(len(self.dataset.held_out)), list(items)
+        for name, indices in by_source.items():
+            yield f"validation/source/{name}", indices, [items[index] for index in indices]
+
+    def evaluate_all(self, step: int, log: StepLog) -> Sequence[Sample]:
+        """Evaluates on the held-out rows, and then on each benchmark as if it were those."""
+        samples = self.evaluate(step, log) if self.dataset.held_out else ()
+        for name, dataset in self.dataset.benchmarks.items():
+            collector = self.context.benchmark_collectors.get(name)
+            scorer, own = copy.copy(self), StepLog()
+            scorer.context = replace(self.context, dataset=dataset, collector=collector)
+            scorer.dataset = dataset
+            samples = [*samples, *scorer.evaluate(step, own)]
+            log.add_benchmark(name, own)
+        return samples
 
     def start(self) -> None:
         """Runs once the models are loaded, before any step or evaluation."""

@@ -14,9 +14,9 @@ otherwise learn not to end at all.
 
 from __future__ import annotations
 
-import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from statistics import fmean
 from typing import TYPE_CHECKING, Annotated, Literal
 
 import numpy as np
@@ -27,8 +27,8 @@ from rlexp.batching.batch import Batch
 from rlexp.config.schema import Count, Name, Needs, NonNegative, Reference, Trait
 from rlexp.errors import UsageError
 from rlexp.rollouts.records import Draw, Rollouts, Samples
-from rlexp.tracking.step_log import StepLog
-from rlexp.types import Distribution, Metrics, Sample
+from rlexp.tracking.step_log import StepLog, mean_with_error, ratio_terms
+from rlexp.types import Distribution, Sample
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -106,7 +106,7 @@ class Distill(GRPO):
         gaps = student - teacher
         if self.config.train.staleness:  # An older student drew the tokens.
             gaps *= np.exp(student - batch.generator_logprobs)
-        kl = sampled_kl(batch, gaps)["teacher_kl"] + log.metrics.pop(f"train/{_GAIN}", 0)
+        kl = fmean(kl_terms(batch, gaps, range(len(batch)))) + log.metrics.pop(f"train/{_GAIN}", 0)
         log.add("train", rollouts.metrics | {"teacher_kl": kl})
 
     def evaluate(self, step: int, log: StepLog) -> Sequence[Sample]:
@@ -119,9 +119,10 @@ class Distill(GRPO):
             distribution = self.collector.sampling(draw.temperature).distribution
         student = self.clients.trainer.logprobs(batch, self._pooled(distribution))
         gaps = student - self._teacher_logprobs(batch, distribution)
-        log.add("validation", sampled_kl(batch, gaps))
-        for name, groups in self.dataset.held_out_by_source().items():
-            log.add(f"validation/source/{name}", sampled_kl(batch, gaps, groups))
+        for section, groups, items in self.held_out_sets():
+            terms = kl_terms(batch, gaps, groups)
+            log.add(section, mean_with_error("teacher_kl", terms))
+            log.add_row_scores(section, items, {"teacher_kl": terms})
         return Samples(rollouts)
 
     def _teacher_logprobs(self, batch: Batch, distribution: Distribution) -> np.ndarray:
@@ -152,18 +153,8 @@ class Distill(GRPO):
         return list(by_source.values())
 
 
-def sampled_kl(batch: Batch, gaps: np.ndarray, groups: Sequence[int] | None = None) -> Metrics:
-    """Returns the mean over tokens of `gaps`, log q - log p, with its standard error.
-
-    A prompt's tokens are not independent, so the error is that of a ratio of sums over prompts.
-    """
-    chosen = batch.groups if groups is None else [batch.groups[index] for index in groups]
-    spans = map(batch.tokens_of, chosen)
-    if not (parts := [gaps[span][batch.sampled[span]].astype(np.float64) for span in spans]):
-        return {}
-    sums, counts = np.array([part.sum() for part in parts]), np.array(list(map(len, parts)))
-    metrics = {"teacher_kl": (mean := float(sums.sum() / counts.sum()))}
-    if len(parts) > 1:
-        spread = (sums - mean * counts).std(ddof=1) / counts.mean()
-        metrics["teacher_kl_stderr"] = float(spread / math.sqrt(len(parts)))
-    return metrics
+def kl_terms(batch: Batch, gaps: np.ndarray, groups: Sequence[int]) -> list[float]:
+    """Returns each prompt's term of the mean over tokens of `gaps`, log q - log p."""
+    spans = (batch.tokens_of(batch.groups[index]) for index in groups)
+    parts = [gaps[span][batch.sampled[span]].astype(np.float64) for span in spans]
+    return ratio_terms([float(part.sum()) for part in parts], list(map(len, parts)))

@@ -33,7 +33,7 @@ from rlexp.datasets.forms import Forms, Item
 from rlexp.datasets.rows import Row
 from rlexp.errors import UsageError
 from rlexp.tracking.folder import REFERENCE
-from rlexp.tracking.step_log import StepLog
+from rlexp.tracking.step_log import Columns, StepLog, ratio_terms
 from rlexp.training.loss import Loss
 from rlexp.types import Sample
 
@@ -87,11 +87,31 @@ class PreferenceLoss(Loss):
         # These are [pairs, 2], in float64 because they are large sums whose small gaps matter.
         policy = scored.sequence_sums(scored.logprobs.sampled.double()).view(-1, 2)
         reference = scored.tensor(scored.batch.ref_totals, policy.dtype).view(-1, 2)
+        lengths = scored.tensor(scored.trained_lengths, policy.dtype).view(-1, 2)
+        terms = self._terms(policy, reference, lengths)
+        return {name: term.double().sum() for name, term in terms.items()}
+
+    def by_pair(self, batch: Batch, logprobs: np.ndarray) -> Columns:
+        """Returns each pair's own value of the metrics."""
+        import torch
+
+        trained = batch.by_sequence(np.where(batch.loss_mask, logprobs, 0).astype(np.float64))
+        lengths = batch.count_by_sequence(batch.loss_mask)
+        sums = np.array([list(map(np.sum, trained)), batch.ref_totals, lengths], np.float64)
+        terms = self._terms(*torch.from_numpy(sums).view(3, -1, 2))
+        columns = {name: term.double().tolist() for name, term in terms.items()}
+        columns["sft_loss"] = ratio_terms(columns["sft_loss"], lengths[::2].tolist())
+        loss = np.sum([np.multiply(columns[name], w) for name, w in self.weights.items()], 0)
+        return {**columns, "loss": loss.tolist()}
+
+    def _terms(
+        self, policy: "Tensor", reference: "Tensor", lengths: "Tensor"
+    ) -> dict[str, "Tensor"]:
         ratios = policy - reference
         if self.config.length_average:  # Both models get one length, whatever their tokenizers.
-            ratios = ratios / scored.tensor(scored.trained_lengths, policy.dtype).view(-1, 2)
+            ratios = ratios / lengths
         lead = ratios[:, 0] - ratios[:, 1]
-        terms = {
+        return {
             "preference_loss": self._preference(lead),
             "sft_loss": -policy[:, 0],
             "accuracy": lead > _TIE,
@@ -102,7 +122,6 @@ class PreferenceLoss(Loss):
             "ref_logp_chosen": reference[:, 0],
             "ref_logp_rejected": reference[:, 1],
         }
-        return {name: term.double().sum() for name, term in terms.items()}
 
     def _preference(self, lead: "Tensor") -> "Tensor":
         from torch.nn.functional import logsigmoid
@@ -142,8 +161,9 @@ class DPO(Algorithm[DpoConfig, Pair]):
 
     def start(self) -> None:
         """Scores the pairs that the run will reach, and no others, then frees the reference."""
-        held_out, size = self.dataset.held_out, self.dataset.batch_size
-        batches = [held_out[start : start + size] for start in range(0, len(held_out), size)]
+        size = self.dataset.batch_size
+        sets = (each.held_out for each in (self.dataset, *self.dataset.benchmarks.values()))
+        batches = [rows[at : at + size] for rows in sets for at in range(0, len(rows), size)]
         # Two epochs' worth of steps hold one whole epoch, wherever they start.
         steps = self.context.steps[: 2 * self.dataset.period // size + 2]
         batches += map(self.dataset.batch, steps)
@@ -158,9 +178,11 @@ class DPO(Algorithm[DpoConfig, Pair]):
         log.add("train", result.metrics)
 
     def evaluate(self, step: int, log: StepLog) -> Sequence[Sample]:
-        for section, pairs in self.held_out_sets().items():
-            result = self.clients.trainer.measure(self._batch(pairs), self.loss)
+        for section, indices, items in self.held_out_sets():
+            batch = self._batch([self.dataset.held_out[index] for index in indices])
+            result = self.clients.trainer.measure(batch, self.loss)
             log.add(section, result.metrics)
+            log.add_row_scores(section, items, self.loss.by_pair(batch, result.logprobs))
         return ()
 
     def _batch(self, pairs: Sequence[Pair]) -> Batch:

@@ -34,7 +34,7 @@ from rlexp.datasets.items import Item
 from rlexp.datasets.rows import Row
 from rlexp.errors import UsageError, WorkerLostError
 from rlexp.rollouts.records import Draw, Rollouts, Samples, problem_reader
-from rlexp.rollouts.scores import score_metrics
+from rlexp.rollouts.scores import prompt_scores, score_metrics
 from rlexp.tracking.step_log import StepLog
 from rlexp.training.shares import BatchResult
 from rlexp.types import Distribution, Metrics, Sample
@@ -132,9 +132,11 @@ class GRPO(Algorithm[GrpoConfig, Problem]):
         settings, draw = self.config.eval, Draw.for_evaluation(self.config)
         self.supply.catch_up()
         rollouts = self.collector.collect_held_out(self.dataset.held_out, draw, step)
-        log.add("validation", rollouts.metrics | score_metrics(rollouts, settings))
-        for name, groups in self.dataset.held_out_by_source().items():
-            log.add(f"validation/source/{name}", score_metrics(rollouts.select(groups), settings))
+        log.add("validation", rollouts.metrics)
+        for section, groups, items in self.held_out_sets():
+            own = rollouts.select(groups)
+            log.add(section, score_metrics(own, settings))
+            log.add_row_scores(section, items, prompt_scores(own, settings))
         return rollouts
 
     def _select(self, rollouts: Rollouts, log: StepLog) -> Rollouts:

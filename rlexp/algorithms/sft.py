@@ -4,13 +4,15 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Literal
 
+import numpy as np
+
 from rlexp.algorithms.base import Algorithm
 from rlexp.batching.batch import Batch
 from rlexp.chat.encoding import Demonstration, Reader, encode_demonstration
 from rlexp.config.schema import AlgorithmConfig, Config, Needs
 from rlexp.datasets.forms import Forms, Item
 from rlexp.datasets.rows import Row
-from rlexp.tracking.step_log import StepLog
+from rlexp.tracking.step_log import StepLog, ratio_terms
 from rlexp.training.loss import Loss
 from rlexp.types import Distribution, Sample
 
@@ -64,9 +66,15 @@ class SFT(Algorithm[SftConfig, Demonstration]):
         log.add("train", result.metrics)
 
     def evaluate(self, step: int, log: StepLog) -> Sequence[Sample]:
-        for section, rows in self.held_out_sets().items():
-            result = self.clients.trainer.measure(_batch(rows), CrossEntropyLoss())
+        for section, indices, items in self.held_out_sets():
+            rows = [self.dataset.held_out[index] for index in indices]
+            result = self.clients.trainer.measure(batch := _batch(rows), CrossEntropyLoss())
             log.add(section, result.metrics)
+            row_of = np.repeat(range(len(rows)), [len(row.examples) for row in rows])
+            owners = row_of[batch.example_of].repeat(batch.lengths)[batch.loss_mask]
+            sums = np.bincount(owners, -result.logprobs[batch.loss_mask], len(rows))
+            terms = ratio_terms(sums.tolist(), np.bincount(owners, minlength=len(rows)).tolist())
+            log.add_row_scores(section, items, {"loss": terms, "sft_loss": terms})
         return ()
 
 

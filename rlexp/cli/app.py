@@ -132,8 +132,7 @@ class Checks(Callback):
         assert sweep is not None
         with exit_on_error():
             with sweep.held:
-                if sweep.pool:
-                    sweep.pool.drain()
+                sweep.drain()
             finish_sweep(sweep.folder)
 
 

@@ -30,11 +30,13 @@ def main() -> None:
             "report": _report,
             "runs": _runs,
             "diff": _diff,
+            "prompts": _prompts,
             "data": _data,
             "plan": _plan,
             "doctor": _doctor,
             "export": _export,
             "eval": _eval,
+            "generate": _generate,
             "dashboard": _dashboard,
             "--version": _version,
         }
@@ -60,8 +62,9 @@ def _report(arguments: list[str]) -> None:
     parser.add_argument("folders", metavar="DIR", nargs="+", type=Path, help="a run or a sweep")
     parser.add_argument("--out", metavar="DIR", type=Path, help="where to write (the first DIR)")
     parser.add_argument("--check", action="store_true", help="exit 1 on a failed verdict or job")
+    parser.add_argument("--metric", metavar="NAME", help="a held-out metric to compare by")
     options = parser.parse_args(arguments)
-    report = api.compare(options.folders, out=options.out)
+    report = api.compare(options.folders, out=options.out, metric=options.metric)
     if options.check and report.failed:
         sys.exit(1)
 
@@ -90,6 +93,28 @@ def _diff(arguments: list[str]) -> None:
 
     if show_diff(options.first, options.second):
         sys.exit(1)
+
+
+def _prompts(arguments: list[str]) -> None:
+    parser = argparse.ArgumentParser(
+        "rlexp prompts", description="Lists held-out prompts: never, always or newly solved."
+    )
+    parser.add_argument("run", metavar="RUN", type=Path)
+    parser.add_argument(
+        "other", metavar="OTHER", nargs="?", type=Path, help="lists where they differ"
+    )
+    parser.add_argument("--show", metavar="N", type=int, default=10, help="of each kind (10)")
+    parser.add_argument("--follow", metavar="N", type=int, help="that prompt's answers over time")
+    parser.add_argument("--benchmark", metavar="NAME", help="in place of the held-out prompts")
+    options = parser.parse_intermixed_args(arguments)
+    if options.show < 0:
+        parser.error("--show cannot be negative")
+
+    from rlexp.report.prompts import show_prompts
+
+    section = f"benchmark/{options.benchmark}/" if options.benchmark else ""
+    runs = list(filter(None, (options.run, options.other)))
+    show_prompts(runs, options.show, options.follow, section)
 
 
 def _settings_parser(command: str, description: str) -> argparse.ArgumentParser:
@@ -199,6 +224,18 @@ def _eval(arguments: list[str]) -> None:
     from rlexp.cli.app import run_evaluation
 
     run_evaluation(arguments)
+
+
+def _generate(arguments: list[str]) -> None:
+    parser = _settings_parser("generate", "Samples for every row. Run it again to go on.")
+    parser.add_argument("--out", metavar="FILE", type=Path, required=True, help="a JSONL file")
+    options = parser.parse_intermixed_args(arguments)
+
+    from rlexp.plan.compose import compose_unresolved
+
+    folders = [options.config_dir.expanduser()] if options.config_dir else []
+    config = compose_unresolved(options.overrides, folders, options.config_name, generates=True)
+    api.generate(config, out=options.out)
 
 
 def _dashboard(arguments: list[str]) -> None:

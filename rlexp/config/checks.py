@@ -3,7 +3,7 @@
 import re
 
 from rlexp.config.limits import check_layout, check_limits
-from rlexp.config.mix import is_graded, sources_of
+from rlexp.config.mix import benchmarks_of, is_graded, sources_of
 from rlexp.config.schema import Config, JudgeConfig
 from rlexp.errors import UsageError
 from rlexp.files.redaction import secret_values
@@ -73,12 +73,23 @@ def _check_environment(config: Config) -> None:
 
 
 def _check_selection(config: Config) -> None:
-    keeps_best = config.checkpoint.keep_best
-    if (keeps_best or config.eval.patience) and not config.eval.every:
-        key = "checkpoint.keep_best" if keeps_best else "eval.patience"
+    for key in () if config.eval.every or config.only_evaluates else keys_using_scores(config):
         raise UsageError(f"{key} goes by held-out scores, and eval.every=0 turns those off.")
-    if keeps_best and not config.checkpoint.every:
+    if config.checkpoint.keep_best and not config.checkpoint.every:
         raise UsageError("checkpoint.keep_best keeps nothing, as checkpoint.every=0 saves nothing.")
+    if config.eval.prune and not (config.checkpoint.every or config.only_evaluates):
+        raise UsageError(
+            "eval.prune pauses jobs at checkpoints, and checkpoint.every=0 saves none."
+        )
+    for benchmark in benchmarks_of(config).values():
+        _check_judge(benchmark.dataset.judge)
+
+
+def keys_using_scores(config: Config) -> list[str]:
+    """Returns the chosen settings that do nothing without an evaluation."""
+    names = ("patience", "metric", "prune", "benchmarks")
+    chosen = [f"eval.{name}" for name in names if getattr(config.eval, name)]
+    return ["checkpoint.keep_best", *chosen] if config.checkpoint.keep_best else chosen
 
 
 def _check_sampling(config: Config) -> None:
@@ -95,11 +106,17 @@ def _check_sampling(config: Config) -> None:
         )
 
 
+def check_has_reward(config: Config) -> None:
+    has_reward = all(source.dataset.reward for source in sources_of(config.dataset))
+    if config.algorithm.needs.reward and not (has_reward or config.environment.has_class):
+        name = config.algorithm.name
+        raise UsageError(f"algorithm={name} needs a reward, and dataset.reward is null.")
+
+
 def _check_reward(config: Config) -> None:
     algorithm = config.algorithm
-    has_reward = all(source.dataset.reward for source in sources_of(config.dataset))
-    if algorithm.needs.reward and not (has_reward or config.environment.has_class):
-        raise UsageError(f"algorithm={algorithm.name} needs a reward, and dataset.reward is null.")
+    if not config.only_evaluates:  # That may be `rlexp generate`, which needs none.
+        check_has_reward(config)
     for source in sources_of(config.dataset):
         _check_judge(source.dataset.judge)
     for key in () if is_graded(config) else ("custom_advantages", "overlong_buffer"):

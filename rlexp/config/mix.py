@@ -1,10 +1,10 @@
-"""Reads `dataset.mix` into a whole set of dataset settings for each of its sources."""
+"""Reads `dataset.mix` and `eval.benchmarks` into whole dataset settings for each source."""
 
 import json
 import math
 import re
-from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, replace
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -35,9 +35,25 @@ def sources_of(dataset: DatasetConfig) -> list[Source]:
             f"dataset.{key} is set beside dataset.mix, each of whose sources has its own. Move it "
             "into a source, and choose dataset=file."
         )
+    return _sources("dataset.mix", dataset.mix, settings)
+
+
+def benchmarks_of(config: Config) -> dict[str, Config]:
+    """Returns each benchmark's name, and the run's settings with that benchmark as the dataset."""
+    if not config.eval.benchmarks:
+        return {}
+    every_row = {"split": "test", "eval_split": None, "eval_size": None}
+    sources = _sources(
+        "eval.benchmarks", config.eval.benchmarks, asdict(config.dataset) | every_row
+    )
+    alone = replace(config.eval, benchmarks=None)
+    return {each.name: replace(config, dataset=each.dataset, eval=alone) for each in sources}
+
+
+def _sources(key: str, entries: Sequence[dict[str, Any]], settings: dict[str, Any]) -> list[Source]:
     sources: list[Source] = []
-    for entry, own in zip(dataset.mix, source_settings(settings), strict=True):
-        where, weight = f"dataset.mix, source {len(sources) + 1}", entry.get("weight", 1)
+    for entry, own in zip(entries, source_settings(settings | {"mix": entries}), strict=True):
+        where, weight = f"{key}, source {len(sources) + 1}", entry.get("weight", 1)
         if unknown := sorted(entry.keys() - ({*settings, "name", "weight"} - {"mix"})):
             hint = did_you_mean(unknown[0], [*settings, "name", "weight"])
             raise UsageError(f"{where}: there is no setting {unknown[0]}.{hint}")

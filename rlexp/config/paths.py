@@ -21,7 +21,7 @@ def anchored(settings: dict[str, Any], cwd: str) -> dict[str, Any]:
             name = f"{section}.{key}"
             if value and has_trait(name, Trait.PATH):
                 values[key] = re.sub(".+", absolute, value)
-            elif value and name == "dataset.mix":
+            elif value and name in ("dataset.mix", "eval.benchmarks"):
                 values[key] = [anchored({"dataset": dict(each)}, cwd)["dataset"] for each in value]
             elif name == "environment.tools" and isinstance(value, list):
                 values[key] = [re.sub(_FILE_OR_MODEL, absolute, each) for each in value]

@@ -3,7 +3,7 @@
 import hashlib
 import heapq
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -62,6 +62,12 @@ class Corpus:
     source_rows: int = 0  # all rows of that source, even if skipped or past dataset.eval_size
     notes: tuple[str, ...] = ()  # warnings about what was not read
     mix: tuple[Source, ...] = ()  # if there are several
+    benchmarks: Mapping[str, "Corpus"] = field(default_factory=dict)  # with only held-out rows
+
+    @property
+    def items(self) -> list[Item]:
+        scored = (item for each in self.benchmarks.values() for item in each.held_out)
+        return [*self.train, *self.held_out, *scored]
 
 
 @paused_gc()  # The garbage collector would scan all earlier rows again and again.
@@ -95,7 +101,7 @@ def load_corpus(
         name = _name(config, config.path, config.split)
         return Corpus(*parts, skipped, 0, name, len(train) + unusable, _unread(read))
     path = config.eval_path or config.path
-    split = config.eval_split or _default_split(str(path))
+    split = config.eval_split or held_out_split(str(path))
     own = items(path, split, _held_out_subset(config))
     rows, name = len(own) + skipped.counts.total() - unusable, _name(config, path, split)
     corpus = Corpus(train, own, skipped, 0, name, rows, _unread(read))
@@ -112,6 +118,17 @@ def without_trained(corpus: Corpus, config: DatasetConfig, trained: Collection[b
     for item in seen:
         corpus.skipped.add(_TRAINED_ON, item.row)
     return replace(corpus, held_out=[i for i in corpus.held_out if _row_key(i) not in trained])
+
+
+def as_benchmark(
+    name: str, corpus: Corpus, config: DatasetConfig, trained: Collection[bytes]
+) -> Corpus:
+    """Holds out all rows that are not among `trained`, up to the benchmark's `eval_size`."""
+    rows = corpus.held_out or corpus.train
+    rows = [replace(item, source=f"benchmark/{name}") for item in rows]
+    return _sampled(
+        without_trained(replace(corpus, train=[], held_out=rows), config, trained), config
+    )
 
 
 def trained_hashes(items: Iterable[Item]) -> set[bytes]:
@@ -223,7 +240,7 @@ def _rows(
     raise UsageError("dataset.path is not set. Give it a file, a folder or a hub id.")
 
 
-def _default_split(path: str) -> str:
+def held_out_split(path: str) -> str:
     return "train" if Path(path).expanduser().is_dir() and not has_splits(path) else "test"
 
 

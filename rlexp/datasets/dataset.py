@@ -3,8 +3,8 @@
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from typing import Generic, TypeVar
 
@@ -43,6 +43,12 @@ class Dataset(Generic[T]):
     streams: tuple[Stream, ...] = ()  # of a mix
     train_items: Sequence[Item] = ()  # what each row was made from
     held_out_items: Sequence[Item] = ()
+    benchmarks: Mapping[str, "Dataset[T]"] = field(default_factory=dict)  # with only held-out rows
+
+    @property
+    def scored(self) -> list[T]:
+        """The held-out rows, and those of all benchmarks."""
+        return self.held_out + [row for each in self.benchmarks.values() for row in each.held_out]
 
     @property
     def period(self) -> int:
@@ -115,22 +121,23 @@ def tokenise(
             )
         return found
 
+    def only_held_out(part: Corpus) -> Dataset[T]:
+        kept = list(usable(part.held_out))
+        items, encoded = [item for item, _ in kept], [row for _, row in kept]
+        return Dataset([], encoded, skipped, batch_size, seed, held_out_items=items)
+
     train, streams = [] if corpus.mix else first_epoch("", 1, seed), []
     total = sum(source.weight for source in corpus.mix)
     for source in corpus.mix:
         start, own_seed = len(train), seed if source.dataset.shuffle else None
         train += first_epoch(source.name, source.weight / total, own_seed)
         streams.append(Stream(range(start, len(train)), source.weight, own_seed))
-    held_out = list(usable(corpus.held_out))
-    return Dataset(
-        [row for _, row in train],
-        [row for _, row in held_out],
-        skipped,
-        batch_size,
-        seed,
+    return replace(
+        only_held_out(corpus),
+        train=[row for _, row in train],
         streams=tuple(streams),
         train_items=[item for item, _ in train],
-        held_out_items=[item for item, _ in held_out],
+        benchmarks={name: only_held_out(each) for name, each in corpus.benchmarks.items()},
     )
 
 

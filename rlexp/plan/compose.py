@@ -89,6 +89,7 @@ CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / 
 RESUMED = "+resumed=saved"  # the override that lays a run's saved settings over the defaults
 _NEW_TOKENS = "sampling.max_new_tokens"
 _OF_TASKS = ("dataset.eval_size", "dataset.reward", _NEW_TOKENS)  # given by unless_own_rows
+_FOR_GENERATION = ("train.steps=0", "eval.temperature=${sampling.temperature}")
 _OPEN_ENDED = (
     "model.chat_template_kwargs.",
     "dataset.chat_template_kwargs.",
@@ -120,9 +121,11 @@ def compose_config(
 
 
 def compose_unresolved(
-    overrides: Sequence[str], folders: Sequence[Path], name: str
+    overrides: Sequence[str], folders: Sequence[Path], name: str, *, generates: bool = False
 ) -> LoadedConfig:
     """Composes for the Python API, with the defaults that its further arguments may call for."""
+    if generates:
+        overrides = [*_FOR_GENERATION, *overrides]
     with explained_hydra_errors(), own_hydra(folders):
         overrides = _after_resumed(own := prepared(overrides))
         config, keys = _parse(composed := hydra.compose(name, overrides), overrides)

@@ -1,6 +1,6 @@
 """Checks a run's environment before anything loads, and opens it when the run starts."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import replace
 
@@ -31,7 +31,7 @@ def with_own_reward(
     return replace(config, dataset=replace(config.dataset, reward=None))
 
 
-def tool_schemas(config: Config, supplied: Supplied) -> list[Tool]:
+def tool_schemas(config: Config, supplied: Supplied, *, needs_reward: bool = True) -> list[Tool]:
     """Loads the environment in a process of its own, so that a broken one fails early."""
     if not config.environment.is_used:
         if (config.environment.max_turns or 1) > 1:  # Only now is it known that no tools= came.
@@ -49,7 +49,11 @@ def tool_schemas(config: Config, supplied: Supplied) -> list[Tool]:
     with closing(Environment(EnvironmentSpec.of(config.environment, supplied))) as environment:
         description = environment.inspect(ToolHost.describe)
     has_reward = all(source.dataset.reward for source in sources_of(config.dataset))
-    if config.algorithm.needs.reward and not (has_reward or description.has_reward):
+    if (
+        needs_reward
+        and config.algorithm.needs.reward
+        and not (has_reward or description.has_reward)
+    ):
         raise UsageError(
             f"algorithm={config.algorithm.name} needs a reward. dataset.reward is null, and the "
             "environment has no get_reward()."
@@ -69,9 +73,9 @@ def with_tools(item: Item, schemas: list[Tool]) -> Item:
 
 @contextmanager
 def open_environment(
-    config: Config, spec: EnvironmentSpec, policy: Reader, reward: Recipe | None
+    config: Config, spec: EnvironmentSpec, policy: Reader, rewards: Iterable[Recipe]
 ) -> Iterator[Player]:
-    recipes = [reward, *reward.mix.values()] if reward else []
+    recipes = [each for reward in rewards for each in (reward, *reward.mix.values())]
     copies = any(part.code for recipe in recipes for part in recipe.parts)
     with closing(Environment(spec, copies=copies)) as environment:
         turns, chat = config.environment.max_turns, policy.chat

@@ -26,6 +26,8 @@ from rlexp.config.schema import Config, DatasetConfig, EnvironmentConfig, ModelC
 from rlexp.datasets.corpus import HASH_BYTES, has_own_held_out
 from rlexp.errors import UsageError
 from rlexp.plan.resume import is_saved_run, starting_settings
+from rlexp.rewards.recipe import AUTO
+from rlexp.tracking.commentary import SET_SCORE
 from rlexp.tracking.folder import read_object
 from rlexp.types import Metrics
 
@@ -62,6 +64,27 @@ def for_evaluation(config: Config, chosen: Collection[str]) -> Config:
     if is_limit and "dataset.eval_size" not in chosen:
         dataset = replace(dataset, eval_size=None)
     return replace(config, dataset=dataset)
+
+
+def for_generation(config: Config, chosen: Collection[str]) -> Config:
+    """Returns settings under which every row is sampled, in order, and graded only on request."""
+    if not config.algorithm.needs.generator:
+        raise UsageError(
+            f"algorithm={config.algorithm.name} samples nothing. Leave it out, and give a saved "
+            "run as model.name."
+        )
+    dataset, settings = config.dataset, config.eval
+    temperature, samples = settings.temperature, settings.samples
+    if not (temperature or "eval.temperature" in chosen):
+        temperature = config.sampling.temperature
+    if "algorithm.group_size" in chosen and "eval.samples" not in chosen:
+        samples = config.algorithm.needs.group_size
+    reward = None if dataset.reward == AUTO else dataset.reward
+    return replace(
+        config,
+        dataset=replace(dataset, reward=reward, shuffle=False),
+        eval=replace(settings, every=0, temperature=temperature, samples=samples, benchmarks=None),
+    )
 
 
 def _is_default(dataset: DatasetConfig) -> bool:
@@ -220,6 +243,11 @@ def show_score(metrics: Metrics, prompts: int) -> None:
             f"KL to the teacher {figures['teacher_kl']:.4f} per token on {prompts:,} prompts; "
             f"standard error {figures['teacher_kl_stderr']:.4f}"
         )
+    for match in filter(None, map(SET_SCORE.fullmatch, metrics)):
+        if error := metrics.get(f"{match[0]}_stderr"):
+            console.say(
+                f"{match[1]}: {match[2]} {metrics[match[0]]:.3f}; standard error {error:.3f}"
+            )
     if "reward_low" not in figures:
         return
     console.say(

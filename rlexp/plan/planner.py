@@ -38,7 +38,7 @@ from rlexp.plan.memory.checks import check_memory, scorer_bytes
 from rlexp.plan.models import Model, plan_reference, policy_spec
 from rlexp.plan.resume import start_in_checkpoint
 from rlexp.plan.reward_models import RewardSource, check_lengths, open_reward_models
-from rlexp.plan.rows import reward_recipe
+from rlexp.plan.rows import benchmark_recipes, reward_recipe
 from rlexp.plan.starting_weights import find_starting_model
 from rlexp.plan.tokenising import row_counts, tokenise_rows
 from rlexp.plan.tokenizers import open_models
@@ -65,6 +65,7 @@ class Plan:
     environment: EnvironmentSpec | None
     started: datetime  # the run's first start, at which its template's clock stands
     first_step: int = 1
+    benchmark_rewards: Mapping[str, Recipe] = field(default_factory=dict)  # by name
     functions: Mapping[str, UserFunction] = field(default_factory=dict)  # by `custom_` setting
     origin: Checkpoint | None = None  # whose weights the run starts from, until they are exported
     weights: Checkpoint | None = None  # to score in place of the model's own
@@ -79,7 +80,8 @@ class Plan:
     @property
     def sources(self) -> dict[str, bytes]:
         """The files of the user's code."""
-        owners = (each.sources for each in (self.reward, self.environment) if each)
+        users = self.reward, *self.benchmark_rewards.values(), self.environment
+        owners = (each.sources for each in users if each)
         return dict(ChainMap(_sources_of(self.functions), *map(dict, owners)))
 
     @property
@@ -121,7 +123,7 @@ class Plan:
         if self.placement.generator is None:
             return None
         config, spec = self.config, self.policy.spec
-        longest = max(len(problem.ids) for problem in self.dataset.train + self.dataset.held_out)
+        longest = max(len(problem.ids) for problem in self.dataset.train + self.dataset.scored)
         longest += config.sampling.max_new_tokens
         if config.environment.has_class:  # Its reset may add to a prompt.
             longest = min(longest + config.environment.max_output, self.policy.reader.max_length)
@@ -178,8 +180,13 @@ def plan_evaluation(
     supplied: Supplied = NOTHING,
     started: datetime | None = None,
     encoded: dict[int, Any] | None = None,
+    *,
+    generates: bool = False,
 ) -> Plan:
-    """Plans the scoring of a model, or of the checkpoint that `model.name` stands for."""
+    """Plans the scoring of a model, or of the checkpoint that `model.name` stands for.
+
+    A plan that `generates` has all training rows tokenised, and needs no held-out ones.
+    """
     silence_libraries()
     with console.held_warnings() as notes:
         config, weights = with_source_model(config)
@@ -188,13 +195,15 @@ def plan_evaluation(
         else:
             adapter, config = None, with_peft_folder(config, trains=False)
         started = start_in_checkpoint(weights) or started  # It gets the prompts that it trained on.
-        plan = _plan(config, corpus, supplied, 0, started, encoded, adapter=adapter)
+        plan = _plan(
+            config, corpus, supplied, ALL_ROWS * generates, started, encoded, adapter=adapter
+        )
     policy, scorers = plan.policy, scorer_bytes(plan)
     check_memory(policy.source.config, policy.spec, plan.placement, trains=False, scorers=scorers)
     if weights and adapter:
         base = fetch_weights(policy.source.name, policy.source.revision)
         check_base(SourceRecord.read(weights.path / MODEL), base)
-    if not plan.dataset.held_out:
+    if not (plan.dataset.held_out or generates):
         reasons = "; ".join(filter(None, map(str, (corpus.skipped, plan.dataset.skipped))))
         raise UsageError(f"No row can be scored: {reasons}.")
     return replace(plan, weights=weights, notes=notes)
@@ -206,7 +215,8 @@ def plan_rows(config: Config, corpus: Corpus, rows: int) -> tuple[Reader, Datase
     model, now = find_starting_model(config, trains=False), datetime.now().astimezone()
     policy, reference = open_models(model.config, now, model.source, needs_weights=False)
     reward = reward_recipe(config) if is_graded(config) else None
-    return policy.reader, tokenise_rows(config, corpus, policy, reference, reward, rows)
+    rewards = _by_source(reward, benchmark_recipes(config))
+    return policy.reader, tokenise_rows(config, corpus, policy, reference, rewards, rows)
 
 
 def reachable_rows(config: Config, start: Checkpoint | None = None) -> int:
@@ -255,18 +265,25 @@ def _plan(
     reward = reward_recipe(config, supplied) if is_graded(config) else None
     if reward and len(reward.sources) >= MAX_FILES:
         console.warn(f"Only the first {MAX_FILES} files that the reward imports are recorded.")
+    of_benchmarks = benchmark_recipes(config, supplied)
     scorers = open_reward_models(config, spec.dtype, started)
     is_episodic = config.environment.is_used
     environment = EnvironmentSpec.of(config.environment, supplied) if is_episodic else None
 
     # The rows as tokens.
-    dataset = tokenise_rows(config, corpus, policy, reference, reward, rows, encoded)
+    rewards = _by_source(reward, of_benchmarks)
+    dataset = tokenise_rows(config, corpus, policy, reference, rewards, rows, encoded)
     check_lengths(config, scorers.values(), dataset)
 
     plan = Plan(
         config, placement, policy, reference, corpus, dataset, reward, scorers, environment, started
     )
-    return replace(plan, fingerprints=_fingerprints(plan))
+    return replace(plan, benchmark_rewards=of_benchmarks, fingerprints=_fingerprints(plan))
+
+
+def _by_source(reward: Recipe | None, of_benchmarks: Mapping[str, Recipe]) -> dict[str, Recipe]:
+    own = (dict(reward.mix) or {"": reward}) if reward else {}
+    return own | {f"benchmark/{name}": recipe for name, recipe in of_benchmarks.items()}
 
 
 def _load_functions(config: Config, supplied: Supplied) -> dict[str, UserFunction]:
@@ -283,7 +300,8 @@ def _fingerprints(plan: Plan) -> dict[str, str]:
     if environment:
         found["environment"] = environment.fingerprint
     if plan.reward:
-        others = [model.fingerprint() for model in plan.reward_models.values()]
+        used = {part.model for each in _by_source(plan.reward, {}).values() for part in each.parts}
+        others = [model.fingerprint() for name, model in plan.reward_models.items() if name in used]
         if environment and environment.factory:  # Its class may give the reward.
             others.append(environment.fingerprint)
         found["reward"] = reduce(_hash_both, others, plan.reward.fingerprint)

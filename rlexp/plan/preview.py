@@ -9,7 +9,7 @@ import numpy as np
 
 from rlexp import console
 from rlexp.chat.format import ChatFormat
-from rlexp.config.mix import is_graded, sources_of
+from rlexp.config.mix import benchmarks_of, is_graded, sources_of
 from rlexp.config.schema import Config
 from rlexp.datasets.corpus import Corpus
 from rlexp.datasets.dataset import ALL_ROWS, Dataset
@@ -92,6 +92,9 @@ def _show_counts(config: Config, corpus: Corpus, dataset: Dataset[Any]) -> None:
         name = each.name or each.dataset.path or each.dataset.generate or ""
         counts = f"{train[each.name]:,}", f"{held_out[each.name]:,}", f"{each.weight / total:.0%}"
         rows.append([name, *counts, (each.dataset.reward or "") if graded else ""])
+    for name, own in benchmarks_of(config).items():
+        count, reward = len(dataset.benchmarks[name].held_out), own.dataset.reward
+        rows.append([f"benchmark {name}", "", f"{count:,}", "", (reward or "") if graded else ""])
     console.table(rows)
 
 

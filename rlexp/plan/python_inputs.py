@@ -11,7 +11,7 @@ from rlexp.config.parse import parse_config
 from rlexp.config.schema import AlgorithmConfig, Config
 from rlexp.datasets.readers.sources import python_rows
 from rlexp.errors import UsageError
-from rlexp.plan.evaluation import as_evaluation
+from rlexp.plan.evaluation import as_evaluation, for_generation
 from rlexp.plan.resolve import resolve
 from rlexp.usercode.functions import PYTHON, Supplied, UserFunction
 
@@ -33,7 +33,7 @@ class Inputs:
 
 
 def with_inputs(
-    config: Config, inputs: Inputs, *, evaluates: bool = False
+    config: Config, inputs: Inputs, *, evaluates: bool = False, generates: bool = False
 ) -> tuple[Config, Supplied]:
     """Returns the config, checked anew and resolved, and what its `<python>` values stand for."""
     rows = None if inputs.dataset is None else python_rows(inputs.dataset)
@@ -45,7 +45,8 @@ def with_inputs(
             given["dataset.eval_split"] = None  # Rows have no splits.
     base = as_evaluation(config) if evaluates else config
     if not (choices := getattr(config, "choices", None)):  # It is resolved already.
-        return _with_settings(base, given), supplied
+        settled = _with_settings(base, given)
+        return for_generation(settled, {"eval.samples"}) if generates else settled, supplied
 
     chosen, defaults = choices.chosen_in(config) | given.keys(), dict[str, Any]()
     if rows is not None or dataset.path or dataset.mix or dataset.eval_path:
@@ -54,7 +55,10 @@ def with_inputs(
         chosen.add("train.steps")
         defaults |= choices.for_scoring
     left_open = {key: value for key, value in defaults.items() if key not in chosen}
-    return resolve(_with_settings(base, left_open | given), chosen, supplied), supplied
+    if generates and config.algorithm.needs.generator:
+        chosen.add("algorithm")  # A saved run's own may sample nothing.
+    settled = resolve(_with_settings(base, left_open | given), chosen, supplied)
+    return for_generation(settled, chosen) if generates else settled, supplied
 
 
 def _with_settings(config: Config, changes: dict[str, Any]) -> Config:

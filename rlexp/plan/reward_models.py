@@ -23,7 +23,7 @@ from transformers import (
 from rlexp import console
 from rlexp.chat.encoding import Problem
 from rlexp.checkpoints.source import sample_hash, sample_of
-from rlexp.config.mix import is_graded, sources_of
+from rlexp.config.mix import benchmarks_of, is_graded, sources_of
 from rlexp.config.schema import Config
 from rlexp.datasets.dataset import Dataset
 from rlexp.errors import UsageError, did_you_mean
@@ -75,7 +75,8 @@ class RewardSource:
 
 
 def named_reward_models(config: Config) -> list[ModelName]:
-    sources = sources_of(config.dataset) if is_graded(config) else []
+    graded = filter(is_graded, (config, *benchmarks_of(config).values()))
+    sources = (source for each in graded for source in sources_of(each.dataset))
     parts = (part for each in sources for part in read_recipe(each.dataset, 1).parts)
     return list(dict.fromkeys(part.model for part in parts if part.model))
 
@@ -87,7 +88,7 @@ def open_reward_models(config: Config, dtype: str, now: datetime) -> dict[ModelN
 
 def check_lengths(config: Config, models: Iterable[RewardSource], dataset: Dataset[Any]) -> None:
     """Tries each model's template on the longest prompt, and warns if its context is short."""
-    rows = [row for row in dataset.train + dataset.held_out if isinstance(row, Problem)]
+    rows = [row for row in dataset.train + dataset.scored if isinstance(row, Problem)]
     new = config.sampling.max_new_tokens
     for model in models if rows else ():
         reader, longest = model.reader, max(rows, key=lambda row: len(row.ids))

@@ -7,10 +7,21 @@ from typing import Any
 
 from rlexp.algorithms.base import algorithm_of
 from rlexp.checkpoints.folder import START_MODEL, run_of
+from rlexp.config.checks import check_has_reward
 from rlexp.config.keys import flatten, has_trait
-from rlexp.config.mix import is_graded, sources_of
+from rlexp.config.limits import check_evaluation_size
+from rlexp.config.mix import benchmarks_of, is_graded, sources_of
 from rlexp.config.schema import Config, Trait
-from rlexp.datasets.corpus import Corpus, has_own_held_out, load_corpus, mixed, without_trained
+from rlexp.datasets.corpus import (
+    Corpus,
+    as_benchmark,
+    has_own_held_out,
+    held_out_split,
+    load_corpus,
+    mixed,
+    trained_hashes,
+    without_trained,
+)
 from rlexp.datasets.items import Item
 from rlexp.datasets.rows import Row
 from rlexp.datasets.tools import Tool
@@ -43,7 +54,18 @@ def read_training_rows(config: Config, supplied: Supplied = NOTHING) -> Corpus:
     holds_out = config.eval.every > 0
     corpora = [_read(each, supplied, tools, hold_out=holds_out) for each in parts]
     corpus = _joined(config, corpora, trains=True)
-    return without_trained(corpus, config.dataset, trained_prompts(_starting_model(config), config))
+    earlier = trained_prompts(_starting_model(config), config)
+    corpus = without_trained(corpus, config.dataset, earlier)
+    if not config.eval.benchmarks:
+        return corpus
+    return _with_benchmarks(corpus, config, supplied, tools, earlier | trained_hashes(corpus.train))
+
+
+def read_every_row(config: Config, supplied: Supplied = NOTHING) -> Corpus:
+    """Reads the rows for `rlexp generate`, which holds none out and needs no reward."""
+    parts, tools = _by_source(config, supplied), tool_schemas(config, supplied, needs_reward=False)
+    corpora = [_read(each, supplied, tools, hold_out=False) for each in parts]
+    return _joined(config, corpora, trains=False)
 
 
 def read_evaluation_rows(config: Config, supplied: Supplied = NOTHING) -> Corpus:
@@ -51,6 +73,7 @@ def read_evaluation_rows(config: Config, supplied: Supplied = NOTHING) -> Corpus
 
     With nothing to train on, all rows are scored unless the settings hold some out.
     """
+    check_has_reward(config)
     corpora, tools = [], tool_schemas(config, supplied)
     for each in _by_source(config, supplied):
         dataset = each.dataset
@@ -58,7 +81,9 @@ def read_evaluation_rows(config: Config, supplied: Supplied = NOTHING) -> Corpus
         corpus = _read(each, supplied, tools, hold_out=held)
         corpora.append(corpus if held else replace(corpus, held_out=corpus.train))
     corpus = replace(_joined(config, corpora, trains=False), leaked=sum(c.leaked for c in corpora))
-    return without_trained(corpus, config.dataset, trained_prompts(config.model.name, config))
+    trained = trained_prompts(config.model.name, config)
+    corpus = without_trained(corpus, config.dataset, trained)
+    return _with_benchmarks(corpus, config, supplied, tools, trained)
 
 
 def reward_recipe(config: Config, supplied: Supplied = NOTHING) -> Recipe:
@@ -74,6 +99,33 @@ def reward_recipe(config: Config, supplied: Supplied = NOTHING) -> Recipe:
             "name, with no $, and not the key."
         )
     return Recipe.of_mix(recipes) if config.dataset.mix else recipes[""]
+
+
+def benchmark_recipes(config: Config, supplied: Supplied = NOTHING) -> dict[str, Recipe]:
+    benchmarks = benchmarks_of(config).items()
+    return {name: reward_recipe(each, supplied) for name, each in benchmarks if is_graded(each)}
+
+
+def _with_benchmarks(
+    corpus: Corpus, config: Config, supplied: Supplied, tools: list[Tool], trained: set[bytes]
+) -> Corpus:
+    benchmarks, notes = {}, list(corpus.notes)
+    for name, own in benchmarks_of(config).items():
+        try:
+            check_has_reward(own)
+            if own.dataset.path and own.dataset.split == "test":  # A folder may have no splits.
+                split = held_out_split(own.dataset.path)
+                own = replace(own, dataset=replace(own.dataset, split=split))
+            (own,) = _by_source(replace(own, eval=replace(own.eval, pass_part=None)), supplied)
+            rows = _read(own, supplied, tools, hold_out=has_own_held_out(own.dataset))
+        except UsageError as error:
+            raise UsageError(f"In the benchmark {name}: {error}") from None
+        benchmarks[name] = rows = as_benchmark(name, rows, own.dataset, trained)
+        check_evaluation_size(config, len(rows.held_out))
+        if rows.skipped.counts:
+            notes.append(f"Rows left out of the benchmark {name}: {rows.skipped}.")
+        notes += rows.notes
+    return replace(corpus, benchmarks=benchmarks, notes=tuple(notes))
 
 
 def _starting_model(config: Config) -> str:

@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections.abc import Mapping
 from typing import Any
 
 from rlexp import console
@@ -13,6 +14,7 @@ from rlexp.datasets.columns import USUAL_NAMES, plain_name
 from rlexp.datasets.corpus import Corpus, Tally
 from rlexp.datasets.dataset import Dataset, tokenise
 from rlexp.datasets.items import Item
+from rlexp.errors import UsageError
 from rlexp.plan.tokenizers import OpenedModel
 from rlexp.rewards.recipe import Recipe
 
@@ -37,13 +39,13 @@ def tokenise_rows(
     corpus: Corpus,
     policy: OpenedModel,
     reference: OpenedModel | None,
-    reward: Recipe | None,
+    rewards: Mapping[str, Recipe],
     rows: int,
     known: dict[int, Any] | None = None,
 ) -> Dataset[Any]:
     """Tokenises the held-out rows, and the first `rows` that training draws.
 
-    `known` keeps each item's tokens for a sweep's later jobs.
+    `rewards` are by the items' source. `known` keeps each item's tokens for a sweep's later jobs.
     """
     known = {} if known is None else known
     readers = policy.reader, reference.reader if reference else None
@@ -55,6 +57,7 @@ def tokenise_rows(
         bar.update()
         if id(item) not in known:
             encoded = algorithm.encode(item, config, *readers)
+            reward = rewards.get(item.source)
             known[id(item)] = item, encoded, reward.answer_notes(item) if reward else []
         _, encoded, about_answer = known[id(item)]  # It holds the item, so that the id stays its.
         for note in (*sorted(getattr(encoded, "notes", ())), *about_answer):
@@ -65,10 +68,13 @@ def tokenise_rows(
     seed, size = config.seed if shuffles else None, config.train.batch_size
     with console.progress("tokenising", "row", delay=1) as bar:
         dataset = tokenise(corpus, encode, rows=rows, batch_size=size, seed=seed)
+    for name in (name for name, each in dataset.benchmarks.items() if not each.held_out):
+        reasons = filter(None, map(str, (corpus.benchmarks[name].skipped, dataset.skipped)))
+        raise UsageError(f"No row of the benchmark {name} can be scored: {'; '.join(reasons)}.")
     notes = [
         *corpus.notes,
         *_count_notes(corpus, dataset),
-        *_sentences(_unused_columns(corpus, graded=reward is not None)),
+        *_sentences(_unused_columns(corpus, graded=bool(rewards))),
         *_sentences(remarks),
         *_setting_notes(config, dataset),
         *algorithm.data_notes(corpus),
@@ -90,7 +96,7 @@ def row_counts(corpus: Corpus, dataset: Dataset[Any]) -> dict[str, Any]:
 
 
 def _truncated(dataset: Dataset[Any]) -> int:
-    return sum(row.truncated for row in dataset.train + dataset.held_out)
+    return sum(row.truncated for row in dataset.train + dataset.scored)
 
 
 def _sentences(tally: Tally) -> list[str]:
@@ -102,7 +108,7 @@ def _sentences(tally: Tally) -> list[str]:
 
 def _unused_columns(corpus: Corpus, *, graded: bool) -> Tally:
     tally, telling = Tally(), _OF_THE_PROMPT if graded else _OF_THE_PROMPT | _OF_THE_REPLY
-    items = corpus.train + corpus.held_out
+    items = corpus.items
     names = {name for unused in {item.unused for item in items} for name in unused}
     for name in sorted(name for name in names if plain_name(name) in telling):
         note = f"The column {name!r} is unused: the model does not see it, and it weights no row."
@@ -115,7 +121,7 @@ def _unused_columns(corpus: Corpus, *, graded: bool) -> Tally:
 
 
 def _refuse_media(corpus: Corpus) -> None:
-    for item in corpus.train + corpus.held_out:
+    for item in corpus.items:
         for name in item.unused:
             cell = item.row.columns.get(name)
             # A product's image_url need not be part of the task, unless the prompt has its place.
@@ -149,7 +155,7 @@ def _is_filled(cell: Any) -> bool:
 
 def _count_notes(corpus: Corpus, dataset: Dataset[Any]) -> list[str]:
     notes, truncated = [], _truncated(dataset)
-    tried = len(dataset.train) + len(dataset.held_out) + dataset.skipped.counts.total()
+    tried = len(dataset.train) + len(dataset.scored) + dataset.skipped.counts.total()
     if corpus.skipped.counts:
         notes.append(f"Rows left out: {corpus.skipped}.")
     if dataset.skipped.counts:
@@ -165,7 +171,7 @@ def _count_notes(corpus: Corpus, dataset: Dataset[Any]) -> list[str]:
 
 def _setting_notes(config: Config, dataset: Dataset[Any]) -> list[str]:
     notes, settings = [], config.dataset
-    if config.eval.every and not dataset.held_out:
+    if config.eval.every and not dataset.scored:
         notes.append(
             "No row is held out, so nothing is evaluated. Give dataset.eval_path or eval_size."
         )

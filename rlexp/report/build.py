@@ -1,4 +1,4 @@
-"""Writes a report: the pictures, summary.csv, report.html, report.md, and the console's verdict."""
+"""Writes a report: the pictures, the tables, report.html, report.md, and the console's verdict."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -6,20 +6,21 @@ from pathlib import Path
 from rlexp import console
 from rlexp.errors import UsageError
 from rlexp.report.charts import make_charts
+from rlexp.report.comparisons import compare_settings
 from rlexp.report.page import html_page, markdown_page
 from rlexp.report.plots import draw_plots
 from rlexp.report.report import Report
 from rlexp.report.runs import read_runs, unstarted_jobs
-from rlexp.report.summary import as_table, summarise, write_csv
+from rlexp.report.summary import as_table, summarise, write_comparisons, write_summary
 from rlexp.report.verdicts import judge
 
 PAGE = "report.html"
 
 
-def make_report(folders: Sequence[Path]) -> Report:
-    runs = read_runs(folders)
+def make_report(folders: Sequence[Path], metric: str | None = None) -> Report:
+    runs = read_runs(folders, metric)
     verdicts, table = judge(runs, unstarted_jobs(folders)), as_table(list(map(summarise, runs)))
-    return Report(runs, verdicts, make_charts(runs), table)
+    return Report(runs, verdicts, make_charts(runs), table, compare_settings(runs))
 
 
 def write_page(report: Report, out: Path, *, live: bool = False) -> Path:
@@ -29,12 +30,14 @@ def write_page(report: Report, out: Path, *, live: bool = False) -> Path:
     return draft.replace(out / PAGE)
 
 
-def write_report(folders: Sequence[Path], out: Path) -> Report:
-    report = make_report(folders)
+def write_report(folders: Sequence[Path], out: Path, metric: str | None = None) -> Report:
+    report = make_report(folders, metric)
     try:
         out.mkdir(parents=True, exist_ok=True)
-        write_csv(list(map(summarise, report.runs)), out / "summary.csv")
-        pictures, page = draw_plots(report.charts, out), write_page(report, out)
+        write_summary(report.runs, out / "summary.csv")
+        write_comparisons(report.comparisons, out / "comparisons.csv")
+        pictures = draw_plots(report.charts, report.comparisons, out)
+        page = write_page(report, out)
         page.with_suffix(".md").write_text(markdown_page(report, pictures), encoding="utf-8")
     except OSError as error:
         raise UsageError(
@@ -46,6 +49,8 @@ def write_report(folders: Sequence[Path], out: Path) -> Report:
     console.say()
     for verdict in report.verdicts:
         console.say(f"{verdict.result.upper()}  {verdict.text}")
+    for answer in report.answers:
+        console.say(f"\n{answer}")
     console.say(f"\nVerdict: {report.result.upper()}. {report.headline}")
     console.say(f"Report: {page.resolve()}")
     return report

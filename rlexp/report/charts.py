@@ -12,14 +12,15 @@ from rlexp.config.schema import Trait
 from rlexp.report.findings import grouped
 from rlexp.report.metrics import ERROR
 from rlexp.report.runs import Run
-from rlexp.tracking.commentary import REWARD_PART
+from rlexp.tracking.commentary import REWARD_PART, SET_SCORE
 from rlexp.tracking.names import label
+from rlexp.tracking.scores import held_out_names
 
 COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00", "#555555", "#8c6d31")
 _BUCKETS = 200
 _MOST_PANELS = 12
 _FIRST = ("reward", "token_mult_prob_error")
-_DETAILS = (
+DETAILS = (
     *("grad_norm", "truncation_rate", "mean_gen_tokens_per_sample", "approx_entropy"),
     *("stale_prob_error", "turns", "tool_errors", "route_flips", "expert_load_max"),
 )
@@ -71,8 +72,15 @@ def make_charts(runs: Sequence[Run]) -> list[Chart]:
     leading = [name for run in runs for name in run.charts]
     order = dict.fromkeys([*_FIRST, *leading])
     wanted = {name: [run for run in runs if name in run.charts] for name in order}
-    details = [*_reward_parts(runs), *_DETAILS]
-    wanted |= {name: [run for run in runs if run.series(f"train/{name}")] for name in details}
+    sets = dict.fromkeys(m[0] for run in runs for m in map(SET_SCORE.fullmatch, run.metrics) if m)
+    chosen = (run.metric for run in runs if run.metric not in order)
+    scored = list(
+        filter(None, (*chosen, *held_out_names(sets)))
+    )  # They may have no training curve.
+    details = [*scored, *_reward_parts(runs), *DETAILS]
+    for name in details:
+        split = "validation" if name in scored else "train"
+        wanted[name] = [run for run in runs if run.series(f"{split}/{name}")]
     line_key = _line_key(runs)
     looks = {
         name: look for look, name in enumerate(dict.fromkeys(_names(r, line_key)[1] for r in runs))

@@ -1,19 +1,20 @@
-"""A verdict, and the statistics that verdicts rest on."""
+"""A verdict, and the scores and groups of runs that verdicts rest on."""
 
-import math
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from enum import StrEnum
 from pathlib import Path
-from statistics import fmean, stdev
 
+from rlexp.config.keys import has_trait
+from rlexp.config.schema import Trait
+from rlexp.report.evaluations import scores_at
 from rlexp.report.naming import meant_settings
 from rlexp.report.runs import Run
+from rlexp.report.statistics import Estimate, Scores, estimate
 from rlexp.tracking.names import label
-from rlexp.tracking.scores import RANKED
+from rlexp.tracking.scores import split_metric
 
-# Student's t for a two-sided 95% interval, from 1 degree of freedom up.
-_T = (12.71, 4.30, 3.18, 2.78, 2.57, 2.45, 2.36, 2.31, 2.26, 2.23)
+_Z = 1.96
 
 
 class Result(StrEnum):
@@ -35,74 +36,25 @@ class Verdict:
     at: tuple[Path, int] | None = None  # the run and step whose worst token it is about
 
 
-@dataclass(frozen=True)
-class Estimate:
-    value: float
-    margin: float  # half of a 95% interval; infinite where the runs give none
-    shared: float = 0  # what of that comes from the held-out prompts
-
-    @classmethod
-    def mean_of(cls, values: Sequence[float]) -> "Estimate":
-        if len(values) < 2 or not all(map(math.isfinite, values)):
-            return cls(fmean(values), math.inf)
-        t = _T[len(values) - 2] if len(values) - 1 <= len(_T) else 1.96 + 2.6 / (len(values) - 1)
-        return cls(fmean(values), t * stdev(values) / math.sqrt(len(values)))
-
-    @classmethod
-    def over_seeds(cls, estimates: Sequence["Estimate"]) -> "Estimate":
-        """Averages over seeds. A few can agree by luck, so their own margins set a minimum.
-
-        The part of a margin that comes from the choice of prompts does not shrink, since all
-        seeds are scored on the same ones.
-        """
-        if len(set(estimates)) == 1:  # Copies of one measurement are no further evidence.
-            return estimates[0]
-        mean = cls.mean_of([each.value for each in estimates])
-        own = [
-            math.sqrt(max(e.margin**2 - e.shared**2, 0)) for e in estimates if e.margin < math.inf
-        ]
-        shared = fmean(each.shared for each in estimates)
-        apart = max(mean.margin, math.hypot(*own) / len(estimates))
-        return cls(mean.value, math.hypot(apart, shared), shared)
-
-    def __sub__(self, other: "Estimate") -> "Estimate":
-        """Returns the difference, with its margin.
-
-        Between runs that train alike, no prompt favours either, so seeds share no error.
-        """
-        return Estimate(self.value - other.value, math.hypot(self.margin, other.margin))
-
-    def __str__(self) -> str:
-        margin = f" ± {self.margin:.3f}" if math.isfinite(self.margin) else ""
-        return f"{self.value:.3f}{margin}"
-
-    @property
-    def excludes_zero(self) -> bool:
-        return abs(self.value) > self.margin
-
-
-def ranking_metric(run: Run) -> str | None:
-    logged = (
-        name for name in RANKED if run.series(f"train/{name}") or run.series(f"validation/{name}")
-    )
-    return next(logged, None)
+def final_scores(run: Run, metric: str = "reward") -> Scores:
+    """Returns the last held-out value, or else the mean over the last quarter of training."""
+    if _ends_held_out(run, metric):
+        return scores_at(run, metric, int(run.series(f"validation/{metric}").steps[-1]))
+    recent = run.series(f"train/{metric}").recent()
+    by_step = estimate([(1, [Scores(value) for value in recent.tolist()])])
+    return Scores(by_step.value, by_step.margin / _Z if len(recent) > 1 else None)
 
 
 def final_score(runs: Sequence[Run], metric: str = "reward") -> Estimate:
-    """Returns the last held-out value, or else the mean over the last quarter of training.
+    """Averages the final scores of runs that are seeds of one experiment."""
+    return estimate([(1, [final_scores(run, metric) for run in runs])])
 
-    Several runs are treated as seeds of one experiment.
-    """
-    scores = []
-    for run in runs:
-        held_out = run.series(f"validation/{metric}")
-        if _ends_held_out(run, metric):
-            stderr = run.series(f"validation/{metric}_stderr").at(held_out.steps[-1])
-            margins = (math.inf, 0) if stderr is None else (1.96 * stderr,) * 2
-            scores.append(Estimate(held_out.values[-1], *margins))
-        else:
-            scores.append(Estimate.mean_of(run.series(f"train/{metric}").recent().tolist()))
-    return Estimate.over_seeds(scores)
+
+def final_value(run: Run, metric: str) -> float:
+    """Returns the final score alone, without reading any prompt's."""
+    if _ends_held_out(run, metric):
+        return float(run.series(f"validation/{metric}").values[-1])
+    return final_scores(run, metric).value
 
 
 def first_score(run: Run, metric: str = "reward") -> float:
@@ -129,6 +81,30 @@ def intent(run: Run, *ignored: str) -> str:
     """Returns a key that is equal for runs that should learn the same, apart from the seed."""
     unstated = run.status.get("dtype"), sorted(run.fingerprints.items()), run.changes
     return meant_settings(run.config, *ignored) + repr(unstated)
+
+
+def layout_of(run: Run) -> str:
+    keys = (k for k in run.config if has_trait(k, Trait.LAYOUT) and k != "cluster.parallel_jobs")
+    return repr([(key, run.config[key]) for key in sorted(keys)])
+
+
+def seed_of(run: Run) -> int | None:
+    return run.config.get("seed")
+
+
+def yardstick(run: Run, metric: str) -> tuple[str, str | None, str | None, str | None]:
+    """Returns the metric, the rows, the reward and the teacher that its values depend on."""
+    section, name = split_metric(metric)
+    rows, reward = (run.fingerprints.get(each) for each in ("held_out", "reward"))
+    if section.startswith("benchmark/"):
+        entries = run.config.get("eval.benchmarks") or []
+        inherited = not all("reward" in entry for entry in entries)
+        rows, reward = repr(entries), run.config.get("dataset.reward") if inherited else None
+    is_of_sum = name == "reward" or (
+        name.startswith("pass@") and not run.config.get("eval.pass_part")
+    )
+    teacher = run.config.get("algorithm.teacher") if name == "teacher_kl" else None
+    return metric, rows, reward if is_of_sum else None, teacher
 
 
 def title(runs: Sequence[Run]) -> str:

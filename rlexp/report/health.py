@@ -1,14 +1,21 @@
-"""Checks whether each run trained at all, and whether its reward collapsed."""
+"""Checks whether each run trained at all, and whether its reward collapsed or was hacked."""
 
+import itertools
 import math
+import re
 from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
 
+from rlexp.report.evaluations import scores_at
 from rlexp.report.findings import Result, Verdict
 from rlexp.report.runs import Run
+from rlexp.report.statistics import Scores, difference
+from rlexp.tracking.scores import RANKED, comparable_from, held_out_names, sign_of, split_metric
 
 _ROUNDING = 1e-4  # A KL penalty's gradient at the reference's own weights is below this.
+_RARELY = 0.005  # the chance that noise alone raises a doubt about a run's parts
 _MANY_SKIPPED = 0.1  # of the steps
 _LEAST_NOISE = 0.06  # A sparse reward is mostly 0, which would make its noise look like none.
 
@@ -56,6 +63,70 @@ def judge_evidence(run: Run) -> Iterator[Verdict]:
             yield Verdict(Result.WARN, f"{run.name}: {text}", casts_doubt=True)
         if calls:
             break
+
+
+def judge_parts(run: Run) -> Iterator[Verdict]:
+    """Doubts a run in which a part of the reward, a source or a benchmark got clearly worse.
+
+    The policy may be raising one part at the others' cost, which the sum would hide.
+    """
+    run = run.between(comparable_from(run.stretches)[-1], math.inf)
+    total, watched = run.series("validation/reward"), _watched_metrics(run)
+    for metric in watched:
+        if fall := _held_out_fall(run, metric, _RARELY / len(watched)):
+            text = f"{run.name}: held-out {metric} {fall}"
+            if total and total.values[-1] > total.values[0]:
+                text += (
+                    f", while the reward rose from {total.values[0]:.3f} to {total.values[-1]:.3f}"
+                    ". The policy may be hacking the reward, so read its samples"
+                )
+            yield Verdict(Result.WARN, f"{text}.", casts_doubt=True)
+
+
+def _watched_metrics(run: Run) -> list[str]:
+    """Leaves out the parts that may well fall: a length's, and those that are subtracted."""
+    settings = repr(
+        [run.config.get(k) for k in ("dataset.reward", "dataset.mix", "eval.benchmarks")]
+    )
+    subtracted = re.findall(r"-[\d.]+(?:e-?\d+)?\s*\*([^+']+)", settings)
+    spared = {
+        "length",
+        *(re.sub(r"@[0-9a-f]{8}$|.*[:/]", "", t.strip()).replace("@", "_") for t in subtracted),
+    }
+    watched = []
+    for section, names in itertools.groupby(
+        sorted(map(split_metric, held_out_names(run.metrics))), lambda pair: pair[0]
+    ):
+        logged = [name for _, name in names]
+        parts = [name for name in logged if re.fullmatch("reward/[^/]+", name)]
+        whole = [name for name in RANKED if name in logged][:1] if section else []
+        kept = (part for part in parts if len(parts) > 1 and part[len("reward/") :] not in spared)
+        watched += [section + name for name in (*whole, *kept)]
+    return watched
+
+
+def _held_out_fall(run: Run, metric: str, alpha: float) -> str | None:
+    """Describes an end that is a tenth worse than the start, or half of the best, beyond noise."""
+    series, sign = run.series(f"validation/{metric}"), sign_of(metric)
+    if len(series) < 2:
+        return None
+    for index, share in ((0, 0.1), (int((sign * series.values).argmax()), 0.5)):
+        before, last = series.values[[index, -1]]
+        if not sign * (before - last) > share * abs(before):
+            continue
+        sides = [scores_at(run, metric, int(step)) for step in series.steps[[index, -1]]]
+        sides = [replace(each, error=each.error or _rough_error(run, each)) for each in sides]
+        if replace(difference(sides[:1], sides[1:]), alpha=alpha).excludes_zero:
+            verb = "fell" if sign > 0 else "rose"
+            return f"{verb} from {before:.3f} at step {series.steps[index]} to {last:.3f}"
+    return None
+
+
+def _rough_error(run: Run, scores: Scores) -> float | None:
+    """Bounds a share's standard error, for an older run that logged only a part's mean."""
+    if not (0 <= scores.value <= 1 and (count := run.status.get("rows", {}).get("held_out"))):
+        return max(run.series("validation/reward_stderr").values, default=None)
+    return math.sqrt((scores.value * (1 - scores.value) + 1 / count) / count)
 
 
 def is_flat(run: Run) -> bool:

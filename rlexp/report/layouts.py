@@ -8,25 +8,25 @@ from statistics import fmean, stdev
 
 import numpy as np
 
-from rlexp.config.keys import has_trait
-from rlexp.config.schema import Trait
 from rlexp.report.bits import compare_bits
 from rlexp.report.findings import (
-    Estimate,
     Finding,
     Result,
     Verdict,
     final_score,
+    final_scores,
     first_score,
     grouped,
     intent,
-    ranking_metric,
+    layout_of,
+    seed_of,
     title,
 )
 from rlexp.report.health import find_collapse, has_moved, is_flat
 from rlexp.report.history import FINGERPRINTS, settings_of
 from rlexp.report.naming import meant_settings
 from rlexp.report.runs import Run
+from rlexp.report.statistics import difference
 
 # How far apart two layouts may be: on the same weights, and after rounding has compounded.
 _TOLERANCE = {"float32": (1e-3, 0.02), "bfloat16": (0.05, 0.2)}
@@ -49,8 +49,8 @@ def _judge(base: Sequence[Run], other: Sequence[Run]) -> Finding | None:
     """Compares two layouts. A seed that ended early is left out, unless the comparison fails."""
     finding, runs = _compare(base, other), (*base, *other)
     furthest = max(run.status["step"] for run in runs)
-    behind = {_seed(run) for run in runs if run.status["step"] < furthest}
-    base, other = ([run for run in side if _seed(run) not in behind] for side in (base, other))
+    behind = {seed_of(run) for run in runs if run.status["step"] < furthest}
+    base, other = ([run for run in side if seed_of(run) not in behind] for side in (base, other))
     if not (behind and base and other) or (finding and finding[0] is Result.FAIL):
         return finding
     seeds = ", ".join(sorted(map(str, behind)))
@@ -80,10 +80,12 @@ def _incomparable(runs: Sequence[Run]) -> Iterator[Verdict]:
     by_end = grouped(runs, lambda run: meant_settings(run.config))
     texts = {}
     for kinds in (grouped(group, intent) for group in by_start + by_end):
-        first, *others = sorted(kinds, key=lambda kind: -len(grouped(kind, _layout)))
-        compared = {_layout(r) for kind in kinds if len(grouped(kind, _layout)) > 1 for r in kind}
+        first, *others = sorted(kinds, key=lambda kind: -len(grouped(kind, layout_of)))
+        compared = {
+            layout_of(r) for kind in kinds if len(grouped(kind, layout_of)) > 1 for r in kind
+        }
         for kind in others:
-            if _layout(kind[0]) not in {*compared, _layout(first[0])}:
+            if layout_of(kind[0]) not in {*compared, layout_of(first[0])}:
                 names, cause = (
                     f"{title(kind)} against {title(first)}",
                     _difference(first[0], kind[0]),
@@ -106,13 +108,14 @@ def _difference(a: Run, b: Run) -> str:
 
 
 def _has_results(run: Run) -> bool:
-    only_scored = run.config.get("train.steps") == 0
-    return bool(run.series(f"validation/{_score_name(run)}" if only_scored else "train/loss"))
+    return bool(
+        run.series(f"validation/{_score_name(run)}" if run.only_evaluates else "train/loss")
+    )
 
 
 def _score_name(run: Run) -> str:
     """Names the figure that a run's samples are judged by."""
-    return "teacher_kl" if ranking_metric(run) == "teacher_kl" else "reward"
+    return "teacher_kl" if run.usual_metric == "teacher_kl" else "reward"
 
 
 def _scores(base: Sequence[Run], other: Sequence[Run]) -> Finding:
@@ -141,25 +144,14 @@ def _by_layout(runs: Sequence[Run]) -> list[list[Run]]:
     """Groups runs by layout. A repeat of a layout and seed goes in a further group."""
     turns = {
         run: turn
-        for same in grouped(runs, lambda r: (_layout(r), _seed(r)))
+        for same in grouped(runs, lambda r: (layout_of(r), seed_of(r)))
         for turn, run in enumerate(same)
     }
-    return grouped(runs, lambda run: (_layout(run), turns[run]))
-
-
-def _layout(run: Run) -> str:
-    keys = (
-        key for key in run.config if has_trait(key, Trait.LAYOUT) and key != "cluster.parallel_jobs"
-    )
-    return repr([(key, run.config[key]) for key in sorted(keys)])
-
-
-def _seed(run: Run) -> int | None:
-    return run.config.get("seed")
+    return grouped(runs, lambda run: (layout_of(run), turns[run]))
 
 
 def _pairs(base: Sequence[Run], other: Sequence[Run]) -> list[tuple[Run, Run]]:
-    return [(a, b) for a in base for b in other if _seed(a) == _seed(b)]
+    return [(a, b) for a in base for b in other if seed_of(a) == seed_of(b)]
 
 
 def _sampled(base: Sequence[Run], other: Sequence[Run]) -> Finding:
@@ -199,9 +191,9 @@ def _final_scores(
         f"{name} ends at {theirs.value:.3f} against {ours.value:.3f}",
         min(len(base), len(other)) > 1,
     )
-    gap = theirs - ours
-    if len(pairs) > 1:
-        gap = Estimate.over_seeds([score([b]) - score([a]) for a, b in pairs])
+    matched = pairs or list(zip(base, other, strict=False))
+    sides = ([final_scores(pair[side], name) for pair in matched] for side in (1, 0))
+    gap = difference(*sides, trained_alike=True)
     text += f", a gap of {gap}"
     if len(pairs) > 1:
         text += f" over {len(pairs)} paired seeds"

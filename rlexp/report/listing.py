@@ -9,7 +9,7 @@ from pathlib import Path
 
 from rlexp import console
 from rlexp.errors import UsageError, first_line
-from rlexp.report.findings import final_score, grouped, ranking_metric
+from rlexp.report.findings import final_value, grouped
 from rlexp.report.runs import Run, read_run, run_folders
 from rlexp.tracking.names import label
 from rlexp.tracking.sweep_record import SweepRecord, sweep_around
@@ -63,8 +63,8 @@ def _row(run: Run, differences: str) -> list[str]:
     state, step = run.state, run.status["step"]
     if state != "finished":
         state += f" at step {step}"
-    metric, scores = ranking_metric(run), run.held_out
-    last = f"{metric} {_figure(final_score([run], metric).value)}" if metric else ""
+    metric, scores = run.metric, run.held_out
+    last = f"{metric} {_figure(final_value(run, metric))}" if metric else ""
     best = ""
     if scores.ranking and step:
         best = f"{scores.by_step[scores.ranking[0]]:.3f} at step {scores.ranking[0]}"

@@ -16,22 +16,27 @@ import numpy as np
 from markupsafe import Markup
 
 from rlexp.console import printable
-from rlexp.report.charts import COLOURS, Chart, Curve, error_ticks, legend_of
+from rlexp.report.answers import interval
+from rlexp.report.charts import COLOURS, DETAILS, Chart, Curve, error_ticks, legend_of
+from rlexp.report.comparisons import Comparison
 from rlexp.report.metrics import ERROR
 from rlexp.report.report import Report
 from rlexp.report.samples import (
     held_out_steps,
     pick_held_out,
+    pick_prompts,
     pick_samples,
     training_steps,
     worst_tokens,
 )
 from rlexp.report.timing import idle_shares, phase_seconds
+from rlexp.tracking.scores import sign_of
 
 _SAMPLE_BYTES = 6_000_000  # of samples.jsonl, over all runs
 _WORST_TOKENS = 4_000  # over all runs
 _MOST_RUNS_ALONE = 100  # Past this, the page holds only the mean of seeds.
-_SCRIPTS = ("common", "charts", "phases", "samples", "start")
+_MOST_INTERVALS = 200
+_SCRIPTS = ("common", "charts", "phases", "samples", "prompts", "start")
 
 
 def html_page(report: Report, *, live: bool = False) -> str:
@@ -48,6 +53,7 @@ def html_page(report: Report, *, live: bool = False) -> str:
         varied={key: values for key, values in settings.items() if len(set(values)) > 1},
         shared={key: values[0] for key, values in settings.items() if len(set(values)) == 1},
         data=_data(report) | {"live": live},
+        intervals=_intervals(report.comparisons),
         written=datetime.now().astimezone(),
         numbers={run.folder: number for number, run in enumerate(report.runs)},
         scripts=map(Markup, scripts),
@@ -63,6 +69,7 @@ def markdown_page(report: Report, pictures: Sequence[Path]) -> str:
     heading, *rows = (f"| {' | '.join(map(text, row))} |" for row in report.table)
     lines = [f"## {report.result.capitalize()}: {text(report.headline)}", ""]
     lines += [text(report.subject), ""]
+    lines += [f"{text(answer)}\n" for answer in report.answers]
     lines += [f"- **{v.result.capitalize()}.** {text(v.text)}" for v in report.verdicts]
     lines += ["", heading, "|---" * len(report.table[0]) + "|", *rows, ""]
     lines += [f"![{picture.stem}]({picture.name})" for picture in pictures]
@@ -79,6 +86,37 @@ def _template(name: str) -> jinja2.Template:
     return environment.get_template(name)
 
 
+def _intervals(comparisons: Sequence[Comparison]) -> list[list[dict[str, Any]]]:
+    """Returns the averages and the other comparisons, placed in percent of a common axis."""
+    parts = [
+        [each.best_first() for each in comparisons if bool(each.given) == at][:_MOST_INTERVALS]
+        for at in (False, True)
+    ]
+    ends = [
+        each.lead + side * each.difference.margin if side else each.lead
+        for part in parts
+        for each in part
+        for side in (-1, 0, 1)
+    ]
+    finite = [0, *filter(math.isfinite, ends)]
+    low, span = min(finite), (max(finite) - min(finite)) or 1
+
+    def place(value: float) -> float:
+        return round(min(max(2 + 96 * (value - low) / span, 0), 100), 2)
+
+    def drawn(each: Comparison) -> dict[str, Any]:
+        found = each.difference
+        places = {"low": -found.margin, "value": 0, "high": found.margin}
+        return {name: place(each.lead + offset) for name, offset in places.items()} | {
+            "zero": place(0),
+            "title": each.title,
+            "figures": interval(found, sign_of(each.metric)),
+            "is_clear": found.excludes_zero,
+        }
+
+    return [list(map(drawn, part)) for part in parts]
+
+
 def _settings(report: Report) -> dict[str, list[str]]:
     keys = dict.fromkeys(key for run in report.runs for key in run.config)
     return {
@@ -91,6 +129,7 @@ def _data(report: Report) -> dict[str, Any]:
     count = len(report.runs)
     budget = min(_SAMPLE_BYTES // count, 1_500_000)
     steps = {"training": training_steps(report.runs), "held_out": held_out_steps(report.runs)}
+    followed = pick_prompts(report.runs, steps["held_out"])
     runs = [
         {
             "name": run.name,
@@ -101,6 +140,8 @@ def _data(report: Report) -> dict[str, Any]:
             "training": pick_samples(run, budget, steps["training"]),
             "held_out": pick_held_out(run, budget // 4, steps["held_out"]),
             "worst": worst_tokens(run, max(_WORST_TOKENS // count, 4)),
+            "seed": run.config.get("seed"),
+            "prompts": followed.get(run),
         }
         for run in report.runs
     ]
@@ -121,7 +162,8 @@ def _chart(chart: Chart, numbers: dict[Path, int]) -> dict[str, Any]:
         }
         for panel in chart.panels
         for part, curves in (("training batches", panel.training), ("held out", panel.held_out))
-        if any(len(each.steps) for each in curves) and (chart.headline or curves is panel.training)
+        if any(len(each.steps) for each in curves)
+        and (curves is panel.training or chart.metric not in DETAILS)
     ]
     ticks = list(error_ticks(chart).items()) if chart.is_error else None
     return {"metric": chart.metric, "parts": parts, "ticks": ticks, "thresholds": chart.thresholds}

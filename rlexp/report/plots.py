@@ -1,8 +1,9 @@
-"""Draws charts as pictures."""
+"""Draws charts and comparisons as pictures."""
 
 import math
 import warnings
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,7 @@ from matplotlib.ticker import MaxNLocator, NullLocator
 
 from rlexp.console import printable, shortened
 from rlexp.report.charts import COLOURS, Chart, Curve, error_ticks, excess, legend_of
+from rlexp.report.comparisons import Comparison
 
 _STYLE = {
     "text.parse_math": False,  # a $ in a run's name is text
@@ -25,15 +27,36 @@ _STYLE = {
     "legend.frameon": False,
 }
 _MOST_IN_LEGEND = 24
+_MOST_INTERVALS = 40
 
 
-def draw_plots(charts: Sequence[Chart], out: Path) -> list[Path]:
-    files = {out / f"{chart.metric}.png": chart for chart in charts if chart.headline}
+def draw_plots(charts: Sequence[Chart], comparisons: Sequence[Comparison], out: Path) -> list[Path]:
+    files = {out / f"{c.metric}.png": partial(figure_of, c) for c in charts if c.headline}
+    if comparisons:
+        files = {out / "comparisons.png": partial(_intervals_of, comparisons)} | files
     # A name in a script that the font lacks shows as boxes, and is readable on the page.
     with matplotlib.rc_context(_STYLE), warnings.catch_warnings(action="ignore"):  # type: ignore[arg-type]
-        for file, chart in files.items():
-            figure_of(chart).savefig(file, dpi=130)
+        for file, draw in files.items():
+            draw().savefig(file, dpi=130)
     return list(files)
+
+
+def _intervals_of(comparisons: Sequence[Comparison]) -> Figure:
+    ordered = sorted(comparisons, key=lambda each: bool(each.given))
+    shown = [each.best_first() for each in ordered[:_MOST_INTERVALS]]
+    figure = Figure((9, 1.1 + 0.3 * len(shown)), layout="constrained")
+    axes = figure.subplots()
+    for place, each in enumerate(shown):
+        margin = each.difference.margin if math.isfinite(each.difference.margin) else None
+        colour = COLOURS[0] if each.difference.excludes_zero else "#777777"
+        axes.errorbar(each.lead, place, xerr=margin, fmt="o", color=colour)
+    axes.axvline(0, color="black", linewidth=1)
+    axes.set_yticks(range(len(shown)), [_one_line(each.title, 70) for each in shown])
+    more = f", {len(shown)} of {len(ordered):,}" if len(shown) < len(ordered) else ""
+    axes.set(
+        xlabel=f"lead in {shown[0].metric}, with 95% intervals{more}", ylim=(len(shown) - 0.5, -0.5)
+    )
+    return figure
 
 
 def figure_of(chart: Chart) -> Figure:

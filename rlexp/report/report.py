@@ -2,9 +2,13 @@
 
 import os
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
+from rlexp.report.answers import answers, method
 from rlexp.report.charts import Chart
+from rlexp.report.comparisons import Comparison
 from rlexp.report.findings import Result, Verdict
 from rlexp.report.runs import Run
 from rlexp.tracking.sweep_record import sweep_around
@@ -18,6 +22,13 @@ class Report:
     verdicts: list[Verdict]
     charts: list[Chart]
     table: list[list[str]]  # its heading first
+    comparisons: Sequence[Comparison] = ()
+
+    @cached_property
+    def answers(self) -> list[str]:
+        """Which value of each swept key is better, in sentences, and then how that was found."""
+        found = answers(self.comparisons, self.runs)
+        return [*found, method(self.comparisons)] if found else []
 
     @property
     def result(self) -> Result:

@@ -19,10 +19,19 @@ from rlexp.report.metrics import ERROR, Series, read_metrics
 from rlexp.report.naming import told_apart
 from rlexp.tracking.folder import CONFIG, FORMAT, METRICS, STATUS, SWEEP, read_object, read_status
 from rlexp.tracking.lock import is_locked
-from rlexp.tracking.scores import RANKED, HeldOutScores, comparable_from
+from rlexp.tracking.scores import (
+    RANKED,
+    HeldOutScores,
+    check_metric,
+    chosen_metric,
+    comparable_from,
+    held_out_names,
+)
 from rlexp.tracking.stretches import Stretch, in_effect
 from rlexp.tracking.sweep_record import SweepRecord
 from rlexp.tracking.upgrade import read_history
+
+ENDED = ("finished", "pruned")  # the states of a job that a sweep is done with
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,6 +45,7 @@ class Run:
     stretches: Sequence[Stretch] = ()  # that made its steps; `config` is that of the last
     fingerprints: dict[str, str] = field(default_factory=dict)
     set_number: int = 0  # Runs compare only within a set. It is 0 where all are in one.
+    asked_metric: str | None = None  # by `--metric`
 
     @property
     def state(self) -> str:
@@ -48,6 +58,22 @@ class Run:
     @property
     def is_exact(self) -> bool:
         return self.config.get("numerics") == "exact"
+
+    @property
+    def only_evaluates(self) -> bool:
+        return self.config.get("train.steps") == 0
+
+    @property
+    def usual_metric(self) -> str | None:
+        logged = (n for n in RANKED if self.series(f"train/{n}") or self.series(f"validation/{n}"))
+        return next(logged, None)
+
+    @property
+    def metric(self) -> str | None:
+        """What ranks it, or None if it has not logged that."""
+        if not (chosen := self.asked_metric or chosen_metric(self.config)):
+            return self.usual_metric
+        return chosen if self.series(f"validation/{chosen}") else None
 
     @property
     def has_reward_model(self) -> bool:
@@ -111,7 +137,7 @@ class Run:
 
     @property
     def held_out(self) -> HeldOutScores:
-        metric = next((name for name in RANKED if self.series(f"validation/{name}")), "reward")
+        metric = self.metric or "reward"
         series = self.series(f"validation/{metric}").between(
             comparable_from(self.stretches)[-1], math.inf
         )
@@ -127,9 +153,13 @@ class Run:
         return int(errors.steps[worst]), float(errors.values[worst])
 
 
-def read_runs(folders: Sequence[Path]) -> list[Run]:
+def read_runs(folders: Sequence[Path], metric: str | None = None) -> list[Run]:
     found = dict.fromkeys(run.resolve() for folder in folders for run in run_folders(folder))
     runs = [read_run(folder) for folder in found]
+    if metric:
+        logged = dict.fromkeys(name for run in runs for name in held_out_names(run.metrics))
+        check_metric("--metric ", metric, logged)
+        runs = [replace(run, asked_metric=metric.removeprefix("validation/")) for run in runs]
     return runs if len(runs) == 1 else told_apart(runs)
 
 

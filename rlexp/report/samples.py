@@ -11,6 +11,7 @@ import numpy as np
 
 from rlexp.console import shortened
 from rlexp.report.metrics import ERROR
+from rlexp.report.prompts import KINDS, Prompt, PromptHistory
 from rlexp.report.runs import Run
 from rlexp.report.steps import lines_of_step
 from rlexp.tracking.folder import HELD_OUT, MISMATCHES, SAMPLES, WORST
@@ -18,6 +19,7 @@ from rlexp.tracking.folder import HELD_OUT, MISMATCHES, SAMPLES, WORST
 _TRAINING_STEPS, _HELD_OUT_STEPS, _PEAKS = 12, 6, 4
 _TOKENS_AROUND = 40
 _PROMPT_CHARACTERS = 400
+_MOST_SCORES, _FOLLOWED = 300_000, 1_000  # prompts that are read, and shown, over all runs
 _STEPS_WITHOUT_LOG = 8  # An older run's worst tokens must be searched for among its samples.
 
 Shown = dict[str, Any]
@@ -43,6 +45,52 @@ def pick_samples(run: Run, budget: int, steps: Sequence[int] | None = None) -> l
 
 def pick_held_out(run: Run, budget: int, steps: Sequence[int]) -> list[Shown]:
     return _pick(run, HELD_OUT, budget, steps)
+
+
+def pick_prompts(runs: Sequence[Run], steps: Sequence[int]) -> dict[Run, Shown]:
+    """Returns the counts of each kind of prompt, and the answers over time of some of each.
+
+    It takes the first runs, until their evaluations have `_MOST_SCORES` prompts together.
+    """
+    histories, left = list[PromptHistory](), _MOST_SCORES
+    for run in runs:
+        if left > 0 and (history := PromptHistory(run)).prompts:
+            histories.append(history)
+            left -= len(history.prompts) * len(history.steps)
+    most = min(max(_FOLLOWED // max(len(histories), 1) // len(KINDS), 1), 50)
+    return {history.run: _followed(history, most, steps) for history in histories}
+
+
+def _followed(history: PromptHistory, most: int, steps: Sequence[int]) -> Shown:
+    kinds = history.by_kind()
+    chosen = [prompt for prompts in kinds.values() for prompt in prompts[:most]]
+    ends = history.steps[0], history.steps[-1]
+    shown = [(i, step) for i, step in enumerate(history.steps) if step in (*steps, *ends)]
+    samples = [history.samples(chosen, step) for _, step in shown]
+
+    def over_time(prompt: Prompt) -> Shown:
+        firsts = [next(iter(each[prompt.number]), {}) for each in samples]
+        return {
+            "number": prompt.number,
+            "row": prompt.row if prompt.row != prompt.key else "",
+            **{name: _short(firsts[-1].get(name)) for name in ("prompt", "answer")},
+            "steps": [
+                {"step": step, "solved": prompt.shares[index]}
+                | {name: first.get(name) for name in ("reward", "rewards")}
+                | {"completion": _short(first.get("completion"))}
+                for (index, step), first in zip(shown, firsts, strict=True)
+            ],
+        }
+
+    listed = (
+        {"kind": kind, "count": len(prompts), "shown": list(map(over_time, prompts[:most]))}
+        for kind, prompts in kinds.items()
+    )
+    return {"kinds": list(listed)}
+
+
+def _short(text: Any) -> str | None:
+    return None if text is None else shortened(str(text), _PROMPT_CHARACTERS)
 
 
 def worst_tokens(run: Run, most: int) -> dict[int, Shown]:
@@ -108,6 +156,9 @@ def _shown(sample: dict[str, Any]) -> Shown:
         "step": sample["step"],
         "prompt": sample["prompt"],
         "reward": sample["reward"],
+        "rewards": sample.get("rewards"),
+        "answer": _short(sample.get("answer")),
+        "row": sample.get("row"),
         "tokens": tokens,
         "gaps": rounded if len(gaps) == len(tokens) else [],
         "mask": [] if all(mask) else mask,

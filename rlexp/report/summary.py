@@ -1,15 +1,18 @@
-"""One row of figures for each run."""
+"""The tables: a row of figures for each run, and one for each comparison."""
 
 import csv
 import math
 import os
-from collections.abc import Sequence
+import re
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from rlexp.console import printable
+from rlexp.report.comparisons import Comparison
+from rlexp.report.findings import final_score, seed_of
 from rlexp.report.runs import Run
 from rlexp.report.timing import idle_shares
 
@@ -35,6 +38,10 @@ _SHOWN = {
     "generator_idle": ("generator", "{:.0%}"),
     "folder": ("folder", "{}"),
 }
+_COMPARED = (
+    *("key", "a", "b", "given", "difference", "low", "high", "seeds", "prompts", "verdict"),
+    *("metric", "set"),
+)
 _CURVES = (
     "train/reward",
     "train/loss",
@@ -88,16 +95,45 @@ def _cell(value: Any, form: str) -> str:
     return "" if value is None else form.format(value)
 
 
-def write_csv(rows: Sequence[dict[str, Any]], file: Path) -> None:
+def write_summary(runs: Sequence[Run], file: Path) -> None:
+    keys, rows = dict.fromkeys(key for run in runs for key in run.condition), []
+    for run in runs:
+        score = final_score([run], run.metric) if run.metric else None
+        error = math.sqrt(score.of_prompts) if score else math.inf
+        if run.metric and (logged := run.series(f"validation/{run.metric}_stderr")):
+            error = float(logged.values[-1])
+        ranked = {
+            "seed": seed_of(run),
+            "metric": run.metric,
+            "score": score and score.value,
+            "stderr": error if math.isfinite(error) else None,
+        }
+        own = summarise(run) | ranked
+        rows.append(own | {key: run.condition.get(key) for key in keys if key not in own})
+    _write_csv(list(rows[0]), rows, file)
+
+
+def write_comparisons(comparisons: Sequence[Comparison], file: Path) -> None:
+    rows = (
+        vars(each)
+        | {name: getattr(each.difference, name) for name in ("low", "high", "seeds", "prompts")}
+        | {"difference": each.difference.value, "verdict": each.verdict}
+        | {"set": each.set_number or None}
+        for each in comparisons
+    )
+    _write_csv(_COMPARED, rows, file)
+
+
+def _write_csv(columns: Sequence[str], rows: Iterable[dict[str, Any]], file: Path) -> None:
     with file.open("w", newline="", encoding="utf-8") as stream:
         writer = csv.writer(stream)
-        writer.writerow(rows[0])
-        writer.writerows(map(_inert, row.values()) for row in rows)
+        writer.writerow(map(_inert, columns))
+        writer.writerows([_inert(row[column]) for column in columns] for row in rows)
 
 
 def _inert(cell: Any) -> Any:
     """Escapes a cell. A spreadsheet would run text that starts like a formula."""
-    if not isinstance(cell, str):
+    if not isinstance(cell, str) or re.fullmatch(r"-[\d.]+(?:e-?\d+)?", cell):
         return cell
     text = printable(cell)
     return f"'{text}" if cell.lstrip().startswith(("=", "+", "-", "@")) else text

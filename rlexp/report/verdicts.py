@@ -2,26 +2,30 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from functools import partial
 
 import numpy as np
 
 from rlexp.report.findings import (
-    RANKED,
     Result,
     Verdict,
     final_score,
+    final_scores,
     first_score,
     grouped,
     intent,
-    ranking_metric,
+    seed_of,
     title,
+    yardstick,
 )
-from rlexp.report.health import find_collapse, judge_evidence, judge_updates
+from rlexp.report.health import find_collapse, judge_evidence, judge_parts, judge_updates
 from rlexp.report.history import FINGERPRINTS, TASK
 from rlexp.report.layouts import judge_layouts
 from rlexp.report.metrics import ERROR
-from rlexp.report.runs import Run
+from rlexp.report.runs import ENDED, Run
+from rlexp.report.statistics import difference
 from rlexp.report.timing import judge_balance
+from rlexp.tracking.scores import sign_of
 
 _TIE = "model.tie_word_embeddings"
 _DRIFT_STEPS = 6
@@ -32,13 +36,15 @@ def judge(runs: Sequence[Run], unstarted: Sequence[str] = ()) -> list[Verdict]:
     """Returns the verdicts, the gravest first."""
     rewarded = [run for run in runs if run.series("train/reward")]
     verdicts = [
-        *(_unfinished(run) for run in runs if run.state != "finished"),
+        *(_unfinished(run) for run in runs if run.state not in ENDED),
         *(Verdict(Result.UNSURE, f"{name} has not started.") for name in unstarted),
         *_mismatches([part for run in runs for part in run.by_threshold() if part.series(ERROR)]),
         *(verdict for run in runs for verdict in judge_updates(run)),
         *(verdict for run in runs for verdict in judge_evidence(run)),
         *judge_layouts(runs),
         *_collapses(rewarded),
+        *(verdict for run in runs for verdict in judge_parts(run)),
+        *_pruned([run for run in runs if run.state == "pruned"]),
         *_truncation(runs),
         *(verdict for run in runs for verdict in _resumes(run)),
         *(_stopped_early(run) for run in runs if run.status.get("stopped_early")),
@@ -54,6 +60,16 @@ def _unfinished(run: Run) -> Verdict:
         cause = run.status.get("error")
         return Verdict(Result.FAIL, f"{run.name} failed after step {run.status['step']}: {cause}")
     return Verdict(Result.UNSURE, f"{run.name} is {run.state}, at step {run.status['step']}.")
+
+
+def _pruned(runs: Sequence[Run]) -> Iterator[Verdict]:
+    if runs:
+        lines = [
+            f"\n  {title(alike)}: {alike[0].status.get('behind')}"
+            for alike in grouped(runs, intent)
+        ]
+        text = f"eval.prune stopped {len(runs)} job{'s' * (len(runs) > 1)}, which are not compared."
+        yield Verdict(Result.NOTE, text + "".join(lines))
 
 
 def _stopped_early(run: Run) -> Verdict:
@@ -140,16 +156,15 @@ def _after_forced_tie(run: Run, runs: Sequence[Run]) -> str | None:
         )
         if alike and not other.config.get(_TIE):
             loose = final_score([other])
-            fallen = (
-                score.value < loose.value - abs(loose.value) / 2 and (loose - score).excludes_zero
-            )
+            gap = difference([final_scores(other)], [final_scores(run)])
+            fallen = score.value < loose.value - abs(loose.value) / 2 and gap.excludes_zero
             return f"to {score} against {loose} for {other.name}" if fallen else None
     return f"to {score}" if abs(score.value) < _NO_REWARD else None
 
 
 def _truncation(runs: Sequence[Run]) -> Iterator[Verdict]:
     rates = {}
-    for run in (run for run in runs if ranking_metric(run) != "teacher_kl"):
+    for run in (run for run in runs if run.usual_metric != "teacher_kl"):
         series = run.series("train/truncation_rate") or run.series("validation/truncation_rate")
         if series and (rate := series.recent().mean()) > _HIGH_TRUNCATION:
             rates[run.name] = rate
@@ -206,28 +221,25 @@ def _task_of(peers: Sequence[Run]) -> str:
     return f"{text}: {'; '.join(names)}"
 
 
-def _teacher(run: Run) -> str | None:
-    return run.config.get("algorithm.teacher")
-
-
 def _rankings(runs: Sequence[Run]) -> Iterator[Verdict]:
     """Runs that were meant to differ are put in order, and none fails for its place."""
-    for metric, sign in RANKED.items():
-        scored = [run for run in runs if ranking_metric(run) == metric]
-        # A seed's other layouts are no further evidence.
-        entries = [
-            [same[0] for same in grouped(alike, lambda run: run.config.get("seed"))]
-            for alike in grouped((run for run in scored if run.state == "finished"), intent)
-        ]
-        scores = [(title(entry), final_score(entry, metric)) for entry in entries]
-        if len(scores) < 2:
+    scored = [run for run in runs if run.metric and run.state == "finished"]
+    for peers in grouped(scored, lambda run: run.metric):
+        metric = str(peers[0].metric)
+        if len(settings := grouped(peers, intent)) < 2:
             continue
-        if metric == "teacher_kl" and len(grouped(scored, _teacher)) > 1:
+        if metric == "teacher_kl" and len(grouped(peers, partial(yardstick, metric=metric))) > 1:
             yield Verdict(Result.NOTE, "The runs' teachers differ, so their KLs are not ranked.")
             continue
-        scores.sort(key=lambda pair: np.nan_to_num(-sign * pair[1].value, nan=math.inf))
-        lead = scores[0][1] - scores[1][1]
-        clear = "leads clearly" if lead.excludes_zero else "cannot be told from the second"
+        scores = []
+        for alike in settings:  # A seed's other layouts are no further evidence.
+            seeds = [same[0] for same in grouped(alike, seed_of)]
+            scores.append((title(alike), final_score(seeds, metric)))
+        scores.sort(key=lambda pair: np.nan_to_num(-sign_of(metric) * pair[1].value, nan=math.inf))
         lines = [f"\n  {place}. {name}: {score}" for place, (name, score) in enumerate(scores, 1)]
         which = f"Set {runs[0].set_number}, ranked" if runs[0].set_number else "Ranked"
-        yield Verdict(Result.NOTE, f"{which} by final {metric}. The first {clear}.{''.join(lines)}")
+        text = (
+            f"{which} by final {metric}. Each ± is a 95% interval of that score alone, so two that "
+            "overlap may still differ."
+        )
+        yield Verdict(Result.NOTE, text + "".join(lines))

@@ -57,3 +57,4 @@ def verifier(attempt: Attempt) -> float:
 BUILT_IN: dict[str, Callable[[Attempt], float]] = {
     reward.__name__: reward for reward in (number, exact, math, regex, length, verifier)
 }
+CHECKS_THE_ANSWER = ("number", "exact", "math", "verifier")

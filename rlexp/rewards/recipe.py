@@ -132,8 +132,6 @@ class Recipe:
 
     def answer_notes(self, item: Item) -> list[str]:
         """Returns warnings about a row's answer. It is slow, so only used rows are checked."""
-        if self.mix:
-            return self.mix[item.source].answer_notes(item)
         if item.other_answers and self.needs_answer and all(map(NUMBER.fullmatch, item.answers)):
             return [
                 "An answer is a list of numbers, and any one of them passes. To ask for an "

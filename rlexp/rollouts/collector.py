@@ -34,6 +34,7 @@ class Sampled:
 
     rollouts: Rollouts
     grade: Callable[[int], Rollouts]  # It takes `done`, and needs no generator or tokenizer.
+    submissions: Sequence[Submission] = ()
 
     @classmethod
     def of_graded(cls, rollouts: Rollouts) -> Sampled:
@@ -131,7 +132,7 @@ class RolloutCollector:
                 parts=grades.parts,
             )
 
-        return Sampled(rollouts, grade)
+        return Sampled(rollouts, grade, submissions)
 
     def _submission(self, problem: Problem, episode: Episode) -> Submission:
         """Returns what the grader gets of an episode.

@@ -88,7 +88,7 @@ class Rollouts:
     extras: list[dict[str, str]]  # what reward functions logged
     gradings: list[tuple[int, Metrics]]  # for each round, its count of groups and its metrics
     episodes: list[EpisodeSummary] = field(default_factory=list)  # if there is an environment
-    parts: list[Parts] = field(default_factory=list)  # of each reward; a checkpoint keeps none
+    parts: list[Parts] = field(default_factory=list)  # of each reward
 
     def __len__(self) -> int:
         return len(self.problems)
@@ -192,4 +192,8 @@ class Samples(Sequence[Sample]):
             extras=rollouts.extras[index],
             loss_mask=tuple(map(int, of_tokens(batch.sampled))),
             newer_logprobs=of_tokens(self.newer_logprobs),
+            row=problem.item.row.place,
+            source=problem.item.source,
+            answer=problem.item.answer,
+            rewards=rollouts.parts[index] if rollouts.parts else {},
         )

@@ -5,12 +5,13 @@ from collections.abc import Sequence
 from statistics import fmean, stdev
 
 from rlexp.config.schema import EvalConfig
+from rlexp.rewards.builtin import CHECKS_THE_ANSWER
 from rlexp.rewards.grader import Parts
 from rlexp.rollouts.records import Rollouts
+from rlexp.tracking.step_log import Columns
 from rlexp.types import Metrics
 
 _Z = 1.96  # 95%
-_CHECKS_THE_ANSWER = ("number", "exact", "math", "verifier")
 
 
 def score_metrics(rollouts: Rollouts, settings: EvalConfig) -> Metrics:
@@ -24,10 +25,29 @@ def score_metrics(rollouts: Rollouts, settings: EvalConfig) -> Metrics:
     means = [fmean(group) for group in scored]
     stderr = stdev(means) / math.sqrt(len(means))
     low, high = _interval(means, stderr)
-    pairs = zip(rollouts.rewards, rollouts.parts, strict=True)
-    passed = [_passes(reward, parts, settings) for reward, parts in pairs]
-    by_prompt = _known([passed[each.start : each.stop] for each in rollouts.batch.groups])
+    by_prompt = _known(_passed(rollouts, settings))
     return {"reward_stderr": stderr, "reward_low": low, "reward_high": high} | pass_at_k(by_prompt)
+
+
+def prompt_scores(rollouts: Rollouts, settings: EvalConfig) -> Columns:
+    """Returns each prompt's own value of the held-out metrics."""
+    assert rollouts.batch.truncated is not None
+    columns: Columns = {
+        "reward": rollouts.rewards,
+        "truncation_rate": rollouts.batch.truncated.tolist(),
+        "mean_gen_tokens_per_sample": rollouts.batch.count_by_sequence(
+            rollouts.batch.loss_mask
+        ).tolist(),
+    }
+    for name in dict.fromkeys(name for parts in rollouts.parts for name in parts):
+        columns[f"reward/{name}"] = [parts.get(name) for parts in rollouts.parts]
+    means: Columns = {
+        name: [_mean(values[group.start : group.stop]) for group in rollouts.batch.groups]
+        for name, values in columns.items()
+    }
+    chances = [pass_at_k(_known([group])) for group in _passed(rollouts, settings)]
+    names = dict.fromkeys(name for each in chances for name in each)
+    return means | {name: [each.get(name) for each in chances] for name in names}
 
 
 def pass_at_k(groups: Sequence[Sequence[float]]) -> Metrics:
@@ -40,6 +60,16 @@ def pass_at_k(groups: Sequence[Sequence[float]]) -> Metrics:
     }
 
 
+def _passed(rollouts: Rollouts, settings: EvalConfig) -> list[list[bool | None]]:
+    pairs = zip(rollouts.rewards, rollouts.parts, strict=False)
+    passed = [_passes(reward, parts, settings) for reward, parts in pairs]
+    return [passed[group.start : group.stop] for group in rollouts.batch.groups]
+
+
+def _mean(values: Sequence[float | None]) -> float | None:
+    return next(map(fmean, _known([values])), None)
+
+
 def _passes(reward: float | None, parts: Parts, settings: EvalConfig) -> bool | None:
     """Says whether a completion is right, or None if no part of its reward is known to say so."""
     if settings.pass_part:
@@ -49,7 +79,7 @@ def _passes(reward: float | None, parts: Parts, settings: EvalConfig) -> bool | 
     elif len(parts) == 1:
         names = list(parts)
     else:
-        names = [name for name in parts if name in _CHECKS_THE_ANSWER][:1]
+        names = [name for name in parts if name in CHECKS_THE_ANSWER][:1]
         names = names or [name for name in parts if name != "length"]
     if reward is None or len(names) != 1 or names[0] not in parts:
         return None

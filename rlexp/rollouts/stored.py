@@ -37,6 +37,7 @@ def write_rollouts(folder: Path, rollouts: Rollouts) -> None:
         "extras": rollouts.extras,
         "gradings": rollouts.gradings,
         "episodes": list(map(asdict, rollouts.episodes)),
+        "parts": rollouts.parts,
     }
     folder.mkdir(parents=True)
     (folder / _ARRAYS).write_bytes(to_bytes(rollouts.batch))
@@ -54,6 +55,7 @@ def read_rollouts(folder: Path, problems: list[Problem]) -> Rollouts:
         rest["extras"],
         [(groups, metrics) for groups, metrics in rest["gradings"]],
         [EpisodeSummary(**e | {"prompt_ids": tuple(e["prompt_ids"])}) for e in rest["episodes"]],
+        rest.get("parts", [{} for _ in rest["texts"]]),  # Format 3 has none.
     )
 
 

@@ -39,7 +39,7 @@ class EvaluationRun(PlannedRun):
             clients.trainer.restore(plan.weights, optimizer=False)
             folder.update_status(scored=str(plan.weights.path))
         with open_algorithm(plan, clients, folder.path) as algorithm, log.timed("evaluate"):
-            log.samples = algorithm.evaluate(0, log)
+            log.samples = algorithm.evaluate_all(0, log)
         recorder.record(0, log)
         show_score(log.metrics, len(plan.dataset.held_out))
         console.say(f"Scored {self._subject}")

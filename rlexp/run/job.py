@@ -29,9 +29,10 @@ from rlexp.plan.memory.summary import show_nodes
 from rlexp.plan.planner import Plan
 from rlexp.plan.resume import Resumption
 from rlexp.process.streams import surviving_console
-from rlexp.rewards.mixed import start_graders
+from rlexp.rewards.grader import Grader
+from rlexp.rewards.mixed import MixedGrader, start_graders
 from rlexp.rewards.model_scorer import ModelScorer
-from rlexp.rewards.recipe import ModelName
+from rlexp.rewards.recipe import ModelName, Recipe
 from rlexp.rewards.scorer import Scorer
 from rlexp.rollouts.collector import RolloutCollector
 from rlexp.rollouts.staleness import StaleSupply
@@ -49,6 +50,8 @@ from rlexp.tracking.wandb_run import WandbRun, open_wandb_of_run
 
 class PlannedRun(ABC):
     """A run that has passed every check, and has written nothing yet."""
+
+    pause_at: int | None = None  # a step after which it saves and ends, for `eval.prune`
 
     def __init__(
         self, config: Config, plan: Plan, resumption: Resumption | None, folder: Path
@@ -111,9 +114,6 @@ class PlannedRun(ABC):
 
     def _work_through_restarts(self, recorder: Recorder) -> None:
         plan, folder, start = self.plan, recorder.folder, self.start
-        for model in filter(None, (plan.policy, plan.reference)):
-            # The ranks would each do so, with no progress bar.
-            fetch_weights(model.source.name, model.source.revision)
         most = plan.config.cluster.max_restarts
         for restart in range(1, most + 2):
             try:
@@ -132,22 +132,29 @@ class PlannedRun(ABC):
 
     @contextmanager
     def _start_ranks(self, folder: RunFolder) -> Iterator[Clients[TrainerWorker]]:
-        plan, shared = self.plan, folder.path if self.saves else None
-        placement = replace(plan.placement, logs=folder.path / RANK_LOGS)
-        with start_clients(
-            plan.worker_spec,
-            placement,
-            plan.generator_spec,
-            TrainerWorker,
-            shared,
-            plan.reward_spec,
-        ) as clients:
-            if clients.team and plan.config.cluster.address:
-                show_nodes(clients.team)
+        shared = folder.path if self.saves else None
+        with start_ranks(self.plan, folder.path / RANK_LOGS, shared) as clients:
             folder.update_status(head_discarded=clients.tying.head_discarded)
-            for note in clients.tying.notes:
-                console.warn(note)
             yield clients
+
+
+@contextmanager
+def start_ranks(
+    plan: Plan, logs: Path | None = None, shared: Path | None = None
+) -> Iterator[Clients[TrainerWorker]]:
+    """Starts a plan's ranks. `shared` is a folder that all of them must see."""
+    for model in filter(None, (plan.policy, plan.reference)):
+        # The ranks would each do so, with no progress bar.
+        fetch_weights(model.source.name, model.source.revision)
+    placement, generator = replace(plan.placement, logs=logs), plan.generator_spec
+    with start_clients(
+        plan.worker_spec, placement, generator, TrainerWorker, shared, plan.reward_spec
+    ) as clients:
+        if clients.team and plan.config.cluster.address:
+            show_nodes(clients.team)
+        for note in clients.tying.notes:
+            console.warn(note)
+        yield clients
 
 
 @contextmanager
@@ -156,19 +163,27 @@ def open_algorithm(
 ) -> Iterator[Algorithm[Any, Any]]:
     """Builds the plan's algorithm, with the grading process if it has a reward."""
     config, collector, supply = plan.config, None, None
+    of_benchmarks: dict[str, RolloutCollector] = {}
     with ExitStack() as stack:
+
+        def grader_of(recipe: Recipe | None) -> Grader | MixedGrader | None:
+            scorers, steps = _scorers(plan, clients), config.train.steps
+            return stack.enter_context(start_graders(recipe, steps, scorers)) if recipe else None
+
         if config.algorithm.needs.generator:
-            grader = None
-            if plan.reward:
-                grader = stack.enter_context(
-                    start_graders(plan.reward, config.train.steps, _scorers(plan, clients))
-                )
-            reader, player = plan.policy.reader, None
+            grader, reader, player = grader_of(plan.reward), plan.policy.reader, None
             if plan.environment:
+                recipes = filter(None, (plan.reward, *plan.benchmark_rewards.values()))
                 player = stack.enter_context(
-                    open_environment(config, plan.environment, reader, plan.reward)
+                    open_environment(config, plan.environment, reader, recipes)
                 )
             collector = RolloutCollector(config, reader.chat, clients.generator, grader, player)
+            graders: dict[Recipe | None, Grader | MixedGrader | None]
+            graders = {plan.reward: grader} if isinstance(grader, Grader) else {}
+            for name in plan.dataset.benchmarks:
+                if (recipe := plan.benchmark_rewards.get(name)) not in graders:
+                    graders[recipe] = grader_of(recipe)  # Equal rewards share a process.
+                of_benchmarks[name] = replace(collector, grader=graders[recipe])
             supply = stack.enter_context(_open_supply(plan, clients, collector, start))
         steps = range(plan.first_step, config.train.steps + 1)
         context = Context(
@@ -182,6 +197,7 @@ def open_algorithm(
             supply,
             in_16_bits=plan.in_16_bits,
             reference_chat=plan.reference.reader.chat if plan.reference else None,
+            benchmark_collectors=of_benchmarks,
         )
         algorithm = algorithm_of(type(config.algorithm))(context)
         algorithm.start()

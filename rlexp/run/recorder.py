@@ -7,14 +7,24 @@ from dataclasses import asdict, replace
 from rlexp.datasets.fingerprints import row_hash, tokens_hash
 from rlexp.plan.planner import Plan
 from rlexp.tracking.commentary import Commentary
-from rlexp.tracking.folder import BATCHES, HELD_OUT, WORST, RunFolder
+from rlexp.tracking.folder import BATCHES, HELD_OUT, SCORES, WORST, RunFolder
 from rlexp.tracking.mismatch_watch import MismatchWatch
+from rlexp.tracking.scores import check_metric, held_out_names
 from rlexp.tracking.step_log import StepLog
 from rlexp.tracking.tensorboard_run import TensorBoardRun
 from rlexp.tracking.wandb_run import WandbRun
 from rlexp.types import Metrics, Sample
 
-_HELD_OUT_FIELDS = ("prompt", "completion", "reward", "extras")
+_HELD_OUT_FIELDS = (
+    "prompt",
+    "completion",
+    "reward",
+    "extras",
+    "row",
+    "source",
+    "answer",
+    "rewards",
+)
 
 
 class Recorder:
@@ -24,10 +34,11 @@ class Recorder:
         folder.update_status(
             device=plan.placement.device, dtype=dtype, error_threshold=threshold, rows=plan.rows
         )
-        evaluated_every = config.eval.every if plan.dataset.held_out else 0
-        self._commentary = Commentary(config.train.steps, evaluated_every)
+        evaluated_every = config.eval.every if plan.dataset.scored else 0
+        self._commentary = Commentary(config.train.steps, evaluated_every, config.eval.metric)
         self._watch = MismatchWatch(config, dtype, threshold, folder, self._spelled)
         self._samples_per_step = config.logger.samples_per_step
+        self._unchecked_metric = config.eval.metric
 
     def record(self, step: int, log: StepLog, draws: range = range(0)) -> None:
         """Records a step.
@@ -36,7 +47,7 @@ class Recorder:
         """
         samples = self._spelled(log.samples[: self._samples_per_step])
         self._record_rows(step, draws)
-        self._record_held_out(step, log.held_out)
+        self._record_held_out(step, log)
         if log.worst is not None and self._samples_per_step != 0:
             self.folder.append(WORST, step, map(asdict, self._spelled([log.compared[log.worst]])))
         self.folder.log(step, log.metrics, samples)
@@ -45,13 +56,21 @@ class Recorder:
         if step and log.samples:
             self._commentary.show_sample(step, log.samples[0])
         self._watch.check(step, log.metrics, log.compared)
+        self._check_metric(log.metrics)
 
-    def amend(self, step: int, metrics: Metrics, held_out: Sequence[Sample] = ()) -> None:
+    def amend(self, step: int, log: StepLog) -> None:
         """Adds an evaluation to the step that was recorded last."""
-        self._record_held_out(step, held_out)
-        self.folder.amend(step, metrics)
-        self._tracker.log(step, metrics, ())
-        self._commentary.log(step, metrics)
+        self._record_held_out(step, log)
+        self.folder.amend(step, log.metrics)
+        self._tracker.log(step, log.metrics, ())
+        self._commentary.log(step, log.metrics)
+        self._check_metric(log.metrics)
+
+    def _check_metric(self, metrics: Metrics) -> None:
+        """Refuses an `eval.metric` that the first evaluation lacks. Rewards log their own."""
+        if self._unchecked_metric and (names := held_out_names(metrics)):
+            check_metric("eval.metric=", self._unchecked_metric, names)
+            self._unchecked_metric = None
 
     @property
     def _epoch_rows(self) -> int:
@@ -70,9 +89,17 @@ class Recorder:
             }
             self.folder.append(BATCHES, step, [batch])
 
-    def _record_held_out(self, step: int, samples: Sequence[Sample]) -> None:
-        if samples and self._samples_per_step != 0:
-            self.folder.append(HELD_OUT, step, map(self._held_out_record, samples))
+    def _record_held_out(self, step: int, log: StepLog) -> None:
+        if log.held_out and self._samples_per_step != 0:
+            self.folder.append(HELD_OUT, step, map(self._held_out_record, log.held_out))
+        for section, scores in log.row_scores.items():
+            record = {
+                "section": section,
+                "rows": [item.row.place for item in scores.items],
+                "hashes": list(map(row_hash, scores.items)),
+                "scores": {name: tuple(values) for name, values in scores.columns.items()},
+            }
+            self.folder.append(SCORES, step, [record])
 
     def _held_out_record(self, sample: Sample) -> dict[str, object]:
         """Returns a sample without its tokens. An episode's texts and observations are `turns`."""

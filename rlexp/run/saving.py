@@ -198,7 +198,7 @@ def disk_needs(plan: Plan, run: Path) -> tuple[int, int]:
         return copied, 0
     size, present = _BYTES_PER_PARAMETER * parameters, len(saved_steps(run))
     saves = -(-steps // settings.every) - (plan.first_step - 1) // settings.every
-    if settings.keep_best:  # Any evaluation may be the best so far.
+    if settings.keep_best or plan.config.eval.prune:  # Any evaluation may end in a save.
         saves += (steps - plan.first_step + 1) // plan.config.eval.every
     most = settings.keep and settings.keep + settings.keep_best
     kept = min(saves, max(most - present, 0)) if most else saves

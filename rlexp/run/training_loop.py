@@ -56,7 +56,7 @@ class TrainingLoop:
         self._disk = Lane()
         self._saving: Future[Checkpoint] | None = None  # while it is on its way to the disk
 
-    def run(self) -> None:
+    def run(self, pause_at: int | None = None) -> None:
         """Trains, evaluates, records and saves, step by step. Step 0 only evaluates."""
         algorithm, train, done = self._algorithm, self._plan.config.train, self._last.number
         first = 0 if not done and self._is_evaluated(0) else done + 1
@@ -75,18 +75,23 @@ class TrainingLoop:
                         self._note_trained(step, log)
                     if evaluates := self._is_evaluated(step) and not log.fault:
                         with log.timed("evaluate"):
-                            log.held_out = algorithm.evaluate(step, log)
+                            log.held_out = algorithm.evaluate_all(step, log)
                 self._record(step, log)
                 if log.fault:
                     raise log.fault
-                self._save_if_due(step, evaluated=evaluates)
+                pauses = step == pause_at and step < train.steps
+                self._save_if_due(step, evaluated=evaluates, pauses=pauses)
                 if evaluates and self._stop_early():
                     return
+                if pauses:
+                    self._finish_saving()
+                    self._recorder.folder.update_status(state="paused")
+                    break
             self._leave_if_asked()
 
     def _is_evaluated(self, step: int) -> bool:
         config = self._plan.config
-        if not self._plan.dataset.held_out:
+        if not self._plan.dataset.scored:
             return False
         return step == config.train.steps or step % config.eval.every == 0
 
@@ -110,10 +115,10 @@ class TrainingLoop:
         finally:
             close_lanes(self._disk)  # No save may be published once the run folder's lock is gone.
 
-    def _save_if_due(self, step: int, *, evaluated: bool) -> None:
+    def _save_if_due(self, step: int, *, evaluated: bool, pauses: bool) -> None:
         if self._saving and self._saving.done():
             self._finish_saving()
-        if self._saver.is_due(step) or (evaluated and self._is_among_best(step)):
+        if pauses or self._saver.is_due(step) or (evaluated and self._is_among_best(step)):
             self._settle()
             self._save(keep_older=False)
 
@@ -173,10 +178,10 @@ class TrainingLoop:
         The run may have stopped between a step's update and the end of its evaluation.
         """
         step, folder, log = self._last.number, self._recorder.folder, StepLog()
-        if self._plan.dataset.held_out and folder.unevaluated == step:
+        if self._plan.dataset.scored and folder.unevaluated == step:
             with self._stops.abandonable(lambda: True), log.timed("evaluate"):
-                samples = self._algorithm.evaluate(step, log)
-            self._recorder.amend(step, log.metrics, samples)
+                log.held_out = self._algorithm.evaluate_all(step, log)
+            self._recorder.amend(step, log)
             self._note_final_weights(step)
         folder.update_status(unevaluated=None, stopped_early=None)
 

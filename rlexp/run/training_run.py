@@ -6,6 +6,7 @@ from pathlib import Path
 
 from rlexp import console
 from rlexp.checkpoints.folder import BEST, Checkpoint
+from rlexp.config.checks import keys_using_scores
 from rlexp.errors import UsageError
 from rlexp.plan.markers import check_markers_are_learnable
 from rlexp.plan.memory.checks import check_room, estimate_run
@@ -30,10 +31,12 @@ class TrainingRun(PlannedRun):
     def __init__(self, plan: Plan, resumption: Resumption | None, folder: Path) -> None:
         config, self._estimate = plan.config, estimate_run(plan)
         plan = replace(plan, notes=plan.notes + check_room(plan, self._estimate))
-        if (config.checkpoint.keep_best or config.eval.patience) and not plan.dataset.held_out:
+        by_benchmark = plan.dataset.benchmarks and (config.eval.metric or "").count("benchmark/")
+        keys = [key for key in keys_using_scores(config) if key != "eval.benchmarks"]
+        if keys and not (plan.dataset.held_out or by_benchmark):
             raise UsageError(
-                "checkpoint.keep_best and eval.patience go by held-out scores, and this run holds "
-                "no rows out. Give dataset.eval_path or dataset.eval_size."
+                f"{keys[0]} goes by held-out scores, and this run holds no rows out. Give "
+                "dataset.eval_path or dataset.eval_size."
             )
         super().__init__(plan.config, plan, resumption, folder)
         self._saver = Saver(plan, folder, self.start)
@@ -111,7 +114,7 @@ class TrainingRun(PlannedRun):
             open_algorithm(plan, clients, folder.path, start) as algorithm,
             deferred_stops(enabled=self.saves) as stops,
         ):
-            TrainingLoop(plan, algorithm, recorder, saver, stops, start).run()
+            TrainingLoop(plan, algorithm, recorder, saver, stops, start).run(self.pause_at)
         if best := saver.best_steps():
             scores = next(p for p in HeldOutScores.by_period(folder.path) if best[0] in p.by_step)
             console.say(f"Best checkpoint, with {scores.describe(best[0])}: {folder.path / BEST}")

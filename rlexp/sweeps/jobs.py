@@ -1,7 +1,7 @@
 """Runs one job of a sweep, so that its failure does not end the others."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import chdir, contextmanager, suppress
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
@@ -29,6 +29,8 @@ class Member:
     planned: "Callable[[], PlannedRun] | None" = None  # fetches a plan made beforehand
     config_files: Sequence[Path] = ()
     cwd: Path = field(default_factory=Path.cwd)  # where it is planned, even under hydra.job.chdir
+    pause_at: int | None = None  # under eval.prune
+    variables: Mapping[str, str] = field(default_factory=dict)  # hydra.job.env_set, if it waited
 
     @property
     def title(self) -> str:
@@ -46,7 +48,9 @@ class Member:
     def execute(self) -> None:
         with self.recording_failure():
             group = wandb_group(self.sweep)
-            self.plan().execute(self.job.folder, self.job.name, group, self.config_files)
+            run = self.plan()
+            run.pause_at = self.pause_at
+            run.execute(self.job.folder, self.job.name, group, self.config_files)
 
     def run_launched(self) -> None:
         """Runs under a launcher, which starts a job again in the same folder if it is requeued."""
@@ -65,15 +69,16 @@ class Member:
             show_error(error)
             if not is_locked(self.job.folder):  # A job can fail before it opens its folder.
                 with suppress(OSError):
-                    self._fail(error)
+                    self.open_folder().fail(error)
 
-    def _fail(self, error: Exception) -> None:
+    def open_folder(self) -> RunFolder:
+        """Returns its run folder, with enough in it for a report even if it never started."""
         folder = RunFolder(self.job.folder)
         if not (folder.path / CONFIG).exists():
             folder.path.mkdir(parents=True, exist_ok=True)
             write_object(folder.path / CONFIG, without_secrets(asdict(self.job.config)))
-            folder.update_status(name=self.job.name)
-        folder.fail(error)
+            folder.update_status(name=self.job.name, cwd=str(self.cwd))
+        return folder
 
 
 def status_if_begun(run: Path) -> dict[str, Any]:

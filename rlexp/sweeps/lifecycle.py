@@ -1,13 +1,16 @@
 """What surrounds a sweep's jobs: its record, its report, and going on with it later."""
 
 import json
+import os
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import asdict, replace
 from datetime import datetime
+from functools import partial
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 from rlexp import console
 from rlexp.checkpoints.folder import saved_steps, step_of
@@ -65,9 +68,9 @@ def under_way(sweep: Path) -> Iterator[None]:
 
 
 def finish_sweep(folder: Path, logger: LoggerConfig | None = None) -> None:
-    """Writes the report, and exits with 1 unless every job has finished."""
+    """Writes the report, and exits with 1 unless every job has finished or was pruned."""
     from rlexp.report.build import write_report
-    from rlexp.report.runs import unstarted_jobs
+    from rlexp.report.runs import ENDED, unstarted_jobs
     from rlexp.tracking.wandb_run import log_summary
 
     report = write_report([folder], folder)
@@ -75,9 +78,10 @@ def finish_sweep(folder: Path, logger: LoggerConfig | None = None) -> None:
     if logger.name == "wandb":
         charts = {chart.metric: chart.points() for chart in report.charts}
         verdicts = [[str(verdict.result), verdict.text] for verdict in report.verdicts]
+        verdicts += (["comparison", answer] for answer in report.answers)
         tables = {"verdicts": [["result", "finding"], *verdicts], "runs": report.table}
         log_summary(logger, folder, wandb_group(folder), str(report.result), charts, tables)
-    if unstarted_jobs([folder]) or any(run.state != "finished" for run in report.runs):
+    if unstarted_jobs([folder]) or any(run.state not in ENDED for run in report.runs):
         sys.exit(1)
 
 
@@ -109,8 +113,21 @@ def resume_sweep(
                 record.write(folder)
             if members:
                 with under_way(folder):
-                    _run_all(members, launcher)
+                    run_members(members, launcher)
     finish_sweep(folder, logger)
+
+
+def run_members(members: Sequence[Member], launcher: Any = None) -> None:
+    if all(prunes(member.job.config) for member in members):
+        from rlexp.sweeps.rounds import run_in_rounds
+
+        run_in_rounds(members, partial(_run_all, launcher=launcher))
+    else:
+        _run_all(members, launcher)
+
+
+def prunes(config: Config) -> bool:
+    return config.eval.prune and not config.only_evaluates
 
 
 def _run_all(members: Sequence[Member], launcher: Any) -> None:
@@ -119,7 +136,8 @@ def _run_all(members: Sequence[Member], launcher: Any) -> None:
         return
     pool = Pool(members[0].job.config.cluster.parallel_jobs)
     for member in members:
-        pool.add(member)
+        with patch.dict(os.environ, member.variables) if member.variables else nullcontext():
+            pool.add(member)
     pool.drain()
 
 

@@ -9,7 +9,7 @@ import math
 import os
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from datetime import datetime
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, SupportsFloat
@@ -27,11 +27,11 @@ from rlexp.sweeps.grid import example_trial, fixed_keys, given_overrides, grid, 
 from rlexp.sweeps.hydra_files import config_files, redact_hydra_files
 from rlexp.sweeps.jobs import Member, score_of
 from rlexp.sweeps.launchers import MULTIRUN, check_launcher, runs_here
-from rlexp.sweeps.lifecycle import entry_of, record_sweep, under_way
+from rlexp.sweeps.lifecycle import entry_of, prunes, record_sweep, run_members, under_way
 from rlexp.sweeps.pool import Pool
 from rlexp.tracking.lock import locked
 from rlexp.tracking.names import distinguishing_names, label, varied_settings
-from rlexp.tracking.scores import RANKED
+from rlexp.tracking.scores import RANKED, sign_of
 from rlexp.tracking.sweep_record import Search, SweepRecord, enrol
 
 if TYPE_CHECKING:
@@ -47,6 +47,14 @@ class Multirun:
     pool: Pool | None  # None where a launcher runs the jobs
     planned: Sequence[tuple[Job, Callable[[], "PlannedRun"]]] = ()  # of a grid that runs here
     held: ExitStack = field(default_factory=ExitStack)  # what must be let go when the jobs end
+    in_rounds: list[Member] | None = None  # under eval.prune, the jobs that Hydra has handed over
+
+    def drain(self) -> None:
+        """Runs the jobs that have waited for all the others."""
+        if self.in_rounds:
+            run_members(self.in_rounds)
+        elif self.pool:
+            self.pool.drain()
 
 
 def begin(config: DictConfig) -> Multirun:
@@ -57,6 +65,13 @@ def begin(config: DictConfig) -> Multirun:
     overrides = grid(given) if is_grid else [example_trial(given)]
     jobs, pool = _jobs(config, folder, overrides), None
     check_folder(folder, "hydra.sweep.dir")
+    if len({prunes(job.config) for job in jobs}) > 1:
+        raise UsageError("eval.prune holds for a whole sweep, so it cannot be swept.")
+    if (in_rounds := prunes(jobs[0].config)) and not (is_grid and runs_here(hydra["launcher"])):
+        raise UsageError(
+            "eval.prune runs a grid's jobs in rounds of its own, so it takes no search and no "
+            "launcher. cluster.parallel_jobs and cluster.address run jobs side by side."
+        )
     with ExitStack() as held:
         if runs_here(hydra["launcher"]):
             pool = Pool(jobs[0].config.cluster.parallel_jobs)
@@ -76,7 +91,7 @@ def begin(config: DictConfig) -> Multirun:
             OmegaConf.save(config, folder / MULTIRUN)  # Only the basic sweeper does that itself.
         held.enter_context(under_way(folder))
         planned = list(zip(jobs, plans, strict=True)) if pool and is_grid else ()
-        return Multirun(folder, pool, planned, held.pop_all())
+        return Multirun(folder, pool, planned, held.pop_all(), [] if in_rounds else None)
 
 
 def run_job(context: Any, settings: DictConfig, multirun: Multirun | None) -> SupportsFloat | None:
@@ -100,7 +115,9 @@ def run_job(context: Any, settings: DictConfig, multirun: Multirun | None) -> Su
         job, sweep, number, count, plan, config_files(context), Path(context.runtime.cwd)
     )
     pool = multirun.pool if multirun else None
-    if pool:
+    if multirun and multirun.in_rounds is not None:
+        multirun.in_rounds.append(replace(member, variables=dict(context.job.env_set)))
+    elif pool:
         pool.add(member)
     else:
         member.run_launched()
@@ -174,13 +191,14 @@ def _set_direction(config: DictConfig, job: Config) -> None:
 
     sweeper, charts = config.hydra.sweeper, algorithm_of(type(job.algorithm)).charts
     metric = "reward" if is_graded(job) else next((m for m in RANKED if m in charts), "loss")
+    metric = (job.eval.metric or metric).removeprefix("validation/")
     if "direction" not in sweeper:
         console.say(f"Each trial's score is its final {metric}.")
         return
     if OmegaConf.is_list(sweeper.direction):
         raise UsageError("A job has one score, so hydra.sweeper.direction takes one direction.")
     is_typed = "hydra.sweeper.direction" in map(key_of, config.hydra.overrides.hydra)
-    if RANKED[metric] > 0 and not is_typed:
+    if sign_of(metric) > 0 and not is_typed:
         with read_write(sweeper):
             sweeper.direction = "maximize"
     direction = getattr(sweeper.direction, "name", sweeper.direction)

@@ -29,19 +29,23 @@ _SHOWN = {
     "validation/accuracy": "held-out accuracy {:.2f}",
 }
 REWARD_PART = re.compile(r"train/reward/([^/]+)")
-_SOURCE_SCORE = re.compile(r"validation/source/([^/]+)/(reward|teacher_kl|loss|accuracy)")
+SET_SCORE = re.compile(r"validation/(?:source|benchmark)/([^/]+)/(reward|teacher_kl|loss|accuracy)")
 
 
 class Commentary:
-    def __init__(self, steps: int, evaluated_every: int = 0) -> None:
+    def __init__(self, steps: int, evaluated_every: int = 0, metric: str | None = None) -> None:
         self._steps, self._evaluated_every = steps, evaluated_every
         self._step_seconds, self._evaluation_seconds = deque[float](maxlen=20), 0.0
-        self._flat_steps = 0
+        self._flat_steps, name = 0, (metric or "reward").removeprefix("validation/")
+        form = f"held-out {name.replace('{', '{{').replace('}', '}}')} {{:.3f}}"
+        self._shown = _SHOWN | {f"validation/{name}": _SHOWN.get(f"validation/{name}", form)}
         self._warnings = console.Warnings()
 
     def log(self, step: int, metrics: Metrics, epoch: float | None = None) -> None:
         figures = {
-            name: form.format(metrics[name]) for name, form in _SHOWN.items() if name in metrics
+            name: form.format(metrics[name])
+            for name, form in self._shown.items()
+            if name in metrics
         }
         parts = [f"{m[1]} {metrics[m[0]]:.3f}" for m in map(REWARD_PART.fullmatch, metrics) if m]
         if len(parts) > 1 and "train/reward" in figures:
@@ -52,7 +56,7 @@ class Commentary:
         if left := self._seconds_left(step, metrics):
             line.append(f"{_duration(left)} left")
         console.say("  ".join(line))
-        matches = map(_SOURCE_SCORE.fullmatch, metrics)
+        matches = map(SET_SCORE.fullmatch, metrics)
         if scores := [f"{m[1]} {m[2]} {metrics[m[0]]:.3f}" for m in matches if m]:
             console.say("  ".join(["  held out:", *scores]))
         self._warn(step, metrics)

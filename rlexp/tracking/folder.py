@@ -27,8 +27,8 @@ STATUS, CONFIG = "status.json", "config.json"
 METRICS, SAMPLES, REFERENCE = "metrics.jsonl", "samples.jsonl", "reference_logprobs.jsonl"
 MISMATCHES, SWEEP = "mismatches.jsonl", "sweep.json"
 HELD_OUT, WORST, BATCHES = "held_out_samples.jsonl", "worst_samples.jsonl", "batches.jsonl"
-PROVENANCE, RANK_LOGS = "provenance", "rank_logs"
-_LOGS = METRICS, SAMPLES, MISMATCHES, HELD_OUT, WORST, BATCHES
+SCORES, PROVENANCE, RANK_LOGS = "held_out_scores.jsonl", "provenance", "rank_logs"
+_LOGS = METRICS, SAMPLES, MISMATCHES, HELD_OUT, SCORES, WORST, BATCHES
 RUN_FILES = (CONFIG, REFERENCE, *_LOGS, CHECKPOINTS, PROVENANCE, START_MODEL)
 _LIBRARIES = ("rlexp", "torch", "transformers", "ray", "vllm", "hydra-core", "wandb")
 
@@ -46,6 +46,10 @@ class RunFolder:
         return {"id": status["wandb_id"], "name": status["name"], "group": status["group"]}
 
     @property
+    def state(self) -> str:
+        return self._status["state"]
+
+    @property
     def step(self) -> int:
         """The last step that the logs hold whole."""
         return self._status["step"]
@@ -59,6 +63,7 @@ class RunFolder:
         given_id = None if group else os.environ.get("WANDB_RUN_ID")  # It would merge a sweep.
         names = {"name": name, "group": group, "wandb_id": given_id or secrets.token_hex(6)}
         self._status = names | self._status
+        self._status.pop("behind", None)
         self.update_status(state="running", versions=library_versions(), cwd=str(Path.cwd()))
 
     def update_status(self, **changes: Any) -> None:
@@ -161,7 +166,8 @@ def open_run_folder(
         if failure is error:
             raise
         raise failure from None
-    folder.update_status(state="finished")
+    if folder.state == "running":  # It may have paused.
+        folder.update_status(state="finished")
 
 
 def read_status(run: Path) -> dict[str, Any]:

@@ -3,26 +3,66 @@
 import itertools
 import json
 import math
-from collections.abc import Mapping, Sequence
+import re
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from rlexp.config.keys import has_trait
 from rlexp.config.schema import Trait
+from rlexp.errors import UsageError, did_you_mean
 from rlexp.files.json_lines import whole_lines
 from rlexp.tracking.folder import METRICS
 from rlexp.tracking.stretches import Stretch, in_effect, read_stretches
 from rlexp.tracking.upgrade import by_dotted_key
 
-# A run is ranked by the first of these that it has. The sign says which way is better.
-RANKED = {"reward": 1, "accuracy": 1, "teacher_kl": -1, "loss": -1}
+RANKED = ("reward", "accuracy", "teacher_kl", "loss")  # A run's usual score is the first it has.
+_SECTION = re.compile(r"(?:source|benchmark)/[^/]+/")
+_LOWER_IS_BETTER = re.compile(
+    r"(?:\w+_)?(?:loss|kl)|truncation_rate|mean_gen_tokens_per_sample|tool_errors|unscored"
+    r"|reward_fallbacks"
+)
+
+
+def split_metric(metric: str) -> tuple[str, str]:
+    """Parts a held-out metric into any `benchmark/NAME/` or `source/NAME/`, and the rest."""
+    section = match[0] if (match := _SECTION.match(metric)) else ""
+    return section, metric.removeprefix(section)
+
+
+def sign_of(metric: str) -> int:
+    """Returns 1 if more of a metric is better, and -1 if less is."""
+    return -1 if _LOWER_IS_BETTER.fullmatch(split_metric(metric)[1]) else 1
+
+
+def held_out_names(metrics: Iterable[str]) -> list[str]:
+    names = (name.partition("validation/") for name in metrics)
+    return [name for before, mark, name in names if mark and not before]
+
+
+def chosen_metric(settings: Mapping[str, Any]) -> str | None:
+    """Returns `eval.metric` of settings by dotted key, without any `validation/`."""
+    return (settings.get("eval.metric") or "").removeprefix("validation/") or None
+
+
+def check_metric(key: str, metric: str, logged: Collection[str]) -> None:
+    if metric.removeprefix("validation/") not in logged:
+        useful = [name for name in logged if not name.endswith(("_stderr", "_low", "_high"))]
+        raise UsageError(
+            f"{key}{metric} is no held-out metric here.{did_you_mean(metric, useful)} They are: "
+            f"{', '.join(useful) or 'none'}."
+        )
 
 
 def _yardstick(config: dict[str, Any], fingerprints: Mapping[str, str]) -> list[object]:
     """Returns what must be equal for two held-out scores of one run to compare."""
     settings = by_dotted_key(config)
-    cuts = ("sampling.top_p", "sampling.top_k") if settings.get("eval.temperature") else ()
+    cuts: tuple[str, ...] = (
+        ("sampling.top_p", "sampling.top_k") if settings.get("eval.temperature") else ()
+    )
+    if (chosen_metric(settings) or "").startswith("benchmark/"):
+        cuts += ("eval.benchmarks",)
     code = map(fingerprints.get, ("held_out", "reward", "environment"))
     return [{k: v for k, v in settings.items() if k in cuts or has_trait(k, Trait.SCORING)}, *code]
 
@@ -59,9 +99,13 @@ class HeldOutScores:
     def by_period(cls, run: Path, last_step: float = math.inf) -> list["HeldOutScores"]:
         lines = (line for line in whole_lines(run / METRICS) if b'"validation/' in line)
         rows = [row for row in map(json.loads, lines) if row["step"] <= last_step]
-        metric = next((m for m in RANKED if any(f"validation/{m}" in r for r in rows)), "reward")
+        stretches = in_effect(read_stretches(run), last_step)
+        usual = next((m for m in RANKED if any(f"validation/{m}" in r for r in rows)), "reward")
+        metric = (
+            chosen_metric(by_dotted_key(stretches[-1].config)) if stretches else None
+        ) or usual
         values = {row["step"]: row.get(f"validation/{metric}") for row in rows}
-        starts = comparable_from(in_effect(read_stretches(run), last_step))
+        starts = comparable_from(stretches)
         return [
             cls(metric, {s: math.nan if v is None else v for s, v in values.items() if a <= s < b})
             for a, b in itertools.pairwise([*starts, math.inf])
@@ -71,7 +115,7 @@ class HeldOutScores:
     def ranking(self) -> list[int]:
         """The steps with a finite score, from best to worst. A tie goes to the earlier step."""
         finite = (step for step, score in self.by_step.items() if math.isfinite(score))
-        return sorted(finite, key=lambda step: -RANKED[self.metric] * self.by_step[step])
+        return sorted(finite, key=lambda step: -sign_of(self.metric) * self.by_step[step])
 
     def should_stop_early(self, patience: int | None) -> bool:
         """Says whether the last `patience` evaluations all failed to beat an earlier one."""

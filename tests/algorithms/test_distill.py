@@ -7,10 +7,11 @@ import pytest
 import torch
 
 import rlexp
-from rlexp.algorithms.distill import DistillLoss, sampled_kl
+from rlexp.algorithms.distill import DistillLoss, kl_terms
 from rlexp.batching.batch import Batch
 from rlexp.errors import UsageError
 from rlexp.sweeps.sharing import Demand
+from rlexp.tracking.step_log import mean_with_error
 from rlexp.types import Continuation, Distribution, Example
 from tests import oracle, tiny
 from tests.commands import DIGITS, plan, read_lines, small, status, train, write_lines
@@ -161,7 +162,9 @@ def test_eval_gives_the_last_kl_to_the_runs_own_teacher(run, tmp_path, choice):
 def test_the_standard_error_is_over_prompts():
     """Worked by hand: sums of 2 and 10 over 2 tokens each are means of 1 and 5."""
     batch = Batch.of([Example((1,), (Continuation((2, 3)),))] * 2)
-    found = sampled_kl(batch, np.array([0.0, 2, 5, 5]))
+    found = mean_with_error(
+        "teacher_kl", kl_terms(batch, np.array([0.0, 2, 5, 5]), range(len(batch)))
+    )
     assert found == pytest.approx({"teacher_kl": 3, "teacher_kl_stderr": 2})
 
 

@@ -58,7 +58,7 @@ def shown(tmp_path):
         reward = reward_recipe(config) if algorithm == "grpo" else None
         corpus, model = read_training_rows(config), OpenedModel(None, reader)
         with held_warnings() as notes:
-            dataset = tokenise_rows(config, corpus, model, model, reward, 100)
+            dataset = tokenise_rows(config, corpus, model, model, {"": reward}, 100)
         examples = [example for row in dataset.train for example in row.examples]
         return [t for e in examples for t in marked_text(reader.chat, e)], " ".join(notes)
 

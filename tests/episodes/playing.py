@@ -51,7 +51,7 @@ def scripted_stage(reader, *overrides):
     """Yields a function that plays scripts, and returns their episodes."""
     config = settings(*overrides)
     spec, reward = EnvironmentSpec.of(config.environment), reward_recipe(config)
-    with open_environment(config, spec, reader, reward) as env:
+    with open_environment(config, spec, reader, filter(None, [reward])) as env:
         prompt = Prompt(QUESTION, True, tools=env.environment.inspect(ToolHost.describe).schemas)
 
         def play(*scripts, limit=2000, **columns):

@@ -5,6 +5,7 @@ import math
 import os
 import re
 import shutil
+from itertools import product
 
 import numpy as np
 import pytest
@@ -18,7 +19,7 @@ from rlexp.report.build import make_report, write_page, write_report
 from rlexp.types import Sample
 from tests.commands import read_lines
 from tests.report.long_sweep import NOT_FINITE, PLANTED, SPIKE, record_long_sweep
-from tests.report.recorded import noisy, record
+from tests.report.recorded import noisy, record, record_scored
 
 BROWSER, DRIVER = shutil.which("chromium"), shutil.which("chromedriver")
 HOSTILE = "</script><img src=x onerror=alert(1)><b>%{y}</b>"
@@ -48,6 +49,18 @@ def hostile(tmp_path_factory):
 def long(tmp_path_factory):
     folder = tmp_path_factory.mktemp("long")
     record_long_sweep(folder)
+    write_page(make_report([folder]), folder)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def scored(tmp_path_factory):
+    folder, random = tmp_path_factory.mktemp("scored"), np.random.default_rng(0)
+    phases = {f"timing/{name}": 0.1 for name in ("refit", "reward", "reference", "wait", "probe")}
+    for number, (lr, template, seed) in enumerate(product((1, 2), ("a", HOSTILE), range(3))):
+        scores = [random.random(300) < share for share in (0.2, 0.4 * lr)]
+        settings = {"train__lr": lr, "dataset__template": template, "seed": seed, "more": phases}
+        record_scored(folder / f"1-{number}", *scores, right=HOSTILE, **settings)
     write_page(make_report([folder]), folder)
     return folder
 
@@ -117,6 +130,51 @@ def chosen(browser, name):
     return Select(browser.find_element(By.ID, name)).first_selected_option.text
 
 
+def wait(browser, condition):
+    return WebDriverWait(browser, 10, 0.05).until(lambda _: condition())
+
+
+def is_in_view(browser, element):
+    script = "const box = arguments[0].getBoundingClientRect(); return [box.top, box.bottom]"
+    top, bottom = browser.execute_script(script, element)
+    return bottom > 0 and top < 800
+
+
+def steps_shown(browser, plot):
+    return np.ptp(browser.execute_script("return arguments[0].layout.xaxis.range", plot))
+
+
+def touch(browser, *points):
+    """Puts a finger down on the first point, moves it through the others, and lifts it."""
+    moves = [("Start", points[:1]), *(("Move", [each]) for each in points[1:]), ("End", [])]
+    for kind, at in moves:
+        event = {"type": f"touch{kind}", "touchPoints": [{"x": x, "y": y} for x, y in at]}
+        browser.execute_cdp_cmd("Input.dispatchTouchEvent", event)
+
+
+def centre_of(browser, element):
+    box = browser.execute_script("return arguments[0].getBoundingClientRect()", element)
+    return box["x"] + box["width"] / 2, box["y"] + box["height"] / 2
+
+
+LAYOUT_FAULTS = """
+const box = (each) => each.getBoundingClientRect(), all = (s) => [...document.querySelectorAll(s)];
+const faults = document.documentElement.scrollWidth > arguments[0] ? ["the page is too wide"] : [];
+for (const plot of all("[data-chart] .js-plotly-plot")) {
+  const [own, drawn] = [box(plot), box(plot.querySelector("svg"))];
+  if (own.height !== 290 || Math.abs(drawn.width - own.width) > 2) faults.push("a chart's size");
+}
+const parts = all("figure, #time .key, #time .nsewdrag, .interval > *, .controls label, .sample")
+  .filter((each) => each.checkVisibility()).map((each) => [each, box(each)]);
+parts.forEach(([each, a], index) => parts.slice(0, index).forEach(([other, b]) => {
+  const across = Math.min(a.right, b.right) - Math.max(a.left, b.left);
+  const down = Math.min(a.bottom, b.bottom) - Math.max(a.top, b.top);
+  if (across > 1 && down > 1) faults.push(`${each.outerHTML.slice(0, 50)} covers ${other.tagName}`);
+}));
+return faults;
+"""
+
+
 def test_an_episode_is_shown_turn_by_turn_and_its_error_is_of_sampled_tokens(open_page, tmp_path):
     tokens, mask = ("call", "()", HOSTILE, "42"), (1, 1, 0, 1)
     sample = Sample(
@@ -166,7 +224,9 @@ def test_a_spike_shows_its_true_value_and_leads_to_its_token(open_page, long):
         "lr=1e-06 tp_size=1 seed=2",
         '" spike"',
     )
-    plot = plot_of(browser, "token_mult_prob_error")
+    browser.back()
+    wait(browser, lambda: is_in_view(browser, plot))
+    assert chosen(browser, "step") != str(step)
     assert f"step {NOT_FINITE[1]}: not finite" in hover(browser, plot, 5, NOT_FINITE[1])
 
 
@@ -185,7 +245,7 @@ def test_samples_stand_side_by_side_once_each_with_true_figures(open_page, long)
         shown = [each.text for each in find(column, ".completion")]
         assert shown == [first["completion"], third["completion"]]
     Select(browser.find_element(By.ID, "kind")).select_by_visible_text("held out")
-    assert [each.text for each in find(browser, ".sample .completion")] == ["0 at 300", "1 at 300"]
+    assert [each.text for each in find(browser, "#list .completion")] == ["0 at 300", "1 at 300"]
 
 
 def test_seeds_are_a_named_mean_and_each_can_be_read_by_keyboard_or_hidden(open_page, long):
@@ -210,12 +270,22 @@ def test_seeds_are_a_named_mean_and_each_can_be_read_by_keyboard_or_hidden(open_
     values = [logged(long, run, 11, "train/reward") for run in "012"]
     mean = float(f"{np.mean(values):.6g}")
     assert read(Keys.HOME, Keys.PAGE_DOWN) == ("tp_size=1", 11, mean)
-    find(browser, "summary")[0].click()
+    find(browser, "#hiding summary")[0].click()
     find(browser, "#single-runs input")[0].click()
+    without = "tp_size=1", 11, float(f"{np.mean(values[1:]):.6g}")
+    assert read(Keys.LEFT, Keys.RIGHT) == without
+    find(browser, "#each")[0].click()
     assert len(find(plot_of(browser, "reward"), ".js-line")) == 5
     assert read(Keys.DOWN) == ("lr=1e-06 tp_size=1 seed=2", 11, float(f"{values[2]:.6g}"))
+    keys = {key.text: find(key, "path")[0] for key in find(browser, "#dashes .key")}
+    lines = find(plot_of(browser, "reward"), ".js-line")
+    dashes = [each.value_of_css_property("stroke-dasharray") for each in (*keys.values(), *lines)]
+    assert list(keys) == ["seed 0", "seed 1", "seed 2"] and len(set(dashes)) == 3
+    assert dashes[3:] == dashes[1:3] + dashes[:3]
     browser.refresh()
     assert len(find(plot_of(browser, "reward"), ".js-line")) == 5
+    find(browser, "#each")[0].click()
+    assert read(Keys.HOME, Keys.PAGE_DOWN) == without
 
 
 def test_zooming_keeps_true_labels_on_the_errors_axis(open_page, long):
@@ -233,18 +303,87 @@ def test_zooming_keeps_true_labels_on_the_errors_axis(open_page, long):
         assert math.isclose(float(label), 1 + place, rel_tol=1e-12)
 
 
-def test_a_swipe_over_a_chart_scrolls_a_phone(open_page, long):
+def test_a_double_click_on_the_errors_line_undoes_a_zoom_and_stays_there(open_page, long):
+    browser = open_page(long)
+    plot = plot_of(browser, "token_mult_prob_error")
+    whole = steps_shown(browser, plot)
+    plot.send_keys(Keys.END, *[Keys.PAGE_UP] * 8, "+", "+")
+    assert steps_shown(browser, plot) == pytest.approx(whole / 4)
+    plot.send_keys("-")
+    assert steps_shown(browser, plot) > whole / 3
+    hover(browser, plot, 2, SPIKE[1])
+    ActionChains(browser).double_click().pause(0.8).perform()
+    assert steps_shown(browser, plot) == pytest.approx(whole) and is_in_view(browser, plot)
+    plot.send_keys("+", "0")
+    assert steps_shown(browser, plot) == pytest.approx(whole)
+
+
+def test_a_phone_scrolls_over_a_chart_before_and_after_a_zoom(open_page, long):
+    def assert_a_swipe_scrolls():
+        x, y = centre_of(browser, plot_of(browser, "reward"))
+        before = browser.execute_script("return scrollY")
+        touch(browser, *((x, y - 20 * n) for n in range(10)), *[(x, y - 180)] * 9)
+        wait(browser, lambda: browser.execute_script("return scrollY") > before + 99)
+
     browser = open_page(long, 375, touch=True)
-    plot_of(browser, "reward")
-    before = browser.execute_script("return scrollY")
-    for kind, y in [("Start", 420), *(("Move", 420 - 20 * n) for n in range(1, 10)), ("End", 0)]:
-        points = [{"x": 200, "y": y}] if y else []
-        browser.execute_cdp_cmd(
-            "Input.dispatchTouchEvent", {"type": f"touch{kind}", "touchPoints": points}
-        )
-    WebDriverWait(browser, 10).until(
-        lambda _: browser.execute_script("return scrollY") > before + 99
+    assert "magnifier" in text_of(browser, "body") and "double-click" not in text_of(
+        browser, "body"
     )
+    assert_a_swipe_scrolls()
+    ActionChains(browser).pause(0.5).perform()
+    plot = plot_of(browser, "reward")
+    whole = steps_shown(browser, plot)
+    touch(browser, centre_of(browser, find(plot, '[data-title="Zoom"]')[0]))
+    wait(browser, lambda: browser.execute_script("return arguments[0].layout.dragmode", plot))
+    x, y = centre_of(browser, plot)
+    touch(browser, *((x + 10 * n, y + 6 * n) for n in range(8)))
+    wait(browser, lambda: steps_shown(browser, plot) < whole / 2)
+    assert_a_swipe_scrolls()
+
+
+def test_a_tap_reads_the_errors_line_and_offers_its_token(open_page, long):
+    browser = open_page(long, 375, touch=True)
+    plot = plot_of(browser, "token_mult_prob_error")
+    place = """const [plot, step] = arguments, {xaxis: x, yaxis: y} = plot._fullLayout;
+        const line = plot.data[2], box = plot.querySelector(".nsewdrag").getBoundingClientRect();
+        return [box.x + x.d2p(step), box.y + y.d2p(line.y[line.x.indexOf(step)])]"""
+    touch(browser, browser.execute_script(place, plot, SPIKE[1]))
+    (offer,) = wait(browser, lambda: find(browser, "#chart-token_mult_prob_error output button"))
+    ActionChains(browser).pause(0.6).perform()
+    assert is_in_view(browser, plot) and f"step {SPIKE[1]}" in offer.text
+    browser.execute_script("arguments[0].click()", offer)
+    assert text_of(browser, "#worst code") == '" spike"'
+    browser.execute_script("document.querySelector('#back button').click()")
+    wait(browser, lambda: is_in_view(browser, plot))
+
+
+def test_the_worst_tokens_log_probabilities_never_print_alike(open_page, tmp_path):
+    sample = Sample("?", "a", 1.0, (1,), (2,), (-11.5000010,), (-11.5000019,), 0, {}, ("a",))
+    record(tmp_path, samples=[sample])
+    write_page(make_report([tmp_path]), tmp_path)
+    assert "-11.500001 to the generator and -11.5000019 to" in text_of(
+        open_page(tmp_path), "#worst"
+    )
+
+
+def test_the_first_screen_says_which_settings_are_better_and_prompts_can_be_followed(
+    open_page, scored
+):
+    browser = open_page(scored)
+    answers, intervals = find(browser, ".answer"), find(browser, "#comparisons > .interval")
+    assert "train.lr: 2 beats 1 by" in answers[0].text and HOSTILE in answers[1].text
+    assert all(is_in_view(browser, each) for each in answers + intervals)
+    for row in intervals:
+        zero, span = (find(row, part)[0].rect["x"] for part in (".zero", ".range"))
+        assert (span > zero) == ("clear" in row.get_attribute("class")) == ("lr" in row.text)
+    Select(browser.find_element(By.ID, "prompts-kind")).select_by_value("newly solved")
+    find(browser, "#followed summary")[0].click()
+    steps = [each.text for each in find(browser, "#followed details[open] .sample")]
+    assert steps == [
+        "step 0 · 0% solved · reward 0\nwrong",
+        f"step 12 · 100% solved · reward 1\n{HOSTILE}",
+    ]
+    assert find(browser, "img, b") == []
 
 
 def test_users_text_stays_text_and_thinning_is_stated(open_page, hostile, tmp_path):
@@ -285,14 +424,19 @@ def test_a_live_page_follows_its_sweep_by_itself(open_page, tmp_path):
     WebDriverWait(browser, 40).until(lambda _: "2 runs" in browser.title)
 
 
-def test_charts_keep_their_height_when_a_line_is_hidden(open_page, hostile):
-    browser = open_page(hostile)
-    browser.execute_script("document.querySelectorAll('details').forEach(each => each.open = true)")
+@pytest.mark.parametrize("width", [1280, 375])
+def test_the_layout_holds_after_each_control_is_used(open_page, scored, width):
+    browser = open_page(scored, width, touch=width < 500)
+    controls = "summary:not(#followed *), #followed summary, #lines input, #each, #more"
+    for control in (*find(browser, controls), *find(browser, "#single-runs input")[:2]):
+        browser.execute_script("arguments[0].click()", control)
+        assert browser.execute_script(LAYOUT_FAULTS, width) == []
+    for menu in find(browser, "select"):
+        script = "arguments[0].selectedIndex = arguments[0].length - 1"
+        browser.execute_script(f"{script}; arguments[0].dispatchEvent(new Event('change'))", menu)
+        assert browser.execute_script(LAYOUT_FAULTS, width) == []
     browser.execute_async_script(
         "Promise.all(plots.map(plot => Plotly.Plots.resize(plot.element))).then(arguments[0])"
     )
-    for box in find(browser, "#lines input, #each"):
-        box.click()
-        assert {plot.size["height"] for plot in find(browser, "[data-chart] .js-plotly-plot")} == {
-            290
-        }
+    browser.execute_script("document.getElementById('each').click()")
+    assert browser.execute_script(LAYOUT_FAULTS, width) == []

@@ -96,7 +96,8 @@ def test_runs_that_were_meant_to_differ_are_ranked_and_not_failed(tmp_path):
     passed, ranking = judge(read_runs([tmp_path]))
     assert (passed.result, ranking.result) == ("pass", "note")
     assert ranking.text.splitlines() == [
-        "Ranked by final reward. The first leads clearly.",
+        "Ranked by final reward. Each ± is a 95% interval of that score alone, so two that "
+        "overlap may still differ.",
         "  1. lr=2: 0.800 ± 0.059",
         "  2. lr=3: 0.500 ± 0.059",
         "  3. lr=1: 0.300 ± 0.059",
@@ -142,7 +143,7 @@ def test_seeds_do_not_shrink_the_error_of_the_prompts_that_they_share(tmp_path):
                 seed=seed,
                 train__lr=rate,
             )
-    assert "cannot be told from the second" in judge(read_runs([tmp_path]))[-1].text
+    assert "2 cannot be told from 1" in make_report([tmp_path]).answers[0]
 
 
 def test_a_log_that_lacks_steps_passes_nothing(tmp_path):

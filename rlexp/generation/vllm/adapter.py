@@ -54,7 +54,7 @@ class VllmAdapter:
                     f"vLLM does not take this adapter ({first_line(error)}). Choose other "
                     "adapter.targets, or set backend.merge_adapter=true."
                 ) from None
-        self.check(*llm.apply_model(checksums), tensors)
+        self.check(llm.apply_model(checksums)[0], tensors)
 
     def write(self, folder: Path, factors: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """Writes the factors as vLLM is to read them, and returns those."""

@@ -53,8 +53,8 @@ class Lengths:
         new = sampled or config.sampling.max_new_tokens
         if not (trained := cls._measure(config, dataset.train or dataset.held_out, new)):
             return cls.assumed(config)  # An algorithm's rows need not show their tokens.
-        held_out = cls._measure(config, dataset.held_out, new)
-        return trained._evaluating(config, held_out, len(dataset.held_out))
+        held_out = cls._measure(config, dataset.scored, new)
+        return trained._evaluating(config, held_out, len(dataset.scored))
 
     @classmethod
     def assumed(cls, config: Config, tokens: int | None = None) -> "Lengths":

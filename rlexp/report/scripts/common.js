@@ -2,23 +2,26 @@
 "use strict";
 const byId = (id) => document.getElementById(id);
 const data = JSON.parse(byId("data").textContent);
+const IS_TOUCH = matchMedia("(pointer: coarse)").matches;
 const OPTIONS = {
   responsive: true,
   displaylogo: false,
   doubleClick: "reset",
+  displayModeBar: IS_TOUCH || "hover",
   modeBarButtons: [["zoom2d", "pan2d", "resetScale2d", "toImage"]],
 };
 const FRAME = {
   font: { family: "system-ui, sans-serif" },
   margin: { l: 50, r: 10, t: 24, b: 40 },
   // On a touch screen a drag must scroll the page. The chart's own buttons still zoom.
-  dragmode: matchMedia("(pointer: coarse)").matches ? false : "zoom",
+  dragmode: IS_TOUCH ? false : "zoom",
 };
 
 // What the reader has chosen. It is kept in the browser's history, so that it outlasts a reload.
 const view = {
   eachRun: false, hiddenLooks: [], hiddenRuns: [],
-  run: null, beside: null, kind: "training", step: null, order: "prompt",
+  run: null, beside: null, kind: "training", step: null, order: "prompt", hasJumped: false,
+  promptsRun: null, promptsKind: null,
   ...history.state,
 };
 
@@ -29,6 +32,14 @@ function choose(changes) {
 // Users' text goes into the page only through this, or through `plain`.
 function add(parent, tag, className = "", text = "") {
   return parent.appendChild(Object.assign(document.createElement(tag), { className, textContent: text }));
+}
+
+// Adds an entry of a legend: a stroke, and its name.
+function addKey(parent, text, stroke) {
+  const key = add(parent, "span", "key hint");
+  key.innerHTML = '<svg width="34" height="12"><path d="M0 6H34"/></svg>';
+  Object.assign(key.querySelector("path").style, stroke);
+  key.append(text);
 }
 
 // Plotly reads tags in its labels.

@@ -49,9 +49,12 @@ function drawWorst() {
   add(card, "div", "hint text", `${run.name}: token_mult_prob_error is ${sample.step_error} at step ${view.step}`);
   const line = add(card, "p", "text", `The step's worst token${among} is `);
   add(line, "code", "", quoted(sample.tokens[place]));
+  // Enough digits to tell the two apart, and then two more.
+  const sides = [sample.generator, sample.trainer], isApart = (digits) => figure(sides[0], digits - 2) !== figure(sides[1], digits - 2);
+  const digits = [6, 7, 8, 9, 10, 11, 12, 17].find(isApart) ?? 6;
   line.append(
     `, number ${sample.worst + 1} of ${sample.length}, with a gap of ${figure(sample.gaps[place], 3)}${sample.gaps[place] === null ? "" : " nats"}. `,
-    `Its log-probability is ${figure(sample.generator)} to the generator and ${figure(sample.trainer)} to the trainer.`,
+    `Its log-probability is ${figure(sides[0], digits)} to the generator and ${figure(sides[1], digits)} to the trainer.`,
   );
   add(card, "div", "prompt text", sample.prompt);
   drawTokens(card, sample, fullShade(run, [sample]))[place].className = "marked";
@@ -59,7 +62,7 @@ function drawWorst() {
 
 function drawSample(parent, sample, full) {
   const card = add(parent, "div", "sample");
-  const facts = [`reward ${sample.reward === null ? "none" : figure(sample.reward)}`];
+  const facts = [rewardText(sample)];
   if (sample.error) facts.push(`error ${sample.error}`);
   if (sample.count > 1) facts.push(`sampled ${sample.count} times`);
   add(card, "div", "hint", facts.join(" · "));
@@ -85,6 +88,7 @@ function drawList() {
     for (const prompt of waiting.splice(0, PROMPTS_PER_PAGE)) {
       const group = add(byId("list"), "div", "group");
       add(group, "div", "prompt text", prompt);
+      add(group, "div", "hint text", rowText(columns.flatMap(({ samples }) => samples).find((sample) => sample.prompt === prompt)));
       const row = add(group, "div", "columns");
       for (const { run, samples, full } of columns) {
         const column = add(row, "div"), own = samples.filter((sample) => sample.prompt === prompt);
@@ -106,13 +110,15 @@ function showSamples(changes) {
   const steps = [...new Set([...stepsOf(view.kind), view.step])].sort((a, b) => a - b);
   byId("step").replaceChildren(...steps.map((step) => new Option(step)));
   for (const name of ["run", "beside", "kind", "step", "order"]) byId(name).value = view[name] ?? "";
+  byId("back").hidden = !view.hasJumped;
   drawWorst();
   drawList();
 }
 
 function openWorst(run, step) {
   if (!sampled.includes(run)) return;
-  showSamples({ run, step, kind: "training", beside: view.beside === run ? view.run : view.beside });
+  history.pushState(view, "");  // Back then returns to the chart.
+  showSamples({ hasJumped: true, run, step, kind: "training", beside: view.beside === run ? view.run : view.beside });
   byId("samples").scrollIntoView();
   byId("worst").focus({ preventScroll: true });
 }
@@ -136,6 +142,11 @@ function browseSamples() {
   byId("kind").onchange = ({ target }) => showSamples({ kind: target.value, step: nearest(target.value, view.step) });
   byId("step").onchange = ({ target }) => showSamples({ step: +target.value });
   byId("order").onchange = ({ target }) => showSamples({ order: target.value });
+  byId("back").firstChild.onclick = () => history.back();
+  addEventListener("popstate", ({ state }) => {
+    const { run, beside, kind, step, order, hasJumped } = { ...view, ...state };
+    showSamples({ run, beside, kind, step, order, hasJumped });
+  });
   const first = { run: sampled[0], beside: sampled[1] ?? null, step: nearest("training", 1) };
   showSamples(sampled.includes(view.run) ? {} : first);
 }

@@ -3,6 +3,7 @@
 drawCharts();
 drawLegend();
 drawPhases();
+browsePrompts();
 browseSamples();
 
 if (data.live) {

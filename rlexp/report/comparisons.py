@@ -1,0 +1,187 @@
+"""Compares the values of each swept key: over all the other settings, and at each of them."""
+
+import itertools
+import math
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from statistics import fmean
+
+import numpy as np
+
+from rlexp.config.keys import has_trait
+from rlexp.config.schema import Trait
+from rlexp.report.findings import final_scores, grouped, seed_of, yardstick
+from rlexp.report.runs import Run
+from rlexp.report.statistics import ALPHA, Estimate, Scores, Spread, estimate, pooled_spread
+from rlexp.rewards.builtin import CHECKS_THE_ANSWER
+from rlexp.tracking.scores import chosen_metric, held_out_names, sign_of
+
+MOST_VALUES = 100  # A key with more has each compared only with its best.
+Setting = tuple[str, ...]  # a value of each key
+Seeds = Mapping[int | None, Scores]
+
+
+@dataclass(frozen=True)
+class Comparison:
+    key: str  # Keys that only change together are one, and so are their values.
+    a: str
+    b: str
+    given: str  # the other swept settings, or empty for the average over them
+    metric: str
+    difference: Estimate  # a less b
+    set_number: int = 0  # where several groups of runs are compared, each by itself
+
+    @property
+    def lead(self) -> float:
+        """How much better a is."""
+        return sign_of(self.metric) * self.difference.value
+
+    @property
+    def verdict(self) -> str:
+        return ("a" if self.lead > 0 else "b") if self.difference.excludes_zero else "cannot tell"
+
+    @property
+    def title(self) -> str:
+        within = f"set {self.set_number}, " * bool(self.set_number)
+        return f"{within}{self.key}: {self.a} over {self.b}{self.given and ', at '}{self.given}"
+
+    @property
+    def is_of_layouts(self) -> bool:
+        return all(has_trait(key, Trait.LAYOUT) for key in self.key.split())
+
+    def best_first(self) -> "Comparison":
+        if not self.lead < 0:
+            return self
+        turned = replace(self.difference, value=-self.difference.value)
+        return replace(self, a=self.b, b=self.a, difference=turned)
+
+
+def compare_settings(runs: Sequence[Run]) -> list[Comparison]:
+    """Returns all comparisons, with intervals that hold together in 95% of sweeps.
+
+    Half of the chance of an error goes to the averages, and half to the others (Bonferroni).
+    """
+    tables = [_Table(peers, metric) for metric, peers in _peer_groups(runs)]
+    tables = [table for table in tables if table.keys]
+    counts = sum((table.counts for table in tables), Counter[bool]())
+    found = []
+    for number, table in enumerate(tables, start=1):
+        for each in table.comparisons():
+            alpha = ALPHA / len(counts) / counts[bool(each.given)]
+            interval = replace(each.difference, alpha=alpha)
+            found.append(replace(each, difference=interval, set_number=number * (len(tables) > 1)))
+    return found
+
+
+def _peer_groups(runs: Sequence[Run]) -> Iterator[tuple[str, list[Run]]]:
+    """Yields each group of finished runs that one metric measures alike, after that metric."""
+    finished = [run for run in runs if run.state == "finished" and run.metric]
+    for alike in grouped(finished, lambda run: yardstick(run, str(run.metric))[:2]):
+        metric = _shared_part(alike) or str(alike[0].metric)
+        for peers in grouped(alike, partial(yardstick, metric=metric)):
+            yield metric, peers
+
+
+def _shared_part(runs: Sequence[Run]) -> str | None:
+    """Returns a part that runs with different rewards all have, if they chose no metric."""
+    first, rewards = runs[0], {run.fingerprints.get("reward") for run in runs}
+    if len(rewards) < 2 or first.asked_metric or chosen_metric(first.config):
+        return None
+    shared = [
+        name
+        for name in held_out_names(first.metrics)
+        if name.startswith("reward/") and name.count("/") == 1 and name != "reward/length"
+        if all(run.series(f"validation/{name}") for run in runs)
+    ]
+    checks = [name for name in shared if name.removeprefix("reward/") in CHECKS_THE_ANSWER]
+    # Where one setting has two fingerprints, a part's code or pattern differs under one name.
+    is_same_code = len({run.config.get("dataset.reward") for run in runs}) == len(rewards)
+    return next(iter(checks or (shared if is_same_code else ())), None)
+
+
+class _Table:
+    """The final scores of some runs, by setting and seed."""
+
+    def __init__(self, runs: Sequence[Run], metric: str) -> None:
+        self._metric, joined = metric, _factors(runs)
+        self.keys = [" ".join(keys) for keys in joined]
+        self._cells: dict[Setting, dict[int | None, Scores]] = {}
+        for run in runs if joined else ():
+            if math.isfinite((scores := final_scores(run, metric)).value):
+                setting = tuple(" ".join(_value(run, key) for key in keys) for keys in joined)
+                self._cells.setdefault(setting, {}).setdefault(seed_of(run), scores)
+        self.counts = Counter[bool]()  # of comparisons, by whether they are at given settings
+        for index in range(len(self.keys)):
+            groups = self._by_others(index)
+            self.counts[False] += math.comb(len({s[index] for s in self._cells}), 2)
+            if len(groups) > 1:
+                self.counts[True] += sum(math.comb(len(each), 2) for each in groups.values())
+        self._spreads: dict[tuple[int | None, ...], Spread | None] = {}
+
+    def comparisons(self) -> Iterator[Comparison]:
+        for index, key in enumerate(self.keys):
+            groups, others = self._by_others(index), self.keys[:index] + self.keys[index + 1 :]
+            for a, b in self._pairs(index):
+                both = {rest: (v[a], v[b]) for rest, v in groups.items() if a in v and b in v}
+                if both:
+                    yield Comparison(key, a, b, "", self._metric, self._mean([*both.values()]))
+                for rest, pair in both.items() if len(groups) > 1 else ():
+                    given = " ".join(map("=".join, zip(others, rest, strict=True)))
+                    yield Comparison(key, a, b, given, self._metric, self._mean([pair]))
+
+    def _by_others(self, index: int) -> dict[Setting, dict[str, Seeds]]:
+        groups: dict[Setting, dict[str, Seeds]] = {}
+        for setting, seeds in self._cells.items():
+            groups.setdefault(setting[:index] + setting[index + 1 :], {})[setting[index]] = seeds
+        return groups
+
+    def _pairs(self, index: int) -> Iterator[tuple[str, str]]:
+        values: dict[str, list[float]] = {}
+        for setting, seeds in self._cells.items():
+            values.setdefault(setting[index], []).extend(each.value for each in seeds.values())
+        if len(values) <= MOST_VALUES:
+            return itertools.combinations(values, 2)
+        best = max(values, key=lambda value: sign_of(self._metric) * fmean(values[value]))
+        return ((best, value) for value in values if value != best)
+
+    def _mean(self, pairs: Sequence[tuple[Seeds, Seeds]]) -> Estimate:
+        """Estimates the mean difference, on the seeds that all these settings have."""
+        cells, weight = [cell for pair in pairs for cell in pair], 1 / len(pairs)
+        shared = tuple(seed for seed in cells[0] if all(seed in cell for cell in cells))
+        fewest = min(map(len, cells))
+        if len(shared) < min(fewest, 2):  # Any pairing is valid, and only gains nothing.
+            runs, shared = [list(cell.values())[:fewest] for cell in cells], ()
+        else:
+            runs = [[cell[seed] for seed in shared] for cell in cells]
+        found = estimate(list(zip(itertools.cycle((weight, -weight)), runs)))
+        if not (spread := self._spread(shared)):
+            return found
+        variance = spread.variance * 2 * weight / len(shared)
+        return replace(found, borrowed=replace(spread, variance=variance))
+
+    def _spread(self, seeds: tuple[int | None, ...]) -> Spread | None:
+        if seeds not in self._spreads:
+            whole = (cell for cell in self._cells.values() if all(seed in cell for seed in seeds))
+            means = dict.fromkeys(tuple(cell[seed].value for seed in seeds) for cell in whole)
+            self._spreads[seeds] = pooled_spread(np.array(list(means)))  # Layouts count once.
+        return self._spreads[seeds]
+
+
+def _factors(runs: Sequence[Run]) -> list[list[str]]:
+    """Returns the keys that vary. Those that cannot be varied alone in these runs are joined."""
+    keys = dict.fromkeys(key for run in runs for key in run.condition)
+    keys = {k: None for k in keys if len({_value(run, k) for run in runs}) > 1}
+    settings = len({tuple(_value(run, key) for key in keys) for run in runs})
+
+    def varies_alone(key: str) -> bool:
+        return len({tuple(_value(r, k) for k in keys if k != key) for r in runs}) < settings
+
+    alone = list(filter(varies_alone, keys))
+    together = [key for key in keys if key not in alone]
+    return [*([key] for key in alone), *filter(None, [together])]
+
+
+def _value(run: Run, key: str) -> str:
+    return run.condition.get(key, "default")
