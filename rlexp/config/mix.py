@@ -64,7 +64,7 @@ def _sources(key: str, entries: Sequence[dict[str, Any]], settings: dict[str, An
         if not (own["path"] or own["generate"]):
             raise UsageError(f"{where} has no path.")
         checked = _checked(own, where)
-        name, taken = _name(entry.get("name"), checked), {each.name for each in sources}
+        name, taken = _name(own | entry), {each.name for each in sources}
         if name in taken and "name" in entry:
             raise UsageError(f"{where}: another source has the name {name}.")
         sources.append(
@@ -96,10 +96,17 @@ def dataset_title(dataset: Mapping[str, Any]) -> str:
     return " + ".join(str(s["path"] or s["generate"]) for s in source_settings(dataset))
 
 
-def _name(given: Any, dataset: DatasetConfig) -> str:
+def benchmark_entry(settings: Mapping[str, Any], section: str) -> dict[str, Any]:
+    """Returns what stored settings, by dotted key, say of the section `benchmark/NAME/`."""
+    entries = settings.get("eval.benchmarks") or []
+    named = (entry for entry in entries if f"benchmark/{_name(entry)}/" == section)
+    return {"reward": settings.get("dataset.reward")} | next(named, {"name": repr(entries)})
+
+
+def _name(source: Mapping[str, Any]) -> str:
     """Returns a source's name, which becomes part of its metrics' names."""
-    stem = Path(dataset.path).name.partition(".")[0] if dataset.path else None
-    name = given or stem or dataset.task or dataset.generate or "source"
+    stem = Path(source.get("path") or "").name.partition(".")[0]
+    name = source.get("name") or stem or source.get("task") or source.get("generate") or "source"
     return re.sub(r"[^\w.-]+", "_", str(name))
 
 

@@ -349,7 +349,7 @@ class EvalConfig:
     pass_part: Name | None = None
     metric: Annotated[Name | None, Trait.ALL_JOBS] = None
     benchmarks: list[dict[str, Any]] | None = None  # rlexp.config.mix reads them.
-    prune: Annotated[bool, Trait.LAYOUT | Trait.ALL_JOBS] = False
+    prune: Annotated[bool, Trait.ALL_JOBS] = False
 
 
 @dataclass(frozen=True)

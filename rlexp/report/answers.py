@@ -20,7 +20,7 @@ def answers(comparisons: Sequence[Comparison], runs: Sequence[Run]) -> list[str]
     """Returns a paragraph for each swept key. Layouts have verdicts of their own."""
     by_key: dict[tuple[int, str], list[Comparison]] = {}
     for each in (each for each in comparisons if not each.is_of_layouts):
-        by_key.setdefault((each.set_number, each.key), []).append(each.best_first())
+        by_key.setdefault((each.group, each.key), []).append(each.best_first())
     return [" ".join(_answer(own, runs)) for own in by_key.values()]
 
 
@@ -36,7 +36,7 @@ def method(comparisons: Sequence[Comparison]) -> str:
         text += f" Runs are paired on {prompts:,} held-out prompts."
     if not all(each.prompts for each in estimates):
         text += " Some runs have no scores by prompt, so they are paired by seed alone."
-    if any(each.seeds == 1 for each in estimates):
+    if any(not each.counts_seeds for each in estimates):
         text += " With one seed, they cover the prompts' noise, and training's own is not counted."
     return text
 
@@ -54,7 +54,7 @@ def interval(found: Estimate, sign: int = 1) -> str:
 
 def _answer(own: Sequence[Comparison], runs: Sequence[Run]) -> Iterator[str]:
     overall, first = [each for each in own if not each.given], own[0]
-    yield f"{f'Set {first.set_number}, ' * bool(first.set_number)}{first.key}:"
+    yield f"{f'Group {first.group}, ' * bool(first.group)}{first.key}:"
     leads: dict[str, list[float]] = {}
     for each in overall:
         leads.setdefault(each.a, []).append(each.lead)
@@ -86,10 +86,12 @@ def _sentence(each: Comparison) -> str:
 def _advice(each: Comparison, runs: Sequence[Run], *, names: bool) -> str:
     """Says how large a sweep would tell, if the difference is as large as it now seems."""
     found, which = each.difference, f" {each.a} from {each.b}" * names
-    if found.seeds == 1 and not runs[0].only_evaluates:
+    if not found.counts_seeds and not runs[0].only_evaluates:
         ways = ["training's noise needs 3 seeds", *_more_prompts(found, 1)]
         return f"To tell{which}, {', and at least '.join(ways)}.{_command(runs, 2)}"
-    counts = range(found.seeds + 1, _MOST_SEEDS + 1) if found.of_seeds else range(0)
+    counts = (
+        range(found.seeds + 1, _MOST_SEEDS + 1) if found.of_seeds or found.borrowed else range(0)
+    )
     seeds = next((n for n in counts if found.with_more(n, 1).would_tell), None)
     ways = _more_prompts(found, found.seeds)
     if seeds:
@@ -99,7 +101,7 @@ def _advice(each: Comparison, runs: Sequence[Run], *, names: bool) -> str:
         both = _more_prompts(found, seeds) if seeds else []
         ways = [f"{seeds - found.seeds} more seeds with {text}" for text in both if seeds]
     if not ways:
-        return f"So small a lead would take over {_MOST_SEEDS} seeds or far more prompts to tell."
+        return f"To tell{which} would take over {_MOST_SEEDS} seeds, or far more prompts."
     command = _command(runs, seeds - found.seeds) if seeds else ""
     return f"To tell{which} would take about {', or '.join(ways)}.{command}"
 
@@ -120,4 +122,5 @@ def _command(runs: Sequence[Run], more: int) -> str:
     last = max(seed_of(run) or 0 for run in runs)
     seeds = ",".join(map(str, range(last + 1, last + 1 + more)))
     seeds = seeds if more < 6 else f"'range({last + 1},{last + 1 + more})'"
-    return f" Add the seeds with: rlexp -m resume={shlex.quote(str(sweep))} seed={seeds}"
+    unpruned = " eval.prune=false" * any(run.config.get("eval.prune") for run in runs)
+    return f" Add the seeds with: rlexp -m resume={shlex.quote(str(sweep))} seed={seeds}{unpruned}"

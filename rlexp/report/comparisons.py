@@ -5,17 +5,19 @@ import math
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from statistics import fmean
 
 import numpy as np
 
 from rlexp.config.keys import has_trait
 from rlexp.config.schema import Trait
-from rlexp.report.findings import final_scores, grouped, seed_of, yardstick
+from rlexp.report.findings import final_scores, fully_run, grouped, seed_of, yardstick
+from rlexp.report.naming import DATA_KEYS
 from rlexp.report.runs import Run
 from rlexp.report.statistics import ALPHA, Estimate, Scores, Spread, estimate, pooled_spread
 from rlexp.rewards.builtin import CHECKS_THE_ANSWER
+from rlexp.tracking.names import label
 from rlexp.tracking.scores import chosen_metric, held_out_names, sign_of
 
 MOST_VALUES = 100  # A key with more has each compared only with its best.
@@ -31,7 +33,7 @@ class Comparison:
     given: str  # the other swept settings, or empty for the average over them
     metric: str
     difference: Estimate  # a less b
-    set_number: int = 0  # where several groups of runs are compared, each by itself
+    group: int = 0  # where several groups of runs are compared, each by itself
 
     @property
     def lead(self) -> float:
@@ -44,8 +46,9 @@ class Comparison:
 
     @property
     def title(self) -> str:
-        within = f"set {self.set_number}, " * bool(self.set_number)
-        return f"{within}{self.key}: {self.a} over {self.b}{self.given and ', at '}{self.given}"
+        within = f"group {self.group}, " * bool(self.group)
+        key = "" if " " in self.key else f"{self.key}: "  # Joined values name their keys.
+        return f"{within}{key}{self.a} over {self.b}{self.given and ', at '}{self.given}"
 
     @property
     def is_of_layouts(self) -> bool:
@@ -71,17 +74,29 @@ def compare_settings(runs: Sequence[Run]) -> list[Comparison]:
         for each in table.comparisons():
             alpha = ALPHA / len(counts) / counts[bool(each.given)]
             interval = replace(each.difference, alpha=alpha)
-            found.append(replace(each, difference=interval, set_number=number * (len(tables) > 1)))
+            found.append(replace(each, difference=interval, group=number * (len(tables) > 1)))
     return found
 
 
 def _peer_groups(runs: Sequence[Run]) -> Iterator[tuple[str, list[Run]]]:
     """Yields each group of finished runs that one metric measures alike, after that metric."""
-    finished = [run for run in runs if run.state == "finished" and run.metric]
+    finished = _with_common_rows([run for run in fully_run(runs) if run.metric])
     for alike in grouped(finished, lambda run: yardstick(run, str(run.metric))[:2]):
         metric = _shared_part(alike) or str(alike[0].metric)
         for peers in grouped(alike, partial(yardstick, metric=metric)):
             yield metric, peers
+
+
+def _with_common_rows(runs: Sequence[Run]) -> list[Run]:
+    """Gives one dataset's evaluations one fingerprint. Each leaves out its model's trained rows."""
+    first: dict[str, str] = {}
+
+    def common(run: Run) -> Run:
+        place = repr([run.config.get(f"dataset.{key}") for key in (*DATA_KEYS, "mix")])
+        rows = first.setdefault(place, run.fingerprints.get("held_out", ""))
+        return replace(run, fingerprints=run.fingerprints | {"held_out": rows})
+
+    return [common(run) if run.only_evaluates else run for run in runs]
 
 
 def _shared_part(runs: Sequence[Run]) -> str | None:
@@ -110,7 +125,7 @@ class _Table:
         self._cells: dict[Setting, dict[int | None, Scores]] = {}
         for run in runs if joined else ():
             if math.isfinite((scores := final_scores(run, metric)).value):
-                setting = tuple(" ".join(_value(run, key) for key in keys) for keys in joined)
+                setting = tuple(_level(run, keys) for keys in joined)
                 self._cells.setdefault(setting, {}).setdefault(seed_of(run), scores)
         self.counts = Counter[bool]()  # of comparisons, by whether they are at given settings
         for index in range(len(self.keys)):
@@ -128,7 +143,8 @@ class _Table:
                 if both:
                     yield Comparison(key, a, b, "", self._metric, self._mean([*both.values()]))
                 for rest, pair in both.items() if len(groups) > 1 else ():
-                    given = " ".join(map("=".join, zip(others, rest, strict=True)))
+                    named = zip(others, rest, strict=True)
+                    given = " ".join(v if " " in k else f"{k}={v}" for k, v in named)
                     yield Comparison(key, a, b, given, self._metric, self._mean([pair]))
 
     def _by_others(self, index: int) -> dict[Setting, dict[str, Seeds]]:
@@ -147,7 +163,11 @@ class _Table:
         return ((best, value) for value in values if value != best)
 
     def _mean(self, pairs: Sequence[tuple[Seeds, Seeds]]) -> Estimate:
-        """Estimates the mean difference, on the seeds that all these settings have."""
+        """Estimates the mean difference, on the seeds that all these settings have.
+
+        A setting that is left with one seed stays out of an average, which it would cut to one.
+        """
+        pairs = [pair for pair in pairs if min(map(len, pair)) > 1] or pairs
         cells, weight = [cell for pair in pairs for cell in pair], 1 / len(pairs)
         shared = tuple(seed for seed in cells[0] if all(seed in cell for cell in cells))
         fewest = min(map(len, cells))
@@ -156,10 +176,18 @@ class _Table:
         else:
             runs = [[cell[seed] for seed in shared] for cell in cells]
         found = estimate(list(zip(itertools.cycle((weight, -weight)), runs)))
-        if not (spread := self._spread(shared)):
+        if not (spread := self._spread(shared) if found.seeds > 1 else self._unpaired_spread):
             return found
-        variance = spread.variance * 2 * weight / len(shared)
+        variance = spread.variance * 2 * weight / found.seeds
         return replace(found, borrowed=replace(spread, variance=variance))
+
+    @cached_property
+    def _unpaired_spread(self) -> Spread | None:
+        """What the settings with several seeds show, for those that have one."""
+        groups = [[each.value for each in cell.values()] for cell in self._cells.values()]
+        squares = sum(len(values) * np.var(values) for values in groups)
+        freedom = sum(len(values) - 1 for values in groups)
+        return Spread(float(squares) / freedom, freedom) if squares else None
 
     def _spread(self, seeds: tuple[int | None, ...]) -> Spread | None:
         if seeds not in self._spreads:
@@ -181,6 +209,10 @@ def _factors(runs: Sequence[Run]) -> list[list[str]]:
     alone = list(filter(varies_alone, keys))
     together = [key for key in keys if key not in alone]
     return [*([key] for key in alone), *filter(None, [together])]
+
+
+def _level(run: Run, keys: Sequence[str]) -> str:
+    return label({key: _value(run, key) for key in keys}) if keys[1:] else _value(run, keys[0])
 
 
 def _value(run: Run, key: str) -> str:

@@ -29,6 +29,7 @@ class Evaluation:
     rows: list[str]  # their places, or for an older run their prompts
     keys: list[str]  # equal for the same row in two runs
     scores: dict[str, list[float | None]]  # by metric
+    is_older: bool = False  # If so, its keys are of another kind, and only the rows' order holds.
 
 
 def read_evaluation(run: Run, step: int, section: str = "") -> Evaluation | None:
@@ -69,8 +70,7 @@ def _scores(run: Run, metric: str, step: int) -> Scores:
     keys, values = np.array(list(map(hash, found.keys)))[is_scored], values[is_scored]
     if not math.isclose(values.mean(), value, abs_tol=1e-9):  # as with unscored completions
         values += value - values.mean()
-    order = keys.argsort()
-    return Scores(value, error, keys[order], values[order])
+    return Scores(value, error, keys, values)
 
 
 def _from_samples(run: Run, step: int) -> Evaluation | None:
@@ -87,7 +87,7 @@ def _from_samples(run: Run, step: int) -> Evaluation | None:
             scores.setdefault(name, {})[len(rows)] = fmean(own)
         rows.append(row)
     columns = {name: list(map(own.get, range(len(rows)))) for name, own in scores.items()}
-    return Evaluation(rows, _numbered(rows), columns) if rows else None
+    return Evaluation(rows, _numbered(rows), columns, is_older=True) if rows else None
 
 
 def _numbered(keys: list[str]) -> list[str]:

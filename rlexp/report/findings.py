@@ -6,6 +6,7 @@ from enum import StrEnum
 from pathlib import Path
 
 from rlexp.config.keys import has_trait
+from rlexp.config.mix import benchmark_entry
 from rlexp.config.schema import Trait
 from rlexp.report.evaluations import scores_at
 from rlexp.report.naming import meant_settings
@@ -97,14 +98,24 @@ def yardstick(run: Run, metric: str) -> tuple[str, str | None, str | None, str |
     section, name = split_metric(metric)
     rows, reward = (run.fingerprints.get(each) for each in ("held_out", "reward"))
     if section.startswith("benchmark/"):
-        entries = run.config.get("eval.benchmarks") or []
-        inherited = not all("reward" in entry for entry in entries)
-        rows, reward = repr(entries), run.config.get("dataset.reward") if inherited else None
+        entry = benchmark_entry(run.config, section)
+        reward, rows = entry.pop("reward"), repr(sorted(entry.items()))
+    elif not _ends_held_out(run, metric):
+        rows = f"trained on {run.fingerprints.get('train')}"
     is_of_sum = name == "reward" or (
         name.startswith("pass@") and not run.config.get("eval.pass_part")
     )
     teacher = run.config.get("algorithm.teacher") if name == "teacher_kl" else None
     return metric, rows, reward if is_of_sum else None, teacher
+
+
+def fully_run(runs: Sequence[Run]) -> list[Run]:
+    """Returns the finished runs, but for those of a setting whose other seeds were pruned.
+
+    They were pruned because these did badly, so these are no fair sample of their setting.
+    """
+    pruned = [run.condition for run in runs if run.state == "pruned"]
+    return [run for run in runs if run.state == "finished" and run.condition not in pruned]
 
 
 def title(runs: Sequence[Run]) -> str:

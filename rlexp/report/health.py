@@ -8,8 +8,10 @@ from dataclasses import replace
 
 import numpy as np
 
+from rlexp.config.mix import benchmark_entry
 from rlexp.report.evaluations import scores_at
 from rlexp.report.findings import Result, Verdict
+from rlexp.report.history import settings_of
 from rlexp.report.runs import Run
 from rlexp.report.statistics import Scores, difference
 from rlexp.tracking.scores import RANKED, comparable_from, held_out_names, sign_of, split_metric
@@ -107,7 +109,13 @@ def _watched_metrics(run: Run) -> list[str]:
 
 def _held_out_fall(run: Run, metric: str, alpha: float) -> str | None:
     """Describes an end that is a tenth worse than the start, or half of the best, beyond noise."""
-    series, sign = run.series(f"validation/{metric}"), sign_of(metric)
+    series, sign, (section, _) = (
+        run.series(f"validation/{metric}"),
+        sign_of(metric),
+        split_metric(metric),
+    )
+    if is_benchmark := section.startswith("benchmark/"):
+        series = series.between(_benchmark_since(run, section), math.inf)
     if len(series) < 2:
         return None
     for index, share in ((0, 0.1), (int((sign * series.values).argmax()), 0.5)):
@@ -115,11 +123,22 @@ def _held_out_fall(run: Run, metric: str, alpha: float) -> str | None:
         if not sign * (before - last) > share * abs(before):
             continue
         sides = [scores_at(run, metric, int(step)) for step in series.steps[[index, -1]]]
+        if is_benchmark and not np.array_equal(
+            np.asarray(sides[0].keys), np.asarray(sides[1].keys)
+        ):
+            continue  # Its file was edited before a resume.
         sides = [replace(each, error=each.error or _rough_error(run, each)) for each in sides]
         if replace(difference(sides[:1], sides[1:]), alpha=alpha).excludes_zero:
             verb = "fell" if sign > 0 else "rose"
             return f"{verb} from {before:.3f} at step {series.steps[index]} to {last:.3f}"
     return None
+
+
+def _benchmark_since(run: Run, section: str) -> int:
+    """Returns the first step from which a benchmark has had its present settings."""
+    entries = [benchmark_entry(settings_of(each, absolute=True), section) for each in run.stretches]
+    changes = zip(run.stretches[1:], itertools.pairwise(entries), strict=True)
+    return max((each.first_step for each, (old, new) in changes if old != new), default=0)
 
 
 def _rough_error(run: Run, scores: Scores) -> float | None:

@@ -52,12 +52,15 @@ class PromptHistory:
         self._evaluations = {step: found for step, found in read if found}
         self.steps = list(self._evaluations)
 
+    @property
+    def last(self) -> Evaluation:
+        return self._evaluations[self.steps[-1]]
+
     @cached_property
     def prompts(self) -> list[Prompt]:
         if not self.steps:
             return []
-        shares = [self._shares(each) for each in self._evaluations.values()]
-        last = self._evaluations[self.steps[-1]]
+        shares, last = list(map(self._shares, self._evaluations.values())), self.last
         return [
             Prompt(number, row, key, [each.get(key) or 0 for each in shares])
             for number, (row, key) in enumerate(zip(last.rows, last.keys, strict=True), start=1)
@@ -71,7 +74,10 @@ class PromptHistory:
 
     def samples(self, prompts: Sequence[Prompt], step: int) -> dict[int, list[dict[str, Any]]]:
         """Returns the saved samples of these prompts, by their numbers."""
-        numbers = {prompt.row: prompt.number for prompt in prompts}
+        rows = dict(
+            zip(_keys_like(own := self._evaluations[step], self.last), own.rows, strict=True)
+        )
+        numbers = {rows.get(prompt.key): prompt.number for prompt in prompts}
         found: dict[int, list[dict[str, Any]]] = {prompt.number: [] for prompt in prompts}
         for sample in held_out_samples(self.run, step, self._section):
             if number := numbers.get(row_of(sample)):
@@ -86,7 +92,13 @@ class PromptHistory:
             values = next(filter(None, map(found.scores.get, (*names, "reward"))), [])
             bar = 1 if bar is None else bar
             passed = [float((value or 0) >= bar) for value in values]
-        return dict(zip(found.keys, passed, strict=False))
+        return dict(zip(_keys_like(found, self.last), passed, strict=False))
+
+
+def _keys_like(ours: Evaluation, theirs: Evaluation) -> list[str]:
+    """Returns keys for our rows by which they are found among theirs."""
+    in_order = ours.is_older != theirs.is_older and len(ours.keys) == len(theirs.keys)
+    return theirs.keys if in_order else ours.keys
 
 
 def show_prompts(folders: Sequence[Path], most: int, follow: int | None, section: str) -> None:
@@ -118,7 +130,8 @@ def _history(folder: Path, section: str) -> PromptHistory:
 
 
 def _show_differences(histories: Sequence[PromptHistory], names: Sequence[str], most: int) -> None:
-    a, b = ({prompt.key: prompt for prompt in each.prompts} for each in histories)
+    first = histories[0].last
+    a, b = (dict(zip(_keys_like(h.last, first), h.prompts, strict=True)) for h in histories)
     if not (shared := [key for key in a if key in b]):
         raise UsageError("The two runs have no held-out prompt in common.")
     both = sum(a[key].is_solved and b[key].is_solved for key in shared)
@@ -151,7 +164,7 @@ def _follow(history: PromptHistory, number: int) -> None:
     for sample in by_step[history.steps[-1]][:1]:
         answer = f"\nAnswer: {sample['answer']}" if sample.get("answer") else ""
         console.say(f"{sample['prompt']}{answer}")
-    if prompt.row != prompt.key:
+    if not history.last.is_older:
         console.say(f"Row: {prompt.row}")
     for (step, samples), share in zip(by_step.items(), prompt.shares, strict=True):
         console.say(f"\nStep {step}: {share:.0%} solved")

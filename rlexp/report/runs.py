@@ -45,7 +45,7 @@ class Run:
     stretches: Sequence[Stretch] = ()  # that made its steps; `config` is that of the last
     fingerprints: dict[str, str] = field(default_factory=dict)
     set_number: int = 0  # Runs compare only within a set. It is 0 where all are in one.
-    asked_metric: str | None = None  # by `--metric`
+    asked_metric: str | None = None  # by `--metric`, or for all runs of a report
 
     @property
     def state(self) -> str:
@@ -160,6 +160,12 @@ def read_runs(folders: Sequence[Path], metric: str | None = None) -> list[Run]:
         logged = dict.fromkeys(name for run in runs for name in held_out_names(run.metrics))
         check_metric("--metric ", metric, logged)
         runs = [replace(run, asked_metric=metric.removeprefix("validation/")) for run in runs]
+    elif chosen := [run for run in runs if chosen_metric(run.config)]:
+        # A resume may have chosen it after the other jobs had finished.
+        latest = chosen_metric(max(chosen, key=lambda run: run.stretches[-1].started or "").config)
+        runs = [
+            replace(r, asked_metric=latest) if r.series(f"validation/{latest}") else r for r in runs
+        ]
     return runs if len(runs) == 1 else told_apart(runs)
 
 

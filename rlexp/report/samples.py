@@ -72,7 +72,7 @@ def _followed(history: PromptHistory, most: int, steps: Sequence[int]) -> Shown:
         firsts = [next(iter(each[prompt.number]), {}) for each in samples]
         return {
             "number": prompt.number,
-            "row": prompt.row if prompt.row != prompt.key else "",
+            "row": "" if history.last.is_older else prompt.row,
             **{name: _short(firsts[-1].get(name)) for name in ("prompt", "answer")},
             "steps": [
                 {"step": step, "solved": prompt.shares[index]}

@@ -12,7 +12,7 @@ The seeds' part is known from few values and the prompts' from many, so each get
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import lru_cache
+from functools import lru_cache, reduce
 
 import numpy as np
 from scipy.special import stdtrit
@@ -57,6 +57,8 @@ class Estimate:
         """Half of the interval. It is infinite where the runs give none."""
         if not self.borrowed:
             return self._margin(self.alpha, self.of_seeds, self.seeds - 1)
+        if self.seeds == 1:
+            return self._margin(self.alpha, self.borrowed.variance, self.borrowed.freedom)
         own = self._margin(_OWN_SHARE * self.alpha, self.of_seeds, self.seeds - 1)
         variance = max(self.of_seeds, self.borrowed.variance)
         freedom = min(self.borrowed.freedom, self.seeds - 1 + _MOST_BORROWED)
@@ -75,6 +77,10 @@ class Estimate:
         return abs(self.value) > self.margin
 
     @property
+    def counts_seeds(self) -> bool:
+        return self.seeds > 1 or self.borrowed is not None
+
+    @property
     def would_tell(self) -> bool:
         """Whether a sweep of this size shows a true difference of this value four times in five."""
         error = math.sqrt(self.of_seeds + self.of_prompts)
@@ -82,11 +88,12 @@ class Estimate:
 
     def with_more(self, seeds: int, factor: float) -> "Estimate":
         """Returns what is expected of so many seeds, and of `factor` times the prompts."""
-        fewer, of_both = self.seeds / seeds, min(self.of_both, self.of_seeds)
-        of_seeds = (self.of_seeds - of_both + of_both / factor) * fewer
+        own = self.borrowed.variance if self.borrowed and self.seeds == 1 else self.of_seeds
+        fewer, of_both = self.seeds / seeds, min(self.of_both, own)
+        of_seeds = (own - of_both + of_both / factor) * fewer
         borrowed = self.borrowed and Spread(
             max(self.borrowed.variance - of_both * (1 - 1 / factor), 0) * fewer,
-            self.borrowed.freedom * (seeds - 1) // (self.seeds - 1),
+            self.borrowed.freedom * max(seeds - 1, 1) // max(self.seeds - 1, 1),
         )
         return replace(
             self,
@@ -171,16 +178,19 @@ def _residuals(table: np.ndarray) -> np.ndarray:
 
 
 def _paired(runs: Sequence[Scores]) -> np.ndarray | None:
-    """Returns [runs, prompts] for the prompts that all runs scored, if there are several."""
+    """Returns [runs, prompts] for the prompts that all runs scored, if there are several.
+
+    Older runs name their prompts otherwise, so rows with no name in common are paired in order.
+    """
     known = [(r.keys, r.values) for r in runs if r.keys is not None and r.values is not None]
     if len(known) < len(runs):
         return None
-    shared = known[0][0]
-    for keys, _ in known:
-        shared = shared if np.array_equal(shared, keys) else np.intersect1d(shared, keys, True)
-    if len(shared) < 2:
-        return None
-    return np.stack([v if len(k) == len(shared) else v[k.searchsorted(shared)] for k, v in known])
+    if not all(np.array_equal(keys, known[0][0]) for keys, _ in known):
+        shared = reduce(np.intersect1d, (keys for keys, _ in known))
+        if len(shared) > 1:
+            return np.stack([v[np.intersect1d(k, shared, True, True)[1]] for k, v in known])
+    is_even = len({len(values) for _, values in known}) == 1
+    return np.stack([values for _, values in known]) if is_even else None
 
 
 @lru_cache(maxsize=4096)

@@ -40,7 +40,7 @@ _SHOWN = {
 }
 _COMPARED = (
     *("key", "a", "b", "given", "difference", "low", "high", "seeds", "prompts", "verdict"),
-    *("metric", "set"),
+    *("metric", "group"),
 )
 _CURVES = (
     "train/reward",
@@ -118,7 +118,7 @@ def write_comparisons(comparisons: Sequence[Comparison], file: Path) -> None:
         vars(each)
         | {name: getattr(each.difference, name) for name in ("low", "high", "seeds", "prompts")}
         | {"difference": each.difference.value, "verdict": each.verdict}
-        | {"set": each.set_number or None}
+        | {"group": each.group or None}
         for each in comparisons
     )
     _write_csv(_COMPARED, rows, file)

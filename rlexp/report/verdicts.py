@@ -12,6 +12,7 @@ from rlexp.report.findings import (
     final_score,
     final_scores,
     first_score,
+    fully_run,
     grouped,
     intent,
     seed_of,
@@ -25,6 +26,7 @@ from rlexp.report.metrics import ERROR
 from rlexp.report.runs import ENDED, Run
 from rlexp.report.statistics import difference
 from rlexp.report.timing import judge_balance
+from rlexp.tracking.names import label
 from rlexp.tracking.scores import sign_of
 
 _TIE = "model.tie_word_embeddings"
@@ -44,7 +46,7 @@ def judge(runs: Sequence[Run], unstarted: Sequence[str] = ()) -> list[Verdict]:
         *judge_layouts(runs),
         *_collapses(rewarded),
         *(verdict for run in runs for verdict in judge_parts(run)),
-        *_pruned([run for run in runs if run.state == "pruned"]),
+        *_pruned(runs),
         *_truncation(runs),
         *(verdict for run in runs for verdict in _resumes(run)),
         *(_stopped_early(run) for run in runs if run.status.get("stopped_early")),
@@ -63,13 +65,17 @@ def _unfinished(run: Run) -> Verdict:
 
 
 def _pruned(runs: Sequence[Run]) -> Iterator[Verdict]:
-    if runs:
-        lines = [
-            f"\n  {title(alike)}: {alike[0].status.get('behind')}"
-            for alike in grouped(runs, intent)
-        ]
-        text = f"eval.prune stopped {len(runs)} job{'s' * (len(runs) > 1)}, which are not compared."
-        yield Verdict(Result.NOTE, text + "".join(lines))
+    if not (stopped := [run for run in runs if run.state == "pruned"]):
+        return
+    settings = {label(run.condition): run.status.get("behind") for run in stopped}
+    left = "; ".join(dict.fromkeys(label(run.condition) for run in fully_run(runs)))
+    text = (
+        f"eval.prune stopped {len(stopped)} of {len(runs)} jobs, and left {left or 'none'}. These "
+        "settings are out of the comparisons:"
+    )
+    yield Verdict(
+        Result.NOTE, text + "".join(f"\n  {name}: {why}" for name, why in settings.items())
+    )
 
 
 def _stopped_early(run: Run) -> Verdict:
@@ -203,7 +209,7 @@ def _sets(runs: Sequence[Run]) -> Iterator[Verdict]:
     listed = ", ".join([*causes[:-2], " and ".join(causes[-2:])])
     yield Verdict(
         Result.NOTE,
-        f"The runs differ in their {listed}, so they form {len(sets)} sets, and are compared and "
+        f"The runs differ in their {listed}, so they form {len(sets)} sets, and are charted and "
         f"ranked only within each.{''.join(lines)}",
     )
 
@@ -223,7 +229,7 @@ def _task_of(peers: Sequence[Run]) -> str:
 
 def _rankings(runs: Sequence[Run]) -> Iterator[Verdict]:
     """Runs that were meant to differ are put in order, and none fails for its place."""
-    scored = [run for run in runs if run.metric and run.state == "finished"]
+    scored = [run for run in fully_run(runs) if run.metric]
     for peers in grouped(scored, lambda run: run.metric):
         metric = str(peers[0].metric)
         if len(settings := grouped(peers, intent)) < 2:

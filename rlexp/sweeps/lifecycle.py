@@ -67,14 +67,21 @@ def under_way(sweep: Path) -> Iterator[None]:
         raise
 
 
-def finish_sweep(folder: Path, logger: LoggerConfig | None = None) -> None:
-    """Writes the report, and exits with 1 unless every job has finished or was pruned."""
+def finish_sweep(folder: Path, config: Config | None = None) -> None:
+    """Writes the report, and exits with 1 unless every job has finished or was pruned.
+
+    `config` is that of any job as a resume has set it, which may name another logger or metric.
+    """
     from rlexp.report.build import write_report
     from rlexp.report.runs import ENDED, unstarted_jobs
     from rlexp.tracking.wandb_run import log_summary
 
-    report = write_report([folder], folder)
-    logger = logger or LoggerConfig(**SweepRecord.read(folder).jobs[0].config["logger"])
+    report = write_report([folder], folder, config.eval.metric if config else None)
+    logger = (
+        config.logger
+        if config
+        else LoggerConfig(**SweepRecord.read(folder).jobs[0].config["logger"])
+    )
     if logger.name == "wandb":
         charts = {chart.metric: chart.points() for chart in report.charts}
         verdicts = [[str(verdict.result), verdict.text] for verdict in report.verdicts]
@@ -101,7 +108,7 @@ def resume_sweep(
             record = extended(folder, record, axes)
         elif record.search and len(record.jobs) < record.search.trials:
             console.warn("A resume finishes the trials that were begun, and draws no new ones.")
-        members, logger = _unfinished(folder, record, compose)
+        members, config = _unfinished(folder, record, compose)
         launcher = launcher_for_resume(folder, launching)
         with ExitStack() as stack:
             if members and launcher:
@@ -114,7 +121,7 @@ def resume_sweep(
             if members:
                 with under_way(folder):
                     run_members(members, launcher)
-    finish_sweep(folder, logger)
+    finish_sweep(folder, config)
 
 
 def run_members(members: Sequence[Member], launcher: Any = None) -> None:
@@ -141,10 +148,8 @@ def _run_all(members: Sequence[Member], launcher: Any) -> None:
     pool.drain()
 
 
-def _unfinished(
-    folder: Path, record: SweepRecord, compose: Compose
-) -> tuple[list[Member], LoggerConfig]:
-    """Returns the jobs that have work left, and the logger for the sweep's summary."""
+def _unfinished(folder: Path, record: SweepRecord, compose: Compose) -> tuple[list[Member], Config]:
+    """Returns the jobs that have work left, and the last job's settings for the sweep's report."""
     first_start = datetime.fromisoformat(record.started) if record.started else None
     swept = _differing([by_dotted_key(entry.config) for entry in record.jobs])
     if "train.steps" in swept:
@@ -167,7 +172,7 @@ def _unfinished(
         )
         job = Job(entry.name, config, run, first_start)
         members.append(Member(job, folder, entry.number, record.jobs[-1].number + 1))
-    return members, config.logger
+    return members, config
 
 
 def _from_the_start(config: Config, entry: JobRecord, folder: Path, record: SweepRecord) -> Config:

@@ -18,7 +18,7 @@ from rlexp.report.statistics import Scores
 from rlexp.sweeps.jobs import Member, status_if_begun
 from rlexp.sweeps.pruning import Entrant, behind, next_round
 from rlexp.tracking.names import label
-from rlexp.tracking.scores import sign_of
+from rlexp.tracking.scores import chosen_metric, sign_of
 from rlexp.tracking.sweep_record import JobRecord, SweepRecord
 from rlexp.tracking.upgrade import by_dotted_key
 
@@ -41,8 +41,9 @@ class _Job:
 def run_in_rounds(members: Sequence[Member], run_all: Callable[[Sequence[Member]], None]) -> None:
     """`members` are the sweep's jobs that have work left."""
     sweep, left = members[0].sweep, {member.job.folder.resolve(): member for member in members}
+    metric = chosen_metric({"eval.metric": members[0].job.config.eval.metric})
     for number in itertools.count(1):
-        jobs = list(_read_jobs(sweep, left))
+        jobs = list(_read_jobs(sweep, left, metric))
         goals: dict[tuple[str, int], int] = {}
         for race in _races(jobs):
             wanted = next_round([[job.entrant for job in setting] for setting in race])
@@ -67,17 +68,19 @@ def run_in_rounds(members: Sequence[Member], run_all: Callable[[Sequence[Member]
         _mark_pruned(race, left)
 
 
-def _read_jobs(sweep: Path, left: dict[Path, Member]) -> Iterator[_Job]:
+def _read_jobs(sweep: Path, left: dict[Path, Member], metric: str | None) -> Iterator[_Job]:
     """Yields the jobs that have finished or can go on. One that has failed is out of the race."""
     for entry in SweepRecord.read(sweep).jobs:
         folder = (sweep / entry.folder).resolve()
-        run = read_run(folder) if status_if_begun(folder) else None
+        run = replace(read_run(folder), asked_metric=metric) if status_if_begun(folder) else None
         if folder not in left and not (run and run.state == "finished"):
             continue
         recorded = by_dotted_key(entry.config)
         now = by_dotted_key(asdict(left[folder].job.config)) if folder in left else recorded
-        steps = run.config["train.steps"] if run and now.get("train.epochs") else now["train.steps"]
-        if now.get("train.epochs") and not run:  # Only a plan turns epochs into steps.
+        steps, epochs = now["train.steps"], now.get("train.epochs")
+        if run and epochs and epochs == run.config.get("train.epochs"):
+            steps = run.config["train.steps"]
+        elif epochs and folder in left:  # Only a plan turns epochs into steps.
             steps = left[folder].plan().config.train.steps
         evaluated = list(run.held_out.by_step) if run else []
         scores = partial(_signed_scores, run)
@@ -116,11 +119,11 @@ def _mark_pruned(race: Sequence[Sequence[_Job]], left: dict[Path, Member]) -> No
             continue
         best = race[next(i for i, each in enumerate(entrants) if each is found.best)][0]
         name = label({key: value for key, value in best.entry.swept.items() if key != "seed"})
-        sign, hope = sign_of(str(scout.metric)), found.hope
+        score = sign_of(str(scout.metric)) * own[0].last.value
+        ending = "ended" if own[0].has_finished else "even at a rising pace would end"
         reason = (
-            f"{scout.metric} was {sign * own[0].last.value:.3f} at step {own[0].step}, and "
-            f"{'it ended' if own[0].has_finished else 'at its pace it would end'} "
-            f"{-hope.value:.3f} behind {name}"
+            f"seed {setting[0].entry.config['seed']} had {scout.metric} {score:.3f} at step "
+            f"{own[0].step}, and {ending} {-found.hope.value:.3f} behind {name}"
         )
         for member in stopped:
             member.open_folder().update_status(state="pruned", behind=reason)

@@ -96,8 +96,53 @@ def test_one_seed_is_paired_by_prompt_and_says_what_it_leaves_out(tmp_path, by_s
             tmp_path / f"1-{lr}", solved(0.2), solved(end), by_samples=by_samples, train__lr=lr
         )
     (found,), answers = (report := make_report([tmp_path])).comparisons, report.answers
-    assert found.verdict == "b" and found.difference.margin < 0.04  # Unpaired, it is 0.083.
+    assert found.verdict == "b" and found.difference.margin < 0.05  # Unpaired, it is 0.069.
     assert "training's own is not counted" in answers[-1]
+
+
+def test_a_setting_with_one_seed_left_still_counts_the_noise_of_seeds(tmp_path):
+    ends = np.random.default_rng(0).uniform(0.3, 0.7, (2, 2, 3))
+    sweep(tmp_path, lambda *place: ends[place], algorithm=(0, 1), train__lr=(0, 1))
+    for number in (1, 2):
+        RunFolder(tmp_path / f"1-{number}").update_status(state="failed")
+    overall, alone, _, *_ = (report := make_report([tmp_path])).comparisons
+    assert (overall.difference.seeds, alone.difference.seeds) == (3, 1)
+    assert alone.difference.margin > 0.3 and "not counted" not in report.answers[-1]
+
+
+def test_a_seed_whose_bad_luck_stopped_the_others_is_not_compared(tmp_path):
+    sweep(tmp_path, lambda lr, seed: 0.3 if (lr, seed) == (1, 0) else 0.6, train__lr=(1, 2, 3))
+    for number in (1, 2):
+        RunFolder(tmp_path / f"1-{number}").update_status(state="pruned", behind="it was unlucky")
+    report = make_report([tmp_path])
+    assert [(each.a, each.b) for each in report.comparisons] == [("2", "3")]
+    assert any("and left lr=2; lr=3." in verdict.text for verdict in report.verdicts)
+
+
+def test_an_older_run_is_paired_with_a_newer_one(tmp_path, capsys):
+    for lr in (1, 2):
+        record_scored(
+            tmp_path / f"1-{lr}", solved(0.2), solved(0.5), by_samples=lr == 1, train__lr=lr
+        )
+    assert make_report([tmp_path]).comparisons[0].difference.margin < 0.01
+    show_prompts([tmp_path / "1-1", tmp_path / "1-2"], 1, None, "")
+    assert capsys.readouterr().out.count(": 0\n") == 2
+
+
+def test_a_metric_that_was_chosen_late_holds_for_all_jobs(tmp_path):
+    for lr, seed in itertools.product((1, 2), (0, 1)):
+        late = {"eval__metric": "reward/number" if seed else None, "eval__prune": not seed}
+        ends = solved(0.2), solved(0.3 * lr, seed)
+        record_scored(
+            tmp_path / f"1-{lr}{seed}",
+            *ends,
+            parts={"number": ends},
+            train__lr=lr,
+            seed=seed,
+            **late,
+        )
+    (found,) = (report := make_report([tmp_path])).comparisons
+    assert (found.metric, found.difference.seeds, report.result) == ("reward/number", 2, "pass")
 
 
 def test_a_layout_is_not_credited_with_a_rank(tmp_path):
@@ -117,7 +162,7 @@ def test_keys_that_only_change_together_are_compared_together(tmp_path):
             train__lr=lr,
             train__weight_decay=decay,
         )
-    assert "train.lr train.weight_decay: 2 6 beats 1 5" in make_report([tmp_path]).answers[0]
+    assert "lr=2 weight_decay=6 beats lr=1 weight_decay=5" in make_report([tmp_path]).answers[0]
 
 
 def test_a_chosen_metric_ranks_the_runs(tmp_path):

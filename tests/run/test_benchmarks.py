@@ -135,3 +135,36 @@ def test_runs_with_different_rewards_are_compared_on_the_part_that_they_share(
         train(tmp_path / name, *small(model_folder(), reward, "train.steps=1"))
     (found,) = rlexp.compare([tmp_path], out=tmp_path).comparisons
     assert (found.key, found.metric) == ("dataset.reward", "reward/digits")
+
+
+def test_a_run_is_compared_with_its_base_on_the_rows_that_it_did_not_train_on(
+    model_folder, rows, tmp_path
+):
+    own = rows("rows", 20, completion="ab")
+    both = write_lines(
+        tmp_path / "both.jsonl", read_lines(own) + read_lines(rows("new", 9, completion="ab"))
+    )
+    train(tmp_path / "run", *small(model_folder(), "algorithm=sft", f"dataset.path={own}"))
+    for name, model in (("base", model_folder()), ("tuned", tmp_path / "run")):
+        config = rlexp.load_config(
+            f"model.name={model}", "algorithm=sft", f"dataset.path={both}", "logger=none"
+        )
+        rlexp.evaluate(config, out=tmp_path / "scored" / name)
+    (found,) = rlexp.compare(tmp_path / "scored").comparisons
+    assert (found.verdict, found.difference.prompts) == ("b", 9 + 16)
+
+
+def test_training_scores_on_different_rows_are_not_compared(model_folder, rows, tmp_path):
+    for name in "ab":
+        own = "algorithm=sft", f"dataset.path={rows(name, 9, completion=name)}", "eval.every=0"
+        train(tmp_path / name, *small(model_folder(), *own))
+    assert rlexp.compare(tmp_path).comparisons == []
+
+
+def test_a_benchmark_that_is_replaced_at_a_resume_raises_no_alarm(model_folder, rows, tmp_path):
+    def listed(reward):
+        return f"eval.benchmarks=[{{path:'{rows('b', 9)}',reward:'{reward}'}}]"
+
+    train(tmp_path / "run", *small(model_folder(), listed("-1*length")))
+    train(None, f"resume={tmp_path / 'run'}", "train.steps=4", listed("length"))
+    assert not any("benchmark" in each.text for each in rlexp.compare(tmp_path / "run").verdicts)

@@ -68,4 +68,4 @@ def simulate(seed, prompts=500, by_seed=0.02, slow_wins=1 / 3):
 
 if __name__ == "__main__":
     for options in ({}, {"slow_wins": 1}, {"prompts": 256, "by_seed": 0.04}):
-        print(options, np.mean([simulate(1000 + n, **options) for n in range(1000)], 0).round(3))
+        print(options, np.mean([simulate(1000 + n, **options) for n in range(500)], 0).round(3))

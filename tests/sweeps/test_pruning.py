@@ -19,7 +19,10 @@ def sweep(model_folder, tmp_path_factory):
     swept = "train.lr=0,1e-2", "seed=0,1", "eval.prune=true"
     result = rlexp("-m", *small(model_folder(), *SETTINGS, *swept), f"hydra.sweep.dir={folder}")
     assert result.returncode == 0, result.stderr
-    assert "eval.prune stopped 2 jobs" in result.stdout and "behind lr=0.01" in result.stdout
+    assert (
+        "eval.prune stopped 2 of 4 jobs, and left lr=0.01." in result.stdout
+        and "behind lr=0.01" in result.stdout
+    )
     return folder
 
 
