@@ -36,6 +36,7 @@ class Trait(Flag):
     LAYOUT = auto()  # It changes how the work is done, and must not change what is learned.
     ROUNDING = auto()  # It can change the last bits of a result.
     SCORING = auto()  # With another value, the same weights get another held-out score.
+    SELECTION = auto()  # It chooses among runs or checkpoints, and changes no step of a run.
     ALL_JOBS = auto()  # Given to a sweep's resume, it changes the jobs there are, and adds none.
 
 
@@ -347,9 +348,9 @@ class EvalConfig:
     pass_reward: float
     patience: Annotated[Count | None, Trait.ALL_JOBS] = None
     pass_part: Name | None = None
-    metric: Annotated[Name | None, Trait.ALL_JOBS] = None
+    metric: Annotated[Name | None, Trait.SELECTION | Trait.ALL_JOBS] = None
     benchmarks: list[dict[str, Any]] | None = None  # rlexp.config.mix reads them.
-    prune: Annotated[bool, Trait.ALL_JOBS] = False
+    prune: Annotated[bool, Trait.SELECTION | Trait.ALL_JOBS] = False
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ from rlexp.tracking.sweep_record import SweepRecord, sweep_around
 
 _MOST_RIVALS = 3  # of the best value, in sentences. The drawing and the table have all.
 _MOST_SEEDS = 50
-_PROMPT_FACTORS = (1.5, 2, 3, 5, 10, 20, 50, 100)
+_PROMPT_FACTORS = (1.5, 2, 3, 5, 10, 20)
 
 
 def answers(comparisons: Sequence[Comparison], runs: Sequence[Run]) -> list[str]:
@@ -47,7 +47,7 @@ def interval(found: Estimate, sign: int = 1) -> str:
     if not math.isfinite(margin):
         return f"{value:.3g}, with no interval"
     ends = value - margin, value + margin
-    scale = min(filter(None, (margin / 2, *map(abs, ends[: found.excludes_zero * 2]))), default=1)
+    scale = min(filter(None, (margin / 2, *map(abs, ends))), default=1)
     digits = min(max(2, -math.floor(math.log10(scale))), 9)
     return f"{value:z.{digits}f}, from {ends[0]:z.{digits}f} to {ends[1]:z.{digits}f}"
 

@@ -17,7 +17,6 @@ if TYPE_CHECKING:
     from rlexp.report.runs import Run
 
 _LONGEST_NAME = 80
-_OF_THE_SWEEP = ("eval.metric", "eval.prune")  # They choose among runs, and train none otherwise.
 # For a run that recorded no fingerprints, these settings stand in.
 DATA_KEYS = ("path", "generate", "task", "task_args", "subset", "split", "eval_path", "eval_split")
 _STAND_INS = {
@@ -66,7 +65,7 @@ def _swept(runs: Sequence[Run]) -> list[list[str]] | None:
         "dataset.reward",
         "algorithm.custom_",
         "train.steps",
-        *_OF_THE_SWEEP,
+        *keys_with(Trait.SELECTION),
     )
     fluid += ("environment.tools", "environment.factory", "environment.dialogue")
     changed = {
@@ -102,7 +101,13 @@ def _unstated(runs: Sequence[Run]) -> list[list[str]]:
 def meant_settings(config: dict[str, Any], *ignored: str) -> str:
     """Returns a key that is equal for settings that should learn the same, but for the seed."""
     # An encoding matters only through the rows, which have a fingerprint.
-    skipped = (*keys_with(Trait.LAYOUT), "seed", "dataset.encoding", *_OF_THE_SWEEP, *ignored)
+    skipped = (
+        *keys_with(Trait.LAYOUT),
+        "seed",
+        "dataset.encoding",
+        *keys_with(Trait.SELECTION),
+        *ignored,
+    )
     return repr(sorted(item for item in config.items() if not item[0].startswith(skipped)))
 
 
@@ -144,5 +149,5 @@ def _settings(runs: Sequence[Run]) -> list[list[str]]:
         return key != choice and 1 < len(pairs) == len({name for name, _ in pairs})
 
     keys = [key for key in dict.fromkeys(k for run in runs for k in run.config) if not implied(key)]
-    keys = [key for key in keys if key not in _OF_THE_SWEEP]
+    keys = [key for key in keys if key not in keys_with(Trait.SELECTION)]
     return [[f"{key}={run.config[key]}" for key in keys if key in run.config] for run in runs]

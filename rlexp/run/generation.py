@@ -11,7 +11,7 @@ from rlexp import console
 from rlexp.config.keys import flatten, has_trait, hashed_keys
 from rlexp.config.schema import Config, Trait
 from rlexp.datasets.fingerprints import rows_hash
-from rlexp.errors import RunError, UsageError, first_line
+from rlexp.errors import RunError
 from rlexp.files.redaction import without_secrets
 from rlexp.plan.rows import read_every_row
 from rlexp.process.imports import paused_gc
@@ -46,8 +46,6 @@ def write_samples(config: Config, supplied: Supplied, out: Path) -> None:
         with file.opened(_settings(plan)):
             if (done := file.rows_done(rows, samples)) < len(rows):
                 _sample_from(done, plan, file)
-    except OSError as error:
-        raise UsageError(f"Cannot write {out}: {first_line(error)}") from None
     except (KeyboardInterrupt, RunError):
         console.say_last(f"{out} has the rows that were done. The same command goes on.")
         raise

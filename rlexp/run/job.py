@@ -1,7 +1,7 @@
 """What a training run and an evaluation share: the run folder, the ranks, and restarts."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
 from dataclasses import asdict, replace
 from functools import partial
@@ -51,7 +51,7 @@ from rlexp.tracking.wandb_run import WandbRun, open_wandb_of_run
 class PlannedRun(ABC):
     """A run that has passed every check, and has written nothing yet."""
 
-    pause_at: int | None = None  # a step after which it saves and ends, for `eval.prune`
+    pauses: Callable[[], bool] | None = None  # `eval.prune` is asked this after each evaluation.
 
     def __init__(
         self, config: Config, plan: Plan, resumption: Resumption | None, folder: Path

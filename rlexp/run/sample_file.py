@@ -9,8 +9,9 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from rlexp.config.paths import nearest_existing
 from rlexp.datasets.items import Prompt
-from rlexp.errors import UsageError
+from rlexp.errors import RunError, UsageError
 from rlexp.files.json_lines import cut_back, whole_lines
 from rlexp.rewards.calling import Submission
 from rlexp.tracking.folder import read_object, write_object
@@ -22,6 +23,8 @@ class SampleFile:
         self.path, self._record = path, path.with_name(f".{path.name}.rlexp") / "settings.json"
         if path.suffix != ".jsonl":
             raise UsageError(f"{path} would hold JSON lines, so end its name in .jsonl.")
+        if not ((folder := nearest_existing(path.parent)).is_dir() and os.access(folder, os.W_OK)):
+            raise UsageError(f"Cannot write to {folder}. Choose another file.")
         if self._has_content and not self._record.exists():
             raise UsageError(f"{path} exists, and rlexp generate did not begin it. Choose another.")
 
@@ -61,10 +64,13 @@ class SampleFile:
         return count // samples
 
     def append(self, records: Sequence[Mapping[str, Any]]) -> None:
-        with self.path.open("a") as file:
-            file.write("".join(f"{json.dumps(_plain(each))}\n" for each in records))
-            file.flush()
-            os.fsync(file.fileno())
+        try:
+            with self.path.open("a") as file:
+                file.write("".join(f"{json.dumps(_plain(each))}\n" for each in records))
+                file.flush()
+                os.fsync(file.fileno())
+        except OSError as error:
+            raise RunError(f"Cannot write to {self.path}: {error.strerror}.") from None
 
 
 def as_demonstration(submission: Submission) -> dict[str, Any]:

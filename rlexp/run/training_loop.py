@@ -1,7 +1,7 @@
 """Takes a run through its steps, and saves the last finished one however the run ends."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -56,7 +56,7 @@ class TrainingLoop:
         self._disk = Lane()
         self._saving: Future[Checkpoint] | None = None  # while it is on its way to the disk
 
-    def run(self, pause_at: int | None = None) -> None:
+    def run(self, should_pause: Callable[[], bool] | None = None) -> None:
         """Trains, evaluates, records and saves, step by step. Step 0 only evaluates."""
         algorithm, train, done = self._algorithm, self._plan.config.train, self._last.number
         first = 0 if not done and self._is_evaluated(0) else done + 1
@@ -79,7 +79,9 @@ class TrainingLoop:
                 self._record(step, log)
                 if log.fault:
                     raise log.fault
-                pauses = step == pause_at and step < train.steps
+                pauses = bool(
+                    should_pause and evaluates and 0 < step < train.steps and should_pause()
+                )
                 self._save_if_due(step, evaluated=evaluates, pauses=pauses)
                 if evaluates and self._stop_early():
                     return

@@ -1,6 +1,7 @@
 """Runs one job of a sweep, so that its failure does not end the others."""
 
 import math
+import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import chdir, contextmanager, suppress
 from dataclasses import asdict, dataclass, field, replace
@@ -29,7 +30,7 @@ class Member:
     planned: "Callable[[], PlannedRun] | None" = None  # fetches a plan made beforehand
     config_files: Sequence[Path] = ()
     cwd: Path = field(default_factory=Path.cwd)  # where it is planned, even under hydra.job.chdir
-    pause_at: int | None = None  # under eval.prune
+    pauses: Callable[[], bool] | None = None  # under eval.prune
     variables: Mapping[str, str] = field(default_factory=dict)  # hydra.job.env_set, if it waited
 
     @property
@@ -49,7 +50,7 @@ class Member:
         with self.recording_failure():
             group = wandb_group(self.sweep)
             run = self.plan()
-            run.pause_at = self.pause_at
+            run.pauses = self.pauses
             run.execute(self.job.folder, self.job.name, group, self.config_files)
 
     def run_launched(self) -> None:
@@ -60,6 +61,17 @@ class Member:
                 return
             job = replace(job, config=replace(job.config, resume=str(folder)))
         replace(self, job=job).run()
+
+    @contextmanager
+    def with_variables(self) -> Iterator[None]:
+        before = {name: os.environ[name] for name in self.variables if name in os.environ}
+        os.environ.update(self.variables)
+        try:
+            yield
+        finally:
+            for name in self.variables:
+                del os.environ[name]
+            os.environ.update(before)
 
     @contextmanager
     def recording_failure(self) -> Iterator[None]:

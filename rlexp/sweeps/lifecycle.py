@@ -1,16 +1,14 @@
 """What surrounds a sweep's jobs: its record, its report, and going on with it later."""
 
 import json
-import os
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, replace
 from datetime import datetime
 from functools import partial
 from pathlib import Path
 from typing import Any
-from unittest.mock import patch
 
 from rlexp import console
 from rlexp.checkpoints.folder import saved_steps, step_of
@@ -143,7 +141,7 @@ def _run_all(members: Sequence[Member], launcher: Any) -> None:
         return
     pool = Pool(members[0].job.config.cluster.parallel_jobs)
     for member in members:
-        with patch.dict(os.environ, member.variables) if member.variables else nullcontext():
+        with member.with_variables():
             pool.add(member)
     pool.drain()
 

@@ -116,7 +116,9 @@ def run_job(context: Any, settings: DictConfig, multirun: Multirun | None) -> Su
     )
     pool = multirun.pool if multirun else None
     if multirun and multirun.in_rounds is not None:
-        multirun.in_rounds.append(replace(member, variables=dict(context.job.env_set)))
+        multirun.in_rounds.append(
+            replace(member, variables={k: str(v) for k, v in context.job.env_set.items()})
+        )
     elif pool:
         pool.add(member)
     else:

@@ -1,9 +1,9 @@
 """Decides which jobs of a sweep go on, and how far (`eval.prune`).
 
-Each setting's first seed is its scout. All scouts run a short way, and any that is in the lead runs
-to the end. Another goes on, rung by rung, while it could still reach the best final score. So no
-job is stopped by a rival's early lead, which may not last, and a slow starter goes on while it
-rises. Further seeds run only for settings that finish and are not behind.
+Each setting's first seed is its scout. All scouts run a short way, and the one in the lead runs on
+until it ends or loses the lead. Another goes on, rung by rung, while it could still reach the best
+final score. So no job is stopped by a rival's early lead, which may not last, and a slow starter
+goes on while it rises. Further seeds run only for settings that finish and are not behind.
 
 The decision depends only on the scores so far, so it is made anew in every round and at a resume.
 """
@@ -13,10 +13,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from statistics import fmean, variance
 
-from rlexp.report.statistics import Estimate, Scores, estimate
+from rlexp.report.statistics import Estimate, Scores, difference, estimate
 
 _RUNGS = (1 / 4, 3 / 8, 1 / 2, 3 / 4)  # shares of a job's steps
 _ALPHA = 0.3  # A setting is behind where this two-sided interval excludes the best score.
+_COLLAPSE_ALPHA = 0.001  # A dip below the start often passes, so it must be beyond doubt.
 _OPTIMISM = 2  # A slow starter may gain more in a later doubling of its steps than in its last.
 
 
@@ -39,11 +40,40 @@ class Entrant:
         return self.scores_at(self.step)
 
     @property
+    def rungs(self) -> list[int]:
+        return [
+            min(max(round(s * self.steps / self.every), 1) * self.every, self.steps) for s in _RUNGS
+        ]
+
+    @property
     def next_rung(self) -> int:
-        return next_rung(self.step, self.steps, self.every)
+        return next((rung for rung in self.rungs if rung > self.step), self.steps)
+
+    @property
+    def is_too_early(self) -> bool:
+        """Before its first rung a job can be judged only if it has collapsed."""
+        if self.has_finished or self.step >= self.rungs[0]:
+            return False
+        return len(self.evaluated) < 2 or not _is_below(
+            self.last, self.scores_at(self.evaluated[0]), _COLLAPSE_ALPHA
+        )
 
 
 Setting = Sequence[Entrant]  # by seed
+
+
+@dataclass(frozen=True)
+class Goal:
+    """How far a job is to run. It looks at each of its scores itself, as a pause takes time."""
+
+    step: int
+    rival: Entrant | None = None  # which it leads, and pauses if it falls behind
+    is_first: bool = False  # If so, it pauses as soon as it can be judged.
+
+    def is_reached(self, job: Entrant) -> bool:
+        if job.step >= self.step or (self.is_first and not job.is_too_early):
+            return True
+        return self.rival is not None and _is_below(job.last, self.rival.last, _ALPHA)
 
 
 @dataclass(frozen=True)
@@ -52,27 +82,22 @@ class Behind:
     hope: Estimate  # of a setting's final score, less the best one's
 
 
-def next_rung(step: int, steps: int, every: int) -> int:
-    rungs = (max(round(share * steps / every), 1) * every for share in _RUNGS)
-    return min(next((rung for rung in rungs if rung > step), steps), steps)
-
-
-def next_round(settings: Sequence[Setting]) -> dict[Entrant, int]:
-    """Returns the jobs to run next, each with the step to run to. None is left once it is empty."""
+def next_round(settings: Sequence[Setting]) -> dict[Entrant, Goal]:
+    """Returns the jobs to run next, and how far. Once it is empty, all others are pruned."""
     scouts = [setting[0] for setting in settings]
-    if unseen := [scout for scout in scouts if not (scout.step or scout.has_finished)]:
-        return {scout: scout.next_rung for scout in unseen}
-    leader = max(scouts, key=lambda scout: (_finite(scout.last.value), scout.has_finished))
+    if unseen := [scout for scout in scouts if scout.is_too_early]:
+        return {scout: Goal(scout.next_rung, is_first=True) for scout in unseen}
+    *others, leader = sorted(scouts, key=lambda job: (_finite(job.last.value), job.has_finished))
     if not leader.has_finished:
-        return {leader: leader.steps}
+        return {leader: Goal(leader.steps, others[-1] if others else None)}
     racing = [setting for setting in settings if not behind(setting, settings)]
     if climbing := [setting[0] for setting in racing if not setting[0].has_finished]:
-        return {scout: scout.next_rung for scout in climbing}
+        return {scout: Goal(scout.next_rung) for scout in climbing}
     best = _best(settings)
     if waiting := [job for job in best if not job.has_finished]:
-        return {job: job.steps for job in waiting}
+        return {job: Goal(job.steps) for job in waiting}
     following = (next((job for job in own if not job.has_finished), None) for own in racing)
-    return {job: job.steps for job in following if job}
+    return {job: Goal(job.steps) for job in following if job}
 
 
 def behind(setting: Setting, settings: Sequence[Setting]) -> Behind | None:
@@ -98,6 +123,10 @@ def _hoped_for(job: Entrant) -> list[tuple[float, list[Scores]]]:
         return [(1, [job.last])]
     doublings = math.log2(job.steps / job.step) / (math.log2(job.step / earlier) if earlier else 1)
     return [(1 + _OPTIMISM * doublings, [job.last]), (-_OPTIMISM * doublings, [before])]
+
+
+def _is_below(ours: Scores, theirs: Scores, alpha: float) -> bool:
+    return replace(difference([ours], [theirs]), alpha=alpha).high < 0
 
 
 def _best(settings: Sequence[Setting]) -> Setting:

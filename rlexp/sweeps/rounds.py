@@ -2,10 +2,12 @@
 
 import itertools
 import math
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, dataclass, replace
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from rlexp import console
 from rlexp.config.keys import has_trait
@@ -16,7 +18,7 @@ from rlexp.report.naming import meant_settings
 from rlexp.report.runs import Run, read_run
 from rlexp.report.statistics import Scores
 from rlexp.sweeps.jobs import Member, status_if_begun
-from rlexp.sweeps.pruning import Entrant, behind, next_round
+from rlexp.sweeps.pruning import Entrant, Goal, behind, next_round
 from rlexp.tracking.names import label
 from rlexp.tracking.scores import chosen_metric, sign_of
 from rlexp.tracking.sweep_record import JobRecord, SweepRecord
@@ -31,6 +33,7 @@ class _Job:
     entrant: Entrant
     setting: str  # equal for the jobs that differ only in seed and layout
     layout: str
+    metric: str | None  # the sweep's eval.metric
 
     @property
     def twins(self) -> tuple[str, int]:
@@ -44,21 +47,10 @@ def run_in_rounds(members: Sequence[Member], run_all: Callable[[Sequence[Member]
     metric = chosen_metric({"eval.metric": members[0].job.config.eval.metric})
     for number in itertools.count(1):
         jobs = list(_read_jobs(sweep, left, metric))
-        goals: dict[tuple[str, int], int] = {}
-        for race in _races(jobs):
-            wanted = next_round([[job.entrant for job in setting] for setting in race])
-            for job in (job for setting in race for job in setting if job.entrant in wanted):
-                goals[job.twins] = max(wanted[job.entrant], goals.get(job.twins, 0))
-        going = {
-            job.folder: goal
-            for job in jobs
-            if job.folder in left and (goal := goals.get(job.twins)) is not None
-            if goal > job.entrant.step or goal == job.entrant.steps
-        }
-        if not going:
+        if not (going := _going_on(jobs, left)):
             break
         console.say(f"\nRound {number} of eval.prune: {len(going)} of {len(jobs)} jobs go on.")
-        run_all([replace(left[folder], pause_at=goal) for folder, goal in going.items()])
+        run_all([replace(left[folder], pauses=pauses) for folder, pauses in going.items()])
         for folder in going:
             member = left.pop(folder)
             if status_if_begun(folder).get("state") == "paused":
@@ -66,6 +58,34 @@ def run_in_rounds(members: Sequence[Member], run_all: Callable[[Sequence[Member]
                 left[folder] = replace(member, job=replace(member.job, config=config), planned=None)
     for race in _races(jobs):
         _mark_pruned(race, left)
+
+
+def _going_on(jobs: Sequence[_Job], left: dict[Path, Member]) -> dict[Path, Callable[[], bool]]:
+    """Returns the next round's jobs, each with the function that tells it to pause."""
+    goals: dict[tuple[str, int], list[Goal]] = {}
+    for race in _races(jobs):
+        wanted = next_round([[job.entrant for job in setting] for setting in race])
+        for job in (job for setting in race for job in setting if job.entrant in wanted):
+            goals.setdefault(job.twins, []).append(wanted[job.entrant])
+    layouts, going = Counter(job.twins for job in jobs), dict[Path, Callable[[], bool]]()
+    for job in (job for job in jobs if job.folder in left and job.twins in goals):
+        goal = max(goals[job.twins], key=lambda each: each.step)
+        if layouts[job.twins] > 1:  # They must pause at the same step.
+            goal = Goal(goal.step)
+        if goal.step > job.entrant.step or goal.step == job.entrant.steps:
+            going[job.folder] = partial(_has_reached, goal, job)
+    return going
+
+
+def _has_reached(goal: Goal, job: _Job) -> bool:
+    """Runs in the job's own process, after each of its evaluations."""
+    run = replace(read_run(job.folder), asked_metric=job.metric)
+    return goal.is_reached(replace(job.entrant, **_progress(run)))
+
+
+def _progress(run: Run | None) -> dict[str, Any]:
+    evaluated = list(run.held_out.by_step) if run else []
+    return {"evaluated": evaluated, "scores_at": partial(_signed_scores, run)}
 
 
 def _read_jobs(sweep: Path, left: dict[Path, Member], metric: str | None) -> Iterator[_Job]:
@@ -82,11 +102,10 @@ def _read_jobs(sweep: Path, left: dict[Path, Member], metric: str | None) -> Ite
             steps = run.config["train.steps"]
         elif epochs and folder in left:  # Only a plan turns epochs into steps.
             steps = left[folder].plan().config.train.steps
-        evaluated = list(run.held_out.by_step) if run else []
-        scores = partial(_signed_scores, run)
-        entrant = Entrant(steps, now["eval.every"] or 1, evaluated, scores, folder not in left)
+        every, has_finished = now["eval.every"] or 1, folder not in left
+        entrant = Entrant(steps, every, **_progress(run), has_finished=has_finished)
         layout = repr(sorted((k, v) for k, v in recorded.items() if has_trait(k, Trait.LAYOUT)))
-        yield _Job(entry, folder, run, entrant, meant_settings(recorded), layout)
+        yield _Job(entry, folder, run, entrant, meant_settings(recorded), layout, metric)
 
 
 def _signed_scores(run: Run | None, step: int) -> Scores:

@@ -43,22 +43,19 @@ def simulate(seed, prompts=500, by_seed=0.02, slow_wins=1 / 3):
         solved = np.where(by_luck, random.random(prompts), hardness) < 0.2 + gain
         return Scores(solved.mean(), None, np.arange(prompts), solved * 1.0)
 
+    def entrant(place):
+        evaluated = range(0, done[place] + bool(done[place]), EVERY)
+        return Entrant(STEPS, EVERY, evaluated, partial(scores, *place), done[place] == STEPS)
+
     done = np.zeros((SETTINGS, SEEDS), int)
     while True:
-        jobs = {
-            place: Entrant(
-                STEPS,
-                EVERY,
-                range(0, step + bool(step), EVERY),
-                partial(scores, *place),
-                step == STEPS,
-            )
-            for place, step in np.ndenumerate(done)
-        }
+        jobs = {place: entrant(place) for place in np.ndindex(done.shape)}
         if not (goals := next_round([[jobs[k, n] for n in range(SEEDS)] for k in range(SETTINGS)])):
             break
-        for place, job in jobs.items():
-            done[place] = goals.get(job, done[place])
+        for place in (place for place, job in jobs.items() if job in goals):
+            done[place] += EVERY
+            while not goals[jobs[place]].is_reached(entrant(place)):
+                done[place] += EVERY
     finals = np.array(
         [sum(scores(k, n, STEPS).value for n in range(SEEDS)) for k in range(SETTINGS)]
     )
