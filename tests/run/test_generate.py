@@ -13,6 +13,7 @@ from rlexp.plan.rows import read_training_rows
 from rlexp.run.sample_file import SampleFile
 from tests import commands
 from tests.commands import DIGITS, read_lines, train, write_lines
+from tests.runtime.refits import EVEN
 
 ROWS = [{"question": f"{n} + 1?", "answer": n + 1, "id": f"é{n}"} for n in range(7)]
 
@@ -122,6 +123,19 @@ def test_an_episode_is_written_as_its_messages_with_its_tools(model_folder, tmp_
 def test_it_writes_the_same_under_any_layout(settings, tmp_path, on_layout):
     alone = generate(tmp_path / "alone.jsonl", *settings)
     assert generate(tmp_path / "cut.jsonl", *settings, *on_layout) == alone
+
+
+@pytest.mark.vllm
+def test_vllm_writes_the_same_greedy_samples(settings, model_folder, tmp_path):
+    model = f"model.name={model_folder(**EVEN)}"
+    configs = (
+        rlexp.load_config(model, *settings[1:], "eval.temperature=0", f"backend={name}")
+        for name in ("torch", "vllm")
+    )
+    ours, theirs = (
+        read_lines(rlexp.generate(c, out=tmp_path / f"{n}.jsonl")) for n, c in enumerate(configs)
+    )
+    assert ours == theirs and len(ours) == len(ROWS)
 
 
 def test_the_docs_recipes_work(settings, tmp_path):
