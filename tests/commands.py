@@ -57,6 +57,15 @@ def read_lines(file):
     return [json.loads(line) for line in file.read_text().splitlines()]
 
 
+def read_samples(file):
+    """Leaves out the names of a row's file and of the reward's functions."""
+    return [
+        each
+        | {"row": each.get("row", "").split()[-1:], "rewards": [*each.get("rewards", {}).values()]}
+        for each in read_lines(file)
+    ]
+
+
 def write_lines(file, rows):
     file.write_text("".join(json.dumps(row) + "\n" for row in rows))
     return file
@@ -125,7 +134,7 @@ def results(run):
     files = saved_steps(run)[0].glob("*/*.safetensors")
     bits = {(f.name, k): t.numpy().tobytes() for f in files for k, t in load_file(f).items()}
     assert bits
-    return metrics, read_lines(run / "samples.jsonl"), bits
+    return metrics, read_samples(run / "samples.jsonl"), bits
 
 
 def send(*numbers):

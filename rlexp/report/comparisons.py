@@ -13,7 +13,7 @@ import numpy as np
 from rlexp.config.keys import has_trait
 from rlexp.config.schema import Trait
 from rlexp.report.findings import final_scores, fully_run, grouped, seed_of, yardstick
-from rlexp.report.naming import DATA_KEYS
+from rlexp.report.naming import DATA_KEYS, with_names
 from rlexp.report.runs import Run
 from rlexp.report.statistics import ALPHA, Estimate, Scores, Spread, estimate, pooled_spread
 from rlexp.rewards.builtin import CHECKS_THE_ANSWER
@@ -84,7 +84,8 @@ def _peer_groups(runs: Sequence[Run]) -> Iterator[tuple[str, list[Run]]]:
     for alike in grouped(finished, lambda run: yardstick(run, str(run.metric))[:2]):
         metric = _shared_part(alike) or str(alike[0].metric)
         for peers in grouped(alike, partial(yardstick, metric=metric)):
-            yield metric, peers
+            # Runs of several sets may have been named only within their own.
+            yield metric, with_names(peers) if len({r.set_number for r in peers}) > 1 else peers
 
 
 def _with_common_rows(runs: Sequence[Run]) -> list[Run]:

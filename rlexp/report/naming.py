@@ -32,19 +32,19 @@ def told_apart(runs: Sequence[Run]) -> list[Run]:
     runs = [replace(run, fingerprints=_fingerprints(run, runs)) for run in runs]
     if len(tasks := list(dict.fromkeys(run.task for run in runs))) > 1:
         runs = [replace(run, set_number=tasks.index(run.task) + 1) for run in runs]
-    named = _named(runs)
+    named = with_names(runs)
     if len(tasks) == 1 or _swept(runs) or max(len(run.name) for run in named) <= _LONGEST_NAME:
         return named
     # Runs of unrelated tasks differ in nearly everything, so each goes by its place in its own set.
     by_folder = {}
     for task in tasks:
         peers = [run for run in runs if run.task == task]
-        for run in _named(peers) if len(peers) > 1 else peers:
+        for run in with_names(peers) if len(peers) > 1 else peers:
             by_folder[run.folder] = replace(run, name=f"set {run.set_number}: {run.name}")
     return [by_folder[run.folder] for run in runs]
 
 
-def _named(runs: Sequence[Run]) -> list[Run]:
+def with_names(runs: Sequence[Run]) -> list[Run]:
     stated = zip(_swept(runs) or _settings(runs), _unstated(runs), strict=True)
     settings = [own + more for own, more in stated]
     named = zip(runs, distinguishing_names(settings), varied_settings(settings), strict=True)

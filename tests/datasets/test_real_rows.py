@@ -55,10 +55,10 @@ def shown(tmp_path):
         config = settings(f"algorithm={algorithm}", f"dataset.path={path}", *fixed, *overrides)
         words = templates.tokenizer(template) if isinstance(template, str) else template
         reader = Reader(templates.reader(words).chat, max_length)
-        reward = reward_recipe(config) if algorithm == "grpo" else None
+        rewards = {"": reward_recipe(config)} if algorithm == "grpo" else {}
         corpus, model = read_training_rows(config), OpenedModel(None, reader)
         with held_warnings() as notes:
-            dataset = tokenise_rows(config, corpus, model, model, {"": reward}, 100)
+            dataset = tokenise_rows(config, corpus, model, model, rewards, 100)
         examples = [example for row in dataset.train for example in row.examples]
         return [t for e in examples for t in marked_text(reader.chat, e)], " ".join(notes)
 

@@ -8,6 +8,9 @@ import pytest
 import torch
 from torch import nn
 
+from rlexp.chat.encoding import Problem
+from rlexp.datasets.items import Item, Prompt
+from rlexp.datasets.rows import Row
 from rlexp.episodes.trajectory import ModelCall, Trajectory, as_batch
 from rlexp.errors import UsageError
 from rlexp.generation.session import Completion
@@ -82,7 +85,7 @@ def test_alibis_slopes_come_back_after_a_sleep_at_their_address():
 def test_only_a_greedy_sample_is_logged_without_its_log_probabilities(temperature, logged):
     completion = Completion.of([7], [math.nan], truncated=False, version=0)
     batch = as_batch([[Trajectory([ModelCall((5,), completion)])]])
-    problem = SimpleNamespace(ids=(5,), item=SimpleNamespace(prompt=SimpleNamespace(question="?")))
+    problem = Problem(Item(Row({}, "rows", 1), Prompt([{"role": "user", "content": "?"}])), (5,))
     rollouts = Rollouts([problem], batch, Distribution(temperature), ["7"], [0.0], [{}], [])
     assert len(Samples(rollouts)[0].logprobs) == logged
 

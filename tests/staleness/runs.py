@@ -1,6 +1,6 @@
 """Small exact runs at staleness 2, and what must be the same however one of them went."""
 
-from tests.commands import DIGITS, read_lines, small, status
+from tests.commands import DIGITS, read_lines, read_samples, small, status
 
 STALE = "train.staleness=2", "numerics=exact", "train.steps=6", "train.batch_size=3"
 STALE += "algorithm.group_size=4", "sampling.max_new_tokens=8", "dataset.eval_size=4"
@@ -21,4 +21,4 @@ def evidence(run):
         for step in read_lines(run / "metrics.jsonl")
     ]
     logs = ("samples", "batches", "worst_samples")
-    return status(run)["weights"], metrics, [read_lines(run / f"{name}.jsonl") for name in logs]
+    return status(run)["weights"], metrics, [read_samples(run / f"{name}.jsonl") for name in logs]

@@ -26,6 +26,7 @@ def sweep(model_folder, tmp_path_factory):
     return folder
 
 
+@pytest.mark.slow
 def test_a_survivor_and_a_resumed_job_equal_the_same_jobs_run_alone(sweep, model_folder, tmp_path):
     ends = [(status(sweep / job)["state"], status(sweep / job)["step"]) for job in "0123"]
     assert ends == [("pruned", 2), ("pruned", 0), ("finished", 8), ("finished", 8)]
@@ -41,6 +42,7 @@ def test_a_survivor_and_a_resumed_job_equal_the_same_jobs_run_alone(sweep, model
     assert [run.state for run in read_runs([sweep])] == ["finished"] * 4
 
 
+@pytest.mark.slow
 def test_layouts_go_on_or_stop_together(model_folder, tmp_path):
     swept = "train.lr=0,1e-2", "train.micro_batch_tokens=200,400", "eval.prune=true"
     arguments = small(model_folder(), "train.steps=4", "eval.every=1", *swept)
