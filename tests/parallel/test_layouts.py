@@ -106,7 +106,9 @@ def test_so_does_one_with_experts_and_fused_weights(layout, ranks_of, model_fold
     ranks = Rig.on(ranks_of(sizes.ranks), replace(spec, parallelism=sizes))
     alone = Rig.alone(spec)
     sent = ranks.ask(gathered_buckets)
-    assert all(torch.equal(sent[name], each.bfloat16()) for name, each in alone.weights().items())
+    for name, each in alone.weights().items():
+        is_decay = name.endswith((".A_log", ".dt_bias", ".D"))
+        assert torch.equal(sent[name], each if is_decay else each.bfloat16()), name
     hand_over_and_back(ranks, alone, tmp_path)
 
 
