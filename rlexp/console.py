@@ -30,6 +30,10 @@ def shortened(text: str, width: int) -> str:
     return text if len(text) <= width else f"{text[: width // 3]}...{text[-2 * width // 3 :]}"
 
 
+def one_line(text: str, width: int) -> str:
+    return shortened(" ".join(text.split()), width)
+
+
 def say(text: str = "") -> None:
     tqdm.write(printable(text), file=sys.stdout)
     sys.stdout.flush()

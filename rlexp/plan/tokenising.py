@@ -68,7 +68,7 @@ def tokenise_rows(
     seed, size = config.seed if shuffles else None, config.train.batch_size
     with console.progress("tokenising", "row", delay=1) as bar:
         dataset = tokenise(corpus, encode, rows=rows, batch_size=size, seed=seed)
-    for name in (name for name, each in dataset.benchmarks.items() if not each.held_out):
+    if name := next((n for n, each in dataset.benchmarks.items() if not each.held_out), None):
         reasons = filter(None, map(str, (corpus.benchmarks[name].skipped, dataset.skipped)))
         raise UsageError(f"No row of the benchmark {name} can be scored: {'; '.join(reasons)}.")
     notes = [

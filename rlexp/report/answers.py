@@ -26,8 +26,6 @@ def answers(comparisons: Sequence[Comparison], runs: Sequence[Run]) -> list[str]
 
 def method(comparisons: Sequence[Comparison]) -> str:
     """Says what the intervals count."""
-    if not comparisons:
-        return ""
     count, estimates = len(comparisons), [each.difference for each in comparisons]
     metrics = " or ".join(dict.fromkeys(each.metric for each in comparisons))
     together = f", and hold for all {count:,} comparisons together" if count > 1 else ""

@@ -74,9 +74,7 @@ def make_charts(runs: Sequence[Run]) -> list[Chart]:
     wanted = {name: [run for run in runs if name in run.charts] for name in order}
     sets = dict.fromkeys(m[0] for run in runs for m in map(SET_SCORE.fullmatch, run.metrics) if m)
     chosen = (run.metric for run in runs if run.metric not in order)
-    scored = list(
-        filter(None, (*chosen, *held_out_names(sets)))
-    )  # They may have no training curve.
+    scored = [*filter(None, chosen), *held_out_names(sets)]  # They may have no training curve.
     details = [*scored, *_reward_parts(runs), *DETAILS]
     for name in details:
         split = "validation" if name in scored else "train"

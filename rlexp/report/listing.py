@@ -71,7 +71,7 @@ def _row(run: Run, differences: str) -> list[str]:
     inside = run.folder.is_relative_to(Path.cwd())
     folder = os.path.relpath(run.folder) if inside else str(run.folder)
     model, differences = (
-        console.shortened(" ".join(text.split()), _WIDEST)
+        console.one_line(text, _WIDEST)
         for text in (str(run.config.get("model.name", "")), differences)
     )
     started = f"{run.started.astimezone():%Y-%m-%d %H:%M}"

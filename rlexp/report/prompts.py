@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from rlexp import console
+from rlexp.console import one_line
 from rlexp.errors import UsageError
 from rlexp.report.evaluations import Evaluation, held_out_samples, read_evaluation, row_of
 from rlexp.report.metrics import Series
@@ -151,7 +152,7 @@ def _list(title: str, history: PromptHistory, prompts: Sequence[Prompt], most: i
     for prompt in prompts[:most]:
         text = prompt.row
         for sample in samples[prompt.number][:1]:
-            text = f"{_line(sample['prompt'])} -> {_line(sample['completion'], 50)}"
+            text = f"{one_line(sample['prompt'], _WIDEST)} -> {one_line(sample['completion'], 50)}"
         console.say(f"  {prompt.number:>5}  {text}")
 
 
@@ -175,7 +176,3 @@ def _follow(history: PromptHistory, number: int) -> None:
                 f"{k} {'none' if v is None else f'{v:g}'}" for k, v in figures.items()
             )
             console.say(f"  {listed}: {sample['completion']!r}")
-
-
-def _line(text: str, width: int = _WIDEST) -> str:
-    return console.shortened(" ".join(text.split()), width)

@@ -61,7 +61,7 @@ def pass_at_k(groups: Sequence[Sequence[float]]) -> Metrics:
 
 
 def _passed(rollouts: Rollouts, settings: EvalConfig) -> list[list[bool | None]]:
-    pairs = zip(rollouts.rewards, rollouts.parts, strict=False)
+    pairs = zip(rollouts.rewards, rollouts.parts, strict=True)
     passed = [_passes(reward, parts, settings) for reward, parts in pairs]
     return [passed[group.start : group.stop] for group in rollouts.batch.groups]
 
