@@ -83,7 +83,8 @@ def _peer_groups(runs: Sequence[Run]) -> Iterator[tuple[str, list[Run]]]:
     finished = _with_common_rows([run for run in fully_run(runs) if run.metric])
     for alike in grouped(finished, lambda run: yardstick(run, str(run.metric))[:2]):
         metric = _shared_part(alike) or str(alike[0].metric)
-        for peers in grouped(alike, partial(yardstick, metric=metric)):
+        measured = grouped(alike, partial(yardstick, metric=metric))
+        for peers in (own for each in measured for own in _by_rows_scored(each, metric)):
             # Runs of several sets may have been named only within their own.
             yield metric, with_names(peers) if len({r.set_number for r in peers}) > 1 else peers
 
@@ -98,6 +99,23 @@ def _with_common_rows(runs: Sequence[Run]) -> list[Run]:
         return replace(run, fingerprints=run.fingerprints | {"held_out": rows})
 
     return [common(run) if run.only_evaluates else run for run in runs]
+
+
+def _by_rows_scored(runs: Sequence[Run], metric: str) -> list[list[Run]]:
+    """Parts runs that name one file and have no row of it in common, as it was replaced."""
+
+    def share_rows(a: Run, b: Run) -> bool:
+        recorded = {
+            run.stretches[-1].fingerprints.get("held_out") for run in (a, b) if run.stretches
+        }
+        if len(recorded) < 2 and not metric.startswith("benchmark/"):
+            return True
+        ours, theirs = (final_scores(run, metric).keys for run in (a, b))
+        return ours is None or theirs is None or bool(np.isin(ours, theirs).any())
+
+    if not (runs[0].only_evaluates or metric.startswith("benchmark/")):
+        return [list(runs)]
+    return grouped(runs, lambda run: next(each for each in runs if share_rows(each, run)))
 
 
 def _shared_part(runs: Sequence[Run]) -> str | None:

@@ -168,3 +168,15 @@ def test_a_benchmark_that_is_replaced_at_a_resume_raises_no_alarm(model_folder, 
     train(tmp_path / "run", *small(model_folder(), listed("-1*length")))
     train(None, f"resume={tmp_path / 'run'}", "train.steps=4", listed("length"))
     assert not any("benchmark" in each.text for each in rlexp.compare(tmp_path / "run").verdicts)
+
+
+def test_scores_on_a_file_that_was_replaced_are_not_compared(model_folder, rows, tmp_path):
+    file = tmp_path / "scored.jsonl"
+    listed = f"eval.benchmarks=[{{path:'{file}'}}]"
+    for name, length in (("a", 100), ("b", 120)):
+        write_lines(file, read_lines(rows(name, 6, completion=name)))
+        settings = f"model.name={model_folder()}", "algorithm=sft", f"dataset.path={file}", listed
+        config = rlexp.load_config(*settings, f"train.max_length={length}", "logger=none")
+        rlexp.evaluate(config, out=tmp_path / "runs" / name)
+    for metric in (None, "benchmark/scored/loss"):
+        assert rlexp.compare(tmp_path / "runs", metric=metric).comparisons == []
