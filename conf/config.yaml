@@ -27,7 +27,7 @@ sampling:  # GRPO
   temperature: 1.0
   top_p: 1.0  # 1 is off
   top_k: null  # null is off; applied before top_p
-  max_new_tokens: 256  # of all turns of an episode, with its observations; dataset=arithmetic lowers it
+  max_new_tokens: 256  # of all turns of an episode, with its observations, or of each reply to an agent; dataset=arithmetic lowers it
   stop: null  # strings that end a completion, and are its last words
 
 train:
@@ -96,6 +96,7 @@ hydra:
         rlexp export RUN OUT [--adapter]           a Hugging Face model folder, or a PEFT one
         rlexp eval [KEY=VALUE ...]                 score a model, an export or a checkpoint
         rlexp generate [KEY=VALUE ...] --out FILE  samples for every row, as JSONL
+        rlexp serve [KEY=VALUE ...] [--port N]     a model, run or checkpoint behind OpenAI's API
         rlexp dashboard ENTITY                     publish a wandb dashboard
         rlexp doctor [KEY=VALUE ...]               check a model, layout and backend; say where they go wrong
         rlexp data [KEY=VALUE ...]                 rows as the model will see them, with counts and lengths

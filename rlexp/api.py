@@ -89,18 +89,19 @@ def train(
     tools: Sequence[Function] | None = None,
     environment_factory: Function | None = None,
     dialogue: Function | None = None,
+    agent: Function | None = None,
 ) -> RunResult:
     """Trains as `config` says, in the folder `out` or a new one under outputs/.
 
     The other arguments take the place of settings: `dataset`, a list of dicts or a
     `datasets.Dataset`, of `dataset.path`; `rewards`, a list of functions whose values are added,
     of `dataset.reward`; `loss` and `advantages` of `algorithm.custom_loss` and
-    `algorithm.custom_advantages`; `tools`, `environment_factory` and `dialogue` of the settings
-    under `environment`. A config with `resume=` goes on in that run's folder.
+    `algorithm.custom_advantages`; `tools`, `environment_factory`, `dialogue` and `agent` of the
+    settings under `environment`. A config with `resume=` goes on in that run's folder.
     """
     from rlexp.plan.python_inputs import Inputs, with_inputs
 
-    inputs = Inputs(dataset, rewards, tools, environment_factory, dialogue, loss, advantages)
+    inputs = Inputs(dataset, rewards, tools, environment_factory, dialogue, agent, loss, advantages)
     config, supplied = with_inputs(_checked(config), inputs)
     if out is None and config.resume:
         out = run_of(Path(config.resume).expanduser().resolve())
@@ -116,6 +117,7 @@ def evaluate(
     tools: Sequence[Function] | None = None,
     environment_factory: Function | None = None,
     dialogue: Function | None = None,
+    agent: Function | None = None,
 ) -> RunResult:
     """Scores `model.name`, which may be a model, a run or a checkpoint, and saves every sample.
 
@@ -124,7 +126,7 @@ def evaluate(
     """
     from rlexp.plan.python_inputs import Inputs, with_inputs
 
-    inputs = Inputs(dataset, rewards, tools, environment_factory, dialogue)
+    inputs = Inputs(dataset, rewards, tools, environment_factory, dialogue, agent)
     return _run(*with_inputs(_checked(config), inputs, evaluates=True), out)
 
 
@@ -137,6 +139,7 @@ def generate(
     tools: Sequence[Function] | None = None,
     environment_factory: Function | None = None,
     dialogue: Function | None = None,
+    agent: Function | None = None,
 ) -> Path:
     """Writes `eval.samples` completions of every row to the JSONL file `out`, which SFT can read.
 
@@ -147,7 +150,7 @@ def generate(
     from rlexp.run.generation import write_samples
 
     disable_telemetry()
-    inputs = Inputs(dataset, rewards, tools, environment_factory, dialogue)
+    inputs = Inputs(dataset, rewards, tools, environment_factory, dialogue, agent)
     settled = with_inputs(_checked(config), inputs, evaluates=True, generates=True)
     write_samples(*settled, file := _absolute(out))
     return file

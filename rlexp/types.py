@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -62,18 +62,30 @@ class Encoding:
 
 
 @dataclass(frozen=True)
+class AgentContext:
+    """Where a sample stands in an agent's episode."""
+
+    episode: int  # among its step's
+    context: int = 0
+    fork: str = ""  # why it is not part of an earlier context
+    fault: str = ""  # the agent's
+    returned: str | None = None  # the text that the agent returned, if it did
+    opening: str = ""  # the text of the context's prompt; filled in for those saved
+
+
+@dataclass(frozen=True)
 class Sample:
     """A graded completion, as it is logged."""
 
     prompt: str
     completion: str
     reward: float | None
-    prompt_ids: Tokens
-    completion_ids: Tokens
-    logprobs: Logprobs  # the generator's
-    trainer_logprobs: Logprobs
-    weight_version: int
-    extras: dict[str, str]  # what reward functions logged about it
+    prompt_ids: Tokens = ()
+    completion_ids: Tokens = ()
+    logprobs: Logprobs = ()  # the generator's
+    trainer_logprobs: Logprobs = ()
+    weight_version: int | None = None  # None if nothing was sampled
+    extras: dict[str, str] = field(default_factory=dict)  # what reward functions logged about it
     tokens: tuple[str, ...] = ()  # the text of each completion id; filled in for those saved
     loss_mask: tuple[int, ...] = ()  # 1 for a sampled token, and 0 for one of an observation
     newer_logprobs: Logprobs = ()  # the trainer's in place of the above, if its weights are newer
@@ -81,6 +93,13 @@ class Sample:
     source: str = ""  # its name in dataset.mix, or benchmark/NAME
     answer: str | None = None  # the row's
     rewards: dict[str, float | None] = field(default_factory=dict)  # each part, before its weight
+    agent: AgentContext | None = None
+
+    @property
+    def record(self) -> dict[str, Any]:
+        """Its line in a file, which has an agent's fields among the others."""
+        own = {name: value for name, value in vars(self).items() if name != "agent"}
+        return own | vars(self.agent) if self.agent else own
 
 
 @dataclass(frozen=True)

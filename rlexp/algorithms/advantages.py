@@ -41,9 +41,8 @@ def custom_advantages(
 
     As above, a completion with no reward gets 0, and the function never sees it.
     """
-    batch = rollouts.batch
-    advantages = np.zeros(len(batch.ids), np.float32)
-    for example, group in enumerate(batch.groups):
+    advantages = np.zeros(len(rollouts.batch.ids), np.float32)
+    for example, group in enumerate(rollouts.groups):
         if not (scored := [index for index in group if rewards[index] is not None]):
             continue
         returned = _call(function, rollouts, example, scored, rewards)
@@ -52,7 +51,8 @@ def custom_advantages(
         if len(values := list(returned)) != len(scored):
             raise function.fault(f"returned {len(values)} values for {len(scored)} completions")
         for index, value in zip(scored, values, strict=True):
-            advantages[batch.token_slices[index]] = _checked(function, value, batch.lengths[index])
+            tokens = rollouts.tokens_of(index)
+            advantages[tokens] = _checked(function, value, len(tokens))
     return advantages
 
 
@@ -63,15 +63,15 @@ def _call(
     scored: Sequence[int],
     rewards: Sequence[float | None],
 ) -> Any:
-    batch = rollouts.batch
+    batch, places = rollouts.batch, list(map(rollouts.tokens_of, scored))
 
     def lists(column: Any) -> list[Any]:
-        return [column[batch.token_slices[index]].tolist() for index in scored]
+        return [column[tokens].tolist() for tokens in places]
 
     return function(
         rewards=lambda: [rewards[index] for index in scored],
-        lengths=lambda: batch.lengths[scored].tolist(),
-        truncated=lambda: np.asarray(batch.truncated)[scored].tolist(),
+        lengths=lambda: list(map(len, places)),
+        truncated=lambda: [rollouts.truncated[index] for index in scored],
         completions=lambda: [rollouts.texts[index] for index in scored],
         completion_ids=lambda: lists(batch.ids),
         loss_mask=lambda: lists(batch.loss_mask),

@@ -151,7 +151,7 @@ class GRPO(Algorithm[GrpoConfig, Problem]):
 
     def _advantages(self, rollouts: Rollouts) -> np.ndarray:
         """Returns each token's advantage, from the rewards less DAPO's penalty on length."""
-        settings, batch, limit = self.settings, rollouts.batch, self.config.sampling.max_new_tokens
+        settings, limit = self.settings, self.config.sampling.max_new_tokens
         shaped = list(rollouts.rewards)
         for index, length in enumerate(rollouts.lengths):
             if (reward := shaped[index]) is not None:
@@ -166,11 +166,11 @@ class GRPO(Algorithm[GrpoConfig, Problem]):
                 scale=settings.scale_advantages,
                 leave_one_out=settings.baseline == "leave_one_out",
             )
-        return advantages.repeat(batch.lengths)
+        return rollouts.by_token(advantages)
 
     def _peers(self, rollouts: Rollouts) -> Sequence[Sequence[int]]:
         """Returns the sets of completions whose rewards are compared with each other."""
-        return rollouts.batch.groups
+        return rollouts.groups
 
     def _train(self, rollouts: Rollouts, batch: Batch, lr: float, log: StepLog) -> np.ndarray:
         """Makes and logs the step's updates. Returns the log-probabilities from before them."""

@@ -50,7 +50,9 @@ class PolicyLoss(Loss):
 
     def count(self, batch: Batch) -> Mapping[str, int]:
         lengths = batch.count_by_sequence(batch.loss_mask)
-        tokens, sequences = int(lengths.sum()), int(np.count_nonzero(lengths))
+        whole = lengths if batch.episode_tokens is None else batch.episode_tokens
+        # The contexts of an agent's episode count as one sequence together.
+        tokens, sequences = int(lengths.sum()), round((lengths / whole.clip(min=1)).sum())
         counts = {
             "token": tokens,
             "sequence": sequences,
@@ -77,7 +79,7 @@ class PolicyLoss(Loss):
             gap = scored.masked(scored.tensor(batch.ref_logprobs) - logprobs.untruncated)
             terms["kl_penalty"] = gap.expm1() - gap
         if config.average == "sequence":
-            lengths = _sequence_lengths(scored)
+            lengths = _sequence_lengths(scored, batch.episode_tokens)
             terms |= {name: terms[name] / lengths for name in _AVERAGED}
         if config.entropy_coef:
             assert self.distribution.with_entropy and logprobs.entropy is not None
@@ -120,6 +122,7 @@ class PolicyLoss(Loss):
         return bounded * ~outside if config.correction == "mask" else bounded, outside
 
 
-def _sequence_lengths(scored: ScoredBatch) -> Tensor:
-    """Gives each token the count of unmasked tokens in its sequence."""
-    return scored.tensor(scored.trained_lengths.repeat(scored.batch.lengths))
+def _sequence_lengths(scored: ScoredBatch, of_episodes: np.ndarray | None = None) -> Tensor:
+    """Gives each token the count of unmasked tokens in its sequence, or in its episode."""
+    lengths = scored.trained_lengths if of_episodes is None else of_episodes.clip(min=1)
+    return scored.tensor(lengths.repeat(scored.batch.lengths))

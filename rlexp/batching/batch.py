@@ -41,6 +41,10 @@ class Batch:
     # token went through no layer, and has -1.
     prompt_routes: ndarray | None = field(default=None, metadata=_PROMPT_TOKEN, kw_only=True)
     routes: ndarray | None = field(default=None, metadata=_TOKEN, kw_only=True)
+    # Where sequences are the contexts of agents' episodes: the sampled tokens of each one's whole
+    # episode, and how many tokens it begins with that the sequence before it has too.
+    episode_tokens: ndarray | None = field(default=None, metadata=_SEQUENCE, kw_only=True)
+    shared_lengths: ndarray | None = field(default=None, metadata=_SEQUENCE, kw_only=True)
 
     # An algorithm adds those that its loss reads. `old_logprobs` are from before the step's first
     # update, and `ref_totals` are the reference's summed log-probabilities of each sequence.
@@ -78,9 +82,9 @@ class Batch:
 
     @classmethod
     def concatenate(cls, batches: Sequence["Batch"]) -> "Batch":
-        """Joins batches that have the same columns. Empty batches are ignored."""
+        """Joins batches, with the columns that all of them have. Empty batches are ignored."""
         batches = [batch for batch in batches if len(batch)] or batches[:1]
-        names = [each.name for each in fields(cls) if getattr(batches[0], each.name) is not None]
+        names = [c.name for c in fields(cls) if all(vars(b)[c.name] is not None for b in batches)]
         return cls(**{name: np.concatenate([getattr(b, name) for b in batches]) for name in names})
 
     def __len__(self) -> int:

@@ -1,10 +1,12 @@
 """Splits a batch into micro-batches, and assigns those to data-parallel replicas.
 
 The unit of assignment is a chunk: consecutive sequences of one example, as a range of their
-indices in the batch. It costs its prompt's tokens plus its own. The plan reads only lengths.
+indices in the batch. It costs its prompt's tokens plus its own, less those that one is known to
+share with the one before it. The plan reads only lengths.
 """
 
 import heapq
+import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -55,7 +57,7 @@ class Batching:
         """
         chunks = [batch.groups[example] for example in examples]
         if split:
-            limits = map(self.chunk_tokens, batch.prompt_lengths[list(examples)].tolist())
+            limits = (self.chunk_tokens(_longest_start(batch, chunk)) for chunk in chunks)
             pairs = zip(chunks, limits, strict=True)
             chunks = [piece for chunk, limit in pairs for piece in cut(batch, chunk, limit)]
         if split and not self.isolated:
@@ -94,29 +96,49 @@ def balance(costs: Sequence[int], ranks: int) -> list[list[int]]:
     return [sorted(indices) for indices in assigned]
 
 
-def fill(costs: Sequence[int], budget: int) -> list[list[int]]:
-    """Puts items into bins in order, and starts a new bin where the next would pass the budget."""
+def fill(costs: Sequence[int], budget: int, savings: Sequence[int] = ()) -> list[list[int]]:
+    """Puts items into bins in order, and starts a new bin where the next would pass the budget.
+
+    An item costs so much less as `savings` says, unless it is its bin's first.
+    """
     bins: list[list[int]] = []
     room = 0
-    for index, cost in enumerate(costs):
-        if not bins or cost > room:
+    for index, (cost, saved) in enumerate(itertools.zip_longest(costs, savings, fillvalue=0)):
+        if not bins or cost - saved > room:
             bins.append([])
-            room = budget
+            room, saved = budget, 0
         bins[-1].append(index)
-        room -= cost
+        room -= cost - saved
     return bins
 
 
 def cut(batch: Batch, chunk: range, max_tokens: int) -> Iterator[range]:
     """Cuts a chunk between its sequences, so that each piece fits along with the prompt."""
-    room = max_tokens - int(batch.prompt_lengths[batch.example_of[chunk.start]])
-    for piece in fill(batch.lengths[chunk.start : chunk.stop].tolist(), room):
+    room = max_tokens - _prompt_length(batch, chunk)
+    lengths = batch.lengths[chunk.start : chunk.stop].tolist()
+    for piece in fill(lengths, room, _shared(batch, chunk)):
         yield chunk[piece[0] : piece[-1] + 1]
 
 
 def _cost(batch: Batch, chunk: range) -> int:
     tokens = batch.tokens_of(chunk)
-    return int(batch.prompt_lengths[batch.example_of[chunk.start]]) + tokens.stop - tokens.start
+    return (
+        _prompt_length(batch, chunk) + tokens.stop - tokens.start - sum(_shared(batch, chunk)[1:])
+    )
+
+
+def _longest_start(batch: Batch, chunk: range) -> int:
+    """Returns the most tokens that a cut in this chunk would have computed twice."""
+    return _prompt_length(batch, chunk) + max(_shared(batch, chunk), default=0)
+
+
+def _prompt_length(batch: Batch, chunk: range) -> int:
+    return int(batch.prompt_lengths[batch.example_of[chunk.start]])
+
+
+def _shared(batch: Batch, chunk: range) -> list[int]:
+    shared = batch.shared_lengths
+    return [] if shared is None else shared[chunk.start : chunk.stop].tolist()
 
 
 def _spread_remainder(chunks: Chunks, replicas: int) -> Chunks:

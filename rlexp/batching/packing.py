@@ -70,7 +70,9 @@ def pack_batch(batch: Batch, *, whole: bool = False) -> PackedBatch:
             own, first = tokens[batch.token_slices[sequence]], len(prompt_rows[-1])
             sequence_rows.append(rows_of(tree.insert(prompt, own if whole else own[:-1])))
             # This is the one place where tokens are shifted against their logits.
-            predicting_rows.append(sequence_rows[-1][first - 1 : first - 1 + len(own)])
+            # With no prompt, the first token is not scored, and any row will do for it.
+            before = np.maximum(np.arange(first - 1, first - 1 + len(own)), 0)
+            predicting_rows.append(sequence_rows[-1][before])
     positions = rows_of([range(s.first_position, s.end_position) for s in tree.segments])
     ids = tree.ids[: len(positions)] & _ID_BITS
     routes = _routes(batch, len(ids), prompt_rows, sequence_rows)
@@ -78,6 +80,21 @@ def pack_batch(batch: Batch, *, whole: bool = False) -> PackedBatch:
     return PackedBatch(
         ids, positions, tree.segments, prompt_rows, predicting, sequence_rows, routes
     )
+
+
+def shared_lengths(batch: Batch) -> ndarray:
+    """Returns how many rows each sequence would share with the one before it in its example."""
+    own = [tokens[:-1] for tokens in batch.by_sequence(_keys(batch.ids, batch.routes))]
+    shared = np.zeros(len(own), np.int64)
+    for index in (index for group in batch.groups for index in group[1:]):
+        shared[index] = shared_length(own[index - 1], own[index])
+    return shared
+
+
+def shared_length(first: ndarray, second: ndarray) -> int:
+    """Counts the values with which both begin."""
+    differs = first[: len(second)] != second[: len(first)]
+    return int(differs.argmax()) if differs.any() else len(differs)
 
 
 def _keys(ids: ndarray, routes: ndarray | None) -> ndarray:
@@ -127,8 +144,7 @@ class _PrefixTree:
             if start is None:
                 return (*path, self._branch(path, last, tokens))
             stored = self.ids[start : self._segment_ends[start]][: len(tokens)]
-            differs = stored != tokens[: len(stored)]
-            shared = int(differs.argmax()) if differs.any() else len(stored)
+            shared = shared_length(stored, tokens)
             path, tokens = (*path, range(start, start + shared)), tokens[shared:]
         return path
 

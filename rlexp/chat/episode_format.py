@@ -4,24 +4,27 @@ A template may rewrite history, as Qwen3's drops earlier reasoning. So an episod
 whole. An observation is rendered after a stand-in turn, and its ids are appended to those sampled.
 """
 
+import itertools
 import json
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any
 
 from rlexp.chat.dialect import ANSWER, QUESTION
 from rlexp.chat.format import ChatFormat, Reading
 from rlexp.chat.marks import (
     AGAIN,
     ARGUMENT,
+    CALLED,
     SAID,
     TOOL,
     marked_call,
     marked_tool,
     shows,
 )
-from rlexp.chat.reasoning import CLOSE
+from rlexp.chat.reasoning import CLOSE, OPEN
 from rlexp.chat.text_tools import (
     TEXT_TOOLS,
     as_plain,
@@ -53,10 +56,47 @@ class EpisodeFormat:
         self._chat, self._tokenizer = chat, chat.tokenizer
         added = self._tokenizer.get_added_vocab()
         self._markers = sorted((t for t in added if len(t.strip()) > 1), key=len, reverse=True)
+        tokens = self._tokenizer.added_tokens_decoder.values()
+        special = {token.content for token in tokens if token.special} - {*chat.thought_tags}
+        self._special_markers = [each for each in self._markers if each in special]
+
+    @property
+    def writes_calls(self) -> bool:
+        """Whether the chat template has a form of tool calls that can be read back."""
+        return self._chat.has_template and self._own_calls is not None
 
     def prompt(self, prompt: Prompt, more: str = "") -> tuple[Tokens, Notes]:
         """Tokenises a prompt, with the environment's text at the end of its last message."""
-        text, notes = self._chat.prompt_text(self.shown(extended(prompt, self._inert(more))))
+        return self._start(extended(prompt, self._inert(more)))
+
+    def conversation(self, prompt: Prompt) -> tuple[Tokens, Notes]:
+        """Tokenises messages and tools that an agent has put together, from whatever it read.
+
+        Up to the first reply they may show the model its own tags, but no special token.
+        """
+        roles = [message["role"] for message in prompt.messages]
+        count = next((i for i, role in enumerate(roles) if role in ("assistant", "tool")), None)
+        opening, tools = self._unforged([prompt.messages[:count], prompt.tools])
+        later = map(self._as_observed, prompt.messages[len(opening) :])
+        return self._start(replace(prompt, messages=[*opening, *later], tools=tools))
+
+    def call_opening(self, prompt: Prompt, name: str = "") -> Tokens:
+        """Returns the ids with which a turn starts that calls a tool, or the one that is named."""
+        call = {"role": "assistant", "content": "", "tool_calls": [marked_call()]}
+        shown = self.shown(replace(prompt, messages=[QUESTION, call], tools=[marked_tool()]))
+        asked = replace(shown, messages=shown.messages[:-1])
+        turn, header = self._chat.turn(asked, shown.messages[-1]), self._chat.prompt_text(asked)[0]
+        text = (turn.before + turn.text).removeprefix(header)
+        if not (turn.before + turn.text).startswith(header):  # The header opens a thought.
+            text = f"{CLOSE}\n\n" * header.rstrip().endswith(OPEN) + turn.text
+        before, after = re.split(_spellings(CALLED), text, maxsplit=1)
+        # A name's next character keeps the model from going on to a longer name.
+        return self._chat.encode_after(
+            "\n", before + (name and name + re.sub(r"(?s)[\w<].*", "", after))
+        )
+
+    def _start(self, prompt: Prompt) -> tuple[Tokens, Notes]:
+        text, notes = self._chat.prompt_text(self.shown(prompt))
         first, *rest = text.split(_SEAM)
         as_text = {TEXT_TOOLS} if prompt.tools and not self._native_form(prompt) else set()
         return self._chat.start_ids(prompt, first) + self._apart(rest), notes | as_text
@@ -64,7 +104,7 @@ class EpisodeFormat:
     def shown(self, prompt: Prompt) -> Prompt:
         """Returns a prompt as the chat template gets it."""
         if not (own := self._native_form(prompt)):
-            return with_text_tools(prompt) if prompt.tools else prompt
+            return with_text_tools(prompt) if uses_tools(prompt) else prompt
         return with_listed_tools(prompt, own.example) if own.example else prompt
 
     def shown_item(self, item: Item) -> tuple[Item, Notes]:
@@ -105,13 +145,14 @@ class EpisodeFormat:
 
     def _after_turn(self, prompt: Prompt, messages: Conversation) -> tuple[str, str]:
         """Returns the token with which the template closes a turn, and what it writes after it."""
-        is_native = messages[0]["role"] == "tool" and self._native_form(prompt)
-        turn, new = _stand_in(messages) if is_native else (ANSWER, messages)
-        new = [each | {"content": self._inert(each["content"])} for each in new]
+        results = list(itertools.takewhile(lambda each: each["role"] == "tool", messages))
+        is_native = results and self._native_form(prompt)
+        turn, named = _stand_in(results) if is_native else (ANSWER, results)
+        new = map(self._as_observed, [*named, *messages[len(results) :]])
         shown = self.shown(replace(prompt, messages=[QUESTION, turn, *new], conversational=True))
         text, mark = self._chat.prompt_text(shown)[0], ARGUMENT if is_native else SAID
         # The first mark is the stand-in's, whatever the messages after it hold.
-        found = re.search(f"{mark}|{re.escape(json.dumps(mark)[1:-1])}", text)
+        found = re.search(_spellings(mark), text)
         if not found:
             raise UsageError("The chat template leaves out earlier turns, so it has no episodes.")
         rest, template = text[found.end() :], self._chat.template
@@ -157,12 +198,24 @@ class EpisodeFormat:
         example = self._written_call.rpartition(CLOSE)[2].strip()
         return _OwnCalls(form, "" if shows(whole, TOOL) else example)
 
-    def _inert(self, text: str) -> str:
+    def _as_observed(self, message: Message) -> Message:
+        if message["role"] == "assistant":  # It has the tags of thoughts and calls by right.
+            return self._unforged(message)
+        return self._unforged(message) | {"content": self._inert(message["content"])}
+
+    def _unforged(self, value: Any) -> Any:
+        """Makes text of the special tokens in all of a value's strings."""
+        if isinstance(value, dict):
+            return {self._unforged(key): self._unforged(each) for key, each in value.items()}
+        if isinstance(value, list | tuple):
+            return list(map(self._unforged, value))
+        return self._inert(value, self._special_markers) if isinstance(value, str) else value
+
+    def _inert(self, text: str, markers: Sequence[str] | None = None) -> str:
         """Puts a seam inside each of the tokenizer's markers, so that it is spelled as text."""
-        text = text.replace(_SEAM, "\ufffd")
-        if present := [
-            re.escape(marker.strip()) for marker in self._markers if marker.strip() in text
-        ]:
+        text = text.replace(_SEAM, "\ufffd").encode(errors="replace").decode()
+        markers = self._markers if markers is None else markers
+        if present := [re.escape(marker.strip()) for marker in markers if marker.strip() in text]:
             return re.sub(f"(?=(?:{'|'.join(present)}))(.)", rf"\1{_SEAM}", text)
         return text
 
@@ -178,6 +231,11 @@ def extended(prompt: Prompt, more: str) -> Prompt:
     """Appends text to a prompt's last message, as TRL does with what `reset` returns."""
     last = prompt.messages[-1] | {"content": prompt.question + more}
     return replace(prompt, messages=[*prompt.messages[:-1], last])
+
+
+def _spellings(mark: str) -> str:
+    """Returns a pattern for a mark, which a template may have written as JSON."""
+    return f"{mark}|{re.escape(json.dumps(mark)[1:-1])}"
 
 
 def _stand_in(results: Conversation) -> tuple[Message, Conversation]:

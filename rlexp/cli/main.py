@@ -4,7 +4,7 @@ import argparse
 import faulthandler
 import io
 import sys
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from importlib import metadata
 from pathlib import Path
 
@@ -16,6 +16,8 @@ from rlexp.process.imports import paused_gc
 from rlexp.process.signals import interrupt_on_stops, quiet_interrupt_at_exit
 from rlexp.process.streams import surviving_console
 from rlexp.tracking.git import own_commit
+
+_FOR_SERVING = "dataset=none", "environment=none", "algorithm=grpo", "sampling.max_new_tokens=4096"
 
 
 def main() -> None:
@@ -37,6 +39,7 @@ def main() -> None:
             "export": _export,
             "eval": _eval,
             "generate": _generate,
+            "serve": _serve,
             "dashboard": _dashboard,
             "--version": _version,
         }
@@ -230,12 +233,30 @@ def _generate(arguments: list[str]) -> None:
     parser = _settings_parser("generate", "Samples for every row. Run it again to go on.")
     parser.add_argument("--out", metavar="FILE", type=Path, required=True, help="a JSONL file")
     options = parser.parse_intermixed_args(arguments)
+    api.generate(_config_for_sampling(options), out=options.out)
 
+
+def _serve(arguments: list[str]) -> None:
+    parser = _settings_parser("serve", "Serves a model, run or checkpoint through OpenAI's API.")
+    parser.add_argument("--port", metavar="N", type=int, default=8000, help="(8000; 0 is any)")
+    options = parser.parse_intermixed_args(arguments)
+    if not 0 <= options.port < 2**16:
+        parser.error("--port must be from 0 to 65535")
+    config = _config_for_sampling(options, *_FOR_SERVING)
+
+    from rlexp.plan.python_inputs import Inputs, with_inputs
+    from rlexp.run.serving import serve
+
+    with suppress(KeyboardInterrupt):  # That is how it is meant to end.
+        serve(with_inputs(config, Inputs(), evaluates=True)[0], options.port)
+
+
+def _config_for_sampling(options: argparse.Namespace, *first: str) -> Config:
     from rlexp.plan.compose import compose_unresolved
 
     folders = [options.config_dir.expanduser()] if options.config_dir else []
-    config = compose_unresolved(options.overrides, folders, options.config_name, generates=True)
-    api.generate(config, out=options.out)
+    overrides = [*first, *options.overrides]
+    return compose_unresolved(overrides, folders, options.config_name, generates=True)
 
 
 def _dashboard(arguments: list[str]) -> None:

@@ -65,6 +65,11 @@ def _check_environment(config: Config) -> None:
             "An episode has one class: environment.factory or environment.dialogue. "
             "environment.tools can go with either."
         )
+    if environment.agent and (environment.tools or environment.has_class):
+        raise UsageError(
+            "An agent has its own tools and loop, so environment.agent goes with none of "
+            "environment.tools, factory and dialogue. For the task lookup, set dataset=lookup."
+        )
     if environment.is_used and not config.algorithm.needs.generator:
         raise UsageError(
             f"algorithm={config.algorithm.name} samples nothing, so it has no use for an "
@@ -108,7 +113,7 @@ def _check_sampling(config: Config) -> None:
 
 def check_has_reward(config: Config) -> None:
     has_reward = all(source.dataset.reward for source in sources_of(config.dataset))
-    if config.algorithm.needs.reward and not (has_reward or config.environment.has_class):
+    if config.algorithm.needs.reward and not (has_reward or config.environment.owner):
         name = config.algorithm.name
         raise UsageError(f"algorithm={name} needs a reward, and dataset.reward is null.")
 

@@ -76,7 +76,7 @@ def _sources(key: str, entries: Sequence[dict[str, Any]], settings: dict[str, An
 def is_graded(config: Config) -> bool:
     """Says whether the run samples completions, and may have a reward for any of them."""
     has_reward = any(each.dataset.reward for each in sources_of(config.dataset))
-    return config.algorithm.needs.generator and (has_reward or config.environment.has_class)
+    return config.algorithm.needs.generator and bool(has_reward or config.environment.owner)
 
 
 def source_settings(dataset: Mapping[str, Any]) -> list[dict[str, Any]]:

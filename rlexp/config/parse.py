@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Mapping
-from dataclasses import replace
+from dataclasses import asdict, replace
 from functools import cache
 from typing import Any
 
@@ -85,3 +85,12 @@ def _explain(problem: Mapping[str, Any]) -> str:
     if problem["type"] == "string_type":
         reason = f"Quote it: {key}=\"'...'\"."
     return f"{key}={json.dumps(value)}: {rule}. {reason}".strip()
+
+
+def with_settings(config: Config, changes: dict[str, Any]) -> Config:
+    """Returns the config with other values for some dotted keys, checked anew."""
+    settings = asdict(config)
+    for key, value in changes.items():
+        section, name = key.split(".")
+        settings[section][name] = value
+    return parse_config(settings)

@@ -198,7 +198,7 @@ class DatasetConfig:
     chat_template: Annotated[bool, Trait.SCORING]
     chat_template_kwargs: Annotated[dict[str, Any] | None, Trait.SCORING]
     shuffle: bool
-    generate: Literal["arithmetic", "lookup", "reasoning_gym"] | None
+    generate: Literal["arithmetic", "lookup", "reasoning_gym", "blank"] | None
     task: Name | None
     task_args: dict[str, Any] | None
     reward_workers: Annotated[Annotated[int, Field(gt=0, le=1024)] | None, Trait.LAYOUT] = None
@@ -217,6 +217,7 @@ class EnvironmentConfig:
     tools: Annotated[Name | list[Name] | None, Trait.CODE, HashedAs("environment")] = None
     factory: Annotated[Name | None, Trait.CODE, HashedAs("environment")] = None
     dialogue: Annotated[Name | None, Trait.CODE, HashedAs("environment")] = None
+    agent: Annotated[Name | None, Trait.CODE, HashedAs("environment")] = None
     max_turns: Annotated[Count | None, Trait.SCORING] = None
     timeout: Seconds = 60
     max_output: Annotated[Count, Trait.SCORING] = 8000
@@ -231,8 +232,13 @@ class EnvironmentConfig:
         return bool(self.factory or self.dialogue)
 
     @property
+    def owner(self) -> str | None:
+        """The class or agent that gets each whole row, may make the prompt, and may reward."""
+        return self.factory or self.dialogue or self.agent
+
+    @property
     def is_used(self) -> bool:
-        return bool(self.tools) or self.has_class
+        return bool(self.tools or self.owner)
 
 
 @dataclass(frozen=True)

@@ -23,6 +23,7 @@ from rlexp.datasets.readers.sources import (
 )
 from rlexp.datasets.rows import Row, UnusableRowError
 from rlexp.datasets.tasks.arithmetic import arithmetic_rows
+from rlexp.datasets.tasks.blank import blank_rows
 from rlexp.datasets.tasks.gym import gym_rows
 from rlexp.datasets.tasks.lookup import lookup_rows
 from rlexp.errors import UsageError
@@ -77,7 +78,9 @@ def load_corpus(
     *,
     hold_out: bool,
     supplied: Supplied = NOTHING,
+    by_columns: bool = False,
 ) -> Corpus:
+    """`by_columns` splits off held-out rows that have no prompt by all else that they have."""
     skipped, read = Tally(), list[Place]()
 
     def items(path: str | None, split: str, subset: str | None) -> list[Item]:
@@ -97,7 +100,7 @@ def load_corpus(
     train = items(config.path, config.split, config.subset)
     unusable = skipped.counts.total()
     if not (hold_out and has_own_held_out(config)):
-        parts = _split(train, config.eval_size) if hold_out else (train, [])
+        parts = _split(train, config.eval_size, by_columns) if hold_out else (train, [])
         name = _name(config, config.path, config.split)
         return Corpus(*parts, skipped, 0, name, len(train) + unusable, _unread(read))
     path = config.eval_path or config.path
@@ -235,7 +238,8 @@ def _rows(
             path, split=split, subset=subset, known_names=names, encoding=config.encoding
         )
     if config.generate:
-        built_in = {"arithmetic": arithmetic_rows, "lookup": lookup_rows}.get(config.generate)
+        tasks = {"arithmetic": arithmetic_rows, "lookup": lookup_rows, "blank": blank_rows}
+        built_in = tasks.get(config.generate)
         return built_in() if built_in else gym_rows(config)
     raise UsageError("dataset.path is not set. Give it a file, a folder or a hub id.")
 
@@ -244,9 +248,12 @@ def held_out_split(path: str) -> str:
     return "train" if Path(path).expanduser().is_dir() and not has_splits(path) else "test"
 
 
-def _split(items: list[Item], size: int | None) -> tuple[list[Item], list[Item]]:
+def _split(items: list[Item], size: int | None, by_columns: bool) -> tuple[list[Item], list[Item]]:
     """Holds out the prompts with the lowest hashes, which no seed or row order changes."""
-    prints = [_fingerprint(item) for item in items]
+    prints = [
+        _whole_row_key(item) if by_columns and not item.prompt.question else _fingerprint(item)
+        for item in items
+    ]
     wanted = size or min(_DEFAULT_HELD_OUT, int(len(items) * _DEFAULT_HELD_OUT_SHARE))
     held = set(heapq.nsmallest(wanted, prints))
     if held.issuperset(prints):

@@ -19,6 +19,7 @@ from rlexp.process.signals import alarm
 from rlexp.rewards.final_state import Copy, FinalState
 from rlexp.types import Key
 from rlexp.usercode.code import describe_error
+from rlexp.usercode.functions import named_by
 from rlexp.usercode.sources import pin_imports
 
 _NO_TOOLS = ("reset", "get_reward")
@@ -69,14 +70,23 @@ class ToolHost:
         self._build()
         return hasattr(self._environment, "get_reward")
 
+    def makes_prompt(self, row: dict[str, Any]) -> bool:
+        """Says whether `reset` returns text for a row that has none."""
+        try:
+            text, _ = self.reset(row, (0,), copies=False)
+        except UsageError:  # It needs some column. Any other fault will show in the first episode.
+            return False
+        return bool(text and text.strip())
+
     def reset(self, row: dict[str, Any], key: Key, copies: bool) -> tuple[str | None, FinalState]:
         """Returns the text for the prompt, and what stands for the environment if it gets lost."""
-        _seed(key)
+        seed_generators(key)
         self._build()
+        row = named_by(self._environment.reset, row)
         return self._text("reset", **row), self._state(copies, is_lost=True)
 
     def call(self, name: str, arguments: dict[str, Any], key: Key) -> ToolResult:
-        _seed(key)
+        seed_generators(key)
         if not (tool := self._tools().get(name)):
             return ToolResult.error(self._cut(f"Tool {name} not found."))
         try:
@@ -88,12 +98,12 @@ class ToolHost:
             return ToolResult.error(self._cut(said or type(error).__name__))
 
     def step(self, text: str, key: Key) -> str | None:
-        _seed(key)
+        seed_generators(key)
         reply = self._text("step", text)
         return None if reply is None else self._cut(reply)
 
     def finish(self, key: Key, copies: bool) -> FinalState:
-        _seed(key)
+        seed_generators(key)
         reward = self._method("get_reward") if hasattr(self._environment, "get_reward") else None
         if reward is not None and not (hasattr(reward, "__float__") and math.isfinite(reward)):
             self._refuse("get_reward", f"returned {reward!r:.80}, not a finite number or None")
@@ -216,7 +226,7 @@ def _interrupt(*_: object) -> NoReturn:
     raise _Overdue
 
 
-def _seed(key: Key) -> None:
+def seed_generators(key: Key) -> None:
     """Seeds the random modules for one call, since a process serves whichever episode comes."""
     random.seed(seed := zlib.crc32(repr(key).encode()))
     if numpy := sys.modules.get("numpy"):

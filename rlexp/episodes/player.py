@@ -1,6 +1,7 @@
 """Plays one episode in an environment: turns of the model, answered by tools or a dialogue."""
 
 import itertools
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from rlexp.chat.episode_format import EpisodeFormat, extended
@@ -16,6 +17,27 @@ from rlexp.rewards.final_state import FinalState
 from rlexp.types import Tokens
 
 
+@dataclass(frozen=True)
+class Context:
+    """One sequence of tokens among an agent's calls."""
+
+    trajectory: Trajectory
+    prompt: Prompt
+    messages: Conversation  # all after the prompt
+    fork: str  # why it is not part of an earlier context, or "" for the first
+
+
+@dataclass(frozen=True)
+class AgentRun:
+    """What an agent did in an episode. Its contexts take the place of the episode's trajectory."""
+
+    contexts: list[Context]
+    fault: str  # if it raised, hung or never called
+    last: Context | None = None  # the one with the last reply
+    answer: str = ""  # the text to grade: what it returned, or else that reply
+    is_returned: bool = False
+
+
 @dataclass
 class Episode:
     """A played episode: its tokens, and what rewards and logs need beyond them."""
@@ -26,6 +48,13 @@ class Episode:
     tool_calls: int = 0
     tool_errors: int = 0
     final_state: FinalState | None = None
+    agent: AgentRun | None = None
+
+    @property
+    def trajectories(self) -> list[Trajectory]:
+        return (
+            [each.trajectory for each in self.agent.contexts] if self.agent else [self.trajectory]
+        )
 
 
 @dataclass(frozen=True)
@@ -42,6 +71,9 @@ class Player:
     def at_once(self) -> int | None:
         """The most episodes that can be under way, where each holds a process throughout."""
         return self.environment.spec.workers if self.environment.spec.factory else None
+
+    def set_aside(self) -> Callable[[], object]:
+        return self.environment.set_aside()
 
     async def play(
         self, row: Row, prompt: Prompt, context: Tokens, room: int, sampler: Sampler

@@ -1,4 +1,4 @@
-"""The user's tools and environment class: where their code is, and the limits on it."""
+"""The user's tools, environment class or agent: where their code is, and the limits on it."""
 
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
@@ -19,6 +19,7 @@ class EnvironmentSpec:
     timeout: float
     max_output: int
     workers: int
+    agent: Code | None = None
 
     @classmethod
     def of(cls, config: "EnvironmentConfig", supplied: Supplied = NOTHING) -> "EnvironmentSpec":
@@ -28,11 +29,14 @@ class EnvironmentSpec:
             key = f"environment.{'dialogue' if config.dialogue else 'factory'}"
             factory = Code.named(key, named, "CLASS").read(supplied)
         limits = config.timeout, config.max_output, config.workers
-        return cls(tools, factory, bool(config.dialogue), *limits)
+        agent = (
+            Code.named("environment.agent", config.agent).read(supplied) if config.agent else None
+        )
+        return cls(tools, factory, bool(config.dialogue), *limits, agent)
 
     @property
     def code(self) -> tuple[Code, ...]:
-        return (*self.tools, self.factory) if self.factory else self.tools
+        return (*self.tools, *filter(None, (self.factory, self.agent)))
 
     @property
     def sources(self) -> dict[str, bytes]:

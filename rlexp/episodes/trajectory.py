@@ -1,4 +1,4 @@
-"""A trajectory: an episode's calls to the model, and the batch that a group of them makes."""
+"""A trajectory: the calls to the model in one context, and the batch that a group of them makes."""
 
 import itertools
 from collections.abc import Callable, Sequence
@@ -8,7 +8,8 @@ import numpy as np
 from numpy import ndarray
 
 from rlexp.batching.batch import Batch
-from rlexp.errors import RunError, UsageError
+from rlexp.batching.packing import shared_length
+from rlexp.errors import RunError
 from rlexp.generation.session import Completion
 from rlexp.types import Tokens
 
@@ -76,10 +77,10 @@ def _interleaved(turns: Sequence[ndarray], between: Sequence[Tokens | ndarray]) 
 def as_batch(groups: Sequence[Sequence[Trajectory]]) -> Batch:
     """Makes an example of each group.
 
-    Where a reset gave its episodes different prompts, the example's prompt is their shared start,
-    and each sequence leads with the rest of its own, marked as observed.
+    Where a reset or an agent gave them different prompts, the example's prompt is their shared
+    start, which may be empty. Each sequence leads with the rest of its own, marked as observed.
     """
-    prompts = [_shared_start(group) for group in groups]
+    prompts = [_prompt_of(group) for group in groups]
     pairs = [(e, e.prompt_ids[len(p) :]) for p, g in zip(prompts, groups, strict=True) for e in g]
 
     def column(values: Callable[[Completion], ndarray], filler: float) -> ndarray:
@@ -92,7 +93,7 @@ def as_batch(groups: Sequence[Sequence[Trajectory]]) -> Batch:
     return Batch(
         np.array(list(map(len, prompts)), np.int64),
         np.array(list(map(len, groups)), np.int64),
-        np.concatenate(prompts, dtype=np.int32),
+        np.concatenate([np.array(prompt, np.int32) for prompt in prompts]),
         lengths,
         np.concatenate([np.append(np.array(lead, np.int32), e.ids) for e, lead in pairs]),
         sampled,
@@ -118,14 +119,6 @@ def _routes(
     }
 
 
-def _shared_start(group: Sequence[Trajectory]) -> Tokens:
+def _prompt_of(group: Sequence[Trajectory]) -> Tokens:
     first, last = (pick(each.prompt_ids for each in group) for pick in (min, max))
-    if first == last:
-        return first
-    differing = (index for index, token in enumerate(first) if token != last[index])
-    if not (start := first[: next(differing, None)]):
-        raise UsageError(
-            "The environment's reset gave one group prompts that differ from their first token "
-            "on. Give the rows a prompt that they all begin with."
-        )
-    return start
+    return first if first == last else first[: shared_length(np.array(first), np.array(last))]

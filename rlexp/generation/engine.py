@@ -1,6 +1,7 @@
 """The built-in generator. It runs on any layout, so it can use the trainer's own weights."""
 
 import itertools
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -20,7 +21,7 @@ from rlexp.modeling.base import LanguageModel
 from rlexp.modeling.decoder import Decoder
 from rlexp.modeling.logprobs import tempered
 from rlexp.modeling.recurrent.layers import state_values
-from rlexp.types import Sampling
+from rlexp.types import Distribution, Sampling
 
 _CACHE_SHARE = 0.6  # of a GPU's free memory. The rest is for prefills and logits.
 
@@ -28,11 +29,17 @@ _CACHE_SHARE = 0.6  # of a GPU's free memory. The rest is for prefills and logit
 @dataclass
 class _Draft:
     turn: TurnRequest
+    sampling: Sampling
     stream: np.random.Generator
     ids: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
     kept: list[int] = field(default_factory=list)
     ended: bool = False
+
+    @property
+    def next_token(self) -> int | None:
+        """The token to feed, or None once the turn is over."""
+        return None if self.ended or len(self.ids) == self.turn.max_tokens else self.ids[-1]
 
     def finish(self, version: int, routes: np.ndarray | None) -> Completion:
         truncated = not self.ended
@@ -65,8 +72,9 @@ class Engine:
         the last stage sees tokens.
         """
         with self.model.decoding():
-            queue = AdmissionQueue(*self._room(), sampling.max_new_tokens)
+            room = self._room()
             with self.model.decoder(self.prefill_tokens, graphs=self.config.cuda_graphs) as decoder:
+                queue = AdmissionQueue(decoder, *room, sampling.max_new_tokens)
                 yield _Session(self, decoder, queue, sampling, version)
 
     def _room(self) -> tuple[int, int]:
@@ -99,28 +107,39 @@ class _Session:
     def advance(
         self, turns: Sequence[TurnRequest], ended: Sequence[int], passes: int | None
     ) -> dict[int, Completion]:
-        self.decoder.drop(self.queue.release(ended))
+        self.queue.release(ended)
         self.queue.add(turns)
         return self.engine.model.call(self._run, passes)
 
     def _run(self, passes: int | None) -> dict[int, Completion]:
         finished: dict[int, Completion] = {}
         for _ in itertools.islice(itertools.count(), passes):
-            arrivals = self.queue.admit(self.decoder.resize)
-            self._running |= {t.episode: _Draft(t, np.random.default_rng(t.key)) for t in arrivals}
+            for turn in (arrivals := self.queue.admit()):
+                stream = np.random.default_rng(turn.key)
+                self._running[turn.context] = _Draft(turn, turn.sampling or self.sampling, stream)
             if not self._running:
                 break
-            prompts = {turn.episode: turn.prompt for turn in arrivals}
+            prompts = {turn.context: turn.prompt for turn in arrivals}
             done = [self._running.pop(each) for each in self.decoder.step(prompts, self._choose)]
             for draft in done:
-                routes = self.decoder.routes(draft.turn.episode)
-                finished[draft.turn.episode] = draft.finish(self.version, routes)
-            self.decoder.drop(self.queue.release(d.turn.episode for d in done if d.turn.is_last))
+                routes = self.decoder.routes(draft.turn.context)
+                finished[draft.turn.context] = draft.finish(self.version, routes)
+            self.queue.finish([draft.turn for draft in done])
         return finished
 
     def _choose(self, running: Sequence[int], logits: Tensor) -> list[int | None]:
-        model, sampling, distribution = self.engine.model, self.sampling, self.sampling.distribution
-        drafts = [self._running[episode] for episode in running]
+        drafts = [self._running[context] for context in running]
+        rows = defaultdict[Distribution, list[int]](list)
+        for row, draft in enumerate(drafts):
+            rows[draft.sampling.distribution].append(row)
+        for distribution, own in rows.items():
+            own_logits = logits if len(rows) == 1 else logits[own]
+            self._extend([drafts[row] for row in own], own_logits, distribution)
+        return [draft.next_token for draft in drafts]
+
+    def _extend(self, drafts: list[_Draft], logits: Tensor, distribution: Distribution) -> None:
+        """Draws one more token for each draft."""
+        model = self.engine.model
         logits = tempered(logits, distribution)
         if distribution.truncates:
             logits, kept = truncate(logits, distribution)
@@ -136,12 +155,7 @@ class _Session:
         chosen = logprobs.gather(-1, tokens[:, None])[:, 0].tolist()
         if np.isnan(chosen).any():
             raise RunError("The model's logits are not finite. Try a lower train.lr.")
-
-        following: list[int | None] = []
         for draft, token, logprob in zip(drafts, tokens.tolist(), chosen, strict=True):
             draft.ids.append(token)
             draft.logprobs.append(logprob)
-            draft.ended = has_ended(draft.ids, sampling, self.engine.tokenizer)
-            full = len(draft.ids) == draft.turn.max_tokens
-            following.append(None if draft.ended or full else token)
-        return following
+            draft.ended = has_ended(draft.ids, draft.sampling, self.engine.tokenizer)

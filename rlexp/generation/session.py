@@ -16,11 +16,15 @@ from rlexp.types import Sampling, Tokens
 class TurnRequest:
     """One turn to sample. It draws its randomness from `key` and nothing else."""
 
-    episode: int
-    prompt: Tokens  # all of the episode so far
+    context: int  # the number of the sequence that it begins or extends
+    prompt: Tokens  # all of that context so far
     key: tuple[int, ...]
     max_tokens: int
     is_last: bool  # whether it is known that no turn follows
+    # The rest is for an agent's calls.
+    sampling: Sampling | None = None  # in place of the session's
+    is_open_ended: bool = False  # Its context may grow to any length, and may never be used again.
+    beside: int | None = None  # a context that a new one is likely to share its start with
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,12 +55,12 @@ class Completion:
 
 
 class Session(Protocol):
-    """Samples under one set of weights, and remembers each episode's earlier turns."""
+    """Samples under one set of weights, and remembers each context's earlier turns."""
 
     def advance(
         self, turns: Sequence[TurnRequest], ended: Sequence[int], passes: int | None
     ) -> dict[int, Completion]:
-        """Queues turns, forgets the `ended` episodes, and returns finished turns by episode.
+        """Queues turns, forgets the `ended` contexts, and returns finished turns by context.
 
         It returns after so many forward passes, or when nothing is left that it can work on.
         """

@@ -16,6 +16,7 @@ from rlexp.batching.packing import Segment, pack_batch, rows_of
 from rlexp.kernels.transfer import Indices, to_device
 from rlexp.modeling.caches.paged import PagedCache
 from rlexp.modeling.caches.slots import SlotCache
+from rlexp.modeling.caches.starts import FedTokens
 from rlexp.modeling.caches.states import StateCache
 from rlexp.modeling.inputs import PassInputs
 from rlexp.modeling.pack_attention import PackAttention
@@ -26,6 +27,7 @@ from rlexp.types import Example, Tokens
 # Takes the numbers of the running sequences and their next-token logits, [sequences, vocabulary].
 # Returns each one's next token, or None where its turn has ended.
 Choose = Callable[[Sequence[int], Tensor], Sequence[int | None]]
+Group = tuple[Tokens, list[int]]  # a prompt, and the sequences that begin with it
 Prefilled = Iterator[tuple[list[int], Tensor]]  # sequences, and their last tokens' hidden states
 
 
@@ -64,6 +66,7 @@ class PackedDecoder:
         self._next: dict[int, int] = {}  # each running sequence's newest token
         self._states, self._routers = StateCache(mesh.device), routers
         self._routes = defaultdict[int, list[np.ndarray]](list)
+        self._fed = FedTokens()
 
     def resize(self, sequences: int, tokens: int) -> None:
         self._cache.resize(sequences, tokens)
@@ -73,6 +76,7 @@ class PackedDecoder:
         self._states.drop(dropped)
         for sequence in dropped:
             self._routes.pop(sequence, None)
+            self._fed.forget(sequence)
 
     def routes(self, sequence: int) -> np.ndarray | None:
         return np.concatenate(self._routes[sequence]) if sequence in self._routes else None
@@ -84,7 +88,15 @@ class PackedDecoder:
     def _step(self, arrivals: Mapping[int, Tokens], choose: Choose) -> list[int]:
         new = {each: ids for each, ids in arrivals.items() if each not in self._cache.lengths}
         resumed = {each: ids for each, ids in arrivals.items() if each not in new}
-        passes = [*self._feed_running(), *self._feed_prompts(new), *self._feed_more(resumed)]
+        groups = [(ids, list(same)) for ids, same in itertools.groupby(new, new.__getitem__)]
+        borrowers = self._borrow_starts(groups)
+        passes = [
+            *self._feed_running(),
+            *self._feed_prompts([each for each in groups if each[1][0] not in borrowers]),
+            *self._feed_borrowers(borrowers, arrivals),
+            *self._feed_more(resumed),
+        ]
+        self._fed.update(arrivals, self._next)
         running = [sequence for sequences, _ in passes for sequence in sequences]
         chosen: Sequence[int | None] = []
         if self._mesh.is_last_stage:
@@ -102,11 +114,39 @@ class PackedDecoder:
             inputs = PassInputs(ids, positions, self._cache, scan=self._states.advance(order))
             yield order, self._pass(inputs, {s: slice(row, row + 1) for row, s in enumerate(order)})
 
-    def _feed_prompts(self, prompts: Mapping[int, Tokens]) -> Prefilled:
+    def _borrow_starts(self, groups: Sequence[Group]) -> dict[int, list[int]]:
+        """Gives a group's first sequence what another has cached of its prompt.
+
+        Returns those groups by their first sequences. A recurrent state has no earlier part.
+        """
+        if not groups or self._states.is_used:
+            return {}
+        borrowers = {}
+        for (_, same), found in zip(groups, self._fed.lenders([g[0] for g in groups]), strict=True):
+            if found:
+                self._copy(*found, same[0])
+                borrowers[same[0]] = same
+        return borrowers
+
+    def _copy(self, source: int, length: int, target: int) -> None:
+        self._cache.copy(source, length, target)
+        if (routes := self.routes(source)) is not None:
+            self._routes[target] = [routes[:length]]
+
+    def _feed_borrowers(
+        self, groups: Mapping[int, list[int]], prompts: Mapping[int, Tokens]
+    ) -> Prefilled:
+        """Feeds the rest of each group's prompt to its first sequence, and copies that."""
+        for firsts, hidden in self._feed_more({first: prompts[first] for first in groups}):
+            for first in firsts:
+                for other in groups[first][1:]:
+                    self._copy(first, len(prompts[first]), other)
+            rows = [row for row, first in enumerate(firsts) for _ in groups[first]]
+            sequences = [each for first in firsts for each in groups[first]]
+            yield sequences, hidden[to_device(rows, self._mesh.device)]
+
+    def _feed_prompts(self, groups: Sequence[Group]) -> Prefilled:
         """Neighbours with the same prompt, or the same start of one, share its rows."""
-        groups = [
-            (ids, list(same)) for ids, same in itertools.groupby(prompts, prompts.__getitem__)
-        ]
         for indices in fill([len(ids) for ids, _ in groups], self._budget):
             pack = pack_batch(Batch.of([Example(groups[index][0], ()) for index in indices]))
             rows = {

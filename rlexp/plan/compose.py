@@ -129,9 +129,7 @@ def compose_unresolved(
     with explained_hydra_errors(), own_hydra(folders):
         overrides = _after_resumed(own := prepared(overrides))
         config, keys = _parse(composed := hydra.compose(name, overrides), overrides)
-        composed.dataset.path = PYTHON
-        for_own_rows = {key: OmegaConf.select(composed, key) for key in _OF_TASKS}
-        for_scoring = {}
+        for_own_rows, for_scoring = _for_own_rows(composed), {}
         if config.resume and "dataset" in keys:
             scored = hydra.compose(name, _after_resumed(own, evaluates=True))
             for_scoring[_NEW_TOKENS] = OmegaConf.select(scored, _NEW_TOKENS)
@@ -141,7 +139,15 @@ def compose_unresolved(
 
 def resolve_composed(composed: DictConfig, overrides: Sequence[str]) -> Config:
     """Turns what Hydra has composed from the overrides into a run's Config."""
-    return resolve(*_parse(composed, overrides))
+    return resolve(*_parse(composed, overrides), _for_own_rows(composed))
+
+
+def _for_own_rows(composed: DictConfig) -> dict[str, Any]:
+    """Returns the values that a built-in task's settings have where other rows take its place."""
+    own = OmegaConf.masked_copy(composed, [str(key) for key in composed if key != "hydra"])
+    OmegaConf.set_readonly(own, False)
+    own.dataset.path = PYTHON
+    return {key: OmegaConf.select(own, key, throw_on_resolution_failure=False) for key in _OF_TASKS}
 
 
 def _after_resumed(overrides: list[str], *, evaluates: bool = False) -> list[str]:

@@ -3,19 +3,41 @@
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import replace
+from functools import partial
 
+from rlexp.agents.host import AgentHost
+from rlexp.agents.player import AgentPlayer
 from rlexp.chat.encoding import Reader
 from rlexp.config.mix import sources_of
 from rlexp.config.schema import Config
 from rlexp.datasets.items import Item
+from rlexp.datasets.tasks.blank import blank_rows
 from rlexp.datasets.tools import Tool
 from rlexp.episodes.environment import Environment
 from rlexp.episodes.host import ToolHost
 from rlexp.episodes.player import Player
 from rlexp.episodes.spec import EnvironmentSpec
 from rlexp.errors import UsageError
-from rlexp.rewards.recipe import AUTO, Recipe
+from rlexp.plan.evaluation import is_default_task
+from rlexp.plan.resume import is_saved_run
+from rlexp.rewards.recipe import AUTO, Recipe, read_recipe
 from rlexp.usercode.functions import NOTHING, Supplied
+from rlexp.usercode.processes import UserProcess
+
+
+def sets_own_tasks(config: Config, chosen: Collection[str], supplied: Supplied = NOTHING) -> bool:
+    """Says whether no rows were named, and a factory makes prompts without any, as in TRL."""
+    dataset, environment = config.dataset, config.environment
+    if not (environment.factory and is_default_task(dataset, chosen)) or dataset.eval_path:
+        return False
+    if config.only_evaluates and is_saved_run(config.model.name):  # It has rows of its own.
+        return False
+    with closing(Environment(EnvironmentSpec.of(environment, supplied))) as opened:
+        if read_recipe(dataset, 1).needs_answer and (
+            "dataset.reward" in chosen or not opened.inspect(ToolHost.has_reward)
+        ):
+            return False
+        return opened.inspect(partial(ToolHost.makes_prompt, row=next(blank_rows()).columns))
 
 
 def with_own_reward(
@@ -37,16 +59,27 @@ def tool_schemas(config: Config, supplied: Supplied, *, needs_reward: bool = Tru
         if (config.environment.max_turns or 1) > 1:  # Only now is it known that no tools= came.
             raise UsageError(
                 "environment.max_turns needs something that answers a turn: environment.tools, "
-                "environment.factory or environment.dialogue."
+                "environment.factory, environment.dialogue or environment.agent."
             )
         sources = (source.dataset for source in sources_of(config.dataset))
-        is_lookup = any(each.generate == "lookup" and not each.path for each in sources)
-        if is_lookup and config.algorithm.needs.generator:
+        tasks = {each.generate for each in sources if not each.path}
+        if "blank" in tasks:
+            raise UsageError(
+                "dataset=none has no prompts. It is for an environment.factory, dialogue or agent "
+                "that makes its own."
+            )
+        if "lookup" in tasks and config.algorithm.needs.generator:
             raise UsageError(
                 "dataset=lookup cannot be solved without its tool. Add environment=lookup."
             )
         return []
-    with closing(Environment(EnvironmentSpec.of(config.environment, supplied))) as environment:
+    spec = EnvironmentSpec.of(config.environment, supplied)
+    if spec.agent:
+        process = UserProcess[AgentHost].start("rlexp environment")
+        process.load(partial(AgentHost, spec.agent), spec.agent.key)
+        process.kill()
+        return []
+    with closing(Environment(spec)) as environment:
         description = environment.inspect(ToolHost.describe)
     has_reward = all(source.dataset.reward for source in sources_of(config.dataset))
     if (
@@ -74,7 +107,12 @@ def with_tools(item: Item, schemas: list[Tool]) -> Item:
 @contextmanager
 def open_environment(
     config: Config, spec: EnvironmentSpec, policy: Reader, rewards: Iterable[Recipe]
-) -> Iterator[Player]:
+) -> Iterator[Player | AgentPlayer]:
+    if spec.agent:
+        turns = config.environment.max_turns
+        with closing(AgentPlayer(spec, policy, config.model.name, turns)) as player:
+            yield player
+        return
     recipes = [each for reward in rewards for each in (reward, *reward.mix.values())]
     copies = any(part.code for recipe in recipes for part in recipe.parts)
     with closing(Environment(spec, copies=copies)) as environment:

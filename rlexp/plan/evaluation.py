@@ -53,7 +53,7 @@ def as_evaluation(config: Config) -> Config:
 
 def for_evaluation(config: Config, chosen: Collection[str]) -> Config:
     """Replaces the defaults that suit only training. `chosen` are the keys that the user set."""
-    if _is_default(config.dataset) and not any(key in chosen for key in _DATASET_CHOICES):
+    if is_default_task(config.dataset, chosen):
         config = _with_own_task(config, chosen)
     dataset, own_data = config.dataset, scores_own_data(config)
     other_rows = "dataset.path" in chosen and "resumed" in chosen and not own_data
@@ -87,8 +87,10 @@ def for_generation(config: Config, chosen: Collection[str]) -> Config:
     )
 
 
-def _is_default(dataset: DatasetConfig) -> bool:
-    return dataset.generate == "arithmetic" and not (dataset.path or dataset.mix)
+def is_default_task(dataset: DatasetConfig, chosen: Collection[str]) -> bool:
+    """Says whether the rows are arithmetic only because nobody named any."""
+    is_named = dataset.path or dataset.mix or any(key in chosen for key in _DATASET_CHOICES)
+    return dataset.generate == "arithmetic" and not is_named
 
 
 def _with_own_task(config: Config, chosen: Collection[str]) -> Config:
@@ -107,7 +109,7 @@ def _with_own_task(config: Config, chosen: Collection[str]) -> Config:
     if (
         settings["algorithm"]["name"] != saved["algorithm"]["name"]
         and not saved["dataset"]["reward"]
-        and not _environment_of(saved).has_class
+        and not _environment_of(saved).owner
     ):
         del saved["dataset"]["reward"]  # The run did without one, and this algorithm may not.
     judge = saved["dataset"].pop("judge", {})

@@ -71,6 +71,7 @@ class Plan:
     weights: Checkpoint | None = None  # to score in place of the model's own
     notes: list[str] = field(default_factory=list)  # warnings, for when the run starts
     fingerprints: dict[str, str] = field(default_factory=dict)  # of what the settings only name
+    serves: bool = False  # whether it is for `rlexp serve`
     cwd: Path = field(default_factory=Path.cwd)  # where the settings' relative paths start
 
     @cached_property
@@ -83,6 +84,11 @@ class Plan:
         users = self.reward, *self.benchmark_rewards.values(), self.environment
         owners = (each.sources for each in users if each)
         return dict(ChainMap(_sources_of(self.functions), *map(dict, owners)))
+
+    @property
+    def takes_requests(self) -> bool:
+        """Whether prompts and stop strings come through the endpoint, and so are not known."""
+        return self.serves or bool(self.config.environment.agent)
 
     @property
     def error_threshold(self) -> float:
@@ -125,7 +131,9 @@ class Plan:
         config, spec = self.config, self.policy.spec
         longest = max(len(problem.ids) for problem in self.dataset.train + self.dataset.scored)
         longest += config.sampling.max_new_tokens
-        if config.environment.has_class:  # Its reset may add to a prompt.
+        if self.takes_requests:
+            longest = self.policy.reader.max_length
+        elif config.environment.has_class:  # Its reset may add to a prompt.
             longest = min(longest + config.environment.max_output, self.policy.reader.max_length)
         return GeneratorSpec(
             generator_model(config, self.policy.source.config, spec, self.placement.generator),
@@ -133,7 +141,7 @@ class Plan:
             self.placement.device,
             config.train.most_pass_tokens,
             longest,
-            stops_on_text=bool(config.sampling.stop_strings),
+            stops_on_text=bool(config.sampling.stop_strings) or self.takes_requests,
             counts_kept=counts_kept(config, self.placement.device),
             # Who shares a batch changes fast kernels' last bits, and a synchronous run must repeat.
             on_demand=self.placement.overlaps or spec.exact,
@@ -302,7 +310,7 @@ def _fingerprints(plan: Plan) -> dict[str, str]:
     if plan.reward:
         used = {part.model for each in _by_source(plan.reward, {}).values() for part in each.parts}
         others = [model.fingerprint() for name, model in plan.reward_models.items() if name in used]
-        if environment and environment.factory:  # Its class may give the reward.
+        if plan.config.environment.owner and environment:  # It may give the reward.
             others.append(environment.fingerprint)
         found["reward"] = reduce(_hash_both, others, plan.reward.fingerprint)
     dated = any(model.reader.writes_date for model in plan.reward_models.values())

@@ -4,10 +4,10 @@ import hashlib
 import json
 import re
 from collections.abc import Callable, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from typing import Any
 
-from rlexp.config.parse import parse_config
+from rlexp.config.parse import with_settings
 from rlexp.config.schema import AlgorithmConfig, Config
 from rlexp.datasets.readers.sources import python_rows
 from rlexp.errors import UsageError
@@ -28,6 +28,7 @@ class Inputs:
     tools: Sequence[Function] | None = None
     environment_factory: Function | None = None
     dialogue: Function | None = None
+    agent: Function | None = None
     loss: Function | None = None
     advantages: Function | None = None
 
@@ -45,7 +46,7 @@ def with_inputs(
             given["dataset.eval_split"] = None  # Rows have no splits.
     base = as_evaluation(config) if evaluates else config
     if not (choices := getattr(config, "choices", None)):  # It is resolved already.
-        settled = _with_settings(base, given)
+        settled = with_settings(base, given)
         return for_generation(settled, {"eval.samples"}) if generates else settled, supplied
 
     chosen, defaults = choices.chosen_in(config) | given.keys(), dict[str, Any]()
@@ -57,16 +58,10 @@ def with_inputs(
     left_open = {key: value for key, value in defaults.items() if key not in chosen}
     if generates and config.algorithm.needs.generator:
         chosen.add("algorithm")  # A saved run's own may sample nothing.
-    settled = resolve(_with_settings(base, left_open | given), chosen, supplied)
+    settled = resolve(
+        with_settings(base, left_open | given), chosen, choices.for_own_rows, supplied
+    )
     return for_generation(settled, chosen) if generates else settled, supplied
-
-
-def _with_settings(config: Config, changes: dict[str, Any]) -> Config:
-    settings = asdict(config)
-    for key, value in changes.items():
-        section, name = key.split(".")
-        settings[section][name] = value
-    return parse_config(settings)
 
 
 def _function_settings(
@@ -97,12 +92,10 @@ def _function_settings(
             settings[f"algorithm.custom_{argument}"] = reference(argument, function)
     if inputs.tools is not None:
         settings["environment.tools"] = [reference("tools", each) for each in _listed(inputs.tools)]
-    if inputs.environment_factory is not None:
-        settings["environment.factory"] = reference(
-            "environment_factory", inputs.environment_factory
-        )
-    if inputs.dialogue is not None:
-        settings["environment.dialogue"] = reference("dialogue", inputs.dialogue)
+    for argument in ("environment_factory", "dialogue", "agent"):
+        if (function := getattr(inputs, argument)) is not None:
+            key = f"environment.{argument.removeprefix('environment_')}"
+            settings[key] = reference(argument, function)
     return settings, functions
 
 

@@ -8,9 +8,11 @@ from collections.abc import Collection, Mapping
 from dataclasses import InitVar, asdict, dataclass, field, fields
 from typing import Any
 
+from rlexp import console
 from rlexp.config.keys import flatten
+from rlexp.config.parse import with_settings
 from rlexp.config.schema import Config
-from rlexp.plan.environments import with_own_reward
+from rlexp.plan.environments import sets_own_tasks, with_own_reward
 from rlexp.plan.evaluation import for_evaluation
 from rlexp.usercode.functions import NOTHING, Supplied
 
@@ -45,8 +47,17 @@ class LoadedConfig(Config):
         return cls(**values, choices=choices)
 
 
-def resolve(config: Config, chosen: Collection[str], supplied: Supplied = NOTHING) -> Config:
+def resolve(
+    config: Config,
+    chosen: Collection[str],
+    for_own_rows: Mapping[str, Any],
+    supplied: Supplied = NOTHING,
+) -> Config:
     """Returns the settings that the run has. `chosen` are the keys that the user set."""
+    if sets_own_tasks(config, chosen, supplied):
+        console.say("The environment makes its own prompts, so the run has dataset=none.")
+        left_open = {key: value for key, value in for_own_rows.items() if key not in chosen}
+        config = with_settings(config, left_open | {"dataset.generate": "blank"})
     config = with_own_reward(config, chosen, supplied)
     if config.only_evaluates and "train.steps" in chosen and not config.resume:
         return for_evaluation(config, chosen)

@@ -142,7 +142,7 @@ def _by_source(config: Config, supplied: Supplied) -> list[Config]:
     configs = [replace(config, dataset=source.dataset) for source in sources_of(config.dataset)]
     graded = configs if is_graded(config) else []
     names = {p.name for each in graded for p in read_recipe(each.dataset, 1).parts}
-    if (part := config.eval.pass_part) and part not in names and not config.environment.has_class:
+    if (part := config.eval.pass_part) and part not in names and not config.environment.owner:
         raise UsageError(
             f"eval.pass_part={part} is no part of the reward.{did_you_mean(part, names)}"
         )
@@ -153,14 +153,21 @@ def _by_source(config: Config, supplied: Supplied) -> list[Config]:
 
 
 def _read(config: Config, supplied: Supplied, tools: list[Tool], *, hold_out: bool) -> Corpus:
-    reader = algorithm_of(type(config.algorithm)).row_reader(config)
+    reader, environment = (
+        algorithm_of(type(config.algorithm)).row_reader(config),
+        config.environment,
+    )
 
     def understand(row: Row) -> Item:
-        if not config.environment.is_used:
+        if not environment.is_used:
             return reader(row)
-        return replace(with_tools(reader(row), tools), is_read_whole=config.environment.has_class)
+        item = replace(with_tools(reader(row), tools), is_read_whole=bool(environment.owner))
+        return replace(item, unused=()) if environment.agent else item  # It gets every column.
 
-    return load_corpus(config.dataset, understand, hold_out=hold_out, supplied=supplied)
+    by_columns = bool(environment.agent) or config.dataset.generate == "blank"
+    return load_corpus(
+        config.dataset, understand, hold_out=hold_out, supplied=supplied, by_columns=by_columns
+    )
 
 
 def _joined(config: Config, corpora: list[Corpus], *, trains: bool) -> Corpus:

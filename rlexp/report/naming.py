@@ -67,7 +67,12 @@ def _swept(runs: Sequence[Run]) -> list[list[str]] | None:
         "train.steps",
         *keys_with(Trait.SELECTION),
     )
-    fluid += ("environment.tools", "environment.factory", "environment.dialogue")
+    fluid += (
+        "environment.tools",
+        "environment.factory",
+        "environment.dialogue",
+        "environment.agent",
+    )
     changed = {
         key
         for run in runs

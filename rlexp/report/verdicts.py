@@ -221,7 +221,12 @@ def _task_of(peers: Sequence[Run]) -> str:
         data = " + ".join(str(source.get("path") or source.get("generate")) for source in mix)
     text = f"{count} run{'s' * (count > 1)} on {data}"
     if not mix and (first.series("train/reward") or first.series("validation/reward")):
-        keys = ("dataset.reward", "environment.factory", "environment.dialogue")
+        keys = (
+            "dataset.reward",
+            "environment.factory",
+            "environment.dialogue",
+            "environment.agent",
+        )
         text += f", with the reward {' and '.join(filter(None, map(first.config.get, keys)))}"
     names = (run.name.removeprefix(f"set {run.set_number}: ") for run in peers)
     return f"{text}: {'; '.join(names)}"

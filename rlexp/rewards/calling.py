@@ -151,7 +151,7 @@ def _arguments(
         for each in batch
     )
     prompts, completions = zip(*exchanges, strict=True)
-    if batch[0].final_state:
+    if batch[0].final_state and not batch[0].final_state.is_agents:
         columns["environments"] = [
             each.final_state and each.final_state.environment() for each in batch
         ]

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from statistics import fmean
 
 from rlexp import console
+from rlexp.datasets.items import Item
 from rlexp.errors import UsageError
 from rlexp.rewards.calling import Scores, Submission
 from rlexp.rewards.pool import GradingPool, Outcome, RewardCall, blame
@@ -56,16 +57,18 @@ class Grader:
 
         A call has at most `per_call` completions, and never splits a run of `group` of them.
         """
-        grades, fallbacks = Grades.blank(len(batch)), 0
-        unknown: set[int] = set()
-        for part in self._recipe.parts:
+        grades, fallbacks, unknown = Grades.blank(len(batch)), 0, set[int]()
+        places = self._to_grade(batch)
+        asked = [batch[place] for place in places]
+        for part in self._recipe.parts if asked else ():
             if part.is_function:
-                outcomes = self._call_function(part, batch, step, per_call or len(batch), group)
+                outcomes = self._call_function(part, asked, step, per_call or len(asked), group)
             else:
-                outcomes = [self._ask_scorer(part, batch)]
-                unknown |= {i for i, value in enumerate(outcomes[0].scores.values) if value is None}
-            fallbacks += self._count_fallbacks(part, outcomes, len(batch), step)
-            _add(grades, part, outcomes)
+                outcomes = [self._ask_scorer(part, asked)]
+                values = zip(places, outcomes[0].scores.values, strict=True)
+                unknown |= {place for place, value in values if value is None}
+            fallbacks += self._count_fallbacks(part, outcomes, len(asked), step)
+            _add(grades, part, outcomes, places)
         unknown |= _add_environment(grades, batch)
         worst = _worst([r for index, r in enumerate(grades.rewards) if index not in unknown])
         for index in unknown:
@@ -81,6 +84,23 @@ class Grader:
 
     def close(self) -> None:
         self._pool.close()
+
+    def _to_grade(self, batch: Sequence[Submission]) -> list[int]:
+        """Returns the places of all completions but those whose agent has settled the reward."""
+        recipe, places = self._recipe, []
+        for place, each in enumerate(batch):
+            state = each.final_state
+            if not (state and state.is_agents):
+                places.append(place)
+            elif state.wants_grading:
+                _check_gradable(recipe, each.item, state.name)
+                places.append(place)
+            elif state.reward is not None and {p.name for p in recipe.parts} - {"number"}:
+                self._warnings.once(
+                    f"The agent {state.name} returns a number, which is its episode's whole "
+                    "reward. dataset.reward grades only one that returns text or None."
+                )
+        return places
 
     def _call_function(
         self, part: Part, batch: Sequence[Submission], step: int, most: int, group: int
@@ -176,8 +196,19 @@ def merged_metrics(gradings: Sequence[tuple[int, Metrics]]) -> Metrics:
     return merged
 
 
-def _add(grades: Grades, part: Part, outcomes: Sequence[Outcome]) -> None:
-    """Adds one part's values to the rewards, and its figures to the metrics."""
+def _check_gradable(recipe: Recipe, item: Item, agent: str) -> None:
+    """Makes the checks on a row that had to wait until its agent returned no reward."""
+    if not recipe.parts or (recipe.is_auto and item.answer is None):
+        lacks = "the row has no answer" if recipe.parts else "dataset.reward is null"
+        raise item.row.error(
+            f"the agent {agent} returned no number, and {lacks}. Return the reward, or choose a "
+            "dataset.reward that grades the text."
+        )
+    recipe.check_answer(item)
+
+
+def _add(grades: Grades, part: Part, outcomes: Sequence[Outcome], places: Sequence[int]) -> None:
+    """Adds one part's values to the rewards at those places, and its figures to the metrics."""
     values: list[float | None] = []
     logged = defaultdict[str, list[tuple[float, int]]](list)
     for scores in (outcome.scores for outcome in outcomes):
@@ -185,11 +216,11 @@ def _add(grades: Grades, part: Part, outcomes: Sequence[Outcome]) -> None:
             logged[name].append((value, len(scores.values)))
         for name, column in scores.extras.items():
             for index, text in enumerate(column[: len(scores.values)], len(values)):
-                grades.extras[index][name] = text
+                grades.extras[places[index]][name] = text
         values += scores.values
-    for own, found in zip(grades.parts, values, strict=True):
-        own[part.name] = found
-    applied = {index: value for index, value in enumerate(values) if value is not None}
+    for place, found in zip(places, values, strict=True):
+        grades.parts[place][part.name] = found
+    applied = {i: value for i, value in zip(places, values, strict=True) if value is not None}
     for index, value in applied.items():
         grades.rewards[index] = (grades.rewards[index] or 0) + part.weight * value
     if applied:
@@ -202,7 +233,8 @@ def _add_environment(grades: Grades, batch: Sequence[Submission]) -> set[int]:
     """Adds what the environments' get_reward gave. Returns the episodes whose own was lost."""
     states = [each.final_state for each in batch if each.final_state]
     if any(state.reward is not None for state in states):
-        _add(grades, Part(states[0].name, 1), [Outcome(Scores([s.reward for s in states]))])
+        outcome = Outcome(Scores([state.reward for state in states]))
+        _add(grades, Part(states[0].name, 1), [outcome], range(len(batch)))
     return {index for index, state in enumerate(states) if state.is_lost}
 
 

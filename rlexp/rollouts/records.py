@@ -1,19 +1,22 @@
 """Rollouts: episodes that are played from prompts, and then graded.
 
-A completion is all of an episode after its prompt. Without an environment, that is one turn.
+A completion is all of an episode after its prompt. Without an environment, that is one turn. It is
+one sequence of the batch, except that an agent's episode has one for each of its contexts.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from statistics import fmean
 from typing import Any
 
 import numpy as np
 
+from rlexp.agents.contexts import FORKS
 from rlexp.batching.batch import Batch
+from rlexp.batching.packing import rows_of
 from rlexp.chat.encoding import Problem
 from rlexp.config.schema import Config
 from rlexp.datasets.forms import Forms, Item
@@ -21,15 +24,17 @@ from rlexp.datasets.rows import Row
 from rlexp.episodes.player import Episode
 from rlexp.rewards.grader import Parts, merged_metrics
 from rlexp.rewards.recipe import read_recipe
-from rlexp.types import Distribution, Metrics, Sample, Tokens
+from rlexp.types import AgentContext, Distribution, Metrics, Sample, Tokens
 
 TRAINING, EVALUATION, PROBING = range(3)  # random streams
 
 
 def problem_reader(config: Config) -> Callable[[Row], Item]:
     """Returns a function that reads a row as a prompt, with the answer if the reward needs one."""
-    forms = Forms(config.dataset, prompt_is_optional=config.environment.has_class)
+    forms = Forms(config.dataset, prompt_is_optional=bool(config.environment.owner))
     recipe = read_recipe(config.dataset, config.sampling.max_new_tokens)
+    if config.environment.agent and recipe.is_auto:  # It may well return its own reward.
+        return partial(forms.problem, needs_answer=False)
     needs_answer = recipe.needs_answer
 
     def read(row: Row) -> Item:
@@ -59,21 +64,45 @@ class Draw:
 
 
 @dataclass(frozen=True)
+class ContextSummary:
+    """What is logged of one of an agent's contexts."""
+
+    place: int  # among its group's sequences
+    length: int  # of all that follows its first prompt
+    text: str
+    fork: str
+
+
+@dataclass(frozen=True)
 class EpisodeSummary:
     """What is logged of an episode in an environment, beyond what its batch has."""
 
     question: str  # with the text that the environment's reset added, as is the next
     prompt_ids: Tokens
-    length: int
+    length: int  # that sampling.max_new_tokens limits, which for an agent is its longest reply
     turns: int
     tool_calls: int
     tool_errors: int
+    # The rest is an agent's.
+    contexts: tuple[ContextSummary, ...] | None = None
+    fault: str = ""
+    returned: str | None = None
 
     @classmethod
-    def of(cls, each: Episode) -> EpisodeSummary:
-        tokens = each.trajectory
-        counts = len(tokens), len(tokens.calls), each.tool_calls, each.tool_errors
-        return cls(each.prompt.question, tokens.prompt_ids, *counts)
+    def of(cls, each: Episode, contexts: Sequence[ContextSummary] = ()) -> EpisodeSummary:
+        turns = [turn for trajectory in each.trajectories for turn in trajectory.turns]
+        question, counts = each.prompt.question, (len(turns), each.tool_calls, each.tool_errors)
+        if not (agent := each.agent):
+            return cls(question, each.trajectory.prompt_ids, len(each.trajectory), *counts)
+        longest = max((len(turn.ids) for turn in turns), default=0)
+        returned = agent.answer if agent.is_returned else None
+        return cls(question, (), longest, *counts, tuple(contexts), agent.fault, returned)
+
+    @classmethod
+    def read(cls, stored: dict[str, Any]) -> EpisodeSummary:
+        if (contexts := stored.get("contexts")) is not None:
+            contexts = tuple(ContextSummary(**each) for each in contexts)
+        return replace(cls(**stored), prompt_ids=tuple(stored["prompt_ids"]), contexts=contexts)
 
 
 @dataclass(frozen=True)
@@ -107,7 +136,7 @@ class Rollouts:
         )
 
     def select(self, groups: Sequence[int]) -> Rollouts:
-        kept = [index for group in groups for index in self.batch.groups[group]]
+        kept = [index for group in groups for index in self.groups[group]]
         return replace(
             self,
             problems=[self.problems[group] for group in groups],
@@ -119,6 +148,50 @@ class Rollouts:
             parts=[self.parts[index] for index in kept] if self.parts else [],
         )
 
+    @cached_property
+    def groups(self) -> list[range]:
+        """The indices of each group's completions."""
+        size = len(self.texts) // max(len(self), 1)
+        return [range(size * group, size * (group + 1)) for group in range(len(self))]
+
+    @cached_property
+    def sequences(self) -> list[list[int]]:
+        """Each completion's sequences in the batch. An agent that never called has none."""
+        if not self.has_agent:
+            return [[index] for index in range(len(self.texts))]
+        return [
+            [sequences[context.place] for context in self.episodes[index].contexts or ()]
+            for group, sequences in zip(self.groups, self.batch.groups, strict=True)
+            for index in group
+        ]
+
+    @property
+    def has_agent(self) -> bool:
+        return bool(self.episodes) and self.episodes[0].contexts is not None
+
+    def tokens_of(self, completion: int) -> np.ndarray:
+        """Returns where a completion's tokens are in the batch's columns."""
+        spans = (self.batch.token_slices[each] for each in self.sequences[completion])
+        return rows_of([range(span.start, span.stop) for span in spans])
+
+    def by_token(self, values: np.ndarray) -> np.ndarray:
+        """Gives each token the value of its completion."""
+        by_sequence = np.zeros(len(self.batch.lengths), values.dtype)
+        by_sequence[rows_of(self.sequences)] = values.repeat(list(map(len, self.sequences)))
+        return by_sequence.repeat(self.batch.lengths)
+
+    @cached_property
+    def truncated(self) -> list[bool]:
+        assert self.batch.truncated is not None
+        flags = self.batch.truncated.tolist()
+        return [any(flags[each] for each in own) for own in self.sequences]
+
+    @property
+    def trained_lengths(self) -> list[int]:
+        """Each completion's sampled tokens."""
+        counts = self.batch.count_by_sequence(self.batch.loss_mask).tolist()
+        return [sum(counts[each] for each in own) for own in self.sequences]
+
     @property
     def lengths(self) -> list[int]:
         """Each completion's tokens, with its observations and without any of its prompt."""
@@ -126,7 +199,7 @@ class Rollouts:
 
     @property
     def group_rewards(self) -> list[list[float | None]]:
-        return [self.rewards[group.start : group.stop] for group in self.batch.groups]
+        return [self.rewards[group.start : group.stop] for group in self.groups]
 
     @cached_property
     def varied(self) -> list[int]:
@@ -135,9 +208,8 @@ class Rollouts:
 
     @property
     def metrics(self) -> Metrics:
-        assert self.batch.truncated is not None
         metrics = {
-            "truncation_rate": float(self.batch.truncated.mean()),
+            "truncation_rate": fmean(self.truncated),
             "mean_gen_tokens_per_sample": int(self.batch.loss_mask.sum()) / len(self.texts),
         }
         if episodes := self.episodes:
@@ -146,6 +218,11 @@ class Rollouts:
                 "tool_calls": fmean(each.tool_calls for each in episodes),
                 "tool_errors": fmean(each.tool_errors for each in episodes),
             }
+        if self.has_agent:
+            forks = [context.fork for each in episodes for context in each.contexts or ()]
+            metrics["contexts"] = len(forks) / len(episodes)
+            metrics["agent_faults"] = sum(bool(each.fault) for each in episodes)
+            metrics |= {f"forks/{f}": forks.count(f) / len(episodes) for f in FORKS if f in forks}
         metrics |= merged_metrics(self.gradings)
         if rewards := [reward for reward in self.rewards if reward is not None]:
             metrics["reward"] = fmean(rewards)
@@ -154,46 +231,75 @@ class Rollouts:
 
 @dataclass(frozen=True, eq=False)
 class Samples(Sequence[Sample]):
-    """Completions as they are logged. Most never are, so each is made only when it is read."""
+    """Completions as they are logged, and an agent's by their contexts.
+
+    Most never are, so each is made only when it is read.
+    """
 
     rollouts: Rollouts
     trainer_logprobs: np.ndarray | None = None
     newer_logprobs: np.ndarray | None = None
 
     def __len__(self) -> int:
-        return len(self.rollouts.texts)
+        return len(self._places)
 
     def __getitem__(self, index: Any) -> Any:
         if isinstance(index, slice):
             return [self[each] for each in range(len(self))[index]]
-        rollouts, batch = self.rollouts, self.rollouts.batch
-        tokens, problem = batch.token_slices[index], rollouts.problems[batch.example_of[index]]
-        question, prompt_ids = problem.item.prompt.question, problem.ids
-        if rollouts.episodes:
-            episode = rollouts.episodes[index]
-            question, prompt_ids = episode.question, episode.prompt_ids
-            tokens = slice(tokens.stop - episode.length, tokens.stop)
+        rollouts, (completion, number) = self.rollouts, self._places[index]
+        problem = rollouts.problems[completion // len(rollouts.groups[0])]
+        episode = rollouts.episodes[completion] if rollouts.episodes else None
+        blank = Sample(
+            prompt=episode.question if episode else problem.item.prompt.question,
+            completion=rollouts.texts[completion],
+            reward=rollouts.rewards[completion],
+            extras=rollouts.extras[completion],
+            row=problem.item.row.place,
+            source=problem.item.source,
+            answer=problem.item.answer,
+            rewards=rollouts.parts[completion] if rollouts.parts else {},
+        )
+        length = episode.length if episode else None
+        if episode and episode.contexts is not None:
+            agent = AgentContext(completion, fault=episode.fault, returned=episode.returned)
+            if not episode.contexts:
+                return replace(blank, agent=agent)
+            context = episode.contexts[number]
+            agent = replace(agent, context=number, fork=context.fork)
+            blank, length = replace(blank, completion=context.text, agent=agent), context.length
+        return self._with_tokens(blank, rollouts.sequences[completion][number], length)
+
+    def of_sequence(self, sequence: int | None) -> int | None:
+        """Returns the index of the sample that a sequence of the batch is."""
+        own = self.rollouts.sequences
+        found = (i for i, (c, n) in enumerate(self._places) if own[c][n : n + 1] == [sequence])
+        return next(found, None)
+
+    @cached_property
+    def _places(self) -> list[tuple[int, int]]:
+        """Each sample's completion and context. An episode with no context has a sample too."""
+        counts = enumerate(map(len, self.rollouts.sequences))
+        return [(index, number) for index, count in counts for number in range(count or 1)]
+
+    def _with_tokens(self, sample: Sample, sequence: int, length: int | None) -> Sample:
+        """The sequence's last `length` tokens are the completion. The others end its prompt."""
+        batch, whole = self.rollouts.batch, self.rollouts.batch.token_slices[sequence]
+        tokens = whole if length is None else slice(whole.stop - length, whole.stop)
+        lead = batch.ids[whole.start : tokens.start]
 
         def of_tokens(column: np.ndarray | None) -> tuple[Any, ...]:
             return () if column is None else tuple(column[tokens].tolist())
 
         logprobs = of_tokens(batch.generator_logprobs)
-        if rollouts.distribution.temperature == 0 and np.isnan(logprobs[:1]).all():
+        if self.rollouts.distribution.temperature == 0 and np.isnan(logprobs[:1]).all():
             logprobs = ()  # With its sampling mask on, vLLM gives none for greedy tokens.
-        return Sample(
-            prompt=question,
-            completion=rollouts.texts[index],
-            reward=rollouts.rewards[index],
-            prompt_ids=prompt_ids,
+        return replace(
+            sample,
+            prompt_ids=tuple(np.append(batch.prompt(batch.example_of[sequence]), lead).tolist()),
             completion_ids=of_tokens(batch.ids),
             logprobs=logprobs,
             trainer_logprobs=of_tokens(self.trainer_logprobs),
             weight_version=min(of_tokens(batch.weight_versions)),
-            extras=rollouts.extras[index],
             loss_mask=tuple(map(int, of_tokens(batch.sampled))),
             newer_logprobs=of_tokens(self.newer_logprobs),
-            row=problem.item.row.place,
-            source=problem.item.source,
-            answer=problem.item.answer,
-            rewards=rollouts.parts[index] if rollouts.parts else {},
         )

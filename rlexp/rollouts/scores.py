@@ -31,18 +31,15 @@ def score_metrics(rollouts: Rollouts, settings: EvalConfig) -> Metrics:
 
 def prompt_scores(rollouts: Rollouts, settings: EvalConfig) -> Columns:
     """Returns each prompt's own value of the held-out metrics."""
-    assert rollouts.batch.truncated is not None
     columns: Columns = {
         "reward": rollouts.rewards,
-        "truncation_rate": rollouts.batch.truncated.tolist(),
-        "mean_gen_tokens_per_sample": rollouts.batch.count_by_sequence(
-            rollouts.batch.loss_mask
-        ).tolist(),
+        "truncation_rate": rollouts.truncated,
+        "mean_gen_tokens_per_sample": rollouts.trained_lengths,
     }
     for name in dict.fromkeys(name for parts in rollouts.parts for name in parts):
         columns[f"reward/{name}"] = [parts.get(name) for parts in rollouts.parts]
     means: Columns = {
-        name: [_mean(values[group.start : group.stop]) for group in rollouts.batch.groups]
+        name: [_mean(values[group.start : group.stop]) for group in rollouts.groups]
         for name, values in columns.items()
     }
     chances = [pass_at_k(_known([group])) for group in _passed(rollouts, settings)]
@@ -63,7 +60,7 @@ def pass_at_k(groups: Sequence[Sequence[float]]) -> Metrics:
 def _passed(rollouts: Rollouts, settings: EvalConfig) -> list[list[bool | None]]:
     pairs = zip(rollouts.rewards, rollouts.parts, strict=True)
     passed = [_passes(reward, parts, settings) for reward, parts in pairs]
-    return [passed[group.start : group.stop] for group in rollouts.batch.groups]
+    return [passed[group.start : group.stop] for group in rollouts.groups]
 
 
 def _mean(values: Sequence[float | None]) -> float | None:

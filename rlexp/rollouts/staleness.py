@@ -54,6 +54,7 @@ def sample_probe(
     for sequence in rng.choice(len(starts), count, p=starts / starts.sum()):
         group, start = batch.example_of[sequence], rng.integers(starts[sequence])
         ids = np.append(batch.prompt(group), batch.ids[batch.token_slices[sequence]][:start])
+        ids = ids if len(ids) else batch.ids[batch.token_slices[sequence]][:1]
         problems.append(replace(earlier.problems[group], ids=tuple(ids.tolist())))
     short = replace(config, sampling=replace(config.sampling, max_new_tokens=tokens))
     draw = Draw((PROBING, step), _SAMPLES, config.sampling.temperature)

@@ -54,7 +54,7 @@ def read_rollouts(folder: Path, problems: list[Problem]) -> Rollouts:
         rest["rewards"],
         rest["extras"],
         [(groups, metrics) for groups, metrics in rest["gradings"]],
-        [EpisodeSummary(**e | {"prompt_ids": tuple(e["prompt_ids"])}) for e in rest["episodes"]],
+        list(map(EpisodeSummary.read, rest["episodes"])),
         rest.get("parts", [{} for _ in rest["texts"]]),  # Format 3 has none.
     )
 

@@ -50,7 +50,8 @@ class RolloutSupply:
     def compare(self, rollouts: Rollouts, batch: Batch, logprobs: np.ndarray, log: StepLog) -> None:
         """Logs the samples, and how far the trainer's `logprobs` are from the generator's."""
         log.add("train", batch_mismatch(batch, logprobs))
-        log.samples, log.worst = Samples(rollouts, logprobs), worst_sequence(batch, logprobs)
+        log.samples = samples = Samples(rollouts, logprobs)
+        log.worst = samples.of_sequence(worst_sequence(batch, logprobs))
 
     def catch_up(self) -> None:
         """Leaves generator and grader free, and the generator with the trainer's weights."""

@@ -27,8 +27,7 @@ class EvaluationRun(PlannedRun):
             loss = "" if teacher else f", by the {self.config.algorithm.name.upper()} loss"
             return f"on {rows}{loss}"
         rewards = dict.fromkeys(source.dataset.reward for source in sources_of(self.config.dataset))
-        environment = self.config.environment
-        rewards |= dict.fromkeys((environment.factory, environment.dialogue))
+        rewards[self.config.environment.owner] = None
         return f"on {rows}, with the reward {' and '.join(filter(None, rewards))}"
 
     def work(

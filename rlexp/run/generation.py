@@ -95,14 +95,17 @@ def _records(plan: Plan, collector: RolloutCollector, piece: range) -> Iterator[
     draw = replace(Draw.for_evaluation(plan.config), first=piece.start)
     sampled = collector.sample(plan.dataset.train[piece.start : piece.stop], draw)
     rollouts = sampled.grade(0)
-    assert rollouts.batch.truncated is not None
     for index, submission in enumerate(sampled.submissions):
         item = submission.item
+        agent = sampled.episodes[index].agent if sampled.episodes else None
+        if agent and agent.last:  # An agent's conversation is its own, and not the row's.
+            own = replace(item, prompt=agent.last.prompt)
+            submission = replace(submission, item=own, messages=agent.last.messages)
         graded = {"reward": rollouts.rewards[index], "rewards": rollouts.parts[index]}
         yield {
             **as_demonstration(submission),
             **(graded if plan.reward else {}),
-            "truncated": bool(rollouts.batch.truncated[index]),
+            "truncated": rollouts.truncated[index],
             "row": item.row.place,
             "sample": index % draw.group_size,
             "answer": item.answer,

@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Sequence
-from dataclasses import asdict, replace
+from dataclasses import replace
 
 from rlexp.datasets.fingerprints import row_hash, tokens_hash
 from rlexp.plan.planner import Plan
@@ -45,11 +45,11 @@ class Recorder:
 
         `draws` numbers the rows that the step drew, counting from the run's first.
         """
-        samples = self._spelled(log.samples[: self._samples_per_step])
+        samples = self._spelled(_first_episodes(log.samples, self._samples_per_step))
         self._record_rows(step, draws)
         self._record_held_out(step, log)
         if log.worst is not None and self._samples_per_step != 0:
-            self.folder.append(WORST, step, map(asdict, self._spelled([log.compared[log.worst]])))
+            self.folder.append(WORST, step, [self._spelled([log.compared[log.worst]])[0].record])
         self.folder.log(step, log.metrics, samples)
         self._tracker.log(step, log.metrics, samples)
         self._commentary.log(step, log.metrics, draws.stop / self._epoch_rows if draws else None)
@@ -104,6 +104,8 @@ class Recorder:
     def _held_out_record(self, sample: Sample) -> dict[str, object]:
         """Returns a sample without its tokens. An episode's texts and observations are `turns`."""
         record = {name: getattr(sample, name) for name in _HELD_OUT_FIELDS}
+        if sample.agent:
+            record |= vars(replace(sample.agent, opening=self._opening(sample)))
         if not all(sample.loss_mask):
             tokens = zip(sample.loss_mask, self._spelled([sample])[0].tokens, strict=True)
             runs = itertools.groupby(tokens, lambda token: token[0])
@@ -113,4 +115,23 @@ class Recorder:
     def _spelled(self, samples: Sequence[Sample]) -> list[Sample]:
         """Adds each token's text, so that a report needs no tokenizer."""
         chat = self._plan.policy.reader.chat
-        return [replace(sample, tokens=chat.spell(sample.completion_ids)) for sample in samples]
+        return [
+            replace(
+                each,
+                tokens=chat.spell(each.completion_ids),
+                agent=each.agent and replace(each.agent, opening=self._opening(each)),
+            )
+            for each in samples
+        ]
+
+    def _opening(self, sample: Sample) -> str:
+        tokenizer = self._plan.policy.reader.chat.tokenizer
+        return tokenizer.decode(sample.prompt_ids, clean_up_tokenization_spaces=False)
+
+
+def _first_episodes(samples: Sequence[Sample], count: int | None) -> Sequence[Sample]:
+    """Returns so many samples, or all contexts of so many episodes of an agent's."""
+    if count is None or not (samples and samples[0].agent):
+        return samples[:count]
+    starts = itertools.accumulate(bool(each.agent and not each.agent.context) for each in samples)
+    return samples[: sum(1 for _ in itertools.takewhile(lambda n: n <= count, starts))]

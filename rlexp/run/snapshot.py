@@ -61,7 +61,10 @@ def _stamps(plan: Plan) -> Stamps:
 def _changed_template(plan: Plan) -> str | None:
     """Returns the chat template that the run trains with, unless the tokenizer's files have it."""
     chat = plan.policy.reader.chat
-    if chat.template and any(TEXT_TOOLS in getattr(row, "notes", ()) for row in plan.dataset.train):
+    as_text = any(TEXT_TOOLS in getattr(row, "notes", ()) for row in plan.dataset.train)
+    if plan.config.environment.agent:  # It may offer tools in any request.
+        as_text = not plan.policy.reader.episodes.writes_calls
+    if chat.template and as_text:
         return text_tools_template(
             chat.tokenizer.get_chat_template(), chat.template.renderer.dialect
         )

@@ -13,25 +13,25 @@ from rlexp.process.background import LONGEST_WAIT, Lane, Stopwatch, close_lanes,
 from rlexp.runtime.ray_group import RayWorkerGroup
 from rlexp.runtime.worker_group import Replicas, WorkerGroup
 
-Turns = dict[int, Completion]  # by episode
-Orders = tuple[list[TurnRequest], list[int]]  # a replica's new turns, and its ended episodes
+Turns = dict[int, Completion]  # by context
+Orders = tuple[list[TurnRequest], list[int]]  # a replica's new turns, and its ended contexts
 
 _PASSES = 8  # that a replica makes before it comes back for waiting groups
 
 
 @dataclass
 class _Replica:
-    costs: dict[int, int] = field(default_factory=dict)  # of each episode that it holds
+    costs: dict[int, int] = field(default_factory=dict)  # of each context that it holds
     load: int = 0  # their sum
-    sampling: set[int] = field(default_factory=set)  # the episodes whose turn it owes
+    sampling: set[int] = field(default_factory=set)  # the contexts whose turn it owes
     orders: Orders = field(default_factory=lambda: ([], []))  # for its next call
 
     def add(self, turn: TurnRequest) -> None:
-        self.sampling.add(turn.episode)
+        self.sampling.add(turn.context)
         self.orders[0].append(turn)
 
-    def release(self, episode: int) -> None:
-        self.load -= self.costs.pop(episode)
+    def release(self, context: int) -> None:
+        self.load -= self.costs.pop(context)
 
     def take_orders(self) -> Orders:
         orders, self.orders = self.orders, ([], [])
@@ -39,9 +39,9 @@ class _Replica:
 
 
 class GeneratorSession:
-    """Shares episodes out as they come, and has all replicas advance together.
+    """Shares contexts out as they come, and has all replicas advance together.
 
-    An episode's turns go to one replica, since that has its earlier ones in its cache.
+    A context's turns go to one replica, since that has its earlier ones in its cache.
     """
 
     def __init__(
@@ -49,7 +49,7 @@ class GeneratorSession:
     ) -> None:
         self._workers, self._layout, self._version, self._busy = workers, replicas, version, busy
         self._replicas = [_Replica() for _ in range(replicas.count)]
-        self._homes: dict[int, _Replica] = {}  # by episode
+        self._homes: dict[int, _Replica] = {}  # by context
         self._waiting = deque[list[TurnRequest]]()  # groups that have no replica yet
         self._is_sampling = False
 
@@ -57,13 +57,15 @@ class GeneratorSession:
         self, turns: Sequence[TurnRequest], ended: Sequence[int], passes: int | None
     ) -> Turns:
         """Does as `Session.advance`, over all replicas."""
-        for episode in ended:
-            (home := self._homes.pop(episode)).release(episode)
-            home.orders[1].append(episode)
+        for context in ended:
+            (home := self._homes.pop(context)).release(context)
+            home.orders[1].append(context)
         for turn in turns:
-            if turn.episode in self._homes:
-                self._homes[turn.episode].add(turn)
-        first_turns = (turn for turn in turns if turn.episode not in self._homes)
+            if turn.context in self._homes:
+                self._homes[turn.context].add(turn)
+            elif turn.beside is not None and turn.beside in self._homes:
+                self._settle(turn, self._homes[turn.beside], _cost([turn]))
+        first_turns = (turn for turn in turns if turn.context not in self._homes)
         groups = [list(same) for _, same in itertools.groupby(first_turns, lambda t: t.key[:-1])]
         self._waiting += sorted(groups, key=_cost, reverse=True)
         self._is_sampling = True
@@ -81,19 +83,21 @@ class GeneratorSession:
         self._place()
         orders = [replica.take_orders() for replica in self._replicas]
         replies = _send(self._workers, self._layout, orders, passes)
-        return {episode: turn for reply in replies for episode, turn in reply.items()}
+        return {context: turn for reply in replies for context, turn in reply.items()}
 
     def _place(self) -> None:
         """Gives each waiting group to the least loaded replica, while any has room for it."""
         while self._waiting and (roomy := self._with_room(len(self._waiting[0]))):
             group, replica = self._waiting.popleft(), min(roomy, key=lambda each: each.load)
             for turn in group:
-                self._homes[turn.episode] = replica
-                replica.costs[turn.episode] = _cost(group) // len(group)
-                replica.load += replica.costs[turn.episode]
-                replica.add(turn)
+                self._settle(turn, replica, _cost(group) // len(group))
 
-    def _with_room(self, episodes: int) -> list[_Replica]:
+    def _settle(self, turn: TurnRequest, replica: _Replica, cost: int) -> None:
+        self._homes[turn.context], replica.costs[turn.context] = replica, cost
+        replica.load += cost
+        replica.add(turn)
+
+    def _with_room(self, contexts: int) -> list[_Replica]:
         return self._replicas
 
 
@@ -129,8 +133,8 @@ class OnDemandSession(GeneratorSession):
             if passes:
                 return finished
 
-    def _with_room(self, episodes: int) -> list[_Replica]:
-        most = max(self._capacity - episodes, 0)
+    def _with_room(self, contexts: int) -> list[_Replica]:
+        most = max(self._capacity - contexts, 0)
         return [replica for replica in self._replicas if len(replica.sampling) <= most]
 
     def _call_idle(self, passes: int | None) -> None:
@@ -148,8 +152,8 @@ class OnDemandSession(GeneratorSession):
         finished: Turns = {}
         for call in done:
             replica, (reply,) = self._replicas[self._calls.pop(call)], call.result()
-            for episode in reply:
-                replica.sampling.remove(episode)
+            for context in reply:
+                replica.sampling.remove(context)
             finished |= reply
         return finished
 

@@ -10,7 +10,6 @@ import secrets
 import shutil
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import asdict
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -76,7 +75,7 @@ class RunFolder:
         self.update_status(state="failed", error=redact(cause))
 
     def log(self, step: int, metrics: Metrics, samples: Iterable[Sample]) -> None:
-        self.append(SAMPLES, step, map(asdict, samples))
+        self.append(SAMPLES, step, (each.record for each in samples))
         self.append(METRICS, step, [metrics])
         self.update_status(step=step)
 
@@ -90,7 +89,7 @@ class RunFolder:
         draft.replace(file)
 
     def log_mismatches(self, step: int, samples: Iterable[Sample]) -> None:
-        self.append(MISMATCHES, step, map(asdict, samples))
+        self.append(MISMATCHES, step, (each.record for each in samples))
 
     def flush(self) -> None:
         for log in (*self._logs(), self.path / CONFIG, *self.path.glob(f"{PROVENANCE}/*.json")):

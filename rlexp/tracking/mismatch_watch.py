@@ -94,5 +94,5 @@ def _gaps(sample: Sample) -> list[float]:
 
 
 def _gap(sample: Sample) -> float:
-    gap = fmean(_gaps(sample))
+    gap = fmean(_gaps(sample) or [0])
     return math.inf if math.isnan(gap) else gap

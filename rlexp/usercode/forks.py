@@ -1,20 +1,22 @@
 """A fork server: it imports the user's code once, and forks as many processes as are wanted.
 
 Forked processes would share a connection or file that the import opened, and lose its threads. For
-such code the server is started again, and each process does its own import.
+such code the server is started again with only its libraries, and each process does its own import.
 """
 
 import gc
+import importlib
 import os
 import signal
 import sys
 import threading
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from functools import partial
 from multiprocessing import Pipe
 from multiprocessing.connection import Connection
+from pathlib import Path
 from typing import Any, Generic, TypeVar
 
 import psutil
@@ -27,6 +29,7 @@ from rlexp.usercode.processes import (
     answer,
     kill_descendants,
 )
+from rlexp.usercode.sources import is_the_users
 
 H = TypeVar("H")
 
@@ -38,9 +41,18 @@ class ForkServer(Generic[H]):
         self._build, self._key, self._lock = build, key, threading.Lock()
         self._start(build)
         self._preloads = self._ask(_Forker.is_safe_to_fork)
+        self._offered: set[str] = set()
         if not self._preloads:
+            libraries, variables = self._ask(_Forker.imported)
             self.close()
             self._start(None)
+            self._ask(_Forker.preload, libraries, variables)
+
+    def preload(self, modules: Sequence[str]) -> None:
+        """Imports libraries that forked processes have gone on to load, if that opens nothing."""
+        if new := [name for name in modules if name not in self._offered]:
+            self._offered.update(new)
+            self._ask(_Forker.preload, new, {})
 
     def fork(self) -> UserProcess[H]:
         try:
@@ -84,13 +96,31 @@ class _Forker:
     """The host of the server's own process."""
 
     def __init__(self, build: Callable[[], object] | None) -> None:
-        before = _resources()
+        before, self._known = _resources(), set(sys.modules)
         self._host = build and build()
         self._opened_nothing = _resources() == before
         gc.freeze()  # A collection in a forked process would otherwise copy all of this memory.
 
     def is_safe_to_fork(self) -> bool:
         return self._opened_nothing
+
+    def imported(self) -> tuple[list[str], dict[str, str]]:
+        """Returns the libraries that the host loaded, and the variables that they may have read."""
+        return libraries_since(self._known), dict(os.environ)
+
+    def preload(self, libraries: Sequence[str], variables: dict[str, str]) -> None:
+        """Tries the imports in a process of their own first, since none can be undone."""
+        os.environ.update(variables)
+        if not (trial := os.fork()):
+            try:
+                before = _resources()
+                _import_all(libraries)
+                os._exit(_resources() != before)
+            finally:
+                os._exit(1)
+        if not os.waitpid(trial, 0)[1]:
+            _import_all(libraries)
+            gc.freeze()
 
     def fork(self, pipe: Connection) -> int:
         if pid := os.fork():
@@ -113,6 +143,20 @@ class _Forker:
             with suppress(ProcessLookupError):
                 kill(pid, signal.SIGKILL)
         return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+
+
+def libraries_since(known: Collection[str]) -> list[str]:
+    """Returns the installed modules that this process has imported beyond the known ones."""
+    files = (
+        (n, getattr(m, "__file__", None)) for n, m in list(sys.modules.items()) if n not in known
+    )
+    return [name for name, file in files if isinstance(file, str) and not is_the_users(Path(file))]
+
+
+def _import_all(modules: Sequence[str]) -> None:
+    for name in modules:
+        with suppress(Exception):  # A process that needs it will import it, and say what is wrong.
+            importlib.import_module(name)
 
 
 def _resources() -> tuple[int, int]:

@@ -91,12 +91,8 @@ class UserFunction:
     def __call__(self, **offered: Callable[[], Any]) -> Any:
         """Calls the function with the keywords that it takes. Each is made only on demand."""
         try:
-            parameters = inspect.signature(self.function).parameters
-            takes_all = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
-            taken = {
-                name: make() for name, make in offered.items() if takes_all or name in parameters
-            }
-            return self.function(**taken)
+            taken = named_by(self.function, offered)
+            return self.function(**{name: make() for name, make in taken.items()})
         except Exception as error:
             hint = ""
             if len(traceback.extract_tb(error.__traceback__)) == 1 and isinstance(error, TypeError):
@@ -111,6 +107,13 @@ class UserFunction:
             lines = [frame.lineno for frame in frames if frame.filename == code.co_filename]
             place = f" ({code.co_filename}, line {lines[-1] if lines else code.co_firstlineno})"
         return UsageError(f"{self.key}: {self.name}{place} {redact(what)}.")
+
+
+def named_by(function: Callable[..., Any], offered: dict[str, Any]) -> dict[str, Any]:
+    """Returns the keywords that a function takes."""
+    parameters = inspect.signature(function).parameters
+    takes_all = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
+    return {name: value for name, value in offered.items() if takes_all or name in parameters}
 
 
 def _code_of(function: Any) -> Any:

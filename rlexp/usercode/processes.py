@@ -32,6 +32,7 @@ T = TypeVar("T")
 
 IMPORT_SECONDS = 300  # The user's file may load a model of its own.
 _LONGEST_WAIT = 2_000_000  # The system call overflows soon after so many seconds.
+_REPEATABLE = {"PYTHONHASHSEED": "0"}  # A set's order may end up in a prompt.
 _SET_PARENT_DEATH_SIGNAL, _SET_CHILD_SUBREAPER = 1, 36  # from prctl.h
 
 
@@ -66,7 +67,7 @@ class UserProcess(Generic[H]):
                 [sys.executable, "-P", "-c", f"{command}  # {title}"],
                 bufsize=0,
                 stdin=subprocess.PIPE,  # It ends when this pipe is written to, or closed.
-                env=os.environ | {"PYTHONPATH": path, "PYTHONUNBUFFERED": "1"},
+                env=_REPEATABLE | os.environ | {"PYTHONPATH": path, "PYTHONUNBUFFERED": "1"},
                 pass_fds=[theirs.fileno()],
                 start_new_session=True,  # The terminal's signals are for the driver.
             )

@@ -13,11 +13,12 @@ from types import CodeType, ModuleType
 
 Sources = Mapping[str, bytes]  # each file's content, by its absolute path
 MAX_FILES = 300  # A function may import a large library from a clone.
+_STANDARD_LIBRARY = Path(sysconfig.get_path("stdlib")).resolve()
 
 
 def read_sources(source: str) -> dict[str, bytes]:
     """Reads a file or a module, and what it imports of the user's code. It runs none of them."""
-    roots = [Path(entry).resolve() for entry in sys.path if _is_the_users(Path(entry).resolve())]
+    roots = [Path(entry).resolve() for entry in sys.path if is_the_users(Path(entry).resolve())]
     if source.endswith(".py"):
         roots, pending = [Path(source).parent, *roots], [Path(source)]
     else:
@@ -26,14 +27,14 @@ def read_sources(source: str) -> dict[str, bytes]:
     for file in pending:
         if str(file) not in sources and len(sources) < MAX_FILES:
             sources[str(file)] = file.read_bytes()
-            if _is_the_users(file):
+            if is_the_users(file):
                 pending += _imported_files(file, sources[str(file)], roots)
     return sources
 
 
-def _is_the_users(path: Path) -> bool:
+def is_the_users(path: Path) -> bool:
     installed = {"site-packages", "dist-packages"} & set(path.parts)
-    return not (installed or path.is_relative_to(Path(sysconfig.get_path("stdlib")).resolve()))
+    return not (installed or path.is_relative_to(_STANDARD_LIBRARY))
 
 
 def digest_of(sources: Sources) -> str:

@@ -40,7 +40,7 @@ class FakeModel:
             logprobs = (-1.0 - self.version - last * self.truncated_error,) * (index + 1)
             return Completion.of([7] * (index + 1), logprobs, truncated=last, version=self.version)
 
-        return {turn.episode: completion(turn.key[-1]) for turn in turns}
+        return {turn.context: completion(turn.key[-1]) for turn in turns}
 
     def logprobs(self, batch, distribution):
         self.calls.append(("logprobs", batch))

@@ -38,10 +38,10 @@ class Scripted:
         self._tokenizer, self._scripts = tokenizer, [iter(each) for each in scripts]
 
     def advance(self, turns, ended, passes):
-        return {turn.episode: self._say(turn) for turn in turns}
+        return {turn.context: self._say(turn) for turn in turns}
 
     def _say(self, turn):
-        whole = self._tokenizer.encode(next(self._scripts[turn.episode]) + "<|im_end|>")
+        whole = self._tokenizer.encode(next(self._scripts[turn.context]) + "<|im_end|>")
         ids = tuple(whole[: turn.max_tokens])
         return Completion.of(ids, [-1.0] * len(ids), truncated=len(ids) < len(whole), version=0)
 

@@ -20,7 +20,7 @@ class Counting:
     def advance(self, turns, ended, passes):
         self.calls.append(([turn.key for turn in turns], list(ended), passes))
         answer = partial(Completion.of, logprobs=[-1.0], truncated=False, version=0)
-        return {turn.episode: answer([len(turn.prompt)]) for turn in turns}
+        return {turn.context: answer([len(turn.prompt)]) for turn in turns}
 
 
 async def two_turns(sampler):

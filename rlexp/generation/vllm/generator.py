@@ -114,7 +114,7 @@ class VllmGenerator(Receiver):
     @contextmanager
     def session(self, sampling: Sampling) -> Iterator[Session]:
         self._llm.apply_model(partial(limit_vocabulary, size=sampling.distribution.vocab_size))
-        self._sampling, self._episodes = sampling, dict[str, int]()  # by vLLM's request id
+        self._sampling, self._turns = sampling, dict[str, TurnRequest]()  # by vLLM's request id
         yield self
 
     def advance(
@@ -126,21 +126,23 @@ class VllmGenerator(Receiver):
         """
         engine, finished = self._llm.llm_engine, {}
         for turn in turns:
-            self._episodes[name := str(next(self._llm.request_counter))] = turn.episode
+            self._turns[name := str(next(self._llm.request_counter))] = turn
             engine.add_request(
                 name,
                 self._llm.renderer.render_cmpl([{"prompt_token_ids": list(turn.prompt)}])[0],
-                self._parameters(self._sampling, turn),
+                self._parameters(turn.sampling or self._sampling, turn),
                 lora_request=self._adapter.request if self._adapter else None,
             )
         for _ in itertools.islice(itertools.count(), passes):
             if not engine.has_unfinished_requests():
                 break
             for output in engine.step():  # A sampling mask lists every kept id, so none is kept.
-                completion = _completion(output.outputs[0], self._sampling, self._expert_layers)
+                turn = self._turns.pop(output.request_id)
+                sampling = turn.sampling or self._sampling
+                completion = _completion(output.outputs[0], sampling, self._expert_layers)
                 if self._adapter:  # vLLM's versions are the base's, and the request named this one.
                     completion = replace(completion, version=self._version)
-                finished[self._episodes.pop(output.request_id)] = completion
+                finished[turn.context] = completion
             heartbeat.beat()
         return finished
 

@@ -50,6 +50,18 @@ class PagedCache:
             self._free += [page for page in table if not self._users[page]]
             del self.lengths[sequence]
 
+    def copy(self, source: int, length: int, target: int) -> None:
+        """Begins a new sequence with the first tokens of another, whose full pages it shares."""
+        full, rest = divmod(length, PAGE)
+        self._tables[target], self.lengths[target] = self._tables[source][:full], length - rest
+        self._users.update(self._tables[target])
+        if rest:
+            self._grow(target, rest)
+            self._make_room()
+            for stores in self._layers.values():
+                for store in stores:
+                    store[self._tables[target][full]] = store[self._tables[source][full]]
+
     def recording(
         self, attend: Attend, sequences: Sequence[int], rows: Sequence[ndarray]
     ) -> Attend:

@@ -43,6 +43,14 @@ class SlotCache:
             self._holders[self._holders.index(sequence)] = None
             del self.lengths[sequence]
 
+    def copy(self, source: int, length: int, target: int) -> None:
+        """Begins a new sequence with the first tokens of another."""
+        old, new = self._holders.index(source), self._holders.index(None)
+        self._holders[new], self.lengths[target] = target, length
+        for stores in self._layers.values():
+            for store in stores:
+                store[new, :, :length] = store[old, :, :length]
+
     def recording(
         self, attend: Attend, sequences: Sequence[int], rows: Sequence[ndarray]
     ) -> Attend:

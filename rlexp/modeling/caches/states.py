@@ -19,6 +19,10 @@ class StateCache:
         self._holders: list[int | None] = []  # each slot's sequence
         self._states: dict[object, Tensor] = {}  # [slots, ...], by recurrence
 
+    @property
+    def is_used(self) -> bool:
+        return bool(self._states)
+
     def drop(self, sequences: Iterable[int]) -> None:
         dropped = set(sequences)
         self._holders = [None if each in dropped else each for each in self._holders]

@@ -105,7 +105,7 @@ def show_layout(
         ranks = _span(sorted({layer.rank for layer in spec.adapter.layers.values()}))
         console.say(f"Adapter: LoRA of rank {ranks} on {len(spec.adapter.layers)} layers.")
     if (environment := config.environment).is_used:
-        named = filter(None, (*environment.tool_list, environment.factory, environment.dialogue))
+        named = filter(None, (*environment.tool_list, environment.owner))
         alone = "" if config.dataset.reward or config.dataset.mix else " dataset.reward is null."
         console.say(f"Environment, not sandboxed: {', '.join(named)}.{alone}")
     if own := placement.generator:

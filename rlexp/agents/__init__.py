@@ -1,0 +1,1 @@
+"""Agents: users' programs that call the model through the endpoint, and what they asked."""

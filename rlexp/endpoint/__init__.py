@@ -1,0 +1,1 @@
+"""An HTTP server with OpenAI's Chat Completions and Responses APIs. It knows of no model."""
