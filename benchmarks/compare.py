@@ -33,6 +33,12 @@ def contenders(workload: str, device: str) -> Contenders:
         if importlib.util.find_spec("vllm"):
             found["vLLM"] = "ours.generate", {"overrides": ("backend=vllm",)}
         return found
+    if workload == "agents":
+        return {
+            "environment.tools": ("ours.train", {"reward": "never_flat"}),
+            "an agent on openai": ("ours.train", _played_by("with_openai")),
+            "an agent on openai-agents": ("ours.train", _played_by("with_agents_sdk")),
+        }
     if WORKLOADS[workload].lora:
         return {
             "TRL with PEFT": ("peers.train", {}),
@@ -59,6 +65,11 @@ def contenders(workload: str, device: str) -> Contenders:
         found["rlexp, tp 2"] = "ours.train", {"overrides": ("parallelism.tp_size=2",)}
         found["rlexp, dp 2"] = "ours.train", {"overrides": ("parallelism.world_size=2",)}
     return found
+
+
+def _played_by(name: str) -> dict[str, Any]:
+    agent = f"environment.agent={Path(__file__).parent}/players/{name}.py:solve"
+    return {"reward": "never_flat", "overrides": ("environment.tools=null", agent)}
 
 
 def run(function: str, trial: Trial) -> Result:

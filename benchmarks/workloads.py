@@ -42,6 +42,7 @@ WORKLOADS = {
     "short_lora": Workload(4, 24, trl_micro_batch=8, lora=True),
     "pairs_lora": Workload(8, 0, trl_micro_batch=1, lora=True),
     "episodes": Workload(4, 96, trl_micro_batch=4, max_turns=3),
+    "agents": Workload(4, 96, max_turns=3),
     "generation": Workload(4, 64, trains=False),
     "uneven_generation": Workload(16, 256, uneven=True, trains=False),
 }

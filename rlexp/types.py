@@ -61,13 +61,25 @@ class Encoding:
     type_ids: Tokens = ()  # which text of a pair each token is from, if the model is told
 
 
+# Why an agent's call began a further context.
+FORKS = {
+    "fresh": "a request began a new conversation",
+    "branch": "two requests went on from the same reply",
+    "resampled": "the same messages got several replies",
+    "tools": "the tools or the template's arguments changed",
+    "system": "the system message changed",
+    "reply": "a reply came back with another text or other arguments",
+    "history": "earlier messages were changed or left out",
+}
+
+
 @dataclass(frozen=True)
 class AgentContext:
     """Where a sample stands in an agent's episode."""
 
     episode: int  # among its step's
     context: int = 0
-    fork: str = ""  # why it is not part of an earlier context
+    fork: str = ""  # a key of FORKS, or "" for the first context
     fault: str = ""  # the agent's
     returned: str | None = None  # the text that the agent returned, if it did
     opening: str = ""  # the text of the context's prompt; filled in for those saved

@@ -107,8 +107,10 @@ class Rules:
 class Responder:
     """Answers the requests of one episode, several at a time."""
 
-    def __init__(self, rules: Rules, sampler: Sampler) -> None:
-        self._rules, self._sampler = rules, sampler
+    def __init__(
+        self, rules: Rules, sampler: Sampler, on_reply: Callable[[], object] = lambda: None
+    ) -> None:
+        self._rules, self._sampler, self._on_reply = rules, sampler, on_reply
         self._chat, self._format = rules.reader.chat, rules.reader.episodes
         self._calls: dict[Key, Future[Call]] = {}
         self._tasks: list[Future[None]] = []
@@ -232,6 +234,7 @@ class Responder:
         if self._rules.most_calls is None and len(self.finished) > _REMEMBERED:
             del self._calls[self.finished.pop(0).key]
         self._sampling, self._last_reply = self._sampling - 1, time.monotonic()
+        self._on_reply()
         return call
 
     def _read(self, question: Question, completion: Completion) -> tuple[Reading, int]:

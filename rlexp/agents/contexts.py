@@ -10,15 +10,6 @@ from rlexp.agents.messages import Gist
 from rlexp.episodes.player import Context
 from rlexp.episodes.trajectory import ModelCall, Trajectory
 
-FORKS = {
-    "fresh": "a request began a new conversation",
-    "branch": "two requests went on from the same reply",
-    "resampled": "the same messages got several replies",
-    "tools": "the tools or the template's arguments changed",
-    "system": "the system message changed",
-    "reply": "a reply came back with another text or other arguments",
-    "history": "earlier messages were changed or left out",
-}
 Chain = list[Call]  # in which each call's prompt begins with all of the call before
 
 

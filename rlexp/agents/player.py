@@ -13,10 +13,13 @@ from typing import TYPE_CHECKING, Any
 
 from rlexp import console
 from rlexp.agents.calls import Responder, Rules
-from rlexp.agents.contexts import FORKS, as_contexts
+from rlexp.agents.contexts import as_contexts
+from rlexp.agents.crowd import Crowd
 from rlexp.agents.host import AgentHost, Outcome
 from rlexp.agents.messages import in_openai_form
+from rlexp.agents.rehearsal import rehearse
 from rlexp.chat.encoding import Reader
+from rlexp.config.schema import Config
 from rlexp.datasets.items import Item
 from rlexp.endpoint.requests import ChatRequest
 from rlexp.episodes.player import AgentRun, Episode
@@ -25,7 +28,7 @@ from rlexp.episodes.spec import EnvironmentSpec
 from rlexp.episodes.trajectory import Trajectory
 from rlexp.errors import UsageError
 from rlexp.rewards.final_state import FinalState
-from rlexp.types import Key, Sampling
+from rlexp.types import FORKS, Key, Sampling
 from rlexp.usercode.forks import ForkServer
 from rlexp.usercode.processes import ProcessLostError, UserProcess
 
@@ -37,31 +40,40 @@ MOST_CALLS = 100  # in an episode, where environment.max_turns does not say
 
 class AgentPlayer:
     def __init__(
-        self, spec: EnvironmentSpec, reader: Reader, model: str, max_turns: int | None
+        self, spec: EnvironmentSpec, reader: Reader, config: Config, *, shares_cores: bool
     ) -> None:
+        """`shares_cores` says whether the generator computes where the agents do."""
         from rlexp.endpoint.server import Endpoint  # aiohttp is slow to import.
 
         assert spec.agent is not None
         self._spec, self._name, self._reader = spec, spec.agent.name, reader
-        self._most_calls, self.at_once = max_turns or MOST_CALLS, spec.workers
+        self._most_calls, self.at_once = config.environment.max_turns or MOST_CALLS, spec.workers
         _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)  # Each call is a connection.
         resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
         self._server = ForkServer(partial(AgentHost, spec.agent), "environment")
-        self._threads, self._endpoint = ThreadPoolExecutor(spec.workers), Endpoint(model)
+        self._server.warm_up(rehearse)
+        self._threads, self._endpoint = (
+            ThreadPoolExecutor(spec.workers),
+            Endpoint(config.model.name),
+        )
         self._warnings, self._overruled = console.Warnings(), set[str]()
         self._imported: dict[str, None] = {}
+        self._crowd, self._shares_cores = Crowd(), shares_cores
 
     async def play(self, item: Item, sampling: Sampling, sampler: Sampler) -> Episode:
+        sampler.give_way(lambda: self._shares_cores and self._crowd.is_busy())
         process = await result_of(self._threads.submit(self._server.fork))
+        (on_reply := partial(self._crowd.note, process.pid))()
         overrule = partial(self._overrule, sampling)
         rules = Rules(self._reader, item.prompt, overrule, self._most_calls, self._warnings)
-        line, responder = self._endpoint.open(), Responder(rules, sampler)
+        line, responder = self._endpoint.open(), Responder(rules, sampler, on_reply)
         # A group's agents draw the same random numbers, as a task may come from those.
         running = self._threads.submit(self._run, process, line, item, sampler.key[:-1])
         if has_hung := await self._answer(line, responder):
             process.kill()
         outcome = await result_of(running)
         await responder.finish()
+        self._crowd.forget(process.pid)
         if has_hung:
             late = f"made no new call for {self._spec.timeout:g} seconds (environment.timeout)"
             outcome = Outcome(fault=late, kind="hung")

@@ -75,6 +75,10 @@ class Sampler:
         """Starts a coroutine beside this one. The episode must await it before it ends."""
         return self._scheduler.spawn(work)
 
+    def give_way(self, is_busy: Callable[[], bool] = lambda: False) -> None:
+        """Holds the generator back while that is true, and no longer for each call that begins."""
+        self._scheduler.is_held_back = is_busy
+
     def release(self, keep: int = 0) -> None:
         """Has the generator forget the idle contexts, but for those that were used last."""
         idle = [number for number in self._contexts if number not in self._busy]
@@ -134,6 +138,7 @@ class _Scheduler(Generic[T]):
         self._passes: int | None = None  # Single turns all arrive at once, so nothing interrupts.
         self._futures: dict[_Task, Future[Any]] = {}
         self._new_futures: set[Future[Any]] = set()
+        self.is_held_back: Callable[[], bool] | None = None
 
     def run(self, at_once: int | None) -> list[T]:
         for _ in range(at_once or len(self._episodes)):
@@ -141,7 +146,9 @@ class _Scheduler(Generic[T]):
         self._resume_ready()
         while self._sampling or self._futures:
             self._collect_futures()
-            if self._sampling:
+            if self._sampling and self.is_held_back and self.is_held_back():
+                wait(self._futures.values(), 10 * _PAUSE, FIRST_COMPLETED)
+            elif self._sampling:
                 self._collect_turns()
         return [self._results[number] for number in sorted(self._results)]
 
@@ -163,7 +170,8 @@ class _Scheduler(Generic[T]):
         if not self._sampling:
             leave_if_closed()
             wait(self._futures.values(), LONGEST_WAIT, FIRST_COMPLETED)
-        if len(self._turns) == len(self._sampling):  # The generator has nothing under way.
+        has_work = len(self._sampling) > len(self._turns)  # the generator, under way
+        if not (has_work or self.is_held_back):
             wait(self._new_futures, _QUICK)
         self._new_futures = set()
         for task in [task for task, future in self._futures.items() if future.done()]:

@@ -106,11 +106,15 @@ def with_tools(item: Item, schemas: list[Tool]) -> Item:
 
 @contextmanager
 def open_environment(
-    config: Config, spec: EnvironmentSpec, policy: Reader, rewards: Iterable[Recipe]
+    config: Config,
+    spec: EnvironmentSpec,
+    policy: Reader,
+    rewards: Iterable[Recipe],
+    device: str = "cpu",
 ) -> Iterator[Player | AgentPlayer]:
     if spec.agent:
-        turns = config.environment.max_turns
-        with closing(AgentPlayer(spec, policy, config.model.name, turns)) as player:
+        shares_cores = device == "cpu" and not config.cluster.address
+        with closing(AgentPlayer(spec, policy, config, shares_cores=shares_cores)) as player:
             yield player
         return
     recipes = [each for reward in rewards for each in (reward, *reward.mix.values())]

@@ -204,7 +204,14 @@ def plan_evaluation(
             adapter, config = None, with_peft_folder(config, trains=False)
         started = start_in_checkpoint(weights) or started  # It gets the prompts that it trained on.
         plan = _plan(
-            config, corpus, supplied, ALL_ROWS * generates, started, encoded, adapter=adapter
+            config,
+            corpus,
+            supplied,
+            ALL_ROWS * generates,
+            started,
+            encoded,
+            adapter=adapter,
+            generates=generates,
         )
     policy, scorers = plan.policy, scorer_bytes(plan)
     check_memory(policy.source.config, policy.spec, plan.placement, trains=False, scorers=scorers)
@@ -249,6 +256,7 @@ def _plan(
     *,
     source: ModelSource | None = None,
     adapter: AdapterSpec | None = None,
+    generates: bool = False,
 ) -> Plan:
     """Runs the stages. `source` replaces `model.name`, and `adapter` is that of a checkpoint."""
     check_evaluation_size(config, len(corpus.held_out))
@@ -270,7 +278,7 @@ def _plan(
     reference = plan_reference(config, policy, other)
 
     # What grades the completions, and what answers the turns.
-    reward = reward_recipe(config, supplied) if is_graded(config) else None
+    reward = reward_recipe(config, supplied, generates=generates) if is_graded(config) else None
     if reward and len(reward.sources) >= MAX_FILES:
         console.warn(f"Only the first {MAX_FILES} files that the reward imports are recorded.")
     of_benchmarks = benchmark_recipes(config, supplied)

@@ -86,10 +86,17 @@ def read_evaluation_rows(config: Config, supplied: Supplied = NOTHING) -> Corpus
     return _with_benchmarks(corpus, config, supplied, tools, trained)
 
 
-def reward_recipe(config: Config, supplied: Supplied = NOTHING) -> Recipe:
-    limit = config.sampling.max_new_tokens
+def reward_recipe(
+    config: Config, supplied: Supplied = NOTHING, *, generates: bool = False
+) -> Recipe:
+    limit, is_needed = (
+        config.sampling.max_new_tokens,
+        config.algorithm.needs.reward and not generates,
+    )
     recipes = {
-        source.name: read_recipe(source.dataset, limit).with_functions(supplied)
+        source.name: replace(
+            read_recipe(source.dataset, limit), is_needed=is_needed
+        ).with_functions(supplied)
         for source in sources_of(config.dataset)
     }
     named = {each.judge.key_variable for each in recipes.values() if each.judge}

@@ -22,7 +22,15 @@ _MOST_PANELS = 12
 _FIRST = ("reward", "token_mult_prob_error")
 DETAILS = (
     *("grad_norm", "truncation_rate", "mean_gen_tokens_per_sample", "approx_entropy"),
-    *("stale_prob_error", "turns", "tool_errors", "route_flips", "expert_load_max"),
+    *(
+        "stale_prob_error",
+        "turns",
+        "contexts",
+        "tool_errors",
+        "agent_faults",
+        "route_flips",
+        "expert_load_max",
+    ),
 )
 
 

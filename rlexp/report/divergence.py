@@ -17,6 +17,7 @@ import numpy as np
 
 from rlexp.console import shortened
 from rlexp.report.bits import final_weights, promise_equal_bits
+from rlexp.report.evaluations import by_episode
 from rlexp.report.layouts import tolerances
 from rlexp.report.metrics import ERROR
 from rlexp.report.runs import Run
@@ -245,10 +246,20 @@ class RunComparison:
 def _paired(ours: list[Saved], theirs: list[Saved]) -> Pairs:
     """Pairs samples group by group, since the runs' groups may differ in size."""
     groups = (
-        [list(group) for _, group in itertools.groupby(each, lambda sample: sample["prompt"])]
+        [list(same) for _, same in itertools.groupby(by_episode(each), lambda e: e[0]["prompt"])]
         for each in (ours, theirs)
     )
-    return [pair for a, b in zip(*groups, strict=False) for pair in zip(a, b, strict=False)]
+    episodes = (pair for a, b in zip(*groups, strict=False) for pair in zip(a, b, strict=False))
+    return [pair for a, b in episodes for pair in _paired_contexts(a, b)]
+
+
+def _paired_contexts(ours: list[Saved], theirs: list[Saved]) -> Pairs:
+    """Where an agent's episodes differ, returns one pair that shows how. The rest follows it."""
+    pairs = list(zip(ours, theirs, strict=False))
+    alike = [(a, b) for a in ours for b in theirs if a.get("opening") == b.get("opening")]
+    if all(a["completion"] == b["completion"] for a, b in pairs):
+        return pairs
+    return ([(a, b) for a, b in alike if a["completion"] != b["completion"]] or pairs)[:1]
 
 
 def _prompts(step: int, pairs: Pairs) -> Iterator[Divergence]:

@@ -3,7 +3,7 @@
 import json
 import math
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import groupby
 from statistics import fmean
@@ -41,10 +41,24 @@ def read_evaluation(run: Run, step: int, section: str = "") -> Evaluation | None
 
 
 def held_out_samples(run: Run, step: int, section: str = "") -> Iterator[dict[str, Any]]:
-    for sample in _records(run, SAMPLES if run.only_evaluates else HELD_OUT, step):
+    """Yields a sample for each episode. An agent's has its last context, or what it returned."""
+    for *_, sample in by_episode(_records(run, SAMPLES if run.only_evaluates else HELD_OUT, step)):
         source = sample.get("source", "")
         if section == (f"{source}/" if source.startswith("benchmark/") else ""):
-            yield sample
+            returned = sample.get("returned")
+            yield sample if returned is None else sample | {"completion": returned}
+
+
+def by_episode(samples: Iterable[dict[str, Any]]) -> Iterator[list[dict[str, Any]]]:
+    """Yields the lines of each episode, which are several where an agent had several contexts."""
+    lines: list[dict[str, Any]] = []
+    for sample in samples:
+        if lines and not sample.get("context"):
+            yield lines
+            lines = []
+        lines.append(sample)
+    if lines:
+        yield lines
 
 
 def row_of(sample: dict[str, Any]) -> str:

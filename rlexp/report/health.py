@@ -48,7 +48,7 @@ def judge_updates(run: Run) -> Iterator[Verdict]:
 
 
 def judge_evidence(run: Run) -> Iterator[Verdict]:
-    """Doubts a run whose log has gaps, or whose tools never worked."""
+    """Doubts a run whose log has gaps, or whose tools never worked. Counts its agent's faults."""
     steps = run.status["step"]
     logged = max(
         (len(s) for name, s in run.metrics.items() if name.startswith("train/")), default=0
@@ -65,6 +65,10 @@ def judge_evidence(run: Run) -> Iterator[Verdict]:
             yield Verdict(Result.WARN, f"{run.name}: {text}", casts_doubt=True)
         if calls:
             break
+    faults = (run.series(f"{split}/agent_faults").values.sum() for split in ("train", "validation"))
+    if count := int(sum(faults)):
+        text = f"the agent raised, hung or never called in {count:,} episode{'s' * (count > 1)}"
+        yield Verdict(Result.WARN, f"{run.name}: {text}. The samples say how.")
 
 
 def judge_parts(run: Run) -> Iterator[Verdict]:

@@ -10,11 +10,13 @@ from typing import Any
 import numpy as np
 
 from rlexp.console import shortened
+from rlexp.report.evaluations import by_episode
 from rlexp.report.metrics import ERROR
 from rlexp.report.prompts import KINDS, Prompt, PromptHistory
 from rlexp.report.runs import Run
 from rlexp.report.steps import lines_of_step
 from rlexp.tracking.folder import HELD_OUT, MISMATCHES, SAMPLES, WORST
+from rlexp.types import FORKS
 
 _TRAINING_STEPS, _HELD_OUT_STEPS, _PEAKS = 12, 6, 4
 _TOKENS_AROUND = 40
@@ -116,24 +118,30 @@ def _spaced(steps: Sequence[int], most: int) -> list[int]:
 def _pick(run: Run, log: str, budget: int, steps: Sequence[int]) -> list[Shown]:
     picked: dict[str, Shown] = {}
     for step in steps:
-        lines = _first(lines_of_step(run.folder / log, step), budget // len(steps))
-        for sample in _readable(lines, _shown):
-            same = json.dumps([step, sample["prompt"], sample["tokens"], sample["reward"]])
-            picked.setdefault(same, sample | {"count": 0})["count"] += 1
+        left = budget // len(steps)
+        for contexts in by_episode(_readable(lines_of_step(run.folder / log, step), _sized)):
+            tokens = [each["tokens"] for each in contexts]
+            same = json.dumps([step, contexts[0]["prompt"], tokens, contexts[0]["reward"]])
+            picked.setdefault(same, _as_one(contexts) | {"count": 0})["count"] += 1
+            if (left := left - sum(each["bytes"] for each in contexts)) <= 0:
+                break
     return list(picked.values())
 
 
-def _first(lines: Iterable[bytes], budget: int) -> Iterator[bytes]:
-    for line in lines:
-        yield line
-        if (budget := budget - len(line)) <= 0:
-            return
+def _as_one(contexts: list[Shown]) -> Shown:
+    """Returns an episode's first context, with the others and the worst of their errors."""
+    first, *later = contexts
+    if not later:
+        return first
+    errors = [each["error"] for each in contexts if each["error"]]
+    worst = max(errors, key=lambda e: math.inf if e == _figure(None) else float(e), default=None)
+    return first | {"later": later, "error": worst}
 
 
-def _readable(lines: Iterable[bytes], read: Callable[[Any], Any]) -> Iterator[Any]:
+def _readable(lines: Iterable[bytes], read: Callable[[bytes], Any]) -> Iterator[Any]:
     for line in lines:
         try:
-            yield read(json.loads(line))
+            yield read(line)
         except (ValueError, KeyError, TypeError):  # A damaged line has nothing to show.
             continue
 
@@ -163,12 +171,23 @@ def _shown(sample: dict[str, Any]) -> Shown:
         "gaps": rounded if len(gaps) == len(tokens) else [],
         "mask": [] if all(mask) else mask,
         "error": error,
-    }
+    } | _of_agent(sample)
 
 
-def _excerpt(sample: dict[str, Any]) -> tuple[float, Shown]:
+def _of_agent(sample: dict[str, Any]) -> Shown:
+    if "episode" not in sample:
+        return {}
+    own = {name: sample[name] for name in ("context", "fault", "returned", "opening")}
+    return own | {"fork": FORKS.get(sample["fork"])}
+
+
+def _sized(line: bytes) -> Shown:
+    return _shown(json.loads(line)) | {"bytes": len(line)}
+
+
+def _excerpt(line: bytes) -> tuple[float, Shown]:
     """Returns the size of a sample's largest gap, and the part of the sample around it."""
-    shown, gaps = _shown(sample), gaps_of(sample)
+    shown, gaps = _shown(sample := json.loads(line)), gaps_of(sample)
     if not shown["gaps"]:
         raise ValueError("The sample has no tokens.")
     worst = int(np.argmax(np.abs(gaps)))

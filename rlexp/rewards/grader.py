@@ -9,7 +9,6 @@ from dataclasses import dataclass
 from statistics import fmean
 
 from rlexp import console
-from rlexp.datasets.items import Item
 from rlexp.errors import UsageError
 from rlexp.rewards.calling import Scores, Submission
 from rlexp.rewards.pool import GradingPool, Outcome, RewardCall, blame
@@ -58,7 +57,7 @@ class Grader:
         A call has at most `per_call` completions, and never splits a run of `group` of them.
         """
         grades, fallbacks, unknown = Grades.blank(len(batch)), 0, set[int]()
-        places = self._to_grade(batch)
+        places = [place for place, each in enumerate(batch) if self._applies(each)]
         asked = [batch[place] for place in places]
         for part in self._recipe.parts if asked else ():
             if part.is_function:
@@ -85,22 +84,31 @@ class Grader:
     def close(self) -> None:
         self._pool.close()
 
-    def _to_grade(self, batch: Sequence[Submission]) -> list[int]:
-        """Returns the places of all completions but those whose agent has settled the reward."""
-        recipe, places = self._recipe, []
-        for place, each in enumerate(batch):
-            state = each.final_state
-            if not (state and state.is_agents):
-                places.append(place)
-            elif state.wants_grading:
-                _check_gradable(recipe, each.item, state.name)
-                places.append(place)
-            elif state.reward is not None and {p.name for p in recipe.parts} - {"number"}:
+    def _applies(self, submission: Submission) -> bool:
+        """Says whether the recipe grades a completion, which an agent may have rewarded itself.
+
+        An agent's row is checked only now, since it may never have needed an answer.
+        """
+        recipe, state, item = self._recipe, submission.final_state, submission.item
+        if not (state and state.is_agents):
+            return True
+        if not state.wants_grading:
+            if state.reward is not None and {part.name for part in recipe.parts} - {"number"}:
                 self._warnings.once(
                     f"The agent {state.name} returns a number, which is its episode's whole "
                     "reward. dataset.reward grades only one that returns text or None."
                 )
-        return places
+            return False
+        if recipe.parts and not (recipe.is_auto and item.answer is None):
+            recipe.check_answer(item)
+            return True
+        if recipe.is_needed:
+            lacks = "the row has no answer" if recipe.parts else "dataset.reward is null"
+            raise item.row.error(
+                f"the agent {state.name} returned no number, and {lacks}. Return the reward, or "
+                "choose a dataset.reward that grades the text."
+            )
+        return False
 
     def _call_function(
         self, part: Part, batch: Sequence[Submission], step: int, most: int, group: int
@@ -194,17 +202,6 @@ def merged_metrics(gradings: Sequence[tuple[int, Metrics]]) -> Metrics:
         sizes, values = zip(*((n, m[name]) for n, m in gradings if name in m), strict=True)
         merged[name] = sum(values) if name in _COUNTS else fmean(values, sizes)
     return merged
-
-
-def _check_gradable(recipe: Recipe, item: Item, agent: str) -> None:
-    """Makes the checks on a row that had to wait until its agent returned no reward."""
-    if not recipe.parts or (recipe.is_auto and item.answer is None):
-        lacks = "the row has no answer" if recipe.parts else "dataset.reward is null"
-        raise item.row.error(
-            f"the agent {agent} returned no number, and {lacks}. Return the reward, or choose a "
-            "dataset.reward that grades the text."
-        )
-    recipe.check_answer(item)
 
 
 def _add(grades: Grades, part: Part, outcomes: Sequence[Outcome], places: Sequence[int]) -> None:

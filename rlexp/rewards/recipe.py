@@ -65,6 +65,7 @@ class Recipe:
     mix: Mapping[str, "Recipe"] = field(default_factory=dict, compare=False)  # in place of parts
     judge: "JudgeConfig | None" = field(default=None, compare=False)  # if a part asks one
     is_auto: bool = field(default=False, compare=False)
+    is_needed: bool = field(default=True, compare=False)  # Distillation can do without a reward.
 
     @classmethod
     def of_mix(cls, recipes: Mapping[str, "Recipe"]) -> "Recipe":

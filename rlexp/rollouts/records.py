@@ -14,7 +14,6 @@ from typing import Any
 
 import numpy as np
 
-from rlexp.agents.contexts import FORKS
 from rlexp.batching.batch import Batch
 from rlexp.batching.packing import rows_of
 from rlexp.chat.encoding import Problem
@@ -24,7 +23,7 @@ from rlexp.datasets.rows import Row
 from rlexp.episodes.player import Episode
 from rlexp.rewards.grader import Parts, merged_metrics
 from rlexp.rewards.recipe import read_recipe
-from rlexp.types import AgentContext, Distribution, Metrics, Sample, Tokens
+from rlexp.types import FORKS, AgentContext, Distribution, Metrics, Sample, Tokens
 
 TRAINING, EVALUATION, PROBING = range(3)  # random streams
 

@@ -175,7 +175,9 @@ def open_algorithm(
             if plan.environment:
                 recipes = filter(None, (plan.reward, *plan.benchmark_rewards.values()))
                 player = stack.enter_context(
-                    open_environment(config, plan.environment, reader, recipes)
+                    open_environment(
+                        config, plan.environment, reader, recipes, plan.placement.device
+                    )
                 )
             collector = RolloutCollector(config, reader.chat, clients.generator, grader, player)
             graders: dict[Recipe | None, Grader | MixedGrader | None]

@@ -86,6 +86,7 @@ def _plan(config: Config, style: Prompt) -> Plan:
 
 
 async def _answer(line: Line, rules: Rules, sampler: Sampler) -> None:
+    sampler.give_way()
     responder = Responder(rules, sampler)
     while (exchanges := await result_of(line.take(None))) is not None:
         responder.accept(exchanges)

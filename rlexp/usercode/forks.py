@@ -48,6 +48,10 @@ class ForkServer(Generic[H]):
             self._start(None)
             self._ask(_Forker.preload, libraries, variables)
 
+    def warm_up(self, work: Callable[[], object]) -> None:
+        """Runs a function in the server that fills some cache, and opens nothing."""
+        self._ask(_Forker.warm_up, work)
+
     def preload(self, modules: Sequence[str]) -> None:
         """Imports libraries that forked processes have gone on to load, if that opens nothing."""
         if new := [name for name in modules if name not in self._offered]:
@@ -66,7 +70,7 @@ class ForkServer(Generic[H]):
             with ours:
                 return self._ask(_Forker.kill, pid)
 
-        process = UserProcess[H](ours, end)
+        process = UserProcess[H](ours, pid, end)
         if not self._preloads:
             process.load(self._build, self._key)
         return process
@@ -119,8 +123,12 @@ class _Forker:
             finally:
                 os._exit(1)
         if not os.waitpid(trial, 0)[1]:
-            _import_all(libraries)
-            gc.freeze()
+            self.warm_up(partial(_import_all, libraries))
+
+    def warm_up(self, work: Callable[[], object]) -> None:
+        with suppress(Exception):  # The forked processes would only be slower.
+            work()
+        gc.freeze()
 
     def fork(self, pipe: Connection) -> int:
         if pid := os.fork():

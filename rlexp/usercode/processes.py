@@ -47,7 +47,8 @@ class ProcessLostError(Exception):
 class UserProcess(Generic[H]):
     """The driver's handle. Whatever the host raises comes back as a UsageError."""
 
-    def __init__(self, pipe: Connection, end: Callable[[], int]) -> None:
+    def __init__(self, pipe: Connection, pid: int, end: Callable[[], int]) -> None:
+        self.pid = pid  # its keeper's, unless a fork server made it
         self._pipe, self._end, self._lock = pipe, end, threading.Lock()
         self._status: int | None = None
         self.was_signalled = False  # whether a stop had reached it by its latest answer
@@ -71,7 +72,7 @@ class UserProcess(Generic[H]):
                 pass_fds=[theirs.fileno()],
                 start_new_session=True,  # The terminal's signals are for the driver.
             )
-        return UserProcess(ours, partial(_end_kept, keeper))
+        return UserProcess(ours, keeper.pid, partial(_end_kept, keeper))
 
     def load(self, build: Callable[[], H], key: str) -> None:
         """Builds the host, which imports the code of the setting `key`. A failure ends it."""

@@ -16,7 +16,7 @@ from selenium.webdriver.common.keys import Keys
 from selenium.webdriver.support.ui import Select, WebDriverWait
 
 from rlexp.report.build import make_report, write_page, write_report
-from rlexp.types import Sample
+from rlexp.types import AgentContext, Sample
 from tests.commands import read_lines
 from tests.report.long_sweep import NOT_FINITE, PLANTED, SPIKE, record_long_sweep
 from tests.report.recorded import noisy, record, record_scored
@@ -187,6 +187,30 @@ def test_an_episode_is_shown_turn_by_turn_and_its_error_is_of_sampled_tokens(ope
         "model, turn 1\ncall()",
         f"environment, not trained on\n{HOSTILE}",
         "model, turn 2\n42",
+    ]
+    assert f"error {math.e:.6f}" in text_of(browser, "#list .sample .hint")
+
+
+def test_an_agents_contexts_are_shown_together_and_each_prompt_opens(open_page, tmp_path):
+    def context(number, text, gap=0, **fields):
+        agent = AgentContext(0, number, opening=f"{HOSTILE} {number}", returned=HOSTILE, **fields)
+        return Sample(
+            "?", "", 1.0, (1,), (2,), (-1,), (-1 - gap,), 0, {}, (text,), (1,), agent=agent
+        )
+
+    silent = Sample("?", "", None, agent=AgentContext(1, fault="never called"))
+    samples = [context(0, "Plan."), context(1, "Done.", 1, fork="fresh"), silent]
+    record(tmp_path / "run", **noisy(0, 0.6) | {"samples": samples})
+    write_report([tmp_path / "run"], tmp_path)
+    browser = open_page(tmp_path)
+    find(browser, "#list summary")[1].click()
+    assert [each.text.split("\n")[1:] for each in find(browser, "#list .sample")] == [
+        [
+            *("Context 1 of 2. Its prompt:", "Plan."),
+            "Context 2 of 2, as a request began a new conversation. Its prompt:",
+            *(f"{HOSTILE} 1", "Done.", f"The agent returned: {HOSTILE}"),
+        ],
+        ["The agent never called."],
     ]
     assert f"error {math.e:.6f}" in text_of(browser, "#list .sample .hint")
 

@@ -24,6 +24,7 @@ USABLE = 0.9  # of a device or a host. The rest is the margin for the estimate's
 _PROCESS, _VLLM_PROCESS, _RAY = int(0.55 * GIB), int(1.3 * GIB), int(0.4 * GIB)
 # The tools' server and each process that it forks, as measured with code that imports nothing.
 _TOOL_SERVER, _TOOL_PROCESS = 21 * 2**20, 2 * 2**20
+_AGENT_SERVER, _AGENT_PROCESS = 95 * 2**20, 25 * 2**20  # with OpenAI's Agents SDK
 # These are allowances, not measurements.
 _CUDA_CONTEXT, _CUDA_PROCESS = int(0.75 * GIB), 2 * GIB  # on the device, and on the host
 _CUDA_SLACK = 1.1
@@ -117,7 +118,7 @@ class Estimator:
             holdings.append(Holding(numbers, shape.layers, shape.heads, rank.state, peak))
         host = self._host(ranks, holdings, placement, generator)
         host += placement.reward_ranks * reward if device == "cpu" else 0
-        host += _tools(config, lengths)
+        host += environment_processes(config, lengths)[1]
         return MemoryEstimate(holdings, generator, share, host, reward, shapes[0].is_counted)
 
     def _with_reference(self, ranks: list[RankMemory], model: PreTrainedConfig) -> list[RankMemory]:
@@ -184,12 +185,14 @@ def size(count: int) -> str:
     return f"{count / GIB:,.1f} GiB"
 
 
-def _tools(config: Config, lengths: Lengths) -> int:
-    """Returns the bytes of an environment's processes, with one for each episode under way."""
-    if not config.environment.is_used:
-        return 0
-    episodes = max(each.prompts * each.samples for each in lengths.splits)
-    return _TOOL_SERVER + _TOOL_PROCESS * min(episodes, config.environment.workers)
+def environment_processes(config: Config, lengths: Lengths) -> tuple[int, int]:
+    """Returns how many episodes may each have a process at once, and the bytes of those."""
+    if not (environment := config.environment).is_used:
+        return 0, 0
+    count = min(max(each.prompts * each.samples for each in lengths.splits), environment.workers)
+    if environment.agent:
+        return count, _AGENT_SERVER + _AGENT_PROCESS * count
+    return count, _TOOL_SERVER + _TOOL_PROCESS * count
 
 
 def _peak(rank: RankMemory, placement: Placement, generator: int) -> int:

@@ -15,7 +15,15 @@ from rlexp.modeling.source import read_config, silence_libraries
 from rlexp.plan.adapters import with_peft_folder
 from rlexp.plan.evaluation import saved_checkpoint
 from rlexp.plan.hardware import compute_dtype, fits, place
-from rlexp.plan.memory.estimate import GIB, USABLE, Estimator, Hardware, MemoryEstimate, size
+from rlexp.plan.memory.estimate import (
+    GIB,
+    USABLE,
+    Estimator,
+    Hardware,
+    MemoryEstimate,
+    environment_processes,
+    size,
+)
 from rlexp.plan.memory.lengths import Lengths
 from rlexp.plan.memory.search import FitSearch
 from rlexp.plan.models import policy_spec
@@ -169,6 +177,14 @@ def _show_lengths(config: Config, lengths: Lengths, given: int | None) -> None:
     if (held_out := lengths.held_out) and held_out.longest > lengths.longest:
         line += f", or {held_out.prompt:,} + {held_out.reply:,} in an evaluation"
     console.say(f"{line}.")
+    count, needed = environment_processes(config, lengths)
+    if count:
+        console.say(f"The environment has up to {count:,} processes, which take {size(needed)}.")
+    if config.environment.agent and not given:
+        console.warn(
+            "The agent's contexts may be longer than the rows, up to train.max_length or the "
+            "model's own limit. --tokens gives the length of its longest prompt."
+        )
     if config.environment.has_class and not given:
         console.warn(
             f"The environment's reset may add up to {config.environment.max_output:,} tokens to a "

@@ -2,6 +2,7 @@
 
 const PROMPTS_PER_PAGE = 8;
 const sizeOf = (gap) => (gap === null ? Infinity : Math.abs(gap));
+const contextsOf = (sample) => [sample, ...sample.later ?? []];  // Only an agent has several.
 const sampled = data.runs.flatMap((run, number) => (
   run.training.length || run.held_out.length || Object.keys(run.worst).length ? [number] : []
 ));
@@ -11,7 +12,7 @@ const quoted = (text) => JSON.stringify(text).replace(/[^\P{C}]|[^\S ]/gu, (mark
 
 // Shading is full at the step's largest gap, or at the threshold if that is larger.
 function fullShade(run, samples) {
-  const sizes = samples.flatMap((sample) => sample.gaps.map(sizeOf)).filter(Number.isFinite);
+  const sizes = samples.flatMap(contextsOf).flatMap((sample) => sample.gaps.map(sizeOf)).filter(Number.isFinite);
   return sizes.reduce((a, b) => Math.max(a, b), Math.log(run.threshold));
 }
 
@@ -61,12 +62,23 @@ function drawWorst() {
 }
 
 function drawSample(parent, sample, full) {
-  const card = add(parent, "div", "sample");
+  const card = add(parent, "div", "sample"), contexts = contextsOf(sample);
   const facts = [rewardText(sample)];
   if (sample.error) facts.push(`error ${sample.error}`);
   if (sample.count > 1) facts.push(`sampled ${sample.count} times`);
   add(card, "div", "hint", facts.join(" · "));
-  drawTokens(card, sample, full);
+  if (sample.context === undefined) {
+    drawTokens(card, sample, full);
+    return;
+  }
+  for (const context of contexts.filter((each) => each.opening)) {
+    const opening = add(card, "details", "opening"), cause = context.fork ? `, as ${context.fork}` : "";
+    add(opening, "summary", "hint", `Context ${context.context + 1} of ${contexts.length}${cause}. Its prompt:`);
+    add(opening, "div", "observed text", context.opening);
+    drawTokens(card, context, full);
+  }
+  if (sample.returned !== null) add(card, "div", "hint text", `The agent returned: ${sample.returned}`);
+  if (sample.fault) add(card, "div", "hint text", `The agent ${sample.fault}.`);
 }
 
 function drawList() {
