@@ -10,6 +10,7 @@ import pytest
 
 from rlexp import api
 from rlexp.plan.rows import read_training_rows
+from tests.agents.stage import agent_stage
 from tests.commands import read_lines, rlexp
 
 ROOT = Path(__file__).parents[1]
@@ -49,6 +50,13 @@ def test_the_tools_and_environments_of_the_docs_load(tmp_path, monkeypatch):
     first_rows = [read_training_rows(api.load_config(*each)).train[0] for each in commands]
     offered = [[tool["function"]["name"] for tool in row.prompt.tools] for row in first_rows]
     assert offered == [["add"], ["increment"], []]
+
+
+def test_the_agent_of_the_docs_has_two_contexts(tmp_path):
+    write_files_of("agents.md", tmp_path)
+    with agent_stage(f"{tmp_path}/checker.py:solve") as play:
+        (episode,) = play(lambda prompt: "19" if "first try" in prompt else "Say 19.")
+    assert [each.messages[-1]["content"] for each in episode.agent.contexts] == ["Say 19.", "19"]
 
 
 def test_the_experiment_and_sweep_files_compose(tmp_path):

@@ -126,7 +126,7 @@ class AgentPlayer:
             self._overruled |= other.keys()
             console.warn(
                 f"The agent asks for {', '.join(new)}. The run's own settings overrule that: "
-                "those under sampling, and eval.temperature."
+                "sampling.*, eval.temperature and dataset.chat_template_kwargs."
             )
         return replace(sampling, max_new_tokens=min(asked, limit))
 
@@ -175,6 +175,6 @@ class AgentPlayer:
 
 def _arguments(item: Item) -> dict[str, Any]:
     prompt = item.prompt
-    is_text = len(prompt.messages) == 1 and not prompt.conversational
+    is_text = len(prompt.messages) == 1 and not (prompt.conversational and prompt.question)
     given = prompt.question if is_text else in_openai_form(prompt.messages)
     return {"answer": item.answer} | item.row.columns | {"prompt": given}

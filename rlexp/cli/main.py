@@ -7,6 +7,7 @@ import sys
 from contextlib import ExitStack, suppress
 from importlib import metadata
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from rlexp import api, console
 from rlexp.config.schema import Config
@@ -17,7 +18,10 @@ from rlexp.process.signals import interrupt_on_stops, quiet_interrupt_at_exit
 from rlexp.process.streams import surviving_console
 from rlexp.tracking.git import own_commit
 
-_FOR_SERVING = "dataset=none", "environment=none", "algorithm=grpo", "sampling.max_new_tokens=4096"
+if TYPE_CHECKING:
+    from rlexp.plan.resolve import LoadedConfig
+
+_FOR_SERVING = "dataset=none", "environment=none", "algorithm=grpo"
 
 
 def main() -> None:
@@ -244,14 +248,13 @@ def _serve(arguments: list[str]) -> None:
         parser.error("--port must be from 0 to 65535")
     config = _config_for_sampling(options, *_FOR_SERVING)
 
-    from rlexp.plan.python_inputs import Inputs, with_inputs
     from rlexp.run.serving import serve
 
     with suppress(KeyboardInterrupt):  # That is how it is meant to end.
-        serve(with_inputs(config, Inputs(), evaluates=True)[0], options.port)
+        serve(config, options.port)
 
 
-def _config_for_sampling(options: argparse.Namespace, *first: str) -> Config:
+def _config_for_sampling(options: argparse.Namespace, *first: str) -> "LoadedConfig":
     from rlexp.plan.compose import compose_unresolved
 
     folders = [options.config_dir.expanduser()] if options.config_dir else []

@@ -20,21 +20,28 @@ from rlexp.endpoint.requests import ChatRequest, unsupported
 from rlexp.endpoint.server import ANY_KEY, Endpoint, Line
 from rlexp.episodes.sampler import Sampler, result_of
 from rlexp.plan.evaluation import saved_checkpoint
+from rlexp.plan.python_inputs import Inputs, with_inputs
+from rlexp.plan.resolve import LoadedConfig
 from rlexp.process.imports import paused_gc
+from rlexp.rollouts.collector import RolloutCollector
 from rlexp.run.start import check_vllm
-from rlexp.types import Distribution, Sampling
+from rlexp.types import Sampling
 
 if TYPE_CHECKING:
     from rlexp.plan.planner import Plan
 
 KEY_VARIABLE = "RLEXP_API_KEY"
+_NEW_TOKENS = 4096  # in a reply, where neither its request nor the settings say
 _OF_THE_DISTRIBUTION = ("temperature", "top_p", "top_k")
 _HINTS = ("reasoning_effort", "verbosity")  # Frameworks send these unasked, for OpenAI's models.
 _COLDEST = 1e-4  # A lower temperature would overflow the logits, and is taken as 0.
 
 
-def serve(config: Config, port: int) -> None:
+def serve(loaded: LoadedConfig, port: int) -> None:
     """Answers requests until it is stopped."""
+    config, _ = with_inputs(loaded, Inputs(), evaluates=True)
+    is_limited = loaded.choices and "sampling.max_new_tokens" in loaded.choices.keys
+    limit = config.sampling.max_new_tokens if is_limited else _NEW_TOKENS
     check_vllm(config)
     # The port is taken first, so that a busy one is reported before the model loads.
     with closing(Endpoint(config.model.name, port)) as endpoint:
@@ -42,21 +49,15 @@ def serve(config: Config, port: int) -> None:
         with paused_gc():
             from rlexp.run.job import start_ranks
 
-        style = _style(config)
-        plan = _plan(config, style)
+        plan = _plan(config, style := _style(config))
         with start_ranks(plan) as clients:
             if plan.weights:
                 clients.trainer.restore(plan.weights, optimizer=False)
                 plan.weights.release()
             clients.weight_sync.push()
-            reader, own = plan.policy.reader, config.sampling
-            distribution = Distribution(
-                own.temperature, own.top_p, own.top_k, reader.chat.vocab_size
-            )
-            usual = Sampling(
-                distribution, own.max_new_tokens, reader.chat.stop_ids, own.stop_strings
-            )
-            warnings = console.Warnings()
+            reader, warnings = plan.policy.reader, console.Warnings()
+            collector = RolloutCollector(config, reader.chat, clients.generator, None)
+            usual = replace(collector.sampling(config.sampling.temperature), max_new_tokens=limit)
             rules = Rules(reader, style, partial(_as_asked, usual, warnings), None, warnings)
             served = plan.weights.path if plan.weights else config.model.name
             key = f"the key in {KEY_VARIABLE}" if line.key else "any key"
