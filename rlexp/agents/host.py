@@ -1,6 +1,7 @@
 """Runs the user's agent for one episode. This runs in a process that is forked for it."""
 
 import asyncio
+import copy
 import inspect
 import math
 import os
@@ -8,7 +9,8 @@ import sys
 import traceback
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 from rlexp.episodes.host import seed_generators
@@ -16,9 +18,8 @@ from rlexp.errors import UsageError
 from rlexp.files.redaction import redact, without_secret_variables
 from rlexp.types import Key
 from rlexp.usercode.code import Code
-from rlexp.usercode.forks import libraries_since
 from rlexp.usercode.functions import named_by
-from rlexp.usercode.sources import pin_imports
+from rlexp.usercode.sources import files_since, is_the_users, libraries_since, pin_imports
 
 _KEY, _URLS = "OPENAI_API_KEY", ("OPENAI_BASE_URL", "OPENAI_API_BASE")
 _NOWHERE = "http://127.0.0.1:0/v1"
@@ -49,9 +50,15 @@ class AgentHost:
         os.environ.update(no_proxy=direct, NO_PROXY=direct)
         _point_at(_NOWHERE, "no-episode-yet")
         pin_imports(code.sources)
+        known = set(sys.modules)
         with _readers_of_address() as readers:
             self._agent = code.load()
-        self._has_client = not readers.isdisjoint(code.sources)
+        self._own = {  # the user's modules, with their files
+            name: file
+            for name, file in files_since(known).items()
+            if file in code.sources or (is_the_users(Path(file)) and not name.startswith("rlexp."))
+        }
+        self._has_client = not readers.isdisjoint(self._own.values())
 
     def run(self, arguments: dict[str, Any], key: Key) -> Outcome:
         """`arguments` has all that the agent may name, with the endpoint's address and key."""
@@ -83,15 +90,14 @@ class AgentHost:
         """Runs the user's files again if they made a client, so that it has this episode's key."""
         if not self._has_client:
             return self._agent
-        for name, module in list(sys.modules.items()):
-            if vars(module).get("__file__") in self._code.sources:
-                del sys.modules[name]
-        return self._code.load()
+        for name in self._own:
+            sys.modules.pop(name, None)
+        return replace(self._code, supplied=copy.copy(self._code.supplied)).load()
 
     def _raised(self, error: BaseException) -> Outcome:
         """Names the last line of the user's own, since a framework's says little."""
         frames = traceback.extract_tb(error.__traceback__)
-        frame = ([each for each in frames if each.filename in self._code.sources] or frames)[-1]
+        frame = ([each for each in frames if each.filename in self._own.values()] or frames)[-1]
         said = without_secret_variables(str(error)).encode(errors="replace").decode()
         name, place = type(error).__name__, f"(at {frame.filename}, line {frame.lineno})"
         return Outcome(fault=redact(f"raised {name}: {said:.500} {place}"), kind=name + place)

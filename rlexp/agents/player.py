@@ -36,6 +36,7 @@ if TYPE_CHECKING:
     from rlexp.endpoint.server import Line
 
 MOST_CALLS = 100  # in an episode, where environment.max_turns does not say
+_OPEN_FILES = 65536
 
 
 class AgentPlayer:
@@ -48,8 +49,8 @@ class AgentPlayer:
         assert spec.agent is not None
         self._spec, self._name, self._reader = spec, spec.agent.name, reader
         self._most_calls, self.at_once = config.environment.max_turns or MOST_CALLS, spec.workers
-        _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)  # Each call is a connection.
-        resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+        files, allowed = resource.getrlimit(resource.RLIMIT_NOFILE)  # Each call is a connection.
+        resource.setrlimit(resource.RLIMIT_NOFILE, (min(max(files, _OPEN_FILES), allowed), allowed))
         self._server = ForkServer(partial(AgentHost, spec.agent), "environment")
         self._server.warm_up(rehearse)
         self._threads, self._endpoint = (

@@ -8,7 +8,7 @@ import sys
 from typing import Any
 
 from rlexp.endpoint.chat_completions import ChatCompletion
-from rlexp.endpoint.requests import Choice
+from rlexp.endpoint.requests import Choice, Json
 from rlexp.endpoint.responses import Response
 
 _FUNCTION = {"name": "tool", "arguments": "{}"}
@@ -27,12 +27,12 @@ def rehearse() -> None:
         return
     choices = [Choice("1", _TURN, False, 1, 1)]
 
-    class Silent(openai.OpenAI):  # type: ignore[misc, name-defined]
+    class Silent(openai.OpenAI):  # type: ignore[name-defined]
         def request(self, cast_to: Any, options: Any, **_: Any) -> Any:
             kind = Response if options.url == "/responses" else ChatCompletion
             return cast_to.construct(**kind.model_construct().reply(choices, "model"))
 
-    schema = {"name": "tool", "description": "Text.", "parameters": {}, "strict": True}
+    schema: Json = {"name": "tool", "description": "Text.", "parameters": {}, "strict": True}
     with Silent(api_key="none") as client:
         messages = [_ASKED, _TURN, {"role": "tool", "tool_call_id": "1", "content": "Text."}]
         tools = [{"type": "function", "function": schema}]

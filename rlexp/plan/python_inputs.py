@@ -12,7 +12,7 @@ from rlexp.config.schema import AlgorithmConfig, Config
 from rlexp.datasets.readers.sources import python_rows
 from rlexp.errors import UsageError
 from rlexp.plan.evaluation import as_evaluation, for_generation
-from rlexp.plan.resolve import resolve
+from rlexp.plan.resolve import choices_of, resolve
 from rlexp.usercode.functions import PYTHON, Supplied, UserFunction
 
 Function = Callable[..., Any]
@@ -45,7 +45,7 @@ def with_inputs(
         if not dataset.eval_path:
             given["dataset.eval_split"] = None  # Rows have no splits.
     base = as_evaluation(config) if evaluates else config
-    if not (choices := getattr(config, "choices", None)):  # It is resolved already.
+    if not (choices := choices_of(config)):
         settled = with_settings(base, given)
         return for_generation(settled, {"eval.samples"}) if generates else settled, supplied
 

@@ -47,6 +47,11 @@ class LoadedConfig(Config):
         return cls(**values, choices=choices)
 
 
+def choices_of(config: Config) -> Choices | None:
+    """Returns None for a config that is resolved already."""
+    return getattr(config, "choices", None)
+
+
 def resolve(
     config: Config,
     chosen: Collection[str],

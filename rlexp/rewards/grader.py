@@ -69,6 +69,9 @@ class Grader:
             fallbacks += self._count_fallbacks(part, outcomes, len(asked), step)
             _add(grades, part, outcomes, places)
         unknown |= _add_environment(grades, batch)
+        for index in unknown - {*places}:  # A failed agent has passed no part.
+            names = [part.name for part in self._recipe.parts] or ["agent"]
+            grades.parts[index] = grades.parts[index] or dict.fromkeys(names)
         worst = _worst([r for index, r in enumerate(grades.rewards) if index not in unknown])
         for index in unknown:
             grades.rewards[index] = worst

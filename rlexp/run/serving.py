@@ -21,7 +21,7 @@ from rlexp.endpoint.server import ANY_KEY, Endpoint, Line
 from rlexp.episodes.sampler import Sampler, result_of
 from rlexp.plan.evaluation import saved_checkpoint
 from rlexp.plan.python_inputs import Inputs, with_inputs
-from rlexp.plan.resolve import LoadedConfig
+from rlexp.plan.resolve import LoadedConfig, choices_of
 from rlexp.process.imports import paused_gc
 from rlexp.rollouts.collector import RolloutCollector
 from rlexp.run.start import check_vllm
@@ -40,7 +40,7 @@ _COLDEST = 1e-4  # A lower temperature would overflow the logits, and is taken a
 def serve(loaded: LoadedConfig, port: int) -> None:
     """Answers requests until it is stopped."""
     config, _ = with_inputs(loaded, Inputs(), evaluates=True)
-    is_limited = loaded.choices and "sampling.max_new_tokens" in loaded.choices.keys
+    is_limited = (choices := choices_of(loaded)) and "sampling.max_new_tokens" in choices.keys
     limit = config.sampling.max_new_tokens if is_limited else _NEW_TOKENS
     check_vllm(config)
     # The port is taken first, so that a busy one is reported before the model loads.

@@ -11,12 +11,11 @@ import signal
 import sys
 import threading
 import traceback
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
 from multiprocessing import Pipe
 from multiprocessing.connection import Connection
-from pathlib import Path
 from typing import Any, Generic, TypeVar
 
 import psutil
@@ -29,7 +28,7 @@ from rlexp.usercode.processes import (
     answer,
     kill_descendants,
 )
-from rlexp.usercode.sources import is_the_users
+from rlexp.usercode.sources import libraries_since
 
 H = TypeVar("H")
 
@@ -151,14 +150,6 @@ class _Forker:
             with suppress(ProcessLookupError):
                 kill(pid, signal.SIGKILL)
         return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
-
-
-def libraries_since(known: Collection[str]) -> list[str]:
-    """Returns the installed modules that this process has imported beyond the known ones."""
-    files = (
-        (n, getattr(m, "__file__", None)) for n, m in list(sys.modules.items()) if n not in known
-    )
-    return [name for name, file in files if isinstance(file, str) and not is_the_users(Path(file))]
 
 
 def _import_all(modules: Sequence[str]) -> None:

@@ -4,7 +4,7 @@ import ast
 import hashlib
 import sys
 import sysconfig
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from importlib.abc import MetaPathFinder
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
@@ -35,6 +35,17 @@ def read_sources(source: str) -> dict[str, bytes]:
 def is_the_users(path: Path) -> bool:
     installed = {"site-packages", "dist-packages"} & set(path.parts)
     return not (installed or path.is_relative_to(_STANDARD_LIBRARY))
+
+
+def files_since(known: Collection[str]) -> dict[str, str]:
+    """Returns the file of each module that this process has imported beyond the known ones."""
+    new = {name: module for name, module in list(sys.modules.items()) if name not in known}
+    files = {name: getattr(module, "__dict__", {}).get("__file__") for name, module in new.items()}
+    return {name: file for name, file in files.items() if isinstance(file, str)}
+
+
+def libraries_since(known: Collection[str]) -> list[str]:
+    return [name for name, file in files_since(known).items() if not is_the_users(Path(file))]
 
 
 def digest_of(sources: Sources) -> str:

@@ -51,6 +51,7 @@ def test_what_an_agent_returns_is_graded_and_its_faults_are_named(tmp_path, capf
     assert not psutil.pid_exists(int((tmp_path / "pid").read_text()))
     grades = grade(episodes, "number")
     assert grades.rewards == [0] * 5 + [None, None, 1, 0.25, 1, 0, 1, 0]
+    assert grade(episodes[:1], "number").parts == [{"number": None}]
     assert grades.metrics["unscored"] == 8 and grades.metrics["reward/as_told"] == 0.25
     assert [e.trajectories[0].truncated for e in episodes[3:5]] == [False, True]
     assert (

@@ -1,6 +1,7 @@
 """Whole runs with agents, on tiny models."""
 
 import itertools
+from importlib import import_module
 
 import pytest
 import torch
@@ -170,6 +171,17 @@ def test_a_stale_run_resumes_to_the_same_bits_and_is_scored_and_sampled_again(fo
         rlexp.generate(config, out=tmp_path / "a.jsonl", dataset=rows, agent=players.forking)
     )
     assert line["prompt"].startswith("Sum up") and line["completion"][0]["role"] == "assistant"
+
+
+def test_a_function_from_python_may_have_a_client_in_its_module(folder, tmp_path, monkeypatch):
+    (tmp_path / "with_client.py").write_text(
+        "import openai\nclient = openai.OpenAI()\n"
+        "def solve(prompt): return client.responses.create(model='', input=prompt).output_text"
+    )
+    monkeypatch.setenv("OPENAI_API_KEY", "the user's own")
+    monkeypatch.syspath_prepend(tmp_path)
+    (metrics,) = run(folder, tmp_path / "run", *ONE_STEP, agent=import_module("with_client").solve)
+    assert (metrics["train/agent_faults"], metrics["train/contexts"]) == (0, 1)
 
 
 @pytest.mark.vllm
