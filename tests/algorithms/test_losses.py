@@ -224,7 +224,8 @@ def scores_of(groups, *overrides, weight=1):
         [weight * sum(each.values()) for each in parts],
         Batch.of([Example((1,), (Continuation((1,)),) * len(g)) for g in groups]),
     )
-    rollouts = Rollouts([], batch, Distribution(), [], rewards, [], [], parts=parts)
+    problems, texts = [None] * len(groups), [""] * len(parts)
+    rollouts = Rollouts(problems, batch, Distribution(), texts, rewards, [], [], parts=parts)
     return score_metrics(rollouts, settings(*overrides).eval)
 
 
