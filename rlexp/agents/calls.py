@@ -2,11 +2,12 @@
 
 A request that repeats an earlier call's messages and its reply goes on from that call's ids. Only
 the messages after the reply are tokenised. The randomness comes from what is asked, so a request
-that is sent twice is sampled once.
+that is sent twice in an episode is sampled once.
 """
 
 import hashlib
 import inspect
+import itertools
 import json
 import time
 from collections.abc import Callable, Iterable, Sequence
@@ -100,7 +101,7 @@ class Rules:
     reader: Reader
     style: Prompt  # for its template's settings, and not its messages
     sampling: Callable[[ChatRequest], Sampling]
-    most_calls: int | None
+    most_calls: int | None  # None where the model is served, and there is no episode
     warnings: console.Warnings
 
 
@@ -114,6 +115,7 @@ class Responder:
         self._chat, self._format = rules.reader.chat, rules.reader.episodes
         self._calls: dict[Key, Future[Call]] = {}
         self._tasks: list[Future[None]] = []
+        self._draws = itertools.count()
         self._repeats, self._sampling, self._last_reply = 0, 0, time.monotonic()
         self.finished: list[Call] = []  # in the order in which they ended
         self.ran_out = False  # whether a request was refused for lack of room
@@ -217,7 +219,9 @@ class Responder:
 
     def _key(self, question: Question, choice: int) -> Key:
         request, (*group, sample) = question.request, self._sampler.key
-        ways = request.tool_choice, request.parallel_calls, request.stop, request.seed, choice
+        is_drawn_anew = self._rules.most_calls is None and request.seed is None
+        seed = [next(self._draws)] if is_drawn_anew else request.seed
+        ways = request.tool_choice, request.parallel_calls, request.stop, seed, choice
         drawn = question.sampling.max_new_tokens, question.sampling.distribution.temperature
         cut = question.sampling.distribution.top_p, question.sampling.distribution.top_k
         digest = hashlib.sha256(np.array(question.ids + question.opening, "<i4").tobytes())

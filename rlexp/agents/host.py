@@ -8,17 +8,18 @@ import os
 import sys
 import traceback
 from collections.abc import Awaitable, Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from rlexp.episodes.host import seed_generators
 from rlexp.errors import UsageError
 from rlexp.files.redaction import redact, without_secret_variables
 from rlexp.types import Key
 from rlexp.usercode.code import Code
 from rlexp.usercode.functions import named_by
+from rlexp.usercode.processes import adopt_orphans
+from rlexp.usercode.randomness import Generators
 from rlexp.usercode.sources import files_since, is_the_users, libraries_since, pin_imports
 
 _KEY, _URLS = "OPENAI_API_KEY", ("OPENAI_BASE_URL", "OPENAI_API_BASE")
@@ -59,11 +60,12 @@ class AgentHost:
             if file in code.sources or (is_the_users(Path(file)) and not name.startswith("rlexp."))
         }
         self._has_client = not readers.isdisjoint(self._own.values())
+        self._generators = Generators()
 
     def run(self, arguments: dict[str, Any], key: Key) -> Outcome:
         """`arguments` has all that the agent may name, with the endpoint's address and key."""
         _point_at(arguments["base_url"], arguments["api_key"])
-        seed_generators(key)
+        adopt_orphans()
         known, taken = set(sys.modules), named_by(self._agent, arguments)
         try:
             inspect.signature(self._agent).bind(**taken)
@@ -73,7 +75,7 @@ class AgentHost:
                 f"{', '.join(arguments)}."
             ) from None
         try:
-            returned = self._loaded()(**taken)
+            returned = self._loaded(key)(**taken)
             if inspect.isawaitable(returned):
                 returned = asyncio.run(_awaited(returned))
         except BaseException as error:  # noqa: BLE001 - It is the user's code, and is counted.
@@ -81,18 +83,23 @@ class AgentHost:
         imported = tuple(libraries_since(known))
         if returned is None or isinstance(returned, str):
             return Outcome(returned and str(returned), imported=imported)
-        if hasattr(returned, "__float__") and math.isfinite(returned):
-            return Outcome(float(returned), imported=imported)
+        with suppress(Exception):  # An array raises what its library likes.
+            if math.isfinite(returned):
+                return Outcome(float(returned), imported=imported)
         fault = f"returned {returned!r:.80}, which is not a finite number, text or None"
         return Outcome(fault=fault, kind="returned")
 
-    def _loaded(self) -> Callable[..., Any]:
+    def _loaded(self, key: Key) -> Callable[..., Any]:
         """Runs the user's files again if they made a client, so that it has this episode's key."""
+        self._generators.seed(key)
         if not self._has_client:
             return self._agent
         for name in self._own:
             sys.modules.pop(name, None)
-        return replace(self._code, supplied=copy.copy(self._code.supplied)).load()
+        agent = replace(self._code, supplied=copy.copy(self._code.supplied)).load()
+        self._generators.collect()
+        self._generators.seed(key)  # The files may have set a seed of their own.
+        return agent
 
     def _raised(self, error: BaseException) -> Outcome:
         """Names the last line of the user's own, since a framework's says little."""
@@ -120,7 +127,7 @@ def _readers_of_address() -> Iterator[set[str]]:
         def __getitem__(self, name: str) -> str:
             if name in (_KEY, *_URLS):
                 frames = (frame.f_code for frame, _ in traceback.walk_stack(sys._getframe()))
-                readers.add(next(each.co_filename for each in frames if each.co_name == "<module>"))
+                readers.update([c.co_filename for c in frames if c.co_name == "<module>"][:1])
             return super().__getitem__(name)
 
     os.environ.__class__ = Watched

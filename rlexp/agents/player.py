@@ -12,7 +12,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from rlexp import console
-from rlexp.agents.calls import Responder, Rules
+from rlexp.agents.calls import Call, Responder, Rules
 from rlexp.agents.contexts import as_contexts
 from rlexp.agents.crowd import Crowd
 from rlexp.agents.host import AgentHost, Outcome
@@ -37,6 +37,7 @@ if TYPE_CHECKING:
 
 MOST_CALLS = 100  # in an episode, where environment.max_turns does not say
 _OPEN_FILES = 65536
+_HOPELESS = 5  # rollouts after which an agent that has never ended an episode well is given up
 
 
 class AgentPlayer:
@@ -59,6 +60,7 @@ class AgentPlayer:
         )
         self._warnings, self._overruled = console.Warnings(), set[str]()
         self._imported: dict[str, None] = {}
+        self._rollouts, self._has_worked, self._last_fault = 0, False, ""
         self._crowd, self._shares_cores = Crowd(), shares_cores
 
     async def play(self, item: Item, sampling: Sampling, sampler: Sampler) -> Episode:
@@ -82,6 +84,12 @@ class AgentPlayer:
 
     def set_aside(self) -> Callable[[], object]:
         """Ends a rollout. Later ones' processes start with the libraries that these loaded."""
+        self._rollouts += 1
+        if self._rollouts >= _HOPELESS and not self._has_worked:
+            raise UsageError(
+                f"The agent {self._name} has failed in every episode of {self._rollouts} batches, "
+                f"so there is nothing to learn from. The last time, it {self._last_fault}"
+            )
         self._server.preload(list(self._imported))
         return lambda: None
 
@@ -138,7 +146,7 @@ class AgentPlayer:
             outcome = Outcome(fault="never called the model at base_url", kind="silent")
         truncated = responder.ran_out or any(call.ran_out for call in calls)
         contexts = as_contexts(calls, truncated=truncated)
-        self._report(item, outcome, [each.fork for each in contexts[1:]], has_calls=bool(calls))
+        self._report(item, outcome, calls, [each.fork for each in contexts[1:]])
         returned, agent = outcome.returned, AgentRun(contexts, outcome.fault)
         state = FinalState(self._name, is_agents=True, is_lost=bool(outcome.fault and calls))
         if calls:
@@ -158,12 +166,16 @@ class AgentPlayer:
             agent=agent,
         )
 
-    def _report(self, item: Item, outcome: Outcome, forks: list[str], *, has_calls: bool) -> None:
+    def _report(self, item: Item, outcome: Outcome, calls: list[Call], forks: list[str]) -> None:
+        self._has_worked |= not outcome.fault
         if outcome.fault:
-            fate = "gets the lowest reward" if has_calls else "has no reward"
+            self._last_fault = f"{outcome.fault}, in an episode of {item.row.place}."
+            if any(call.ran_out for call in calls):  # Frameworks raise on that.
+                self._last_fault += " A reply had been cut off: see sampling.max_new_tokens."
+            fate = "gets the lowest reward of its batch" if calls else "has no reward"
             self._warnings.once(
-                f"The agent {self._name} {outcome.fault}, in an episode of {item.row.place}. Such "
-                f"an episode {fate}, and train/agent_faults counts it.",
+                f"The agent {self._name} {self._last_fault} Such an episode {fate}, and "
+                "train/agent_faults counts it.",
                 outcome.kind,
             )
         for fork in forks:

@@ -21,7 +21,7 @@ from rlexp.tracking.git import own_commit
 if TYPE_CHECKING:
     from rlexp.plan.resolve import LoadedConfig
 
-_FOR_SERVING = "dataset=none", "environment=none", "algorithm=grpo"
+_FOR_SERVING = "dataset=none", "environment=none", "algorithm=grpo", "eval.every=0"
 
 
 def main() -> None:

@@ -94,9 +94,9 @@ class _Function(BaseModel):
 
 
 class Body(BaseModel):
-    """A field that is not declared is refused, so that none is ignored without a word."""
+    """A field that is not declared is refused unless it is null, so that none is ignored."""
 
-    model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
+    model_config = ConfigDict(extra="allow", allow_inf_nan=False)
 
     model: str | None = None  # Any name gets the one model.
     stream: bool | None = None
@@ -124,9 +124,15 @@ class Body(BaseModel):
     @classmethod
     def read(cls, body: bytes) -> Self:
         try:
-            return cls.model_validate_json(body)
+            read = cls.model_validate_json(body)
         except ValidationError as error:
             raise _explained(error) from None
+        if others := [
+            name for name, value in (read.model_extra or {}).items() if value is not None
+        ]:
+            name = f"{others[0]:.80}"
+            raise RequestError(f"{name} is not supported.", name, "unsupported_parameter")
+        return read
 
     def request(
         self,
@@ -208,7 +214,4 @@ def _explained(error: ValidationError, within: str = "") -> RequestError:
     steps = [step for step in fault["loc"] if str(step).isidentifier() or isinstance(step, int)]
     path = "".join(f"[{s}]" if isinstance(s, int) else f".{s}" for s in steps if s not in _TYPES)
     param = (within + path).lstrip(".") or None
-    if fault["type"] == "extra_forbidden":
-        name = f"{fault['loc'][-1]!s:.80}"
-        return RequestError(f"{name} is not supported.", name, "unsupported_parameter")
     return RequestError(f"{param or 'The request'}: {fault['msg']}.", param)

@@ -4,9 +4,6 @@ import asyncio
 import gc
 import inspect
 import math
-import random
-import sys
-import zlib
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NoReturn
@@ -20,6 +17,7 @@ from rlexp.rewards.final_state import Copy, FinalState
 from rlexp.types import Key
 from rlexp.usercode.code import describe_error
 from rlexp.usercode.functions import named_by
+from rlexp.usercode.randomness import Generators
 from rlexp.usercode.sources import pin_imports
 
 _NO_TOOLS = ("reset", "get_reward")
@@ -59,6 +57,7 @@ class ToolHost:
         self._built: list[object] = []  # They stay open until rewards have read them.
         self._functions = [code.load() for code in spec.tools]
         self._factory = spec.factory.load() if spec.factory else None
+        self._generators = Generators()  # Seeded for each call, as a process serves any episode.
         self._environment: Any = None
         self._runner = asyncio.Runner()  # one loop for the process, as a client may be bound to it
 
@@ -80,13 +79,13 @@ class ToolHost:
 
     def reset(self, row: dict[str, Any], key: Key, copies: bool) -> tuple[str | None, FinalState]:
         """Returns the text for the prompt, and what stands for the environment if it gets lost."""
-        seed_generators(key)
+        self._generators.seed(key)
         self._build()
         row = named_by(self._environment.reset, row)
         return self._text("reset", **row), self._state(copies, is_lost=True)
 
     def call(self, name: str, arguments: dict[str, Any], key: Key) -> ToolResult:
-        seed_generators(key)
+        self._generators.seed(key)
         if not (tool := self._tools().get(name)):
             return ToolResult.error(self._cut(f"Tool {name} not found."))
         try:
@@ -98,12 +97,12 @@ class ToolHost:
             return ToolResult.error(self._cut(said or type(error).__name__))
 
     def step(self, text: str, key: Key) -> str | None:
-        seed_generators(key)
+        self._generators.seed(key)
         reply = self._text("step", text)
         return None if reply is None else self._cut(reply)
 
     def finish(self, key: Key, copies: bool) -> FinalState:
-        seed_generators(key)
+        self._generators.seed(key)
         reward = self._method("get_reward") if hasattr(self._environment, "get_reward") else None
         if reward is not None and not (hasattr(reward, "__float__") and math.isfinite(reward)):
             self._refuse("get_reward", f"returned {reward!r:.80}, not a finite number or None")
@@ -224,13 +223,6 @@ def _closes(environment: Any) -> bool:
 
 def _interrupt(*_: object) -> NoReturn:
     raise _Overdue
-
-
-def seed_generators(key: Key) -> None:
-    """Seeds the random modules for one call, since a process serves whichever episode comes."""
-    random.seed(seed := zlib.crc32(repr(key).encode()))
-    if numpy := sys.modules.get("numpy"):
-        numpy.random.seed(seed)
 
 
 def _as_text(result: object) -> str:

@@ -250,6 +250,10 @@ def show_score(metrics: Metrics, prompts: int) -> None:
             console.say(
                 f"{match[1]}: {match[2]} {metrics[match[0]]:.3f}; standard error {error:.3f}"
             )
+    if faults := figures.get("agent_faults"):
+        if figures.keys().isdisjoint({"reward", "teacher_kl"}):
+            raise UsageError("The agent failed in every episode, so there is no score.")
+        console.say(f"The agent failed in {faults:,.0f} of the episodes.")
     if "reward_low" not in figures:
         return
     console.say(

@@ -25,6 +25,8 @@ def show_data(config: Config, corpus: Corpus, shown: int, *, every_row: bool = F
     with console.held_warnings() as notes:
         reader, dataset = plan_rows(config, corpus, ALL_ROWS if every_row else rows)
     console.say(f"{config.algorithm.name.upper()} on {config.model.name}. The loss covers «this».")
+    if config.environment.agent:
+        console.say("The agent gets these rows, and what the model sees is up to the agent.")
     for index in _first_rows(dataset, shown):
         _show_row(reader.chat, dataset.train_items[index], dataset.train[index])
     console.say()

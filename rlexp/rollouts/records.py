@@ -95,6 +95,7 @@ class EpisodeSummary:
             return cls(question, each.trajectory.prompt_ids, len(each.trajectory), *counts)
         longest = max((len(turn.ids) for turn in turns), default=0)
         returned = agent.answer if agent.is_returned else None
+        question = question or next((own.prompt.question for own in agent.contexts), "")
         return cls(question, (), longest, *counts, tuple(contexts), agent.fault, returned)
 
     @classmethod
@@ -170,8 +171,16 @@ class Rollouts:
 
     def tokens_of(self, completion: int) -> np.ndarray:
         """Returns where a completion's tokens are in the batch's columns."""
-        spans = (self.batch.token_slices[each] for each in self.sequences[completion])
-        return rows_of([range(span.start, span.stop) for span in spans])
+        return rows_of([range(span.start, span.stop) for span in self.spans_of(completion)])
+
+    def spans_of(self, completion: int) -> list[slice]:
+        """Returns those places by sequence. Any tokens before them there end a prompt."""
+        spans = [self.batch.token_slices[each] for each in self.sequences[completion]]
+        if not self.episodes:
+            return spans
+        own = self.episodes[completion]
+        lengths = [own.length] if own.contexts is None else [each.length for each in own.contexts]
+        return [slice(s.stop - n, s.stop) for s, n in zip(spans, lengths, strict=True)]
 
     def by_token(self, values: np.ndarray) -> np.ndarray:
         """Gives each token the value of its completion."""
@@ -258,15 +267,18 @@ class Samples(Sequence[Sample]):
             answer=problem.item.answer,
             rewards=rollouts.parts[completion] if rollouts.parts else {},
         )
-        length = episode.length if episode else None
         if episode and episode.contexts is not None:
             agent = AgentContext(completion, fault=episode.fault, returned=episode.returned)
             if not episode.contexts:
                 return replace(blank, agent=agent)
             context = episode.contexts[number]
             agent = replace(agent, context=number, fork=context.fork)
-            blank, length = replace(blank, completion=context.text, agent=agent), context.length
-        return self._with_tokens(blank, rollouts.sequences[completion][number], length)
+            blank = replace(blank, completion=context.text, agent=agent)
+        sequence, span = (
+            rollouts.sequences[completion][number],
+            rollouts.spans_of(completion)[number],
+        )
+        return self._with_tokens(blank, sequence, span)
 
     def of_sequence(self, sequence: int | None) -> int | None:
         """Returns the index of the sample that a sequence of the batch is."""
@@ -280,10 +292,8 @@ class Samples(Sequence[Sample]):
         counts = enumerate(map(len, self.rollouts.sequences))
         return [(index, number) for index, count in counts for number in range(count or 1)]
 
-    def _with_tokens(self, sample: Sample, sequence: int, length: int | None) -> Sample:
-        """The sequence's last `length` tokens are the completion. The others end its prompt."""
+    def _with_tokens(self, sample: Sample, sequence: int, tokens: slice) -> Sample:
         batch, whole = self.rollouts.batch, self.rollouts.batch.token_slices[sequence]
-        tokens = whole if length is None else slice(whole.stop - length, whole.stop)
         lead = batch.ids[whole.start : tokens.start]
 
         def of_tokens(column: np.ndarray | None) -> tuple[Any, ...]:

@@ -8,7 +8,7 @@ from rlexp.run.job import PlannedRun, open_algorithm
 from rlexp.run.recorder import Recorder
 from rlexp.runtime.clients import Clients
 from rlexp.runtime.worker import TrainerWorker
-from rlexp.tracking.step_log import StepLog
+from rlexp.tracking.step_log import HELD_OUT_SECTION, StepLog
 
 
 class EvaluationRun(PlannedRun):
@@ -40,7 +40,9 @@ class EvaluationRun(PlannedRun):
         with open_algorithm(plan, clients, folder.path) as algorithm, log.timed("evaluate"):
             log.samples = algorithm.evaluate_all(0, log)
         recorder.record(0, log)
-        show_score(log.metrics, len(plan.dataset.held_out))
+        scores = log.row_scores.get(HELD_OUT_SECTION)
+        unscored = list(scores.columns.get("reward", ())).count(None) if scores else 0
+        show_score(log.metrics, len(plan.dataset.held_out) - unscored)
         console.say(f"Scored {self._subject}")
         if plan.config.numerics == "exact":
             folder.update_status(weights={"step": 0, "sha256": clients.trainer.digest()})

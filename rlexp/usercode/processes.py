@@ -120,7 +120,7 @@ class UserProcess(Generic[H]):
 
 def main(descriptor: int, idles_after_stop: bool) -> None:
     """Runs in the new process, which forks into the keeper and the one that answers."""
-    ctypes.CDLL(None).prctl(_SET_CHILD_SUBREAPER, 1)
+    adopt_orphans()
     if kept := os.fork():
         os.close(descriptor)
         _keep(kept)
@@ -150,6 +150,11 @@ def answer(pipe: Connection, host: object = None, *, idles_after_stop: bool = Fa
             except Exception as error:  # noqa: BLE001 - It is the user's code, and is reported.
                 reply = UsageError(describe_error(error))
             pipe.send((reply, signalled.is_set()))
+
+
+def adopt_orphans() -> None:
+    """Keeps whatever this process starts among its descendants, even a daemon."""
+    ctypes.CDLL(None).prctl(_SET_CHILD_SUBREAPER, 1)
 
 
 def kill_descendants(pid: int | None = None) -> None:

@@ -107,12 +107,12 @@ def agent_stage(agent, *overrides, reader=None):
     reader, config = reader or reader_of(), settings(f"environment.agent={agent}", *overrides)
     with open_environment(config, EnvironmentSpec.of(config.environment), reader, []) as player:
 
-        def play(script, *rows):
+        def play(script, *rows, group=0):
             items = [
                 Item(Row(row, "rows", n), Prompt(ASKED)) for n, row in enumerate(rows or [{}], 1)
             ]
             plays = (partial(player.play, item, sampling_of(reader)) for item in items)
-            episodes = [((0, 0, number), each) for number, each in enumerate(plays)]
+            episodes = [((0, group, number), each) for number, each in enumerate(plays)]
             played = run_episodes(episodes, Model(reader, script), player.at_once)
             player.set_aside()
             return played

@@ -1,6 +1,7 @@
 """Whole runs with agents, on tiny models."""
 
 import itertools
+import json
 from importlib import import_module
 
 import pytest
@@ -171,6 +172,34 @@ def test_a_stale_run_resumes_to_the_same_bits_and_is_scored_and_sampled_again(fo
         rlexp.generate(config, out=tmp_path / "a.jsonl", dataset=rows, agent=players.forking)
     )
     assert line["prompt"].startswith("Sum up") and line["completion"][0]["role"] == "assistant"
+
+
+def test_custom_advantages_get_no_token_of_a_prompt(folder, tmp_path):
+    def advantages(lengths, loss_mask, completion_ids):
+        (tmp_path / "seen").write_text(json.dumps([lengths, completion_ids, loss_mask]))
+        return [[1.0] * length for length in lengths]
+
+    chosen = *ONE_STEP, FORKING, "train.batch_size=1"
+    run(folder, tmp_path / "run", *chosen, advantages=advantages)
+    episodes = episodes_of(tmp_path / "run/samples.jsonl")
+    ids, masks = (
+        [[value for each in contexts for value in each[name]] for contexts in episodes]
+        for name in ("completion_ids", "loss_mask")
+    )
+    assert json.loads((tmp_path / "seen").read_text()) == [list(map(len, ids)), ids, masks]
+
+
+def test_an_evaluation_says_on_how_many_prompts_the_agent_has_a_score(folder, tmp_path, capsys):
+    def evaluate(*hows):
+        chosen = f"environment.agent={PLAYERS}:as_told", "dataset.eval_size=null"
+        config = rlexp.load_config(*small(folder, *chosen))
+        rows = [{"id": n, "how": how, "value": n % 2} for n, how in enumerate(hows)]
+        rlexp.evaluate(config, out=tmp_path / hows[0], dataset=rows)
+
+    evaluate("works", "works", "raises at once")
+    assert "failed in 1 of the episodes.\nMean reward 0.500 on 2 prompts" in capsys.readouterr().out
+    with pytest.raises(UsageError, match="failed in every episode"):
+        evaluate("silent", "raises")
 
 
 def test_a_function_from_python_may_have_a_client_in_its_module(folder, tmp_path, monkeypatch):

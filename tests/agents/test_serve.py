@@ -41,9 +41,12 @@ def test_a_run_is_served_with_its_trained_weights_until_it_is_stopped(model_fold
                 return reply.choices[0].message.content
 
             with ThreadPoolExecutor(8) as threads:
-                hot = threads.map(lambda seed: ask(seed=seed % 4, temperature=9), range(8))
+                hot = threads.map(
+                    lambda seed: ask(seed=seed % 4, temperature=9, max_tokens=12), range(8)
+                )
                 assert ask(temperature=0, max_tokens=12) == trained != greedy(model_folder())
             assert len(set(hot)) == 4
+            assert len({ask(temperature=9, max_tokens=12) for _ in range(4)}) > 2
             with pytest.raises(openai.BadRequestError, match="presence_penalty"):
                 ask(presence_penalty=1)
             with pytest.raises(openai.AuthenticationError):

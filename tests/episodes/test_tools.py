@@ -88,6 +88,16 @@ def test_a_tools_randomness_depends_on_its_episode_and_turn_alone(play):
     assert first == second and len({value for each in first for value in each}) == 12
 
 
+def test_a_generator_that_an_import_makes_is_no_copy_in_each_process(reader, tmp_path):
+    (tmp_path / "dice.py").write_text(
+        "import random\nrng = random.Random(0)\n"
+        'def roll() -> float:\n    """Rolls."""\n    return rng.random()'
+    )
+    with scripted_stage(reader, f"environment.tools={tmp_path}/dice.py:roll") as play:
+        first, second = (list(map(results, play(*[[call("roll"), "."]] * 4))) for _ in range(2))
+    assert first == second and len({value for (value,) in first}) == 4
+
+
 def test_a_slow_tool_holds_up_no_other_episode(play):
     """Each episode has one long call in three. In rounds, every round would last that long."""
     rng = random.Random(0)
