@@ -15,12 +15,13 @@ _IN_TRANSIT = 0.02  # seconds in which a request or a reply may be on its way
 
 class Crowd:
     def __init__(self) -> None:
-        self._allowed: dict[int, float] = {}  # by process id, its processor time at most
+        self._allowed: dict[int, float] = {}  # processor time by process id, the latest news last
         self._last_news = 0.0
 
     def note(self, pid: int) -> None:
         """Notes that an agent has just started or been answered."""
         self._last_news = time.monotonic()
+        self.forget(pid)
         with suppress(psutil.Error):
             self._allowed[pid] = sum(psutil.Process(pid).cpu_times()[:2]) + _ALLOWANCE
 
@@ -29,7 +30,7 @@ class Crowd:
 
     def is_busy(self) -> bool:
         is_recent = time.monotonic() - self._last_news < _IN_TRANSIT
-        return is_recent or any(map(self._is_computing, self._allowed))
+        return is_recent or any(map(self._is_computing, reversed(self._allowed)))
 
     def _is_computing(self, pid: int) -> bool:
         with suppress(psutil.Error), (process := psutil.Process(pid)).oneshot():

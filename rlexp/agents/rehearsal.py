@@ -25,12 +25,15 @@ def rehearse() -> None:
     """Makes a request of each API with a client that sends nothing, if the agent uses it."""
     if not (openai := sys.modules.get("openai")):
         return
+    if anyio := sys.modules.get("anyio"):  # The async client would import its backend.
+        anyio.run(anyio.sleep, 0)
     choices = [Choice("1", _TURN, False, 1, 1)]
 
     class Silent(openai.OpenAI):  # type: ignore[name-defined]
         def request(self, cast_to: Any, options: Any, **_: Any) -> Any:
             kind = Response if options.url == "/responses" else ChatCompletion
-            return cast_to.construct(**kind.model_construct().reply(choices, "model"))
+            body = kind.model_construct(tools=options.json_data.get("tools"))
+            return cast_to.construct(**body.reply(choices, "model"))
 
     schema: Json = {"name": "tool", "description": "Text.", "parameters": {}, "strict": True}
     with Silent(api_key="none") as client:
