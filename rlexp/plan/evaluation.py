@@ -154,6 +154,23 @@ def with_source_model(config: Config) -> tuple[Config, Checkpoint | None]:
     name = str(start_model_beside(checkpoint.path, name) or name)
     saved = checkpoint.manifest.config
     tying = saved["model"]["tie_word_embeddings"]
+    template = config.model.chat_template
+    if not template and saved["model"].get("chat_template"):  # The file that it names may be gone.
+        template = str(checkpoint.path / MODEL / "chat_template.jinja")
+    model = replace(
+        with_own_kwargs(config.model, checkpoint),
+        name=name,
+        revision=saved["model"].get("revision"),
+        tokenizer=str(checkpoint.path / MODEL) if saved["model"].get("tokenizer") else None,
+        chat_template=template,
+        tie_word_embeddings=tying,
+    )
+    return replace(config, model=model), checkpoint
+
+
+def warn_of_other_task(config: Config, checkpoint: Checkpoint) -> None:
+    """Warns where a run is scored otherwise than it was in its training."""
+    saved = checkpoint.manifest.config
     split = saved["eval"]["every"] and all(
         saved["dataset"][k] == getattr(config.dataset, k) for k in _SPLIT
     )
@@ -168,18 +185,6 @@ def with_source_model(config: Config) -> tuple[Config, Checkpoint | None]:
             "The run was trained in an environment, and is scored without one. "
             "`rlexp eval resume=RUN` keeps its own."
         )
-    template = config.model.chat_template
-    if not template and saved["model"].get("chat_template"):  # The file that it names may be gone.
-        template = str(checkpoint.path / MODEL / "chat_template.jinja")
-    model = replace(
-        with_own_kwargs(config.model, checkpoint),
-        name=name,
-        revision=saved["model"].get("revision"),
-        tokenizer=str(checkpoint.path / MODEL) if saved["model"].get("tokenizer") else None,
-        chat_template=template,
-        tie_word_embeddings=tying,
-    )
-    return replace(config, model=model), checkpoint
 
 
 def with_own_kwargs(model: ModelConfig, checkpoint: Checkpoint) -> ModelConfig:

@@ -31,7 +31,7 @@ from rlexp.generation.weight_sync.receiver import GeneratorSpec
 from rlexp.modeling.lora.adapter import AdapterSpec
 from rlexp.modeling.source import ModelSource, fetch_weights, silence_libraries
 from rlexp.plan.adapters import resumed_adapter, saved_adapter, with_peft_folder
-from rlexp.plan.evaluation import with_source_model
+from rlexp.plan.evaluation import warn_of_other_task, with_source_model
 from rlexp.plan.generator import counts_kept, generator_dtype, generator_model
 from rlexp.plan.hardware import check_fit, compute_dtype, find_nodes, pick_device, place
 from rlexp.plan.memory.checks import check_memory, scorer_bytes
@@ -190,6 +190,7 @@ def plan_evaluation(
     encoded: dict[int, Any] | None = None,
     *,
     generates: bool = False,
+    serves: bool = False,
 ) -> Plan:
     """Plans the scoring of a model, or of the checkpoint that `model.name` stands for.
 
@@ -198,6 +199,8 @@ def plan_evaluation(
     silence_libraries()
     with console.held_warnings() as notes:
         config, weights = with_source_model(config)
+        if weights and not serves:
+            warn_of_other_task(config, weights)
         if weights:
             adapter, config = saved_adapter(weights, config), replace(config, adapter=NoAdapter())
         else:
@@ -221,7 +224,7 @@ def plan_evaluation(
     if not (plan.dataset.held_out or generates):
         reasons = "; ".join(filter(None, map(str, (corpus.skipped, plan.dataset.skipped))))
         raise UsageError(f"No row can be scored: {reasons}.")
-    return replace(plan, weights=weights, notes=notes)
+    return replace(plan, weights=weights, notes=notes, serves=serves)
 
 
 def plan_rows(config: Config, corpus: Corpus, rows: int) -> tuple[Reader, Dataset[Any]]:

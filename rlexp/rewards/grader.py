@@ -50,7 +50,13 @@ class Grader:
         self._warnings = console.Warnings()
 
     def grade(
-        self, batch: Sequence[Submission], step: int, per_call: int | None = None, group: int = 1
+        self,
+        batch: Sequence[Submission],
+        step: int,
+        per_call: int | None = None,
+        group: int = 1,
+        *,
+        trains: bool = True,
     ) -> Grades:
         """Grades a batch. `step` counts the finished steps, as TRL's `global_step` does.
 
@@ -72,7 +78,9 @@ class Grader:
         for index in unknown - {*places}:  # A failed agent has passed no part.
             names = [part.name for part in self._recipe.parts] or ["agent"]
             grades.parts[index] = grades.parts[index] or dict.fromkeys(names)
-        worst = _worst([r for index, r in enumerate(grades.rewards) if index not in unknown])
+        worst = _worst(
+            [r for index, r in enumerate(grades.rewards) if index not in unknown], trains
+        )
         for index in unknown:
             grades.rewards[index] = worst
         if rewards := [reward for reward in grades.rewards if reward is not None]:
@@ -186,16 +194,17 @@ class Grader:
         return failures
 
 
-def _worst(rewards: Sequence[float | None]) -> float | None:
+def _worst(rewards: Sequence[float | None], trains: bool) -> float | None:
     """Returns the reward for a completion that could not be scored, given its batch's others.
 
     Left out of its group, it would beat every bad completion, and the policy would learn to be
     unscorable. So it gets their lowest, at most 0, and less if that is what all of them got.
+    A score that is only reported never gets less, or one right answer would lift all failures.
     """
     if not (scored := [reward for reward in rewards if reward is not None]):
         return None
     lowest = min(*scored, 0.0)
-    return lowest - 1 if lowest == max(scored) else lowest
+    return lowest - 1 if trains and lowest == max(scored) else lowest
 
 
 def merged_metrics(gradings: Sequence[tuple[int, Metrics]]) -> Metrics:

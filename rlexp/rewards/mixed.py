@@ -15,14 +15,22 @@ class MixedGrader:
         self._graders = graders
 
     def grade(
-        self, batch: Sequence[Submission], step: int, per_call: int | None = None, group: int = 1
+        self,
+        batch: Sequence[Submission],
+        step: int,
+        per_call: int | None = None,
+        group: int = 1,
+        *,
+        trains: bool = True,
     ) -> Grades:
         """Grades each source's rows separately, so a function sees only that source's columns."""
         grades, gradings = Grades.blank(len(batch)), []
         for name, grader in self._graders.items():
             if not (places := [i for i, each in enumerate(batch) if each.item.source == name]):
                 continue
-            own = grader.grade([batch[place] for place in places], step, per_call, group)
+            own = grader.grade(
+                [batch[place] for place in places], step, per_call, group, trains=trains
+            )
             for index, place in enumerate(places):
                 grades.rewards[place], grades.extras[place] = own.rewards[index], own.extras[index]
                 grades.parts[place] = own.parts[index]

@@ -22,7 +22,7 @@ from rlexp.episodes.trajectory import Trajectory, as_batch
 from rlexp.rewards.calling import Submission
 from rlexp.rewards.grader import Grader, Grades
 from rlexp.rewards.mixed import MixedGrader
-from rlexp.rollouts.records import ContextSummary, Draw, EpisodeSummary, Rollouts
+from rlexp.rollouts.records import TRAINING, ContextSummary, Draw, EpisodeSummary, Rollouts
 from rlexp.tracking.step_log import StepLog
 from rlexp.types import Distribution, Sampling
 
@@ -201,7 +201,8 @@ class RolloutCollector:
         usual, size = self.config.algorithm.needs.group_size, draw.group_size
         group = max(usual // size, 1) * size
         step = max(self.config.train.batch_size * usual // size, 1) * size
-        return self.grader.grade(submissions, done, step, group)
+        trains = draw.seed_key[0] == TRAINING
+        return self.grader.grade(submissions, done, step, group, trains=trains)
 
 
 def _agents_submission(item: Item, episode: Episode, agent: AgentRun) -> Submission:

@@ -80,10 +80,10 @@ def _plan(config: Config, style: Prompt) -> Plan:
     # A request's limit is fitted to the context when it comes.
     config = with_settings(config, {"sampling.max_new_tokens": 1, "dataset.reward": None})
     corpus = Corpus([Item(Row({}, "a request", 1), style)], [], Tally(), 0)
-    plan = plan_evaluation(config, corpus, generates=True)
+    plan = plan_evaluation(config, corpus, generates=True, serves=True)
     for note in plan.notes:
         console.warn(note)
-    return replace(plan, serves=True)
+    return plan
 
 
 async def _answer(line: Line, rules: Rules, sampler: Sampler) -> None:

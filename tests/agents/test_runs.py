@@ -193,11 +193,11 @@ def test_an_evaluation_says_on_how_many_prompts_the_agent_has_a_score(folder, tm
     def evaluate(*hows):
         chosen = f"environment.agent={PLAYERS}:as_told", "dataset.eval_size=null"
         config = rlexp.load_config(*small(folder, *chosen))
-        rows = [{"id": n, "how": how, "value": n % 2} for n, how in enumerate(hows)]
+        rows = [{"id": n, "how": how, "value": 0} for n, how in enumerate(hows)]
         rlexp.evaluate(config, out=tmp_path / hows[0], dataset=rows)
 
-    evaluate("works", "works", "raises at once")
-    assert "failed in 1 of the episodes.\nMean reward 0.500 on 2 prompts" in capsys.readouterr().out
+    evaluate("works", "raises", "raises at once")
+    assert "failed in 2 of the episodes.\nMean reward 0.000 on 2 prompts" in capsys.readouterr().out
     with pytest.raises(UsageError, match="failed in every episode"):
         evaluate("silent", "raises")
 
