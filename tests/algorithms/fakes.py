@@ -66,7 +66,7 @@ def grpo_step(*overrides, model=None, reward=by_length, functions=None):
     prompt = Prompt([{"role": "user", "content": "?"}])
     rows = [Problem(Item(Row({"n": n}, "rows", n), prompt), (n,)) for n in range(50)]
 
-    def grade(submissions, *_):
+    def grade(submissions, *_, **_options):
         rewards = [reward(each.item.row.number, each.ids) for each in submissions]
         return replace(Grades.blank(len(rewards)), rewards=rewards)
 

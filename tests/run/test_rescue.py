@@ -38,12 +38,12 @@ def while_grading(patch, done, held_out, action):
     """Acts in the second round of grading after `done` steps, or in that step's evaluation."""
     grade, rounds = Grader.grade, []
 
-    def disturbed(self, batch, step, *sizes):
+    def disturbed(self, batch, step, *sizes, **options):
         if step == done and (len(batch) == 4) == held_out:
             rounds.append(None)
             if held_out or len(rounds) == 2:
                 action()
-        return grade(self, batch, step, *sizes)
+        return grade(self, batch, step, *sizes, **options)
 
     patch.setattr(Grader, "grade", disturbed)
 
