@@ -20,6 +20,7 @@ from tests import oracle, tiny
 from tests.agents.stage import PLAYERS
 from tests.commands import read_lines, results, small, train
 from tests.fixtures import players
+from tests.runtime.refits import EVEN
 
 FORKING = f"environment.agent={PLAYERS}:forking"
 SIZES = "train.batch_size=2", "algorithm.group_size=4", "dataset.eval_size=2", "train.steps=2"
@@ -214,7 +215,8 @@ def test_a_function_from_python_may_have_a_client_in_its_module(folder, tmp_path
 
 
 @pytest.mark.vllm
-def test_vllm_plays_agents(folder, tmp_path):
+def test_vllm_plays_agents(model_folder, tmp_path):
+    folder = model_folder(**EVEN, intermediate_size=128, max_position_embeddings=512)
     metrics = run(folder, tmp_path / "run", FORKING, "backend=vllm", "eval.every=0")
     assert [m["train/contexts"] for m in metrics] == [3, 3]
     assert all(m["train/token_mult_prob_error"] < 1.0001 and m["train/grad_norm"] for m in metrics)
