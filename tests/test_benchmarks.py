@@ -99,7 +99,7 @@ def test_gpu_check_reports_every_case_and_fails_if_one_does(gpu_check, monkeypat
     assert "ZeroDivisionError" in log
 
 
-@pytest.mark.slow
+@pytest.mark.extra
 def test_a_case_of_gpu_check_passes_on_the_cpu_and_another_training_fails_it(
     gpu_check, monkeypatch
 ):

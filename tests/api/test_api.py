@@ -255,7 +255,7 @@ assert report.result == "pass" and "bit-identical" in str(report.verdicts), repo
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("place", ["script", "notebook"])
+@pytest.mark.parametrize("place", [pytest.param("script", marks=pytest.mark.extra), "notebook"])
 def test_functions_of_a_script_or_a_notebook_reach_the_grader_and_the_ranks(
     model_folder, tmp_path, place
 ):

@@ -276,7 +276,7 @@ def test_a_wheel_runs_from_any_folder(model_folder, tmp_path):
     assert saved.with_name("report.html").exists()
 
 
-@pytest.mark.slow
+@pytest.mark.extra
 def test_the_exact_sweep_ends_in_a_verdict_on_bits(model_folder, tmp_path):
     """parallel/test_exact.py has its other families and sizes, on ranks that are started once."""
     sweep = ("+sweeps=exact", "parallelism.tp_size=1,2", f"hydra.sweep.dir={tmp_path}")

@@ -18,7 +18,7 @@ FACTOR = "model.layers.1.self_attn.k_proj.lora_B.weight"
         case("numerics=exact parallelism=pp2 backend.replicas=2", slow=True),
         case("backend=vllm parallelism=tp2", "qwen3"),
         case(UNMERGED),
-        case(f"{UNMERGED} {APART} backend.tp_size=2", "gemma3"),
+        case(f"{UNMERGED} {APART} backend.tp_size=2", "gemma3", extra=True),
         case("backend=vllm cluster.device=cuda"),
         case("backend=vllm model.dtype=bfloat16 cluster.device=cuda"),
         case(f"backend=vllm model.dtype=bfloat16 {APART} cluster.device=cuda"),

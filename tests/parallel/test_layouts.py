@@ -23,8 +23,8 @@ LAYOUTS = [
     *("dp3", "cp3", "pp3"),
     *("dp2 tp2", "cp2 tp2", "pp2 tp2", "dp2 cp2", "dp2 pp2", "cp2 pp2"),
     "dp2 pp2 tp2",
-    *("dp2 sh1", "dp4 sh2", "dp2 tp2 sh1"),
-    *(pytest.param(name, marks=pytest.mark.extra) for name in ("dp2 cp2 sh1", "dp2 pp2 sh1")),
+    *("dp2 sh1", "dp4 sh2"),
+    *(pytest.param(f"dp2 {name} sh1", marks=pytest.mark.extra) for name in ("tp2", "cp2", "pp2")),
     *(pytest.param(f"{name} cuda", marks=pytest.mark.gpu) for name in ("dp2", "cp2", "pp2", "tp2")),
     *(pytest.param(f"{name} cuda", marks=pytest.mark.gpu) for name in ("dp2 pp2", "cp2 tp2")),
 ]

@@ -26,7 +26,12 @@ def test_gradients_across_processes_match_stock(ranks, model_folder, family):
 
 
 @pytest.mark.parametrize(
-    "tp_size", [1, 5, *(pytest.param(n, marks=pytest.mark.slow) for n in (6, 7, 8, 9))]
+    "tp_size",
+    [
+        *(1, 5),
+        pytest.param(9, marks=pytest.mark.slow),
+        *(pytest.param(n, marks=pytest.mark.extra) for n in (6, 7, 8)),
+    ],
 )
 @pytest.mark.parametrize("family", tiny.SHARDABLE)
 def test_gradients_match_stock_up_to_one_head_per_rank(model_folder, family, tp_size):

@@ -247,13 +247,16 @@ def test_a_gpu_that_cannot_hold_the_run_is_named(model_folder, monkeypatch):
 
 @pytest.mark.hub
 @pytest.mark.xdist_group("real_peaks")
-@pytest.mark.parametrize("adapter", ["none", "lora"])
 @pytest.mark.parametrize(
-    "case",
+    ("case", "adapter"),
     [
-        "SFT, 200 tokens",
-        "GRPO, 40 + 16 tokens",
-        pytest.param("SFT, 2,000 tokens", marks=pytest.mark.extra),
+        pytest.param(case, adapter, marks=() if adapter == usual else pytest.mark.extra)
+        for case, usual in [
+            ("SFT, 200 tokens", "lora"),
+            ("GRPO, 40 + 16 tokens", "none"),
+            ("SFT, 2,000 tokens", None),
+        ]
+        for adapter in ("none", "lora")
     ],
 )
 def test_the_estimate_is_within_a_fifth_of_the_measured_peak(tmp_path, case, adapter):

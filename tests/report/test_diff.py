@@ -119,7 +119,7 @@ def test_one_weight_update_that_misses_the_generator_is_named(make, diff, monkey
     assert "stale" in cause_in(text)
 
 
-@pytest.mark.slow
+@pytest.mark.extra
 def test_tp_changes_no_bit_under_exact_numerics_and_only_the_rounding_otherwise(make, base, diff):
     one, two = (make("numerics=exact", f"parallelism.tp_size={size}") for size in (1, 2))
     result = rlexp("diff", one, two)

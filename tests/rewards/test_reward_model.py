@@ -192,7 +192,7 @@ def test_a_run_trains_on_its_scores(model_folder, classifier, tmp_path, devices)
     assert metrics[1]["train/grad_norm"] > 0
 
 
-@pytest.mark.slow
+@pytest.mark.extra
 def test_exact_runs_are_the_same_under_any_layout_and_count_of_reward_devices(
     model_folder, classifier, tmp_path
 ):

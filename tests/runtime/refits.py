@@ -27,9 +27,10 @@ DISTRIBUTIONS = [
 K_PROJ = "model.layers.1.self_attn.k_proj.weight"
 
 
-def case(overrides, family="llama", *, slow=False):
+def case(overrides, family="llama", *, slow=False, extra=False):
     marks = [pytest.mark.vllm] * ("vllm" in overrides) + [pytest.mark.gpu] * ("cuda" in overrides)
-    marks += [pytest.mark.slow] * slow + [pytest.mark.xdist_group(re.sub(r"\W", "_", overrides))]
+    marks += [pytest.mark.slow] * slow + [pytest.mark.extra] * extra
+    marks.append(pytest.mark.xdist_group(re.sub(r"\W", "_", overrides)))
     return pytest.param((family, overrides), id=f"{family} {overrides}", marks=marks)
 
 

@@ -37,10 +37,10 @@ def ids_of(groups):
     params=[
         case("backend.colocated=false parallelism=pp2 backend.tp_size=2", slow=True),
         case("parallelism=fsdp backend.tp_size=2 model.tie_word_embeddings=false", slow=True),
-        case("numerics=exact backend.colocated=false backend.tp_size=2", slow=True),
+        case("numerics=exact backend.colocated=false backend.tp_size=2", extra=True),
         case("backend=vllm"),
         case("backend=vllm backend.colocated=false parallelism=pp2 backend.replicas=2", "gemma3"),
-        case("backend=vllm parallelism=tp2 model.tie_word_embeddings=false", "qwen3"),
+        case("backend=vllm parallelism=tp2 model.tie_word_embeddings=false", "qwen3", extra=True),
         case("backend=vllm backend.colocated=false parallelism=fsdp backend.tp_size=2"),
         case("backend.colocated=false parallelism=fsdp cluster.device=cuda"),
         case("parallelism=pp2 backend.tp_size=2 cluster.device=cuda"),

@@ -81,7 +81,7 @@ def test_delays_change_no_bit_and_a_free_replica_takes_the_work(
     assert all(0 <= step["timing/generator_idle"] < step["timing/step"] for step in metrics[1:])
 
 
-@pytest.mark.slow
+@pytest.mark.extra
 def test_overlapped_episodes_with_an_adapter_are_those_played_in_turn(
     model_folder, delay, tmp_path
 ):
@@ -135,7 +135,7 @@ def test_a_dead_generator_and_a_killed_driver_change_no_bit(
     "where",
     [
         pytest.param(f"{APART} adapter=lora backend.merge_adapter=false", id="apart"),
-        pytest.param("backend.colocated=true", id="colocated"),
+        pytest.param("backend.colocated=true", id="colocated", marks=pytest.mark.extra),
     ],
 )
 def test_vllm_agrees_with_the_trainer_at_equal_weights(model_folder, tmp_path, where):

@@ -132,7 +132,7 @@ def test_compiled_blocks_give_the_same_gradients(model_folder):
     assert torch._dynamo.utils.counters["stats"]["unique_graphs"] > 0
 
 
-@pytest.mark.slow
+@pytest.mark.extra
 def test_compiled_blocks_decode_with_the_adapter_as_it_is_trained(model_folder, adapter_folder):
     torch._dynamo.reset()
     torch._dynamo.utils.counters.clear()
