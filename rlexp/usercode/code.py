@@ -15,6 +15,7 @@ import cloudpickle
 from rlexp.errors import UsageError, did_you_mean
 from rlexp.files.redaction import redact
 from rlexp.usercode.functions import NOTHING, PYTHON, Supplied, UserFunction
+from rlexp.usercode.neighbours import Neighbours
 from rlexp.usercode.sources import PinnedLoader, Sources, read_sources
 
 
@@ -62,10 +63,13 @@ class Code:
         """Imports it anew in the driver, as a function that can be sent to the ranks."""
         if self.supplied:
             return self.supplied
-        module, function = self._find(_import)
-        if self.module.endswith(".py"):
+        if not self.module.endswith(".py"):
+            return UserFunction(self.key, self.name, self._find(_import)[1], self.sources)
+        neighbours = Neighbours(Path(self.module).parent, self.sources)
+        with neighbours.importable():
+            module, function = self._find(_import)
             cloudpickle.register_pickle_by_value(module)
-        return UserFunction(self.key, self.name, function, self.sources)
+            return UserFunction(self.key, self.name, function, self.sources, neighbours.importable)
 
     def _find(self, importer: Callable[[str, Sources], ModuleType]) -> tuple[ModuleType, Any]:
         subject = f"{self.key}: {self.module}"

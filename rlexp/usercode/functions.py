@@ -11,6 +11,7 @@ import pickle
 import sys
 import traceback
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
 from types import CodeType
@@ -67,8 +68,14 @@ class UserFunction:
     """Pickles with its code, so that a rank needs neither the notebook nor the file."""
 
     def __init__(
-        self, key: str, name: str, function: Callable[..., Any], sources: Sources | None = None
+        self,
+        key: str,
+        name: str,
+        function: Callable[..., Any],
+        sources: Sources | None = None,
+        imports: Callable[[], AbstractContextManager[None]] = nullcontext,
     ) -> None:
+        self._imports = imports  # Inside it, the function finds the files beside its own.
         self.key, self.name, self.function, self.sources = key, name, function, sources or {}
         try:
             _Pickler(pickled := io.BytesIO()).dump(function)
@@ -91,8 +98,9 @@ class UserFunction:
     def __call__(self, **offered: Callable[[], Any]) -> Any:
         """Calls the function with the keywords that it takes. Each is made only on demand."""
         try:
-            taken = named_by(self.function, offered)
-            return self.function(**{name: make() for name, make in taken.items()})
+            with self._imports():
+                taken = named_by(self.function, offered)
+                return self.function(**{name: make() for name, make in taken.items()})
         except Exception as error:
             hint = ""
             if len(traceback.extract_tb(error.__traceback__)) == 1 and isinstance(error, TypeError):

@@ -103,6 +103,7 @@ class _PinnedFinder(MetaPathFinder):
         return spec
 
 
-def pin_imports(sources: Sources) -> None:
+def pin_imports(sources: Sources) -> MetaPathFinder:
     """Makes this process import those files as they were read, whatever is edited later."""
-    sys.meta_path.insert(sys.meta_path.index(PathFinder), _PinnedFinder(sources))
+    sys.meta_path.insert(sys.meta_path.index(PathFinder), finder := _PinnedFinder(sources))
+    return finder

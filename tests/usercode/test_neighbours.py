@@ -1,0 +1,41 @@
+"""A loss's file imports the files beside it, whatever earlier runs of this process imported."""
+
+import os
+import pickle
+import sys
+
+import pytest
+
+from rlexp.usercode.code import Code
+
+IMPORTS = {
+    "a constant": ("scaling.py", "from scaling import SCALE\ndef loss(): return SCALE"),
+    "a function": ("scaling.py", "from scaling import scale\ndef loss(): return scale()"),
+    "when called": ("scaling.py", "def loss():\n import scaling\n return scaling.SCALE"),
+    "a package": ("kit/scaling.py", "from kit import scaling\ndef loss(): return scaling.SCALE"),
+}
+
+
+def load(folder, scale, helper, text):
+    (folder / helper).parent.mkdir(parents=True, exist_ok=True)
+    (folder / helper).write_text(f"SCALE = {scale}\ndef scale(): return SCALE")
+    os.utime(folder / helper, (0, 0))  # Cached bytecode cannot tell the versions apart.
+    (folder / "mine.py").write_text(text)
+    return Code.named("algorithm.custom_loss", f"{folder}/mine.py:loss").read().load_by_value()
+
+
+@pytest.mark.parametrize("how", IMPORTS)
+@pytest.mark.parametrize("second", ["another_folder", "first"])
+def test_each_run_gets_its_own_helper(tmp_path, how, second):
+    path, finders = list(sys.path), list(sys.meta_path)
+    losses = [load(tmp_path / "first", 1, *IMPORTS[how]), load(tmp_path / second, 2, *IMPORTS[how])]
+    on_ranks = [pickle.loads(pickle.dumps(loss)) for loss in losses]
+    assert [loss() for loss in (*losses, *on_ranks)] == [1, 2, 1, 2]
+    assert (sys.path, sys.meta_path) == (path, finders)
+    assert not {"mine", "scaling", "kit"} & sys.modules.keys()
+
+
+def test_a_helper_is_run_once_for_all_the_copies_of_a_loss(tmp_path):
+    text = "def loss():\n import scaling\n scaling.SCALE += 1\n return scaling.SCALE"
+    sent = pickle.dumps(load(tmp_path, 0, "scaling.py", text))
+    assert [pickle.loads(sent)() for _ in range(3)] == [1, 2, 3]
