@@ -98,8 +98,9 @@ class _PinnedFinder(MetaPathFinder):
         self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
         spec = PathFinder.find_spec(name, path)
-        if spec and spec.origin and spec.origin in self._sources:
-            spec.loader = PinnedLoader(name, spec.origin, self._sources[spec.origin])
+        if not (spec and spec.origin and spec.origin in self._sources):
+            return None  # A later finder may have pinned it.
+        spec.loader = PinnedLoader(name, spec.origin, self._sources[spec.origin])
         return spec
 
 

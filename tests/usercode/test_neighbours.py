@@ -7,6 +7,7 @@ import sys
 import pytest
 
 from rlexp.usercode.code import Code
+from rlexp.usercode.sources import pin_imports
 
 IMPORTS = {
     "a constant": ("scaling.py", "from scaling import SCALE\ndef loss(): return SCALE"),
@@ -26,7 +27,9 @@ def load(folder, scale, helper, text):
 
 @pytest.mark.parametrize("how", IMPORTS)
 @pytest.mark.parametrize("second", ["another_folder", "first"])
-def test_each_run_gets_its_own_helper(tmp_path, how, second):
+def test_each_run_gets_its_own_helper(tmp_path, how, second, monkeypatch):
+    monkeypatch.setattr(sys, "meta_path", list(sys.meta_path))
+    pin_imports({})  # What other code has pinned changes nothing.
     path, finders = list(sys.path), list(sys.meta_path)
     losses = [load(tmp_path / "first", 1, *IMPORTS[how]), load(tmp_path / second, 2, *IMPORTS[how])]
     on_ranks = [pickle.loads(pickle.dumps(loss)) for loss in losses]
