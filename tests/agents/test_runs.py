@@ -216,7 +216,7 @@ def test_a_function_from_python_may_have_a_client_in_its_module(folder, tmp_path
 
 @pytest.mark.vllm
 def test_vllm_plays_agents(model_folder, tmp_path):
-    folder = model_folder(**EVEN | {"max_position_embeddings": 512})
+    folder = model_folder(**EVEN)
     metrics = run(folder, tmp_path / "run", FORKING, "backend=vllm", "eval.every=0")
     assert [m["train/contexts"] for m in metrics] == [3, 3]
     assert all(m["train/token_mult_prob_error"] < 1.0001 and m["train/grad_norm"] for m in metrics)

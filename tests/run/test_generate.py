@@ -127,8 +127,7 @@ def test_it_writes_the_same_under_any_layout(settings, tmp_path, on_layout):
 
 @pytest.mark.vllm
 def test_vllm_writes_the_same_greedy_samples(settings, model_folder, tmp_path):
-    sizes = EVEN | {"intermediate_size": 128, "max_position_embeddings": 512}
-    model = f"model.name={model_folder(**sizes)}"
+    model = f"model.name={model_folder(**EVEN)}"
     configs = (
         rlexp.load_config(model, *settings[1:], "eval.temperature=0", f"backend={name}")
         for name in ("torch", "vllm")

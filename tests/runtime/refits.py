@@ -16,6 +16,7 @@ from tests.ranks import OpenWorker, Rig, enough_gpus, grpo_loss
 
 # vLLM's kernels need wider heads than the other tests' models have, and sizes that divide.
 EVEN = {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 32, "hidden_size": 64}
+EVEN |= {"intermediate_size": 128, "max_position_embeddings": 512}
 LONG = tuple(6 + index * 7 % 60 for index in range(300))  # several blocks of the prefix cache
 REQUESTS = [Request(LONG[:length], (0, length), 4) for length in (300, 140, 5)]
 DISTRIBUTIONS = [

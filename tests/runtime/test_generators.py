@@ -25,8 +25,6 @@ from tests.runtime.refits import (
     step,
 )
 
-EVEN |= {"intermediate_size": 128, "max_position_embeddings": 512}
-
 
 def ids_of(groups):
     return [[completion.ids for completion in group] for group in groups]
