@@ -63,12 +63,11 @@ class Code:
         """Imports it anew in the driver, as a function that can be sent to the ranks."""
         if self.supplied:
             return self.supplied
-        if not self.module.endswith(".py"):
-            return UserFunction(self.key, self.name, self._find(_import)[1], self.sources)
-        neighbours = Neighbours(Path(self.module).parent, self.sources)
+        neighbours = Neighbours(self.module, self.sources)
         with neighbours.importable():
             module, function = self._find(_import)
-            cloudpickle.register_pickle_by_value(module)
+            if self.module.endswith(".py"):
+                cloudpickle.register_pickle_by_value(module)
             return UserFunction(self.key, self.name, function, self.sources, neighbours.importable)
 
     def _find(self, importer: Callable[[str, Sources], ModuleType]) -> tuple[ModuleType, Any]:

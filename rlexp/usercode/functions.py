@@ -75,7 +75,7 @@ class UserFunction:
         sources: Sources | None = None,
         imports: Callable[[], AbstractContextManager[None]] = nullcontext,
     ) -> None:
-        self._imports = imports  # Inside it, the function finds the files beside its own.
+        self._imports = imports  # Inside it, the function finds the user's modules.
         self.key, self.name, self.function, self.sources = key, name, function, sources or {}
         try:
             _Pickler(pickled := io.BytesIO()).dump(function)

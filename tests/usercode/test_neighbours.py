@@ -17,12 +17,13 @@ IMPORTS = {
 }
 
 
-def load(folder, scale, helper, text):
+def load(folder, scale, helper, text, named=None):
     (folder / helper).parent.mkdir(parents=True, exist_ok=True)
     (folder / helper).write_text(f"SCALE = {scale}\ndef scale(): return SCALE")
     os.utime(folder / helper, (0, 0))  # Cached bytecode cannot tell the versions apart.
     (folder / "mine.py").write_text(text)
-    return Code.named("algorithm.custom_loss", f"{folder}/mine.py:loss").read().load_by_value()
+    source = named or folder / "mine.py"
+    return Code.named("algorithm.custom_loss", f"{source}:loss").read().load_by_value()
 
 
 @pytest.mark.parametrize("how", IMPORTS)
@@ -42,3 +43,11 @@ def test_a_helper_is_run_once_for_all_the_copies_of_a_loss(tmp_path):
     text = "def loss():\n import scaling\n scaling.SCALE += 1\n return scaling.SCALE"
     sent = pickle.dumps(load(tmp_path, 0, "scaling.py", text))
     assert [pickle.loads(sent)() for _ in range(3)] == [1, 2, 3]
+
+
+@pytest.mark.parametrize("how", IMPORTS)
+def test_a_loss_named_by_its_module_follows_an_edit(tmp_path, how, monkeypatch):
+    monkeypatch.syspath_prepend(tmp_path)
+    losses = [load(tmp_path, scale, *IMPORTS[how], named="mine") for scale in (1, 2)]
+    on_ranks = [pickle.loads(pickle.dumps(loss)) for loss in losses]
+    assert [loss() for loss in (*losses, *on_ranks)] == [1, 2, 1, 2]
