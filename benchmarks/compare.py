@@ -17,7 +17,7 @@ import torch
 from benchmarks.figures import HEADER, Result, Yardstick
 from benchmarks.shapes import save_model
 from benchmarks.trial import Meter, Trial, busy_process, peak_bytes
-from benchmarks.workloads import WORKLOADS, read_rows, write_rows
+from benchmarks.workloads import PICTURE_MODEL, WORKLOADS, read_rows, write_rows
 from rlexp import console
 from rlexp.console import exit_on_error
 from rlexp.errors import RunError, UsageError
@@ -45,7 +45,10 @@ def contenders(workload: str, device: str) -> Contenders:
             "rlexp": ("ours.train", {}),
             "rlexp, every weight trained": ("ours.train", {"full": True}),
         }
-    if WORKLOADS[workload].shape:  # A random model is never right, so it gets another reward.
+    if WORKLOADS[workload].algorithm == "sft":
+        return {"TRL": ("peers.train", {}), "rlexp": ("ours.train", {})}
+    # A random model is never right, so it gets another reward.
+    if WORKLOADS[workload].shape or WORKLOADS[workload].pictures:
         signal = {"reward": "never_flat"}
         return {
             "TRL": ("peers.train", signal),
@@ -94,6 +97,8 @@ def compare(workload: str, options: argparse.Namespace, yardstick: Yardstick, fo
     if shape := WORKLOADS[workload].shape:
         save_model(shape, folder / "model")
         yardstick = Yardstick.of(model := str(folder / "model"), yardstick.peak)
+    if WORKLOADS[workload].pictures:  # A patch and a token go through different weights.
+        model, yardstick = PICTURE_MODEL, replace(yardstick, peak=None)
     trial = Trial(workload, model, str(rows), steps, options.device, str(folder))
     trial, results = replace(trial, trl_micro_batch=options.trl_micro_batch), {}
     entries = contenders(workload, options.device).items()

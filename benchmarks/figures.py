@@ -31,14 +31,14 @@ class Result:
 class Yardstick:
     body: int  # weights in matrix products, outside the head
     head: int
-    peak: float  # FLOP/s
+    peak: float | None  # FLOP/s, if the operations can be counted
 
     @classmethod
     def measure(cls, model: str, device: str) -> "Yardstick":
         return cls.of(model, _peak(device))
 
     @classmethod
-    def of(cls, model: str, peak: float) -> "Yardstick":
+    def of(cls, model: str, peak: float | None) -> "Yardstick":
         """Counts, of the experts, those that a token goes through."""
         module = skeleton(ModelSpec(model, packed=True))
         head, routers = module.get_output_embeddings().weight.numel(), Routers(module)
@@ -55,11 +55,10 @@ class Yardstick:
         if not steps[0].positions:  # the model was in other processes
             return [*cells, "", "", ""]
         backward = 1 if result.frozen else 2
-        share = (
-            sum(self._operations(step, trains, backward) for step in steps) / sum(times) / self.peak
-        )
+        rate = sum(self._operations(step, trains, backward) for step in steps) / sum(times)
+        share = f"{rate / self.peak:.0%}" if self.peak else ""
         positions = fmean(step.positions for step in steps)
-        return [*cells, f"{positions:,.0f}", f"{result.peak_bytes / 2**30:.1f}", f"{share:.0%}"]
+        return [*cells, f"{positions:,.0f}", f"{result.peak_bytes / 2**30:.1f}", share]
 
     def _operations(self, step: Step, trains: bool, backward: int) -> float:
         """A backward pass costs `backward` forward passes. The head counts for scored tokens."""

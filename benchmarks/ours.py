@@ -30,6 +30,9 @@ def train(trial: Trial, meter: Meter) -> None:
                 with meter.timing(index) as step:
                     algorithm.step(index + 1, workloads.LEARNING_RATE, log := StepLog())
                 step.tokens += sum(len(sample.completion_ids) for sample in log.samples)
+                if trial.workload.algorithm == "sft":
+                    examples = (e for row in plan.dataset.batch(index + 1) for e in row.examples)
+                    step.tokens = sum(sum(e.continuations[0].mask) for e in examples)
                 step.learning = 1 - log.metrics.get("train/flat_groups", 0)
 
 
@@ -78,7 +81,9 @@ def _plan(trial: Trial) -> Plan:
         settings["dataset.reward"] = f"{workloads.__file__}:{trial.reward}"
         settings["algorithm.group_size"] = workloads.GROUP_SIZE
         settings["sampling.max_new_tokens"] = workload.new_tokens
-    groups = ["dataset=file", f"algorithm={'grpo' if workload.new_tokens else 'dpo'}"]
+    groups = ["dataset=file", f"algorithm={workload.algorithm}"]
+    if workload.pictures:
+        groups.append("model=smolvlm_256m")
     if workload.max_turns:
         groups.append("environment=lookup")
         settings["dataset.generate"] = None

@@ -5,27 +5,35 @@ from contextlib import ExitStack
 from typing import Any
 
 import torch
-from datasets import Dataset
+from datasets import Dataset, Image
 from peft import LoraConfig
-from transformers import AutoModelForCausalLM, AutoTokenizer, PrinterCallback, TrainerCallback
-from trl import DPOConfig, DPOTrainer, GRPOConfig, GRPOTrainer
+from transformers import (
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    AutoProcessor,
+    AutoTokenizer,
+    PrinterCallback,
+    TrainerCallback,
+)
+from trl import DPOConfig, DPOTrainer, GRPOConfig, GRPOTrainer, SFTConfig, SFTTrainer
 
 from benchmarks import workloads
 from benchmarks.trial import Meter, Trial
 from rlexp.datasets.tasks.lookup import lookup
+from rlexp.modeling.loading import freeze_towers
 from rlexp.runtime.memory import tune_process
 
-_ROLES = {"prompt": "user", "chosen": "assistant", "rejected": "assistant"}
+_ROLES = {"prompt": "user", **dict.fromkeys(("chosen", "rejected", "completion"), "assistant")}
 
 
 def train(trial: Trial, meter: Meter) -> None:
     if trial.tuned_allocator:
         tune_process("cpu")
-    trainer = (_grpo if trial.workload.new_tokens else _dpo)(trial, meter)
+    trainer = {"grpo": _grpo, "dpo": _dpo, "sft": _sft}[trial.workload.algorithm](trial, meter)
     trainer.remove_callback(PrinterCallback)
     trainer.add_callback(_Timing(meter))
     trainer.train()
-    if not trial.workload.new_tokens:
+    if trial.workload.algorithm == "dpo":
         rows = trainer.train_dataset.iter(trial.workload.batch_size)
         for step, batch in zip(meter.steps, rows, strict=True):
             step.tokens = sum(map(len, batch["chosen_ids"] + batch["rejected_ids"]))
@@ -83,10 +91,31 @@ def _dpo(trial: Trial, _: Meter) -> DPOTrainer:
     return DPOTrainer(_model(trial), reference, config, **_inputs(trial))
 
 
+def _sft(trial: Trial, meter: Meter) -> SFTTrainer:
+    settings = _settings(trial, trial.workload.batch_size)
+    config = SFTConfig(**settings, max_length=None, train_sampling_strategy="sequential")
+    trainer = SFTTrainer(_model(trial), config, **_inputs(trial))
+    compute_loss = trainer.compute_loss
+
+    def counted(model: Any, inputs: dict[str, Any], *more: Any, **named: Any) -> Any:
+        meter.current.tokens += int((inputs["labels"] >= 0).sum())
+        return compute_loss(model, inputs, *more, **named)
+
+    trainer.compute_loss = counted
+    return trainer
+
+
 def _inputs(trial: Trial) -> dict[str, Any]:
     sizes = {"r": workloads.LORA_RANK, "lora_alpha": workloads.LORA_ALPHA}
     lora = LoraConfig(task_type="CAUSAL_LM", target_modules="all-linear", **sizes)
-    return {"train_dataset": _dataset(trial), "peft_config": lora if trial.lora else None}
+    inputs = {"train_dataset": _dataset(trial), "peft_config": lora if trial.lora else None}
+    if trial.workload.pictures:
+        options = workloads.PROCESSOR_KWARGS | {
+            "padding_side": "left" if trial.workload.new_tokens else "right"
+        }
+        inputs["processing_class"] = AutoProcessor.from_pretrained(trial.model, **options)
+        inputs["train_dataset"] = inputs["train_dataset"].cast_column("image", Image())
+    return inputs
 
 
 def _settings(trial: Trial, rows: int) -> dict[str, Any]:
@@ -110,7 +139,10 @@ def _settings(trial: Trial, rows: int) -> dict[str, Any]:
 
 
 def _model(trial: Trial) -> Any:
-    return AutoModelForCausalLM.from_pretrained(trial.model, dtype=torch.float32)
+    kind = AutoModelForImageTextToText if trial.workload.pictures else AutoModelForCausalLM
+    model = kind.from_pretrained(trial.model, dtype=torch.float32)
+    freeze_towers(model, ())
+    return model
 
 
 def _dataset(trial: Trial) -> Dataset:

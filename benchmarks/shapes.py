@@ -8,9 +8,10 @@ from typing import Any
 import torch
 from tokenizers.pre_tokenizers import ByteLevel
 from tokenizers.trainers import BpeTrainer
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedConfig, Qwen2Tokenizer
+from transformers import AutoConfig, PreTrainedConfig, Qwen2Tokenizer
 
 from benchmarks.workloads import prose
+from rlexp.modeling.source import auto_class
 
 _KEYS = (
     "hidden_size",
@@ -37,10 +38,28 @@ def _experts(count: int, top_k: int, width: int) -> dict[str, Any]:
     return {"num_experts": count, "num_experts_per_tok": top_k, "moe_intermediate_size": width}
 
 
+_ROWS_AND_COLUMNS = {
+    "head_dim": 32,
+    "initializer_range": 0.1,
+    "rope_parameters": {
+        "rope_type": "default",
+        "mrope_section": [6, 5, 5],
+        "mrope_interleaved": True,
+    },
+}
+_TOWER = {"depth": 2, "hidden_size": 64, "intermediate_size": 128, "num_heads": 2}
+_TOWER |= {"out_hidden_size": 64, "num_position_embeddings": 64, "deepstack_visual_indexes": [0]}
+_PICTURE_TOKENS = {
+    "vision_start_token_id": "<|vision_start|>",
+    "image_token_id": "<|image_pad|>",
+    "vision_end_token_id": "<|vision_end|>",
+    "video_token_id": "<|video_pad|>",
+}
 _SHAPES: dict[str, tuple[str, tuple[int, ...], dict[str, Any]]] = {
     "tiny": ("qwen3", (64, 128, 2, 4, 2, 2048, True), {"head_dim": 32, "initializer_range": 0.1}),
     "tiny experts": ("mixtral", (64, 128, 2, 4, 2, 2048, False), {"num_local_experts": 4}),
     "tiny hybrid": ("qwen3_5_text", (64, 128, 4, 4, 2, 2048, False), _hybrid(4, 2, 4, 32)),
+    "tiny pictures": ("qwen3_vl_text", (64, 128, 2, 4, 2, 2048, False), _ROWS_AND_COLUMNS),
     "hybrid_77m": (
         "qwen3_5_text",
         (576, 1536, 12, 6, 2, 49152, True),
@@ -82,10 +101,29 @@ def config_of(shape: str) -> PreTrainedConfig:
 
 def save_model(shape: str, folder: Path) -> None:
     config = config_of(shape)
+    save_tokenizer(config, folder)
+    if config.model_type == "qwen3_vl_text":
+        config = _with_tower(config, folder)
     torch.manual_seed(0)
     with torch.device("cuda" if torch.cuda.is_available() else "cpu"):
-        AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
-    save_tokenizer(config, folder)
+        auto_class(config).from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
+
+
+def _with_tower(text: PreTrainedConfig, folder: Path) -> PreTrainedConfig:
+    """Returns Qwen3-VL's whole config, and writes its tokens and its processor into the folder."""
+    tokenizer, tokens = Qwen2Tokenizer.from_pretrained(folder), list(_PICTURE_TOKENS.values())
+    tokenizer.add_tokens(tokens, special_tokens=True)
+    parts = (
+        "{% for part in ([{'text': m.content}] if m.content is string else m.content) %}"
+        f"{{{{ part.text | default('{''.join(tokens[:3])}') }}}}{{% endfor %}}"
+    )
+    tokenizer.chat_template = _TEMPLATE.replace("{{ m.content }}", parts)
+    tokenizer.save_pretrained(folder)
+    pixels = {"image_processor_type": "Qwen2VLImageProcessor", "patch_size": 16}
+    pixels |= {"processor_class": "Qwen3VLProcessor"}
+    (folder / "preprocessor_config.json").write_text(json.dumps(pixels))
+    ids = dict(zip(_PICTURE_TOKENS, tokenizer.convert_tokens_to_ids(tokens), strict=True))
+    return AutoConfig.for_model("qwen3_vl", text_config=text.to_dict(), vision_config=_TOWER, **ids)
 
 
 def save_tokenizer(config: PreTrainedConfig, folder: Path) -> None:

@@ -11,10 +11,15 @@ from pathlib import Path
 from typing import Any
 
 from rlexp.datasets.tasks.lookup import lookup_rows
+from rlexp.datasets.tasks.shapes import shapes_rows
 from rlexp.rewards.answers.numbers import final_number
 
 GROUP_SIZE = 8
 LORA_RANK, LORA_ALPHA = 16, 32
+PICTURE_MODEL, PROCESSOR_KWARGS = (
+    "HuggingFaceTB/SmolVLM-256M-Instruct",
+    {"do_image_splitting": False},
+)
 _WORKED_EXAMPLES = 3  # With fewer, the untrained model seldom calls its tool.
 LEARNING_RATE = 1e-6  # so low that no contender changes how much its model writes
 
@@ -22,7 +27,7 @@ LEARNING_RATE = 1e-6  # so low that no contender changes how much its model writ
 @dataclass(frozen=True)
 class Workload:
     batch_size: int
-    new_tokens: int  # 0 for DPO
+    new_tokens: int  # 0 for DPO and SFT
     trl_micro_batch: int = 0  # sequences or pairs in one pass: the fastest found on a CPU
     sentences: int = 0  # put before each question
     lora: bool = False  # of LORA_RANK, on all linear layers
@@ -30,6 +35,11 @@ class Workload:
     uneven: bool = False  # word problems, whose answers end when the model ends them
     trains: bool = True
     shape: str | None = None  # of a random model, in place of the one that is given
+    pictures: bool = False  # of the shapes task, for PICTURE_MODEL with its tower frozen
+
+    @property
+    def algorithm(self) -> str:
+        return "grpo" if self.new_tokens else "sft" if self.pictures else "dpo"
 
 
 WORKLOADS = {
@@ -43,6 +53,8 @@ WORKLOADS = {
     "pairs_lora": Workload(8, 0, trl_micro_batch=1, lora=True),
     "episodes": Workload(4, 96, trl_micro_batch=4, max_turns=3),
     "agents": Workload(4, 96, max_turns=3),
+    "pictures": Workload(4, 12, trl_micro_batch=4, pictures=True),
+    "pictures_sft": Workload(8, 0, trl_micro_batch=1, pictures=True),
     "generation": Workload(4, 64, trains=False),
     "uneven_generation": Workload(16, 256, uneven=True, trains=False),
 }
@@ -54,6 +66,8 @@ def write_rows(workload: Workload, steps: int, file: Path) -> None:
     rows = [make(rng, workload) for _ in range(steps * workload.batch_size)]
     if workload.max_turns:
         rows = [row.columns for row in rng.sample(list(lookup_rows(_WORKED_EXAMPLES)), len(rows))]
+    if workload.pictures:
+        rows = [_shown(rng, row.columns, file.parent) for row in shapes_rows(len(rows))]
     file.write_text("".join(json.dumps(row) + "\n" for row in rows))
 
 
@@ -118,6 +132,11 @@ def _word_problem(rng: random.Random, _: Workload) -> dict[str, str]:
         stock += sign * boxes * each
     story.append("How many books does it have then? Think step by step.")
     return {"prompt": " ".join(story), "answer": str(stock)}
+
+
+def _shown(rng: random.Random, task: dict[str, Any], folder: Path) -> dict[str, str]:
+    image, completion = str(task["image"].save(folder)), prose(rng, rng.randint(2, 12))
+    return {"prompt": task["prompt"], "image": image, "completion": completion}
 
 
 def _pair(rng: random.Random, _: Workload) -> dict[str, str]:

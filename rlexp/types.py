@@ -9,10 +9,14 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from torch import Tensor
 
-Tokens = tuple[int, ...]
+    from rlexp.files.pictures import Picture
+
+Tokens = tuple[int, ...]  # A negative id stands for part of a picture: see batching/picture_ids.py.
 Key = tuple[int, ...]  # All of an episode's randomness. Those of a group differ in the last part.
 Logprobs = tuple[float, ...]  # one per token of a continuation
 Metrics = dict[str, float]
+
+THUMBNAILS = "thumbnails"  # a folder in a run
 
 
 @dataclass(frozen=True)
@@ -25,6 +29,7 @@ class Distribution:
     vocab_size: int | None = None  # ids from here up pad the embedding and have no text
     with_entropy: bool = False  # whether the trainer also computes the entropy
     pooled: Tokens | None = None  # each of these has, untruncated, the probability of them all
+    banned: Tokens = ()  # A reply cannot hold these, since they call for a picture.
 
     @property
     def truncates(self) -> bool:
@@ -33,7 +38,7 @@ class Distribution:
     @property
     def untruncated(self) -> Distribution:
         """The same temperature over the whole vocabulary."""
-        return Distribution(self.temperature, vocab_size=self.vocab_size)
+        return Distribution(self.temperature, vocab_size=self.vocab_size, banned=self.banned)
 
 
 @dataclass(frozen=True)
@@ -106,12 +111,21 @@ class Sample:
     answer: str | None = None  # the row's
     rewards: dict[str, float | None] = field(default_factory=dict)  # each part, before its weight
     agent: AgentContext | None = None
+    pictures: tuple[Picture, ...] = ()  # in its prompt and its observations
+    prompt_images: int = 0  # how many of those are in its prompt
 
     @property
     def record(self) -> dict[str, Any]:
         """Its line in a file, which has an agent's fields among the others."""
-        own = {name: value for name, value in vars(self).items() if name != "agent"}
+        apart = ("agent", "pictures", "prompt_images")
+        own = {name: value for name, value in vars(self).items() if name not in apart} | self.images
         return own | vars(self.agent) if self.agent else own
+
+    @property
+    def images(self) -> dict[str, Any]:
+        """The fields that name its pictures' thumbnails in the run's folder, if it has any."""
+        files = [f"{THUMBNAILS}/{each.digest}.jpg" for each in self.pictures]
+        return {"images": files, "prompt_images": self.prompt_images} if files else {}
 
 
 @dataclass(frozen=True)

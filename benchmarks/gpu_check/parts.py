@@ -29,6 +29,8 @@ _STALE, _IN_TURN = "train.staleness=2", "backend.colocated=true"
 _COLOCATED = f"{_DP} backend.tp_size=2"  # With another layout, it has weights of its own.
 _BFLOAT16, _EXACT, _LORA = "model.dtype=bfloat16", "numerics=exact", "adapter=lora"
 _VLLM = "backend=vllm backend.memory_fraction=0.2 cluster.timeout=400"  # It compiles at first.
+_SHAPES = "dataset=shapes"
+_TOWER = f"{_SHAPES} model.freeze_vision=false"
 _EP = "parallelism=ep2"
 _CUTS = "sampling.top_k=100 sampling.top_p=0.9"
 # A random model seldom ends its turn, so a 7 does.
@@ -85,6 +87,13 @@ PARTS = {
     "recurrent": [
         *(_same(name, _LAYOUTS[name], shape="tiny hybrid") for name in ("tp 2", "cp 2")),
         _agrees("episodes in bfloat16", f"{_EPISODES} {_BFLOAT16}", shape="tiny hybrid"),
+    ],
+    "pictures": [
+        *(_same(name, _LAYOUTS[name], _TOWER, shape="tiny pictures") for name in ("tp 2", "pp 2")),
+        _same("dp 2, frozen tower", _DP, _SHAPES, shape="tiny pictures"),
+        _same("offloaded", "parallelism.cpu_offload=true", _TOWER, "cuda", "tiny pictures"),
+        _agrees("cp 2 in bfloat16", f"{_TOWER} {_BFLOAT16} parallelism=cp2", shape="tiny pictures"),
+        _agrees("graphs, LoRA", f"{_TOWER} {_GRAPHS} {_LORA}", "cuda", "tiny pictures"),
     ],
     "generators": [
         _same("apart", f"{_PP} {_APART}"),
@@ -155,6 +164,7 @@ PARTS = {
         _agrees("overlapped", f"{_VLLM} {_APART} {_STALE}", "vllm"),
         _agrees("episodes", f"{_VLLM} {_EPISODES}", "vllm"),
         _agrees("experts, with replay", f"{_VLLM} {_BFLOAT16}", "vllm", "tiny experts"),
+        _agrees("pictures", f"{_VLLM} {_TOWER}", "vllm", "tiny pictures"),
         # At this rate, an adapter that never arrived would be far outside the limit.
         _agrees("LoRA in bfloat16", f"{_VLLM} {_LORA} {_BFLOAT16} train.lr=2e-2", "vllm"),
     ],

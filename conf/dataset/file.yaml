@@ -10,6 +10,7 @@ prompt_key: null  # the prompt's column; null finds the usual names
 answer_key: null  # the expected answer's column, or SFT's completion
 chosen_key: null  # DPO's preferred response
 rejected_key: null
+image_key: null  # the column of pictures; null finds image and images, and false reads no pictures
 # number, exact, math, regex, length, judge, model:ID, FILE.py:FUNCTION, or a sum: number+0.1*length.
 reward: auto  # an environment's get_reward, or else number if every answer is plainly one
 reward_pattern: null  # for regex

@@ -171,9 +171,10 @@ class Responder:
         style = self._rules.style
         kwargs = {**(style.template_kwargs or {}), **request.template_kwargs}
         messages = normalised(request.messages)
-        return Prompt(
+        prompt = Prompt(
             messages, True, tools=request.tools, template_kwargs=kwargs, plain=style.plain
         )
+        return prompt.showing(each["content"] for each in request.messages)
 
     def _ids(self, request: ChatRequest, prompt: Prompt, gists: list[Gist]) -> Tokens:
         if earlier := [call for call in self.finished if call.is_continued_by(prompt, gists)]:
@@ -224,7 +225,9 @@ class Responder:
         ways = request.tool_choice, request.parallel_calls, request.stop, seed, choice
         drawn = question.sampling.max_new_tokens, question.sampling.distribution.temperature
         cut = question.sampling.distribution.top_p, question.sampling.distribution.top_k
-        digest = hashlib.sha256(np.array(question.ids + question.opening, "<i4").tobytes())
+        ids = np.array(question.ids + question.opening, np.int64)
+        digest = hashlib.sha256(ids.astype("<i4").tobytes())  # A picture's id has 64 bits.
+        digest.update(ids[ids < 0].astype("<i8").tobytes())
         digest.update(json.dumps([*ways, *drawn, *cut]).encode())
         return (*group, *np.frombuffer(digest.digest()[:16], "<u4").tolist(), sample)
 

@@ -4,6 +4,7 @@ It goes by tokens and texts alone, so the order in which the calls came makes no
 """
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from rlexp.agents.calls import Call
 from rlexp.agents.messages import Gist
@@ -20,6 +21,7 @@ def as_contexts(calls: Sequence[Call], *, truncated: bool) -> list[Context]:
         first, last = chain[0].question.prompt, chain[-1]
         messages = [*last.question.prompt.messages[len(first.messages) :], last.reading.message]
         trajectory = _trajectory(chain, truncated)
+        first = replace(first, pictures=last.question.prompt.pictures)
         contexts.append(Context(trajectory, first, messages, _fork(chain[0], earlier)))
         earlier += chain
     return contexts

@@ -13,7 +13,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from rlexp.datasets.picture_rows import with_pictures_as
 from rlexp.errors import UsageError
+from rlexp.files.pictures import Picture
 from rlexp.files.redaction import redact, without_secret_variables
 from rlexp.types import Key
 from rlexp.usercode.code import Code
@@ -66,7 +68,8 @@ class AgentHost:
         """`arguments` has all that the agent may name, with the endpoint's address and key."""
         _point_at(arguments["base_url"], arguments["api_key"])
         adopt_orphans()
-        known, taken = set(sys.modules), named_by(self._agent, arguments)
+        known = set(sys.modules)
+        taken = with_pictures_as(named_by(self._agent, arguments), Picture.decode)
         try:
             inspect.signature(self._agent).bind(**taken)
         except TypeError as error:

@@ -21,6 +21,7 @@ from rlexp.agents.rehearsal import rehearse
 from rlexp.chat.encoding import Reader
 from rlexp.config.schema import Config
 from rlexp.datasets.items import Item
+from rlexp.datasets.picture_marks import url_part, with_parts
 from rlexp.endpoint.requests import ChatRequest
 from rlexp.episodes.player import AgentRun, Episode
 from rlexp.episodes.sampler import Sampler, result_of
@@ -189,5 +190,6 @@ class AgentPlayer:
 def _arguments(item: Item) -> dict[str, Any]:
     prompt = item.prompt
     is_text = len(prompt.messages) == 1 and not (prompt.conversational and prompt.question)
-    given = prompt.question if is_text else in_openai_form(prompt.messages)
+    messages = with_parts(in_openai_form(prompt.messages), prompt.pictures, url_part)
+    given = prompt.question if is_text and not prompt.pictures else messages
     return {"answer": item.answer} | item.row.columns | {"prompt": given}

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from numpy import ndarray
 
+from rlexp.batching.picture_ids import Pictures, codes_in, pictures_in
 from rlexp.types import Example, continuations_of
 
 # A column's metadata gives its unit: it has one value per example, sequence or token.
@@ -53,6 +54,9 @@ class Batch:
     ref_logprobs: ndarray | None = field(default=None, metadata=_TOKEN)
     ref_totals: ndarray | None = field(default=None, metadata=_SEQUENCE)
 
+    # This is no column. It has the pictures that negative ids stand for.
+    pictures: Pictures = field(default_factory=dict, kw_only=True)
+
     @classmethod
     def of(cls, examples: Sequence[Example]) -> "Batch":
         """Builds a batch. An optional column is None unless every continuation has its values."""
@@ -68,9 +72,9 @@ class Batch:
         return cls(
             np.array([len(example.prompt) for example in examples], np.int64),
             np.array([len(example.continuations) for example in examples], np.int64),
-            _joined((example.prompt for example in examples), np.int32),
+            _joined((example.prompt for example in examples), np.int64),
             lengths,
-            _joined((each.ids for each in sequences), np.int32),
+            _joined((each.ids for each in sequences), np.int64),
             _joined((each.mask for each in sequences), np.bool_),
             generator_logprobs=per_token("generator_logprobs", np.float32),
             kept=per_token("kept", np.int32),
@@ -78,14 +82,21 @@ class Batch:
             old_logprobs=per_token("old_logprobs", np.float32),
             ref_logprobs=per_token("ref_logprobs", np.float32),
             ref_totals=np.array(totals) if len(totals) == len(sequences) else None,
+            pictures=pictures_in([*(e.prompt for e in examples), *(s.ids for s in sequences)]),
         )
 
     @classmethod
     def concatenate(cls, batches: Sequence["Batch"]) -> "Batch":
         """Joins batches, with the columns that all of them have. Empty batches are ignored."""
         batches = [batch for batch in batches if len(batch)] or batches[:1]
-        names = [c.name for c in fields(cls) if all(vars(b)[c.name] is not None for b in batches)]
-        return cls(**{name: np.concatenate([getattr(b, name) for b in batches]) for name in names})
+        names = [name for name in batches[0].columns if all(name in b.columns for b in batches)]
+        columns = {name: np.concatenate([b.columns[name] for b in batches]) for name in names}
+        return cls(**columns, pictures={c: p for b in batches for c, p in b.pictures.items()})
+
+    @property
+    def columns(self) -> dict[str, ndarray]:
+        """The columns that it has, by name."""
+        return {name: values for name in _UNITS if (values := getattr(self, name)) is not None}
 
     def __len__(self) -> int:
         """Counts the examples."""
@@ -152,17 +163,19 @@ class Batch:
             "token": [self.tokens_of(chunk) for chunk in chunks],
         }
         columns = {
-            column.name: np.concatenate(
-                [values[:0], *(values[each] for each in slices[column.metadata["unit"]])]
-            )
-            for column in fields(self)
-            if (values := getattr(self, column.name)) is not None
+            name: np.concatenate([values[:0], *(values[each] for each in slices[_UNITS[name]])])
+            for name, values in self.columns.items()
         }
-        return Batch(**columns | {"group_sizes": np.array(list(map(len, chunks)), np.int64)})
+        columns["group_sizes"] = np.array(list(map(len, chunks)), np.int64)
+        shown = codes_in(columns["prompt_ids"], columns["ids"]) if self.pictures else ()
+        return Batch(**columns, pictures={code: self.pictures[code] for code in shown})
 
     @cached_property
     def prompt_slices(self) -> list[slice]:
         return _slices(self.prompt_lengths)
+
+
+_UNITS = {each.name: each.metadata["unit"] for each in fields(Batch) if each.metadata}
 
 
 def _slices(lengths: ndarray) -> list[slice]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 from numpy import ndarray
@@ -10,7 +11,6 @@ from rlexp.batching.batch import Batch
 
 Path = tuple[range, ...]  # the rows of one sequence, from its first token on
 _ROOT = -1  # the row before every first token
-_ID_BITS = 2**32 - 1
 
 
 @dataclass(frozen=True)
@@ -74,8 +74,10 @@ def pack_batch(batch: Batch, *, whole: bool = False) -> PackedBatch:
             before = np.maximum(np.arange(first - 1, first - 1 + len(own)), 0)
             predicting_rows.append(sequence_rows[-1][before])
     positions = rows_of([range(s.first_position, s.end_position) for s in tree.segments])
-    ids = tree.ids[: len(positions)] & _ID_BITS
-    routes = _routes(batch, len(ids), prompt_rows, sequence_rows)
+    ids, routes = tree.ids[: len(positions)], None
+    if batch.routes is not None and batch.prompt_routes is not None:
+        by_row = partial(_by_row, batch, len(ids), prompt_rows, sequence_rows)
+        ids, routes = by_row(batch.prompt_ids, batch.ids), by_row(batch.prompt_routes, batch.routes)
     predicting = np.concatenate(predicting_rows)
     return PackedBatch(
         ids, positions, tree.segments, prompt_rows, predicting, sequence_rows, routes
@@ -98,27 +100,31 @@ def shared_length(first: ndarray, second: ndarray) -> int:
 
 
 def _keys(ids: ndarray, routes: ndarray | None) -> ndarray:
-    """Returns what the tree compares: each token's id, with a hash of its routes above that."""
+    """Returns what the tree compares: each token's id, plus a hash of its routes."""
     if routes is None:
         return ids
     chosen = np.sort(routes).reshape(len(routes), np.prod(routes.shape[1:]))
     weights = np.random.default_rng(0).integers(2**62, size=chosen.shape[1])
     hashes = np.einsum("tk,k->t", chosen, weights, dtype=np.int64)  # The sums wrap around.
-    return ids + (hashes & ~_ID_BITS)
+    return ids + hashes
 
 
-def _routes(
-    batch: Batch, count: int, prompt_rows: list[ndarray], sequence_rows: list[ndarray]
-) -> ndarray | None:
-    if batch.routes is None or batch.prompt_routes is None:
-        return None
-    routes = np.empty((count, *batch.routes.shape[1:]), batch.routes.dtype)
-    routes[rows_of(prompt_rows)] = batch.prompt_routes
-    own = zip(sequence_rows, batch.example_of, batch.by_sequence(batch.routes), strict=True)
+def _by_row(
+    batch: Batch,
+    count: int,
+    prompt_rows: list[ndarray],
+    sequence_rows: list[ndarray],
+    of_prompts: ndarray,
+    of_tokens: ndarray,
+) -> ndarray:
+    """Gives each row its value of a column of the prompts, or of the sequences after them."""
+    found = np.empty((count, *of_tokens.shape[1:]), of_tokens.dtype)
+    found[rows_of(prompt_rows)] = of_prompts
+    own = zip(sequence_rows, batch.example_of, batch.by_sequence(of_tokens), strict=True)
     for rows, example, values in own:
         rows = rows[len(prompt_rows[example]) :]
-        routes[rows] = values[: len(rows)]
-    return routes
+        found[rows] = values[: len(rows)]
+    return found
 
 
 def rows_of(runs: Sequence[Sequence[int] | ndarray]) -> ndarray:

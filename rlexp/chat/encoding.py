@@ -94,6 +94,8 @@ def encode_demonstration(item: Item, policy: Reader) -> Demonstration:
     fitted = []
     for example in whole:
         (turns,), room = example.continuations, policy.max_length - len(example.prompt)
+        if 0 < room < len(turns.ids) and min(turns.ids) < 0:  # A picture is whole or left out.
+            room = max((i + 1 for i, on in enumerate(turns.mask[:room]) if on), default=0)
         if room > 0 and turns.ids:
             fitted.append(
                 Example(example.prompt, (Continuation(turns.ids[:room], turns.mask[:room]),))

@@ -67,7 +67,7 @@ class EpisodeFormat:
 
     def prompt(self, prompt: Prompt, more: str = "") -> tuple[Tokens, Notes]:
         """Tokenises a prompt, with the environment's text at the end of its last message."""
-        return self._start(extended(prompt, self._inert(more)))
+        return self._start(extended(prompt.showing([more]), self._inert(more)))
 
     def conversation(self, prompt: Prompt) -> tuple[Tokens, Notes]:
         """Tokenises messages and tools that an agent has put together, from whatever it read.
@@ -131,6 +131,7 @@ class EpisodeFormat:
 
     def observation(self, prompt: Prompt, last_id: int, messages: Conversation) -> Tokens:
         """Returns the ids between two turns, which hold tools' results or a user's reply."""
+        prompt = prompt.showing(each["content"] for each in messages)
         closer, text = self._after_turn(prompt, messages)
         # Any stop token closes a reply. A call may need its own, which also opens the results.
         needs_own = False
@@ -229,8 +230,8 @@ class EpisodeFormat:
 
 def extended(prompt: Prompt, more: str) -> Prompt:
     """Appends text to a prompt's last message, as TRL does with what `reset` returns."""
-    last = prompt.messages[-1] | {"content": prompt.question + more}
-    return replace(prompt, messages=[*prompt.messages[:-1], last])
+    last = prompt.messages[-1] | {"content": prompt.messages[-1]["content"] + more}
+    return replace(prompt.showing([more]), messages=[*prompt.messages[:-1], last])
 
 
 def _spellings(mark: str) -> str:

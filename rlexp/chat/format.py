@@ -1,5 +1,6 @@
 """Text to token ids and back, under one model's tokenizer and chat template."""
 
+import itertools
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from datetime import datetime
@@ -7,6 +8,8 @@ from typing import Any
 
 from tokenizers.decoders import DecodeStream
 
+from rlexp.batching.picture_ids import as_placeholders
+from rlexp.chat.pictures import PictureFormat, with_counted_runs
 from rlexp.chat.reasoning import field_of
 from rlexp.chat.renderer import Renderer
 from rlexp.chat.template import ChatTemplate
@@ -50,8 +53,14 @@ class ChatFormat:
         now: datetime | None = None,
         embedding_rows: int | None = None,
         template_file: str | None = None,
+        pictures: PictureFormat | str = "it reads only text",
     ) -> None:
-        """`now` fixes the date for a template that writes today's, as Llama 3.2's does."""
+        """`now` fixes the date for a template that writes today's, as Llama 3.2's does.
+
+        `pictures` is the model's format for those, or else the reason why it takes none.
+        """
+        self.pictures = None if isinstance(pictures, str) else pictures
+        self.blindness = pictures if isinstance(pictures, str) else ""
         self.tokenizer, self._embedding_rows = tokenizer, embedding_rows
         if (end := tokenizer.eos_token_id) is None:
             end = min(end_ids, default=None)
@@ -63,7 +72,7 @@ class ChatFormat:
         self.template: ChatTemplate | None = None
         if self.has_template:
             owner = f"in {template_file}" if template_file else f"of {tokenizer.name_or_path}"
-            renderer = Renderer(tokenizer, kwargs, f"the chat template {owner}")
+            renderer = Renderer(tokenizer, kwargs, f"the chat template {owner}", self.pictures)
             self.template = ChatTemplate(renderer, tokenizer.get_added_vocab(), end_ids, end)
         own_ends = self.template.stop_ids if self.template else {None}
         ends = {*end_ids, *(end if each is None else each for each in own_ends)}
@@ -84,6 +93,20 @@ class ChatFormat:
         if self.template and self.template.call_ending != self.template.ending:
             return self.stop_ids - {self.template.call_ending.token}
         return self.stop_ids
+
+    @property
+    def banned_ids(self) -> Tokens:
+        """The tokens that the model must not sample, since they would call for a picture."""
+        return self.pictures.processor.reserved if self.pictures else ()
+
+    def model_ids(self, ids: Tokens) -> Tokens:
+        """Returns ids as transformers has them, with the placeholder for each picture's own."""
+        return as_placeholders(ids, self.pictures.processor.placeholder) if self.pictures else ids
+
+    def shortened(self, ids: Tokens) -> Tokens:
+        """Returns ids for people to read, with one placeholder for each run of features."""
+        pairs = itertools.pairwise((0, *ids))
+        return self.model_ids(tuple(each for before, each in pairs if max(before, each) >= 0))
 
     @property
     def writes_date(self) -> bool:
@@ -169,7 +192,9 @@ class ChatFormat:
             return Reading(field_of(message), message["content"], [])
         thought, rest, calls = "", self._text(ids), list[ToolCall]()
         if markers:
-            thought, rest = markers.split(self.tokenizer.decode(list(before[-_HEADER:])), rest)
+            thought, rest = markers.split(
+                self.tokenizer.decode(list(self.model_ids(before[-_HEADER:]))), rest
+            )
         if form:
             rest, calls = form.parse(rest, prompt.tools)
         if markers:
@@ -183,7 +208,10 @@ class ChatFormat:
         if not (self.is_templated(prompt) and getattr(self.tokenizer, "response_template", None)):
             return None
         try:
-            context = {"prefix": list(prompt_ids), "tools": list(prompt.tools) or None}
+            context = {
+                "prefix": list(self.model_ids(prompt_ids)),
+                "tools": list(prompt.tools) or None,
+            }
             message = self.tokenizer.parse_response(list(ids), **context)
         except (ValueError, TypeError):  # The model wrote a malformed call, which stays text.
             return None
@@ -192,7 +220,12 @@ class ChatFormat:
         return {"role": "assistant"} | message | {"content": content}
 
     def spell(self, ids: Tokens) -> tuple[str, ...]:
-        """Returns the text that each token adds. A multi-token character goes to its last token."""
+        """Returns the text that each token adds. A multi-token character goes to its last token.
+
+        A run of a picture's features is spelled as its first placeholder and their count.
+        """
+        if min(ids, default=0) < 0:
+            return with_counted_runs(ids, self.spell(self.model_ids(ids)))
         if not self.tokenizer.is_fast:
             return tuple(self.tokenizer.decode([token]) for token in ids)
         stream = DecodeStream(skip_special_tokens=False)
@@ -202,12 +235,17 @@ class ChatFormat:
         return self.has_template and not (prompt.verbatim or prompt.plain)
 
     def _format(self, prompt: Prompt) -> ChatTemplate | PlainFormat:
+        if prompt.pictures:
+            if not self.pictures:
+                name = self.tokenizer.name_or_path
+                raise UsageError(f"{name} cannot be shown a picture: {self.blindness}.")
+            self.pictures.note(prompt.pictures)
         return self.template if self.template and self.is_templated(prompt) else self._plain
 
     def _text(self, ids: Tokens, hidden: Collection[int] = ()) -> str:
         """Decodes a turn, without its stop token and the `hidden` ones."""
         body = ids[:-1] if ids and ids[-1] in self.stop_ids else ids
-        shown = [token for token in body if token not in hidden]
+        shown = [token for token in self.shortened(body) if token not in hidden]
         text = self.tokenizer.decode(shown, clean_up_tokenization_spaces=False)
         ending = self.template and self.template.ending
         return text.removesuffix(ending.lead) if ending and ending.token is None else text
@@ -216,6 +254,9 @@ class ChatFormat:
         return "" if end is None else self.tokenizer.convert_ids_to_tokens(end) or ""
 
     def _encode(self, text: str) -> Tokens:
+        return self.pictures.encode(text, self._tokenise) if self.pictures else self._tokenise(text)
+
+    def _tokenise(self, text: str) -> Tokens:
         return tuple(self.tokenizer.encode(text, add_special_tokens=False))
 
     def encode_after(self, before: str, text: str) -> Tokens:

@@ -19,8 +19,8 @@ def key_notes(messages: Conversation, source: str = "") -> frozenset[str]:
         unread = sorted(key for key in keys if message[key] and not _reads(source, key))
         if media := [key for key in MEDIA_KEYS if message.get(key)]:
             raise UsageError(
-                f"a message's {media[0]!r} holds images, sound or video, and the model gets only "
-                "text."
+                f"a message's {media[0]!r} holds images, sound or video. The model gets only its "
+                "content, in which a picture can be a part."
             )
         if "function_calls" in unread:
             raise UsageError(

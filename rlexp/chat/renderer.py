@@ -8,6 +8,7 @@ from jinja2 import TemplateError
 
 from rlexp.chat.dialect import find_dialect
 from rlexp.chat.marks import marked_tool
+from rlexp.chat.pictures import PictureFormat
 from rlexp.datasets.items import Prompt
 from rlexp.datasets.messages import Conversation
 from rlexp.datasets.tools import Tool
@@ -17,8 +18,15 @@ _FAULTS = (TemplateError, TypeError, ValueError, LookupError, AttributeError, Ar
 
 
 class Renderer:
-    def __init__(self, tokenizer: Any, kwargs: Mapping[str, Any], title: str) -> None:
+    def __init__(
+        self,
+        tokenizer: Any,
+        kwargs: Mapping[str, Any],
+        title: str,
+        pictures: PictureFormat | None = None,
+    ) -> None:
         self._tokenizer, self.kwargs, self.title = tokenizer, kwargs, title
+        self._pictures = pictures
         source = kwargs.get("chat_template") or tokenizer.chat_template
         named = tokenizer.chat_template if isinstance(tokenizer.chat_template, dict) else {}
         self.source = "".join(named.values()) or source
@@ -32,7 +40,10 @@ class Renderer:
     def render(self, prompt: Prompt, *replies: dict[str, Any]) -> str:
         """Renders a prompt and its replies. With no reply, it ends in the generation prompt."""
         spelled = self.dialect.spell([*prompt.messages, *replies])
-        return self._apply(spelled, not replies, self.arguments(prompt))
+        apply = partial(self._apply, reply_follows=not replies, arguments=self.arguments(prompt))
+        if self._pictures and prompt.pictures:
+            return self._pictures.render(spelled, prompt.pictures, apply)
+        return apply(spelled)
 
     def attempt(self, messages: Conversation, tools: Sequence[Tool] = ()) -> str:
         """Renders whole turns, or returns "" if the template refuses them."""

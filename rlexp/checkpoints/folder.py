@@ -20,9 +20,9 @@ from rlexp.errors import UsageError, first_line
 from rlexp.process.background import leave_if_closed
 from rlexp.types import Progress
 
-# Each is written in the lowest that holds it: 2 has an adapter, 3 work in flight, and 4 has factors
-# on experts or routes in flight.
-FORMAT = 4
+# Each is written in the lowest that holds it: 2 has an adapter, 3 work in flight, 4 has factors
+# on experts or routes in flight, and 5 is of a model that was shown pictures.
+FORMAT = 5
 CHECKPOINTS, MANIFEST = "checkpoints", "checkpoint.json"
 WEIGHTS, OPTIMIZER, MODEL = "weights", "optimizer", "model"
 SOURCE = "source.json"  # in MODEL
@@ -30,6 +30,7 @@ TRAINED_PROMPTS = "trained_prompts.bin"  # in MODEL, and so in an export: their 
 START_MODEL = "start_model"  # in a run that began from another run's weights
 EXPORT_MANIFEST = "export_manifest.json"  # in an export
 BEST = "best"  # in a run: a link to its best checkpoint
+WITH_TOWER = "with_tower"  # in the identity of a checkpoint whose model was loaded for pictures
 _DRAFT = ".draft_"
 
 Stamps = frozenset[tuple[str, int, int, int]]
@@ -94,6 +95,8 @@ def drafting(run: Path) -> Iterator[Path]:
 
 
 def _format(draft: Path, manifest: Manifest) -> int:
+    if WITH_TOWER in manifest.identity:
+        return 5
     layers = manifest.adapter["layers"].values() if manifest.adapter else ()
     batches = (safe_open(file, "numpy") for file in draft.glob("*/*/batch.safetensors"))
     has_routes = any("routes" in batch.keys() for batch in batches)  # noqa: SIM118 - It is no dict.

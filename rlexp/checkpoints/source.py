@@ -5,6 +5,7 @@ import json
 from collections.abc import Callable, Iterable
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -135,6 +136,17 @@ def sample_hash(tensor: Tensor) -> str:
     return hashlib.sha256(sample.view(torch.uint8).numpy().tobytes()).hexdigest()[:16]
 
 
+def _with_processor_options(files: dict[str, bytes], options: dict[str, Any]) -> dict[str, bytes]:
+    """Writes `model.processor_kwargs` into the processor's files, so an export sees as trained."""
+    changed = {}
+    for name in files.keys() & {"preprocessor_config.json", "processor_config.json"}:
+        whole = json.loads(files[name])
+        own = whole if name.startswith("pre") else whole.get("image_processor", {})
+        own |= options
+        changed[name] = json.dumps(whole, indent=2).encode()
+    return changed
+
+
 def model_files(
     source: ModelSource, record: SourceRecord, template: str | None
 ) -> dict[str, bytes]:
@@ -158,5 +170,7 @@ def model_files(
         if b'"chat_template"' in (stated := files.get("tokenizer_config.json", b"")):
             changed = json.loads(stated) | {"chat_template": template}
             files["tokenizer_config.json"] = json.dumps(changed, indent=2).encode()
+    if source.vision and (options := source.vision.processor.kwargs):
+        files |= _with_processor_options(files, options)
     fields = {key: value for key, value in asdict(record).items() if value is not None}
     return files | {SOURCE: json.dumps(fields).encode() + b"\n"}

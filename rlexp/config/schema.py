@@ -57,6 +57,8 @@ class ModelConfig:
     chat_template: Annotated[Name | None, Trait.PATH | Trait.VERIFIED] = None
     chat_template_kwargs: Annotated[dict[str, Any] | None, Trait.SCORING] = None
     tokenizer: Annotated[Name | None, Trait.PATH | Trait.VERIFIED] = None
+    freeze_vision: Annotated[bool, Trait.FIXED] = True
+    processor_kwargs: Annotated[dict[str, Any] | None, Trait.SCORING] = None
 
 
 @dataclass(frozen=True)
@@ -198,7 +200,7 @@ class DatasetConfig:
     chat_template: Annotated[bool, Trait.SCORING]
     chat_template_kwargs: Annotated[dict[str, Any] | None, Trait.SCORING]
     shuffle: bool
-    generate: Literal["arithmetic", "lookup", "reasoning_gym", "blank"] | None
+    generate: Literal["arithmetic", "lookup", "shapes", "reasoning_gym", "blank"] | None
     task: Name | None
     task_args: dict[str, Any] | None
     reward_workers: Annotated[Annotated[int, Field(gt=0, le=1024)] | None, Trait.LAYOUT] = None
@@ -209,6 +211,7 @@ class DatasetConfig:
     judge: JudgeConfig = JudgeConfig()
     encoding: Annotated[Name | None, Trait.VERIFIED, HashedAs("train")] = None
     eval_pick: Literal["unseen", "first"] = "unseen"
+    image_key: Annotated[Name | Literal[False] | None, Trait.VERIFIED, HashedAs("train")] = False
 
 
 @dataclass(frozen=True)

@@ -12,6 +12,7 @@ from rlexp.config.schema import DatasetConfig
 from rlexp.datasets.columns import Columns
 from rlexp.datasets.fingerprints import rows_hash
 from rlexp.datasets.items import Item
+from rlexp.datasets.picture_rows import RowPictures
 from rlexp.datasets.readers.folders import is_saved_dataset, unread_files
 from rlexp.datasets.readers.sources import (
     ColumnarRecords,
@@ -26,6 +27,7 @@ from rlexp.datasets.tasks.arithmetic import arithmetic_rows
 from rlexp.datasets.tasks.blank import blank_rows
 from rlexp.datasets.tasks.gym import gym_rows
 from rlexp.datasets.tasks.lookup import lookup_rows
+from rlexp.datasets.tasks.shapes import shapes_rows
 from rlexp.errors import UsageError
 from rlexp.process.imports import paused_gc
 from rlexp.usercode.functions import NOTHING, PYTHON, Supplied, not_supplied
@@ -35,6 +37,12 @@ _SUPPLIED_ROWS = "dataset="  # as messages call the Python API's argument
 _FILES_NAMED = 10
 HASH_BYTES = 12
 _TRAINED_ON = "held-out, but with a prompt that is trained on; dataset.eval_pick=first scores them"
+_TASKS: dict[str, Callable[[], Iterable[Row]]] = {
+    "arithmetic": arithmetic_rows,
+    "lookup": lookup_rows,
+    "shapes": shapes_rows,
+    "blank": blank_rows,
+}
 Place = tuple[str, str, str | None]  # a path, a split and a subset
 
 
@@ -81,13 +89,13 @@ def load_corpus(
     by_columns: bool = False,
 ) -> Corpus:
     """`by_columns` splits off held-out rows that have no prompt by all else that they have."""
-    skipped, read = Tally(), list[Place]()
+    skipped, read, pictures = Tally(), list[Place](), RowPictures(config.image_key)
 
     def items(path: str | None, split: str, subset: str | None) -> list[Item]:
         usable = []
         for row in _rows(config, path, split, subset, supplied):
             try:
-                usable.append(understand(row))
+                usable.append(pictures.placed(understand(pictures.lifted(row))))
             except UnusableRowError as reason:
                 skipped.add(str(reason), row)
         if path:
@@ -238,8 +246,7 @@ def _rows(
             path, split=split, subset=subset, known_names=names, encoding=config.encoding
         )
     if config.generate:
-        tasks = {"arithmetic": arithmetic_rows, "lookup": lookup_rows, "blank": blank_rows}
-        built_in = tasks.get(config.generate)
+        built_in = _TASKS.get(config.generate)
         return built_in() if built_in else gym_rows(config)
     raise UsageError("dataset.path is not set. Give it a file, a folder or a hub id.")
 

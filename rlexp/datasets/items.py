@@ -1,12 +1,14 @@
 """A parsed row. It is still text, with no chat template applied."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from rlexp.datasets.messages import Conversation, Message
+from rlexp.datasets.picture_marks import carried, readable
 from rlexp.datasets.rows import Row
 from rlexp.datasets.tools import Tool
+from rlexp.files.pictures import Picture
 
 
 @dataclass(frozen=True, slots=True)
@@ -18,19 +20,24 @@ class Prompt:
     template_kwargs: Mapping[str, Any] | None = None  # the row's own override the dataset's
     plain: bool = False  # whether its dataset does without the chat template
     has_environment: bool = False  # If so, its tools can be run, and the model must be shown them.
+    pictures: tuple[Picture, ...] = ()  # that marks stand for, here or in the row's later turns
     # Its texts as the row states them, without dataset.template or dataset.system_prompt.
     stated: tuple[str, ...] = field(default=(), compare=False)
 
     @property
     def question(self) -> str:
-        return self.messages[-1]["content"]
+        return readable(self.messages[-1]["content"])
+
+    def showing(self, texts: Iterable[str]) -> "Prompt":
+        """Returns it with the pictures that came with later texts, such as a tool's."""
+        return replace(self, pictures=self.pictures + carried(texts))
 
     @property
     def transcript(self) -> str:
         """The messages as plain text, with their roles if there are several."""
         if len(self.messages) == 1:
             return self.question
-        return "\n\n".join(f"{each['role']}: {each['content']}" for each in self.messages)
+        return readable("\n\n".join(f"{m['role']}: {m['content']}" for m in self.messages))
 
 
 @dataclass(frozen=True, slots=True)

@@ -7,8 +7,10 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+from rlexp.datasets.picture_marks import IMAGE_PARTS, SLOT, mark
 from rlexp.datasets.rows import Row, UnusableRowError, check_depth
 from rlexp.datasets.tools import calls_of, parsed
+from rlexp.files.pictures import Picture
 
 # Each has the value that means "train on it". They are those of OpenAI, ms-swift, Axolotl, slime,
 # LLaMA-Factory and torchtune.
@@ -89,6 +91,8 @@ def as_text(row: Row, column: str, value: Any) -> str:
         return value
     if value is None or (isinstance(value, float) and math.isnan(value)):
         return ""
+    if isinstance(value, Picture):  # as where a template names its column
+        return mark(value)
     if isinstance(value, list | dict | bytes):
         keys = list(value) if isinstance(value, dict) else []
         hint = f" Name a part of it with a dot, as in {column}.{keys[0]}." if keys else ""
@@ -179,8 +183,13 @@ def _content(row: Row, column: str, role: str, content: Any) -> Message:
     texts: Message = {"content": ""}
     for part in content:
         kind = part.get("type") if isinstance(part, dict) else None
+        if kind in IMAGE_PARTS:
+            texts["content"] += mark(own) if isinstance(own := part.get("image"), Picture) else SLOT
+            continue
         if kind not in (*_TEXT_PARTS, *_THOUGHT_PARTS, "tool_call"):
-            raise row.error(f"a message in the column {column!r} has a part that is not text.")
+            raise row.error(
+                f"a message in the column {column!r} has a part that is neither text nor a picture."
+            )
         if telling_weights(part, is_reply=True):
             raise row.error(f"a part in the column {column!r} has a weight. Only a turn can.")
         values = [part[k] for k in ("text", "value", "content", kind) if part.get(k) is not None]
@@ -195,7 +204,7 @@ def _content(row: Row, column: str, role: str, content: Any) -> Message:
 
 
 def _are_parts(content: Any) -> bool:
-    kinds = (*_TEXT_PARTS, "image", "image_url", "audio", "video")
+    kinds = (*_TEXT_PARTS, *IMAGE_PARTS, "audio", "video")
     return isinstance(content, list) and any(
         isinstance(part, dict) and part.get("type") in kinds for part in content
     )

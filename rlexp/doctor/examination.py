@@ -80,8 +80,8 @@ def examine(
     spec = replace(plan.worker_spec, reference=None, train=train)
     generator = plan.generator_spec
     if generator:
-        longest = max(generator.max_length, probes.prompt_length(plan) + probes.NEW_TOKENS)
-        generator = replace(generator, max_length=longest)
+        longest = max(len(each.prompt) for each in probes.requests(plan)) + probes.NEW_TOKENS
+        generator = replace(generator, max_length=max(generator.max_length, longest))
     placement = replace(plan.placement, reward_devices=None)
     with start_clients(spec, placement, generator, worker) as clients:
         yield check_environment(clients, plan.policy.spec.dtype)

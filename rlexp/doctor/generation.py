@@ -9,7 +9,7 @@ import numpy as np
 
 from rlexp.batching.batch import Batch
 from rlexp.doctor.check import Check
-from rlexp.doctor.probes import NEW_TOKENS, UnlikelihoodLoss
+from rlexp.doctor.probes import NEW_TOKENS, UnlikelihoodLoss, text_of
 from rlexp.doctor.stock import Stock
 from rlexp.doctor.training import as_tuples, trainer_logprobs
 from rlexp.doctor.worker import InspectedWorker
@@ -115,7 +115,7 @@ class GeneratorChecks:
             endings.append(ending := Future[None]())
             if len(endings) > 1:
                 await result_of(endings[-2])
-            await sampler.sample(sampler.context + prompt[:size], size, is_last=True)
+            await sampler.sample(sampler.context + text_of(prompt)[:size], size, is_last=True)
             ending.set_result(None)
             return sampler.trajectory
 

@@ -3,9 +3,12 @@
 from dataclasses import replace
 
 from rlexp.algorithms.sft import CrossEntropyLoss
+from rlexp.chat.episode_format import extended
 from rlexp.datasets.items import Item, Prompt
+from rlexp.datasets.picture_marks import joined, marks_in
+from rlexp.modeling.vision.trial import trial_pictures
 from rlexp.plan.planner import Plan
-from rlexp.types import Continuation, Distribution, Example, Request
+from rlexp.types import Continuation, Distribution, Example, Request, Tokens
 
 NEW_TOKENS = 12
 _LONG_PROMPT = 160  # vLLM caches a prefix only in blocks, of up to 128 tokens
@@ -22,9 +25,15 @@ class UnlikelihoodLoss(CrossEntropyLoss):
 
 
 def prompts(plan: Plan) -> list[Prompt]:
-    """Returns some of the run's own prompts, enough for every data-parallel rank to have one."""
+    """Returns some of the run's own prompts, enough for every data-parallel rank to have one.
+
+    Where the model takes pictures, the first prompt has one.
+    """
     count = min(max(2, plan.config.parallelism.dp_size), _MOST_EXAMPLES)
     own = list(map(_prompt, plan.corpus.train[:count]))
+    if plan.policy.spec.vision:  # A prompt with a picture is never cut, so these must fit.
+        fitting = sorted(map(_prompt, plan.dataset.train_items), key=lambda p: not _marks(p))
+        own = [_with_picture(fitting[0]), *fitting[1:count]]
     return list(map(plan.policy.reader.episodes.shown, own)) if plan.environment else own
 
 
@@ -35,14 +44,27 @@ def _prompt(item: Item) -> Prompt:
     return replace(item.prompt, messages=[{"role": "user", "content": item.turns[0]["content"]}])
 
 
+def _marks(prompt: Prompt) -> list[str]:
+    return [found for each in prompt.messages for found in marks_in(each["content"])]
+
+
+def _with_picture(prompt: Prompt) -> Prompt:
+    return prompt if _marks(prompt) else extended(prompt, joined([trial_pictures()[0]]))
+
+
 def distribution(plan: Plan) -> Distribution:
     """Returns the distribution to test. It avoids temperature 1, where ignoring it would pass."""
-    temperature = plan.config.sampling.temperature
-    vocab_size = plan.policy.reader.chat.vocab_size
-    return Distribution(0.7 if temperature == 1 else temperature, vocab_size=vocab_size)
+    temperature, chat = plan.config.sampling.temperature, plan.policy.reader.chat
+    temperature = 0.7 if temperature == 1 else temperature
+    return Distribution(temperature, vocab_size=chat.vocab_size, banned=chat.banned_ids)
 
 
-def prompt_length(plan: Plan) -> int:
+def text_of(ids: Tokens) -> Tokens:
+    """Leaves out the ids of pictures."""
+    return tuple(each for each in ids if each >= 0)
+
+
+def _prompt_length(plan: Plan) -> int:
     return max(1, min(_LONG_PROMPT, plan.policy.source.context_length - NEW_TOKENS))
 
 
@@ -52,12 +74,13 @@ def examples(plan: Plan) -> list[Example]:
     def example(prompt: Prompt) -> Example:
         replies = (chat.reply_ids(prompt, {"role": "assistant", "content": r}) for r in _REPLIES)
         continuations = tuple(Continuation(ids[:NEW_TOKENS]) for ids in replies)
-        return Example(chat.prompt_ids(prompt)[-prompt_length(plan) :], continuations)
+        ids = chat.prompt_ids(prompt)
+        return Example(ids if _marks(prompt) else ids[-_prompt_length(plan) :], continuations)
 
     return list(map(example, prompts(plan)))
 
 
 def requests(plan: Plan) -> list[Request]:
-    own, length = [example.prompt for example in examples(plan)], prompt_length(plan)
-    long = (own[0] * length)[-length:]
+    own, length = [example.prompt for example in examples(plan)], _prompt_length(plan)
+    long = (text_of(own[0]) * length + own[0])[-max(length, len(own[0])) :]
     return [Request(ids, (plan.config.seed, i), 3) for i, ids in enumerate([long, *own[1:]])]

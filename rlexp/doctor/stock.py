@@ -15,8 +15,9 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from rlexp.batching.picture_ids import codes_in, pictures_in
 from rlexp.doctor.worker import tracing
-from rlexp.modeling.loading import skeleton
+from rlexp.modeling.loading import freeze_towers, skeleton
 from rlexp.modeling.lora.adapter import is_factor, renamed
 from rlexp.modeling.lora.peft_folder import in_own_form, peft_names, write_adapter
 from rlexp.modeling.miniature import keep_layers
@@ -24,7 +25,7 @@ from rlexp.modeling.source import auto_class, fetch_weights
 from rlexp.modeling.stored import quantisation
 from rlexp.modeling.tying import set_tying
 from rlexp.plan.models import Model
-from rlexp.types import Distribution, Example, Logprobs, singles
+from rlexp.types import Distribution, Example, Logprobs, Tokens, singles
 
 _SEARCH_STEPS = 40
 
@@ -64,6 +65,9 @@ class Stock:
         if policy.spec.tie_word_embeddings is not None:
             set_tying(self._model, tied=tied)
         self._factors = _add_adapter(self._model, policy) if policy.spec.adapter else {}
+        self._vision = policy.spec.vision
+        if not (self._vision and self._vision.trains):
+            freeze_towers(self._model, ())
 
     def logprobs(self, examples: Sequence[Example], distribution: Distribution) -> list[Tensor]:
         return [
@@ -112,9 +116,23 @@ class Stock:
         return best if misfit(best) < misfit(wanted.temperature) / 100 else None
 
     def _logits(self, single: Example, distribution: Distribution) -> Tensor:
-        ids = torch.tensor([[*single.prompt, *single.continuations[0].ids[:-1]]])
-        logits = self._model(ids, attention_mask=torch.ones_like(ids), use_cache=False).logits
-        return logits[0, len(single.prompt) - 1 :, : distribution.vocab_size]
+        inputs = self._inputs(single.prompt + single.continuations[0].ids[:-1])
+        logits = self._model(**inputs, use_cache=False).logits[0, len(single.prompt) - 1 :]
+        banned = torch.tensor(distribution.banned, dtype=torch.long)
+        return logits.index_fill(1, banned, -torch.inf)[:, : distribution.vocab_size]
+
+    def _inputs(self, sequence: Tokens) -> dict[str, Tensor]:
+        ids = torch.tensor([sequence])
+        inputs = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
+        if not (self._vision and (pictures := pictures_in([sequence]))):
+            return inputs
+        processor, is_feature = self._vision.processor, ids < 0
+        images = [pictures[code].decode() for code in codes_in(ids[0].numpy())]
+        pixels = processor(processor.token * len(images), images)
+        types = {name: is_feature.long() for name in pixels if name.endswith("token_type_ids")}
+        return (
+            pixels | types | inputs | {"input_ids": ids.where(~is_feature, processor.placeholder)}
+        )
 
 
 def _add_adapter(model: Any, policy: Model) -> dict[str, tuple[str, torch.Size]]:

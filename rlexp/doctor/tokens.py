@@ -7,7 +7,9 @@ from typing import Any
 
 from transformers import GenerationConfig
 
+from rlexp.chat.pictures import with_image_parts
 from rlexp.datasets.items import Prompt
+from rlexp.datasets.picture_marks import pieces
 from rlexp.doctor import probes
 from rlexp.doctor.check import Check
 from rlexp.plan.planner import Plan
@@ -35,8 +37,17 @@ def check_tokens(plan: Plan) -> Iterator[Check]:
 
 
 def _template(plan: Plan, prompt: Prompt) -> Check:
-    tokenizer, ours = plan.policy.source.tokenizer, plan.policy.reader.chat.prompt_ids(prompt)
+    tokenizer, chat = plan.policy.source.tokenizer, plan.policy.reader.chat
+    ours = chat.model_ids(chat.prompt_ids(prompt))
     theirs = _stock(plan, prompt, add_generation_prompt=True, return_dict=False)
+    if chat.pictures and prompt.pictures:
+        known = {each.code: each for each in prompt.pictures}
+        parts = (part for each in prompt.messages for part in pieces(each["content"], known))
+        images = [part.decode() for part in parts if not isinstance(part, str)]
+        text = _stock(plan, prompt, add_generation_prompt=True, tokenize=False)
+        theirs = (
+            chat.pictures.processor(text, images)["input_ids"][0].tolist() if images else theirs
+        )
     wrong = [i for i, (a, b) in enumerate(itertools.zip_longest(ours, theirs)) if a != b]
 
     def explain() -> str:
@@ -49,7 +60,7 @@ def _template(plan: Plan, prompt: Prompt) -> Check:
 def _stock(plan: Plan, prompt: Prompt, **options: bool) -> Any:
     template = plan.policy.reader.chat.template
     assert template is not None
-    messages = template.renderer.dialect.spell(prompt.messages)
+    messages = with_image_parts(template.renderer.dialect.spell(prompt.messages), prompt.pictures)
     arguments = template.renderer.arguments(prompt)
     return plan.policy.source.tokenizer.apply_chat_template(messages, **arguments, **options)
 

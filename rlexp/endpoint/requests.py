@@ -9,7 +9,9 @@ from typing import Annotated, Any, Literal, NoReturn, Self
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from rlexp.datasets.messages import Conversation, Message
+from rlexp.datasets.picture_marks import joined
 from rlexp.datasets.tools import Tool
+from rlexp.files.pictures import Picture, PictureError
 
 Json = dict[str, Any]
 Positive = Annotated[int, Field(gt=0)]
@@ -182,15 +184,24 @@ def function_tool(index: int, kind: object, function: object) -> Tool:
 
 
 def text_of(content: str | list[Json] | None, param: str) -> str:
-    """Joins a message's parts."""
+    """Joins a message's parts into a text, which carries any pictures."""
     if not isinstance(content, list):
         return content or ""
-    texts = [part.get("text", part.get("refusal")) for part in content]
-    for index, text in enumerate(texts):
-        if not isinstance(text, str):
-            kind = content[index].get("type")
-            unsupported(f"{param}[{index}]", f"only text is read, and this is {kind!r:.80}")
-    return "".join(map(str, texts))
+    return joined([_part(part, f"{param}[{index}]") for index, part in enumerate(content)])
+
+
+def _part(part: Json, param: str) -> str | Picture:
+    if isinstance(text := part.get("text", part.get("refusal")), str):
+        return text
+    image = part.get("image_url")
+    if not isinstance(address := image.get("url") if isinstance(image, dict) else image, str):
+        unsupported(
+            param, f"only text and image_url are read, and this is {part.get('type')!r:.80}"
+        )
+    try:
+        return Picture.of_address(address)
+    except PictureError as error:
+        raise RequestError(f"{param} {error}.", param, "invalid_image") from None
 
 
 def check_format(param: str, form: Json | None) -> None:

@@ -8,9 +8,12 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
+from rlexp.datasets.picture_marks import joined
+from rlexp.datasets.picture_rows import is_picture_part, picture_of, with_pictures_as
 from rlexp.datasets.tools import Tool
 from rlexp.episodes.spec import EnvironmentSpec
 from rlexp.errors import UsageError
+from rlexp.files.pictures import Picture, is_image
 from rlexp.files.redaction import without_secret_variables
 from rlexp.process.signals import alarm
 from rlexp.rewards.final_state import Copy, FinalState
@@ -81,15 +84,16 @@ class ToolHost:
         """Returns the text for the prompt, and what stands for the environment if it gets lost."""
         self._generators.seed(key)
         self._build()
-        row = named_by(self._environment.reset, row)
-        return self._text("reset", **row), self._state(copies, is_lost=True)
+        row = with_pictures_as(named_by(self._environment.reset, row), Picture.decode)
+        said = self._said("reset", **row)
+        return None if said is None else joined(said), self._state(copies, is_lost=True)
 
     def call(self, name: str, arguments: dict[str, Any], key: Key) -> ToolResult:
         self._generators.seed(key)
         if not (tool := self._tools().get(name)):
             return ToolResult.error(self._cut(f"Tool {name} not found."))
         try:
-            return ToolResult(self._cut(_as_text(self._run(tool, **arguments))))
+            return ToolResult(self._cut(*_parts(self._run(tool, **arguments))))
         except _Overdue:
             return ToolResult.of_timeout(self._spec.timeout)
         except (Exception, SystemExit, asyncio.CancelledError) as error:  # noqa: BLE001 - The model is told.
@@ -98,8 +102,8 @@ class ToolHost:
 
     def step(self, text: str, key: Key) -> str | None:
         self._generators.seed(key)
-        reply = self._text("step", text)
-        return None if reply is None else self._cut(reply)
+        reply = self._said("step", text)
+        return None if reply is None else self._cut(*reply)
 
     def finish(self, key: Key, copies: bool) -> FinalState:
         self._generators.seed(key)
@@ -146,12 +150,12 @@ class ToolHost:
                 raise UsageError(f"Two tools are called {tool.__name__}. Rename one.")
         return by_name
 
-    def _text(self, method: str, /, *arguments: Any, **keywords: Any) -> str | None:
-        if (text := self._method(method, *arguments, **keywords)) is None:
+    def _said(self, method: str, /, *arguments: Any, **keywords: Any) -> list[str | Picture] | None:
+        if (said := self._method(method, *arguments, **keywords)) is None:
             return None
-        if not isinstance(text, str):
-            self._refuse(method, f"returned {text!r:.80}, which is neither text nor None")
-        return _as_text(text)
+        if not (isinstance(said, str) or _are_parts(said)):
+            self._refuse(method, f"returned {said!r:.80}, which is neither text nor None")
+        return self._strictly(method, _parts, said)
 
     def _method(self, name: str, /, *arguments: Any, **keywords: Any) -> Any:
         return self._strictly(name, getattr(self._environment, name), *arguments, **keywords)
@@ -181,11 +185,13 @@ class ToolHost:
 
         return self._runner.run(wait())
 
-    def _cut(self, text: str) -> str:
-        text, limit = _as_text(text), self._spec.max_output
-        if len(text) <= limit:
-            return text
-        return f"{text[:limit]}\n[{len(text) - limit} more characters were cut]"
+    def _cut(self, *parts: str | Picture) -> str:
+        """Joins parts, with all their pictures and up to `environment.max_output` characters."""
+        kept, room = list[str | Picture](), self._spec.max_output
+        for part in parts:
+            kept.append(_as_text(part[: max(room, 0)]) if isinstance(part, str) else part)
+            room -= len(part) if isinstance(part, str) else 0
+        return joined([*kept, f"\n[{-room} more characters were cut]" * (room < 0)])
 
     def _state(
         self, copies: bool, reward: float | None = None, *, is_lost: bool = False
@@ -225,9 +231,33 @@ def _interrupt(*_: object) -> NoReturn:
     raise _Overdue
 
 
+def _parts(result: Any) -> list[str | Picture]:
+    """Returns a result's texts and pictures. What has neither form is spelled as Python does."""
+    if not _are_parts(result):
+        return [_as_text(result)]
+    return [
+        picture_of(part)
+        if _is_picture(part)
+        else _as_text(part["text"] if _is_text(part) else part)
+        for part in (result if isinstance(result, list | tuple) else [result])
+    ]
+
+
+def _are_parts(result: Any) -> bool:
+    """Knows a picture, a list that holds one, and TRL's list of text parts."""
+    if not isinstance(result, list | tuple):
+        return _is_picture(result)
+    return any(map(_is_picture, result)) or (bool(result) and all(map(_is_text, result)))
+
+
+def _is_picture(part: Any) -> bool:
+    return is_image(part) or is_picture_part(part)
+
+
+def _is_text(part: Any) -> bool:
+    return isinstance(part, dict) and part.get("type") == "text" and "text" in part
+
+
 def _as_text(result: object) -> str:
-    """Joins TRL's lists of text parts. Half of a surrogate pair would crash a tokenizer."""
-    parts = result if isinstance(result, list) else []
-    if parts and all(isinstance(part, dict) and part.get("type") == "text" for part in parts):
-        result = "".join(part["text"] for part in parts)
+    """Mends half of a surrogate pair, which would crash a tokenizer."""
     return str(result).encode(errors="replace").decode()

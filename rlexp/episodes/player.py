@@ -9,10 +9,13 @@ from rlexp.chat.format import ChatFormat
 from rlexp.chat.tool_calls import ToolCall
 from rlexp.datasets.items import Prompt
 from rlexp.datasets.messages import Conversation
+from rlexp.datasets.picture_marks import carried
 from rlexp.datasets.rows import Row
 from rlexp.episodes.environment import Environment, Instance
+from rlexp.episodes.host import ToolResult
 from rlexp.episodes.sampler import Sampler, result_of
 from rlexp.episodes.trajectory import Trajectory
+from rlexp.errors import UsageError
 from rlexp.rewards.final_state import FinalState
 from rlexp.types import Tokens
 
@@ -97,6 +100,7 @@ class Player:
                 episode.trajectory.truncated = True  # As in TRL, what does not fit is taken back.
                 break
             episode.messages += messages
+            episode.prompt = episode.prompt.showing(each["content"] for each in messages)
             context = sampler.context + observation
         if has_class:
             episode.final_state = await result_of(instance.finish(sampler.key))
@@ -118,6 +122,15 @@ class Player:
             )
         return prompt, ids
 
+    def _as_shown(self, result: ToolResult) -> ToolResult:
+        """Tells the model if the processor refuses a tool's picture, such as too thin a crop."""
+        try:
+            if pictures := self.chat.pictures:
+                list(map(pictures.expansion, carried([result.text])))
+        except UsageError as refusal:
+            return ToolResult.error(str(refusal))
+        return result
+
     async def _respond(
         self,
         instance: Instance,
@@ -135,7 +148,7 @@ class Player:
             message, calls = reading.message, reading.calls
         episode.messages.append(message)
         if calls and not is_last:
-            results = await result_of(instance.call(calls, key))
+            results = list(map(self._as_shown, await result_of(instance.call(calls, key))))
             episode.tool_calls += len(calls)
             episode.tool_errors += sum(result.is_error for result in results)
             pairs = zip(calls, results, strict=True)

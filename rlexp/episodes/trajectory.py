@@ -9,6 +9,7 @@ from numpy import ndarray
 
 from rlexp.batching.batch import Batch
 from rlexp.batching.packing import shared_length
+from rlexp.batching.picture_ids import pictures_in
 from rlexp.errors import RunError
 from rlexp.generation.session import Completion
 from rlexp.types import Tokens
@@ -45,7 +46,7 @@ class Trajectory:
     @property
     def ids(self) -> ndarray:
         """All tokens after the prompt."""
-        return _interleaved([turn.ids for turn in self.turns], self.observations)
+        return _interleaved([turn.ids.astype(np.int64) for turn in self.turns], self.observations)
 
     def __len__(self) -> int:
         return sum(len(turn.ids) for turn in self.turns) + sum(map(len, self.observations))
@@ -93,15 +94,16 @@ def as_batch(groups: Sequence[Sequence[Trajectory]]) -> Batch:
     return Batch(
         np.array(list(map(len, prompts)), np.int64),
         np.array(list(map(len, groups)), np.int64),
-        np.concatenate([np.array(prompt, np.int32) for prompt in prompts]),
+        np.concatenate([np.array(prompt, np.int64) for prompt in prompts]),
         lengths,
-        np.concatenate([np.append(np.array(lead, np.int32), e.ids) for e, lead in pairs]),
+        np.concatenate([np.append(np.array(lead, np.int64), e.ids) for e, lead in pairs]),
         sampled,
         truncated=np.array([episode.truncated for episode, _ in pairs], np.bool_),
         generator_logprobs=column(lambda turn: turn.logprobs, 0),
         kept=column(lambda turn: np.asarray(turn.kept), 1) if is_cut else None,
         weight_versions=versions.repeat(lengths),
         observed=~sampled,
+        pictures=pictures_in(call.added for episode, _ in pairs for call in episode.calls),
         **_routes(prompts, groups),
     )
 

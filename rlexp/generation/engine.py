@@ -120,7 +120,10 @@ class _Session:
             if not self._running:
                 break
             prompts = {turn.context: turn.prompt for turn in arrivals}
-            done = [self._running.pop(each) for each in self.decoder.step(prompts, self._choose)]
+            pictures = {code: each for turn in arrivals for code, each in turn.pictures.items()}
+            with self.engine.model.showing(pictures):
+                ended = self.decoder.step(prompts, self._choose)
+            done = list(map(self._running.pop, ended))
             for draft in done:
                 routes = self.decoder.routes(draft.turn.context)
                 finished[draft.turn.context] = draft.finish(self.version, routes)

@@ -1,15 +1,19 @@
 """A generator rank's side of a rollout: turns come in, and come back as they end."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack
-from dataclasses import dataclass
-from typing import Protocol
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Protocol
 
 import numpy as np
 from numpy import ndarray
 
+from rlexp.files.pictures import Picture
 from rlexp.types import Sampling, Tokens
+
+if TYPE_CHECKING:
+    from rlexp.modeling.vision.features import EncodedPicture
 
 
 @dataclass(frozen=True)
@@ -21,6 +25,8 @@ class TurnRequest:
     key: tuple[int, ...]
     max_tokens: int
     is_last: bool  # whether it is known that no turn follows
+    # The features of the prompt's pictures, by code. The driver's session adds them.
+    pictures: Mapping[int, "EncodedPicture"] = field(default_factory=dict, kw_only=True)
     # The rest is for an agent's calls.
     sampling: Sampling | None = None  # in place of the session's
     is_open_ended: bool = False  # Its context may grow to any length, and may never be used again.
@@ -74,6 +80,10 @@ class SessionHost(ABC):
 
     @abstractmethod
     def session(self, sampling: Sampling) -> AbstractContextManager[Session]: ...
+
+    @abstractmethod
+    def encode(self, pictures: Sequence[Picture]) -> list["EncodedPicture"]:
+        """Runs the policy's vision tower, on this rank alone."""
 
     def begin_session(self, sampling: Sampling) -> None:
         """Opens a session that lasts over several calls from the driver."""

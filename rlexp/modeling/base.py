@@ -1,7 +1,7 @@
 """What the trainer and the generator ask of a model."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
@@ -14,10 +14,14 @@ from transformers import PreTrainedModel
 from rlexp.batching.batch import Batch
 from rlexp.batching.micro_batches import Batching
 from rlexp.batching.packing import PackedBatch, pack_batch
+from rlexp.batching.picture_ids import Pictures
+from rlexp.files.pictures import Picture
 from rlexp.kernels.linear import fixed_weights
 from rlexp.modeling.context import shard_size
 from rlexp.modeling.decoder import Choose, Decoder
 from rlexp.modeling.routing import Routers
+from rlexp.modeling.vision.features import EncodedPicture, Shown
+from rlexp.modeling.vision.tower import Tower, VisionSpec, tower_parameters
 from rlexp.parallel.mesh import Mesh
 from rlexp.parallel.parallelize import parallelize
 from rlexp.parallel.sharding import Tensors
@@ -37,15 +41,19 @@ class LanguageModel(ABC):
         mesh: Mesh,
         compute_dtype: torch.dtype,
         whole: Collection[str] = (),
+        vision: VisionSpec | None = None,
     ) -> None:
         self.module, self.mesh, self.compute_dtype = module, mesh, compute_dtype
         self.device = mesh.device
         module.eval()  # With dropout, the trainer would not score what was sampled.
         if hasattr(text := module.config.get_text_config(), "output_router_logits"):
             text.output_router_logits = False  # Its own balancing loss would be of the whole pack.
+        self.tower = Tower(module, vision, mesh, self._autocast) if vision else None
+        self._shown = Shown({})
         self._take_over(module)
         self.routers = Routers(module)
-        parallelized = parallelize(module, mesh, compute_dtype, {*whole, *self.uncut_kinds})
+        uncut, apart = {*whole, *self.uncut_kinds}, tower_parameters(module) if vision else set()
+        parallelized = parallelize(module, mesh, compute_dtype, uncut, apart)
         self.sharding, self._experts = parallelized.sharding, parallelized.experts
         self._root, self._stage = parallelized.root, parallelized.stage
 
@@ -59,6 +67,26 @@ class LanguageModel(ABC):
         """Surrounds all calls of `forward`, and their backward passes, between two updates."""
         yield
         self._root.reshard_all()
+
+    def encode(self, pictures: Sequence[Picture]) -> list[EncodedPicture]:
+        """Runs the vision tower, on this rank alone."""
+        assert self.tower or not pictures, "The model was loaded for text alone."
+        return list(map(self.tower.encode, pictures)) if self.tower else []
+
+    @contextmanager
+    def showing(
+        self, encoded: Mapping[int, EncodedPicture], learning: Pictures | None = None
+    ) -> Iterator[None]:
+        """Surrounds passes whose ids stand for these pictures. See `Tower.showing`."""
+        if not encoded:
+            yield
+            return
+        assert self.tower is not None
+        with self.tower.showing(encoded, learning) as self._shown:
+            try:
+                yield
+            finally:
+                self._shown = Shown({})
 
     def forward(self, batch: Batch, distribution: Distribution, received: Tensor | None) -> Tensor:
         """Runs this pipeline stage on a micro-batch, given the previous stage's output.

@@ -17,7 +17,7 @@ from torch import Tensor
 from rlexp.batching.packing import PackedBatch, Segment, rows_of
 from rlexp.kernels.transfer import to_device
 from rlexp.modeling.inputs import Attend, Layer, Recurrence, Scan
-from rlexp.modeling.pack_attention import PackAttention
+from rlexp.modeling.pack_attention import Ahead, PackAttention
 from rlexp.modeling.recurrent.pack_scan import PackScan
 from rlexp.parallel.collectives import exchange, gather_rows
 from rlexp.parallel.groups import Group
@@ -36,9 +36,11 @@ class ContextShard:
     predicting_rows: ndarray  # for each of those, counted within this shard
 
 
-def zigzag_shard(pack: PackedBatch, group: Group, device: torch.device) -> ContextShard:
+def zigzag_shard(
+    pack: PackedBatch, group: Group, device: torch.device, ahead: Ahead | None = None
+) -> ContextShard:
     if group.size == 1:
-        mixers = PackAttention(pack.segments, device), PackScan(pack.segments, device)
+        mixers = PackAttention(pack.segments, device, ahead), PackScan(pack.segments, device)
         rows, scored = np.arange(len(pack.ids)), np.arange(len(pack.predicting_rows))
         return ContextShard(pack.ids, pack.positions, *mixers, rows, scored, pack.predicting_rows)
 
@@ -56,10 +58,11 @@ def zigzag_shard(pack: PackedBatch, group: Group, device: torch.device) -> Conte
     by_rank = [zigzag_rows(count, rank, group.size) for rank in range(group.size)]
     rows, order = by_rank[group.rank], to_device(np.concatenate(by_rank).argsort(), device)
     (scored,) = np.isin(pack.predicting_rows, rows).nonzero()
+    attend = PackAttention(segments, device, ahead and ahead.of_rows(rows))
     return ContextShard(
         np.pad(pack.ids, (0, len(padding)))[rows],
-        np.concatenate([pack.positions, np.arange(len(padding))])[rows],
-        _GatheringAttention(PackAttention(segments, device), order, group),
+        np.take(pack.positions, rows, -1, mode="clip"),
+        _GatheringAttention(attend, order, group),
         _TradingScan(PackScan(whole, device), order, group),
         rows,
         scored,

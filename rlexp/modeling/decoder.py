@@ -4,6 +4,7 @@ import itertools
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
+from dataclasses import replace
 from typing import Protocol
 
 import numpy as np
@@ -13,7 +14,7 @@ from torch import Tensor
 from rlexp.batching.batch import Batch
 from rlexp.batching.micro_batches import fill
 from rlexp.batching.packing import Segment, pack_batch, rows_of
-from rlexp.kernels.transfer import Indices, to_device
+from rlexp.kernels.transfer import to_device
 from rlexp.modeling.caches.paged import PagedCache
 from rlexp.modeling.caches.slots import SlotCache
 from rlexp.modeling.caches.starts import FedTokens
@@ -21,6 +22,7 @@ from rlexp.modeling.caches.states import StateCache
 from rlexp.modeling.inputs import PassInputs
 from rlexp.modeling.pack_attention import PackAttention
 from rlexp.modeling.routing import Routers
+from rlexp.modeling.vision.features import Shown
 from rlexp.parallel.mesh import Mesh
 from rlexp.types import Example, Tokens
 
@@ -57,16 +59,21 @@ class PackedDecoder:
         prefill_tokens: int,
         cache: SlotCache | PagedCache,
         routers: Routers,
+        shown: Callable[[], Shown],
         *,
         inference: bool,
     ) -> None:
-        """`relay` takes the inputs of a pass to hidden states, and `logits` takes those further."""
+        """`relay` takes the inputs of a pass to hidden states, and `logits` takes those further.
+
+        `shown` returns the pictures of a step's arrivals.
+        """
         self._relay, self._logits, self._mesh, self._budget = relay, logits, mesh, prefill_tokens
         self._cache, self._inference = cache, inference
         self._next: dict[int, int] = {}  # each running sequence's newest token
         self._states, self._routers = StateCache(mesh.device), routers
         self._routes = defaultdict[int, list[np.ndarray]](list)
-        self._fed = FedTokens()
+        self._fed, self._shown = FedTokens(), shown
+        self._shifts: dict[int, int] = {}  # how far pictures have moved each sequence's positions
 
     def resize(self, sequences: int, tokens: int) -> None:
         self._cache.resize(sequences, tokens)
@@ -77,6 +84,7 @@ class PackedDecoder:
         for sequence in dropped:
             self._routes.pop(sequence, None)
             self._fed.forget(sequence)
+            self._shifts.pop(sequence, None)
 
     def routes(self, sequence: int) -> np.ndarray | None:
         return np.concatenate(self._routes[sequence]) if sequence in self._routes else None
@@ -89,7 +97,8 @@ class PackedDecoder:
         new = {each: ids for each, ids in arrivals.items() if each not in self._cache.lengths}
         resumed = {each: ids for each, ids in arrivals.items() if each not in new}
         groups = [(ids, list(same)) for ids, same in itertools.groupby(new, new.__getitem__)]
-        borrowers = self._borrow_starts(groups)
+        self._arrivals, borrowers = arrivals, self._borrow_starts(groups)
+        self._shifts |= {each: self._shown().shift(ids) for each, ids in arrivals.items()}
         passes = [
             *self._feed_running(),
             *self._feed_prompts([each for each in groups if each[1][0] not in borrowers]),
@@ -111,6 +120,8 @@ class PackedDecoder:
         if self._next:
             order, positions = self._cache.advance(self._next)
             ids = to_device([self._next[each] for each in order], self._mesh.device)
+            if any(shifts := [self._shifts[each] for each in order]):
+                positions = positions + to_device(shifts, self._mesh.device)
             inputs = PassInputs(ids, positions, self._cache, scan=self._states.advance(order))
             yield order, self._pass(inputs, {s: slice(row, row + 1) for row, s in enumerate(order)})
 
@@ -171,14 +182,16 @@ class PackedDecoder:
             yield self._prefill(rows_of(list(chosen.values())), segments, own)
 
     def _prefill(
-        self, ids: Indices, segments: Sequence[Segment], rows: Mapping[int, np.ndarray]
+        self, ids: np.ndarray, segments: Sequence[Segment], rows: Mapping[int, np.ndarray]
     ) -> tuple[list[int], Tensor]:
-        device, sequences = self._mesh.device, list(rows)
-        attend = self._cache.recording(PackAttention(segments, device), sequences, [*rows.values()])
-        positions = rows_of([range(each.first_position, each.end_position) for each in segments])
+        device, sequences, shown = self._mesh.device, list(rows), self._shown()
+        within = PackAttention(segments, device, shown.ahead(ids))
+        attend = self._cache.recording(within, sequences, [*rows.values()])
+        plain = rows_of([range(each.first_position, each.end_position) for each in segments])
+        positions = shown.positions(plain, ((self._arrivals[s], own) for s, own in rows.items()))
         ends = [int(own[-1]) for own in rows.values()]
         scan = self._states.recording(segments, sequences, ends)
-        inputs = PassInputs(to_device(ids, device), to_device(positions, device), attend, scan=scan)
+        inputs = replace(shown.inputs(ids, positions, device), attend=attend, scan=scan)
         return sequences, self._pass(inputs, rows)[to_device(ends, device)]
 
     def _pass(self, inputs: PassInputs, rows: Mapping[int, np.ndarray | slice]) -> Tensor:

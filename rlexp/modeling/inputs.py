@@ -4,11 +4,11 @@ A pass is one flat row of tokens: a pack, or one new token for each sequence in 
 attention and recurrent layers look beyond their own token, and they do so through this record.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import Any, Protocol
 
 from torch import Tensor, nn
 
@@ -66,11 +66,12 @@ class PassInputs:
     """All that one pass through the layers is given, in training and in decoding alike."""
 
     ids: Tensor  # [rows]
-    positions: Tensor  # [rows]
+    positions: Tensor  # [rows], or [axes, rows] where pictures have several
     attend: Attend | None = None  # It knows which rows see which.
     received: Tensor | None = None  # the previous pipeline stage's output, [rows, width]
     scan: Scan | None = None  # It knows which row follows which.
     routing: Routing = field(default_factory=Routing)
+    pictures: Mapping[str, Any] | None = None  # the features for the placeholders among `ids`
 
 
 _current: ContextVar[PassInputs | None] = ContextVar("pass", default=None)

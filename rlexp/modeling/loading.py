@@ -1,6 +1,7 @@
 """Builds one rank's part of a model, and reads only that part of its weights."""
 
 import copy
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -16,13 +17,20 @@ from rlexp.modeling.exact.model import ExactModel
 from rlexp.modeling.inputs import current_pass, during
 from rlexp.modeling.lora.adapter import AdapterSpec, add_adapter, is_factor
 from rlexp.modeling.lora.peft_folder import in_own_form, read_factors
-from rlexp.modeling.miniature import keep_layers
+from rlexp.modeling.miniature import keep_layers, unnumbered
 from rlexp.modeling.packed import PackedModel
 from rlexp.modeling.precision import narrow
-from rlexp.modeling.source import build_model, fetch_weights, load_tokenizer, read_config
+from rlexp.modeling.source import (
+    build_model,
+    fetch_weights,
+    load_tokenizer,
+    read_config,
+    with_tower,
+)
 from rlexp.modeling.stock import StockModel
 from rlexp.modeling.stored import StoredWeights
 from rlexp.modeling.tying import Tying, set_tying, settle_tying
+from rlexp.modeling.vision.tower import VisionSpec, tower_parameters
 from rlexp.parallel.experts import is_experts
 from rlexp.parallel.mesh import Mesh
 from rlexp.parallel.parallelize import first_names, stored_tensors
@@ -49,6 +57,7 @@ class ModelSpec:
     attention: str = "eager"  # transformers' kind, for a model that is not packed
     replays_routes: bool = False
     router_loss_coef: float = 0
+    vision: VisionSpec | None = None  # if it is shown pictures
 
     @property
     def torch_dtype(self) -> torch.dtype:
@@ -83,6 +92,7 @@ def skeleton(spec: ModelSpec, config: PreTrainedConfig | None = None) -> PreTrai
     config = (
         copy.deepcopy(config) if config else read_config(spec.name, revision=spec.revision, **trust)
     )
+    config = with_tower(config) if spec.vision else config
     if spec.layers:
         keep_layers(config.get_text_config(), spec.layers)
     with torch.device("meta"):
@@ -94,9 +104,9 @@ def skeleton(spec: ModelSpec, config: PreTrainedConfig | None = None) -> PreTrai
     module.initialize_weights()
     if spec.tie_word_embeddings is not None:
         set_tying(module, tied=spec.tie_word_embeddings)
-    _freeze_towers(module)
     if spec.adapter:
         add_adapter(module, spec.adapter, spec.torch_dtype)
+    freeze_towers(module, spec.vision.trained if spec.vision and not spec.frozen else ())
     return module
 
 
@@ -105,7 +115,7 @@ def wrap(module: PreTrainedModel, mesh: Mesh, spec: ModelSpec) -> LanguageModel:
     if not spec.packed and spec.attention != "eager":
         module.set_attn_implementation(spec.attention)
     kind = ExactModel if spec.exact else PackedModel if spec.packed else StockModel
-    model = kind(module, mesh, spec.torch_dtype, spec.whole)
+    model = kind(module, mesh, spec.torch_dtype, spec.whole, spec.vision)
     model.routers.replays = spec.replays_routes
     model.routers.balances = bool(spec.router_loss_coef) and not spec.frozen
     return model
@@ -130,12 +140,12 @@ def compile_blocks(module: PreTrainedModel) -> None:
             part.compile(dynamic=True)
 
 
-def _freeze_towers(module: PreTrainedModel) -> None:
-    """Freezes the parts for images and sound. Text gives them no gradient, but they would decay."""
-    if module.config.get_text_config() is not module.config:
-        parts = module.get_decoder(), module.get_input_embeddings(), module.get_output_embeddings()
-        reached = {parameter for part in parts for parameter in part.parameters()}
-        for parameter in set(module.parameters()) - reached:
+def freeze_towers(module: PreTrainedModel, trained: Collection[str]) -> None:
+    """Freezes the parts for pictures and sound, which would decay even with no gradient."""
+    towers = tower_parameters(module)
+    for name, parameter in module.named_parameters():
+        own = f"{name.rpartition('.lora_')[0]}.weight" if is_factor(name) else name
+        if parameter in towers and unnumbered(own) not in trained:
             parameter.requires_grad_(False)
 
 

@@ -17,7 +17,7 @@ EXCLUDED = -1e30
 
 
 def tempered(logits: Tensor, distribution: Distribution, first_id: int = 0) -> Tensor:
-    """Applies the temperature and masks padding ids, alike for the generator and the trainer."""
+    """Applies the temperature and masks excluded ids, alike for the generator and the trainer."""
     logits = logits.float()
     if distribution.temperature not in (0, 1):
         logits = logits / distribution.temperature
@@ -28,6 +28,8 @@ def tempered(logits: Tensor, distribution: Distribution, first_id: int = 0) -> T
         for token in distribution.pooled or ():  # A teacher may end with a token of its own.
             is_padding &= ids != token
         logits = logits.masked_fill(is_padding, EXCLUDED)
+    if banned := [token - first_id for token in distribution.banned if first_id <= token < end]:
+        logits = logits.index_fill(-1, to_device(banned, logits.device), EXCLUDED)
     return logits
 
 

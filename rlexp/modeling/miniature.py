@@ -2,6 +2,7 @@
 
 import copy
 import math
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,6 +13,8 @@ from rlexp.modeling.routing import TOP_K_KEYS
 from rlexp.modeling.source import build_model
 
 _VOCAB_SIZE = 101
+_SPECIAL_IDS = 16  # A multimodal model's come first.
+_SPECIAL_ID = re.compile(r"(?!pad|bos|eos)\w+_token_(id|index)")
 _HEAD_DIM = 16
 
 # Upper limits by how a config's key ends; the first that fits counts. Windows are short enough for
@@ -42,13 +45,13 @@ def miniature(config: PreTrainedConfig, *, trust_remote_code: bool = False) -> P
     config = copy.deepcopy(config)
     _narrow(config.get_text_config())
     _shorten(config.get_text_config())
-    for name in config.sub_configs:  # an image or audio tower, which text never reaches
+    for name in config.sub_configs:  # for pictures or for sound
         if (tower := getattr(config, name, None)) not in (None, config.get_text_config()):
-            vars(tower).update(dict.fromkeys(vars(tower).keys() & _DEPTH_KEYS, 1))
-            limits = dict.fromkeys((*_FEED_FORWARD_KEYS, "mlp_dim"), _HEAD_DIM)
-            if heads := vars(tower).get("num_heads"):  # Qwen's widen their features to merge them.
-                limits["hidden_size"] = 8 * heads
-            _limit(vars(tower), limits)
+            _shrink_tower(vars(tower), config.get_text_config(), sees=name == "vision_config")
+    if config.get_text_config() is not config:
+        keys = [key for key in vars(config) if _SPECIAL_ID.fullmatch(key)]
+        vars(config).update(zip(keys, range(1, _SPECIAL_IDS), strict=False))
+        _limit(vars(config), {"vocab_size": _VOCAB_SIZE})
 
     def build() -> PreTrainedModel:
         return build_model(config, trust_remote_code=trust_remote_code)
@@ -71,6 +74,20 @@ def miniature(config: PreTrainedConfig, *, trust_remote_code: bool = False) -> P
         if vars(module).get("scaling") == 1:  # Unscaled scores of random weights magnify rounding.
             vars(module)["scaling"] = _HEAD_DIM**-0.5
     return model.eval()
+
+
+def _shrink_tower(tower: dict[str, Any], text: Any, *, sees: bool) -> None:
+    """Keeps a tower's patches as they are, so that the model's own processor still fits it."""
+    taps = tower.get("deepstack_visual_indexes") or ()  # layers whose output the text model gets
+    tower |= dict.fromkeys(tower.keys() & _DEPTH_KEYS, max(len(taps), 2 if sees else 1))
+    tower |= {"deepstack_visual_indexes": list(range(len(taps)))} if taps else {}
+    _limit(tower, dict.fromkeys((*_FEED_FORWARD_KEYS, "mlp_dim"), _HEAD_DIM))
+    if sees:  # Where it has an embed_dim, its hidden_size is that of its output.
+        inner = ("embed_dim" if "embed_dim" in tower else "hidden_size", "head_dim")
+        sizes = dict.fromkeys(("hidden_size", "out_hidden_size"), getattr(text, "hidden_size", 1))
+        sizes |= dict.fromkeys(inner, _HEAD_DIM)
+        sizes |= dict.fromkeys(("num_heads", "num_attention_heads", "num_key_value_heads"), 1)
+        tower |= {key: size for key, size in sizes.items() if key in tower}
 
 
 def _narrow(text: Any) -> None:
@@ -132,6 +149,17 @@ def _shorten(text: Any) -> None:
     # Without a list of layer types, a hybrid's pattern follows from rules that are not known here.
     elif needed < depth and ("layer_types" in lists or not _has_layer_rules(text)):
         keep_layers(text, needed)
+
+
+def text_ids(module: PreTrainedModel) -> range:
+    """Returns the ids that a miniature reads as plain text."""
+    is_multimodal = module.config.get_text_config() is not module.config
+    return range(_SPECIAL_IDS if is_multimodal else 1, module.get_input_embeddings().num_embeddings)
+
+
+def unnumbered(name: str) -> str:
+    """Returns a name in a form that is the same in a model and in its miniature."""
+    return re.sub(r"\.\d+\b", ".*", name)
 
 
 def keep_layers(text: Any, count: int) -> None:

@@ -4,6 +4,7 @@ number of continuations, where one mask over the whole pack would be quadratic."
 import inspect
 import itertools
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -28,14 +29,30 @@ _GROUPED: dict[str, Any] = (
 )
 
 
+@dataclass(frozen=True, eq=False)
+class Ahead:
+    """The rows that see later ones too, as a picture's tokens do in some models."""
+
+    counts: ndarray  # for each of this rank's rows, how many of the next rows it sees
+    only_in_windows: bool
+
+    def of_rows(self, rows: ndarray) -> "Ahead":
+        """Takes some rows. Those past the end are padding."""
+        return replace(self, counts=np.append(self.counts, 0).take(rows, mode="clip"))
+
+
 class PackAttention:
-    def __init__(self, segments: Sequence[Segment], device: torch.device) -> None:
-        self._segments, self._device = segments, device
+    def __init__(
+        self, segments: Sequence[Segment], device: torch.device, ahead: Ahead | None = None
+    ) -> None:
+        self._segments, self._device, self._ahead = segments, device, ahead
 
     def __call__(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         # Latent attention has narrower values than keys, which no fused kernel takes.
         if (lacking := query.shape[-1] - value.shape[-1]) > 0:
             return self(layer, query, key, F.pad(value, (0, lacking)))[..., :-lacking]
+        if self._ahead and (layer.window or not self._ahead.only_in_windows):
+            return self._looking_ahead(layer, query, key, value)
         kernel = self._flash if _flash_applies(layer, query, value) else self._padded
         return kernel(layer, query, key, value)
 
@@ -46,6 +63,10 @@ class PackAttention:
     @cached_property
     def _padded(self) -> "_Padded":
         return _Padded(self._segments, self._device)
+
+    @cached_property
+    def _looking_ahead(self) -> "_Padded":
+        return _Padded(self._segments, self._device, self._ahead)
 
 
 def _flash_applies(layer: Layer, query: Tensor, value: Tensor) -> bool:
@@ -90,11 +111,13 @@ class _Flash:
 class _Padded:
     """Attends in padded batches, each of which holds segments of similar size."""
 
-    def __init__(self, segments: Sequence[Segment], device: torch.device) -> None:
+    def __init__(
+        self, segments: Sequence[Segment], device: torch.device, ahead: Ahead | None = None
+    ) -> None:
         self._buckets = []
         rows, places, offset = [], [], 0  # where each row lands among the padded outputs
         for bucket in _similar(segments):
-            self._buckets.append(_Bucket(bucket, device))
+            self._buckets.append(_Bucket(bucket, device, ahead))
             for segment in bucket:
                 rows.append(segment.local_rows)
                 places.append(range(offset, offset + len(segment.rows)))
@@ -107,18 +130,27 @@ class _Padded:
 
 
 class _Bucket:
-    def __init__(self, segments: Sequence[Segment], device: torch.device) -> None:
+    def __init__(
+        self, segments: Sequence[Segment], device: torch.device, ahead: Ahead | None
+    ) -> None:
         def padded(rows: Sequence[ndarray]) -> Tensor:
             # Repeating the last entry leaves no query without a key, and the mask hides the rest.
             columns = np.arange(max(map(len, rows)))
             return to_device(np.stack([row.take(columns, mode="clip") for row in rows]), device)
 
         self._queries = padded([rows_of([s.local_rows]) for s in segments])
-        self._keys = padded([s.key_rows for s in segments])
-        self._positions = padded([np.arange(s.first_position, s.end_position) for s in segments])
+        keys = [s.key_rows for s in segments]
+        reaches = positions = [np.arange(s.first_position, s.end_position) for s in segments]
+        if ahead:  # A context-parallel rank's segment may end inside a picture.
+            counts = [ahead.counts[s.local_rows] for s in segments]
+            reaches = list(map(np.add, positions, counts))
+            beyond = (s.rows.stop + np.arange(n[-1]) for s, n in zip(segments, counts, strict=True))
+            keys = list(map(np.append, keys, beyond))
+        self._keys, self._positions = padded(keys), padded(positions)
+        self._reaches = padded(reaches) if ahead else self._positions  # the last key that each sees
         self._masks: dict[int | None, Tensor] = {}  # by window; layers share them
         self._band_keys = [  # how many keys each band's last query sees
-            max(min(s.first_position + start + BAND, s.end_position) for s in segments)
+            1 + max(int(own[: start + BAND][-1]) for own in reaches)
             for start in range(0, len(segments[0].rows), BAND)
         ]
 
@@ -147,7 +179,8 @@ class _Bucket:
     def _visible(self, window: int | None) -> Tensor:
         queries = self._positions[:, None, :, None]
         keys = torch.arange(self._keys.shape[1], device=queries.device)
-        return (keys <= queries) & (keys > queries - window) if window else keys <= queries
+        reached = keys <= self._reaches[:, None, :, None]
+        return reached & (keys > queries - window) if window else reached
 
 
 def _bands_apply(layer: Layer, query: Tensor) -> bool:

@@ -23,6 +23,7 @@ from rlexp.modeling.inputs import PassInputs, during
 from rlexp.modeling.logprobs import target_logprobs, tempered
 from rlexp.modeling.precision import lowered, using
 from rlexp.modeling.recurrent.layers import adopt_recurrent_layers
+from rlexp.modeling.vision.tower import keep_stock_attention
 from rlexp.parallel.collectives import fan_out, stack_parts, sum_parts
 from rlexp.parallel.cuts import share
 from rlexp.parallel.linear import ParallelLinear
@@ -43,14 +44,21 @@ def chunk_rows(vocabulary: int, width: int) -> int:
 class PackedModel(LanguageModel):
     def _take_over(self, module: PreTrainedModel) -> None:
         module.set_attn_implementation(IMPLEMENTATION)
+        if self.tower:
+            keep_stock_attention(module)
         self._is_recurrent = adopt_recurrent_layers(module)
 
     def _forward(self, batch: Batch, distribution: Distribution, received: Tensor | None) -> Tensor:
-        pack = self._pack(batch)
-        own = zigzag_shard(pack, self.mesh.cp, self.device)
-        ids, positions = self._tensor(own.ids), self._tensor(own.positions)
+        pack, shown = self._pack(batch), self._shown
+        shown.check_whole(pack.ids)
+        positions = shown.positions(pack.positions, ((pack.ids[r], r) for r in pack.sequence_rows))
+        placed = replace(pack, positions=positions)
+        own = zigzag_shard(placed, self.mesh.cp, self.device, shown.ahead(pack.ids))
         routing = self.routers.routing(pack, own.rows, self.device)
-        hidden = self._hidden(PassInputs(ids, positions, own.attend, received, own.scan, routing))
+        inputs = shown.inputs(own.ids, own.positions, self.device)
+        hidden = self._hidden(
+            replace(inputs, attend=own.attend, received=received, scan=own.scan, routing=routing)
+        )
         if not self.mesh.is_last_stage:
             return hidden.to(torch.float32, copy=True)  # FSDP's hooks cannot go on a view
         if self.routers.layers:
@@ -80,6 +88,7 @@ class PackedModel(LanguageModel):
             # A graph's padding rows would move the recurrent states of sequences that wait.
             GraphedCache(self.device) if graphs and not self._is_recurrent else self._cache(),
             self.routers,
+            lambda: self._shown,
             inference=inference,
         )
 
@@ -115,8 +124,9 @@ class PackedModel(LanguageModel):
             return args[0][:, :0]  # no rows, so that no logits are made
 
         with self._head.register_forward_pre_hook(intercept), during(inputs):
-            ids, positions = inputs.ids[None], inputs.positions[None]
-            self.module(input_ids=ids, position_ids=positions, use_cache=False)
+            ids, positions = inputs.ids[None], inputs.positions.unsqueeze(-2)
+            pictures = {"mm_encoder_outputs": inputs.pictures} if inputs.pictures else {}
+            self.module(input_ids=ids, position_ids=positions, use_cache=False, **pictures)
         hidden = taken[0] if stage.sent is None else stage.sent
         stage.received = stage.sent = None
         if not self.routers.layers:

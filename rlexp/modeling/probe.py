@@ -7,9 +7,10 @@ stock transformers, and the results must agree.
 import copy
 import random
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
+from typing import get_args
 
 import numpy as np
 import torch
@@ -18,13 +19,17 @@ from transformers import PreTrainedConfig, PreTrainedModel
 
 from rlexp.batching.batch import Batch
 from rlexp.config.schema import ParallelismConfig
-from rlexp.errors import first_line
+from rlexp.errors import UsageError, first_line
 from rlexp.modeling.base import LanguageModel
 from rlexp.modeling.exact.audit import Audit
 from rlexp.modeling.exact.layers import uncovered
 from rlexp.modeling.loading import ModelSpec, wrap
-from rlexp.modeling.miniature import miniature
+from rlexp.modeling.miniature import miniature, text_ids, unnumbered
 from rlexp.modeling.source import build_model
+from rlexp.modeling.vision.features import EncodedPicture, Lookahead
+from rlexp.modeling.vision.processor import Processor
+from rlexp.modeling.vision.tower import VisionSpec, tower_parameters
+from rlexp.modeling.vision.trial import PicturePrompt, picture_prompts
 from rlexp.parallel.experts import is_experts
 from rlexp.parallel.groups import Group, SingleGroup
 from rlexp.parallel.mesh import Mesh
@@ -42,6 +47,13 @@ _TOLERANCE = 1e-3
 class _Result:
     logprobs: Tensor
     gradients: dict[str, Tensor]
+
+
+@dataclass(frozen=True)
+class _Trial:
+    module: PreTrainedModel  # the miniature
+    examples: list[Example]
+    stock: _Result  # from stock transformers, on each sequence alone
 
 
 @dataclass(frozen=True)
@@ -80,10 +92,10 @@ def find_fault(
     """
     try:
         with warnings.catch_warnings(action="ignore"):
-            module, stock = _trial(model)
-            depth = module.config.get_text_config().num_hidden_layers if pp_size > 1 else 1
+            trial = _trial(model, spec.vision and spec.vision.processor)
+            depth = trial.module.config.get_text_config().num_hidden_layers if pp_size > 1 else 1
             layout = ParallelismConfig.of(tp=tp_size, pp=min(pp_size, depth))
-            return _compare(module, stock, spec, layout)
+            return _compare(trial, spec, layout)
     except NoStagesError as error:
         return str(error)
     except Exception as error:  # noqa: BLE001 - an unknown architecture can fail in any way
@@ -98,7 +110,7 @@ def whole_kinds(model: Architecture, spec: ModelSpec, tp_size: int) -> frozenset
     """
     kinds = frozenset(proposed := block_kinds(model.blank(), tp_size))
     try:
-        tried = block_kinds(_trial(model)[0], tp_size)
+        tried = block_kinds(_trial(model, None).module, tp_size)
     except Exception:  # noqa: BLE001 - `find_fault` says what it was.
         return kinds
     cut = {kind for kind in kinds if proposed[kind] and tried.get(kind)}
@@ -114,7 +126,9 @@ def whole_kinds(model: Architecture, spec: ModelSpec, tp_size: int) -> frozenset
 def follows_routes(model: Architecture) -> bool:
     """Says whether a packed model's routers take the routes that they are given."""
     alone = Mesh.of(SingleGroup(), ParallelismConfig.of())
-    ours = wrap(copy.deepcopy(_trial(model)[0]), alone, replace(PACKED, replays_routes=True))
+    ours = wrap(
+        copy.deepcopy(_trial(model, None).module), alone, replace(PACKED, replays_routes=True)
+    )
     batch, wanted = Batch.of([Example((1, 2, 3), (Continuation((4,)),))]), range(ours.routers.top_k)
     routes, used = np.tile(wanted, (4, ours.routers.layers, 1)), list[Tensor]()
     for experts in filter(is_experts, ours.module.modules()):
@@ -126,28 +140,49 @@ def follows_routes(model: Architecture) -> bool:
     return all(each.tolist() == [list(wanted)] * 3 for each in used)
 
 
-@lru_cache(maxsize=1)
-def _trial(model: Architecture) -> tuple[PreTrainedModel, _Result]:
-    """Returns the miniature, and what stock transformers makes of each sequence alone."""
+def find_vision(model: Architecture, processor: Processor) -> VisionSpec:
+    """Finds the way in which a packed model takes pictures as stock transformers does."""
+    ways = [VisionSpec(processor, lookahead=each) for each in get_args(Lookahead)]
+    way = next((way for way in ways if not find_fault(model, replace(PACKED, vision=way))), None)
+    if way is None:
+        raise UsageError(str(find_fault(model, replace(PACKED, vision=ways[0]))))
+    return replace(way, reached=_reached_by_pictures(model, processor))
+
+
+@lru_cache(maxsize=256)
+def _reached_by_pictures(model: Architecture, processor: Processor) -> frozenset[str]:
+    trial = _trial(model, processor)
+    towers, gradients = tower_parameters(trial.module), trial.stock.gradients
+    named = trial.module.named_parameters()
+    return frozenset(unnumbered(n) for n, each in named if each in towers and gradients[n].any())
+
+
+@lru_cache(maxsize=2)
+def _trial(model: Architecture, processor: Processor | None) -> _Trial:
+    """Builds the miniature, and runs it. Given a processor, the prompts have pictures."""
     with warnings.catch_warnings(action="ignore"), torch.enable_grad():
         module, found = miniature(model.config, trust_remote_code=model.is_trusted), []
-        for one in singles(_examples(module)):
+        prompts = picture_prompts(processor, module) if processor else []
+        examples, shown = _examples(module, prompts), {each.ids: each for each in prompts}
+        for one in singles(examples):
             targets = torch.tensor(one.continuations[0].ids)
             ids = torch.tensor([[*one.prompt, *targets[:-1]]])
-            logits = module(input_ids=ids, attention_mask=torch.ones_like(ids), use_cache=False)
+            inputs = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
+            if one.prompt in shown:
+                inputs = shown[one.prompt].inputs_with(targets[:-1])
+            logits = module(**inputs, use_cache=False)
             logprobs = logits.logits[0, len(one.prompt) - 1 :].float().log_softmax(-1)
             found.append(logprobs.gather(-1, targets[:, None])[:, 0])
             found[-1].sum().backward()
     trained = ((name, p) for name, p in module.named_parameters() if p.requires_grad)
     gradients = {name: torch.zeros_like(p) if p.grad is None else p.grad for name, p in trained}
     module.zero_grad()
-    return module, _Result(torch.cat(found).detach(), gradients)
+    return _Trial(module, examples, _Result(torch.cat(found).detach(), gradients))
 
 
-def _compare(
-    module: PreTrainedModel, stock: _Result, spec: ModelSpec, layout: ParallelismConfig
-) -> str | None:
-    examples, alone = _examples(module), Mesh.of(SingleGroup(), ParallelismConfig.of())
+def _compare(trial: _Trial, spec: ModelSpec, layout: ParallelismConfig) -> str | None:
+    module, examples = trial.module, trial.examples
+    alone, pictures = Mesh.of(SingleGroup(), ParallelismConfig.of()), Batch.of(examples).pictures
 
     def wrapped(mesh: Mesh) -> LanguageModel:
         return wrap(copy.deepcopy(module), mesh, spec)
@@ -156,13 +191,16 @@ def _compare(
         return f"its {part} has no exact form"
     if spec.exact and (operations := _unknown_operations(wrapped(alone), examples)):
         return f"it uses {operations[0]}, which has no exact form"
-    single = _run(wrapped(alone), examples) if spec.exact else None
+    single = _run(wrapped(alone), examples, {}) if spec.exact else None
 
     def rank(group: Group) -> str | None:
         model = wrapped(Mesh.of(group, layout))
-        ours, decoded = _run(model, examples), _decoded(model, examples)
+        encoded = dict(zip(pictures, model.encode(list(pictures.values())), strict=True))
+        ours = _run(model, examples, encoded)
+        with model.showing(encoded):
+            decoded = _decoded(model, examples)
         unequal = _unequal(single, ours, decoded) if single else None
-        return _difference(stock, ours, decoded) or unequal
+        return _difference(trial.stock, ours, decoded) or unequal
 
     return next(filter(None, on_threads(layout.ranks, rank, in_turn=True)), None)
 
@@ -194,21 +232,26 @@ def _difference(stock: _Result, ours: _Result, decoded: Tensor) -> str | None:
     return None
 
 
-def _examples(module: PreTrainedModel) -> list[Example]:
+def _examples(module: PreTrainedModel, pictures: Sequence[PicturePrompt]) -> list[Example]:
     """One prompt is long enough for a recurrent layer to hand its state on to both branches."""
-    rng, vocab_size = random.Random(0), module.get_input_embeddings().num_embeddings
+    rng, plain = random.Random(0), text_ids(module)
 
     def tokens(count: int) -> tuple[int, ...]:
-        return tuple(rng.randrange(1, vocab_size) for _ in range(count))
+        return tuple(rng.choice(plain) for _ in range(count))
 
     start = tokens(3)
+    if pictures:
+        prompts = [*(each.ids for each in pictures), start]
+        return [Example(ids, (Continuation(tokens(3)),)) for ids in prompts]
     return [
         Example(start + tokens(length), (Continuation(tokens(3)), Continuation(tokens(5))))
         for length in (36, 2)
     ]
 
 
-def _run(model: LanguageModel, examples: Sequence[Example]) -> _Result:
+def _run(
+    model: LanguageModel, examples: Sequence[Example], encoded: Mapping[int, EncodedPicture]
+) -> _Result:
     """Differentiates the sum of all log-probabilities, in the passes that the model asks for."""
     whole, found = Batch.of(examples), list[Tensor]()
     (plan,) = model.batching(64).plan(whole, range(len(whole)), split=False)
@@ -221,7 +264,7 @@ def _run(model: LanguageModel, examples: Sequence[Example]) -> _Result:
         found.append(output[0].detach())
         return output[0].sum()
 
-    with model.scoring():
+    with model.showing(encoded, whole.pictures), model.scoring():
         run_1f1b(model.mesh.pp, len(batches), forward, lambda i: model.blank_input(batches[i]))
     sharding, parts = model.sharding, model.take_gradients()
     gradients = {name: sharding.whole(name, parts).float() for name in sharding.catalogue}

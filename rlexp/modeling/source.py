@@ -1,5 +1,6 @@
 """Fetches a model's files, and reads what can be known without its weights."""
 
+import copy
 import json
 import logging
 from collections.abc import Iterator
@@ -8,7 +9,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import huggingface_hub
 import torch
@@ -31,9 +32,13 @@ from rlexp.errors import UsageError, first_line
 from rlexp.modeling.quantised import METHODS, drop_quantisation
 from rlexp.modeling.recurrent.kernels import choose_kernels_by_device
 
+if TYPE_CHECKING:
+    from rlexp.modeling.vision.tower import VisionSpec
+
 WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")  # Each may be an index and shards.
 _DOWNLOADS_AT_ONCE = 8
 _CAUSAL_LM, _CODE_REVISION = "AutoModelForCausalLM", "rlexp_code_revision"
+_WITH_TOWER = "rlexp_with_tower"
 _CONTEXT_KEYS = ("max_position_embeddings", "max_seq_len", "max_target_positions")
 _UNSTATED_CONTEXT = 8192  # for recurrent models, which have no limit of their own
 
@@ -46,6 +51,8 @@ class ModelSource:
     end_ids: frozenset[int]  # from the config, the generation config and the tokenizer
     revision: str | None = None  # on the hub
     tokenizer_folder: str | None = None  # if that is not the model's own
+    vision: "VisionSpec | None" = None  # if the run shows it pictures
+    blindness: str = "it reads only text"  # or else why not
 
     @property
     def context_length(self) -> int:
@@ -128,7 +135,19 @@ def auto_class(config: PreTrainedConfig) -> Any:
     is_causal = type(config) in MODEL_FOR_CAUSAL_LM_MAPPING or _CAUSAL_LM in getattr(
         config, "auto_map", {}
     )
+    is_causal &= not getattr(config, _WITH_TOWER, False)
     return AutoModelForCausalLM if is_causal else AutoModelForImageTextToText
+
+
+def with_tower(config: PreTrainedConfig) -> PreTrainedConfig:
+    """Returns a config that builds the whole model, where its text model could stand alone."""
+    setattr(config := copy.deepcopy(config), _WITH_TOWER, True)
+    return config
+
+
+def has_tower(config: PreTrainedConfig) -> bool:
+    is_known = type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+    return is_known and getattr(config, "vision_config", None) is not None
 
 
 def open_model(

@@ -67,7 +67,10 @@ class Root(nn.Module):
         return [module for module in self.modules() if isinstance(module, FSDPModule)]
 
 
-def apply_fsdp(root: Root, mesh: Mesh, compute_dtype: torch.dtype) -> None:
+def apply_fsdp(
+    root: Root, mesh: Mesh, compute_dtype: torch.dtype, apart: set[nn.Parameter]
+) -> None:
+    """Shares out all parameters but those that are `apart`."""
     if mesh.fsdp.size == 1 and not mesh.offloads:
         return
     gather_dtype = _gather_dtype(mesh.device, compute_dtype)
@@ -77,7 +80,7 @@ def apply_fsdp(root: Root, mesh: Mesh, compute_dtype: torch.dtype) -> None:
         _sharder(mesh.expert_fsdp, mesh, set())(experts, precision)
         experts = []
     # Experts that no other rank shares need no gathering, which would only copy them.
-    shard = _sharder(mesh.fsdp, mesh, {p for each in experts for p in each.parameters()})
+    shard = _sharder(mesh.fsdp, mesh, apart.union(*(each.parameters() for each in experts)))
     whole = MixedPrecisionPolicy(cast_forward_inputs=False)
     for mixer in filter(_has_decays, list(root.modules())):  # A unit gathers in one dtype.
         shard(
@@ -85,7 +88,8 @@ def apply_fsdp(root: Root, mesh: Mesh, compute_dtype: torch.dtype) -> None:
             precision,
         )
         shard([mixer], whole)
-    shard(layers_of(root)[::-1], precision)
+    layers = [each for each in layers_of(root) if apart.isdisjoint(each.parameters())]
+    shard(layers[::-1], precision)
     shard([root], MixedPrecisionPolicy())
 
 

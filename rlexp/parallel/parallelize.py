@@ -27,13 +27,18 @@ class Parallelized:
 
 
 def parallelize(
-    model: PreTrainedModel, mesh: Mesh, compute_dtype: torch.dtype, whole: Collection[str] = ()
+    model: PreTrainedModel,
+    mesh: Mesh,
+    compute_dtype: torch.dtype,
+    whole: Collection[str] = (),
+    apart: Collection[nn.Parameter] = (),
 ) -> Parallelized:
     """Cuts a transformers model in place, down to what this rank holds.
 
     The order matters, since each step cuts what the one before has left: tensor and expert
     parallelism, then the pipeline stage, then FSDP. Context parallelism cuts tokens, and leaves the
-    model as it is. `whole` are the kinds of block that tensor parallelism must not cut.
+    model as it is. `whole` are the kinds of block that tensor parallelism must not cut. Every rank
+    holds the parameters that are `apart`, uses them on its own, and adds to their gradient.
     A model on the meta device comes back with memory for this rank's part, not yet filled.
     """
     names, catalogue = first_names(model), catalogue_of(model)
@@ -41,9 +46,10 @@ def parallelize(
     by_tensor = {tensor: names[name] for name, tensor in stored_tensors(model).items()}
     cuts = {by_tensor[t]: cut for t, cut in cut_weights(model, mesh, compute_dtype, whole).items()}
     stage, root = Stage(model, mesh.pp), Root(model)
-    apply_fsdp(root, mesh, compute_dtype)
+    replicated = {by_tensor[parameter] for parameter in apart}
+    apply_fsdp(root, mesh, compute_dtype, set(apart))
     if embedding.is_meta:
-        _allocate(root, mesh)
+        _allocate(root, mesh, replicated)
 
     tensors = {names[name]: tensor for name, tensor in stored_tensors(model).items()}
     shards = {}
@@ -54,7 +60,7 @@ def parallelize(
         is_copy = mesh.fsdp.rank > 0 and not isinstance(tensor, DTensor) and name not in cuts
         if mesh.replicas.rank > 0 or is_copy:
             shard = replace(shard, owned=None)
-        shards[name] = shard
+        shards[name] = replace(shard, partial=True) if name in replicated else shard
     # What several stages hold, such as a tied weight, belongs to the first of them.
     for held in mesh.pp.all_gather_object(set(tensors))[: mesh.pp.rank]:
         shards |= {name: replace(shards[name], owned=None) for name in held & set(shards)}
@@ -100,7 +106,7 @@ def catalogue_of(model: nn.Module) -> dict[str, Tensor]:
     }
 
 
-def _allocate(root: Root, mesh: Mesh) -> None:
+def _allocate(root: Root, mesh: Mesh, replicated: Collection[str]) -> None:
     names, buffers = first_names(root), dict(root.named_buffers(remove_duplicate=False))
     root.to_empty(device="cpu" if mesh.offloads else mesh.device)
     # to_empty gives each name memory of its own, which would untie the head.
@@ -110,5 +116,8 @@ def _allocate(root: Root, mesh: Mesh) -> None:
     for name, tensor in restored.items():
         parent, _, attribute = name.rpartition(".")
         setattr(root.get_submodule(parent), attribute, tensor)
+    for name in replicated if mesh.offloads else ():  # FSDP does not fetch these.
+        parameter = root.model.get_parameter(name)
+        parameter.data = parameter.data.to(mesh.device)
     root(lambda: None)  # FSDP settles its storage in the first call
     root.reshard_all()

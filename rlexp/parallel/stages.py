@@ -79,6 +79,8 @@ class Stage:
                 layers[index] = StandIn(layer, self._receive)
             elif index >= kept.stop:
                 layers[index] = StandIn(layer, partial(self._send, index == kept.stop))
+        if stages.rank > 0:
+            layers[kept.start].register_forward_pre_hook(self._as_received, with_kwargs=True)
         if stages.rank > 0 and tables == 1:
             model.set_input_embeddings(StandIn(embedding, self._receive))
         if stages.rank < stages.size - 1:
@@ -93,6 +95,14 @@ class Stage:
                 pair = both.unflatten(-1, (2, *shape)).unbind(2)
                 shared_kv_states[kind] = tuple(each.transpose(1, 2) for each in pair)
         return hidden.contiguous()
+
+    def _as_received(
+        self, _layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """Undoes what the model adds between layers, which the stage before has added already."""
+        assert self.received is not None
+        hidden = self.received[None, :, : self._hidden].contiguous()
+        return ((hidden, *args[1:]), kwargs) if args else (args, kwargs | {"hidden_states": hidden})
 
     def _send(
         self,

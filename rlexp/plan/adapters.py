@@ -68,8 +68,8 @@ def plan_adapter(config: Config, spec: ModelSpec, model: PreTrainedConfig) -> Ad
     module, trusted = skeleton(spec, model), spec.trust_remote_code
     if lora.path:
         _warn_about_folder(Path(lora.path), config)
-        return read_adapter(Path(lora.path), module, model, trusted=trusted)
-    names = find_targets(module, lora.targets, trusted=trusted)
+        return read_adapter(Path(lora.path), module, model, trusted=trusted, vision=spec.vision)
+    names = find_targets(module, lora.targets, trusted=trusted, vision=spec.vision)
     layers = {name: LoraLayer.on(module, name, lora.rank, lora.alpha) for name in names}
     return AdapterSpec(layers, shortest_targets(layers, module), config.seed)
 

@@ -164,6 +164,7 @@ def with_source_model(config: Config) -> tuple[Config, Checkpoint | None]:
         tokenizer=str(checkpoint.path / MODEL) if saved["model"].get("tokenizer") else None,
         chat_template=template,
         tie_word_embeddings=tying,
+        freeze_vision=saved["model"].get("freeze_vision", True),
     )
     return replace(config, model=model), checkpoint
 
@@ -188,12 +189,12 @@ def warn_of_other_task(config: Config, checkpoint: Checkpoint) -> None:
 
 
 def with_own_kwargs(model: ModelConfig, checkpoint: Checkpoint) -> ModelConfig:
-    """Returns the model's settings with a checkpoint's template arguments.
+    """Returns the model's settings with a checkpoint's arguments for template and processor.
 
-    A saved run keeps its model's template arguments, unless others are given.
+    A saved run keeps those, unless others are given.
     """
-    saved = checkpoint.manifest.config["model"].get("chat_template_kwargs")
-    return replace(model, chat_template_kwargs=model.chat_template_kwargs or saved)
+    saved, keys = checkpoint.manifest.config["model"], ("chat_template_kwargs", "processor_kwargs")
+    return replace(model, **{key: getattr(model, key) or saved.get(key) for key in keys})
 
 
 def _refuse_other_task(config: Config) -> None:

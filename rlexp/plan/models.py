@@ -12,6 +12,7 @@ from rlexp.generation.vllm.limits import layer_configs
 from rlexp.modeling.loading import ModelSpec
 from rlexp.modeling.probe import PACKED, Architecture, find_fault, follows_routes, whole_kinds
 from rlexp.modeling.routing import Routers
+from rlexp.modeling.vision.tower import VisionSpec
 from rlexp.plan.adapters import plan_adapter
 from rlexp.plan.tokenizers import OpenedModel, reference_role
 
@@ -29,7 +30,9 @@ class LayoutError(UsageError):
         self.fault = fault
 
 
-def policy_spec(config: Config, name: str, model: PreTrainedConfig, dtype: str) -> ModelSpec:
+def policy_spec(
+    config: Config, name: str, model: PreTrainedConfig, dtype: str, vision: VisionSpec | None = None
+) -> ModelSpec:
     """Probes the policy under the run's layout, and decides how the ranks load it."""
     title, layout = f"{name} ({model.model_type})", config.parallelism
     spec = ModelSpec(
@@ -41,6 +44,7 @@ def policy_spec(config: Config, name: str, model: PreTrainedConfig, dtype: str) 
         exact=config.numerics == "exact",
         revision=config.model.revision,
         tokenizer_folder=config.model.tokenizer,
+        vision=vision,
     )
     try:
         spec = fitted(spec, model, layout)
@@ -65,7 +69,8 @@ def plan_reference(config: Config, policy: Model, opened: OpenedModel | None) ->
     if opened.source is policy.source:
         return policy
     source = opened.source
-    spec = reference_spec(config, replace(policy.spec, name=source.name), source.config)
+    like = replace(policy.spec, name=source.name, vision=source.vision)
+    spec = reference_spec(config, like, source.config)
     if spec.exact:
         layout = config.parallelism if spec.sharded else ParallelismConfig.of()
         _check_exact(f"the {reference_role(config)} {source.name}", source.config, spec, layout)
@@ -80,6 +85,7 @@ def reference_spec(config: Config, like: ModelSpec, model: PreTrainedConfig) -> 
         dtype=like.dtype,
         trust_remote_code=like.trust_remote_code,
         exact=like.exact,
+        vision=like.vision,
     )
     try:
         return fitted(spec, model, config.parallelism)
@@ -109,6 +115,10 @@ def fitted(spec: ModelSpec, model: PreTrainedConfig, layout: ParallelismConfig) 
             raise LayoutError("tp_size", tp_size, fault)
     if layout.pp_size > 1 and (fault := find_fault(probed, PACKED, pp_size=layout.pp_size)):
         raise LayoutError("pp_size", layout.pp_size, fault)
+    for key in ("tp_size", "pp_size") if spec.vision else ():
+        size, shown = getattr(layout, key), replace(way, vision=spec.vision)
+        if size > 1 and (fault := find_fault(probed, shown, **{key: size})):
+            raise LayoutError(key, size, f"with pictures, {fault}")
     return replace(spec, packed=way.packed or spec.exact, whole=way.whole, attention=way.attention)
 
 

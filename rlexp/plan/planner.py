@@ -42,6 +42,7 @@ from rlexp.plan.rows import benchmark_recipes, reward_recipe
 from rlexp.plan.starting_weights import find_starting_model
 from rlexp.plan.tokenising import row_counts, tokenise_rows
 from rlexp.plan.tokenizers import open_models
+from rlexp.plan.vision import PictureNeed
 from rlexp.rewards.recipe import ModelName, Recipe
 from rlexp.rollouts.mismatch import error_threshold
 from rlexp.runtime.placement import Placement
@@ -163,6 +164,7 @@ def plan_training(
         config, functions = model.config, _load_functions(config, supplied)
         rows = reachable_rows(config, start)
         given: dict[str, Any] = {"source": model.source, "adapter": resumed_adapter(start, config)}
+        given["pictures"] = PictureNeed.of(config, corpus, start)
         plan = _plan(config, corpus, supplied, rows, started, encoded, **given)
         _warn_of_unknown_date(plan, start)
     if config.train.epochs:
@@ -213,6 +215,7 @@ def plan_evaluation(
             ALL_ROWS * generates,
             started,
             encoded,
+            pictures=PictureNeed.of(config, corpus, weights, serves=serves),
             adapter=adapter,
             generates=generates,
         )
@@ -231,7 +234,10 @@ def plan_rows(config: Config, corpus: Corpus, rows: int) -> tuple[Reader, Datase
     """Tokenises rows as a run would, with no need of weights or hardware."""
     silence_libraries()
     model, now = find_starting_model(config, trains=False), datetime.now().astimezone()
-    policy, reference = open_models(model.config, now, model.source, needs_weights=False)
+    pictures = PictureNeed.of(config, corpus)
+    policy, reference = open_models(
+        model.config, now, model.source, needs_weights=False, pictures=pictures
+    )
     reward = reward_recipe(config) if is_graded(config) else None
     rewards = _by_source(reward, benchmark_recipes(config))
     return policy.reader, tokenise_rows(config, corpus, policy, reference, rewards, rows)
@@ -257,6 +263,7 @@ def _plan(
     started: datetime | None,
     encoded: dict[int, Any] | None,
     *,
+    pictures: PictureNeed,
     source: ModelSource | None = None,
     adapter: AdapterSpec | None = None,
     generates: bool = False,
@@ -268,12 +275,15 @@ def _plan(
     # The models' configs and tokenizers. A penalty's reference takes no part in an evaluation.
     wanted = config.algorithm.needs.reference
     is_idle = config.only_evaluates and wanted and wanted.per_token and not wanted.in_evaluation
-    opened, other = open_models(config, started, source, with_reference=not is_idle)
+    opened, other = open_models(
+        config, started, source, with_reference=not is_idle, pictures=pictures
+    )
 
     # How they are cut, and where their ranks go.
     nodes, model = find_nodes(config), opened.source.config
     device = pick_device(config, nodes)
-    spec = policy_spec(config, opened.source.name, model, compute_dtype(config, device))
+    dtype = compute_dtype(config, device)
+    spec = policy_spec(config, opened.source.name, model, dtype, opened.source.vision)
     policy = Model(opened.source, opened.reader, replace(spec, adapter=adapter or spec.adapter))
     placement = place(config, model, policy.spec, device, nodes[0].cpus)
     check_fit(placement, nodes, is_alone=config.cluster.parallel_jobs == 1)

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from rlexp import console
+from rlexp.batching.picture_ids import feature_counts
 from rlexp.chat.format import ChatFormat
 from rlexp.config.mix import benchmarks_of, is_graded, sources_of
 from rlexp.config.schema import Config
@@ -33,6 +34,9 @@ def show_data(config: Config, corpus: Corpus, shown: int, *, every_row: bool = F
     _show_counts(config, corpus, dataset)
     console.say()
     _show_lengths(dataset.train)
+    if shown_in := [item.prompt.pictures for item in corpus.train if item.prompt.pictures]:
+        different = len(set(itertools.chain(*shown_in)))
+        console.say(f"{len(shown_in):,} training rows have pictures, {different:,} different ones.")
     limit = f"A sequence may have {reader.max_length:,} tokens"
     new = f", of which {config.sampling.max_new_tokens:,} are sampled" if needs.generator else ""
     console.say(f"{limit}{new}.")
@@ -72,6 +76,8 @@ def _show_row(chat: ChatFormat, item: Item, row: Any) -> None:
     for title, text in zip(_titles(item, len(texts)), texts, strict=False):
         console.say(f"\n--- {item.row.place}{title}{' (cut to fit)' if row.truncated else ''}")
         console.say(text)
+    if sizes := [f"{w:,} x {h:,}" for w, h in (each.size for each in item.prompt.pictures)]:
+        console.say(f"--- pictures: {', '.join(sizes)} pixels")
     if item.answer is not None:
         console.say(
             f"--- answer: {' or '.join(answer.rpartition('#### ')[2] for answer in item.answers)}"
@@ -105,6 +111,7 @@ def _show_lengths(rows: Sequence[Any]) -> None:
     sequences = [(len(e.prompt), c) for e in examples for c in e.continuations]
     lengths = {
         "prompt": [len(example.prompt) for example in examples],
+        "picture": [count for example in examples for count in feature_counts(example)],
         "trained": [sum(continuation.mask) for _, continuation in sequences],
         "sequence": [start + len(continuation.ids) for start, continuation in sequences],
     }

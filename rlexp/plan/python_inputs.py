@@ -9,6 +9,7 @@ from typing import Any
 
 from rlexp.config.parse import with_settings
 from rlexp.config.schema import AlgorithmConfig, Config
+from rlexp.datasets.picture_rows import RowPictures
 from rlexp.datasets.readers.sources import python_rows
 from rlexp.errors import UsageError
 from rlexp.plan.evaluation import as_evaluation, for_generation
@@ -37,7 +38,8 @@ def with_inputs(
     config: Config, inputs: Inputs, *, evaluates: bool = False, generates: bool = False
 ) -> tuple[Config, Supplied]:
     """Returns the config, checked anew and resolved, and what its `<python>` values stand for."""
-    rows = None if inputs.dataset is None else python_rows(inputs.dataset)
+    lifted = RowPictures(config.dataset.image_key).lifted
+    rows = None if inputs.dataset is None else python_rows(inputs.dataset, lifted)
     given, functions = _function_settings(config.algorithm, inputs)
     dataset, supplied = config.dataset, Supplied(rows, functions)
     if rows is not None:

@@ -60,7 +60,11 @@ def with_exported_origin(plan: Plan, run: Path) -> Plan:
         shutil.rmtree(folder)
     export(plan.origin, folder, ExportOptions("float32"))
     plan.origin.release()
-    source, spec = replace(policy.source, name=str(folder)), replace(policy.spec, name=str(folder))
+    vision = policy.spec.vision
+    if vision:  # The checkpoint, with the processor's files, may now be deleted.
+        vision = replace(vision, processor=replace(vision.processor, name=str(folder)))
+    source = replace(policy.source, name=str(folder), vision=vision)
+    spec = replace(policy.spec, name=str(folder), vision=vision)
     exported = replace(policy, source=source, spec=spec)
     reference = exported if plan.reference is policy else plan.reference
     return replace(plan, policy=exported, reference=reference, origin=None)

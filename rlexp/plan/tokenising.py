@@ -14,7 +14,9 @@ from rlexp.datasets.columns import USUAL_NAMES, plain_name
 from rlexp.datasets.corpus import Corpus, Tally
 from rlexp.datasets.dataset import Dataset, tokenise
 from rlexp.datasets.items import Item
+from rlexp.datasets.picture_rows import USUAL_COLUMNS
 from rlexp.errors import UsageError
+from rlexp.files.pictures import is_image
 from rlexp.plan.tokenizers import OpenedModel
 from rlexp.rewards.recipe import Recipe
 
@@ -51,13 +53,18 @@ def tokenise_rows(
     readers = policy.reader, reference.reader if reference else None
     algorithm, remarks = algorithm_of(type(config.algorithm)), Tally()
     if not config.resume:  # A run that began without them goes on so.
-        _refuse_media(corpus)
+        _refuse_media(corpus, config)
 
     def encode(item: Item) -> Any:
         bar.update()
         if id(item) not in known:
-            encoded = algorithm.encode(item, config, *readers)
             reward = rewards.get(item.source)
+            if item.prompt.pictures and reward and any(part.model for part in reward.parts):
+                raise UsageError(
+                    "it has a picture, which a reward model would not see. A judge or a function "
+                    "of your own gets it."
+                )
+            encoded = algorithm.encode(item, config, *readers)
             known[id(item)] = item, encoded, reward.answer_notes(item) if reward else []
         _, encoded, about_answer = known[id(item)]  # It holds the item, so that the id stays its.
         for note in (*sorted(getattr(encoded, "notes", ())), *about_answer):
@@ -120,7 +127,9 @@ def _unused_columns(corpus: Corpus, *, graded: bool) -> Tally:
     return tally
 
 
-def _refuse_media(corpus: Corpus) -> None:
+def _refuse_media(corpus: Corpus, config: Config) -> None:
+    """Refuses media that the model would not get, but under dataset.image_key=false."""
+    blind = {each.name for each in sources_of(config.dataset) if each.dataset.image_key is False}
     for item in corpus.items:
         for name in item.unused:
             cell = item.row.columns.get(name)
@@ -129,11 +138,14 @@ def _refuse_media(corpus: Corpus) -> None:
                 _MEDIA_FILE.fullmatch(plain_name(name))
                 and any(_PLACEHOLDER.search(each["content"]) for each in item.prompt.messages)
             )
+            if item.source in blind and plain_name(name) in USUAL_COLUMNS:
+                continue
             if (is_named and _is_filled(cell)) or _is_media(cell):
                 raise item.row.error(
-                    f"the column {name!r} holds images, sound or video, and the model gets only "
-                    "text. If the task can do without them, remove the column, or store a file's "
-                    "name in one that is called something else."
+                    f"the column {name!r} holds images, sound or video, which the model would not "
+                    f"get. If they are its pictures, set dataset.image_key={name}. If the task can "
+                    "do without them, remove the column, or store a file's name in one that is "
+                    "called something else."
                 )
 
 
@@ -142,7 +154,7 @@ def _is_media(cell: Any) -> bool:
     cell = cell[0] if isinstance(cell, list) and cell else cell
     if isinstance(cell, dict):
         return cell.keys() == {"bytes", "path"} or "sampling_rate" in cell
-    return type(cell).__module__.startswith("PIL.")
+    return is_image(cell)
 
 
 def _is_filled(cell: Any) -> bool:

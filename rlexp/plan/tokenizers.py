@@ -9,6 +9,7 @@ from transformers import PreTrainedConfig
 from rlexp import console
 from rlexp.chat.encoding import Reader
 from rlexp.chat.format import ChatFormat
+from rlexp.chat.pictures import PictureFormat
 from rlexp.config.mix import sources_of
 from rlexp.config.schema import Config
 from rlexp.datasets.items import Prompt
@@ -16,6 +17,7 @@ from rlexp.errors import UsageError
 from rlexp.files.text import read_text
 from rlexp.modeling.source import ModelSource, context_length, open_model
 from rlexp.plan.resume import is_saved_run
+from rlexp.plan.vision import NO_PICTURES, PictureNeed, check_same_picture_tokens, with_vision
 
 
 @dataclass(frozen=True)
@@ -33,17 +35,21 @@ def open_models(
     *,
     with_reference: bool = True,
     needs_weights: bool = True,
+    pictures: PictureNeed = NO_PICTURES,
 ) -> tuple[OpenedModel, OpenedModel | None]:
     """Opens the policy, and the reference if there is one. That may be the policy itself.
 
     `now` is the time that chat templates see, and `source` replaces `model.name`.
     """
-    policy = _open_policy(config, now, source, needs_weights)
+    policy = _open_policy(config, now, source, needs_weights, pictures)
     if not (with_reference and (wanted := config.algorithm.needs.reference)):
         return policy, None
     if wanted.name is None:
         return policy, policy
-    reference = _open_reference(config, wanted.name, now, needs_weights)
+    pictures = pictures if policy.source.vision else NO_PICTURES
+    reference = _open_reference(config, wanted.name, now, needs_weights, pictures)
+    if policy.source.vision and not reference.source.vision:  # Then neither may get any.
+        return open_models(config, now, source, needs_weights=needs_weights)
     if not wanted.per_token:
         return policy, reference
     _check_reads_policy_tokens(config, policy, reference)
@@ -52,7 +58,11 @@ def open_models(
 
 
 def _open_policy(
-    config: Config, now: datetime, source: ModelSource | None, needs_weights: bool
+    config: Config,
+    now: datetime,
+    source: ModelSource | None,
+    needs_weights: bool,
+    pictures: PictureNeed,
 ) -> OpenedModel:
     model = config.model
     if source and model.revision:
@@ -66,6 +76,7 @@ def _open_policy(
         revision=model.revision,
         tokenizer_folder=model.tokenizer,
     )
+    source = with_vision(config, source, pictures)
     if model.chat_template:  # Checkpoints and exports then have it, with the rest of the tokenizer.
         source.tokenizer.chat_template = _read_template(Path(model.chat_template).expanduser())
     check_length_settings(config, source.name, source.config)
@@ -78,7 +89,9 @@ def reference_role(config: Config) -> str:
     return wanted.role if (wanted := config.algorithm.needs.reference) else "reference"
 
 
-def _open_reference(config: Config, name: str, now: datetime, needs_weights: bool) -> OpenedModel:
+def _open_reference(
+    config: Config, name: str, now: datetime, needs_weights: bool, pictures: PictureNeed
+) -> OpenedModel:
     if is_saved_run(name):
         raise UsageError(
             f"algorithm.{reference_role(config)}={name} is a run or a checkpoint. `rlexp export` "
@@ -86,6 +99,7 @@ def _open_reference(config: Config, name: str, now: datetime, needs_weights: boo
         )
     trust = config.model.trust_remote_code
     source = open_model(name, trust_remote_code=trust, needs_weights=needs_weights)
+    source = with_vision(config, source, pictures, is_policy=False)
     return OpenedModel(source, Reader(_chat(source, config, now), source.context_length))
 
 
@@ -94,6 +108,7 @@ def _check_reads_policy_tokens(config: Config, policy: OpenedModel, reference: O
     source, role = reference.source, reference_role(config)
     _check_same_tokens(policy, source, role)
     check_length_settings(config, source.name, source.config)
+    check_same_picture_tokens(policy.source, source, role)
     hello = Prompt([{"role": "user", "content": "Hello"}])
     if reference.reader.chat.prompt_ids(hello) != policy.reader.chat.prompt_ids(hello):
         console.warn(
@@ -161,4 +176,5 @@ def _chat(
         now=now,
         embedding_rows=source.embedding_rows,
         template_file=file,
+        pictures=PictureFormat(source.vision.processor) if source.vision else source.blindness,
     )

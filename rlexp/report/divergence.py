@@ -246,11 +246,15 @@ class RunComparison:
 def _paired(ours: list[Saved], theirs: list[Saved]) -> Pairs:
     """Pairs samples group by group, since the runs' groups may differ in size."""
     groups = (
-        [list(same) for _, same in itertools.groupby(by_episode(each), lambda e: e[0]["prompt"])]
+        [list(same) for _, same in itertools.groupby(by_episode(each), lambda e: _asked(e[0]))]
         for each in (ours, theirs)
     )
     episodes = (pair for a, b in zip(*groups, strict=False) for pair in zip(a, b, strict=False))
     return [pair for a, b in episodes for pair in _paired_contexts(a, b)]
+
+
+def _asked(sample: Saved) -> tuple[str, list[str]]:
+    return sample["prompt"], sample.get("images", [])[: sample.get("prompt_images")]
 
 
 def _paired_contexts(ours: list[Saved], theirs: list[Saved]) -> Pairs:

@@ -26,6 +26,7 @@ from rlexp.report.samples import (
     pick_held_out,
     pick_prompts,
     pick_samples,
+    thumbnails,
     training_steps,
     worst_tokens,
 )
@@ -151,6 +152,7 @@ def _data(report: Report) -> dict[str, Any]:
         "legend": list(legend_of(report.charts).items()),
         "charts": [_chart(chart, numbers) for chart in report.charts],
         "runs": runs,
+        "thumbnails": thumbnails(report.runs, runs),
     }
 
 

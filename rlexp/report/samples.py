@@ -1,8 +1,12 @@
 """Picks the samples that the page shows, without reading all of a long run's."""
 
+import base64
+import itertools
 import json
 import math
+import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
 from itertools import compress
 from statistics import fmean
 from typing import Any
@@ -16,12 +20,14 @@ from rlexp.report.prompts import KINDS, Prompt, PromptHistory
 from rlexp.report.runs import Run
 from rlexp.report.steps import lines_of_step
 from rlexp.tracking.folder import HELD_OUT, MISMATCHES, SAMPLES, WORST
-from rlexp.types import FORKS
+from rlexp.types import FORKS, THUMBNAILS
 
 _TRAINING_STEPS, _HELD_OUT_STEPS, _PEAKS = 12, 6, 4
 _TOKENS_AROUND = 40
 _PROMPT_CHARACTERS = 400
 _MOST_SCORES, _FOLLOWED = 300_000, 1_000  # prompts that are read, and shown, over all runs
+_THUMBNAIL_BYTES, _THUMBNAIL = 12_000_000, re.compile(rf"{THUMBNAILS}/[0-9a-f]+\.jpg")
+_OF_PICTURES = {"images": "images", "asked": "prompt_images"}
 _STEPS_WITHOUT_LOG = 8  # An older run's worst tokens must be searched for among its samples.
 
 Shown = dict[str, Any]
@@ -76,6 +82,7 @@ def _followed(history: PromptHistory, most: int, steps: Sequence[int]) -> Shown:
             "number": prompt.number,
             "row": "" if history.last.is_older else prompt.row,
             **{name: _short(firsts[-1].get(name)) for name in ("prompt", "answer")},
+            "images": firsts[-1].get("images", [])[: firsts[-1].get("prompt_images")],
             "steps": [
                 {"step": step, "solved": prompt.shares[index]}
                 | {name: first.get(name) for name in ("reward", "rewards")}
@@ -89,6 +96,30 @@ def _followed(history: PromptHistory, most: int, steps: Sequence[int]) -> Shown:
         for kind, prompts in kinds.items()
     )
     return {"kinds": list(listed)}
+
+
+def thumbnails(runs: Sequence[Run], shown: Sequence[Shown]) -> dict[str, str]:
+    """Returns the pictures that each run's shown samples name, as `data:` URLs, within a budget.
+
+    The runs take turns, so that each has some. A file of a sweep's runs is held once.
+    """
+    named = (zip(itertools.repeat(run), _images(own)) for run, own in zip(runs, shown, strict=True))
+    found, room = dict[str, str](), _THUMBNAIL_BYTES
+    for run, name in filter(None, itertools.chain(*itertools.zip_longest(*named))):
+        if name not in found and room > 0 and _THUMBNAIL.fullmatch(name):
+            with suppress(OSError):  # It was left behind when the run was copied.
+                content = base64.b64encode((run.folder / name).read_bytes()).decode()
+                found[name], room = f"data:image/jpeg;base64,{content}", room - len(content)
+    return found
+
+
+def _images(shown: Any) -> Iterator[str]:
+    if isinstance(shown, dict):
+        yield from shown.get("images", ())
+        yield from _images([v for k, v in shown.items() if k not in ("tokens", "gaps", "rewards")])
+    elif isinstance(shown, list):
+        for each in shown:
+            yield from _images(each)
 
 
 def _short(text: Any) -> str | None:
@@ -121,7 +152,7 @@ def _pick(run: Run, log: str, budget: int, steps: Sequence[int]) -> list[Shown]:
         left = budget // len(steps)
         for contexts in by_episode(_readable(lines_of_step(run.folder / log, step), _sized)):
             tokens = [each["tokens"] for each in contexts]
-            same = json.dumps([step, contexts[0]["prompt"], tokens, contexts[0]["reward"]])
+            same = json.dumps([step, tokens, *map(contexts[0].get, ("prompt", "images", "reward"))])
             picked.setdefault(same, _as_one(contexts) | {"count": 0})["count"] += 1
             if (left := left - sum(each["bytes"] for each in contexts)) <= 0:
                 break
@@ -171,6 +202,7 @@ def _shown(sample: dict[str, Any]) -> Shown:
         "gaps": rounded if len(gaps) == len(tokens) else [],
         "mask": [] if all(mask) else mask,
         "error": error,
+        **{key: sample[name] for key, name in _OF_PICTURES.items() if name in sample},
     } | _of_agent(sample)
 
 

@@ -3,10 +3,12 @@
 import asyncio
 import inspect
 import math
+import operator
 import re
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cache
 from statistics import fmean
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
@@ -14,7 +16,10 @@ from typing import TYPE_CHECKING, Any
 from rlexp.chat.text_tools import as_plain
 from rlexp.datasets.items import Item
 from rlexp.datasets.messages import Conversation, Message
+from rlexp.datasets.picture_marks import with_parts
+from rlexp.datasets.picture_rows import with_pictures_as
 from rlexp.errors import UsageError
+from rlexp.files.pictures import Picture
 from rlexp.rewards.answers.maths import UndecidedError, delimited, final_answer
 from rlexp.rewards.builtin import BUILT_IN, Attempt
 from rlexp.rewards.final_state import FinalState
@@ -142,12 +147,16 @@ def _solution(each: Submission) -> str:
 def _arguments(
     batch: Sequence[Submission], *, as_messages: bool, as_text: bool
 ) -> dict[str, list[Any]]:
+    decode = cache(Picture.decode)  # A group's completions share their pictures.
     rows = [each.item.row.columns for each in batch]
+    if any(each.item.prompt.pictures for each in batch):
+        shown = ({"images": list(each.item.prompt.pictures)} for each in batch)
+        rows = with_pictures_as(list(map(operator.or_, shown, rows)), decode)
     names = dict.fromkeys(name for row in rows for name in row)
     reserved = ("prompt", "completion", "trainer_state", "log_metric", "log_extra")
     columns = {name: [row.get(name) for row in rows] for name in names if name not in reserved}
     exchanges = (
-        _exchange(each, as_messages or (each.item.prompt.conversational and not as_text))
+        _exchange(each, as_messages or (each.item.prompt.conversational and not as_text), decode)
         for each in batch
     )
     prompts, completions = zip(*exchanges, strict=True)
@@ -166,12 +175,16 @@ def _listed(ids: "Tokens | ndarray") -> list[int]:
     return ids.tolist() if hasattr(ids, "tolist") else list(ids)
 
 
-def _exchange(each: Submission, as_messages: bool) -> tuple[Any, Any]:
+def _exchange(each: Submission, as_messages: bool, decode: Callable[[Picture], Any]) -> list[Any]:
+    """Returns the prompt and the completion. As in TRL, messages have pictures as typed parts."""
     prompt = each.item.prompt
-    if as_messages:
-        reply = each.message or {"role": "assistant", "content": each.text}
-        return prompt.messages, list(each.messages or [reply])
-    return prompt.question, each.text
+    if not as_messages:
+        return [prompt.question, each.text]
+    reply = each.message or {"role": "assistant", "content": each.text}
+    return [
+        with_parts(messages, prompt.pictures, lambda own: {"type": "image", "image": decode(own)})
+        for messages in (prompt.messages, each.messages or [reply])
+    ]
 
 
 def _checked(returned: Any, count: int) -> list[float | None]:

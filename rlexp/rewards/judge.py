@@ -15,6 +15,7 @@ from anyio.from_thread import BlockingPortal, start_blocking_portal
 
 from rlexp import console
 from rlexp.config.schema import JudgeConfig
+from rlexp.datasets.picture_marks import carried, url_part, with_parts
 from rlexp.errors import first_line
 from rlexp.files.redaction import redact
 from rlexp.rewards.calling import Submission
@@ -117,13 +118,15 @@ class Judge:
 
     async def _post(self, question: str) -> Any:
         """Makes one request. Its time limit is on the whole, as a server may trickle bytes."""
+        asked = {"role": "user", "content": question}
+        messages: Any = with_parts([asked], carried([question]), url_part)
         own = self._config.request_args or {}
         arguments = self._defaults | own
         try:
             async with asyncio.timeout(self._timeout):
                 response = await self.client.chat.completions.with_raw_response.create(
                     model=str(self._config.model),
-                    messages=[{"role": "user", "content": question}],
+                    messages=messages,
                     extra_body={k: value for k, value in arguments.items() if value is not None},
                 )
         except openai.APIStatusError as error:

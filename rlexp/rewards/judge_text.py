@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 from rlexp.datasets.items import Item, Prompt
 from rlexp.datasets.messages import Message
+from rlexp.datasets.picture_marks import joined, pieces
 from rlexp.datasets.prompt_template import Template
 from rlexp.errors import UsageError
 
@@ -79,7 +80,11 @@ class Rubric:
         text = self.prompt or _DEFAULT % ("" if item.answer is None else _WITH_ANSWER)
         row = replace(item.row, columns=item.row.columns | given)
         template, request = _template(text), Prompt([*item.prompt.messages, *between]).transcript
-        return template.fill(template.values(row, request))
+        text = template.fill(template.values(row, request))
+        # The request's pictures go ahead of all text, unless the prompt names their column.
+        parts = list(pieces(text, {picture.code: picture for picture in item.prompt.pictures}))
+        shown = item.prompt.pictures if "prompt" in template.names else ()
+        return joined([*(picture for picture in shown if picture not in parts), *parts])
 
     def verdict(self, reply: str) -> float | None:
         if "<think>" in (reply := reply.rpartition("</think>")[2]):

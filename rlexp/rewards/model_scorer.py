@@ -11,6 +11,7 @@ from typing import Any
 from rlexp.chat.renderer import Renderer
 from rlexp.datasets.items import Prompt
 from rlexp.datasets.messages import Message
+from rlexp.datasets.picture_marks import readable
 from rlexp.rewards.calling import Submission
 from rlexp.rewards.scorer import NoScore
 from rlexp.types import Encoding
@@ -30,6 +31,7 @@ class RewardReader:
 
         A special token's name after the prompt stays text, so it cannot forge a turn.
         """
+        between = [each | {"content": readable(each["content"])} for each in between]
         if self.tokenizer.chat_template and not prompt.verbatim:
             return Encoding(
                 self._templated(prompt, [*between, {"role": "assistant", "content": completion}])

@@ -7,6 +7,8 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import TYPE_CHECKING
 
+import numpy as np
+
 from rlexp import console
 from rlexp.agents.batches import batch_of_contexts
 from rlexp.agents.player import AgentPlayer
@@ -89,7 +91,9 @@ class RolloutCollector:
 
     def sampling(self, temperature: float) -> Sampling:
         settings = self.config.sampling
-        distribution = Distribution(temperature, vocab_size=self.chat.vocab_size)
+        distribution = Distribution(
+            temperature, vocab_size=self.chat.vocab_size, banned=self.chat.banned_ids
+        )
         if temperature:
             distribution = replace(distribution, top_p=settings.top_p, top_k=settings.top_k)
         return Sampling(
@@ -176,6 +180,8 @@ class RolloutCollector:
         if episode.agent:
             return _agents_submission(problem.item, episode, episode.agent)
         item, ids = replace(problem.item, prompt=episode.prompt), episode.trajectory.ids
+        if self.chat.pictures:
+            ids = np.array(self.chat.model_ids(tuple(ids.tolist())))
         call = episode.trajectory.calls[-1]
         before, last = call.added, tuple(call.completion.ids.tolist())
         text, messages = self.chat.decode(last), episode.messages
@@ -210,4 +216,7 @@ def _agents_submission(item: Item, episode: Episode, agent: AgentRun) -> Submiss
     ids = rows_of([turn.ids for each in episode.trajectories for turn in each.turns])
     messages = agent.last.messages if agent.last and not agent.is_returned else []
     message = messages[-1] if messages else None
+    if agent.last:
+        pictures = tuple(dict.fromkeys(item.prompt.pictures + agent.last.prompt.pictures))
+        item = replace(item, prompt=replace(item.prompt, pictures=pictures))
     return Submission(item, agent.answer, ids, message, messages, episode.final_state)

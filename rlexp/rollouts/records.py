@@ -16,6 +16,7 @@ import numpy as np
 
 from rlexp.batching.batch import Batch
 from rlexp.batching.packing import rows_of
+from rlexp.batching.picture_ids import codes_in
 from rlexp.chat.encoding import Problem
 from rlexp.config.schema import Config
 from rlexp.datasets.forms import Forms, Item
@@ -302,9 +303,12 @@ class Samples(Sequence[Sample]):
         logprobs = of_tokens(batch.generator_logprobs)
         if self.rollouts.distribution.temperature == 0 and np.isnan(logprobs[:1]).all():
             logprobs = ()  # With its sampling mask on, vLLM gives none for greedy tokens.
+        prompt = np.append(batch.prompt(batch.example_of[sequence]), lead)
         return replace(
             sample,
-            prompt_ids=tuple(np.append(batch.prompt(batch.example_of[sequence]), lead).tolist()),
+            pictures=tuple(batch.pictures[code] for code in codes_in(prompt, batch.ids[tokens])),
+            prompt_images=len(codes_in(prompt)),
+            prompt_ids=tuple(prompt.tolist()),
             completion_ids=of_tokens(batch.ids),
             logprobs=logprobs,
             trainer_logprobs=of_tokens(self.trainer_logprobs),

@@ -20,6 +20,7 @@ from pathlib import Path
 import numpy as np
 
 from rlexp.batching.batch import Batch
+from rlexp.batching.picture_ids import start_of
 from rlexp.checkpoints.folder import WEIGHTS, Checkpoint, InFlight
 from rlexp.datasets.fingerprints import tokens_hash
 from rlexp.process.background import Lane, close_lanes, finished
@@ -53,9 +54,9 @@ def sample_probe(
     problems = []
     for sequence in rng.choice(len(starts), count, p=starts / starts.sum()):
         group, start = batch.example_of[sequence], rng.integers(starts[sequence])
-        ids = np.append(batch.prompt(group), batch.ids[batch.token_slices[sequence]][:start])
-        ids = ids if len(ids) else batch.ids[batch.token_slices[sequence]][:1]
-        problems.append(replace(earlier.problems[group], ids=tuple(ids.tolist())))
+        whole = np.append(prompt := batch.prompt(group), batch.ids[batch.token_slices[sequence]])
+        ids = start_of(whole, max(len(prompt) + start, 1), batch.pictures)
+        problems.append(replace(earlier.problems[group], ids=ids))
     short = replace(config, sampling=replace(config.sampling, max_new_tokens=tokens))
     draw = Draw((PROBING, step), _SAMPLES, config.sampling.temperature)
     return replace(collector, config=short, player=None).sample(problems, draw).rollouts

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterator
-from dataclasses import asdict, fields
+from dataclasses import asdict, replace
 from pathlib import Path
 
 import numpy as np
@@ -14,24 +14,32 @@ from rlexp.checkpoints.folder import InFlight, Manifest
 from rlexp.datasets.dataset import Dataset
 from rlexp.datasets.fingerprints import tokens_hash
 from rlexp.errors import UsageError
+from rlexp.files.pictures import Picture
 from rlexp.rollouts.records import EpisodeSummary, Rollouts
 from rlexp.types import Distribution
 
 _ARRAYS, _REST = "batch.safetensors", "rollouts.json"
+_PICTURE = "picture "
 
 
 def to_bytes(batch: Batch) -> bytes:
-    columns = {each.name: getattr(batch, each.name) for each in fields(Batch)}
-    return save({name: np.ascontiguousarray(v) for name, v in columns.items() if v is not None})
+    """Serialises a batch's columns, and each picture's file as an array of bytes."""
+    arrays = {name: np.ascontiguousarray(values) for name, values in batch.columns.items()}
+    files = {f"{_PICTURE}{code}": each.content() for code, each in batch.pictures.items()}
+    return save(arrays | {name: np.frombuffer(file, np.uint8) for name, file in files.items()})
 
 
 def from_bytes(stored: bytes) -> Batch:
-    return Batch(**load(stored))
+    arrays = load(stored)
+    files = [arrays.pop(name).tobytes() for name in list(arrays) if name.startswith(_PICTURE)]
+    return Batch(**arrays, pictures={each.code: each for each in map(Picture.of_bytes, files)})
 
 
 def write_rollouts(folder: Path, rollouts: Rollouts) -> None:
+    if not (distribution := asdict(rollouts.distribution))["banned"]:
+        del distribution["banned"]  # It came with format 5.
     rest = {
-        "distribution": asdict(rollouts.distribution),
+        "distribution": distribution,
         "texts": rollouts.texts,
         "rewards": rollouts.rewards,
         "extras": rollouts.extras,
@@ -46,10 +54,11 @@ def write_rollouts(folder: Path, rollouts: Rollouts) -> None:
 
 def read_rollouts(folder: Path, problems: list[Problem]) -> Rollouts:
     rest = json.loads((folder / _REST).read_bytes())
+    distribution = Distribution(**rest["distribution"])
     return Rollouts(
         problems,
         from_bytes((folder / _ARRAYS).read_bytes()),
-        Distribution(**rest["distribution"]),
+        replace(distribution, banned=tuple(distribution.banned)),
         rest["texts"],
         rest["rewards"],
         rest["extras"],

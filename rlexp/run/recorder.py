@@ -103,7 +103,8 @@ class Recorder:
 
     def _held_out_record(self, sample: Sample) -> dict[str, object]:
         """Returns a sample without its tokens. An episode's texts and observations are `turns`."""
-        record = {name: getattr(sample, name) for name in _HELD_OUT_FIELDS}
+        record = {name: getattr(sample, name) for name in _HELD_OUT_FIELDS} | sample.images
+        self.folder.keep_thumbnails([sample])
         if sample.agent:
             record |= vars(replace(sample.agent, opening=self._opening(sample)))
         if not all(sample.loss_mask):
@@ -113,11 +114,14 @@ class Recorder:
         return record
 
     def _spelled(self, samples: Sequence[Sample]) -> list[Sample]:
-        """Adds each token's text, so that a report needs no tokenizer."""
+        """Adds each token's text and saves the pictures, so that a report needs only the folder."""
         chat = self._plan.policy.reader.chat
+        self.folder.keep_thumbnails(samples)
         return [
             replace(
                 each,
+                prompt_ids=chat.model_ids(each.prompt_ids),
+                completion_ids=chat.model_ids(each.completion_ids),
                 tokens=chat.spell(each.completion_ids),
                 agent=each.agent and replace(each.agent, opening=self._opening(each)),
             )
@@ -125,8 +129,10 @@ class Recorder:
         ]
 
     def _opening(self, sample: Sample) -> str:
-        tokenizer = self._plan.policy.reader.chat.tokenizer
-        return tokenizer.decode(sample.prompt_ids, clean_up_tokenization_spaces=False)
+        chat = self._plan.policy.reader.chat
+        return chat.tokenizer.decode(
+            chat.shortened(sample.prompt_ids), clean_up_tokenization_spaces=False
+        )
 
 
 def _first_episodes(samples: Sequence[Sample], count: int | None) -> Sequence[Sample]:

@@ -6,11 +6,15 @@ import math
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 from rlexp.config.paths import nearest_existing
 from rlexp.datasets.items import Prompt
+from rlexp.datasets.messages import Conversation
+from rlexp.datasets.picture_marks import marks_in, with_parts
+from rlexp.datasets.picture_rows import with_pictures_as
 from rlexp.errors import RunError, UsageError
 from rlexp.files.json_lines import cut_back, whole_lines
 from rlexp.rewards.calling import Submission
@@ -64,7 +68,12 @@ class SampleFile:
         return count // samples
 
     def append(self, records: Sequence[Mapping[str, Any]]) -> None:
+        """Adds lines. Their pictures go to a folder beside the file, and they get those paths."""
+        folder = self.path.with_suffix(".pictures")
         try:
+            records = with_pictures_as(
+                list(records), cache(lambda picture: f"{folder.name}/{picture.save(folder).name}")
+            )
             with self.path.open("a") as file:
                 file.write("".join(f"{json.dumps(_plain(each))}\n" for each in records))
                 file.flush()
@@ -79,6 +88,8 @@ def as_demonstration(submission: Submission) -> dict[str, Any]:
     completion: Any = list(submission.messages) or submission.text
     if message and not submission.messages and message.keys() - {"role", "content"}:
         completion = [message]  # It has a thought or a tool call.
+    if not isinstance(completion, str):
+        completion = _with_picture_parts(completion, prompt)
     extras = {"tools": list(prompt.tools), "chat_template_kwargs": prompt.template_kwargs}
     named = {name: value for name, value in extras.items() if value}
     return {"prompt": _prompt_cell(prompt), "completion": completion, **named}
@@ -86,7 +97,12 @@ def as_demonstration(submission: Submission) -> dict[str, Any]:
 
 def _prompt_cell(prompt: Prompt) -> Any:
     is_text = len(prompt.messages) == 1 and prompt.messages[0]["role"] == "user"
-    return prompt.question if is_text else prompt.messages
+    is_text &= not marks_in(prompt.messages[0]["content"])
+    return prompt.question if is_text else _with_picture_parts(prompt.messages, prompt)
+
+
+def _with_picture_parts(messages: Conversation, prompt: Prompt) -> Conversation:
+    return with_parts(messages, prompt.pictures, lambda own: {"type": "image", "image": own})
 
 
 def _position(line: bytes) -> tuple[int, int] | None:

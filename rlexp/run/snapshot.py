@@ -5,7 +5,14 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from rlexp.chat.text_tools import TEXT_TOOLS, text_tools_template
-from rlexp.checkpoints.folder import MODEL, TRAINED_PROMPTS, Checkpoint, Stamps, file_stamps
+from rlexp.checkpoints.folder import (
+    MODEL,
+    TRAINED_PROMPTS,
+    WITH_TOWER,
+    Checkpoint,
+    Stamps,
+    file_stamps,
+)
 from rlexp.checkpoints.source import adapter_hash, describe_source, fingerprint, model_files
 from rlexp.datasets.corpus import trained_hashes
 from rlexp.datasets.fingerprints import prompts_hash
@@ -31,6 +38,8 @@ class Snapshot:
         found = {"model": model, "reference": reference, "dataset": prompts_hash(plan.corpus.train)}
         found["dtype"] = policy.spec.dtype
         found["stop_ids"] = " ".join(map(str, sorted(policy.reader.chat.stop_ids)))
+        if policy.spec.vision:
+            found[WITH_TOWER] = "true"
         if record.sha256:
             found["base"] = record.sha256
         if (adapter := policy.spec.adapter) and adapter.path:
@@ -69,7 +78,8 @@ def _changed_template(plan: Plan) -> str | None:
             chat.tokenizer.get_chat_template(), chat.template.renderer.dialect
         )
     model, template = plan.config.model, chat.tokenizer.chat_template
-    is_changed = model.chat_template or model.tokenizer  # That may have taken the model's.
+    # Another tokenizer may have taken the model's, and any takes that of a processor.
+    is_changed = model.chat_template or model.tokenizer or plan.policy.spec.vision
     return template if is_changed and isinstance(template, str) else None
 
 

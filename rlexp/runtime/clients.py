@@ -11,6 +11,7 @@ from rlexp.generation.weight_sync.receiver import GeneratorSpec
 from rlexp.generation.weight_sync.update import SyncPlan
 from rlexp.parallel.groups import Group, SingleGroup
 from rlexp.runtime.contention import ContentionWatch
+from rlexp.runtime.feature_cache import FeatureCache
 from rlexp.runtime.generator_client import GeneratorClient
 from rlexp.runtime.generator_worker import build_generator
 from rlexp.runtime.launch import Team, launch
@@ -40,15 +41,21 @@ class Clients(Generic[W]):
         self.tying, replicas = workers.run(
             lambda worker: (worker.tying(), Replicas.for_generation(worker.trainer.model.mesh))
         )
-        no_sync = WeightSyncClient(workers)
-        self.trainer_as_generator = GeneratorClient(workers, replicas, no_sync)
-        self.generator, self.weight_sync = remote or (self.trainer_as_generator, no_sync)
-        self.trainer = TrainerClient(workers, self.weight_sync)
+        no_sync, self._features = WeightSyncClient(workers), FeatureCache()
+        own = GeneratorClient(workers, replicas, no_sync, self._features)
+        generator, self.weight_sync = remote or (own, no_sync)
+        self.trainer = TrainerClient(workers, self.weight_sync, self._features)
+        # The trainer must not get features that were computed in a generator's other dtype.
+        spec = workers.run(lambda worker: worker.spec)
+        is_alike = getattr(spec.backend, "dtype", None) in (None, spec.policy.dtype)
+        shared = self._features if is_alike else FeatureCache()
+        self.trainer_as_generator = replace(own, trains_tower=self.trainer.trains_tower)
+        self.generator = replace(generator, features=shared, trains_tower=self.trainer.trains_tower)
 
     @cached_property
     def reference(self) -> ScorerClient:
         """The client of the reference model, which exists only if the algorithm asked for one."""
-        return ScorerClient(self.workers, self.weight_sync)
+        return ScorerClient(self.workers, self.weight_sync, self._features)
 
 
 @contextmanager
@@ -103,4 +110,4 @@ def connect_generator(
     weight_sync = RemoteWeightSyncClient(team.trainer, team.generator, plan)
     replicas = Replicas(layout.replicas, layout.tp_size)
     capacity = spec.backend.max_sequences if spec.on_demand and layout.replicas > 1 else None
-    return GeneratorClient(team.generator, replicas, weight_sync, capacity), weight_sync
+    return GeneratorClient(team.generator, replicas, weight_sync, capacity=capacity), weight_sync

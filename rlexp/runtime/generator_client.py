@@ -1,17 +1,20 @@
 """The generator, as an algorithm sees it from the driver."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, closing
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import TypeVar
 
 from rlexp.batching.batch import Batch
+from rlexp.batching.picture_ids import Pictures
 from rlexp.episodes.sampler import KeyedEpisode, run_episodes, single_turn
 from rlexp.episodes.trajectory import as_batch
 from rlexp.generation.session import SessionHost
+from rlexp.modeling.vision.features import EncodedPicture
 from rlexp.process.background import Stopwatch
+from rlexp.runtime.feature_cache import FROZEN, FeatureCache
 from rlexp.runtime.generator_session import GeneratorSession, OnDemandSession
 from rlexp.runtime.ray_group import RayWorkerGroup
 from rlexp.runtime.weight_sync_client import WeightSyncClient
@@ -28,6 +31,8 @@ class GeneratorClient:
     workers: WorkerGroup[SessionHost]
     replicas: Replicas
     weight_sync: WeightSyncClient
+    features: FeatureCache = field(default_factory=FeatureCache)
+    trains_tower: bool = False
     capacity: int | None = None  # If replicas take work on demand, the turns that each decodes.
     version: int | None = None  # of the weights to insist on, in place of the trainer's
     busy: Stopwatch = field(default_factory=Stopwatch)  # It runs while turns are sampled.
@@ -57,10 +62,15 @@ class GeneratorClient:
         """Opens a session on every rank, in which a rollout's turns are sampled."""
         workers, version = self.workers, self._expected_version()
         workers.run(lambda worker: worker.begin_session(sampling), "generate")
+        common = self.replicas, version, self.busy, partial(self._encoded, version)
         if not self.capacity:
-            return closing(GeneratorSession(workers, self.replicas, version, self.busy))
+            return closing(GeneratorSession(workers, *common))
         assert isinstance(workers, RayWorkerGroup)
-        return closing(OnDemandSession(workers, self.replicas, version, self.busy, self.capacity))
+        return closing(OnDemandSession(workers, *common, self.capacity))
+
+    def _encoded(self, version: int, pictures: Pictures) -> Mapping[int, EncodedPicture]:
+        tower = version if self.trains_tower else FROZEN
+        return self.features.encoded(pictures, tower, self.workers, lambda w, own: w.encode(own))
 
     def _expected_version(self) -> int:
         return self.weight_sync.expected_version() if self.version is None else self.version

@@ -2,19 +2,22 @@
 
 import itertools
 from collections import deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent import futures
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 
+from rlexp.batching.picture_ids import Pictures, pictures_in
 from rlexp.errors import RunError
 from rlexp.generation.session import Completion, SessionHost, TurnRequest
+from rlexp.modeling.vision.features import EncodedPicture
 from rlexp.process.background import LONGEST_WAIT, Lane, Stopwatch, close_lanes, leave_if_closed
 from rlexp.runtime.ray_group import RayWorkerGroup
 from rlexp.runtime.worker_group import Replicas, WorkerGroup
 
 Turns = dict[int, Completion]  # by context
 Orders = tuple[list[TurnRequest], list[int]]  # a replica's new turns, and its ended contexts
+Encode = Callable[[Pictures], Mapping[int, EncodedPicture]]
 
 _PASSES = 8  # that a replica makes before it comes back for waiting groups
 
@@ -45,8 +48,14 @@ class GeneratorSession:
     """
 
     def __init__(
-        self, workers: WorkerGroup[SessionHost], replicas: Replicas, version: int, busy: Stopwatch
+        self,
+        workers: WorkerGroup[SessionHost],
+        replicas: Replicas,
+        version: int,
+        busy: Stopwatch,
+        encode: Encode,
     ) -> None:
+        self._encode = encode
         self._workers, self._layout, self._version, self._busy = workers, replicas, version, busy
         self._replicas = [_Replica() for _ in range(replicas.count)]
         self._homes: dict[int, _Replica] = {}  # by context
@@ -57,6 +66,7 @@ class GeneratorSession:
         self, turns: Sequence[TurnRequest], ended: Sequence[int], passes: int | None
     ) -> Turns:
         """Does as `Session.advance`, over all replicas."""
+        turns = self._with_pictures(turns)
         for context in ended:
             (home := self._homes.pop(context)).release(context)
             home.orders[1].append(context)
@@ -78,6 +88,14 @@ class GeneratorSession:
     def close(self) -> None:
         if not self._is_sampling:  # After a rank's fault, the others may never answer.
             self._workers.run(lambda worker: worker.end_session(), "generate")
+
+    def _with_pictures(self, turns: Sequence[TurnRequest]) -> Sequence[TurnRequest]:
+        shown = {ids: pictures_in([ids]) for ids in {turn.prompt for turn in turns}}
+        if not (pictures := {code: each for own in shown.values() for code, each in own.items()}):
+            return turns
+        with self._busy.running():
+            ready = self._encode(pictures)
+        return [replace(t, pictures={code: ready[code] for code in shown[t.prompt]}) for t in turns]
 
     def _sample(self, passes: int | None) -> Turns:
         self._place()
@@ -110,10 +128,11 @@ class OnDemandSession(GeneratorSession):
         replicas: Replicas,
         version: int,
         busy: Stopwatch,
+        encode: Encode,
         capacity: int,
     ) -> None:
         """`capacity` is the most turns that a replica decodes together."""
-        super().__init__(workers, replicas, version, busy)
+        super().__init__(workers, replicas, version, busy, encode)
         width, self._capacity, self._lane = replicas.width, capacity, Lane(replicas.count)
         self._ranks = [workers[first : first + width] for first in range(0, workers.size, width)]
         self._calls: dict[futures.Future[list[Turns]], int] = {}  # each with its replica

@@ -15,6 +15,7 @@ _SHARE_OUT = "raise parallelism.world_size or parallelism.tp_size"
 _ADVICE = {
     "generate": "Lower backend.cache_tokens, backend.max_sequences or sampling.max_new_tokens.",
     "reward": "Lower train.micro_batch_tokens, or set dataset.reward_devices to at least 1.",
+    "encode": "Have the processor make pictures smaller, with model.processor_kwargs.",
     "load": f"For the trainer, {_SHARE_OUT}; for a generator, backend.tp_size.",
 }
 TRAINING_ADVICE = (

@@ -1,6 +1,7 @@
 """The trainer and the scorer, as an algorithm sees them from the driver."""
 
-from collections.abc import Callable, Collection, Iterable
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Generic, TypeVar
@@ -8,8 +9,11 @@ from typing import Generic, TypeVar
 import numpy as np
 
 from rlexp.batching.batch import Batch
+from rlexp.batching.picture_ids import Pictures
 from rlexp.checkpoints.folder import Checkpoint
 from rlexp.modeling.base import LanguageModel
+from rlexp.modeling.vision.features import EncodedPicture
+from rlexp.runtime.feature_cache import FROZEN, FeatureCache
 from rlexp.runtime.weight_sync_client import WeightSyncClient
 from rlexp.runtime.worker import TrainerWorker
 from rlexp.runtime.worker_group import Replicas, WorkerGroup
@@ -25,19 +29,22 @@ T = TypeVar("T")
 SETTLING_SECONDS = 10  # After an error, a rank that is busy for longer is stuck in a collective.
 
 
-class ModelClient(Generic[W]):
+class ModelClient(ABC, Generic[W]):
     """Sends batches to one of the models that the trainer's ranks hold."""
 
     def __init__(
         self,
         workers: WorkerGroup[W],
         weight_sync: WeightSyncClient,
+        features: FeatureCache,
         model_of: Callable[[W], LanguageModel],
     ) -> None:
         self._workers, self._weight_sync, self._model_of = workers, weight_sync, model_of
+        self._features = features
         self._batching, self._replicas = workers.run(
             lambda worker: worker.describe(model_of(worker))
         )
+        self.trains_tower = workers.run(lambda worker: worker.trains_tower)
 
     def measure(self, batch: Batch, loss: Loss) -> BatchResult:
         """Computes the loss and the log-probabilities, with no gradient and no update."""
@@ -58,11 +65,19 @@ class ModelClient(Generic[W]):
     ) -> BatchResult:
         """Splits the batch, has each replica work on its share, and merges the results."""
         split = self._split(batch, loss, backward=backward)
-        return split.merge(self._scatter(work, split.shares()))
+        return split.merge(self._scatter(work, self._shares(batch, split)))
 
     def _split(self, batch: Batch, loss: Loss, *, backward: bool) -> BatchSplit:
         self._weight_sync.free_devices()
         return BatchSplit(batch, loss, self._batching, backward=backward)
+
+    def _shares(self, batch: Batch, split: BatchSplit) -> Iterator[Share]:
+        encoded = self._encoded(batch.pictures) if batch.pictures else {}
+        return split.shares(encoded, trains_tower=self.trains_tower)
+
+    @abstractmethod
+    def _encoded(self, pictures: Pictures) -> Mapping[int, EncodedPicture]:
+        """Returns the features that this model's tower gives pictures."""
 
     def _scatter(self, work: Callable[[W, A], T], shares: Iterable[A]) -> list[T]:
         return self._workers.scatter(work, shares, self._replicas, "train")
@@ -71,8 +86,10 @@ class ModelClient(Generic[W]):
 class TrainerClient(ModelClient[W]):
     """The policy: the model that is being trained."""
 
-    def __init__(self, workers: WorkerGroup[W], weight_sync: WeightSyncClient) -> None:
-        super().__init__(workers, weight_sync, lambda worker: worker.trainer.model)
+    def __init__(
+        self, workers: WorkerGroup[W], weight_sync: WeightSyncClient, features: FeatureCache
+    ) -> None:
+        super().__init__(workers, weight_sync, features, lambda worker: worker.trainer.model)
         self.updates_submitted = 0
         self._router_loss_coef = workers.run(lambda worker: worker.spec.policy.router_loss_coef)
         self._pre_update_hook: Callable[[], None] | None = None
@@ -87,14 +104,15 @@ class TrainerClient(ModelClient[W]):
         if self._router_loss_coef:
             loss = Balanced(loss, self._router_loss_coef)
         split, tokens = self._split(batch, loss, backward=True), {"tokens": batch.token_count}
+        shares = self._shares(batch, split)
         if action := self._pre_update_hook:
             self._pre_update_hook = None
-            self._scatter(lambda w, own: w.trainer.find_gradients(own, loss), split.shares())
+            self._scatter(lambda w, own: w.trainer.find_gradients(own, loss), shares)
             action()
             nothing = [None] * self._replicas.count
             step = self._scatter(lambda w, _: w.trainer.apply_gradients(lr), nothing)
         else:
-            step = self._scatter(lambda w, own: w.trainer.train_step(own, loss, lr), split.shares())
+            step = self._scatter(lambda w, own: w.trainer.train_step(own, loss, lr), shares)
         result = split.merge(step)
         return replace(result, metrics=result.metrics | tokens)
 
@@ -126,6 +144,7 @@ class TrainerClient(ModelClient[W]):
 
     def restore(self, checkpoint: Checkpoint, *, optimizer: bool = True) -> None:
         self._weight_sync.free_devices()
+        self._features.clear()
         return self._workers.run(
             lambda worker: restore_state(worker.trainer, checkpoint, optimizer=optimizer), "load"
         )
@@ -142,12 +161,23 @@ class TrainerClient(ModelClient[W]):
     def save_copy(self, step: int, folder: Path) -> int:
         return self._workers.run(lambda worker: worker.copies.save(step, folder), "save")
 
+    def _encoded(self, pictures: Pictures) -> Mapping[int, EncodedPicture]:
+        tower = self.progress().updates if self.trains_tower else FROZEN
+        return self._features.encoded(pictures, tower, self._workers, lambda w, own: w.encode(own))
+
 
 class ScorerClient(ModelClient[TrainerWorker]):
     """A frozen model, such as the reference of a KL penalty or of DPO."""
 
-    def __init__(self, workers: WorkerGroup[TrainerWorker], weight_sync: WeightSyncClient) -> None:
-        super().__init__(workers, weight_sync, lambda worker: worker.reference)
+    def __init__(
+        self,
+        workers: WorkerGroup[TrainerWorker],
+        weight_sync: WeightSyncClient,
+        features: FeatureCache,
+    ) -> None:
+        super().__init__(workers, weight_sync, features, lambda worker: worker.reference)
+        is_start = workers.run(lambda worker: worker.spec.reference == worker.spec.policy)
+        self._tower = FROZEN if is_start and not self.trains_tower else "reference"
 
     def measure(self, batch: Batch, loss: Loss) -> BatchResult:
         batch = replace(batch, prompt_routes=None, routes=None)  # They are the policy's.
@@ -158,3 +188,8 @@ class ScorerClient(ModelClient[TrainerWorker]):
     def release(self) -> None:
         """Frees the model's memory. Nothing can be scored afterwards."""
         return self._workers.run(lambda worker: worker.release_reference())
+
+    def _encoded(self, pictures: Pictures) -> Mapping[int, EncodedPicture]:
+        return self._features.encoded(
+            pictures, self._tower, self._workers, lambda w, own: w.encode_as_reference(own)
+        )

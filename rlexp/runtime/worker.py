@@ -1,6 +1,7 @@
 """One trainer rank: a plain class, which runs in the driver's process or in a Ray actor."""
 
-from contextlib import AbstractContextManager
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 
 import torch
@@ -8,6 +9,7 @@ from torch import Tensor
 
 from rlexp.batching.micro_batches import Batching
 from rlexp.config.schema import BackendConfig, ParallelismConfig, TrainConfig
+from rlexp.files.pictures import Picture
 from rlexp.generation.engine import Engine
 from rlexp.generation.session import Session, SessionHost
 from rlexp.generation.weight_sync.update import Sender, WeightSource
@@ -15,6 +17,7 @@ from rlexp.modeling.base import LanguageModel
 from rlexp.modeling.loading import ModelSpec, checkpoint_activations, compile_blocks, load_model
 from rlexp.modeling.source import silence_libraries
 from rlexp.modeling.tying import Tying
+from rlexp.modeling.vision.features import EncodedPicture
 from rlexp.parallel.groups import Group
 from rlexp.parallel.mesh import Mesh
 from rlexp.runtime.memory import release_memory, tune_process
@@ -83,10 +86,23 @@ class TrainerWorker(SessionHost):
 
     def score(self, share: Share, loss: Loss) -> ShareResult:
         """Has the reference score this replica's share of a batch."""
-        if self._starting_adapter is None:
+        with self._as_reference():
             return forward_backward(self.reference, share, loss)
-        with self.trainer.with_weights(self._starting_adapter):
-            return forward_backward(self.reference, share, loss)
+
+    @property
+    def trains_tower(self) -> bool:
+        return bool((tower := self.trainer.model.tower) and tower.learns)
+
+    def encode(self, pictures: Sequence[Picture]) -> list[EncodedPicture]:
+        return self.trainer.model.encode(pictures)
+
+    def encode_as_reference(self, pictures: Sequence[Picture]) -> list[EncodedPicture]:
+        with self._as_reference():
+            return self.reference.encode(pictures)
+
+    def _as_reference(self) -> AbstractContextManager[None]:
+        start = self._starting_adapter
+        return nullcontext() if start is None else self.trainer.with_weights(start)
 
     def describe(self, model: LanguageModel) -> tuple[Batching, Replicas]:
         """Tells the driver how to split batches for one of this rank's models."""

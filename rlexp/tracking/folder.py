@@ -19,7 +19,7 @@ from rlexp.checkpoints.folder import CHECKPOINTS, START_MODEL
 from rlexp.errors import RunError, UsageError, first_line
 from rlexp.files.json_lines import cut_back
 from rlexp.files.redaction import redact
-from rlexp.types import Metrics, Sample
+from rlexp.types import THUMBNAILS, Metrics, Sample
 
 FORMAT = 1
 STATUS, CONFIG = "status.json", "config.json"
@@ -28,7 +28,7 @@ MISMATCHES, SWEEP = "mismatches.jsonl", "sweep.json"
 HELD_OUT, WORST, BATCHES = "held_out_samples.jsonl", "worst_samples.jsonl", "batches.jsonl"
 SCORES, PROVENANCE, RANK_LOGS = "held_out_scores.jsonl", "provenance", "rank_logs"
 _LOGS = METRICS, SAMPLES, MISMATCHES, HELD_OUT, SCORES, WORST, BATCHES
-RUN_FILES = (CONFIG, REFERENCE, *_LOGS, CHECKPOINTS, PROVENANCE, START_MODEL)
+RUN_FILES = (CONFIG, REFERENCE, *_LOGS, CHECKPOINTS, PROVENANCE, START_MODEL, THUMBNAILS)
 _LIBRARIES = ("rlexp", "torch", "transformers", "ray", "vllm", "hydra-core", "wandb")
 
 
@@ -91,6 +91,13 @@ class RunFolder:
     def log_mismatches(self, step: int, samples: Iterable[Sample]) -> None:
         self.append(MISMATCHES, step, (each.record for each in samples))
 
+    def keep_thumbnails(self, samples: Iterable[Sample]) -> None:
+        for sample in samples:
+            for picture, name in zip(sample.pictures, sample.images.get("images", ()), strict=True):
+                if not (file := self.path / name).exists():
+                    file.parent.mkdir(exist_ok=True)
+                    file.write_bytes(picture.thumbnail())
+
     def flush(self) -> None:
         for log in (*self._logs(), self.path / CONFIG, *self.path.glob(f"{PROVENANCE}/*.json")):
             with log.open("a") as file:
@@ -103,8 +110,9 @@ class RunFolder:
         for name in (*_LOGS, REFERENCE):
             if (other / name).exists():
                 shutil.copyfile(other / name, self.path / name)
-        if (other / PROVENANCE).exists():
-            shutil.copytree(other / PROVENANCE, self.path / PROVENANCE, dirs_exist_ok=True)
+        for name in (PROVENANCE, THUMBNAILS):
+            if (other / name).exists():
+                shutil.copytree(other / name, self.path / name, dirs_exist_ok=True)
         self.update_status(unevaluated=read_status(other).get("unevaluated"))
 
     def rewind(self, step: int | None, later: Sequence[Path]) -> Path | None:

@@ -4,14 +4,19 @@ import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from rlexp.batching.batch import Batch
 from rlexp.batching.micro_batches import Batching, Chunks, MicroBatch, micro_batch
+from rlexp.batching.picture_ids import Pictures
 from rlexp.errors import UsageError
 from rlexp.training.loss import Loss
 from rlexp.types import Metrics
+
+if TYPE_CHECKING:
+    from rlexp.modeling.vision.features import EncodedPicture
 
 
 @dataclass(frozen=True)
@@ -21,6 +26,8 @@ class Share:
     with_backward: list[MicroBatch]
     forward_only: list[MicroBatch]
     denominators: Mapping[str, int]  # counted over the whole batch
+    encoded: Mapping[int, "EncodedPicture"] = field(default_factory=dict)  # its pictures, by code
+    learning: Pictures = field(default_factory=dict)  # those from which the tower learns
 
 
 @dataclass(frozen=True, eq=False)
@@ -54,10 +61,21 @@ class BatchSplit:
         )
         self._plans = list(zip(with_backward, forward_only, strict=True))
 
-    def shares(self) -> Iterator[Share]:
+    def shares(
+        self, encoded: Mapping[int, "EncodedPicture"] = {}, *, trains_tower: bool = False
+    ) -> Iterator[Share]:
         """Yields each replica's share, one at a time so that the driver need not hold them all."""
-        for with_backward, forward_only in self._plans:
-            yield Share(self._copy(with_backward), self._copy(forward_only), self._denominators)
+        for plans in self._plans:
+            with_backward, forward_only = map(self._copy, plans)
+            shown = (code for each in with_backward + forward_only for code in each.batch.pictures)
+            teaching = (each.batch.pictures for each in with_backward if trains_tower)
+            yield Share(
+                with_backward,
+                forward_only,
+                self._denominators,
+                {code: encoded[code] for code in shown},
+                {code: picture.in_memory() for own in teaching for code, picture in own.items()},
+            )
 
     def merge(self, results: Sequence[ShareResult]) -> BatchResult:
         """Merges the replicas' results, given in replica order, into the batch's result."""

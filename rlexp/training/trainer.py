@@ -162,7 +162,7 @@ def forward_backward(model: LanguageModel, share: Share, loss: Loss) -> ShareRes
             blank_input=lambda index: model.blank_input(queue[index].batch),
         )
 
-    with model.scoring():
+    with model.showing(share.encoded, share.learning), model.scoring():
         with torch.enable_grad():
             run(share.with_backward)
         with torch.no_grad():

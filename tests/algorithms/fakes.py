@@ -73,6 +73,7 @@ def grpo_step(*overrides, model=None, reward=by_length, functions=None):
     chat = SimpleNamespace(
         vocab_size=9, stop_ids=frozenset(), thought_tags=(), decode=lambda ids: "x" * len(ids)
     )
+    chat.banned_ids, chat.pictures = (), None
     chat.parse, chat.read = lambda *_: None, lambda *_: SimpleNamespace(reply="x")
     collector = RolloutCollector(config, chat, model, SimpleNamespace(grade=grade))
     clients = SimpleNamespace(trainer=model, weight_sync=SimpleNamespace(push=lambda: 0))

@@ -1,4 +1,4 @@
-from dataclasses import fields, replace
+from dataclasses import replace
 
 import numpy as np
 from hypothesis import given
@@ -10,8 +10,7 @@ from tests.batching.strategies import batches
 
 
 def columns(batch):
-    found = {each.name: getattr(batch, each.name) for each in fields(batch)}
-    return {name: values.tolist() for name, values in found.items() if values is not None}
+    return {name: values.tolist() for name, values in batch.columns.items()}
 
 
 def test_a_chunk_takes_its_prompt_and_its_own_part_of_every_column():

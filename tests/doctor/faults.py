@@ -237,5 +237,6 @@ class ConvolutionLeaks(StateLeaks):
 def failures(folder, *overrides, worker=InspectedWorker, layers=None):
     checks = list(examine(plan(*small(folder, *overrides)), layers, worker))
     has_routes = any(check.name == "generator's routes" for check in checks)
-    assert len(checks) == 15 + 2 * has_routes + ("adapter=lora" in overrides)
+    has_turns = any(each.startswith("environment.") for each in overrides)
+    assert len(checks) == 15 + 2 * has_routes + has_turns + ("adapter=lora" in overrides)
     return [check for check in checks if not check.passed]

@@ -99,4 +99,4 @@ def test_an_architecture_is_probed_once_wherever_its_model_is(monkeypatch, fresh
     assert [fault(tiny.config("llama", name_or_path=path)) for path in "ab"] == [None, None]
     assert len(built) == 1
     assert fault(tiny.config("llama", num_key_value_heads=1)) is fault(tiny.config("llama"), 2)
-    assert len(built) == 3
+    assert len(built) == 2

@@ -70,7 +70,6 @@ def test_a_few_tokens_that_are_far_off_stop_a_16_bit_run(model_folder, tmp_path,
 @pytest.mark.parametrize(
     "media",
     [
-        {"images": ["a.png"]},
         {"audio": np.zeros(4)},
         {"figure": PIL.Image.new("L", (1, 1))},
         {"prompt": "<image> Look.", "image_path": "a.png"},

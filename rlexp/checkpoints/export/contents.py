@@ -11,12 +11,13 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from rlexp.checkpoints.export.weights import MergedWeights, SavedWeights
-from rlexp.checkpoints.folder import MODEL, Checkpoint
+from rlexp.checkpoints.folder import MODEL, WITH_TOWER, Checkpoint
 from rlexp.checkpoints.source import SourceRecord, sample_of
 from rlexp.errors import RunError, UsageError
 from rlexp.modeling.loading import ModelSpec, skeleton
-from rlexp.modeling.source import fetch_weights
+from rlexp.modeling.source import fetch_weights, read_config, with_tower
 from rlexp.modeling.stored import TensorFiles
+from rlexp.modeling.vision.tower import tower_parameters
 from rlexp.parallel.parallelize import stored_tensors
 from rlexp.transformers_internals import dot_natural_key, revert_weight_conversion
 
@@ -36,6 +37,7 @@ class Contents:
     ) -> None:
         self._path, self._dtype = checkpoint.path, dtype
         self._revision = checkpoint.manifest.config["model"].get("revision")
+        self._sees = WITH_TOWER in checkpoint.manifest.identity
         self.record = SourceRecord.read(checkpoint.path / MODEL)
         embedding, head = self.record.ends
         self._aliases = {head: embedding} if checkpoint.manifest.tied else {}
@@ -117,7 +119,10 @@ class Contents:
             tensors = stored_tensors(self._skeleton)
         except UsageError:  # The model's own code is not run for an export.
             return None
-        return {name for name, tensor in tensors.items() if not tensor.requires_grad}
+        towers = tower_parameters(self._skeleton) if self._sees else ()  # They may be trained.
+        return {
+            name for name, each in tensors.items() if not (each.requires_grad or each in towers)
+        }
 
     def _open_source(self, given: Path | None) -> TensorFiles | None:
         if given:
@@ -144,4 +149,7 @@ class Contents:
 
     @cached_property
     def _skeleton(self) -> PreTrainedModel:
-        return skeleton(ModelSpec(str(self._path / MODEL), packed=False))
+        config = read_config(folder := str(self._path / MODEL), trust_remote_code=False)
+        return skeleton(
+            ModelSpec(folder, packed=False), with_tower(config) if self._sees else config
+        )

@@ -8,8 +8,14 @@ from rlexp.datasets.rows import WrittenFloat
 
 
 def dataset_records(dataset: Any) -> Iterator[dict[str, Any]]:
-    for table in dataset.with_format("arrow").iter(batch_size=10_000):
+    size = batch_size(dataset.features.arrow_schema if dataset.features else ())
+    for table in dataset.with_format("arrow").iter(batch_size=size):
         yield from table_records(table)
+
+
+def batch_size(schema: Any) -> int:
+    """Returns how many rows to read at once, which is few where they may hold pictures."""
+    return 64 if any("binary" in str(field.type) for field in schema) else 10_000
 
 
 def table_records(table: Any) -> list[dict[str, Any]]:

@@ -5,6 +5,7 @@ from collections.abc import Collection
 from pathlib import Path
 
 from rlexp.errors import UsageError
+from rlexp.files import pictures
 from rlexp.files.text import DECOMPRESSORS
 
 JSON, TABLE = (".jsonl", ".json", ".ndjson"), (".csv", ".tsv")
@@ -41,7 +42,8 @@ def subset_files(folder: Path, subset: str | None, split: str) -> list[Path]:
 
 def unread_files(folder: Path, read: Collection[Path]) -> list[str]:
     known = {file.resolve() for file in read}
-    return [str(file.relative_to(folder)) for file in _files(folder) if file.resolve() not in known]
+    files = (file for file in _files(folder) if file.suffix.lower() not in pictures.SUFFIXES)
+    return [str(file.relative_to(folder)) for file in files if file.resolve() not in known]
 
 
 def _files(folder: Path) -> list[Path]:

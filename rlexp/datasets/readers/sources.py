@@ -2,12 +2,12 @@
 
 import os
 import re
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from rlexp.datasets.readers.arrow import dataset_records, table_records
+from rlexp.datasets.readers.arrow import batch_size, dataset_records, table_records
 from rlexp.datasets.readers.folders import (
     JSON,
     SUFFIXES,
@@ -72,8 +72,11 @@ def has_subset(path: str, subset: str) -> bool:
     return True
 
 
-def python_rows(dataset: Any) -> list[dict[str, Any]]:
-    """Checks and converts the Python API's `dataset=`: a list of dicts or a `datasets.Dataset`."""
+def python_rows(dataset: Any, lifted: Callable[[Row], Row]) -> list[dict[str, Any]]:
+    """Checks and converts the Python API's `dataset=`: a list of dicts or a `datasets.Dataset`.
+
+    `lifted` takes each row's pictures out of memory, before the next row is read.
+    """
     if isinstance(dataset, str | os.PathLike):
         raise UsageError(f"dataset= takes rows. For a file, set dataset.path={dataset}.")
     if isinstance(dataset, Mapping) or not isinstance(dataset, Iterable):
@@ -82,14 +85,15 @@ def python_rows(dataset: Any) -> list[dict[str, Any]]:
             ' Of a DatasetDict, give one split, such as dataset["train"].'
         )
     # A transform of the user's is applied only when rows are read one by one.
-    if hasattr(dataset, "with_format") and getattr(dataset, "format", {}).get("type") != "custom":
-        return ColumnarRecords(dataset_records(dataset))
-    rows = list(dataset)
-    for number, row in enumerate(rows, start=1):
+    is_columnar = hasattr(dataset, "with_format")
+    is_columnar &= getattr(dataset, "format", {}).get("type") != "custom"
+    rows = ColumnarRecords() if is_columnar else []
+    for number, row in enumerate(dataset_records(dataset) if is_columnar else dataset, start=1):
         if not isinstance(row, Mapping) or not all(isinstance(name, str) for name in row):
             raise UsageError(f"dataset=, row {number}: {row!r:.80} is not a dict of named columns.")
-        check_depth(Row({}, "dataset=", number, "row"), dict(row))
-    return [dict(row) for row in rows]
+        check_depth(given := Row(dict(row), "dataset=", number, "row"), given.columns)
+        rows.append(lifted(given).columns)
+    return rows
 
 
 def _is_hub_id(path: str) -> bool:
@@ -120,7 +124,9 @@ def _read_parquet(file: Path) -> Iterator[Row]:
 
     try:
         data = file if uncompressed(file) == file else pyarrow.BufferReader(read_bytes(file))
-        batches = pyarrow.parquet.ParquetFile(data).iter_batches()
+        # With a buffer it reads page by page, and not a whole row group's column at once.
+        stored = pyarrow.parquet.ParquetFile(data, buffer_size=2**20, pre_buffer=False)
+        batches = stored.iter_batches(batch_size(stored.schema_arrow))
         records = (record for batch in batches for record in table_records(batch))
         yield from numbered_rows(records, str(file), columnar=True)
     except pyarrow.ArrowException as error:
@@ -169,5 +175,12 @@ def numbered_rows(
     for number, columns in enumerate(records, start=1):
         row = Row(columns, source, number, "row", columnar)
         check_depth(row, columns)
-        check_size(row, sum(len(str(value)) for value in columns.values()))
+        check_size(row, _characters(columns))
         yield row
+
+
+def _characters(cell: Any) -> int:
+    """Measures a cell's text. The bytes of a picture have a limit of their own."""
+    if isinstance(cell, list | dict):
+        return len(cell) + sum(map(_characters, cell.values() if isinstance(cell, dict) else cell))
+    return 0 if isinstance(cell, bytes) else len(str(cell))

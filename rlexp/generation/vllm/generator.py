@@ -1,4 +1,4 @@
-"""One rank of a vLLM engine. Only it, vllm_transfer and vllm_adapter import vLLM.
+"""One rank of a vLLM engine. Only this package imports vLLM.
 
 Each rank is a process of ours with a whole scheduler (vLLM's external launcher), so that vLLM
 starts no process and no server, and its ranks are placed and watched like the trainer's.
@@ -25,6 +25,7 @@ from vllm.v1.executor.uniproc_executor import ExecutorWithExternalLauncher
 
 from rlexp.config.schema import VllmConfig
 from rlexp.errors import RunError, UsageError
+from rlexp.files.pictures import Picture
 from rlexp.generation.session import Completion, Session, TurnRequest
 from rlexp.generation.vllm.adapter import VllmAdapter
 from rlexp.generation.vllm.limits import (
@@ -34,6 +35,7 @@ from rlexp.generation.vllm.limits import (
     sampling_arguments,
     with_engine_args,
 )
+from rlexp.generation.vllm.pictures import VllmPictures, take_features
 from rlexp.generation.vllm.repairs import (
     limit_vocabulary,
     repack_experts_anew,
@@ -47,6 +49,7 @@ from rlexp.modeling.quantised import drop_quantisation
 from rlexp.modeling.recurrent.layers import is_recurrent
 from rlexp.modeling.stored import own_class
 from rlexp.modeling.tying import end_names
+from rlexp.modeling.vision.features import EncodedPicture
 from rlexp.parallel.experts import is_experts
 from rlexp.parallel.fsdp import stays_float32
 from rlexp.parallel.groups import Group
@@ -83,6 +86,12 @@ class VllmGenerator(Receiver):
         self._factors: dict[str, Tensor] = {}  # They arrive before any weight of the base.
         self._adapter: VllmAdapter | None = None
         adapter, dtype = spec.model.adapter, spec.model.dtype
+        self._pictures = VllmPictures(spec.model, spec.device) if spec.model.vision else None
+        if adapter and (pictures := self._pictures):  # The tower's factors stay with the tower.
+            layers = {
+                n: each for n, each in adapter.layers.items() if not pictures.holds(f"{n}.weight")
+            }
+            adapter = replace(adapter, layers=layers) if layers else None
         if adapter and not merges_adapter(spec.backend, dtype):
             self._adapter = VllmAdapter(adapter, spec.model.torch_dtype, group)
         try:
@@ -105,6 +114,8 @@ class VllmGenerator(Receiver):
             refuse_untied(spec.model.name, self.skeleton.config)
         # vLLM may keep a repacked copy of a tied head, which would go stale.
         self._twins = {embedding: head} if tied and has_head else {}
+        if self._pictures:
+            self._llm.apply_model(partial(take_features, dtype=spec.model.torch_dtype))
         self._llm.init_weight_transfer_engine({"init_info": {"group": group}})
 
     @property
@@ -113,7 +124,8 @@ class VllmGenerator(Receiver):
 
     @contextmanager
     def session(self, sampling: Sampling) -> Iterator[Session]:
-        self._llm.apply_model(partial(limit_vocabulary, size=sampling.distribution.vocab_size))
+        size, banned = sampling.distribution.vocab_size, sampling.distribution.banned
+        self._llm.apply_model(partial(limit_vocabulary, size=size, banned=banned))
         self._sampling, self._turns = sampling, dict[str, TurnRequest]()  # by vLLM's request id
         yield self
 
@@ -129,7 +141,7 @@ class VllmGenerator(Receiver):
             self._turns[name := str(next(self._llm.request_counter))] = turn
             engine.add_request(
                 name,
-                self._llm.renderer.render_cmpl([{"prompt_token_ids": list(turn.prompt)}])[0],
+                self._prompt(turn),
                 self._parameters(turn.sampling or self._sampling, turn),
                 lora_request=self._adapter.request if self._adapter else None,
             )
@@ -145,6 +157,15 @@ class VllmGenerator(Receiver):
                 finished[turn.context] = completion
             heartbeat.beat()
         return finished
+
+    def encode(self, pictures: Sequence[Picture]) -> list[EncodedPicture]:
+        assert self._pictures is not None
+        return list(map(self._pictures.tower.encode, pictures))
+
+    def _prompt(self, turn: TurnRequest) -> Any:
+        if self._pictures and turn.pictures:
+            return self._pictures.prompt(turn, self._version)
+        return self._llm.renderer.render_cmpl([{"prompt_token_ids": list(turn.prompt)}])[0]
 
     def sleep(self) -> None:
         if not self._asleep:
@@ -170,6 +191,8 @@ class VllmGenerator(Receiver):
 
     def _load(self, tensors: NamedTensors) -> None:
         named = dict(tensors)
+        if self._pictures:
+            self._pictures.load(named)
         # The bucket's memory is reused, so the factors are copied.
         self._factors |= {name: named.pop(name).clone() for name in factors_in(named)}
         if not named:
@@ -249,7 +272,9 @@ class VllmGenerator(Receiver):
                 options["enable_chunked_prefill"] = False
         if self._adapter:
             options |= self._adapter.engine_options
-        if self._as_stored is not self.skeleton:
+        if self._pictures:
+            options |= self._pictures.engine_options
+        elif self._as_stored is not self.skeleton:
             options["language_model_only"] = True
         options = with_engine_args(options, backend.engine_args or {})
         if self._is_quantised:

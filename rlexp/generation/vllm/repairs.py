@@ -1,14 +1,14 @@
 """Changes to a model inside vLLM. They need only torch, and are applied by `LLM.apply_model`."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 
-def limit_vocabulary(model: Any, size: int | None) -> None:
-    """Keeps vLLM from sampling the embedding's padding rows, from the id `size` on.
+def limit_vocabulary(model: Any, size: int | None, banned: Sequence[int] = ()) -> None:
+    """Keeps vLLM from sampling banned ids, and the embedding's padding rows from `size` on.
 
     Only -inf will do. vLLM's CUDA kernel searches for the cut of top-k and top-p between the
     smallest and the largest finite logit, and never finds it if one of them is -1e30.
@@ -19,6 +19,8 @@ def limit_vocabulary(model: Any, size: int | None) -> None:
         logits = compute(model, *args, **kwargs)
         if logits is not None and size is not None:
             logits[..., size:] = -torch.inf
+        for token in banned if logits is not None else ():
+            logits[..., token : token + 1] = -torch.inf
         return logits
 
     model.compute_logits = limited

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from rlexp.config.schema import BackendConfig, ParallelismConfig
 from rlexp.errors import RunError
+from rlexp.files.pictures import Picture
 from rlexp.generation.engine import Engine
 from rlexp.generation.session import Session, SessionHost
 from rlexp.generation.weight_sync.buckets import BucketEntry, bucket_bytes, unpack
@@ -18,6 +19,7 @@ from rlexp.generation.weight_sync.update import WeightSink
 from rlexp.modeling.loading import ModelSpec, skeleton, wrap
 from rlexp.modeling.lora.adapter import factors_in
 from rlexp.modeling.source import silence_libraries
+from rlexp.modeling.vision.features import EncodedPicture
 from rlexp.parallel.groups import Group
 from rlexp.parallel.mesh import Mesh
 from rlexp.parallel.parallelize import catalogue_of
@@ -118,6 +120,9 @@ class TorchGenerator(Receiver):
 
     def session(self, sampling: Sampling) -> AbstractContextManager[Session]:
         return self._engine.session(sampling, self._version)
+
+    def encode(self, pictures: Sequence[Picture]) -> list[EncodedPicture]:
+        return self._engine.model.encode(pictures)
 
     def sleep(self) -> None:
         for weight in self._weights.values():

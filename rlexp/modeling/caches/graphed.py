@@ -24,7 +24,7 @@ Replay = Callable[[], Tensor]
 
 @dataclass(frozen=True)
 class _Graph:
-    tokens: Tensor  # [ids and positions, rows]
+    tokens: Tensor  # [3, rows]: ids, columns of the cache, and positions, which pictures may move
     received: Tensor | None
     replay: Replay
 
@@ -42,8 +42,8 @@ class GraphedCache(SlotCache):
         positions = [self.lengths[each] - 1 for each in holders[:count] if each is not None]
         positions += [0 if each is None else self.lengths[each] for each in holders[count:]]
         columns = min((max(positions) // COLUMN_STEP + 1) * COLUMN_STEP, self._columns)
-        tokens = to_device([[0] * len(holders), positions], self._device)
-        tokens[0, :count] = inputs.ids
+        tokens = to_device([[0] * len(holders), positions, positions], self._device)
+        tokens[0, :count], tokens[2, :count] = inputs.ids, inputs.positions
         if all(columns > captured for _, captured in self._graphs):
             self._forget_graphs()  # Their memory is in blocks that are too small to use again.
         if (shape := (len(holders), columns)) not in self._graphs:
@@ -65,7 +65,7 @@ class GraphedCache(SlotCache):
     ) -> _Graph:
         def run() -> Tensor:
             self._open(tokens[1], 0, columns - 1)
-            return forward(PassInputs(tokens[0], tokens[1], self, received))
+            return forward(PassInputs(tokens[0], tokens[2], self, received))
 
         return _Graph(tokens, received, self._capture(run))
 

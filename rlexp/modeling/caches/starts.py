@@ -46,11 +46,11 @@ class FedTokens:
 
 def _closest(ordered: Sequence[tuple[bytearray, int]], ids: bytearray) -> tuple[int, int]:
     """Returns the longest start that any has in common with `ids`, and that one's number."""
-    place, tokens = bisect.bisect(ordered, (ids, 0)), np.frombuffer(ids, np.int32)
+    place, tokens = bisect.bisect(ordered, (ids, 0)), np.frombuffer(ids, np.int64)
     neighbours = ordered[max(place - 1, 0) : place + 1]
-    shared = ((shared_length(np.frombuffer(b, np.int32), tokens), n) for b, n in neighbours)
+    shared = ((shared_length(np.frombuffer(b, np.int64), tokens), n) for b, n in neighbours)
     return max(shared, default=(0, 0))
 
 
 def _as_bytes(ids: Tokens) -> bytearray:
-    return bytearray(np.array(ids, np.int32).data)
+    return bytearray(np.array(ids, np.int64).data)

@@ -21,6 +21,7 @@ from rlexp.modeling.inputs import PassInputs
 from rlexp.modeling.logprobs import tempered
 from rlexp.modeling.packed import PackedModel, chunk_rows
 from rlexp.modeling.source import context_length
+from rlexp.modeling.vision.tower import VisionSpec
 from rlexp.parallel.mesh import Mesh
 from rlexp.parallel.sharding import Tensors
 from rlexp.parallel.tensor import head_share
@@ -40,8 +41,9 @@ class ExactModel(PackedModel):
         mesh: Mesh,
         compute_dtype: torch.dtype,
         whole: Collection[str] = (),
+        vision: VisionSpec | None = None,
     ) -> None:
-        super().__init__(module, mesh, compute_dtype, whole)
+        super().__init__(module, mesh, compute_dtype, whole, vision)
         self._accumulator = gradients.GradientAccumulator(self.sharding)
         self._rounded: dict[nn.Module, Rounded] = {}
         make_exact(module, self.sharding, self._accumulator, self._rounded)

@@ -31,6 +31,7 @@ from rlexp.modeling.lora.adapter import (
 )
 from rlexp.modeling.lora.targets import ALL_LINEAR, reached_layers, shortest_targets
 from rlexp.modeling.stored import layer_names, own_class
+from rlexp.modeling.vision.tower import VisionSpec
 from rlexp.parallel.experts import ADAPTERS, is_experts
 
 PEFT_CONFIG, PEFT_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
@@ -109,6 +110,7 @@ def read_adapter(
     model_config: PreTrainedConfig,
     *,
     trusted: bool,
+    vision: VisionSpec | None = None,
 ) -> AdapterSpec:
     """Returns the adapter that PEFT would put on this model. Every tensor must find its place.
 
@@ -120,7 +122,8 @@ def read_adapter(
     in_tower = layer_names(module_of.values(), whole).keys() - ours.keys() if whole else set()
     stored = {ours.get(name, name): name for name in module_of.values() if name not in in_tower}
     experts = {name for name, module in model.named_modules() if is_experts(module)}
-    reached = reached_layers(model, [n for n in stored if n not in experts], str(folder), trusted)
+    dense = [name for name in stored if name not in experts]
+    reached = reached_layers(model, dense, str(folder), trusted, vision)
     if idle := in_tower | {stored[name] for name in stored.keys() - {*reached, *experts}}:
         console.warn(
             f"{len(idle)} of the adapter's layers, such as {min(idle)}, are never called on text. "

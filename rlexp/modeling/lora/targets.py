@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -12,19 +13,25 @@ from transformers import PreTrainedModel
 from rlexp import console
 from rlexp.errors import UsageError, did_you_mean, first_line
 from rlexp.modeling.lora.adapter import LoraLayer, layer_of, takes_adapter
-from rlexp.modeling.miniature import miniature
+from rlexp.modeling.miniature import miniature, unnumbered
+from rlexp.modeling.vision.tower import VisionSpec
 from rlexp.parallel.experts import is_experts, matrices_of
 
 ALL_LINEAR = "all-linear"
 _IDLE = "is never called on text, so an adapter there would do nothing"
+_FROZEN = "is in the vision tower. To train that, set model.freeze_vision=false"
 _MAMBAS = ("mamba", "mamba2", "falcon_mamba", "falcon_h1", "nemotron_h")
 
 
 def find_targets(
-    model: PreTrainedModel, targets: str | Sequence[str], *, trusted: bool
+    model: PreTrainedModel,
+    targets: str | Sequence[str],
+    *,
+    trusted: bool,
+    vision: VisionSpec | None = None,
 ) -> list[str]:
     """Returns the names of the layers that `adapter.targets` stands for, in the model's order."""
-    obstacles = _obstacles(model, trusted)
+    obstacles = _obstacles(model, trusted, vision)
     if targets == ALL_LINEAR:
         return _all_linear(model, obstacles)
     is_pattern = isinstance(targets, str) and not re.fullmatch(r"[\w.]+(?<!\.)", targets)
@@ -37,17 +44,24 @@ def find_targets(
                 f"{did_you_mean(target, kinds)} Its linear layers are {', '.join(kinds)}."
             )
         # A vision tower's layers have the same names as the text model's.
-        matches = [name for name in matches if obstacles[name] != _IDLE] or matches
+        matches = [name for name in matches if obstacles[name] not in (_IDLE, _FROZEN)] or matches
         _refuse_obstacles(matches, obstacles, f"adapter.targets: {target!r} matches")
         found.update(matches)
     return [name for name in obstacles if name in found]
 
 
 def reached_layers(
-    model: PreTrainedModel, names: Sequence[str], title: str, trusted: bool
+    model: PreTrainedModel,
+    names: Sequence[str],
+    title: str,
+    trusted: bool,
+    vision: VisionSpec | None = None,
 ) -> list[str]:
-    """Returns those of an adapter's layers that text reaches, and refuses any it cannot be on."""
-    obstacles = _obstacles(model, trusted)
+    """Returns those of an adapter's layers that the run uses, and refuses any it cannot be on.
+
+    Those in a frozen tower count, since they change what the model sees.
+    """
+    obstacles = _obstacles(model, trusted, vision and replace(vision, trains=True))
     reached = [name for name in names if obstacles.get(name) != _IDLE] or list(names)
     _refuse_obstacles(reached, obstacles, f"{title} adapts")
     return reached
@@ -93,7 +107,8 @@ def _all_linear(model: PreTrainedModel, obstacles: dict[str, str | None]) -> lis
     head, left_out = model.get_output_embeddings(), []
     for name, module in model.named_modules():
         linear = isinstance(module, nn.Linear) or takes_adapter(module)
-        if obstacles.get(name) and module is not head and (linear or name.endswith(".experts")):
+        is_meant = module is not head and (linear or name.endswith(".experts"))
+        if is_meant and obstacles.get(name) not in (None, _FROZEN):
             left_out.append(name)
     routers = _routers(model)
     if not (found := [n for n, obstacle in obstacles.items() if not (obstacle or n in routers)]):
@@ -112,7 +127,9 @@ def _refuse_obstacles(names: Sequence[str], obstacles: dict[str, str | None], st
             raise UsageError(f"{start} {name}, which {obstacle}.")
 
 
-def _obstacles(model: PreTrainedModel, trusted: bool) -> dict[str, str | None]:
+def _obstacles(
+    model: PreTrainedModel, trusted: bool, vision: VisionSpec | None
+) -> dict[str, str | None]:
     """Says for each module why it cannot have an adapter, or gives None where it can."""
     ends = {model.get_input_embeddings(): "embedding", model.get_output_embeddings(): "head"}
     idle, obstacles = _never_called(model, trusted), dict[str, str | None]()
@@ -128,13 +145,15 @@ def _obstacles(model: PreTrainedModel, trusted: bool) -> dict[str, str | None]:
                 f"is the model's {ends[module]}. rlexp puts no adapter on the head or the "
                 "embedding, since one would change or untie the other where they are tied"
             )
+        elif vision and takes_adapter(module) and f"{unnumbered(name)}.weight" in vision.reached:
+            obstacles[name] = None if vision.trains else _FROZEN
         elif isinstance(module, nn.Linear) and module not in in_decoder and has_towers:
             obstacles[name] = _IDLE
         elif not (takes_adapter(module) or name in routers):
             obstacles[name] = f"is a {type(module).__name__}, and no plain linear layer"
         elif name.endswith(".out_proj") and model.config.model_type in _MAMBAS:
             obstacles[name] = "is read by Mamba's fused kernels, so PEFT takes no adapter there"
-        elif _unnumbered(name) in idle:
+        elif unnumbered(name) in idle:
             obstacles[name] = _IDLE
     return obstacles
 
@@ -155,7 +174,7 @@ def _never_called(model: PreTrainedModel, trusted: bool) -> set[str]:
     called = set[str]()
 
     def note(name: str, *_: Any) -> None:
-        called.add(_unnumbered(name))
+        called.add(unnumbered(name))
 
     try:
         small = miniature(model.config, trust_remote_code=trusted)
@@ -169,11 +188,7 @@ def _never_called(model: PreTrainedModel, trusted: bool) -> set[str]:
             "rlexp cannot tell which of this model's layers can take an adapter: a trial on a "
             f"miniature of it failed with {first_line(error)}. Use adapter=none."
         ) from None
-    return set(map(_unnumbered, layers)) - called
-
-
-def _unnumbered(name: str) -> str:
-    return re.sub(r"\.\d+\b", ".*", name)
+    return set(map(unnumbered, layers)) - called
 
 
 def _kinds(names: Sequence[str]) -> list[str]:

@@ -16,6 +16,7 @@ from rlexp.plan.memory.rank_bytes import FLOAT32, RankMemory
 from rlexp.plan.memory.rank_shapes import rank_shapes
 from rlexp.plan.models import reference_spec
 from rlexp.plan.reward_models import RewardSource
+from rlexp.runtime.feature_cache import SPARE_BYTES
 from rlexp.runtime.placement import Placement
 
 GIB = 2**30
@@ -119,6 +120,9 @@ class Estimator:
         host = self._host(ranks, holdings, placement, generator)
         host += placement.reward_ranks * reward if device == "cpu" else 0
         host += environment_processes(config, lengths)[1]
+        if spec.vision:  # The features of a step, or of an evaluation, and some earlier ones.
+            tokens = max(each.prompts * each.prompt for each in lengths.splits)
+            host += FLOAT32 * shapes[0].hidden * tokens + SPARE_BYTES
         return MemoryEstimate(holdings, generator, share, host, reward, shapes[0].is_counted)
 
     def _with_reference(self, ranks: list[RankMemory], model: PreTrainedConfig) -> list[RankMemory]:
@@ -154,16 +158,17 @@ class Estimator:
         shape = rank_shapes(spec, self._model, own.tp_size, 1)[0]
         if not isinstance(backend, VllmConfig):
             decoding = RankMemory(config, spec, shape, lengths, placement.device).decoding
-            weights = FLOAT32 * shape.trained + shape.frozen_bytes
+            weights = FLOAT32 * shape.trained + shape.frozen_bytes + shape.tower.weight_bytes
             process = _PROCESS if on_cpu else _CUDA_CONTEXT
             return weights + decoding(own.replicas) + process, None
         width = spec.torch_dtype.itemsize
         token = len(shape.layers) * shape.keys_and_values * width
+        weights = width * shape.parameters + 2 * shape.tower.weight_bytes  # vLLM has its own too.
         if on_cpu:
             cache = token * max(backend.planned_cache_tokens, 2 * lengths.longest_of_all)
-            return width * shape.parameters + cache + _VLLM_PROCESS, None
+            return weights + cache + _VLLM_PROCESS, None
         # It starts if one sequence fits, but then it decodes the longest ones one at a time.
-        least = width * shape.parameters + token * lengths.longest_of_all + _VLLM_WORKSPACE
+        least = weights + token * lengths.longest_of_all + _VLLM_WORKSPACE
         return least, backend.gpu_share
 
     def _host(

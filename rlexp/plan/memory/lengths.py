@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from rlexp.batching.picture_ids import feature_counts
 from rlexp.config.schema import BackendConfig, Config
 from rlexp.datasets.dataset import Dataset
 from rlexp.modeling.caches.paged import PAGE
@@ -23,6 +24,7 @@ class Lengths:
     prompts: int  # that the generator is given at once
     samples: int  # of each of those
     held_out: "Lengths | None" = None  # of an evaluation's rows
+    picture: int | None = None  # the features of the largest one, if the rows have any
 
     @property
     def longest(self) -> int:
@@ -75,17 +77,18 @@ class Lengths:
     @classmethod
     def _measure(cls, config: Config, rows: Sequence[Any], new: int) -> "Lengths | None":
         group, size = config.algorithm.needs.group_size, config.train.batch_size
-        longest, sizes = (0, 0), []
+        longest, sizes, picture = (0, 0), [], 0
         for row in rows:
             sizes.append(0)
             for example in getattr(row, "examples", ()):
                 replies = [len(each.ids) for each in example.continuations] or [new] * max(group, 1)
                 longest = max(longest, (len(example.prompt), max(replies)), key=sum)
                 sizes[-1] += len(example.prompt) + sum(replies)
+                picture = max([picture, *feature_counts(example)])
         if not any(sizes):
             return None
         steps = np.resize(sizes, (-(-len(sizes) // size), size)).sum(1)
-        return cls(*longest, int(steps.max()), size, group)
+        return cls(*longest, int(steps.max()), size, group, picture=picture or None)
 
     def _evaluating(self, config: Config, held_out: "Lengths | None", rows: int) -> "Lengths":
         if not (held_out and rows):

@@ -36,7 +36,7 @@ class RankMemory:
         for lengths in self.lengths.splits:
             phases.append(self.resting + replace(self, lengths=lengths)._scoring())
             if self.other:
-                held = 0 if self._offloads else self._beside_reference
+                held = self._towers + (0 if self._offloads else self._beside_reference)
                 phases.append(held + replace(self.other, lengths=lengths)._scoring())
         return max(phases)
 
@@ -51,12 +51,13 @@ class RankMemory:
     def state(self) -> int:
         """What of that is on the device, with the unsharded float64 copies of exact numerics."""
         exact = FLOAT64 * (self.shape.parameters + self.shape.trained) if self.spec.exact else 0
-        return exact + (0 if self._offloads else self.sharded_state)
+        sharded = 0 if self._offloads else self.sharded_state
+        return exact + sharded + self._towers + FLOAT32 * self.shape.tower.trained
 
     @property
     def resting(self) -> int:
         """Between two steps there are no gradients."""
-        return 0 if self._offloads else self.sharded_state - self._gradients
+        return self._towers + (0 if self._offloads else self.sharded_state - self._gradients)
 
     @property
     def offloaded(self) -> int:
@@ -83,7 +84,7 @@ class RankMemory:
         # The first pass frees activations as it makes gradients. Exact numerics make those last.
         first = activations - min(activations, 0 if self._offloads else self._gradients)
         later = 0 if self.spec.exact else int(self._second_pass * activations)
-        return self.state + scratch + max(first, later)
+        return self.state + max(scratch + max(first, later), self._picture(backward=True))
 
     def heap_holes(self, passing: int) -> int:
         """Returns what glibc's heap loses between the `passing` bytes that come and go in a step.
@@ -124,13 +125,19 @@ class RankMemory:
             copies = min(FLOAT32 * dense, COPIED_BYTES) if self.device == "cpu" else 0
         prompts = min(config.train.most_pass_tokens, sequences * lengths.prompt)
         prefill = max(prompts, lengths.prompt) * max(shape.activations)
-        return cache + logits + copies + prefill
+        return cache + logits + copies + max(prefill, self._picture())
 
     def _scoring(self) -> int:
         """Returns what a pass with no gradients needs beside the weights: a layer at a time."""
         gathered = self._width * self._in_use if self._sharers > 1 or self._offloads else 0
         rounded = FLOAT64 * self.shape.parameters if self.spec.exact else 0
-        return self._scratch() + gathered + rounded
+        return max(self._scratch() + gathered + rounded, self._picture())
+
+    def _picture(self, *, backward: bool = False) -> int:
+        """Returns what the tower needs for the largest picture, or else for a whole prompt's."""
+        tower = self.shape.tower
+        values = tower.values * (self.lengths.picture or self.lengths.prompt)
+        return self._width * (values if backward and tower.trained else values // tower.layers)
 
     def _activations(self) -> int:
         """Returns what the forward passes that are in flight keep for their backward passes."""
@@ -253,6 +260,14 @@ class RankMemory:
     @property
     def _scores(self) -> int:
         return self._tokens * self.lengths.longest * self.shape.query_heads
+
+    @property
+    def _towers(self) -> int:
+        """The vision tower with AdamW's moments, and a reference's. They are never shared out."""
+        tower, reference = self.shape.tower, self.config.algorithm.needs.reference
+        has_another = reference and not (self.spec.adapter and reference.name is None)
+        other = (self.other or self).shape.tower.weight_bytes if has_another else 0
+        return tower.weight_bytes + 2 * FLOAT32 * tower.trained + other
 
     @property
     def _reference(self) -> int:

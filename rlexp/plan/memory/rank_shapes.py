@@ -11,6 +11,7 @@ from rlexp.generation.vllm.limits import kv_bytes_per_token, layer_configs
 from rlexp.modeling.loading import ModelSpec, skeleton
 from rlexp.modeling.probe import Architecture
 from rlexp.modeling.recurrent.layers import state_values
+from rlexp.modeling.vision.tower import tower_parameters
 from rlexp.parallel.cuts import HeadShare, share
 from rlexp.parallel.experts import is_experts
 from rlexp.parallel.groups import FakeGroup
@@ -22,6 +23,20 @@ from rlexp.plan.memory.activations import bytes_per_token
 
 # What a dense layer keeps for each token and hidden unit, on every rank and cut among the ranks.
 _WHOLE_VALUES, _CUT_VALUES = 8, 16
+
+
+@dataclass(frozen=True)
+class TowerShape:
+    """The vision tower of a run with pictures. Every rank holds it whole."""
+
+    trained: int = 0  # parameters
+    frozen_bytes: int = 0
+    layers: int = 1
+    values: int = 0  # that all its layers keep for the backward pass, for each feature of a picture
+
+    @property
+    def weight_bytes(self) -> int:
+        return 4 * self.trained + self.frozen_bytes
 
 
 @dataclass(frozen=True)
@@ -43,6 +58,7 @@ class RankShape:
     experts: int  # of the parameters in its layers
     vocabulary: int
     softcaps: bool  # whether attention scores are soft-capped
+    tower: TowerShape  # which the other fields leave out
 
     @property
     def parameters(self) -> int:
@@ -78,7 +94,8 @@ def _rank_shapes(
     for stage in range(pp_size):
         Stage(module := skeleton(spec, model), FakeGroup(stage, pp_size))
         inner = set(_in_layers(module))
-        is_inner = {name: parameter in inner for name, parameter in module.named_parameters()}
+        apart = tower_parameters(module) if spec.vision else ()
+        is_inner = {name: p in inner for name, p in module.named_parameters() if p not in apart}
         for rank, cut in enumerate(cuts):
             held = {name: cut.get_parameter(name) for name in is_inner}
             layered = {name: part for name, part in held.items() if is_inner[name]}
@@ -134,4 +151,22 @@ def _shape(
         experts=sum(part.numel() for part in layered.values() if part in experts),
         vocabulary=len(module.get_output_embeddings().weight),
         softcaps=bool(getattr(text, "attn_logit_softcapping", None)),
+        tower=_tower(spec, module),
+    )
+
+
+def _tower(spec: ModelSpec, module: PreTrainedModel) -> TowerShape:
+    """A tower's pass depends on its data, so it counts as the two sides of each linear layer."""
+    if not spec.vision:
+        return TowerShape()
+    own, config = tower_parameters(module), module.config.vision_config
+    layers = [each for each in layers_of(module) if own.issuperset(each.parameters())]
+    linears = [part for each in layers for part in each.modules() if isinstance(part, nn.Linear)]
+    patch = 3 * getattr(config, "patch_size", 16) ** 2 * getattr(config, "temporal_patch_size", 1)
+    patches = spec.vision.processor.values_per_feature / patch
+    return TowerShape(
+        trained=sum(each.numel() for each in own if each.requires_grad),
+        frozen_bytes=sum(each.nbytes for each in own if not each.requires_grad),
+        layers=max(len(layers), 1),
+        values=int(patches * sum(each.in_features + each.out_features for each in linears)),
     )

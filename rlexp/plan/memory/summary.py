@@ -1,17 +1,20 @@
 """Prints a layout and its memory: at the start of a run, or for `rlexp plan`."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from datetime import datetime
+from functools import cache, partial
 
 from transformers import PreTrainedConfig
 
 from rlexp import console
 from rlexp.checkpoints.folder import MODEL
 from rlexp.config.schema import Config
+from rlexp.datasets.corpus import Corpus
 from rlexp.errors import UsageError
 from rlexp.modeling.loading import ModelSpec
-from rlexp.modeling.source import read_config, silence_libraries
+from rlexp.modeling.source import has_tower, open_model, read_config, silence_libraries
+from rlexp.modeling.vision.tower import VisionSpec
 from rlexp.plan.adapters import with_peft_folder
 from rlexp.plan.evaluation import saved_checkpoint
 from rlexp.plan.hardware import compute_dtype, fits, place
@@ -31,6 +34,7 @@ from rlexp.plan.planner import plan_rows, reachable_rows
 from rlexp.plan.reward_models import open_reward_models
 from rlexp.plan.rows import read_training_rows
 from rlexp.plan.tokenizers import check_length_settings
+from rlexp.plan.vision import PictureNeed, with_vision
 from rlexp.runtime.launch import Team
 from rlexp.runtime.placement import Placement
 
@@ -55,9 +59,11 @@ def show_plan(
     folder = str(saved.path / MODEL) if saved else name
     model = read_config(folder, trust_remote_code=trust, revision=config.model.revision)
     check_length_settings(config, name, model)
-    spec = policy_spec(config, name, model, compute_dtype(config, device))
+    rows = cache(partial(read_training_rows, config))
+    model, vision = _as_loaded(config, folder, model, rows)
+    spec = policy_spec(config, name, model, compute_dtype(config, device), vision)
     placement = place(config, model, spec, device)
-    lengths = Lengths.assumed(config, tokens) if tokens else _lengths(config)
+    lengths = Lengths.assumed(config, tokens) if tokens else _lengths(config, rows)
     gpu, host = (int(each * GIB) if each else None for each in (gpu_memory, host_memory))
     hardware = Hardware(gpu, host, gpus_per_node)
     reward_models = open_reward_models(config, spec.dtype, datetime.now()).values()
@@ -112,6 +118,9 @@ def show_layout(
     if spec.adapter:
         ranks = _span(sorted({layer.rank for layer in spec.adapter.layers.values()}))
         console.say(f"Adapter: LoRA of rank {ranks} on {len(spec.adapter.layers)} layers.")
+    if spec.vision:
+        state = "trained" if spec.vision.trains else "frozen"
+        console.say(f"Pictures: every rank holds the whole vision tower, which is {state}.")
     if (environment := config.environment).is_used:
         named = filter(None, (*environment.tool_list, environment.owner))
         alone = "" if config.dataset.reward or config.dataset.mix else " dataset.reward is null."
@@ -158,11 +167,30 @@ def _reference_config(config: Config) -> PreTrainedConfig | None:
         return None
 
 
-def _lengths(config: Config) -> Lengths:
+def _as_loaded(
+    config: Config, folder: str, model: PreTrainedConfig, rows: Callable[[], Corpus]
+) -> tuple[PreTrainedConfig, VisionSpec | None]:
+    """Returns the config that a run builds, and how it takes pictures if the run has any."""
+    if not has_tower(model):
+        return model, None
+    try:
+        with console.held_warnings():
+            need = PictureNeed.of(config, rows())
+    except UsageError:  # The rows may be on another machine.
+        need = PictureNeed(is_possible=config.dataset.image_key is not False)
+    if not (need.reason or need.is_possible):
+        return model, None
+    trust, revision = config.model.trust_remote_code, config.model.revision
+    source = open_model(folder, trust_remote_code=trust, revision=revision, needs_weights=False)
+    source = with_vision(config, source, need)
+    return source.config, source.vision
+
+
+def _lengths(config: Config, rows: Callable[[], Corpus]) -> Lengths:
     """Measures the rows that the run can reach, or says why their lengths are assumed."""
     try:
         with console.held_warnings():  # `rlexp data` gives those about rows.
-            _, dataset = plan_rows(config, read_training_rows(config), reachable_rows(config))
+            _, dataset = plan_rows(config, rows(), reachable_rows(config))
         return Lengths.of(config, dataset)
     except UsageError as error:
         console.warn(

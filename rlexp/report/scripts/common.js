@@ -34,6 +34,19 @@ function add(parent, tag, className = "", text = "") {
   return parent.appendChild(Object.assign(document.createElement(tag), { className, textContent: text }));
 }
 
+// Adds the pictures that a sample names. A click shows one at its full size.
+function addPictures(parent, names = []) {
+  const row = names.length ? add(parent, "div", "pictures") : null;
+  for (const name of names) {
+    if (!Object.hasOwn(data.thumbnails, name)) {
+      add(row, "span", "hint text", `The page has no room for ${name}, or the run's folder lacks it.`);
+      continue;
+    }
+    const picture = Object.assign(add(row, "img"), { src: data.thumbnails[name], alt: "A picture that the model saw", title: name });
+    picture.onclick = () => picture.classList.toggle("large");
+  }
+}
+
 // Adds an entry of a legend: a stroke, and its name.
 function addKey(parent, text, stroke) {
   const key = add(parent, "span", "key hint");

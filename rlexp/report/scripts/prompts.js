@@ -16,6 +16,7 @@ function drawPrompt(parent, prompt) {
   }
   summary.append(` ${prompt.number}. ${shortened(prompt.prompt ?? prompt.row, 120)}`);
   if (prompt.prompt?.length > 120) add(card, "div", "prompt text", prompt.prompt);
+  addPictures(card, prompt.images);
   add(card, "div", "hint", rowText(prompt));
   for (const each of prompt.steps) {
     const sample = add(card, "div", "sample"), isSaved = each.completion !== null;

@@ -3,6 +3,9 @@
 const PROMPTS_PER_PAGE = 8;
 const sizeOf = (gap) => (gap === null ? Infinity : Math.abs(gap));
 const contextsOf = (sample) => [sample, ...sample.later ?? []];  // Only an agent has several.
+// The prompt's own pictures come first. Two prompts may differ only in those.
+const askedOf = (sample) => (sample.images ?? []).slice(0, sample.asked);
+const promptOf = (sample) => JSON.stringify([sample.prompt, askedOf(sample)]);
 const sampled = data.runs.flatMap((run, number) => (
   run.training.length || run.held_out.length || Object.keys(run.worst).length ? [number] : []
 ));
@@ -58,6 +61,7 @@ function drawWorst() {
     `Its log-probability is ${figure(sides[0], digits)} to the generator and ${figure(sides[1], digits)} to the trainer.`,
   );
   add(card, "div", "prompt text", sample.prompt);
+  addPictures(card, sample.images);
   drawTokens(card, sample, fullShade(run, [sample]))[place].className = "marked";
 }
 
@@ -69,6 +73,7 @@ function drawSample(parent, sample, full) {
   add(card, "div", "hint", facts.join(" · "));
   if (sample.context === undefined) {
     drawTokens(card, sample, full);
+    addPictures(card, sample.images?.slice(sample.asked));
     return;
   }
   for (const context of contexts.filter((each) => each.opening)) {
@@ -76,6 +81,7 @@ function drawSample(parent, sample, full) {
     add(opening, "summary", "hint", `Context ${context.context + 1} of ${contexts.length}${cause}. Its prompt:`);
     add(opening, "div", "observed text", context.opening);
     drawTokens(card, context, full);
+    addPictures(card, context.images?.filter((name) => !askedOf(sample).includes(name)));
   }
   if (sample.returned !== null) add(card, "div", "hint text", `The agent returned: ${sample.returned}`);
   if (sample.fault) add(card, "div", "hint text", `The agent ${sample.fault}.`);
@@ -93,17 +99,19 @@ function drawList() {
     reward: (sample) => -sample.reward,
   }[view.order];
   columns.forEach(({ samples }) => samples.sort((a, b) => rank(a) - rank(b)));
-  const waiting = [...new Set(columns.flatMap(({ samples }) => samples.map((sample) => sample.prompt)))];
+  const waiting = [...new Set(columns.flatMap(({ samples }) => samples.map(promptOf)))];
   byId("list").replaceChildren();
   if (!waiting.length) add(byId("list"), "p", "hint", "The page holds no further samples of this step. The run's folder has all that were saved.");
   byId("more").onclick = () => {
     for (const prompt of waiting.splice(0, PROMPTS_PER_PAGE)) {
       const group = add(byId("list"), "div", "group");
-      add(group, "div", "prompt text", prompt);
-      add(group, "div", "hint text", rowText(columns.flatMap(({ samples }) => samples).find((sample) => sample.prompt === prompt)));
+      const first = columns.flatMap(({ samples }) => samples).find((sample) => promptOf(sample) === prompt);
+      add(group, "div", "prompt text", first.prompt);
+      addPictures(group, askedOf(first));
+      add(group, "div", "hint text", rowText(first));
       const row = add(group, "div", "columns");
       for (const { run, samples, full } of columns) {
-        const column = add(row, "div"), own = samples.filter((sample) => sample.prompt === prompt);
+        const column = add(row, "div"), own = samples.filter((sample) => promptOf(sample) === prompt);
         if (columns.length > 1) add(column, "div", "name", shortened(run.name, 60));
         own.forEach((sample) => drawSample(column, sample, full));
         if (!own.length) add(column, "div", "hint", "No answer to this prompt at this step is in the page.");

@@ -1,0 +1,1 @@
+"""Pictures: the processor, the vision tower, and its features in a pass."""
