@@ -84,6 +84,12 @@ def check_generator(config: Config, spec: ModelSpec, device: str) -> None:
         return
     if config.backend.cuda_graphs and (obstacle := _obstacle_to_graphs(config, spec, device)):
         raise UsageError(f"backend.cuda_graphs does not apply: {obstacle}. Set it to false.")
+    looks_ahead = spec.vision and spec.vision.lookahead != "none"
+    if looks_ahead and isinstance(config.backend, VllmConfig) and device != "cuda":
+        raise UsageError(
+            f"In {spec.name} a picture's tokens see each other both ways, which vLLM ignores on a "
+            "CPU. Set backend=torch or, for a run without pictures, dataset.image_key=false."
+        )
     _check_vllm_adapter(config, spec, device)
 
 

@@ -236,6 +236,11 @@ def test_settings_that_cannot_hold_are_refused(vision_folder, rows, override, ca
         plan(*settings(vision_folder(), *rows, *override.split()))
 
 
+def test_vllm_on_a_cpu_is_refused_where_it_would_attend_otherwise(vision_folder, rows):
+    with pytest.raises(UsageError, match="see each other both ways"):
+        plan(*settings(vision_folder("gemma3"), *rows, "backend=vllm"))
+
+
 def test_a_damaged_picture_is_named_before_a_model_loads(vision_folder, rows, tmp_path):
     (tmp_path / "4.png").write_bytes(file_of(image(4))[:200])
     with pytest.raises(UsageError, match="line 5: a picture is damaged"):

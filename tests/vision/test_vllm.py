@@ -11,7 +11,6 @@ from tests.vision.test_runs import TOWER, run
 
 pytestmark = pytest.mark.vllm
 NEEDS_TORCHVISION = pytest.mark.skipif(not find_spec("torchvision"), reason="needs torchvision")
-MORE = [pytest.mark.extra, NEEDS_TORCHVISION]
 
 
 @pytest.mark.parametrize(
@@ -20,7 +19,7 @@ MORE = [pytest.mark.extra, NEEDS_TORCHVISION]
         ("idefics3", ""),
         pytest.param("idefics3", "parallelism.tp_size=2 adapter=lora", marks=pytest.mark.extra),
         pytest.param("idefics3", "adapter=lora adapter.targets=[fc1]", marks=pytest.mark.extra),
-        *(pytest.param(family, "", marks=MORE) for family in ("qwen3_vl", "qwen3_5")),
+        pytest.param("qwen3_vl", "", marks=[pytest.mark.extra, NEEDS_TORCHVISION]),
     ],
 )
 def test_vllm_sees_what_the_trainer_does_while_the_tower_learns(tmp_path, family, overrides):

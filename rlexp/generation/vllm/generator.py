@@ -4,6 +4,7 @@ Each rank is a process of ours with a whole scheduler (vLLM's external launcher)
 starts no process and no server, and its ranks are placed and watched like the trainer's.
 """
 
+import importlib.util
 import itertools
 import math
 import os
@@ -47,6 +48,7 @@ from rlexp.generation.weight_sync.receiver import GeneratorSpec, NamedTensors, R
 from rlexp.modeling.lora.adapter import block_of, factors_in
 from rlexp.modeling.quantised import drop_quantisation
 from rlexp.modeling.recurrent.layers import is_recurrent
+from rlexp.modeling.source import has_tower
 from rlexp.modeling.stored import own_class
 from rlexp.modeling.tying import end_names
 from rlexp.modeling.vision.features import EncodedPicture
@@ -98,8 +100,10 @@ class VllmGenerator(Receiver):
             self._llm = _start(self._options(group))
         except (TypeError, ValueError, AssertionError, VLLMValidationError) as error:
             other = "backend.merge_adapter=true or " if self._adapter else ""
+            is_lacking = has_tower(stored) and not importlib.util.find_spec("torchvision")
+            hint = " For most multimodal models it needs torchvision." * is_lacking
             raise UsageError(
-                f"vLLM does not start with {spec.model.name}. Check backend.engine_args and "
+                f"vLLM does not start with {spec.model.name}.{hint} Check backend.engine_args and "
                 f"backend.memory_fraction, or use {other}backend=torch.\n"
                 f"{type(error).__name__}: {error}"
             ) from None
@@ -192,7 +196,7 @@ class VllmGenerator(Receiver):
     def _load(self, tensors: NamedTensors) -> None:
         named = dict(tensors)
         if self._pictures:
-            self._pictures.load(named)
+            self._pictures.take(named)
         # The bucket's memory is reused, so the factors are copied.
         self._factors |= {name: named.pop(name).clone() for name in factors_in(named)}
         if not named:

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 from vllm.inputs import mm_input
+from vllm.model_executor.models.utils import StageMissingLayer
 from vllm.multimodal.inputs import (
     MultiModalBatchedField,
     MultiModalFieldElem,
@@ -41,14 +42,16 @@ class VllmPictures:
         convert_linears(module)
         keep_stock_attention(module)
         _allocate(module, tower_parameters(module), device)
-        self._weights = {n: t.data for n, t in stored_tensors(module).items() if not t.is_meta}
+        text = {*stored_tensors(module.get_decoder()).values()}
+        tensors = stored_tensors(module).items()
+        self._weights = {name: t.data for name, t in tensors if not (t.is_meta or t in text)}
         mesh = Mesh.of(SingleGroup(), ParallelismConfig.of(), device)
         autocast = partial(torch.autocast, device, torch.bfloat16, spec.dtype != "float32")
         self.tower = Tower(module, spec.vision, mesh, autocast)
 
     @property
     def engine_options(self) -> dict[str, Any]:
-        """vLLM's own tower never runs. But without it, Qwen3-VL would drop some features."""
+        """vLLM must build its own tower, or Qwen3-VL would drop some features."""
         return {
             "skip_tokenizer_init": False,
             "skip_mm_profiling": True,
@@ -60,9 +63,10 @@ class VllmPictures:
     def holds(self, name: str) -> bool:
         return name in self._weights
 
-    def load(self, tensors: dict[str, Tensor]) -> None:
+    def take(self, tensors: dict[str, Tensor]) -> None:
+        """Moves the tower's tensors out of those that are for vLLM."""
         for name in tensors.keys() & self._weights.keys():
-            self._weights[name].copy_(tensors[name])
+            self._weights[name].copy_(tensors.pop(name))
 
     def prompt(self, turn: TurnRequest, version: int) -> Any:
         """Returns vLLM's input for a turn. Its caches know a picture by hash and `version`."""
@@ -80,7 +84,10 @@ class VllmPictures:
 
 
 def take_features(model: Any, dtype: torch.dtype) -> None:
-    """Has a model inside vLLM use the features that come with a request, and not its tower."""
+    """Has a model inside vLLM use the features that come with a request, and frees its tower."""
+    for name in model._tower_model_names:
+        tower = model.get_submodule(name).to("meta")
+        model.set_submodule(name, StageMissingLayer("vision_tower", tower))
     model.embed_multimodal = lambda **given: tuple(each.to(dtype) for each in given[_FEATURES])
 
 

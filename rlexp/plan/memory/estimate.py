@@ -163,7 +163,7 @@ class Estimator:
             return weights + decoding(own.replicas) + process, None
         width = spec.torch_dtype.itemsize
         token = len(shape.layers) * shape.keys_and_values * width
-        weights = width * shape.parameters + 2 * shape.tower.weight_bytes  # vLLM has its own too.
+        weights = width * shape.parameters + shape.tower.weight_bytes
         if on_cpu:
             cache = token * max(backend.planned_cache_tokens, 2 * lengths.longest_of_all)
             return weights + cache + _VLLM_PROCESS, None
