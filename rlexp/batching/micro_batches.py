@@ -17,6 +17,7 @@ from rlexp.types import Continuation, Example
 Chunks = list[range]  # the chunks of one micro-batch
 
 _CPU_PASS_TOKENS = 768  # A CPU gains no speed from more, and needs more memory.
+_CPU_PASS_TOKENS_WITH_TOWER = 256  # The tower takes most of the time, so small passes cost little.
 
 
 @dataclass(frozen=True)
@@ -39,11 +40,12 @@ class Batching:
     stretch: int = 0  # a long prompt's chunk may grow to this, since each chunk repeats the prompt
 
     @classmethod
-    def on(cls, device: str, max_tokens: int | None) -> "Batching":
+    def on(cls, device: str, max_tokens: int | None, *, pictures: bool = False) -> "Batching":
         """Returns the rules for `train.micro_batch_tokens`, where None suits the device."""
         if max_tokens or device != "cpu":
             return cls(max_tokens or DEFAULT_PASS_TOKENS)
-        return cls(_CPU_PASS_TOKENS, stretch=DEFAULT_PASS_TOKENS)
+        tokens = _CPU_PASS_TOKENS_WITH_TOWER if pictures else _CPU_PASS_TOKENS
+        return cls(tokens, stretch=DEFAULT_PASS_TOKENS)
 
     def chunk_tokens(self, prompt: int) -> int:
         """Returns the most tokens of a chunk with such a prompt, which is best a third at most."""

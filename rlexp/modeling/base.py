@@ -59,7 +59,7 @@ class LanguageModel(ABC):
 
     def batching(self, max_tokens: int | None) -> Batching:
         """Says how batches must be split for this model and its layout."""
-        rules = Batching.on(self.device.type, max_tokens)
+        rules = Batching.on(self.device.type, max_tokens, pictures=bool(self.tower))
         return replace(rules, replicas=self.mesh.dp_size, min_count=2 * self.mesh.pp.size - 1)
 
     @contextmanager

@@ -221,7 +221,9 @@ class RankMemory:
         if self.spec.exact:
             return max(whole, min(PASS_TOKENS, lengths.step // config.train.batch_size))
         per_pass = -(-self._replica_tokens // (2 * config.parallelism.pp_size - 1))
-        rules = Batching.on(self.device, config.train.micro_batch_tokens)
+        rules = Batching.on(
+            self.device, config.train.micro_batch_tokens, pictures=bool(self.spec.vision)
+        )
         budget, row = rules.max_tokens, lengths.step // config.train.batch_size
         # Rows join a pass whole. As many as fit on average count as the longest, and of groups as
         # many as would fit with half-length completions.
