@@ -43,6 +43,13 @@ def pieces(text: str, known: Mapping[int, Picture]) -> Iterator[str | Picture]:
     yield from filter(None, [text[start:]])
 
 
+def pictures_of(messages: Sequence[dict[str, Any]], known: Sequence[Picture]) -> list[Picture]:
+    """Returns the picture of each mark in messages, in order."""
+    by_mark = {mark(picture): picture for picture in known}
+    marks = (found for each in messages for found in marks_in(each["content"] or ""))
+    return [by_mark[found] for found in marks if found in by_mark]
+
+
 def joined(parts: Sequence[str | Picture]) -> str:
     """Joins texts and pictures into one text, which carries the pictures if there are any."""
     text = "".join(part if isinstance(part, str) else mark(part) for part in parts)

@@ -10,7 +10,7 @@ from typing import Any
 from rlexp.datasets.columns import column_named, plain_name
 from rlexp.datasets.items import Item
 from rlexp.datasets.messages import Conversation
-from rlexp.datasets.picture_marks import IMAGE_PARTS, PLACEHOLDER, SLOT, mark, marks_in
+from rlexp.datasets.picture_marks import IMAGE_PARTS, PLACEHOLDER, SLOT, mark, marks_in, pictures_of
 from rlexp.datasets.rows import Row
 from rlexp.datasets.tools import parsed
 from rlexp.files.pictures import Picture, PictureError, is_image
@@ -55,10 +55,8 @@ class RowPictures:
         messages = _filled(row, messages, given, column)
         if any(each["role"] == "assistant" and marks_in(each["content"]) for each in messages):
             raise row.error("a reply has a picture, and the model writes only text.")
-        known = {mark(picture): picture for picture in _within(row.columns)}
-        marks = [each for message in messages for each in marks_in(message["content"])]
-        own, count = tuple(known[each] for each in marks if each in known), len(prompt.messages)
-        stated = prompt.stated and (*prompt.stated, *marks)
+        own, count = tuple(pictures_of(messages, [*_within(row.columns)])), len(prompt.messages)
+        stated = prompt.stated and (*prompt.stated, *map(mark, own))
         return replace(
             item,
             prompt=replace(prompt, messages=messages[:count], pictures=own, stated=stated),

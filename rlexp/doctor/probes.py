@@ -5,7 +5,7 @@ from dataclasses import replace
 from rlexp.algorithms.sft import CrossEntropyLoss
 from rlexp.chat.episode_format import extended
 from rlexp.datasets.items import Item, Prompt
-from rlexp.datasets.picture_marks import joined, marks_in
+from rlexp.datasets.picture_marks import joined, pictures_of
 from rlexp.modeling.vision.trial import trial_pictures
 from rlexp.plan.planner import Plan
 from rlexp.types import Continuation, Distribution, Example, Request, Tokens
@@ -32,7 +32,7 @@ def prompts(plan: Plan) -> list[Prompt]:
     count = min(max(2, plan.config.parallelism.dp_size), _MOST_EXAMPLES)
     own = list(map(_prompt, plan.corpus.train[:count]))
     if plan.policy.spec.vision:  # A prompt with a picture is never cut, so these must fit.
-        fitting = sorted(map(_prompt, plan.dataset.train_items), key=lambda p: not _marks(p))
+        fitting = sorted(map(_prompt, plan.dataset.train_items), key=lambda p: not _shows(p))
         own = [_with_picture(fitting[0]), *fitting[1:count]]
     return list(map(plan.policy.reader.episodes.shown, own)) if plan.environment else own
 
@@ -44,12 +44,13 @@ def _prompt(item: Item) -> Prompt:
     return replace(item.prompt, messages=[{"role": "user", "content": item.turns[0]["content"]}])
 
 
-def _marks(prompt: Prompt) -> list[str]:
-    return [found for each in prompt.messages for found in marks_in(each["content"])]
+def _shows(prompt: Prompt) -> bool:
+    """Says whether it has a picture itself, and not only in its row's later turns."""
+    return bool(pictures_of(prompt.messages, prompt.pictures))
 
 
 def _with_picture(prompt: Prompt) -> Prompt:
-    return prompt if _marks(prompt) else extended(prompt, joined([trial_pictures()[0]]))
+    return prompt if _shows(prompt) else extended(prompt, joined([trial_pictures()[0]]))
 
 
 def distribution(plan: Plan) -> Distribution:
@@ -75,7 +76,7 @@ def examples(plan: Plan) -> list[Example]:
         replies = (chat.reply_ids(prompt, {"role": "assistant", "content": r}) for r in _REPLIES)
         continuations = tuple(Continuation(ids[:NEW_TOKENS]) for ids in replies)
         ids = chat.prompt_ids(prompt)
-        return Example(ids if _marks(prompt) else ids[-_prompt_length(plan) :], continuations)
+        return Example(ids if _shows(prompt) else ids[-_prompt_length(plan) :], continuations)
 
     return list(map(example, prompts(plan)))
 

@@ -9,7 +9,7 @@ from transformers import GenerationConfig
 
 from rlexp.chat.pictures import with_image_parts
 from rlexp.datasets.items import Prompt
-from rlexp.datasets.picture_marks import pieces
+from rlexp.datasets.picture_marks import pictures_of
 from rlexp.doctor import probes
 from rlexp.doctor.check import Check
 from rlexp.plan.planner import Plan
@@ -40,14 +40,10 @@ def _template(plan: Plan, prompt: Prompt) -> Check:
     tokenizer, chat = plan.policy.source.tokenizer, plan.policy.reader.chat
     ours = chat.model_ids(chat.prompt_ids(prompt))
     theirs = _stock(plan, prompt, add_generation_prompt=True, return_dict=False)
-    if chat.pictures and prompt.pictures:
-        known = {each.code: each for each in prompt.pictures}
-        parts = (part for each in prompt.messages for part in pieces(each["content"], known))
-        images = [part.decode() for part in parts if not isinstance(part, str)]
+    if chat.pictures and (pictures := pictures_of(prompt.messages, prompt.pictures)):
         text = _stock(plan, prompt, add_generation_prompt=True, tokenize=False)
-        theirs = (
-            chat.pictures.processor(text, images)["input_ids"][0].tolist() if images else theirs
-        )
+        inputs = chat.pictures.processor(text, [each.decode() for each in pictures])
+        theirs = inputs["input_ids"][0].tolist()
     wrong = [i for i, (a, b) in enumerate(itertools.zip_longest(ours, theirs)) if a != b]
 
     def explain() -> str:

@@ -21,7 +21,7 @@ T = TypeVar("T")
 
 HOST = "127.0.0.1"
 ANY_KEY = ""
-MOST_BYTES = 8 * 2**20  # of a request
+MOST_BYTES = 64 * 2**20  # of a request, which repeats all of a conversation's pictures
 _MOST_STORED = 1024  # responses of one key that a later one can name
 _BACKLOG = 4096  # connections, which all agents of a step may open at once
 

@@ -37,6 +37,7 @@ class _Extent:
     file: str
     start: int
     length: int
+    digest: str  # of those bytes
 
 
 @dataclass(frozen=True)
@@ -60,15 +61,20 @@ class Picture:
             content = file.read_bytes()
         except OSError as error:
             raise PictureError(f"cannot be read: {error.strerror}") from None
-        return replace(cls.of_bytes(content), source=_Extent(str(file.absolute()), 0, len(content)))
+        digest = cls.of_bytes(content).digest
+        return cls(digest, _Extent(str(file.absolute()), 0, len(content), digest))
 
     @classmethod
     def of_image(cls, image: Image) -> Picture:
-        """Stores PIL's picture without loss, as the model will see it."""
+        """Stores PIL's picture without loss, as the model will see it.
+
+        The hash is of its pixels, since another build of zlib compresses them to other bytes.
+        """
         with _explained():
             _check_pixels(image)
-            _as_seen(image).save(file := io.BytesIO(), "PNG", compress_level=1, icc_profile=None)
-        return cls(_digest(content := file.getvalue()), content)
+            seen = _as_seen(image)
+        seen.save(file := io.BytesIO(), "PNG", compress_level=1, icc_profile=None)
+        return cls(_digest(f"{seen.size}".encode() + seen.tobytes()), file.getvalue())
 
     @classmethod
     def of_address(cls, address: str) -> Picture:
@@ -98,7 +104,7 @@ class Picture:
                 content = os.pread(file.fileno(), extent.length, extent.start)
         except OSError as error:
             raise RunError(f"Cannot read the picture {extent.file}: {error.strerror}.") from None
-        if _digest(content) != self.digest:
+        if _digest(content) != extent.digest:
             raise RunError(f"The picture {extent.file} has changed since this run read it.")
         return content
 
@@ -120,9 +126,9 @@ class Picture:
                     f"Cannot keep the dataset's pictures in {tempfile.gettempdir()}: "
                     f"{error.strerror}. Set TMPDIR to a folder with room for them."
                 ) from None
-            known[self.digest] = spool.tell() - len(content)
-        file = f"/proc/{pid}/fd/{spool.fileno()}"
-        return replace(self, source=_Extent(file, known[self.digest], len(content)))
+            file, start = f"/proc/{pid}/fd/{spool.fileno()}", spool.tell() - len(content)
+            known[self.digest] = _Extent(file, start, len(content), _digest(content))
+        return replace(self, source=known[self.digest])
 
     def decode(self) -> Image:
         """Returns it upright and in RGB, on white where it is transparent."""
@@ -170,8 +176,8 @@ def is_image(value: object) -> bool:
 
 
 @cache
-def _spool(pid: int) -> tuple[IO[bytes], dict[str, int]]:
-    """Returns a process's file, which has no name, and where each picture starts in it."""
+def _spool(pid: int) -> tuple[IO[bytes], dict[str, _Extent]]:
+    """Returns a process's file, which has no name, and where each picture is in it."""
     return tempfile.TemporaryFile(prefix="rlexp_pictures_"), {}
 
 

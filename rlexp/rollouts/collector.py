@@ -18,6 +18,7 @@ from rlexp.chat.encoding import Problem
 from rlexp.chat.format import ChatFormat
 from rlexp.config.schema import Config
 from rlexp.datasets.items import Item
+from rlexp.datasets.picture_marks import pictures_of
 from rlexp.episodes.player import AgentRun, Episode, Player
 from rlexp.episodes.sampler import Sampler, single_turn
 from rlexp.episodes.trajectory import Trajectory, as_batch
@@ -217,6 +218,7 @@ def _agents_submission(item: Item, episode: Episode, agent: AgentRun) -> Submiss
     messages = agent.last.messages if agent.last and not agent.is_returned else []
     message = messages[-1] if messages else None
     if agent.last:
-        pictures = tuple(dict.fromkeys(item.prompt.pictures + agent.last.prompt.pictures))
+        sent = pictures_of(messages, agent.last.prompt.pictures)
+        pictures = tuple(dict.fromkeys([*item.prompt.pictures, *sent]))
         item = replace(item, prompt=replace(item.prompt, pictures=pictures))
     return Submission(item, agent.answer, ids, message, messages, episode.final_state)

@@ -25,14 +25,15 @@ _PICTURE = "picture "
 def to_bytes(batch: Batch) -> bytes:
     """Serialises a batch's columns, and each picture's file as an array of bytes."""
     arrays = {name: np.ascontiguousarray(values) for name, values in batch.columns.items()}
-    files = {f"{_PICTURE}{code}": each.content() for code, each in batch.pictures.items()}
+    files = {f"{_PICTURE}{each.digest}": each.content() for each in batch.pictures.values()}
     return save(arrays | {name: np.frombuffer(file, np.uint8) for name, file in files.items()})
 
 
 def from_bytes(stored: bytes) -> Batch:
     arrays = load(stored)
-    files = [arrays.pop(name).tobytes() for name in list(arrays) if name.startswith(_PICTURE)]
-    return Batch(**arrays, pictures={each.code: each for each in map(Picture.of_bytes, files)})
+    names = [name for name in arrays if name.startswith(_PICTURE)]
+    pictures = [Picture(name.removeprefix(_PICTURE), arrays.pop(name).tobytes()) for name in names]
+    return Batch(**arrays, pictures={each.code: each for each in pictures})
 
 
 def write_rollouts(folder: Path, rollouts: Rollouts) -> None:

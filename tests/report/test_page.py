@@ -17,9 +17,10 @@ from selenium.webdriver.support.ui import Select, WebDriverWait
 
 from rlexp.report.build import make_report, write_page, write_report
 from rlexp.types import AgentContext, Sample
-from tests.commands import read_lines
+from tests.commands import read_lines, small, train
 from tests.report.long_sweep import NOT_FINITE, PLANTED, SPIKE, record_long_sweep
 from tests.report.recorded import noisy, record, record_scored
+from tests.vision import models as vision_models
 
 BROWSER, DRIVER = shutil.which("chromium"), shutil.which("chromedriver")
 HOSTILE = "</script><img src=x onerror=alert(1)><b>%{y}</b>"
@@ -464,3 +465,17 @@ def test_the_layout_holds_after_each_control_is_used(open_page, scored, width):
     )
     browser.execute_script("document.getElementById('each').click()")
     assert browser.execute_script(LAYOUT_FAULTS, width) == []
+
+
+def test_samples_are_shown_with_their_pictures(open_page, tmp_path):
+    """All of the task's prompts have one text, so only pictures tell the groups apart."""
+    folder = vision_models.save(tmp_path / "model", "idefics3")
+    train(tmp_path / "run", *small(folder, "dataset=shapes", "train.steps=1", "eval.every=0"))
+    write_page(make_report([tmp_path / "run"]), tmp_path)
+    shutil.rmtree(tmp_path / "run")
+    pictures = find(open_page(tmp_path), "#list .group > .pictures img")
+    assert len({each.get_attribute("src") for each in pictures}) == len(pictures) > 1
+    assert {each.get_property("naturalWidth") for each in pictures} == {144}
+    before = pictures[0].size["height"]
+    pictures[0].click()
+    assert before < 144 <= pictures[0].size["height"]

@@ -114,6 +114,10 @@ def save(folder, family, seed=0, more_tokens=(), *, wide=False):
     return str(folder)
 
 
+def in_tower(name):
+    return not any(word in name for word in ("language_model", "text_model", "lm_head"))
+
+
 class _Qwen(transformers.Qwen3VLProcessor):
     """Has no part for video, which needs torchvision."""
 

@@ -17,7 +17,7 @@ from rlexp.types import Continuation, Distribution, Example, Request, Sampling
 from tests import oracle
 from tests.fixtures.viewers import image
 from tests.ranks import Rig, grpo_loss, layout_overrides, parse, settings, worker_spec
-from tests.vision.models import FAMILIES, Stock
+from tests.vision.models import FAMILIES, Stock, in_tower
 
 A, B, TALL = image(0), image(1), image(2, (10, 30))
 # Two prompts differ only in their picture, and one picture is in two. The prompt with no picture
@@ -79,10 +79,6 @@ def expected(folder):
     loss, logprobs = stock_gradient(stock := Stock(folder))
     named = stock.model.named_parameters()
     return loss, logprobs, {name: each.grad for name, each in named if each.grad is not None}
-
-
-def in_tower(name):
-    return not any(word in name for word in ("language_model", "text_model", "lm_head"))
 
 
 def check_against_stock(rig, folder, prompts, *, frozen):

@@ -13,10 +13,10 @@ from rlexp.plan.rows import read_training_rows
 from tests.commands import plan, small
 from tests.doctor.faults import failures
 from tests.fixtures import viewers
-from tests.vision.models import Stock
-from tests.vision.test_against_stock import in_tower
+from tests.vision.models import Stock, in_tower
+from tests.vision.runs import TOWER
 
-SHAPES, TOWER = "dataset=shapes", "model.freeze_vision=false"
+SHAPES = "dataset=shapes"
 
 
 class MirroredPictures(InspectedWorker):

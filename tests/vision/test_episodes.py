@@ -8,10 +8,9 @@ from tests.episodes.playing import call
 from tests.fixtures.viewers import FIRST, SECOND, Slides, looks_twice, zoom
 from tests.vision import models
 from tests.vision.models import Stock
-from tests.vision.test_runs import EVERY_SAMPLE, TOWER, run
+from tests.vision.runs import EVERY_SAMPLE, TOWER, TURNS, run
 
 SMALL = "train.steps=1", "eval.every=0", "algorithm.group_size=4", EVERY_SAMPLE, TOWER
-TURNS = "sampling.max_new_tokens=150", "sampling.stop=[e,t,a,o,i,n,s,r]"
 
 
 def check_against_stock(folder, out, images):

@@ -168,6 +168,14 @@ def test_no_address_is_fetched(read):
                 read(row)
 
 
+def test_a_pil_picture_is_known_by_its_pixels_however_they_are_compressed(monkeypatch):
+    before, save = Picture.of_image(A), PIL.Image.Image.save
+    monkeypatch.setattr(PIL.Image.Image, "save", lambda *a, **_: save(*a, compress_level=0))
+    after = Picture.of_image(A)
+    assert before == after != Picture.of_image(B) and before.content() != after.content()
+    assert before.on_disk().decode() == after.on_disk().decode() == A
+
+
 def test_a_file_that_changes_during_a_run_is_not_trained_on(read, tmp_path):
     (item,) = read({"prompt": "What?", "image": "a.png"})
     image(5).save(tmp_path / "a.png")

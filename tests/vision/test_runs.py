@@ -14,15 +14,13 @@ from rlexp.errors import UsageError
 from rlexp.files.pictures import Picture
 from rlexp.modeling.vision.features import Shown
 from rlexp.modeling.vision.tower import Tower
-from tests.commands import plan, read_lines, results, small, train, write_lines
+from tests.commands import plan, read_lines, results, train, write_lines
 from tests.fixtures.viewers import file_of, image
 from tests.rewards.judge_server import serving
-from tests.vision.models import Stock
-from tests.vision.test_against_stock import in_tower
+from tests.vision.models import Stock, in_tower
+from tests.vision.runs import EVERY_SAMPLE, TOWER, run, settings
 
-SIZES = "train.batch_size=2", "dataset.eval_size=2", "sampling.max_new_tokens=6"
 ASKED = [{"role": "user", "content": [{"type": "image"}, {"type": "text", "text": "What?"}]}]
-TOWER, EVERY_SAMPLE = "model.freeze_vision=false", "logger.samples_per_step=null"
 # With a huge epsilon, AdamW's first update is the gradient.
 PLAIN = "train.eps=1e3", "train.lr=1e3", "train.warmup_steps=0", "train.max_grad_norm=null"
 PLAIN += "train.steps=1", "eval.every=0", "dataset.shuffle=false"
@@ -36,15 +34,6 @@ def rows(tmp_path):
     same = {"prompt": "What?", "answer": "1", "completion": "A cat", "chosen": "A", "rejected": "B"}
     file = write_lines(tmp_path / "rows.jsonl", [same | {"image": f"{n}.png"} for n in range(8)])
     return "dataset=file", f"dataset.path={file}"
-
-
-def settings(folder, *overrides):
-    chosen = {each.partition("=")[0] for each in overrides}
-    return small(folder, *(s for s in SIZES if s.partition("=")[0] not in chosen), *overrides)
-
-
-def run(folder, out, *overrides, **inputs):
-    return train(out, *settings(folder, *overrides), **inputs)
 
 
 def reply_ids(stock, text):

@@ -6,8 +6,7 @@ import pytest
 
 from tests.fixtures.viewers import Slides
 from tests.vision import models
-from tests.vision.test_episodes import TURNS
-from tests.vision.test_runs import TOWER, run
+from tests.vision.runs import TOWER, TURNS, run
 
 pytestmark = pytest.mark.vllm
 NEEDS_TORCHVISION = pytest.mark.skipif(not find_spec("torchvision"), reason="needs torchvision")
