@@ -112,12 +112,12 @@ class Sample:
     rewards: dict[str, float | None] = field(default_factory=dict)  # each part, before its weight
     agent: AgentContext | None = None
     pictures: tuple[Picture, ...] = ()  # in its prompt and its observations
-    prompt_images: int = 0  # how many of those are in its prompt
+    image_places: tuple[int, ...] = ()  # where the observations' ones start in `completion_ids`
 
     @property
     def record(self) -> dict[str, Any]:
         """Its line in a file, which has an agent's fields among the others."""
-        apart = ("agent", "pictures", "prompt_images")
+        apart = ("agent", "pictures", "image_places")
         own = {name: value for name, value in vars(self).items() if name not in apart} | self.images
         return own | vars(self.agent) if self.agent else own
 
@@ -125,7 +125,9 @@ class Sample:
     def images(self) -> dict[str, Any]:
         """The fields that name its pictures' thumbnails in the run's folder, if it has any."""
         files = [f"{THUMBNAILS}/{each.digest}.jpg" for each in self.pictures]
-        return {"images": files, "prompt_images": self.prompt_images} if files else {}
+        asked = len(files) - len(self.image_places)
+        places = {"prompt_images": asked, "image_places": self.image_places}
+        return {"images": files} | places if files else {}
 
 
 @dataclass(frozen=True)

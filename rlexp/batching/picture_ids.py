@@ -80,5 +80,10 @@ def parts_of(ids: ndarray) -> tuple[ndarray, ndarray]:
 
 def codes_in(*arrays: ndarray) -> list[int]:
     """Returns the code of each picture that ids show, in order, as often as it comes."""
-    codes, numbers = parts_of(np.concatenate([ids[ids < 0] for ids in arrays]))
-    return codes[numbers == 0].tolist()
+    return [code for ids in arrays for code in parts_of(ids[starts_in(ids)])[0].tolist()]
+
+
+def starts_in(ids: ndarray) -> ndarray:
+    """Returns the places of the pictures' first ids."""
+    (rows,) = (ids < 0).nonzero()
+    return rows[parts_of(ids[rows])[1] == 0]

@@ -72,7 +72,10 @@ class PictureFormat:
 
     @staticmethod
     def _stray(token: str) -> str:
-        return f"a text holds the model's {token} for a picture, and no picture goes with it."
+        return (
+            f"a text holds the model's {token} for a picture, and no picture goes with it. For a "
+            "run without pictures, set dataset.image_key=false."
+        )
 
 
 def with_image_parts(spelled: Conversation, pictures: Sequence[Picture]) -> Conversation:

@@ -9,6 +9,7 @@ from pathlib import Path
 from rlexp.chat.dialect import Dialect
 from rlexp.datasets.items import Prompt
 from rlexp.datasets.messages import Conversation, Message
+from rlexp.datasets.picture_marks import SLOT
 from rlexp.datasets.tools import parsed
 
 TEXT_TOOLS = (
@@ -39,7 +40,7 @@ def with_text_tools(prompt: Prompt) -> Prompt:
 def text_tools_template(template: str, dialect: Dialect) -> str:
     """Returns a chat template that does `with_text_tools`, and then what `template` does."""
     constants = {"listing": _LIST, "how": _HOW + _TAGGED, "parts": dialect.parts}
-    constants["has_system"] = dialect.system
+    constants |= {"has_system": dialect.system, "picture": SLOT}
     preamble = Path(__file__).with_name("text_tools.jinja").read_text(encoding="utf-8")
     return f"{{%- set text_tools = {json.dumps(constants)} -%}}\n{preamble}{template}"
 

@@ -142,6 +142,8 @@ def _with_processor_options(files: dict[str, bytes], options: dict[str, Any]) ->
     for name in files.keys() & {"preprocessor_config.json", "processor_config.json"}:
         whole = json.loads(files[name])
         own = whole if name.startswith("pre") else whole.get("image_processor", {})
+        for key in ("min_pixels", "max_pixels") if "size" in options else ():
+            own.pop(key, None)  # On loading, they would replace the size.
         own |= options
         changed[name] = json.dumps(whole, indent=2).encode()
     return changed

@@ -58,7 +58,7 @@ class ModelConfig:
     chat_template_kwargs: Annotated[dict[str, Any] | None, Trait.SCORING] = None
     tokenizer: Annotated[Name | None, Trait.PATH | Trait.VERIFIED] = None
     freeze_vision: Annotated[bool, Trait.FIXED] = True
-    processor_kwargs: Annotated[dict[str, Any] | None, Trait.SCORING] = None
+    processor_kwargs: Annotated[dict[str, Any] | None, Trait.SCORING | Trait.FIXED] = None
 
 
 @dataclass(frozen=True)

@@ -34,7 +34,7 @@ class Stream:
 
 @dataclass
 class Dataset(Generic[T]):
-    train: list[T]  # in the first epoch's order
+    train: Sequence[T]  # in the first epoch's order
     held_out: list[T]
     skipped: Tally
     batch_size: int
@@ -49,6 +49,10 @@ class Dataset(Generic[T]):
     def scored(self) -> list[T]:
         """The held-out rows, and those of all benchmarks."""
         return self.held_out + [row for each in self.benchmarks.values() for row in each.held_out]
+
+    def rows(self) -> Iterator[T]:
+        """Yields all that is trained on or scored."""
+        return itertools.chain(self.train, self.scored)
 
     @property
     def period(self) -> int:

@@ -1,5 +1,6 @@
 """Finds a row's pictures, in a column or among its messages' parts, and places them in its text."""
 
+import os
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -7,18 +8,21 @@ from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
 
-from rlexp.datasets.columns import column_named, plain_name
+from rlexp.datasets.columns import plain_name
 from rlexp.datasets.items import Item
 from rlexp.datasets.messages import Conversation
-from rlexp.datasets.picture_marks import IMAGE_PARTS, PLACEHOLDER, SLOT, mark, marks_in, pictures_of
+from rlexp.datasets.picture_marks import IMAGE_PARTS, PLACEHOLDER, SLOT, mark, pictures_of
 from rlexp.datasets.rows import Row
 from rlexp.datasets.tools import parsed
-from rlexp.files.pictures import Picture, PictureError, is_image
+from rlexp.files.pictures import SUFFIXES, Picture, PictureError, is_image
 
 USUAL_COLUMNS = ("image", "images")
 _PAYLOADS = ("image", "image_url", "url", "path", "bytes")
 _ADDRESS = re.compile(r"(?i)data:|[a-z][a-z0-9+.-]+://")
 _OPEN_SLOT = re.compile(f"{SLOT}(?![0-9]{{15}}\ufdd2)")
+_NO_COLUMN = (
+    " Pictures come from the column that dataset.image_key names, or from a part's `image`."
+)
 _OTHER_USE = "If the column is not for the model, set dataset.image_key=false."
 
 
@@ -47,15 +51,20 @@ class RowPictures:
         """
         row, prompt = item.row, item.prompt
         column, messages = self._column(row), [*prompt.messages, *(item.turns or ())]
-        if any(SLOT in reply for reply in item.replies):
+        replies = (each["content"] for each in messages if each["role"] == "assistant")
+        if any(SLOT in reply for reply in (*item.replies, *replies)):
             raise row.error("a reply has a picture, and the model writes only text.")
-        if not (column or any(SLOT in each["content"] for each in messages)):
+        known = list(_within(row.columns))
+        if not (column or known or any(SLOT in each["content"] for each in messages)):
             return item
         given = list(_within(row.columns[column])) if column else []
         messages = _filled(row, messages, given, column)
-        if any(each["role"] == "assistant" and marks_in(each["content"]) for each in messages):
-            raise row.error("a reply has a picture, and the model writes only text.")
-        own, count = tuple(pictures_of(messages, [*_within(row.columns)])), len(prompt.messages)
+        own, count = tuple(pictures_of(messages, known)), len(prompt.messages)
+        if set(known) - set(own):
+            raise row.error(
+                "it has a picture in messages that the model is not given. dataset.template, or "
+                "the choice of columns, leaves those out."
+            )
         stated = prompt.stated and (*prompt.stated, *map(mark, own))
         return replace(
             item,
@@ -66,11 +75,8 @@ class RowPictures:
 
     def _column(self, row: Row) -> str | None:
         if isinstance(self._key, str):
-            name = column_named(row, self._key, "dataset.image_key")
-            if name not in row.columns:
-                raise row.error(f"dataset.image_key takes a whole column, and {name} is nested.")
-            return name
-        found = _usual_columns(tuple(row.columns)) if self._key is None else []
+            return next((n for n in row.columns if plain_name(n) == plain_name(self._key)), None)
+        found = _usual_columns(tuple(row.columns), row.source) if self._key is None else []
         if len(filled := [name for name in found if not _is_empty(row.columns[name])]) > 1:
             raise row.error(f"each of the columns {filled} has pictures. Keep one of them.")
         return next(iter(filled or found), None)
@@ -94,6 +100,13 @@ def picture_of(value: Any, folder: Path = Path()) -> Picture:
     return Picture.of_file(folder / Path(path).expanduser())
 
 
+def names_picture(row: Row, cell: Any) -> bool:
+    """Says whether a cell has the path of a picture's file that is there."""
+    path = cell[0] if isinstance(cell, list) and cell else cell
+    is_named = isinstance(path, str) and path[-5:].lower().endswith(SUFFIXES)
+    return is_named and os.path.isfile(_folder_of(row.source) / path)
+
+
 def is_picture_part(part: Any) -> bool:
     """Says whether a value is a typed part that holds its picture, and not only its place."""
     is_part = isinstance(part, dict) and part.get("type") in IMAGE_PARTS
@@ -110,8 +123,12 @@ def with_pictures_as(cell: Any, convert: Callable[[Picture], Any]) -> Any:
 
 
 @lru_cache(maxsize=256)
-def _usual_columns(names: tuple[str, ...]) -> list[str]:
-    return [name for name in names if plain_name(name) in USUAL_COLUMNS]
+def _usual_columns(names: tuple[str, ...], source: str) -> list[str]:
+    """Knows Hugging Face's folder of pictures too, which has a file `metadata` beside them."""
+    beside = Path(source).parent.rglob("*") if Path(source).stem == "metadata" else ()
+    is_folder = any(file.suffix.lower() in SUFFIXES for file in beside)
+    usual = (*USUAL_COLUMNS, "filename", "filenames") if is_folder else USUAL_COLUMNS
+    return [name for name in names if plain_name(name) in usual]
 
 
 def _is_empty(cell: Any) -> bool:
@@ -138,15 +155,20 @@ def _in_column(row: Row, column: str, cell: Any) -> Any:
 
 def _in_parts(row: Row, column: str, cell: Any) -> Any:
     """Lifts the pictures of messages' typed parts. A cell that has none is returned itself."""
-    content = cell.get("content") if isinstance(cell, dict) and "role" in cell else None
-    if isinstance(content, list) and any(map(is_picture_part, content)):
+    is_message = isinstance(cell, dict) and ("role" in cell or "from" in cell)
+    key = "value" if is_message and "value" in cell else "content"  # as ShareGPT has it
+    if (
+        is_message
+        and isinstance(content := cell.get(key), list)
+        and any(map(is_picture_part, content))
+    ):
         read = partial(_read, row, f"a picture in the column {column!r}")
         parts = [{"type": "image", "image": read(p)} if is_picture_part(p) else p for p in content]
-        return cell | {"content": parts}
-    for key, each in cell.items() if isinstance(cell, dict) else enumerate(cell):
+        return cell | {key: parts}
+    for place, each in cell.items() if isinstance(cell, dict) else enumerate(cell):
         if isinstance(each, list | dict) and (lifted := _in_parts(row, column, each)) is not each:
             cell = cell.copy()
-            cell[key] = lifted
+            cell[place] = lifted
     return cell
 
 
@@ -158,8 +180,10 @@ def _read(row: Row, name: str, value: Any, advice: str = "") -> Picture:
 
 
 def _folder_of(source: str) -> Path:
-    """Returns where a row's relative paths start: beside its file, or else here."""
-    return Path(source).parent if Path(source).is_file() else Path()
+    """Returns where a row's relative paths start: beside its file, in its folder, or else here."""
+    if os.path.isfile(source):
+        return Path(source).parent
+    return Path(source if os.path.isdir(source) else "")
 
 
 def _within(cell: Any) -> Iterator[Picture]:
@@ -189,7 +213,7 @@ def _filled(
         holder = f"the column {column!r}" if column else "the row"
         raise row.error(
             f"the number of {kind} in its messages is {count}, and that of pictures in {holder} "
-            f"is {len(given)}." + " dataset.image_key names their column." * (not column)
+            f"is {len(given)}." + _NO_COLUMN * (not column)
         )
     else:
         marks = map(mark, given)

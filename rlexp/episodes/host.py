@@ -251,7 +251,12 @@ def _are_parts(result: Any) -> bool:
 
 
 def _is_picture(part: Any) -> bool:
-    return is_image(part) or is_picture_part(part)
+    """A part that only names a file or an address is data, such as a search's result."""
+    if not is_picture_part(part):
+        return is_image(part)
+    held = part.get("image") or part.get("image_url")
+    held = held.get("url") if isinstance(held, dict) else held
+    return is_image(held) or isinstance(held, bytes) or str(held).startswith("data:")
 
 
 def _is_text(part: Any) -> bool:

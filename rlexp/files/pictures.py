@@ -157,7 +157,7 @@ class Picture:
 
     def as_data_url(self) -> str:
         with _opened(content := self.content()) as image:
-            kind = image.get_format_mimetype()
+            kind = image.get_format_mimetype().replace("mpo", "jpeg")  # as cameras write it
         return f"data:{kind};base64,{base64.b64encode(content).decode()}"
 
     def save(self, folder: Path) -> Path:

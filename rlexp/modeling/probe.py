@@ -28,7 +28,7 @@ from rlexp.modeling.miniature import miniature, text_ids, unnumbered
 from rlexp.modeling.source import build_model
 from rlexp.modeling.vision.features import EncodedPicture, Lookahead
 from rlexp.modeling.vision.processor import Processor
-from rlexp.modeling.vision.tower import VisionSpec, tower_parameters
+from rlexp.modeling.vision.tower import VisionSpec, keep_stock_attention, tower_parameters
 from rlexp.modeling.vision.trial import PicturePrompt, picture_prompts
 from rlexp.parallel.experts import is_experts
 from rlexp.parallel.groups import Group, SingleGroup
@@ -162,6 +162,8 @@ def _trial(model: Architecture, processor: Processor | None) -> _Trial:
     """Builds the miniature, and runs it. Given a processor, the prompts have pictures."""
     with warnings.catch_warnings(action="ignore"), torch.enable_grad():
         module, found = miniature(model.config, trust_remote_code=model.is_trusted), []
+        if processor:  # Eager attention would hold every patch's scores.
+            keep_stock_attention(module)
         prompts = picture_prompts(processor, module) if processor else []
         examples, shown = _examples(module, prompts), {each.ids: each for each in prompts}
         for one in singles(examples):

@@ -6,7 +6,7 @@ from pathlib import Path
 from transformers import PreTrainedConfig
 
 from rlexp import console
-from rlexp.checkpoints.folder import Checkpoint
+from rlexp.checkpoints.folder import EXPORT_MANIFEST, Checkpoint
 from rlexp.checkpoints.source import adapter_hash
 from rlexp.config.schema import Config, LoraConfig, ModelConfig
 from rlexp.errors import UsageError
@@ -16,6 +16,7 @@ from rlexp.modeling.lora.peft_folder import is_peft_folder, read_adapter, read_p
 from rlexp.modeling.lora.targets import find_targets, shortest_targets
 from rlexp.modeling.source import has_tokenizer
 from rlexp.plan.resume import starting_settings
+from rlexp.tracking.folder import read_object
 
 _TEMPLATE = "chat_template.jinja"
 
@@ -55,7 +56,11 @@ def _following(config: Config, folder: Path) -> ModelConfig:
 
 
 def _with_own_tokenizer(model: ModelConfig, folder: Path) -> ModelConfig:
-    """Takes the tokenizer that an adapter was trained with, or at least its chat template."""
+    """Takes the tokenizer, or at least the chat template, and the processor's settings that an
+    adapter was trained with."""
+    if (folder / EXPORT_MANIFEST).exists() and not model.processor_kwargs:
+        options = read_object(folder / EXPORT_MANIFEST).get("processor_kwargs")
+        model = replace(model, processor_kwargs=options)
     if has_tokenizer(folder):
         return replace(model, tokenizer=model.tokenizer or str(folder))
     template = str(folder / _TEMPLATE) if (folder / _TEMPLATE).exists() else None

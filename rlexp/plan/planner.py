@@ -130,7 +130,7 @@ class Plan:
         if self.placement.generator is None:
             return None
         config, spec = self.config, self.policy.spec
-        longest = max(len(problem.ids) for problem in self.dataset.train + self.dataset.scored)
+        longest = max(len(problem.ids) for problem in self.dataset.rows())
         longest += config.sampling.max_new_tokens
         if self.takes_requests:
             longest = self.policy.reader.max_length

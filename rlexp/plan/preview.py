@@ -107,14 +107,12 @@ def _show_counts(config: Config, corpus: Corpus, dataset: Dataset[Any]) -> None:
 
 
 def _show_lengths(rows: Sequence[Any]) -> None:
-    examples = [example for row in rows for example in getattr(row, "examples", ())]
-    sequences = [(len(e.prompt), c) for e in examples for c in e.continuations]
-    lengths = {
-        "prompt": [len(example.prompt) for example in examples],
-        "picture": [count for example in examples for count in feature_counts(example)],
-        "trained": [sum(continuation.mask) for _, continuation in sequences],
-        "sequence": [start + len(continuation.ids) for start, continuation in sequences],
-    }
+    lengths = {name: list[int]() for name in ("prompt", "picture", "trained", "sequence")}
+    for example in (example for row in rows for example in getattr(row, "examples", ())):
+        lengths["prompt"].append(start := len(example.prompt))
+        lengths["picture"] += feature_counts(example)
+        lengths["trained"] += (sum(each.mask) for each in example.continuations)
+        lengths["sequence"] += (start + len(each.ids) for each in example.continuations)
     table = [["tokens", "least", "median", "95%", "most", "sum"]]
     for name, values in lengths.items():
         if values:

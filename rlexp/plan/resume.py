@@ -14,7 +14,7 @@ from rlexp.checkpoints.folder import (
     run_of,
     saved_steps,
 )
-from rlexp.config.keys import flatten, keys_with
+from rlexp.config.keys import flatten, has_trait
 from rlexp.config.paths import anchored
 from rlexp.config.schema import Config, Trait
 from rlexp.errors import UsageError
@@ -104,6 +104,9 @@ def find_resumption(config: Config, *, verify: bool) -> Resumption | None:
         if value == REDACTED and key not in after
     ]
     changes = {key: (old, after[key]) for key, old in before.items() if after.get(key, old) != old}
+    for entry in sorted(before.keys() ^ after.keys()):  # Such keys of a dict came or went.
+        if ("_kwargs." in entry or "_args." in entry) and before.get(entry) != REDACTED:
+            changes[entry] = before.get(entry), after.get(entry)
     changes.pop("resume", None)
     check, hasher = ("",) if verify else (), hasher_for(config.cluster)
     status = read_status(path)
@@ -117,7 +120,7 @@ def find_resumption(config: Config, *, verify: bool) -> Resumption | None:
     if checkpoint is None:
         notes.append(f"{path} has no checkpoint, so it starts again from the first step.")
         return Resumption(None, path, changes, notes)
-    if key := next((key for key in keys_with(Trait.FIXED) if key in changes), None):
+    if key := next((key for key in changes if has_trait(key, Trait.FIXED)), None):
         raise UsageError(
             f"{key} was {json.dumps(changes[key][0])} and cannot change in a resumed run. To go on "
             "from its weights, start a new run with it as model.name."

@@ -88,10 +88,12 @@ def open_reward_models(config: Config, dtype: str, now: datetime) -> dict[ModelN
 
 def check_lengths(config: Config, models: Iterable[RewardSource], dataset: Dataset[Any]) -> None:
     """Tries each model's template on the longest prompt, and warns if its context is short."""
-    rows = [row for row in dataset.train + dataset.scored if isinstance(row, Problem)]
     new = config.sampling.max_new_tokens
-    for model in models if rows else ():
-        reader, longest = model.reader, max(rows, key=lambda row: len(row.ids))
+    for model in models:
+        rows = (row for row in dataset.rows() if isinstance(row, Problem))
+        if not (longest := max(rows, key=lambda row: len(row.ids), default=None)):
+            return
+        reader = model.reader
         if (length := len(reader.encode(longest.item.prompt, "").ids)) + new > reader.max_length:
             console.warn(
                 f"The reward model {model.spec.name} reads {reader.max_length:,} tokens, and a "

@@ -14,9 +14,10 @@ from rlexp.datasets.columns import USUAL_NAMES, plain_name
 from rlexp.datasets.corpus import Corpus, Tally
 from rlexp.datasets.dataset import Dataset, tokenise
 from rlexp.datasets.items import Item
-from rlexp.datasets.picture_rows import USUAL_COLUMNS
+from rlexp.datasets.picture_rows import USUAL_COLUMNS, names_picture
 from rlexp.errors import UsageError
 from rlexp.files.pictures import is_image
+from rlexp.plan.folded_rows import folded, unfolding
 from rlexp.plan.tokenizers import OpenedModel
 from rlexp.rewards.recipe import Recipe
 
@@ -65,6 +66,7 @@ def tokenise_rows(
                     "of your own gets it."
                 )
             encoded = algorithm.encode(item, config, *readers)
+            encoded = folded(encoded) if item.prompt.pictures else encoded
             known[id(item)] = item, encoded, reward.answer_notes(item) if reward else []
         _, encoded, about_answer = known[id(item)]  # It holds the item, so that the id stays its.
         for note in (*sorted(getattr(encoded, "notes", ())), *about_answer):
@@ -75,6 +77,7 @@ def tokenise_rows(
     seed, size = config.seed if shuffles else None, config.train.batch_size
     with console.progress("tokenising", "row", delay=1) as bar:
         dataset = tokenise(corpus, encode, rows=rows, batch_size=size, seed=seed)
+    dataset = unfolding(dataset) if policy.source.vision else dataset
     if name := next((n for n, each in dataset.benchmarks.items() if not each.held_out), None):
         reasons = filter(None, map(str, (corpus.benchmarks[name].skipped, dataset.skipped)))
         raise UsageError(f"No row of the benchmark {name} can be scored: {'; '.join(reasons)}.")
@@ -103,7 +106,7 @@ def row_counts(corpus: Corpus, dataset: Dataset[Any]) -> dict[str, Any]:
 
 
 def _truncated(dataset: Dataset[Any]) -> int:
-    return sum(row.truncated for row in dataset.train + dataset.scored)
+    return sum(row.truncated for row in dataset.rows())
 
 
 def _sentences(tally: Tally) -> list[str]:
@@ -129,7 +132,10 @@ def _unused_columns(corpus: Corpus, *, graded: bool) -> Tally:
 
 def _refuse_media(corpus: Corpus, config: Config) -> None:
     """Refuses media that the model would not get, but under dataset.image_key=false."""
-    blind = {each.name for each in sources_of(config.dataset) if each.dataset.image_key is False}
+    keys = {each.name: each.dataset.image_key for each in sources_of(config.dataset)}
+    named = next((key for key in keys.values() if key), None)
+    if named and not any(item.prompt.pictures for item in corpus.items):
+        raise UsageError(f"dataset.image_key={named}, and no row has a picture in that column.")
     for item in corpus.items:
         for name in item.unused:
             cell = item.row.columns.get(name)
@@ -138,14 +144,16 @@ def _refuse_media(corpus: Corpus, config: Config) -> None:
                 _MEDIA_FILE.fullmatch(plain_name(name))
                 and any(_PLACEHOLDER.search(each["content"]) for each in item.prompt.messages)
             )
-            if item.source in blind and plain_name(name) in USUAL_COLUMNS:
+            is_blind = keys.get(item.source) is False
+            if is_blind and plain_name(name) in USUAL_COLUMNS:
                 continue
-            if (is_named and _is_filled(cell)) or _is_media(cell):
+            is_missed = not (is_blind or item.prompt.pictures) and names_picture(item.row, cell)
+            if (is_named and _is_filled(cell)) or _is_media(cell) or is_missed:
                 raise item.row.error(
                     f"the column {name!r} holds images, sound or video, which the model would not "
                     f"get. If they are its pictures, set dataset.image_key={name}. If the task can "
-                    "do without them, remove the column, or store a file's name in one that is "
-                    "called something else."
+                    "do without them, remove the column"
+                    + (", or set dataset.image_key=false." if is_missed else ".")
                 )
 
 

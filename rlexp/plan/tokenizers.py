@@ -47,7 +47,7 @@ def open_models(
     if wanted.name is None:
         return policy, policy
     pictures = pictures if policy.source.vision else NO_PICTURES
-    reference = _open_reference(config, wanted.name, now, needs_weights, pictures)
+    reference = _open_reference(config, wanted.name, now, needs_weights, pictures, policy.source)
     if policy.source.vision and not reference.source.vision:  # Then neither may get any.
         return open_models(config, now, source, needs_weights=needs_weights)
     if not wanted.per_token:
@@ -90,7 +90,12 @@ def reference_role(config: Config) -> str:
 
 
 def _open_reference(
-    config: Config, name: str, now: datetime, needs_weights: bool, pictures: PictureNeed
+    config: Config,
+    name: str,
+    now: datetime,
+    needs_weights: bool,
+    pictures: PictureNeed,
+    policy: ModelSource,
 ) -> OpenedModel:
     if is_saved_run(name):
         raise UsageError(
@@ -99,7 +104,7 @@ def _open_reference(
         )
     trust = config.model.trust_remote_code
     source = open_model(name, trust_remote_code=trust, needs_weights=needs_weights)
-    source = with_vision(config, source, pictures, is_policy=False)
+    source = with_vision(config, source, pictures, policy)
     return OpenedModel(source, Reader(_chat(source, config, now), source.context_length))
 
 

@@ -42,22 +42,25 @@ NO_PICTURES = PictureNeed()
 
 
 def with_vision(
-    config: Config, source: ModelSource, need: PictureNeed, *, is_policy: bool = True
+    config: Config, source: ModelSource, need: PictureNeed, policy: ModelSource | None = None
 ) -> ModelSource:
-    """Returns a model as it is loaded for pictures, or else with the reason why it is not."""
+    """Returns a model as it is loaded for pictures, or else with the reason why it is not.
+
+    `policy` is given for a reference or a teacher.
+    """
     try:
         if not has_tower(source.config):
             raise UsageError("it reads only text")
         if not (need.reason or need.is_possible):
             raise UsageError("this run is for text alone")
-        return _seeing(config, source, need, is_policy)
+        return _seeing(config, source, need, policy)
     except UsageError as refusal:
         if need.reason:
             raise UsageError(
                 f"{need.reason}, and {source.name} ({source.config.model_type}) cannot be shown "
                 f"one: {refusal}."
             ) from None
-        if is_policy and not config.model.freeze_vision:
+        if not (policy or config.model.freeze_vision):
             raise UsageError(
                 f"model.freeze_vision=false has nothing to train in {source.name}: {refusal}."
             ) from None
@@ -76,16 +79,19 @@ def check_same_picture_tokens(policy: ModelSource, other: ModelSource, role: str
         )
 
 
-def _seeing(config: Config, source: ModelSource, need: PictureNeed, is_policy: bool) -> ModelSource:
+def _seeing(
+    config: Config, source: ModelSource, need: PictureNeed, policy: ModelSource | None
+) -> ModelSource:
     whole, trust = with_tower(source.config), config.model.trust_remote_code
     if config.numerics == "exact":
         raise UsageError("numerics=exact does not cover a vision tower")
-    if is_policy and need.saved_for_text and auto_class(whole) is not auto_class(source.config):
+    if not policy and need.saved_for_text and auto_class(whole) is not auto_class(source.config):
         raise UsageError("the checkpoint has only its text model. Its export has the tower too")
-    options = config.model.processor_kwargs or {}
+    is_akin = not policy or policy.config.model_type == source.config.model_type
+    options = (config.model.processor_kwargs or {}) if is_akin else {}
     processor = Processor.open(source.name, source.revision, trust, options)
     vision = find_vision(Architecture.of(whole, trust_remote_code=trust), processor)
-    vision = replace(vision, trains=is_policy and not config.model.freeze_vision)
+    vision = replace(vision, trains=not (policy or config.model.freeze_vision))
     if processor.own.chat_template and not source.tokenizer_folder:
         source.tokenizer.chat_template = processor.own.chat_template  # The other may show none.
     return replace(source, config=whole, vision=vision)

@@ -185,7 +185,7 @@ class RunComparison:
                 yield Divergence(step, Stage.MODEL, [text])
 
     def _tokens(self, step: int, pairs: Pairs) -> Iterator[Divergence]:
-        other = [(a, b) for a, b in pairs if a["completion_ids"] != b["completion_ids"]]
+        other = [(a, b) for a, b in pairs if _seen(a) != _seen(b)]
         if not other:
             return
         (a, b), gaps = other[0], [_gaps_between(*pair, "logprobs") for pair in pairs]
@@ -208,7 +208,7 @@ class RunComparison:
         # With the same noise, a token flips with about the chance of its log-probability's gap.
         like_rounding = drift > 0 and len(other) <= 2 + _STANDS_OUT * drift
         if 0 in (*a.get("loss_mask", [])[place:][:1], *b.get("loss_mask", [])[place:][:1]):
-            rests = ("".join(each["tokens"][place:]) for each in (a, b))
+            rests = (_pictures(e).get(place) or "".join(e["tokens"][place:]) for e in (a, b))
             answers = (f"{name}: {_quoted(rest)}" for name, rest in zip("AB", rests, strict=True))
             yield Divergence(step, Stage.OBSERVATION, [evidence[0], *answers])
         else:
@@ -273,6 +273,11 @@ def _prompts(step: int, pairs: Pairs) -> Iterator[Divergence]:
                 step, Stage.PROMPTS, [f"A: {_quoted(a['prompt'])}", f"B: {_quoted(b['prompt'])}"]
             )
             return
+        if _asked(a) != _asked(b):
+            shown = (f"{name}: {', '.join(_asked(each)[1])}" for name, each in (("A", a), ("B", b)))
+            text = f"{_quoted(a['prompt'])} has other pictures:"
+            yield Divergence(step, Stage.PROMPTS, [text, *shown])
+            return
         if a.get("prompt_ids") != b.get("prompt_ids"):
             text = f"{_quoted(a['prompt'])} has other token ids, by its template or its tokenizer."
             yield Divergence(step, Stage.PROMPTS, [text])
@@ -309,8 +314,20 @@ def _worst_token(samples: list[Saved]) -> Iterator[str]:
         )
 
 
+def _pictures(sample: Saved) -> dict[int, str]:
+    """Returns the thumbnails of its observations' pictures, by their places among its tokens."""
+    names = sample.get("images", [])[sample.get("prompt_images") :]
+    return dict(zip(sample.get("image_places", ()), names, strict=False))
+
+
+def _seen(sample: Saved) -> list[int | str]:
+    """Returns a completion's ids, with a picture's name in the place of its first one."""
+    pictures = _pictures(sample)
+    return [pictures.get(place, each) for place, each in enumerate(sample["completion_ids"])]
+
+
 def _shared_tokens(a: Saved, b: Saved) -> int:
-    pairs = zip(a["completion_ids"], b["completion_ids"], strict=False)
+    pairs = zip(_seen(a), _seen(b), strict=False)
     return sum(1 for _ in itertools.takewhile(lambda pair: pair[0] == pair[1], pairs))
 
 

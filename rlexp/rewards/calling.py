@@ -82,6 +82,8 @@ class RewardHost:
         wanted = parameters.get("solution")
         if wanted and wanted.default is wanted.empty and "solution" not in arguments:
             arguments["solution"] = list(map(_solution, batch))
+        if "images" in parameters:  # A batch of a mix may have no picture.
+            arguments.setdefault("images", [[] for _ in batch])
         logged, extras = defaultdict[str, list[float]](list), defaultdict[str, list[str]](list)
         try:
             returned = function(
@@ -151,7 +153,7 @@ def _arguments(
     rows = [each.item.row.columns for each in batch]
     if any(each.item.prompt.pictures for each in batch):
         shown = ({"images": list(each.item.prompt.pictures)} for each in batch)
-        rows = with_pictures_as(list(map(operator.or_, shown, rows)), decode)
+        rows = with_pictures_as(list(map(operator.or_, rows, shown)), decode)
     names = dict.fromkeys(name for row in rows for name in row)
     reserved = ("prompt", "completion", "trainer_state", "log_metric", "log_extra")
     columns = {name: [row.get(name) for row in rows] for name in names if name not in reserved}

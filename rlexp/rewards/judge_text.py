@@ -83,7 +83,7 @@ class Rubric:
         text = template.fill(template.values(row, request))
         # The request's pictures go ahead of all text, unless the prompt names their column.
         parts = list(pieces(text, {picture.code: picture for picture in item.prompt.pictures}))
-        shown = item.prompt.pictures if "prompt" in template.names else ()
+        shown = item.prompt.pictures if set(template.names) - {"completion", "answer"} else ()
         return joined([*(picture for picture in shown if picture not in parts), *parts])
 
     def verdict(self, reply: str) -> float | None:

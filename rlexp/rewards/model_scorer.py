@@ -31,7 +31,11 @@ class RewardReader:
 
         A special token's name after the prompt stays text, so it cannot forge a turn.
         """
-        between = [each | {"content": readable(each["content"])} for each in between]
+        asked, between = (
+            [each | {"content": readable(each["content"])} for each in own]
+            for own in (prompt.messages, between)
+        )
+        prompt = replace(prompt, messages=asked, pictures=())
         if self.tokenizer.chat_template and not prompt.verbatim:
             return Encoding(
                 self._templated(prompt, [*between, {"role": "assistant", "content": completion}])

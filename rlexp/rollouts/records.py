@@ -16,7 +16,7 @@ import numpy as np
 
 from rlexp.batching.batch import Batch
 from rlexp.batching.packing import rows_of
-from rlexp.batching.picture_ids import codes_in
+from rlexp.batching.picture_ids import codes_in, starts_in
 from rlexp.chat.encoding import Problem
 from rlexp.config.schema import Config
 from rlexp.datasets.forms import Forms, Item
@@ -307,7 +307,7 @@ class Samples(Sequence[Sample]):
         return replace(
             sample,
             pictures=tuple(batch.pictures[code] for code in codes_in(prompt, batch.ids[tokens])),
-            prompt_images=len(codes_in(prompt)),
+            image_places=tuple(starts_in(batch.ids[tokens]).tolist()),
             prompt_ids=tuple(prompt.tolist()),
             completion_ids=of_tokens(batch.ids),
             logprobs=logprobs,

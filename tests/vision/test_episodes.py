@@ -1,14 +1,19 @@
 """Pictures that tools return, and that agents send."""
 
+import re
+
 import pytest
 import torch
 
-from tests.commands import read_lines
+import rlexp
+from rlexp.episodes import host
+from rlexp.report.diff import show_diff
+from tests.commands import read_lines, train
 from tests.episodes.playing import call
-from tests.fixtures.viewers import FIRST, SECOND, Slides, looks_twice, zoom
+from tests.fixtures.viewers import FIRST, SECOND, Slides, image, looks_twice, zoom
 from tests.vision import models
 from tests.vision.models import Stock
-from tests.vision.runs import EVERY_SAMPLE, TOWER, TURNS, run
+from tests.vision.runs import EVERY_SAMPLE, TOWER, TURNS, run, settings
 
 SMALL = "train.steps=1", "eval.every=0", "algorithm.group_size=4", EVERY_SAMPLE, TOWER
 
@@ -62,3 +67,51 @@ def test_a_tool_returns_a_picture_and_hears_if_the_processor_refuses_it(tmp_path
     check_against_stock(folder, tmp_path / "run", [SECOND])
     samples = read_lines(tmp_path / "run/samples.jsonl")
     assert any("processor refuses a picture of 9,000" in "".join(s["tokens"]) for s in samples)
+
+    answer = {"role": "tool", "content": [{"type": "image"}, {"type": "text", "text": "Here"}]}
+    asked = {"role": "user", "content": [{"type": "text", "text": "See "}, {"type": "image"}]}
+    words = Stock(rlexp.export_model(tmp_path / "run", tmp_path / "x")).processor.tokenizer
+    shown = "<|vision_start|><|image_pad|><|vision_end|>"
+    assert words.apply_chat_template([asked, answer], tokenize=False) == (
+        f"<bos><user>See {shown}<end>\n<user><tool_response>{shown}Here</tool_response><end>\n"
+    )
+
+
+def test_a_result_that_only_names_a_picture_stays_text(tmp_path):
+    FIRST.save(file := tmp_path / "a.png")
+    for result in ([{"type": "image", "url": str(file)}], {"type": "image", "image": str(file)}):
+        assert host._parts(result) == [str(result)]
+
+
+def test_rewards_get_all_of_an_episodes_pictures(vision_folder, tmp_path):
+    def count(images, **_):
+        return [float(len(each)) for each in images]
+
+    rows = [{"prompt": "Look", "images": [SECOND] * number} for number in (0, 1)]
+    chosen = [each for each in settings(vision_folder(), *SMALL) if "reward" not in each]
+    for number, more in enumerate([{}, {"dialogue": Slides}]):
+        out, sizes = tmp_path / str(number), ("train.batch_size=1", "train.steps=2")
+        train(out, *chosen, *sizes, "dataset=file", dataset=rows, rewards=[count], **more)
+        samples = read_lines(out / "samples.jsonl")
+        assert all(each["reward"] == len(each.get("images", ())) for each in samples)
+        assert len({each["reward"] for each in samples}) > 1
+
+
+@pytest.mark.parametrize("method", ["reset", "step"])
+def test_diff_names_an_environments_other_picture(vision_folder, tmp_path, capsys, method):
+    class Screen:
+        def reset(self):
+            return self.shown("reset")
+
+        def step(self, _):
+            return self.shown("step")
+
+        def shown(self, by):
+            return image(int((tmp_path / "seed").read_text()) * (by == method))
+
+    for seed in "12":
+        (tmp_path / "seed").write_text(seed)
+        turns = *TURNS, "environment.max_turns=2"
+        run(vision_folder(), tmp_path / seed, *SMALL, *turns, dialogue=Screen)
+    show_diff(tmp_path / "1", tmp_path / "2")
+    assert re.search(r"A: .?thumbnails/\w+\.jpg", capsys.readouterr().out)

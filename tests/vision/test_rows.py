@@ -57,6 +57,7 @@ def seen(item):
         {"prompt": user(PART, ASKED), "image": "a.png"},
         {"prompt": user(PART | {"image": "a.png"}, ASKED)},
         {"prompt": user({"type": "image_url", "image_url": {"url": data_url(A)}}, ASKED)},
+        {"prompt": [{"from": "human", "value": [PART | {"image": "a.png"}, ASKED]}]},
         {"prompt": "What?", "Images": [{"path": "a.png", "bytes": None}]},
         {"prompt": "What?", "image": data_url(A), "images": []},
     ],
@@ -73,9 +74,23 @@ def test_several_pictures_keep_their_places_and_text_rows_stand_among_them(read)
 
 def test_another_column_can_be_named(read):
     row = {"prompt": "What?", "photo": "a.png"}
-    assert seen(*read(row, overrides=["dataset.image_key=photo"])) == ("<image>What?", [A])
+    found = read(row, {"prompt": "Hi"}, overrides=["dataset.image_key=photo"])
+    assert list(map(seen, found)) == [("<image>What?", [A]), ("Hi", [])]
     off = read({"prompt": "What?", "image": "gone.png"}, overrides=["dataset.image_key=false"])
     assert seen(*off) == ("What?", [])
+
+
+def test_hugging_faces_folder_of_pictures_is_read(tmp_path):
+    (folder := tmp_path / "train").mkdir()
+    A.save(folder / "a.png")
+    write_lines(folder / "metadata.jsonl", [{"file_name": "a.png", "prompt": "What?", "answer": 1}])
+    assert seen(*items(tmp_path)) == ("<image>What?", [A])
+
+
+def test_a_template_cannot_drop_a_picture(read):
+    row = {"prompt": user(PART | {"image": "a.png"}, ASKED), "topic": "Cats"}
+    with pytest.raises(UsageError, match="line 1: it has a picture in messages that the model"):
+        read(row, overrides=["dataset.template='On {topic}'"])
 
 
 def test_parquets_pictures_are_read_and_not_kept_in_memory(tmp_path):

@@ -1,5 +1,7 @@
 """Whole runs on pictures, with tiny models."""
 
+import json
+import pickle
 import shutil
 from collections import Counter
 
@@ -128,6 +130,8 @@ def test_a_frozen_tower_and_the_processors_settings_are_exported(vision_folder, 
     assert set(filter(in_tower, weights)) <= set(same) != set(weights)
     ids = [each.inputs(ASKED, [image(0)])["input_ids"][0].tolist() for each in (ours, start)]
     assert ids[0] == read_lines(tmp_path / "run/samples.jsonl")[0]["prompt_ids"] != ids[1]
+    adapter = rlexp.export_model(tmp_path / "run", tmp_path / "adapter", adapter=True)
+    assert len(plan(*settings(adapter, *rows, "adapter=lora")).dataset.train[0].ids) == len(ids[0])
     scored = rlexp.evaluate(
         rlexp.load_config(*settings(tmp_path / "run", *rows)), out=tmp_path / "scored"
     )
@@ -142,6 +146,8 @@ def test_a_resumed_run_is_the_whole_run(vision_folder, rows, tmp_path, more):
     run(folder, tmp_path / "whole", *rows, *more, *every, "train.steps=4")
     train(tmp_path / "resumed", f"resume={tmp_path}/whole/checkpoints/step_2")
     assert results(tmp_path / "resumed") == results(tmp_path / "whole")
+    with pytest.raises(UsageError, match="processor_kwargs"):
+        train(tmp_path / "whole", f"resume={tmp_path}/whole", "model.processor_kwargs={resample:0}")
     image(9).save(tmp_path / "3.png")
     with pytest.raises(UsageError, match="dataset"):
         train(tmp_path / "other", f"resume={tmp_path}/whole/checkpoints/step_2")
@@ -228,6 +234,45 @@ def test_settings_that_cannot_hold_are_refused(vision_folder, rows, override, ca
 def test_vllm_on_a_cpu_is_refused_where_it_would_attend_otherwise(vision_folder, rows):
     with pytest.raises(UsageError, match="see each other both ways"):
         plan(*settings(vision_folder("gemma3"), *rows, "backend=vllm"))
+
+
+def test_pictures_in_an_unknown_column_are_not_passed_over(vision_folder, rows, tmp_path):
+    write_lines(tmp_path / "rows.jsonl", [{"prompt": "What?", "answer": 1, "photo": "0.png"}])
+    with pytest.raises(UsageError, match="set dataset.image_key=photo"):
+        plan(*settings(vision_folder(), *rows, "eval.every=0"))
+    with pytest.raises(UsageError, match="image_key=foto, and no row has a picture"):
+        plan(*settings(vision_folder(), *rows, "eval.every=0", "dataset.image_key=foto"))
+
+
+def test_an_export_has_the_size_that_was_trained_with(vision_folder, rows, tmp_path):
+    file = shutil.copytree(vision_folder("qwen3_vl"), tmp_path / "m") / "preprocessor_config.json"
+    file.write_text(
+        json.dumps(json.loads(file.read_text()) | {"min_pixels": 999, "max_pixels": 999})
+    )
+    size = "model.processor_kwargs={size:{shortest_edge:64,longest_edge:256}}"
+    run(file.parent, tmp_path / "run", *rows, size, *PLAIN)
+    ids = Stock(rlexp.export_model(tmp_path / "run", tmp_path / "x")).inputs(ASKED, [image(0)])
+    assert [read_lines(tmp_path / "run/samples.jsonl")[0]["prompt_ids"]] == ids[
+        "input_ids"
+    ].tolist()
+
+
+def test_dpos_reference_can_be_of_another_family(vision_folder, rows, tmp_path):
+    folders, whole = (vision_folder(), vision_folder("qwen3_vl")), "{do_image_splitting:false}"
+    chosen = "algorithm=dpo", f"algorithm.reference={folders[1]}", f"model.processor_kwargs={whole}"
+    (metrics,) = run(folders[0], tmp_path / "run", *rows, *PLAIN, *chosen)
+    stock = Stock(folders[1])
+    totals = [stock.logprobs(ASKED, [image(n)], reply_ids(stock, "A")).sum() for n in range(2)]
+    assert metrics["train/ref_logp_chosen"] == pytest.approx(sum(totals).item() / 2, rel=1e-4)
+
+
+def test_tokenised_rows_keep_no_id_for_each_feature(vision_folder, rows):
+    large = "model.processor_kwargs={size:{shortest_edge:65536,longest_edge:65536}}"
+    chosen = settings(vision_folder("qwen3_vl"), *rows, "algorithm=dpo", large)
+    planned = plan(*chosen)
+    rows, (first, *_) = planned.dataset.train, planned.dataset.train_items
+    assert rows[0].policy.prompt == planned.policy.reader.chat.prompt_ids(first.prompt)
+    assert len(rows[0].policy.prompt) > 1000 and len(pickle.dumps(rows)) < 4000 * len(rows)
 
 
 def test_a_damaged_picture_is_named_before_a_model_loads(vision_folder, rows, tmp_path):

@@ -66,6 +66,8 @@ def write_manifest(folder: Path, checkpoint: Checkpoint, source: str, **more: An
     record = {"step": checkpoint.manifest.step, "source": source}
     dataset = dataset_title(checkpoint.manifest.config["dataset"])
     origin = {"checkpoint": str(checkpoint.path), "dataset": dataset}
+    if options := checkpoint.manifest.config["model"].get("processor_kwargs"):
+        more["processor_kwargs"] = options
     write_json(folder / EXPORT_MANIFEST, record | origin | more)
 
 

@@ -17,6 +17,7 @@ from rlexp.batching.picture_ids import MAX_FEATURES
 from rlexp.errors import UsageError, did_you_mean, first_line
 from rlexp.types import Tokens
 
+_USUAL_SIZE = 512, 512
 _OTHER_PLACEHOLDERS = ("video_token_id", "audio_token_id")
 # None of these changes how many tokens a picture gets, and they take most of the time.
 _ONLY_SIZES = {"do_rescale": False, "do_normalize": False, "resample": PIL.Image.Resampling.NEAREST}
@@ -51,6 +52,11 @@ class Processor:
         stamp = max((file.stat().st_mtime_ns for file in Path(name).glob("*.json")), default=0)
         processor = cls(name, revision, trust_remote_code, json.dumps(options), stamp)
         _load(processor)
+        try:
+            processor.expansion(_USUAL_SIZE)
+        except UsageError as error:
+            advice = " Check model.processor_kwargs" * bool(options)
+            raise UsageError(f"{error}{advice}".rstrip(".")) from None
         return processor
 
     @property
@@ -87,7 +93,7 @@ class Processor:
     @cached_property
     def values_per_feature(self) -> float:
         """How many values of pixels the tower reads for each feature that it gives."""
-        inputs = self(self.token, [PIL.Image.new("RGB", (512, 512))], **_ONLY_SIZES)
+        inputs = self(self.token, [PIL.Image.new("RGB", _USUAL_SIZE)], **_ONLY_SIZES)
         return inputs["pixel_values"].numel() / int((inputs["input_ids"] == self.placeholder).sum())
 
     def __call__(
