@@ -6,6 +6,7 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from transformers import PreTrainedConfig, PreTrainedModel
 
@@ -95,6 +96,7 @@ def _narrow(text: Any) -> None:
     # Every rank needs at least one row of each feed-forward layer.
     limits = _LIMITS | dict.fromkeys((*_FEED_FORWARD_KEYS, "ffn_hidden_size"), max(heads, 24))
     limits |= dict.fromkeys(_EXPERT_KEYS, _few_experts(settings))
+    head_dim = _head_dim(text)
     width = text.attribute_map.get("hidden_size", "hidden_size")
     # Where the heads' size does not follow from the width, the width can shrink further.
     is_free = settings.get("head_dim") and settings["head_dim"] * heads != settings.get(width)
@@ -117,6 +119,14 @@ def _narrow(text: Any) -> None:
     rope = getattr(text, "rope_parameters", None) or {}
     if rope.get("rope_type") == "longrope":  # its factors are listed per dimension
         rope["rope_type"] = "default"
+    if sections := rope.get("mrope_section"):  # The axes of position share out a head's dimensions.
+        ends = np.cumsum([0, *sections]) * _head_dim(text) // head_dim
+        rope["mrope_section"] = np.diff(ends).tolist()
+
+
+def _head_dim(text: Any) -> int:
+    heads = getattr(text, "num_attention_heads", None) or 1
+    return vars(text).get("head_dim") or getattr(text, "hidden_size", heads) // heads
 
 
 def _limit(settings: dict[str, Any], limits: dict[str, int]) -> None:
