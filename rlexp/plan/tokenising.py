@@ -77,7 +77,7 @@ def tokenise_rows(
     seed, size = config.seed if shuffles else None, config.train.batch_size
     with console.progress("tokenising", "row", delay=1) as bar:
         dataset = tokenise(corpus, encode, rows=rows, batch_size=size, seed=seed)
-    dataset = unfolding(dataset) if policy.source.vision else dataset
+    dataset = unfolding(dataset) if policy.reader.chat.pictures else dataset
     if name := next((n for n, each in dataset.benchmarks.items() if not each.held_out), None):
         reasons = filter(None, map(str, (corpus.benchmarks[name].skipped, dataset.skipped)))
         raise UsageError(f"No row of the benchmark {name} can be scored: {'; '.join(reasons)}.")
