@@ -26,6 +26,7 @@ from rlexp.modeling.routing import Routers
 from rlexp.parallel.groups import Group
 from rlexp.parallel.mesh import Mesh
 from rlexp.rollouts.mismatch import batch_mismatch
+from rlexp.runtime.feature_cache import FeatureCache
 from rlexp.runtime.launch import launch
 from rlexp.runtime.placement import Placement
 from rlexp.runtime.trainer_client import ModelClient
@@ -48,6 +49,7 @@ class Figures:
 class EchoRank:
     """Stands for a worker and its model. It gives each token a value made from the token's id."""
 
+    trains_tower = False
     routers = Routers(torch.nn.Module())
 
     def __init__(self, group: Group) -> None:
@@ -56,6 +58,9 @@ class EchoRank:
 
     def describe(self, _model: Any) -> tuple[Batching, Replicas]:
         return Batching(MICRO_BATCH_TOKENS, self.mesh.dp_size), Replicas.for_training(self.mesh)
+
+    def showing(self, *_: Any) -> AbstractContextManager[None]:
+        return nullcontext()
 
     def scoring(self) -> AbstractContextManager[None]:
         return nullcontext()
@@ -90,9 +95,14 @@ def make_batch(completions: int, tokens: int) -> Batch:
     )
 
 
+class _TextClient(ModelClient[Any]):
+    def _encoded(self, pictures: Any) -> Any:
+        raise NotImplementedError("Its batches have no pictures.")
+
+
 def measure(workers: Any, batch: Batch) -> Figures:
     workers.host(EchoRank)
-    client = ModelClient(workers, WeightSyncClient(workers), lambda rank: rank)
+    client = _TextClient(workers, WeightSyncClient(workers), FeatureCache(), lambda rank: rank)
     loss = PolicyLoss(rlexp.load_config().algorithm, Distribution())
     start = time.perf_counter()
     step = client.dispatch(lambda rank, share: rank.step(share, loss), batch, loss, backward=True)

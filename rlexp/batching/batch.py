@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy import ndarray
 
-from rlexp.batching.picture_ids import Pictures, codes_in, pictures_in
+from rlexp.batching.picture_ids import Pictures, codes_in, id_type, pictures_in
 from rlexp.types import Example, continuations_of
 
 # A column's metadata gives its unit: it has one value per example, sequence or token.
@@ -69,12 +69,13 @@ class Batch:
 
         lengths = np.array([len(each.ids) for each in sequences], np.int64)
         totals = [sum(each.ref_logprobs) for each in sequences if each.ref_logprobs]
+        pictures = pictures_in([*(e.prompt for e in examples), *(s.ids for s in sequences)])
         return cls(
             np.array([len(example.prompt) for example in examples], np.int64),
             np.array([len(example.continuations) for example in examples], np.int64),
-            _joined((example.prompt for example in examples), np.int64),
+            _joined((example.prompt for example in examples), id_type(pictures)),
             lengths,
-            _joined((each.ids for each in sequences), np.int64),
+            _joined((each.ids for each in sequences), id_type(pictures)),
             _joined((each.mask for each in sequences), np.bool_),
             generator_logprobs=per_token("generator_logprobs", np.float32),
             kept=per_token("kept", np.int32),
@@ -82,7 +83,7 @@ class Batch:
             old_logprobs=per_token("old_logprobs", np.float32),
             ref_logprobs=per_token("ref_logprobs", np.float32),
             ref_totals=np.array(totals) if len(totals) == len(sequences) else None,
-            pictures=pictures_in([*(e.prompt for e in examples), *(s.ids for s in sequences)]),
+            pictures=pictures,
         )
 
     @classmethod

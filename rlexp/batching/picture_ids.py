@@ -73,6 +73,11 @@ def feature_counts(example: Example) -> list[int]:
     return list(Counter(each >> _NUMBER_BITS for each in own).values())
 
 
+def id_type(pictures: Pictures) -> type[np.signedinteger]:
+    """Returns the dtype for a batch's ids. Only a picture's need 64 bits."""
+    return np.int64 if pictures else np.int32
+
+
 def parts_of(ids: ndarray) -> tuple[ndarray, ndarray]:
     """Returns the picture's code and the feature's number, for each of some negative ids."""
     return ~ids >> _NUMBER_BITS, ~ids & (MAX_FEATURES - 1)

@@ -9,7 +9,7 @@ from numpy import ndarray
 
 from rlexp.batching.batch import Batch
 from rlexp.batching.packing import shared_length
-from rlexp.batching.picture_ids import pictures_in
+from rlexp.batching.picture_ids import id_type, pictures_in
 from rlexp.errors import RunError
 from rlexp.generation.session import Completion
 from rlexp.types import Tokens
@@ -91,19 +91,21 @@ def as_batch(groups: Sequence[Sequence[Trajectory]]) -> Batch:
     sampled = column(lambda turn: np.ones(len(turn.ids), np.bool_), False)
     versions = np.array([episode.turns[0].version for episode, _ in pairs], np.int32)
     is_cut = pairs[0][0].turns[0].kept is not None
+    pictures = pictures_in(call.added for episode, _ in pairs for call in episode.calls)
+    ids = [np.append(np.array(lead, np.int64), episode.ids) for episode, lead in pairs]
     return Batch(
         np.array(list(map(len, prompts)), np.int64),
         np.array(list(map(len, groups)), np.int64),
-        np.concatenate([np.array(prompt, np.int64) for prompt in prompts]),
+        np.concatenate([np.array(prompt, id_type(pictures)) for prompt in prompts]),
         lengths,
-        np.concatenate([np.append(np.array(lead, np.int64), e.ids) for e, lead in pairs]),
+        np.concatenate(ids, dtype=id_type(pictures)),
         sampled,
         truncated=np.array([episode.truncated for episode, _ in pairs], np.bool_),
         generator_logprobs=column(lambda turn: turn.logprobs, 0),
         kept=column(lambda turn: np.asarray(turn.kept), 1) if is_cut else None,
         weight_versions=versions.repeat(lengths),
         observed=~sampled,
-        pictures=pictures_in(call.added for episode, _ in pairs for call in episode.calls),
+        pictures=pictures,
         **_routes(prompts, groups),
     )
 
