@@ -95,14 +95,9 @@ def make_batch(completions: int, tokens: int) -> Batch:
     )
 
 
-class _TextClient(ModelClient[Any]):
-    def _encoded(self, pictures: Any) -> Any:
-        raise NotImplementedError("Its batches have no pictures.")
-
-
 def measure(workers: Any, batch: Batch) -> Figures:
     workers.host(EchoRank)
-    client = _TextClient(workers, WeightSyncClient(workers), FeatureCache(), lambda rank: rank)
+    client = ModelClient(workers, WeightSyncClient(workers), FeatureCache(), lambda rank: rank)
     loss = PolicyLoss(rlexp.load_config().algorithm, Distribution())
     start = time.perf_counter()
     step = client.dispatch(lambda rank, share: rank.step(share, loss), batch, loss, backward=True)

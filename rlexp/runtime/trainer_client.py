@@ -1,6 +1,5 @@
 """The trainer and the scorer, as an algorithm sees them from the driver."""
 
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -29,7 +28,7 @@ T = TypeVar("T")
 SETTLING_SECONDS = 10  # After an error, a rank that is busy for longer is stuck in a collective.
 
 
-class ModelClient(ABC, Generic[W]):
+class ModelClient(Generic[W]):
     """Sends batches to one of the models that the trainer's ranks hold."""
 
     def __init__(
@@ -75,9 +74,11 @@ class ModelClient(ABC, Generic[W]):
         encoded = self._encoded(batch.pictures) if batch.pictures else {}
         return split.shares(encoded, trains_tower=self.trains_tower)
 
-    @abstractmethod
     def _encoded(self, pictures: Pictures) -> Mapping[int, EncodedPicture]:
-        """Returns the features that this model's tower gives pictures."""
+        """Returns the features that the policy's tower gives pictures."""
+        workers = self._workers
+        tower = workers.run(lambda w: w.trainer.progress.updates) if self.trains_tower else FROZEN
+        return self._features.encoded(pictures, tower, workers, lambda w, own: w.encode(own))
 
     def _scatter(self, work: Callable[[W, A], T], shares: Iterable[A]) -> list[T]:
         return self._workers.scatter(work, shares, self._replicas, "train")
@@ -160,10 +161,6 @@ class TrainerClient(ModelClient[W]):
 
     def save_copy(self, step: int, folder: Path) -> int:
         return self._workers.run(lambda worker: worker.copies.save(step, folder), "save")
-
-    def _encoded(self, pictures: Pictures) -> Mapping[int, EncodedPicture]:
-        tower = self.progress().updates if self.trains_tower else FROZEN
-        return self._features.encoded(pictures, tower, self._workers, lambda w, own: w.encode(own))
 
 
 class ScorerClient(ModelClient[TrainerWorker]):
