@@ -98,6 +98,11 @@ class ModelScorer:
 
         A sequence is never cut, since the score would then be that of another text.
         """
+        if shown := next((each.item for each in batch if each.item.prompt.pictures), None):
+            raise shown.row.error(
+                "its episode has a picture, which a reward model would not see. A judge or a "
+                "function of your own gets it."
+            )
         limit = self._reader.max_length
         encodings = [
             self._reader.encode(each.item.prompt, each.graded, each.between) for each in batch

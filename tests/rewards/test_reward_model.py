@@ -27,7 +27,9 @@ from rlexp.runtime.reward_client import RewardClient, RewardWorker
 from rlexp.runtime.worker_group import LocalWorkerGroup
 from tests import tiny
 from tests.commands import plan, read_lines, small, status, train
+from tests.fixtures.viewers import Slides
 from tests.ranks import settings
+from tests.vision import models as vision_models
 
 # It differs from the policy's template, as the merges make its tokenizer differ.
 TEMPLATE = "{% for m in messages %}<{{ m.role }}>\n{{ m.content }}!<end>{% endfor %}"
@@ -233,3 +235,10 @@ def test_a_reward_model_may_be_an_adapter_with_a_head(model_folder, tmp_path):
     question, grades = grade(model_folder(), tmp_path / "adapter", TEXTS)
     expected = stock_logits(tmp_path / "merged", question, TEXTS)[:, 0].tolist()
     assert grades.rewards == pytest.approx(expected, abs=1e-5)
+
+
+def test_an_episode_with_a_picture_is_not_scored_blind(classifier, tmp_path):
+    policy = vision_models.save(tmp_path / "model", "idefics3")
+    chosen = f"dataset.reward=model:{classifier()}", "dataset.reward_devices=0", "eval.every=0"
+    with pytest.raises(UsageError, match="has a picture, which a reward model would not see"):
+        train(tmp_path / "run", *small(policy, *chosen), dialogue=Slides)
