@@ -36,7 +36,7 @@ class Batching:
     max_tokens: int  # a chunk that cannot be split may exceed it
     replicas: int = 1
     min_count: int = 1  # micro-batches get smaller where there would be too few for a pipeline
-    isolated: bool = False  # each chunk gets a pass of its own, the same whatever `replicas` is
+    fixed: bool = False  # whether the micro-batches are the same whatever `replicas` is
     stretch: int = 0  # a long prompt's chunk may grow to this, since each chunk repeats the prompt
 
     @classmethod
@@ -62,7 +62,9 @@ class Batching:
             limits = (self.chunk_tokens(_longest_start(batch, chunk)) for chunk in chunks)
             pairs = zip(chunks, limits, strict=True)
             chunks = [piece for chunk, limit in pairs for piece in cut(batch, chunk, limit)]
-        if split and not self.isolated:
+        if self.fixed:
+            return _evened(self._fixed_plans(batch, chunks))
+        if split:
             choices = chunks, _spread_remainder(chunks, self.replicas)
             chunks = min(choices, key=lambda choice: _largest_load(batch, choice, self.replicas))
 
@@ -70,9 +72,23 @@ class Batching:
         for assigned in balance(costs, self.replicas):
             own = [costs[index] for index in assigned]
             budget = min(self.max_tokens, -(-sum(own) // self.min_count))
-            passes = fill(own, 0 if self.isolated else budget)
+            passes = fill(own, budget)
             plans.append([[chunks[assigned[index]] for index in each] for each in passes])
-        return [plan + [[]] * (max(map(len, plans)) - len(plan)) for plan in plans]
+        return _evened(plans)
+
+    def _fixed_plans(self, batch: Batch, chunks: Chunks) -> list[list[Chunks]]:
+        """Forms the micro-batches first, at least two if it can, and then deals them out."""
+        costs = [_cost(batch, chunk) for chunk in chunks]
+        passes = balance(costs, max(len(fill(costs, self.max_tokens)), min(len(costs), 2)))
+        loads = [sum(costs[index] for index in each) for each in passes]
+        return [
+            [[chunks[index] for index in passes[number]] for number in assigned]
+            for assigned in balance(loads, self.replicas)
+        ]
+
+
+def _evened(plans: list[list[Chunks]]) -> list[list[Chunks]]:
+    return [plan + [[]] * (max(map(len, plans)) - len(plan)) for plan in plans]
 
 
 def micro_batch(batch: Batch, chunks: Chunks, *, split: bool) -> MicroBatch:

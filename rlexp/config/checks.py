@@ -154,12 +154,10 @@ def _check_judge(judge: JudgeConfig) -> None:
 
 def _check_exact(config: Config) -> None:
     vllm = config.algorithm.needs.generator and config.backend.name == "vllm"
-    cp = config.parallelism.cp_size > 1
     obstacles = {
         "vLLM has kernels of its own. Set backend=torch": vllm,
-        "It computes in float32. Set model.dtype=float32": config.model.dtype == "bfloat16",
-        "Context parallelism cuts a sequence's sums. Set parallelism.cp_size=1": cp,
-        "A compiler fuses operations. Set train.compile=false": config.train.compile,
+        "It trains no vision tower. Set model.freeze_vision=true": not config.model.freeze_vision,
+        "It compiles kernels of its own. Set train.compile=false": config.train.compile,
     }
     if reason := next((reason for reason, found in obstacles.items() if found), None):
         raise UsageError(f"numerics=exact does not cover this run. {reason}, or numerics=fast.")

@@ -148,7 +148,7 @@ class _Session:
             logits, kept = truncate(logits, distribution)
             for draft, size in zip(drafts, kept.tolist(), strict=True):
                 draft.kept.append(size)
-        logprobs = model.log_softmax(logits)
+        logprobs = logits.log_softmax(-1)
         if distribution.temperature == 0:
             tokens = logprobs.argmax(-1)
         else:

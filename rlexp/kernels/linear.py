@@ -3,7 +3,7 @@
 Decoding has few rows, so it multiplies by copies of the weights that need no rearranging.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, NamedTuple, Protocol
@@ -35,15 +35,13 @@ class Projection(Protocol):
     def operands(self) -> tuple[Tensor, LowRank | None]: ...
 
 
-class _Joined:
-    """The weights of siblings in their library's layout, with their adapters added in."""
+class Siblings:
+    """Layers with one input, and a function that returns all of their products with it."""
 
-    def __init__(self, layers: Sequence[Projection]) -> None:
-        weights = [
-            torch.addmm(weight, lora.b, lora.a, alpha=lora.scale) if lora else weight
-            for weight, lora in (layer.operands() for layer in layers)
-        ]
-        self._layers, self._weights = layers, (Panels if MKL_IS_TUNED else Reordered)(weights)
+    def __init__(
+        self, layers: Sequence[Projection], products: Callable[[Tensor], list[Tensor]]
+    ) -> None:
+        self._layers, self._products = layers, products
         self._features: Tensor | None = None
         self._unclaimed: dict[Projection, Tensor] = {}
 
@@ -53,30 +51,39 @@ class _Joined:
         The first sibling to be called multiplies for all, and the others claim their parts.
         """
         if len(self._layers) == 1:
-            return self._weights.products(features)[0]
+            return self._products(features)[0]
         if features is not self._features or layer not in self._unclaimed:
-            parts = self._weights.products(features)
+            parts = self._products(features)
             self._unclaimed = dict(zip(self._layers, parts, strict=True))
         own = self._unclaimed.pop(layer)
         self._features = features if self._unclaimed else None
         return own
 
 
+def _joined(layers: Sequence[Projection]) -> Siblings:
+    """Copies the weights of siblings into their library's layout, with their adapters added in."""
+    weights = [
+        torch.addmm(weight, lora.b, lora.a, alpha=lora.scale) if lora else weight
+        for weight, lora in (layer.operands() for layer in layers)
+    ]
+    return Siblings(layers, (Panels if MKL_IS_TUNED else Reordered)(weights).products)
+
+
 class _Copies:
     """The copies that have been made, and the room that is left for more."""
 
     def __init__(self) -> None:
-        self._made: dict[Projection, _Joined | None] = {}
+        self._made: dict[Projection, Siblings | None] = {}
         self._room = COPIED_BYTES
 
-    def of(self, layer: Projection, features: Tensor) -> _Joined | None:
+    def of(self, layer: Projection, features: Tensor) -> Siblings | None:
         """Returns the layer's copy, or None if it would gain nothing or there is no room for it."""
         if layer not in self._made:
             weights = [sibling.operands()[0] for sibling in layer.siblings]
             size = sum(weight.nbytes for weight in weights)
             fits = size <= self._room and _gains(features, max(weights, key=Tensor.numel))
             self._room -= size if fits else 0
-            self._made |= dict.fromkeys(layer.siblings, _Joined(layer.siblings) if fits else None)
+            self._made |= dict.fromkeys(layer.siblings, _joined(layer.siblings) if fits else None)
         return self._made[layer]
 
 

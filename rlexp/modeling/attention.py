@@ -23,7 +23,7 @@ def masked_attention(
 ) -> Tensor:
     """Tensors are [batch, heads, length, head_dim], and `mask` is added to the scores."""
     if layer.kernel:
-        return layer.kernel(layer, query, key, value, mask)
+        return layer.kernel.masked(layer, query, key, value, mask)
     if layer.sinks is not None:
         return _with_sinks(layer, query, key, value, mask)
     if layer.softcap is None:
@@ -87,7 +87,7 @@ def _attention(
     # Under autocast the rotary embedding leaves queries and keys in float32.
     query, key, value = (t[0].transpose(0, 1).to(value.dtype) for t in (query, key, value))
     heads = query.shape[1]
-    before, after = getattr(module, "head_padding", (0, 0))
+    before, after = share.padding if (share := getattr(module, "head_share", None)) else (0, 0)
     if before or after:
         query = F.pad(query, (0, 0, before, after))
         s_aux = None if s_aux is None else F.pad(s_aux, (before, after))

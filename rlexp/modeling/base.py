@@ -22,6 +22,7 @@ from rlexp.modeling.decoder import Choose, Decoder
 from rlexp.modeling.routing import Routers
 from rlexp.modeling.vision.features import EncodedPicture, Shown
 from rlexp.modeling.vision.tower import Tower, VisionSpec, tower_parameters
+from rlexp.parallel.experts import ParallelExperts
 from rlexp.parallel.mesh import Mesh
 from rlexp.parallel.parallelize import parallelize
 from rlexp.parallel.sharding import Tensors
@@ -32,6 +33,7 @@ class LanguageModel(ABC):
     """One rank's part of a model. The weights that it trains are float32 in any arithmetic."""
 
     optimizer: type[torch.optim.AdamW] = torch.optim.AdamW
+    experts: type[ParallelExperts] = ParallelExperts
     is_compiled = False
     uncut_kinds: tuple[str, ...] = ()  # Tensor parallelism leaves these whole in any model.
 
@@ -48,12 +50,12 @@ class LanguageModel(ABC):
         module.eval()  # With dropout, the trainer would not score what was sampled.
         if hasattr(text := module.config.get_text_config(), "output_router_logits"):
             text.output_router_logits = False  # Its own balancing loss would be of the whole pack.
-        self.tower = Tower(module, vision, mesh, self._autocast) if vision else None
+        self.tower = Tower(module, vision, mesh, self._numerics) if vision else None
         self._shown = Shown({})
         self._take_over(module)
         self.routers = Routers(module)
         uncut, apart = {*whole, *self.uncut_kinds}, tower_parameters(module) if vision else set()
-        parallelized = parallelize(module, mesh, compute_dtype, uncut, apart)
+        parallelized = parallelize(module, mesh, compute_dtype, uncut, apart, self.experts)
         self.sharding, self._experts = parallelized.sharding, parallelized.experts
         self._root, self._stage = parallelized.root, parallelized.stage
 
@@ -97,8 +99,8 @@ class LanguageModel(ABC):
         return self.call(self._forward, batch, distribution, received)
 
     def call(self, work: Callable[..., Any], *args: Any) -> Any:
-        """Runs the work under autocast and through FSDP's root, which gathers the outer weights."""
-        with self._autocast():
+        """Runs the work in the model's numerics and through FSDP's root, which gathers weights."""
+        with self._numerics():
             return self._root(partial(work, *args))
 
     def blank_input(self, batch: Batch) -> Tensor:
@@ -111,10 +113,6 @@ class LanguageModel(ABC):
 
     def norm(self, parts: Tensors) -> Tensor:
         return self.sharding.norm(parts)
-
-    @staticmethod
-    def log_softmax(logits: Tensor) -> Tensor:
-        return logits.log_softmax(-1)
 
     def decoding(self) -> AbstractContextManager[None]:
         """Gathers the weights, on all ranks together. Inside, replicas decode independently."""
@@ -129,7 +127,7 @@ class LanguageModel(ABC):
     @contextmanager
     def decoder(self, prefill_tokens: int, *, graphs: bool = False) -> Iterator[Decoder]:
         """Starts decoding, on all ranks together. No weight may change until it ends."""
-        with fixed_weights(), self._autocast(), ExitStack() as stack:
+        with fixed_weights(), self._numerics(), ExitStack() as stack:
             for experts in self._experts:
                 stack.enter_context(experts.gathered())
             yield self._decoder(prefill_tokens, graphs)
@@ -158,7 +156,7 @@ class LanguageModel(ABC):
     @abstractmethod
     def _decoder(self, prefill_tokens: int, graphs: bool) -> Decoder: ...
 
-    def _autocast(self) -> torch.autocast:
+    def _numerics(self) -> AbstractContextManager[Any]:
         """Returns the autocast context, which caches cast weights until the outermost one ends."""
         return torch.autocast(self.device.type, torch.bfloat16, self.compute_dtype != torch.float32)
 

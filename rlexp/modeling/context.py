@@ -4,9 +4,12 @@ Rows are sharded in a zigzag. The pack is cut into 2 x ranks chunks, and rank r 
 the front and the r-th from the back, since late rows have more keys to attend to.
 
 A recurrence needs its rows in order, so there the ranks trade: each takes all rows of some heads.
+Exact attention does so too.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 import torch
@@ -39,8 +42,8 @@ class ContextShard:
 def zigzag_shard(
     pack: PackedBatch, group: Group, device: torch.device, ahead: Ahead | None = None
 ) -> ContextShard:
+    mixers = PackAttention(pack.segments, device, ahead), PackScan(pack.segments, device)
     if group.size == 1:
-        mixers = PackAttention(pack.segments, device, ahead), PackScan(pack.segments, device)
         rows, scored = np.arange(len(pack.ids)), np.arange(len(pack.predicting_rows))
         return ContextShard(pack.ids, pack.positions, *mixers, rows, scored, pack.predicting_rows)
 
@@ -59,11 +62,14 @@ def zigzag_shard(
     rows, order = by_rank[group.rank], to_device(np.concatenate(by_rank).argsort(), device)
     (scored,) = np.isin(pack.predicting_rows, rows).nonzero()
     attend = PackAttention(segments, device, ahead and ahead.of_rows(rows))
+    # Padding repeats the first row, so that it changes no largest value that a kernel scales by.
+    sources = [np.where(each < count, each, 0) for each in by_rank]
+    trade = _Trade(order[:count], to_device(np.concatenate(sources), device), group)
     return ContextShard(
-        np.pad(pack.ids, (0, len(padding)))[rows],
-        np.take(pack.positions, rows, -1, mode="clip"),
-        _GatheringAttention(attend, order, group),
-        _TradingScan(PackScan(whole, device), order, group),
+        pack.ids[sources[group.rank]],
+        pack.positions[..., sources[group.rank]],
+        _GatheringAttention(attend, order, mixers[0], trade),
+        _TradingScan(mixers[1], trade),
         rows,
         scored,
         rows.searchsorted(pack.predicting_rows[scored]),
@@ -88,39 +94,62 @@ def _zigzag_chunks(count: int, rank: int, ranks: int) -> list[range]:
 
 
 @dataclass(frozen=True)
+class _Trade:
+    """Runs a function on all of the pack's rows for some heads, between two all-to-alls."""
+
+    order: Tensor  # where each of the pack's rows is among all ranks' rows
+    sources: Tensor  # which of the pack's rows each of those is; padding repeats the first
+    group: Group
+
+    def __call__(self, work: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
+        group, (rows, heads) = self.group, inputs[0].shape[:2]
+        counts = [rows] * group.size
+        parts = (self._by_rank(each, heads).flatten(0, 1) for each in inputs)
+        output = work(
+            *(exchange(t, counts, counts, group).index_select(0, self.order) for t in parts)
+        )
+        output = exchange(output.index_select(0, self.sources), counts, counts, group)
+        return output.unflatten(0, (group.size, rows)).transpose(0, 1).flatten(1, 2)[:, :heads]
+
+    def own_part(self, weight: Tensor, heads: int) -> Tensor:
+        """Returns this rank's part of a tensor of [heads, ...]."""
+        return self._by_rank(weight[None], heads)[self.group.rank, 0]
+
+    def _by_rank(self, values: Tensor, heads: int) -> Tensor:
+        """Turns [rows, heads, ...] into [ranks, rows, heads of a rank, ...]."""
+        values = values.repeat_interleave(heads // values.shape[1], 1)  # Groups share some.
+        values = F.pad(values, (0, 0) * (values.ndim - 2) + (0, -heads % self.group.size))
+        return values.unflatten(1, (self.group.size, -1)).transpose(0, 1)
+
+
+@dataclass(frozen=True)
 class _GatheringAttention:
     """Attends from this rank's queries to the keys and values of all ranks."""
 
     attend: Attend
-    order: Tensor  # where each of the pack's rows is among all ranks' rows
-    group: Group
+    order: Tensor  # as a trade's, with the padding
+    whole: Attend
+    trade: _Trade
 
     def __call__(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        both = gather_rows(torch.cat([key, value], -1), self.group).index_select(0, self.order)
+        if layer.kernel:  # It rounds a key's gradient by bands of queries, so it needs them all.
+            sinks = (
+                None if layer.sinks is None else self.trade.own_part(layer.sinks, query.shape[1])
+            )
+            return self.trade(partial(self.whole, replace(layer, sinks=sinks)), query, key, value)
+        both = gather_rows(torch.cat([key, value], -1), self.trade.group).index_select(
+            0, self.order
+        )
         return self.attend(layer, query, *both.split([key.shape[-1], value.shape[-1]], -1))
 
 
 @dataclass(frozen=True)
 class _TradingScan:
-    """Scans the whole pack for this rank's share of the heads, between two all-to-alls."""
+    """Scans the whole pack for this rank's share of the heads."""
 
     scan: Scan
-    order: Tensor
-    group: Group
+    trade: _Trade
 
     def __call__(self, recurrence: Recurrence, *inputs: Tensor) -> Tensor:
-        group, (rows, heads) = self.group, inputs[0].shape[:2]
-        counts = [rows] * group.size
-
-        def by_rank(values: Tensor) -> Tensor:
-            """Turns [rows, heads, ...] into [ranks, rows, heads of a rank, ...]."""
-            values = values.repeat_interleave(heads // values.shape[1], 1)  # Groups share some.
-            values = F.pad(values, (0, 0) * (values.ndim - 2) + (0, -heads % group.size))
-            return values.unflatten(1, (group.size, -1)).transpose(0, 1)
-
-        traded = (exchange(by_rank(each).flatten(0, 1), counts, counts, group) for each in inputs)
-        weights = [by_rank(weight[None])[group.rank, 0] for weight in recurrence.weights]
-        own = replace(recurrence, weights=weights)
-        output = self.scan(own, *(each.index_select(0, self.order) for each in traded))
-        output = exchange(output.index_select(0, self.order.argsort()), counts, counts, group)
-        return output.unflatten(0, (group.size, rows)).transpose(0, 1).flatten(1, 2)[:, :heads]
+        weights = [self.trade.own_part(each, inputs[0].shape[1]) for each in recurrence.weights]
+        return self.trade(partial(self.scan, replace(recurrence, weights=weights)), *inputs)

@@ -8,9 +8,12 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 from torch import Tensor, nn
+
+if TYPE_CHECKING:
+    from rlexp.modeling.bands import Bands
 
 
 @dataclass(frozen=True)
@@ -21,8 +24,20 @@ class Layer:
     scale: float
     softcap: float | None
     window: int | None  # a query sees this many positions, its own included
-    kernel: Callable[..., Tensor] | None = None  # in place of `masked_attention`
+    kernel: "Kernel | None" = None  # in place of torch's
     sinks: Tensor | None = None  # each head's score for a key that has no value
+
+
+class Kernel(Protocol):
+    def masked(
+        self, layer: Layer, query: Tensor, key: Tensor, value: Tensor, mask: Tensor
+    ) -> Tensor:
+        """Does what `masked_attention` does."""
+
+    def packed(
+        self, layer: Layer, query: Tensor, key: Tensor, value: Tensor, bands: "Bands"
+    ) -> Tensor:
+        """Attends within a pack. Tensors are as for `Attend`."""
 
 
 class Attend(Protocol):
@@ -37,11 +52,13 @@ class Recurrence:
     `run(*inputs, *weights, valid, state)` takes inputs of [runs, tokens, heads, ...] and returns
     the outputs and each run's state after its valid tokens. A state of None is that of a start.
     `step(*inputs, *weights, state)` takes one token, [runs, heads, ...], and updates the state.
+    `start(*inputs)` takes the inputs of `run`, and returns the state of a start.
     """
 
     name: object  # what its states are kept under
     run: Callable[..., tuple[Tensor, Tensor]]
     step: Callable[..., Tensor]
+    start: Callable[..., Tensor]
     weights: Sequence[Tensor] = ()  # [heads, ...]
 
 

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Collection
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -14,6 +15,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from rlexp.errors import UsageError
 from rlexp.modeling.base import LanguageModel
 from rlexp.modeling.exact.model import ExactModel
+from rlexp.modeling.exact.operations import ExactOperations
 from rlexp.modeling.inputs import current_pass, during
 from rlexp.modeling.lora.adapter import AdapterSpec, add_adapter, is_factor
 from rlexp.modeling.lora.peft_folder import in_own_form, read_factors
@@ -61,7 +63,8 @@ class ModelSpec:
 
     @property
     def torch_dtype(self) -> torch.dtype:
-        return getattr(torch, self.dtype)
+        """The dtype of its tensors. Under exact numerics, `dtype` only says how many slices."""
+        return torch.float32 if self.exact else getattr(torch, self.dtype)
 
     def tokenizer(self) -> Any:
         return load_tokenizer(
@@ -101,7 +104,8 @@ def skeleton(spec: ModelSpec, config: PreTrainedConfig | None = None) -> PreTrai
     for part in module.modules():
         for name, buffer in part.named_buffers(recurse=False, remove_duplicate=False):
             setattr(part, name, torch.zeros_like(buffer, device="cpu"))
-    module.initialize_weights()
+    with ExactOperations() if spec.exact else nullcontext():
+        module.initialize_weights()
     if spec.tie_word_embeddings is not None:
         set_tying(module, tied=spec.tie_word_embeddings)
     if spec.adapter:
@@ -114,8 +118,12 @@ def wrap(module: PreTrainedModel, mesh: Mesh, spec: ModelSpec) -> LanguageModel:
     """Cuts a module down to this rank's part, in place, and gives it the spec's way to compute."""
     if not spec.packed and spec.attention != "eager":
         module.set_attn_implementation(spec.attention)
-    kind = ExactModel if spec.exact else PackedModel if spec.packed else StockModel
-    model = kind(module, mesh, spec.torch_dtype, spec.whole, spec.vision)
+    kind = PackedModel if spec.packed else StockModel
+    model: LanguageModel = (
+        ExactModel(module, mesh, spec.dtype, spec.whole, spec.vision)
+        if spec.exact
+        else kind(module, mesh, spec.torch_dtype, spec.whole, spec.vision)
+    )
     model.routers.replays = spec.replays_routes
     model.routers.balances = bool(spec.router_loss_coef) and not spec.frozen
     return model

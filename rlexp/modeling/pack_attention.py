@@ -18,6 +18,7 @@ from torch.nn.attention.varlen import varlen_attn
 from rlexp.batching.packing import Segment, rows_of
 from rlexp.kernels.transfer import to_device
 from rlexp.modeling.attention import additive_mask, masked_attention
+from rlexp.modeling.bands import Bands
 from rlexp.modeling.inputs import Layer
 
 # A bucket may pad its scores by a tenth, plus about what one more kernel call would cost.
@@ -48,6 +49,8 @@ class PackAttention:
         self._segments, self._device, self._ahead = segments, device, ahead
 
     def __call__(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        if layer.kernel:
+            return layer.kernel.packed(layer, query, key, value, self._bands)
         # Latent attention has narrower values than keys, which no fused kernel takes.
         if (lacking := query.shape[-1] - value.shape[-1]) > 0:
             return self(layer, query, key, F.pad(value, (0, lacking)))[..., :-lacking]
@@ -55,6 +58,10 @@ class PackAttention:
             return self._looking_ahead(layer, query, key, value)
         kernel = self._flash if _flash_applies(layer, query, value) else self._padded
         return kernel(layer, query, key, value)
+
+    @cached_property
+    def _bands(self) -> Bands:
+        return Bands(self._segments, self._device, self._ahead)
 
     @cached_property
     def _flash(self) -> "_Flash":
@@ -158,7 +165,7 @@ class _Bucket:
         if layer.window not in self._masks:
             self._masks[layer.window] = additive_mask(self._visible(layer.window), query.dtype)
         batches = _take(query, self._queries), _take(key, self._keys), _take(value, self._keys)
-        in_bands = len(self._band_keys) > 1 and _bands_apply(layer, query)
+        in_bands = len(self._band_keys) > 1 and _bands_apply(query)
         attend = self._in_bands if in_bands else masked_attention
         return attend(layer, *batches, self._masks[layer.window]).transpose(1, 2).flatten(0, 1)
 
@@ -183,12 +190,12 @@ class _Bucket:
         return reached & (keys > queries - window) if window else reached
 
 
-def _bands_apply(layer: Layer, query: Tensor) -> bool:
+def _bands_apply(query: Tensor) -> bool:
     """Says whether attention is computed in bands.
 
     A key's gradient is added up over the bands, which is too coarse in bfloat16.
     """
-    return query.is_cpu and query.dtype == torch.float32 and layer.kernel is None
+    return query.is_cpu and query.dtype == torch.float32
 
 
 def _take(flat: Tensor, rows: Tensor) -> Tensor:

@@ -3,6 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from numpy import ndarray
@@ -71,15 +72,13 @@ class PackedModel(LanguageModel):
             self._tensor(batch.ids[tokens]),
             None if batch.kept is None else batch.kept[tokens],
             distribution,
+            self._chunks(tokens, np.flatnonzero(batch.sampled)),
         )
         # A loss may need a whole sequence's sum, so each context-parallel rank gets all tokens.
         whole = scored.new_zeros(len(scored), len(batch.ids))
         return sum_parts(whole.index_copy(1, self._tensor(tokens), scored), self.mesh.cp)
 
     def _decoder(self, prefill_tokens: int, graphs: bool) -> Decoder:
-        # Inference mode makes each operation cheaper. But autocast keeps no casts under it, and
-        # compiled blocks would need more graphs than torch allows them.
-        inference = self.compute_dtype == torch.float32 and not self.is_compiled
         return PackedDecoder(
             self._relay,
             self._whole_logits,
@@ -89,8 +88,15 @@ class PackedModel(LanguageModel):
             GraphedCache(self.device) if graphs and not self._is_recurrent else self._cache(),
             self.routers,
             lambda: self._shown,
-            inference=inference,
+            inference=self._takes_inference_mode(),
         )
+
+    def _takes_inference_mode(self) -> bool:
+        """Says whether to decode in inference mode, which makes each operation cheaper.
+
+        Autocast keeps no casts under it, and compiled blocks would need more graphs than allowed.
+        """
+        return self.compute_dtype == torch.float32 and not self.is_compiled
 
     def _cache(self) -> SlotCache | PagedCache:
         is_paged = pages_apply(self.device.type, self.compute_dtype)
@@ -136,7 +142,12 @@ class PackedModel(LanguageModel):
         return torch.cat([hidden.float(), columns], 1)
 
     def _score(
-        self, hidden: Tensor, targets: Tensor, kept: ndarray | None, distribution: Distribution
+        self,
+        hidden: Tensor,
+        targets: Tensor,
+        kept: ndarray | None,
+        distribution: Distribution,
+        chunks: list[slice],
     ) -> Tensor:
         """Returns the fields of TokenLogprobs, [4, rows].
 
@@ -149,15 +160,16 @@ class PackedModel(LanguageModel):
                 return self._score_chunk(hidden, targets[rows], sizes, distribution)
 
         # Autocast would cast the head again for each chunk that is recomputed.
-        head, size = lowered(self._head, self.compute_dtype), self._chunk_rows()
+        head, (*earlier, last) = lowered(self._head, self.compute_dtype), chunks
         hidden = fan_out(hidden, self._head.output_group)
-        last = slice(max(0, len(hidden) - size), None)
-        earlier = [slice(row, min(row + size, last.start)) for row in range(0, last.start, size)]
-        chunks = [checkpoint(score, hidden[rows], rows, use_reentrant=False) for rows in earlier]
-        return torch.cat([*chunks, score(hidden[last], last)], dim=1)
+        scored = [checkpoint(score, hidden[rows], rows, use_reentrant=False) for rows in earlier]
+        return torch.cat([*scored, score(hidden[last], last)], dim=1)
 
-    def _chunk_rows(self) -> int:
-        return chunk_rows(len(self._vocabulary(0)), self._head.in_features)
+    def _chunks(self, tokens: ndarray, every: ndarray) -> list[slice]:
+        """Cuts this rank's scored tokens, which are some of `every`. The last chunk is full."""
+        size = chunk_rows(len(self._vocabulary(0)), self._head.in_features)
+        last = max(0, len(tokens) - size)
+        return [*(slice(n, min(n + size, last)) for n in range(0, last, size)), slice(last, None)]
 
     def _score_chunk(
         self, hidden: Tensor, targets: Tensor, kept: ndarray | None, distribution: Distribution
@@ -176,12 +188,8 @@ class PackedModel(LanguageModel):
         if divisor := vars(config).get("logits_scaling"):  # A derived one precedes the head.
             logits = logits / divisor
         if cap := getattr(config, "final_logit_softcapping", None):
-            logits = self._tanh(logits / cap) * cap
+            logits = (logits / cap).tanh() * cap
         return logits
-
-    @staticmethod
-    def _tanh(values: Tensor) -> Tensor:
-        return values.tanh()
 
     def _whole_logits(self, hidden: Tensor) -> Tensor:
         logits, group = self._logits(hidden), self._head.output_group

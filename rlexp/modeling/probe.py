@@ -17,12 +17,12 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedConfig, PreTrainedModel
 
+from rlexp import console
 from rlexp.batching.batch import Batch
 from rlexp.config.schema import ParallelismConfig
 from rlexp.errors import UsageError, first_line
 from rlexp.modeling.base import LanguageModel
-from rlexp.modeling.exact.audit import Audit
-from rlexp.modeling.exact.layers import uncovered
+from rlexp.modeling.exact.model import ExactModel
 from rlexp.modeling.loading import ModelSpec, wrap
 from rlexp.modeling.miniature import miniature, text_ids, unnumbered
 from rlexp.modeling.source import build_model
@@ -189,28 +189,25 @@ def _compare(trial: _Trial, spec: ModelSpec, layout: ParallelismConfig) -> str |
     def wrapped(mesh: Mesh) -> LanguageModel:
         return wrap(copy.deepcopy(module), mesh, spec)
 
-    if spec.exact and (part := uncovered(module)):
-        return f"its {part} has no exact form"
-    if spec.exact and (operations := _unknown_operations(wrapped(alone), examples)):
-        return f"it uses {operations[0]}, which has no exact form"
-    single = _run(wrapped(alone), examples, {}) if spec.exact else None
+    def encoded_by(model: LanguageModel) -> dict[int, EncodedPicture]:
+        return dict(zip(pictures, model.encode(list(pictures.values())), strict=True))
+
+    single = None
+    if spec.exact and isinstance(exact := wrapped(alone), ExactModel):
+        with console.held_warnings():
+            single = _run(exact, examples, encoded_by(exact))
+        if exact.operations.strangers:
+            return f"it uses {min(exact.operations.strangers)}, which has no exact form"
 
     def rank(group: Group) -> str | None:
         model = wrapped(Mesh.of(group, layout))
-        encoded = dict(zip(pictures, model.encode(list(pictures.values())), strict=True))
-        ours = _run(model, examples, encoded)
+        ours = _run(model, examples, encoded := encoded_by(model))
         with model.showing(encoded):
             decoded = _decoded(model, examples)
         unequal = _unequal(single, ours, decoded) if single else None
         return _difference(trial.stock, ours, decoded) or unequal
 
     return next(filter(None, on_threads(layout.ranks, rank, in_turn=True)), None)
-
-
-def _unknown_operations(model: LanguageModel, examples: Sequence[Example]) -> list[str]:
-    with torch.no_grad(), model.scoring(), Audit() as audit:
-        model.forward(Batch.of(examples), Distribution(), None)
-    return audit.strangers
 
 
 def _unequal(single: _Result, ours: _Result, decoded: Tensor) -> str | None:
@@ -281,7 +278,7 @@ def _decoded(model: LanguageModel, examples: Sequence[Example]) -> Tensor:
 
     def follow(live: Sequence[int], logits: Tensor) -> list[int | None]:
         tokens: list[int | None] = []
-        for index, row in zip(live, model.log_softmax(logits), strict=True):
+        for index, row in zip(live, logits.log_softmax(-1), strict=True):
             token = scripts[index][len(found[index])]
             found[index].append(row[token])
             tokens.append(token if len(found[index]) < len(scripts[index]) else None)

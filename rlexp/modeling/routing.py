@@ -54,6 +54,7 @@ class Routers:
 
     replays = False
     balances = False
+    rounding: Callable[[Tensor], Tensor] | None = None  # of each layer's probabilities
 
     def __init__(self, model: nn.Module) -> None:
         self.layers = self.experts = self.top_k = 0
@@ -83,8 +84,9 @@ class Routers:
         blank = earlier.new_zeros(len(earlier), self.top_k)
         own = [routing.chosen.pop(layer, blank).float() for layer in range(self.layers)]
         if self.balances:
-            probabilities = earlier.new_zeros(len(earlier), self.experts)
-            own.append(sum((routing.scores.pop(n)() for n in [*routing.scores]), probabilities))
+            layers = [routing.scores.pop(layer)() for layer in [*routing.scores]]
+            layers = list(map(self.rounding, layers)) if self.rounding else layers
+            own.append(sum(layers, earlier.new_zeros(len(earlier), self.experts)))
         return earlier + torch.cat(own, 1)
 
     def choices(self, columns: Tensor) -> Tensor:
@@ -108,9 +110,9 @@ class Routers:
         if self.balances:
             owners = to_device(np.arange(len(lengths)).repeat(lengths)[is_here], device)
             counts = self._count(owners[:, None, None].expand_as(used), used, len(lengths))
-            scores = columns[:, -self.experts :].index_select(0, places)
+            scores = columns[:, -self.experts :].index_select(0, places).double()
             scores = scores.new_zeros(counts.shape).index_add(0, owners, scores)
-            totals = sum_parts(torch.stack([counts.float(), scores]), cp)
+            totals = sum_parts(torch.stack([counts.double(), scores]), cp).float()
             shares = totals / (self.layers * to_device(lengths, device)[:, None])
             balance = self.experts * (shares[0] * shares[1]).sum(1)
         self._routed.append(Routed(balance, cp.all_reduce(load), cp.all_reduce(flips)))

@@ -41,23 +41,27 @@ class ParallelExperts:
     def __init__(self, module: Any, dtype: torch.dtype) -> None:
         self._module, self._dtype, self._count = module, dtype, len(module.down_proj)
         self._tp: Group = SingleGroup()
+        self._parts: Group = SingleGroup()  # Each of these ranks has a part of an expert's output.
         self._ep: Group = SingleGroup()
-        self._gathered: dict[str, Tensor] = {}
+        self._gathered: dict[str, Any] = {}
         module.forward = self
 
     def __call__(self, hidden: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
         """Takes [rows, width], and each row's experts and their weights, both [rows, top_k]."""
-        rows, weights = fan_out(hidden, self._tp), fan_out(weights, self._tp)
+        rows, weights = fan_out(hidden, self._tp), fan_out(weights, self._parts)
         experts, order = chosen.flatten().sort(stable=True)
         rows = rows.to(self._dtype).index_select(0, order // chosen.shape[1])
-        is_local = self._ep.size == 1 or self._gathered
-        rows = self._apply(rows, experts) if is_local else self._apply_elsewhere(rows, experts)
+        counts = _counts(experts, self._count)
+        if self._ep.size == 1 or self._gathered:
+            rows = self._apply(rows, experts, counts[:, None])
+        else:
+            rows = self._apply_elsewhere(rows, counts)
         rows = rows.index_select(0, order.argsort()).unflatten(0, chosen.shape)
-        return sum_parts((rows * weights[..., None]).sum(1), self._tp).to(hidden.dtype)
+        return sum_parts((rows * weights[..., None]).sum(1), self._parts).to(hidden.dtype)
 
     def cut(self, tp: Group, ep: Group) -> dict[Tensor, Shard]:
         """Joins these groups, and returns the shard that each parameter is to be cut to."""
-        self._tp, self._ep = tp, ep
+        self._tp, self._parts, self._ep = tp, tp, ep
         shards, inner = dict[Tensor, Shard](), self._inner_cuts()
         for name, parameter in self._module.named_parameters():
             shard = replace(Shard.whole(parameter.shape, owned=tp.rank == 0), partial=tp.size > 1)
@@ -69,16 +73,8 @@ class ParallelExperts:
     @contextmanager
     def gathered(self) -> Iterator[None]:
         """Gathers all experts in the dtype of their products, so that ranks can decode apart."""
-        counts = [len(share(self._count, rank, self._ep.size)) for rank in range(self._ep.size)]
-        for name, parameter in self._module.named_parameters():
-            whole = parameter.detach().to(self._dtype)
-            if self._ep.size > 1 and counts[0] == counts[-1]:
-                whole = self._ep.all_gather(whole).flatten(0, 1)
-            elif self._ep.size > 1:
-                padded = F.pad(whole, (0, 0) * (whole.ndim - 1) + (0, counts[0] - len(whole)))
-                parts = zip(self._ep.all_gather(padded), counts, strict=True)
-                whole = torch.cat([part[:count] for part, count in parts])
-            self._gathered[name] = whole
+        parameters = self._module.named_parameters()
+        self._gathered = {name: self._gather(name, each.detach()) for name, each in parameters}
         try:
             yield
         finally:
@@ -89,11 +85,22 @@ class ParallelExperts:
         each = sum(parameter.shape[1:].numel() for parameter in self._module.parameters())
         return each * (self._count - len(self._module.down_proj)) * self._dtype.itemsize
 
-    def _apply_elsewhere(self, rows: Tensor, experts: Tensor) -> Tensor:
+    def _gather(self, name: str, parameter: Tensor) -> Any:
+        return self._of_all_experts(parameter.to(self._dtype))
+
+    def _of_all_experts(self, own: Tensor) -> Tensor:
+        group = self._ep
+        counts = [len(share(self._count, rank, group.size)) for rank in range(group.size)]
+        if counts[0] == counts[-1]:
+            return own if group.size == 1 else group.all_gather(own).flatten(0, 1)
+        padded = F.pad(own, (0, 0) * (own.ndim - 1) + (0, counts[0] - len(own)))
+        parts = zip(group.all_gather(padded), counts, strict=True)
+        return torch.cat([part[:count] for part, count in parts])
+
+    def _apply_elsewhere(self, rows: Tensor, counts: Tensor) -> Tensor:
         """Sends rows, sorted by expert, to the ranks that hold those, and returns the results."""
         group = self._ep
-        ends = group.all_gather(_ends(experts, self._count)).cpu()
-        counts = ends.diff(prepend=ends.new_zeros(group.size, 1))  # [ranks, experts]
+        counts = group.all_gather(counts).cpu()  # [ranks, experts]
         held = [share(self._count, rank, group.size) for rank in range(group.size)]
         coming = counts[:, held[group.rank]]
         sent, received = (
@@ -102,34 +109,43 @@ class ParallelExperts:
         )
         ours = torch.arange(coming.shape[1]).repeat(group.size).repeat_interleave(coming.flatten())
         ours, order = to_device(ours.numpy(), rows.device).sort(stable=True)
-        results = self._apply(exchange(rows, sent, received, group).index_select(0, order), ours)
+        arrived = exchange(rows, sent, received, group).index_select(0, order)
+        results = self._apply(arrived, ours, to_device(coming.T.numpy().copy(), rows.device))
         return exchange(results.index_select(0, order.argsort()), received, sent, group)
 
-    def _apply(self, rows: Tensor, experts: Tensor) -> Tensor:
-        """Runs rows, sorted by expert, through the experts that are at hand."""
-        module, (up, down) = self._module, matrices_of(self._module)
-        ends = _ends(experts, len(self._gathered.get(down, module.down_proj)))
-        rows = self._project(up, rows, ends)
+    def _apply(self, rows: Tensor, experts: Tensor, counts: Tensor) -> Tensor:
+        """Runs rows through the experts that are at hand.
+
+        They are sorted by expert, and then by their rank of origin. `counts` is [experts, ranks].
+        """
+        module, (up, down), runs = self._module, matrices_of(self._module), self._runs(counts)
+        rows = self._project(up, rows, runs)
         if module.has_bias:
-            rows = rows + self._weight(f"{up}_bias").index_select(0, experts)
+            rows = rows + self._biases(f"{up}_bias", experts)
         rows = module._apply_gate(rows) if module.has_gate else module.act_fn(rows)
-        rows = self._project(down, rows.to(self._dtype), ends)
+        rows = self._project(down, rows.to(self._dtype), runs)
         if module.has_bias:  # The ranks' results are summed, so only one adds it.
-            bias = self._weight(f"{down}_bias") * (self._tp.rank == 0)
-            rows = rows + bias.index_select(0, experts)
+            rows = rows + self._biases(f"{down}_bias", experts) * (self._parts.rank == 0)
         return rows
 
-    def _project(self, name: str, rows: Tensor, ends: Tensor) -> Tensor:
-        matrices = self._weight(name)
-        output = grouped_product(
-            rows, matrices if self._module.is_transposed else matrices.mT, ends
-        )
+    def _project(self, name: str, rows: Tensor, runs: Any) -> Tensor:
+        output = self._product(name, rows, runs)
         if (adapter := getattr(getattr(self._module, ADAPTERS, None), name, None)) is None:
             return output
-        a, b = (self._weight(f"{ADAPTERS}.{name}.lora_{each}.weight").mT for each in "AB")
-        return output + grouped_product(
-            grouped_product(rows, a, ends) * adapter.lora_scale, b, ends
-        )
+        a, b = (f"{ADAPTERS}.{name}.lora_{each}.weight" for each in "AB")
+        return output + self._product(b, self._product(a, rows, runs) * adapter.lora_scale, runs)
+
+    def _runs(self, counts: Tensor) -> Any:
+        """Returns the experts' rows in the form that `_product` takes: where each one's stop."""
+        return counts.sum(1).cumsum(0, dtype=torch.int32)
+
+    def _product(self, name: str, rows: Tensor, runs: Any) -> Tensor:
+        is_transposed = self._module.is_transposed and not name.startswith(ADAPTERS)
+        matrices = self._weight(name)
+        return grouped_product(rows, matrices if is_transposed else matrices.mT, runs)
+
+    def _biases(self, name: str, experts: Tensor) -> Tensor:
+        return self._weight(name).index_select(0, experts)
 
     def _weight(self, name: str) -> Tensor:
         """Returns a weight in the dtype of the products, whose kernel ignores autocast."""
@@ -155,7 +171,6 @@ class ParallelExperts:
         }
 
 
-def _ends(experts: Tensor, count: int) -> Tensor:
-    """Returns where each expert's rows stop, without waiting for the device."""
-    numbers = torch.arange(count, device=experts.device)
-    return torch.searchsorted(experts, numbers, right=True, out_int32=True)
+def _counts(experts: Tensor, count: int) -> Tensor:
+    """Counts each expert's rows, which are sorted, without waiting for the device."""
+    return torch.searchsorted(experts, torch.arange(count + 1, device=experts.device)).diff()

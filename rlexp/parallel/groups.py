@@ -86,6 +86,10 @@ class ProcessGroup:
         dist.all_gather(list(stacked), tensor.contiguous(), group=self.handle)
         return stacked
 
+    def reduce_scatter(self, part: Tensor, whole: Tensor) -> None:
+        """Leaves each rank with its own part of the sum."""
+        dist.reduce_scatter(part, list(whole.view(self.size, *part.shape)), group=self.handle)
+
     def all_gather_object(self, value: T) -> list[T]:
         values = [value] * self.size
         dist.all_gather_object(values, value, group=self.handle)

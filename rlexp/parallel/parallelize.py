@@ -32,6 +32,7 @@ def parallelize(
     compute_dtype: torch.dtype,
     whole: Collection[str] = (),
     apart: Collection[nn.Parameter] = (),
+    experts_kind: type[ParallelExperts] = ParallelExperts,
 ) -> Parallelized:
     """Cuts a transformers model in place, down to what this rank holds.
 
@@ -44,7 +45,8 @@ def parallelize(
     names, catalogue = first_names(model), catalogue_of(model)
     embedding, head = model.get_input_embeddings().weight, model.get_output_embeddings().weight
     by_tensor = {tensor: names[name] for name, tensor in stored_tensors(model).items()}
-    cuts = {by_tensor[t]: cut for t, cut in cut_weights(model, mesh, compute_dtype, whole).items()}
+    cut = cut_weights(model, mesh, compute_dtype, whole, experts_kind)
+    cuts = {by_tensor[tensor]: shard for tensor, shard in cut.items()}
     stage, root = Stage(model, mesh.pp), Root(model)
     replicated = {by_tensor[parameter] for parameter in apart}
     apply_fsdp(root, mesh, compute_dtype, set(apart))
@@ -74,13 +76,17 @@ def parallelize(
 
 
 def cut_weights(
-    model: PreTrainedModel, mesh: Mesh, compute_dtype: torch.dtype, whole: Collection[str]
+    model: PreTrainedModel,
+    mesh: Mesh,
+    compute_dtype: torch.dtype,
+    whole: Collection[str],
+    experts_kind: type[ParallelExperts] = ParallelExperts,
 ) -> dict[Tensor, Shard]:
     """Applies tensor and expert parallelism. Returns a Shard for each parameter that they touch."""
     convert_linears(model)
     shards = apply_tp(model, mesh.tp, whole)
     for module in filter(is_experts, model.modules()):
-        cuts = ParallelExperts(module, compute_dtype).cut(mesh.tp, mesh.ep)
+        cuts = experts_kind(module, compute_dtype).cut(mesh.tp, mesh.ep)
         shards |= {parameter: keep_part(parameter, shard) for parameter, shard in cuts.items()}
     return shards
 

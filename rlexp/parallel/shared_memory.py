@@ -67,7 +67,6 @@ class SharedMemoryGroup(ProcessGroup):
             rows[:, columns] = posted[:, 0]
 
     def reduce_scatter(self, part: Tensor, whole: Tensor) -> None:
-        """Leaves each rank with its own part of the sum."""
         for columns, posted in self._post(whole.view(self.size, part.numel())):
             _add_up(posted[:, self.rank], part.view(-1)[columns])
 

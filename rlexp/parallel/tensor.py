@@ -35,8 +35,8 @@ def apply_tp(model: PreTrainedModel, group: Group, whole: Collection[str]) -> di
     shards: dict[Tensor, Shard] = {}
     if group.size == 1:
         return shards
-    for block, cut in list(_blocks(model, group.rank, group.size)):
-        if cut and type(block).__name__ not in whole:
+    for block in list(blocks_of(model)):
+        if type(block).__name__ not in whole and (cut := cut_of(block, group.rank, group.size)):
             shards |= _cut_block(block, cut, group)
     if VOCABULARY not in whole:
         ends = model.get_input_embeddings(), model.get_output_embeddings()
@@ -47,7 +47,9 @@ def apply_tp(model: PreTrainedModel, group: Group, whole: Collection[str]) -> di
 def block_kinds(model: PreTrainedModel, ranks: int) -> dict[str, bool]:
     """Says for each kind of block in a model whether a cut over so many ranks is known."""
     kinds = {VOCABULARY: True}
-    return kinds | {type(block).__name__: bool(cut) for block, cut in _blocks(model, 0, ranks)}
+    return kinds | {
+        type(block).__name__: bool(cut_of(block, 0, ranks)) for block in blocks_of(model)
+    }
 
 
 def head_share(config: Any, rank: int, ranks: int) -> HeadShare:
@@ -55,9 +57,7 @@ def head_share(config: Any, rank: int, ranks: int) -> HeadShare:
     return HeadShare.of(config.num_attention_heads, kv_heads, rank, ranks)
 
 
-def _blocks(
-    model: PreTrainedModel, rank: int, ranks: int
-) -> Iterator[tuple[nn.Module, BlockCut | None]]:
+def blocks_of(model: PreTrainedModel) -> Iterator[nn.Module]:
     """Yields the blocks in the layers: the modules that hold several linear layers."""
     waiting = [block for layer in layers_of(model.get_decoder()) for block in layer.children()]
     while waiting:
@@ -66,7 +66,7 @@ def _blocks(
         if isinstance(block, nn.Linear | Conv1D) or is_experts(block):
             continue
         if len(linears) > 1 and not any(map(is_experts, block.children())):
-            yield block, cut_of(block, rank, ranks)
+            yield block
         else:
             waiting += block.children()
 
@@ -89,11 +89,11 @@ def _cut_block(block: Any, cut: BlockCut, group: Group) -> dict[Tensor, Shard]:
             part.register_forward_hook(partial(_own_features, cut.norms[name]))
     vars(block).update({name: size for name, size in cut.sizes.items() if name in vars(block)})
     if cut.heads:
-        block.head_padding = cut.heads.padding
+        block.head_share = cut.heads
     if cut.heads and hasattr(block, "config"):  # Some read their count of heads from there.
         block.config = copy.copy(block.config)
         vars(block.config).update(cut.sizes)
-    block.register_forward_pre_hook(partial(_fan_out_input, group), with_kwargs=True)
+    on_block_input(block, partial(fan_out, group=group))
     return shards
 
 
@@ -142,12 +142,19 @@ def keep_part(parameter: Tensor, shard: Shard) -> Shard:
     return shard
 
 
-def _fan_out_input(
-    group: Group, _block: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
+def on_block_input(block: nn.Module, change: Callable[[Tensor], Tensor]) -> None:
+    block.register_forward_pre_hook(partial(_with_changed_input, change), with_kwargs=True)
+
+
+def _with_changed_input(
+    change: Callable[[Tensor], Tensor],
+    _block: nn.Module,
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
 ) -> tuple[tuple[Any, ...], dict[str, Any]]:
     if args:
-        return (fan_out(args[0], group), *args[1:]), kwargs
-    return args, kwargs | {"hidden_states": fan_out(kwargs["hidden_states"], group)}
+        return (change(args[0]), *args[1:]), kwargs
+    return args, kwargs | {"hidden_states": change(kwargs["hidden_states"])}
 
 
 def _gather_features(

@@ -110,7 +110,7 @@ def fitted(spec: ModelSpec, model: PreTrainedConfig, layout: ParallelismConfig) 
         way = replace(way, packed=False, attention="sdpa")
         way = replace(way, attention="eager") if find_fault(probed, way) else way
     if tp_size > 1:
-        way = replace(way, whole=whole_kinds(probed, way, tp_size))
+        way = replace(way, whole=whole_kinds(probed, replace(way, exact=spec.exact), tp_size))
         if fault := find_fault(probed, way, tp_size):
             raise LayoutError("tp_size", tp_size, fault)
     if layout.pp_size > 1 and (fault := find_fault(probed, PACKED, pp_size=layout.pp_size)):
@@ -147,7 +147,7 @@ def _with_routing(
         key = f"parallelism.ep_size={size}" if size > 1 else f"train.router_loss_coef={coef}"
         raise UsageError(f"{title} cannot run at {key}: it has no experts that rlexp can route to.")
     replays = bool(count and spec.packed and config.algorithm.needs.generator)
-    replays &= config.train.replay_routes
+    replays &= config.train.replay_routes and not spec.exact  # Exact routers choose alike.
     if replays and not follows_routes(_probed(spec, model)):
         console.warn(f"{title} does not choose its experts by a top-k, so routes are not replayed.")
         replays = False
@@ -163,8 +163,9 @@ def _check_exact(
     title: str, model: PreTrainedConfig, spec: ModelSpec, layout: ParallelismConfig
 ) -> None:
     way = replace(PACKED, exact=True, whole=spec.whole)
-    if fault := find_fault(_probed(spec, model), way, layout.tp_size, layout.pp_size):
-        raise UsageError(f"numerics=exact does not cover {title}: {fault}. Set numerics=fast.")
+    for each in dict.fromkeys([way, replace(way, vision=spec.vision)]):
+        if fault := find_fault(_probed(spec, model), each, layout.tp_size, layout.pp_size):
+            raise UsageError(f"numerics=exact does not cover {title}: {fault}. Set numerics=fast.")
 
 
 def _probed(spec: ModelSpec, model: PreTrainedConfig) -> Architecture:

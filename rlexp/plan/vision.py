@@ -83,8 +83,6 @@ def _seeing(
     config: Config, source: ModelSource, need: PictureNeed, policy: ModelSource | None
 ) -> ModelSource:
     whole, trust = with_tower(source.config), config.model.trust_remote_code
-    if config.numerics == "exact":
-        raise UsageError("numerics=exact does not cover a vision tower")
     if not policy and need.saved_for_text and auto_class(whole) is not auto_class(source.config):
         raise UsageError("the checkpoint has only its text model. Its export has the tower too")
     is_akin = not policy or policy.config.model_type == source.config.model_type

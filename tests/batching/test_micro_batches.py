@@ -54,13 +54,14 @@ def test_micro_batches_keep_everything_in_order_and_within_the_budget(examples, 
 
 
 @given(batches, st.integers(1, 30), st.integers(2, 7))
-def test_isolated_passes_are_the_same_for_any_number_of_replicas(examples, budget, replicas):
+def test_fixed_passes_are_the_same_for_any_number_of_replicas(examples, budget, replicas):
     (alone,), shared = (
-        planned(examples, Batching(budget, n, isolated=True))[1] for n in (1, replicas)
+        planned(examples, Batching(budget, n, fixed=True))[1] for n in (1, replicas)
     )
     passes = [chunks for plan in shared for chunks in plan if chunks]
-    assert sorted(passes, key=lambda chunks: chunks[0].start) == alone
-    assert {len(chunks) for chunks in alone} == {1}
+    first = lambda chunks: chunks[0].start  # noqa: E731
+    assert sorted(passes, key=first) == sorted(alone, key=first)
+    assert len(alone) >= min(2, len(examples)) and all(alone)
 
 
 def test_replicas_are_balanced_by_tokens_and_not_by_rows():

@@ -1,5 +1,6 @@
-"""Exact numerics across processes: every layout but cp gives one rank's bits."""
+"""Exact numerics across processes: every layout gives one rank's bits."""
 
+import itertools
 from dataclasses import replace
 from functools import cache
 
@@ -9,8 +10,14 @@ import rlexp
 from rlexp.report.findings import Result
 from rlexp.report.runs import read_runs
 from rlexp.report.verdicts import judge
+from tests import tiny
 from tests.commands import small, train
-from tests.modeling.exact.histories import history, history_on_threads
+from tests.modeling.exact.histories import (
+    exact_spec,
+    history,
+    history_of_episodes,
+    history_on_threads,
+)
 from tests.ranks import Rig, parse, worker_spec
 
 
@@ -19,7 +26,7 @@ from tests.ranks import Rig, parse, worker_spec
     "layout",
     [
         *("tp2", "dp2", "pp2", "dp3", "tp4", "dp2 tp2", "pp2 tp2", "dp2 pp2"),
-        *("dp2 sh1", "dp4 sh2", "dp2 tp2 sh1"),
+        *("cp2", "cp3", "cp2 tp2", "dp2 cp2", "dp2 sh1", "dp4 sh2", "dp2 tp2 sh1"),
         *(pytest.param(f"{name} cuda", marks=pytest.mark.gpu) for name in ("tp2", "dp2", "pp2")),
     ],
 )
@@ -29,6 +36,57 @@ def test_a_layout_changes_no_bit(ranks_of, model_folder, layout, family):
     ranks = ranks_of(sizes.ranks, device)
     ranks = Rig.on(ranks, replace(spec, parallelism=sizes))
     assert history(ranks) == history_on_threads(spec)
+
+
+@cache
+def alone(*arguments):
+    return history_of_episodes(Rig.alone(exact_spec(*arguments)))
+
+
+def kinds_under_layouts():
+    """Every kind of layer meets every layout. CI takes most layouts for the first two kinds."""
+    adapted = "[q_proj,o_proj,experts,{}]"
+    kinds = [
+        ("qwen3_next", None),
+        ("gpt_oss", adapted.format("router")),
+        ("gpt_oss", None),
+        ("deepseek_v3", None),
+        ("granitemoe", adapted.format("router")),
+        ("qwen3_5", "all-linear"),
+        ("nemotron_h", None),
+        ("lfm2", None),
+    ]
+    layouts = [
+        "cp2",
+        "dp2 ep2",
+        "tp2",
+        "pp2",
+        "dp2",
+        "dp2 ep2 cp2",
+        "dp2 ep2 tp2",
+        "dp4 ep2",
+        "cp2 pp2",
+        "cp2 tp2",
+    ]
+    for (i, (family, targets)), (j, layout) in itertools.product(
+        enumerate(kinds), enumerate(layouts)
+    ):
+        if "ep" not in layout or family in tiny.WITH_EXPERTS:
+            marks = [] if j < (7 if i < 2 else 1) else [pytest.mark.extra]
+            name = f"{family}{' lora' * bool(targets)}, {layout}"
+            yield pytest.param(family, targets, layout, marks=marks, id=name)
+
+
+@pytest.mark.parametrize(("family", "targets", "layout"), list(kinds_under_layouts()))
+def test_experts_and_hybrids_have_one_hash_on_episodes(
+    ranks_of, model_folder, family, targets, layout
+):
+    arguments, sizes = (
+        (model_folder(family), targets, 0.1 * (family in tiny.WITH_EXPERTS)),
+        parse(layout),
+    )
+    rig = Rig.on(ranks_of(sizes.ranks), replace(exact_spec(*arguments), parallelism=sizes))
+    assert history_of_episodes(rig) == alone(*arguments)
 
 
 @pytest.fixture(scope="module")

@@ -222,7 +222,7 @@ def test_generated_samples_can_be_trained_on_with_their_pictures(vision_folder, 
     ("override", "cause"),
     [
         ("model.processor_kwargs={do_image_spliting:false}", "Did you mean do_image_splitting"),
-        ("numerics=exact", "does not cover a vision tower"),
+        ("numerics=exact model.freeze_vision=false", "It trains no vision tower"),
         ("adapter=lora adapter.targets=[fc1]", "set model.freeze_vision=false"),
     ],
 )

@@ -1,132 +1,161 @@
-"""Activations and log-probabilities, with their backward passes."""
+"""Elementary functions from +, -, x and / alone, since each library rounds its own differently."""
 
 import math
-from typing import Any
+from collections.abc import Sequence
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from rlexp.kernels.transfer import Indices, to_device
-from rlexp.modeling.exact.arithmetic import on_grid, total
-from rlexp.modeling.logprobs import EXCLUDED, pool_total, with_pool
-from rlexp.types import Distribution
+from rlexp.modeling.exact.sums import total
+
+# Each constant is split so that its first part times a small integer does not round.
+_LN2 = 0.693359375, -0.00021219444005469057
+_HALF_PI = 1.5707963407039642, -1.3909067614167116e-08
+_LOG2_E = 1.4426950408889634
+_SINE = [(-1) ** n / math.factorial(2 * n + 1) for n in range(7)]
+_COSINE = [(-1) ** n / math.factorial(2 * n) for n in range(7)]
+# Abramowitz and Stegun, formula 7.1.26, whose error is below 1.5e-7.
+_ERF = 0.3275911, (0.254829592, -0.284496736, 1.421413741, -1.453152027, 1.061405429)
+_GELU_CUBIC, _GELU_SLOPE = 0.044715, math.sqrt(8 / math.pi)
+# By dtype: the degree of exp's series, its largest argument, and the integer form of a float.
+_EXP = {
+    torch.float32: (7, 87, torch.int32, 127, 23),
+    torch.float64: (13, 708, torch.int64, 1023, 52),
+}
+
+
+def exp(values: Tensor) -> Tensor:
+    power, rest = _exp_parts(values)
+    return power * (rest + 1)
+
+
+def expm1(values: Tensor) -> Tensor:
+    power, rest = _exp_parts(values)
+    return (power * rest + (power - 1)).where(power < math.inf, power)
+
+
+def log(values: Tensor) -> Tensor:
+    """Sums the series of 2 atanh((m - 1) / (m + 1)), for a mantissa m near 1, in float64."""
+    mantissa, exponent = torch.frexp(values.double())
+    is_low = mantissa < math.sqrt(0.5)
+    mantissa, exponent = (mantissa * 2).where(is_low, mantissa), exponent.double() - is_low.double()
+    ratio = (mantissa - 1) / (mantissa + 1)
+    series = ratio * _polynomial(ratio * ratio, [2 / n for n in range(1, 21, 2)])
+    result = (exponent * _LN2[0] + (exponent * _LN2[1] + series)).to(values.dtype)
+    # At 0, below it and at infinity, every library agrees.
+    return result.where((values > 0) & (values < math.inf), values.log())
+
+
+def log1p(values: Tensor) -> Tensor:
+    return values.where(values.abs() < 2.0**-26, log(values.double() + 1).to(values.dtype))
+
+
+def sqrt(values: Tensor) -> Tensor:
+    """Returns the correctly rounded root of a float32, even if the library's last bit is off."""
+    return values.double().sqrt().to(values.dtype)
+
+
+def power(base: Tensor, exponent: Tensor | float) -> Tensor:
+    if not isinstance(exponent, Tensor) and float(exponent).is_integer() and abs(exponent) <= 16:
+        first, *others = [base] * int(abs(exponent)) or [torch.ones_like(base)]
+        result = math.prod(others, start=first) if others else first.clone()
+        return result if exponent >= 0 else 1 / result
+    return exp(log(base.double()) * exponent).to(base.dtype)
+
+
+def sin(values: Tensor, quarter_turns: int = 0) -> Tensor:
+    turns = (values.double() * (2 / math.pi)).round()
+    rest = values.double() - turns * _HALF_PI[0] - turns * _HALF_PI[1]
+    quadrant, square = turns.long() + quarter_turns, rest * rest
+    size = _polynomial(square, _COSINE).where(quadrant & 1 == 1, rest * _polynomial(square, _SINE))
+    return size.where(quadrant & 2 == 0, -size).to(values.dtype)
+
+
+def cos(values: Tensor) -> Tensor:
+    return sin(values, quarter_turns=1)
 
 
 def tanh(values: Tensor) -> Tensor:
-    return _Tanh.apply(values)
+    less = expm1(values.abs() * -2)
+    return (less / (less + 2)).copysign(values)
+
+
+def erf(values: Tensor) -> Tensor:
+    size = values.double().abs()
+    ratio = 1 / (size * _ERF[0] + 1)
+    tail = ratio * _polynomial(ratio, _ERF[1]) * exp(-size * size)
+    return (1 - tail).to(values.dtype).copysign(values)
+
+
+def sigmoid(values: Tensor) -> Tensor:
+    return 1 / (exp(-values) + 1)
+
+
+def softplus(values: Tensor) -> Tensor:
+    return values.clamp(min=0) + log1p(exp(-values.abs()))
 
 
 def silu(values: Tensor) -> Tensor:
-    return values * _Sigmoid.apply(values)
+    return values * sigmoid(values)
 
 
-def gelu(values: Tensor) -> Tensor:
-    """Computes GELU's tanh approximation, using (1 + tanh(x)) / 2 = sigmoid(2x)."""
-    inner = values * (values * values * 0.044715 + 1)
-    return values * _Sigmoid.apply(inner * math.sqrt(8 / math.pi))
+def silu_backward(grad: Tensor, values: Tensor) -> Tensor:
+    gate = sigmoid(values)
+    return grad * gate * (values * (1 - gate) + 1)
 
 
-def erf_gelu(values: Tensor) -> Tensor:
-    return values * _NormalCdf.apply(values)
+def gelu(values: Tensor, approximate: str) -> Tensor:
+    return values * _gelu_gate(values, approximate)
 
 
-def log_softmax(logits: Tensor) -> Tensor:
-    return _LogSoftmax.apply(logits)
+def gelu_backward(grad: Tensor, values: Tensor, approximate: str) -> Tensor:
+    gate, square = _gelu_gate(values, approximate), values * values
+    if approximate == "tanh":
+        slope = gate * (1 - gate) * (square * (3 * _GELU_CUBIC) + 1) * _GELU_SLOPE
+    else:
+        slope = exp(square * -0.5) * (1 / math.sqrt(math.tau))
+    return grad * (values * slope + gate)
 
 
-def narrowed(values: Tensor) -> Tensor:
-    """Casts to float32. Gradients are rounded to the grid, so a row's copies add up exactly."""
-    return _Narrowed.apply(values) if values.dtype == torch.float64 else values
+def softmax(logits: Tensor) -> Tensor:
+    weights = exp(logits - logits.amax(-1, keepdim=True))
+    return weights / total(weights)
 
 
-def token_logprobs(
-    logits: Tensor, targets: Tensor, kept: Indices | None, distribution: Distribution
-) -> Tensor:
-    """Returns the fields of TokenLogprobs, [4, rows], from logits over the whole vocabulary."""
-    logprobs, columns = log_softmax(logits), targets[:, None]
-    sampled = untruncated = logprobs.gather(-1, columns)
-    if pool := distribution.pooled:
-        untruncated = with_pool(sampled, pool_total(logprobs, pool), columns, pool)
-    forced = entropy = torch.zeros_like(sampled)
-    if distribution.with_entropy:
-        entropy = -_Total.apply(logprobs.exp() * logprobs)
-    if distribution.truncates and kept is not None and len(kept):
-        most = int(np.max(kept))
-        rivals = logits.detach().scatter(-1, columns, EXCLUDED).topk(most).indices
-        places = torch.arange(1, most + 1, device=logits.device)
-        inside = places < to_device(kept, logits.device)[:, None]
-        allowed = torch.zeros_like(logits, dtype=torch.bool).scatter_(-1, rivals, inside)
-        allowed.scatter_(-1, columns, True)
-        sampled = log_softmax(logits.masked_fill(~allowed, EXCLUDED)).gather(-1, columns)
-    return torch.stack([sampled, untruncated, forced, entropy])[..., 0]
+def softmax_backward(grad: Tensor, weights: Tensor) -> Tensor:
+    return weights * (grad - total(grad * weights))
 
 
-class _Tanh(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, values: Tensor) -> Tensor:
-        ctx.save_for_backward(result := values.tanh())
-        return result
-
-    @staticmethod
-    def backward(ctx: Any, *grads: Tensor) -> Tensor:
-        (result,) = ctx.saved_tensors
-        return (1 - result * result).mul_(grads[0])
+def exp_total(logits: Tensor) -> tuple[Tensor, Tensor]:
+    """Returns each row's largest logit, and the sum of exp(logit - largest)."""
+    largest = logits.amax(-1, keepdim=True)
+    return largest, total(exp(logits - largest))
 
 
-class _Sigmoid(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, values: Tensor) -> Tensor:
-        ctx.save_for_backward(result := values.neg().exp_().add_(1).reciprocal_())
-        return result
-
-    @staticmethod
-    def backward(ctx: Any, *grads: Tensor) -> Tensor:
-        (result,) = ctx.saved_tensors
-        return (1 - result).mul_(result).mul_(grads[0])
+def log_softmax_backward(grad: Tensor, logprobs: Tensor) -> Tensor:
+    return grad - exp(logprobs) * total(grad)
 
 
-class _NormalCdf(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, values: Tensor) -> Tensor:
-        ctx.save_for_backward(values)
-        return (values * math.sqrt(0.5)).erf_().add_(1).mul_(0.5)
-
-    @staticmethod
-    def backward(ctx: Any, *grads: Tensor) -> Tensor:
-        (values,) = ctx.saved_tensors
-        return (values * values).mul_(-0.5).exp_().mul_(math.tau**-0.5).mul_(grads[0])
+def _gelu_gate(values: Tensor, approximate: str) -> Tensor:
+    if approximate == "tanh":  # (1 + tanh(x)) / 2 = sigmoid(2x)
+        return sigmoid(values * (values * values * _GELU_CUBIC + 1) * _GELU_SLOPE)
+    return (erf(values * math.sqrt(0.5)) + 1) * 0.5
 
 
-class _LogSoftmax(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, logits: Tensor) -> Tensor:
-        result = logits - logits.amax(-1, keepdim=True)
-        ctx.save_for_backward(result.sub_(total(result.exp()).log_()))
-        return result
-
-    @staticmethod
-    def backward(ctx: Any, *grads: Tensor) -> Tensor:
-        (result,) = ctx.saved_tensors
-        return grads[0] - result.exp().mul_(total(grads[0]))
+def _exp_parts(values: Tensor) -> tuple[Tensor, Tensor]:
+    """Writes exp(x) as 2^n (1 + rest). 2^n is 0 or infinity where it would leave normal numbers."""
+    degree, limit, integer, bias, mantissa_bits = _EXP[values.dtype]
+    bounded = values.clamp(-limit, limit)
+    count = (bounded * _LOG2_E).round()
+    small = bounded - count * _LN2[0] - count * _LN2[1]
+    rest = small * _polynomial(small, [1 / math.factorial(n + 1) for n in range(degree)])
+    power = ((count.to(integer) + bias) << mantissa_bits).view(values.dtype)
+    return power.masked_fill(values < -limit, 0).masked_fill(values > limit, math.inf), rest
 
 
-class _Total(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, values: Tensor) -> Tensor:
-        ctx.shape = values.shape
-        return total(values)
-
-    @staticmethod
-    def backward(ctx: Any, *grads: Tensor) -> Tensor:
-        return grads[0].expand(ctx.shape)
-
-
-class _Narrowed(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, values: Tensor) -> Tensor:
-        return values.float()
-
-    @staticmethod
-    def backward(ctx: Any, *grads: Tensor) -> Tensor:
-        return on_grid(grads[0])
+def _polynomial(values: Tensor, coefficients: Sequence[float]) -> Tensor:
+    """Evaluates by Horner's rule. The constant comes first."""
+    result = values * coefficients[-1]
+    for coefficient in coefficients[-2:0:-1]:
+        result = (result + coefficient) * values
+    return result + coefficients[0]

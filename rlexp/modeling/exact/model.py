@@ -1,73 +1,98 @@
-"""The packed model, with exact arithmetic in its layers, gradients and optimizer."""
+"""The packed model, with exact arithmetic in its layers, loss, gradients and optimizer."""
 
-from collections.abc import Collection, Iterator
+import itertools
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import partial
+from typing import Any
 
+import numpy as np
 import torch
 from numpy import ndarray
-from torch import Tensor, nn
+from torch import Tensor
 from transformers import PreTrainedModel
 
+from rlexp import console
 from rlexp.batching.micro_batches import Batching
+from rlexp.files.pictures import Picture
+from rlexp.kernels.transfer import Indices, to_device
 from rlexp.modeling.caches.slots import SlotCache
-from rlexp.modeling.exact import functions, gradients
+from rlexp.modeling.decoder import Decoder
+from rlexp.modeling.exact import gradients
 from rlexp.modeling.exact.adamw import ExactAdamW
-from rlexp.modeling.exact.arithmetic import Rounded
-from rlexp.modeling.exact.attention import ExactAttention
+from rlexp.modeling.exact.attention import ExactAttention, TowerAttention
+from rlexp.modeling.exact.experts import ExactExperts
 from rlexp.modeling.exact.layers import make_exact
+from rlexp.modeling.exact.linear import Arithmetic
+from rlexp.modeling.exact.operations import ExactOperations
+from rlexp.modeling.exact.products import SLICES
+from rlexp.modeling.exact.recurrence import ExactScan
 from rlexp.modeling.inputs import PassInputs
-from rlexp.modeling.logprobs import tempered
+from rlexp.modeling.logprobs import EXCLUDED, pool_total, tempered, with_pool
 from rlexp.modeling.packed import PackedModel, chunk_rows
-from rlexp.modeling.source import context_length
+from rlexp.modeling.vision.features import EncodedPicture
 from rlexp.modeling.vision.tower import VisionSpec
 from rlexp.parallel.mesh import Mesh
 from rlexp.parallel.sharding import Tensors
-from rlexp.parallel.tensor import head_share
 from rlexp.types import Distribution
 
-PASS_TOKENS = 2048  # where a group is split; another value would give other bits
+# Other values would give other bits.
+PASSES = Batching(768, stretch=2048, fixed=True)
+_PROBABILITY_BITS = 16  # The routers' probabilities then add up exactly, over 256 layers.
 
 
 class ExactModel(PackedModel):
     optimizer = ExactAdamW
-    log_softmax = staticmethod(functions.log_softmax)
-    _tanh = staticmethod(functions.tanh)
+    experts = ExactExperts
 
     def __init__(
         self,
         module: PreTrainedModel,
         mesh: Mesh,
-        compute_dtype: torch.dtype,
+        dtype: str,
         whole: Collection[str] = (),
         vision: VisionSpec | None = None,
     ) -> None:
-        super().__init__(module, mesh, compute_dtype, whole, vision)
+        """`dtype` is the precision of the linear layers' products. All else is in float32."""
+        self.operations, self._is_watched = ExactOperations(), False
+        super().__init__(module, mesh, torch.float32, whole, vision)
         self._accumulator = gradients.GradientAccumulator(self.sharding)
-        self._rounded: dict[nn.Module, Rounded] = {}
-        make_exact(module, self.sharding, self._accumulator, self._rounded)
-        heads = head_share(module.config.get_text_config(), mesh.tp.rank, mesh.tp.size).key_value
-        self._exactly = partial(
-            ExactAttention, longest=context_length(module.config), kv_heads=heads, group=mesh.tp
-        )
+        self._arithmetic = Arithmetic(SLICES[dtype], self._accumulator)
+        self.routers.rounding = _rounded_probabilities
+        make_exact(module, self._arithmetic)
 
     def batching(self, max_tokens: int | None) -> Batching:
-        """Gives each example its own pass, so that its rounding does not depend on others."""
-        return Batching(PASS_TOKENS, self.mesh.dp_size, isolated=True)
+        """Fixes the passes, since a weight's gradient is rounded once for each."""
+        return replace(PASSES, replicas=self.mesh.dp_size)
 
     @contextmanager
     def scoring(self) -> Iterator[None]:
-        with super().scoring(), self._steady_weights():
+        known = set(self.operations.strangers)
+        with super().scoring(), self._numerics():
             yield
+        if new := sorted(self.operations.strangers - known):
+            console.warn(
+                f"numerics=exact has no form of {', '.join(new)}, so this run's last bits may "
+                "differ on another processor."
+            )
+
+    def encode(self, pictures: Sequence[Picture]) -> list[EncodedPicture]:
+        with TowerAttention():
+            return super().encode(pictures)
 
     @contextmanager
-    def decoding(self) -> Iterator[None]:
-        with super().decoding(), self._steady_weights():
-            yield
+    def decoder(self, prefill_tokens: int, *, graphs: bool = False) -> Iterator[Decoder]:
+        """Keeps the weights' slices. A graph cannot wait for the sizes of the experts' products."""
+        self._arithmetic.cache = {}
+        try:
+            with super().decoder(prefill_tokens, graphs=graphs and not self._experts) as decoder:
+                yield decoder
+        finally:
+            self._arithmetic.cache = None
 
     def decoding_bytes(self) -> int:
-        return sum(weight.numel() for weight in self.module.parameters()) * torch.float64.itemsize
+        own = sum(weight.numel() for weight in self.module.parameters())
+        return own * self._arithmetic.slices + super().decoding_bytes()
 
     def take_gradients(self) -> dict[str, Tensor]:
         return self._accumulator.reduce()
@@ -76,27 +101,69 @@ class ExactModel(PackedModel):
         return gradients.norm(self.sharding, parts)
 
     @contextmanager
-    def _steady_weights(self) -> Iterator[None]:
-        """Clears the cache of rounded weights on entry and exit, so that an update leaves none."""
-        self._rounded.clear()
-        yield
-        self._rounded.clear()
+    def _numerics(self) -> Iterator[Any]:
+        if self._is_watched:
+            yield
+            return
+        self._is_watched = True
+        try:
+            with self.operations:
+                yield
+        finally:
+            self._is_watched = False
+
+    def _takes_inference_mode(self) -> bool:
+        """Inference mode would hand `ExactOperations` composite operations, which it lacks."""
+        return False
 
     def _hidden(self, inputs: PassInputs) -> Tensor:
         assert inputs.attend is not None
-        hidden = super()._hidden(replace(inputs, attend=self._exactly(inputs.attend)))
-        return hidden.double() if hidden.requires_grad and self.mesh.is_last_stage else hidden
+        attend, scan = (
+            ExactAttention(inputs.attend, self.mesh.tp),
+            inputs.scan and ExactScan(inputs.scan),
+        )
+        return super()._hidden(replace(inputs, attend=attend, scan=scan))
 
     def _cache(self) -> SlotCache:
         """Returns the only kind of cache that can hand its keys to the exact kernel."""
         return SlotCache(self.device)
 
-    def _chunk_rows(self) -> int:
-        """Keeps chunks small, since each rank holds all of a row's logits, in float64."""
-        return chunk_rows(self._head.out_features, 0)
+    def _chunks(self, tokens: ndarray, every: ndarray) -> list[slice]:
+        """Cuts the pass's tokens alike under any layout. A rank holds all of a row's logits."""
+        size = chunk_rows(self._head.out_features, 0)
+        edges = [0, *tokens.searchsorted(every[size::size]).tolist(), len(tokens)]
+        return [slice(*pair) for pair in itertools.pairwise(edges)]
 
     def _score_chunk(
         self, hidden: Tensor, targets: Tensor, kept: ndarray | None, distribution: Distribution
     ) -> Tensor:
-        logits = tempered(self._whole_logits(functions.narrowed(hidden)), distribution)
-        return functions.token_logprobs(logits, targets, kept, distribution)
+        logits = tempered(self._whole_logits(hidden), distribution)
+        return _token_logprobs(logits, targets, kept, distribution)
+
+
+def _token_logprobs(
+    logits: Tensor, targets: Tensor, kept: Indices | None, distribution: Distribution
+) -> Tensor:
+    """Returns the fields of TokenLogprobs, [4, rows], by the operations that the sampler uses."""
+    logprobs, columns = logits.log_softmax(-1), targets[:, None]
+    sampled = untruncated = logprobs.gather(-1, columns)
+    if pool := distribution.pooled:
+        untruncated = with_pool(sampled, pool_total(logprobs, pool), columns, pool)
+    forced = entropy = torch.zeros_like(sampled)
+    if distribution.with_entropy:
+        entropy = -(logprobs.exp() * logprobs).sum(-1, keepdim=True)
+    if distribution.truncates and kept is not None and len(kept):
+        most = int(np.max(kept))
+        rivals = logits.detach().scatter(-1, columns, EXCLUDED).topk(most).indices
+        places = torch.arange(1, most + 1, device=logits.device)
+        inside = places < to_device(kept, logits.device)[:, None]
+        allowed = torch.zeros_like(logits, dtype=torch.bool).scatter_(-1, rivals, inside)
+        allowed.scatter_(-1, columns, True)
+        sampled = logits.masked_fill(~allowed, EXCLUDED).log_softmax(-1).gather(-1, columns)
+    return torch.stack([sampled, untruncated, forced, entropy])[..., 0]
+
+
+def _rounded_probabilities(values: Tensor) -> Tensor:
+    """Rounds the values, and leaves their gradient as it is."""
+    coarse = (values.detach() * 2.0**_PROBABILITY_BITS).round() * 2.0**-_PROBABILITY_BITS
+    return coarse + (values - values.detach())

@@ -76,7 +76,7 @@ def _convolution(
     def run(
         rows: Tensor, weight: Tensor, bias: Tensor, valid: Tensor, state: Tensor | None
     ) -> tuple[Tensor, Tensor]:
-        rows = F.pad(rows, (0, 0, reach, 0)) if state is None else torch.cat([state, rows], 1)
+        rows = torch.cat([start(rows) if state is None else state, rows], 1)
         last = valid.sum(1, keepdim=True) + torch.arange(reach, device=rows.device)
         output = kernel(rows.mT, weight, bias, activation=activation).mT[:, reach:]
         return output, rows.take_along_dim(last[..., None], 1)
@@ -87,8 +87,11 @@ def _convolution(
         output = (window * weight.T.float()).sum(1) + bias
         return (ACT2FN[activation](output) if activation else output).to(row.dtype)
 
+    def start(rows: Tensor) -> Tensor:
+        return rows.new_zeros(len(rows), reach, rows.shape[2])
+
     weights = weight, weight.new_zeros(len(weight)) if bias is None else bias
-    return _scan(Recurrence(name, run, step, weights), features.mT).mT
+    return _scan(Recurrence(name, run, step, start, weights), features.mT).mT
 
 
 def _delta_rule(
@@ -133,7 +136,10 @@ def _delta_rule(
         state.addcmul_(k[..., None], change)
         return (q[:, :, None] @ state)[:, :, 0].mul_(q.shape[-1] ** -0.5).to(v.dtype)
 
-    return _scan(Recurrence(name, run, step), query, key, value, g, beta), None
+    def start(_query: Tensor, k: Tensor, v: Tensor, *_: Tensor) -> Tensor:
+        return _blank_states(k, v)
+
+    return _scan(Recurrence(name, run, step, start), query, key, value, g, beta), None
 
 
 def _state_space(
@@ -164,9 +170,17 @@ def _state_space(
         state.addcmul_((x * dt[..., None])[..., None], b[:, :, None])
         return (state @ c[..., None])[..., 0]
 
+    def start(x: Tensor, _dt: Tensor, b: Tensor, _c: Tensor) -> Tensor:
+        return _blank_states(x, b)
+
     dt = F.softplus(dt.float() + dt_bias).clamp(*dt_limit)
-    output = _scan(Recurrence(name, run, step, [rates]), values, dt, keys, queries)
+    output = _scan(Recurrence(name, run, step, start, [rates]), values, dt, keys, queries)
     return output + others["D"][:, None] * values
+
+
+def _blank_states(rows: Tensor, columns: Tensor) -> Tensor:
+    """Returns a matrix for each run and head, from the width of one input to that of another."""
+    return rows.new_zeros(len(rows), *rows.shape[2:], columns.shape[-1], dtype=torch.float32)
 
 
 def _where_valid(values: Tensor, valid: Tensor) -> Tensor:

@@ -10,7 +10,7 @@ from rlexp.batching.micro_batches import Batching
 from rlexp.config.schema import Config
 from rlexp.kernels.linear import COPIED_BYTES
 from rlexp.modeling.caches.paged import pages_apply
-from rlexp.modeling.exact.model import PASS_TOKENS
+from rlexp.modeling.exact.model import PASSES
 from rlexp.modeling.loading import ModelSpec
 from rlexp.modeling.packed import chunk_rows
 from rlexp.plan.memory.lengths import Lengths
@@ -219,7 +219,7 @@ class RankMemory:
         if not self.spec.packed:
             return whole
         if self.spec.exact:
-            return max(whole, min(PASS_TOKENS, lengths.step // config.train.batch_size))
+            return max(whole, min(PASSES.max_tokens, lengths.step // config.train.batch_size))
         per_pass = -(-self._replica_tokens // (2 * config.parallelism.pp_size - 1))
         rules = Batching.on(
             self.device, config.train.micro_batch_tokens, pictures=bool(self.spec.vision)

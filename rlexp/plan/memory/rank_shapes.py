@@ -125,7 +125,7 @@ def _shape(
     tp: tuple[int, int],
 ) -> RankShape:
     text = layer_configs(model := module.config)[0]
-    is_cut = any(hasattr(each, "head_padding") for each in module.modules())
+    is_cut = any(hasattr(each, "head_share") for each in module.modules())
     attention = tp if is_cut else (0, 1)
     experts = {p for each in module.modules() if is_experts(each) for p in each.parameters()}
     depth, hidden = getattr(text, "num_hidden_layers", 1), getattr(text, "hidden_size", 1)

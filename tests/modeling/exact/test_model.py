@@ -13,10 +13,13 @@ from tests.modeling.exact.histories import REQUESTS, history, history_on_threads
 from tests.parallel.parity import assert_matches_stock
 from tests.ranks import Rig, grpo_loss, settings, worker_spec
 
+OTHERS = ["gemma4", "gpt2", "gpt_neox", "starcoder2", "mixtral", "deepseek_v2", "phi3", "olmo2"]
 CUT = Distribution(0.7, top_p=0.9, top_k=20, vocab_size=77, with_entropy=True)
 
 
-@pytest.mark.parametrize("family", [*tiny.SHARDABLE, "gpt_neox", "starcoder2"])
+@pytest.mark.parametrize(
+    "family", dict.fromkeys([*tiny.SHARDABLE, *tiny.WITH_EXPERTS, *tiny.RECURRENT, *OTHERS])
+)
 def test_gradients_match_stock(model_folder, family):
     worker = Rig.alone(worker_spec(model_folder(family), exact=True))
     found = worker.gradients(oracle.random_groups(), grpo_loss())
@@ -45,6 +48,7 @@ def test_cut_distributions_entropy_and_updates_match_fast_numerics(model_folder)
     [
         ("llama", CUT),
         ("starcoder2", None),
+        ("deepseek_v2", None),
         pytest.param("gemma2", None, marks=pytest.mark.slow),
         pytest.param("llama_untied", None, marks=pytest.mark.slow),
         pytest.param("qwen3", None, marks=pytest.mark.slow),
@@ -101,11 +105,8 @@ def test_threads_change_no_bit(model_folder, family):
 @pytest.mark.parametrize(
     ("family", "override", "cause"),
     [
-        ("gpt2", "seed=0", "transformer.h.0.attn.c_attn, a Conv1D, has no exact form"),
-        ("mixtral", "seed=0", "model.layers.0.mlp.gate"),
+        ("mamba", "seed=0", "mamba"),
         ("llama", "backend=vllm", "vLLM has kernels of its own"),
-        ("llama", "model.dtype=bfloat16", "float32"),
-        ("llama", "parallelism.cp_size=2", "cp_size=1"),
         ("llama", "train.compile=true", "train.compile=false"),
     ],
 )
@@ -114,12 +115,12 @@ def test_what_is_not_covered_is_refused(model_folder, family, override, cause):
         plan(*small(model_folder(family), "numerics=exact", override))
 
 
-def test_an_operation_outside_any_module_is_caught_by_the_probe(
+def test_an_operation_with_no_exact_form_is_caught_by_the_probe(
     model_folder, monkeypatch, fresh_probe
 ):
     def mlp(self, x):
-        return self.down_proj(torch.nn.functional.silu(self.gate_proj(x)) * self.up_proj(x))
+        return self.down_proj(torch.atan(self.gate_proj(x)) * self.up_proj(x))
 
     monkeypatch.setattr("transformers.models.llama.modeling_llama.LlamaMLP.forward", mlp)
-    with pytest.raises(UsageError, match="it uses silu, which has no exact form"):
+    with pytest.raises(UsageError, match="it uses atan, which has no exact form"):
         plan(*small(model_folder(), "numerics=exact"))

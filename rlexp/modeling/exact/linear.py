@@ -1,0 +1,160 @@
+"""The exact product with a weight, in all three directions, for linear layers and experts alike."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from rlexp.kernels.linear import Siblings
+from rlexp.modeling.exact.fusion import unwatched
+from rlexp.modeling.exact.gradients import GradientAccumulator
+from rlexp.modeling.exact.products import Sliced, add_product, product, sliced
+from rlexp.modeling.exact.sums import grid_total
+from rlexp.parallel.groups import Group
+from rlexp.parallel.linear import ParallelLinear
+
+
+class Run(NamedTuple):
+    """Consecutive rows of one pass that meet the same matrix. Their gradient is one product."""
+
+    matrix: int
+    rows: slice
+
+
+@dataclass
+class Arithmetic:
+    """What all of a model's products share."""
+
+    slices: int
+    accumulator: GradientAccumulator
+    # While no weight can change, each is sliced once. Training slices a weight for each use, which
+    # takes no memory and so leaves FSDP's savings as they are.
+    cache: dict[Any, Any] | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Projection:
+    """Applies a weight of [out, in], or a stack of them, as a tensor-parallel layer."""
+
+    arithmetic: Arithmetic
+    name: str
+    inputs: Group  # These ranks each hold some of the input features,
+    outputs: Group  # and these some of the output features.
+    bias: str | None = None  # the name of one that is trained
+    is_transposed: bool = False
+    counts: bool = True  # False where another rank has the same gradient, and the two are summed
+
+    def matrices(self, weight: Tensor) -> Tensor:
+        stack = weight if weight.ndim == 3 else weight[None]
+        return stack.mT if self.is_transposed else stack
+
+    def sliced_weight(self, matrix: Tensor) -> Sliced:
+        return sliced(matrix, self.arithmetic.slices, self.inputs, right=True)
+
+    def sliced_rows(self, rows: Tensor) -> Sliced:
+        return sliced(rows.contiguous(), self.arithmetic.slices, self.inputs)
+
+    def __call__(
+        self, rows: Tensor, weight: Tensor, bias: Tensor | None, runs: Sequence[Run]
+    ) -> Tensor:
+        return _Projected.apply(rows, weight, bias, self, runs)
+
+
+class _Projected(torch.autograd.Function):
+    @staticmethod
+    @unwatched
+    def forward(
+        ctx: Any,
+        rows: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        how: Projection,
+        runs: Sequence[Run],
+    ) -> Tensor:
+        ctx.save_for_backward(rows if ctx.needs_input_grad[1] else None, weight)
+        ctx.how, ctx.runs = how, runs
+        left, matrices = how.sliced_rows(rows), how.matrices(weight)
+        parts = [
+            product(left.rows(own), how.sliced_weight(matrices[number]), how.inputs)
+            for number, own in runs
+        ]
+        return joined(parts) if bias is None else joined(parts).add_(bias)
+
+    @staticmethod
+    @unwatched
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        (rows, weight), grad, how = ctx.saved_tensors, grads[0].contiguous(), ctx.how
+        accumulator, count = how.arithmetic.accumulator, how.arithmetic.slices
+        if how.bias:
+            accumulator.buffer(how.bias).add_(grid_total(grad, 0))
+        if rows is not None:
+            buffer, cp = accumulator.buffer(how.name), accumulator.sharding.mesh.cp
+            for number, own in ctx.runs if how.counts else ():
+                first, second = (rows, grad) if how.is_transposed else (grad, rows)
+                left, right = (
+                    sliced(first[own].T, count, cp),
+                    sliced(second[own].T, count, cp, right=True),
+                )
+                add_product(buffer[number] if buffer.ndim == 3 else buffer, left, right, cp)
+        if not ctx.needs_input_grad[0]:
+            return (None,) * 5
+        left, matrices = sliced(grad, count, how.outputs), how.matrices(weight)
+        parts = [
+            product(
+                left.rows(own),
+                sliced(matrices[number].T, count, how.outputs, right=True),
+                how.outputs,
+            )
+            for number, own in ctx.runs
+        ]
+        # This is already summed over ranks, and the block sums again, so only rank 0 returns it.
+        of_rows = joined(parts) if how.outputs.rank == 0 else joined(parts).zero_()
+        return of_rows, None, None, None, None
+
+
+def joined(parts: Sequence[Tensor]) -> Tensor:
+    return parts[0] if len(parts) == 1 else torch.cat(list(parts))
+
+
+@dataclass(frozen=True)
+class LinearKernel:
+    """Takes the place of a linear layer's kernel."""
+
+    projection: Projection
+
+    def __call__(self, layer: ParallelLinear, features: Tensor) -> Tensor:
+        if (cache := self.projection.arithmetic.cache) is not None:
+            return layer.with_adapter(self._cached(layer, features, cache), features)
+        if not features.numel() and features.ndim > 2:  # The model's own call of its head.
+            return features.new_empty(*features.shape[:-1], len(layer.weight))
+        # One node takes the gradient of the weight's and the adapter's input, as under FSDP.
+        rows = features.reshape(-1, features.shape[-1])
+        output = self.projection(rows, layer.weight, layer.bias, [Run(0, slice(None))])
+        return layer.with_adapter(output, rows).unflatten(0, features.shape[:-1])
+
+    @unwatched
+    def _cached(self, layer: ParallelLinear, features: Tensor, cache: dict[Any, Any]) -> Tensor:
+        if layer not in cache:
+            weights = _SlicedWeights(layer.siblings)
+            cache |= dict.fromkeys(layer.siblings, Siblings(layer.siblings, weights.products))
+        output = cache[layer].product(layer, features)
+        return output if layer.bias is None else output + layer.bias
+
+
+class _SlicedWeights:
+    """The weights of layers with one input, as one factor."""
+
+    def __init__(self, layers: Sequence[Any]) -> None:
+        self._how = how = layers[0].kernel.projection
+        matrices = [how.matrices(each.weight)[0] for each in layers]
+        self._widths, self._weights = list(map(len, matrices)), how.sliced_weight(joined(matrices))
+
+    def products(self, features: Tensor) -> list[Tensor]:
+        rows = self._how.sliced_rows(features.flatten(0, -2))
+        output = product(rows, self._weights, self._how.inputs)
+        parts = output.view(*features.shape[:-1], output.shape[1]).split_with_sizes(
+            self._widths, -1
+        )
+        return [part.contiguous() for part in parts]
