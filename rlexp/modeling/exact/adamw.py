@@ -38,7 +38,7 @@ def _update(
     fast: float,
     slow: float,
     eps: float,
-) -> Tensor:
+) -> None:
     mean.mul_(fast).add_(grad * (1 - fast))
     square.mul_(slow).add_(grad * grad * (1 - slow))
-    return weight.mul_(kept).sub_(mean / (sqrt(square) * correction + eps) * rate)
+    weight.mul_(kept).sub_(mean / (sqrt(square) * correction + eps) * rate)

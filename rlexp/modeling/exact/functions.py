@@ -12,6 +12,7 @@ from rlexp.modeling.exact.sums import total
 _LN2 = 0.693359375, -0.00021219444005469057
 _HALF_PI = 1.5707963407039642, -1.3909067614167116e-08
 _LOG2_E = 1.4426950408889634
+_ROOT_OF_A_HALF = 0x3FE6A09E667F3BCD  # its bits, as a float64
 _SINE = [(-1) ** n / math.factorial(2 * n + 1) for n in range(7)]
 _COSINE = [(-1) ** n / math.factorial(2 * n) for n in range(7)]
 # Abramowitz and Stegun, formula 7.1.26, whose error is below 1.5e-7.
@@ -36,9 +37,9 @@ def expm1(values: Tensor) -> Tensor:
 
 def log(values: Tensor) -> Tensor:
     """Sums the series of 2 atanh((m - 1) / (m + 1)), for a mantissa m near 1, in float64."""
-    mantissa, exponent = torch.frexp(values.double())
-    is_low = mantissa < math.sqrt(0.5)
-    mantissa, exponent = (mantissa * 2).where(is_low, mantissa), exponent.double() - is_low.double()
+    bits = values.double().view(torch.int64)
+    exponent = (bits - _ROOT_OF_A_HALF) >> 52
+    mantissa, exponent = (bits - (exponent << 52)).view(torch.float64), exponent.double()
     ratio = (mantissa - 1) / (mantissa + 1)
     series = ratio * _polynomial(ratio * ratio, [2 / n for n in range(1, 21, 2)])
     result = (exponent * _LN2[0] + (exponent * _LN2[1] + series)).to(values.dtype)

@@ -183,6 +183,8 @@ def _index_add(target: Tensor, dim: int, index: Tensor, values: Tensor, alpha: f
 def _sum(values: Tensor, dim: Sequence[int] | None = None, keepdim: bool = False) -> Tensor:
     if not values.ndim:
         return values.clone()
+    if keepdim and dim == [-1] and 0 < values.shape[-1] <= sums.MOST_TERMS:  # a norm's, so often
+        return sums.fused_total(values, -1)
     dims = sorted(each % values.ndim for each in dim or range(values.ndim))
     result = sums.total_over(values, dims)
     return result if keepdim else result.squeeze(dims)
@@ -307,7 +309,7 @@ _FORMS: dict[str, Form] = {
         for name in ("expm1", "sin", "cos", "tanh", "erf", "silu", "silu_backward")
     },
     "exp": _exp,
-    "log": functions.log,
+    "log": _elementwise(functions.log),
     "log1p": functions.log1p,
     "sqrt": _sqrt,
     "rsqrt": _rsqrt,

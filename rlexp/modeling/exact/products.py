@@ -26,7 +26,7 @@ _HEADROOM = 1.02  # Digits run from -128 to 127, so the largest integer is just 
 _UNIT = 2.0**-28  # of a product's integers, where both scales are 1
 _INT32_TERMS, _FLOAT32_TERMS = 2**16, 2**10  # products of digits whose sum each type holds
 _TILE = {"cpu": 2**21, "cuda": 2**26}  # outputs at a time; on a CPU they stay in the cache
-_FEW_ROWS = 64
+_FEW_ROWS, _LANES = 64, 16  # oneDNN is fastest with few rows as whole vectors of its second factor.
 _SINGLE = SingleGroup()
 
 
@@ -65,6 +65,9 @@ def product(left: Sliced, right: Sliced, group: Group = _SINGLE) -> Tensor:
     """Returns left @ right.T in float32, summed over `group`."""
     if not len(left):
         return left.scales.new_empty(0, len(right))
+    if len(left) < _FEW_ROWS and (spare := -len(left) % _LANES):
+        digits, scales = (F.pad(each, (0, 0, 0, spare)) for each in (left.digits, left.scales))
+        return product(Sliced(digits, scales, left.count), right, group)[: len(left)]
     tiles = right.tiles(_tile_size(left))
     results = [_as_float(left.scales, each.scales, *_sums(left, each, group)) for each in tiles]
     return results[0] if len(results) == 1 else torch.cat(results, 1)
@@ -123,7 +126,7 @@ def _int8(left: Tensor, right: Tensor) -> Tensor:
         pairs = zip(left.split(_INT32_TERMS, 1), right.split(_INT32_TERMS, 1), strict=True)
         return torch.stack([_int8(*pair) for pair in pairs]).sum(0)
     if left.is_cpu and 1 not in (*left.shape, len(right)):  # A size of 1 leaves a stride undefined.
-        is_few = len(left) <= _FEW_ROWS  # oneDNN copies its second factor first.
+        is_few = len(left) <= _FEW_ROWS
         return torch._int_mm(right, left.T).T if is_few else torch._int_mm(left, right.T)
     # cuBLAS needs over 16 rows, other sizes in multiples of 8, and rows that lie along the sum.
     rows, columns, spare = len(left), len(right), -left.shape[1] % 16
@@ -180,8 +183,8 @@ def _as_float(left_scales: Tensor, right_scales: Tensor, *sums: Tensor) -> Tenso
 
 
 @Fused
-def _add(into: Tensor, left_scales: Tensor, right_scales: Tensor, *sums: Tensor) -> Tensor:
-    return into.add_(on_grid(_as_float.plain(left_scales, right_scales, *sums)))
+def _add(into: Tensor, left_scales: Tensor, right_scales: Tensor, *sums: Tensor) -> None:
+    into.add_(on_grid(_as_float.plain(left_scales, right_scales, *sums)))
 
 
 _peak = Fused(peak)

@@ -13,7 +13,7 @@ from torch import Tensor
 from rlexp.modeling.exact.fusion import Fused
 
 _TERM_BITS = 32  # below the largest term's scale, which leaves room for 2^20 terms
-_MOST_TERMS = 2**20
+MOST_TERMS = 2**20
 _FACTOR_BITS = 21  # below a row's scale, which leaves room for 512 products
 _MOST_PRODUCTS = 512
 _SHARE_BITS = 29
@@ -49,9 +49,9 @@ def total_over(values: Tensor, dims: Sequence[int]) -> Tensor:
     if dims[-1] - dims[0] >= len(dims):
         values = values.movedim(tuple(dims), tuple(range(dims[0], dims[0] + len(dims))))
     terms = values.reshape(outer, count, -1)
-    if count > _MOST_TERMS:
-        terms = torch.cat([_total(piece, 1) for piece in terms.split(_MOST_TERMS, 1)], 1)
-    return _total(terms, 1).view(shape)
+    if count > MOST_TERMS:
+        terms = torch.cat([fused_total(piece, 1) for piece in terms.split(MOST_TERMS, 1)], 1)
+    return fused_total(terms, 1).view(shape)
 
 
 def scattered_total(values: Tensor, places: Tensor, size: int) -> Tensor:
@@ -107,4 +107,4 @@ def _in_units(values: Tensor, scales: Tensor, add: Callable[[Tensor], Tensor]) -
     return add(integers).to(values.dtype) * (scales * 2.0**-_TERM_BITS)
 
 
-_total = Fused(total)
+fused_total = Fused(total)
