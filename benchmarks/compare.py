@@ -62,8 +62,13 @@ def contenders(workload: str, device: str) -> Contenders:
         found["rlexp, signal in every group"] = "ours.train", {"reward": "never_flat"}
     if workload == "short" and device == "cpu":
         found["rlexp, beside a busy process"] = "ours.train", {"crowded": True}
-    if workload == "short":
-        found["rlexp, numerics=exact"] = "ours.train", {"overrides": ("numerics=exact",)}
+    if workload in ("short", "long", "pairs"):  # GRPO has signal in every group.
+        for name, dtype in (("exact", "float32"), ("exact, four products", "bfloat16")):
+            exact = {
+                "reward": "never_flat",
+                "overrides": ("numerics=exact", f"model.dtype={dtype}"),
+            }
+            found[f"rlexp, {name}"] = "ours.train", exact
     if workload == "short" and (device == "cpu" or torch.cuda.device_count() > 1):
         found["rlexp, tp 2"] = "ours.train", {"overrides": ("parallelism.tp_size=2",)}
         found["rlexp, dp 2"] = "ours.train", {"overrides": ("parallelism.world_size=2",)}

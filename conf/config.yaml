@@ -12,7 +12,7 @@ defaults:
   - override hydra/hydra_logging: none
 
 seed: 0  # orders the data and keys the sampling
-numerics: fast  # exact gives the same bits under any tp, dp and pp size, and costs time and memory
+numerics: fast  # exact gives the same bits under any layout and on any processor, at about twice the time
 resume: null  # a run folder, checkpoint or sweep folder to go on with
 
 cluster:

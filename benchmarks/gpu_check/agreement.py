@@ -12,6 +12,7 @@ from safetensors.torch import load_file
 
 import rlexp
 from benchmarks.gpu_check.bench import STEPS, Bench
+from benchmarks.gpu_check.recorded import HASHES, final_hash
 from rlexp.doctor.check import Check
 from rlexp.tracking.folder import read_status
 
@@ -60,10 +61,17 @@ def resumes(bench: Bench, first: str, second: str, both: str = "") -> Checks:
     return [_same_norms(resumed, whole), Check("", "exported weights' error", error, 1e-4)]
 
 
-def bit_identical(bench: Bench, layout: str, both: str = "numerics=exact") -> Checks:
-    run, alone = bench.train(f"{both} {layout}"), bench.train(both)
+def bit_identical(
+    bench: Bench, layout: str, both: str = "numerics=exact", shape: str = "tiny"
+) -> Checks:
+    run, alone = bench.train(f"{both} {layout}", shape), bench.train(both, shape)
     hashes = {read_status(each.path)["weights"]["sha256"] for each in (run, alone)}
     return [Check("", "hashes that differ", len(hashes) - 1, 0), _generator_agrees(run, 1)]
+
+
+def as_recorded(bench: Bench, dtype: str) -> Checks:
+    found = bench.apart(final_hash, bench.device, dtype)
+    return [Check("", "hashes that differ", int(found != HASHES[dtype]), 0)]
 
 
 def _same_norms(run: rlexp.RunResult, expected: rlexp.RunResult, limit: float = 1e-3) -> Check:

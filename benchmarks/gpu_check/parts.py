@@ -6,6 +6,7 @@ from functools import partial
 
 from benchmarks.gpu_check import agreement, costs
 from benchmarks.gpu_check.bench import Bench
+from benchmarks.gpu_check.recorded import HASHES
 from rlexp.doctor.check import Check
 
 
@@ -52,8 +53,8 @@ def _near_float32(name: str, layout: str, shape: str = "tiny") -> Case:
     return Case(f"{name}, in bfloat16", partial(agreement.near_float32, layout=layout, shape=shape))
 
 
-def _identical(name: str, layout: str) -> Case:
-    return Case(name, partial(agreement.bit_identical, layout=layout))
+def _identical(name: str, layout: str, shape: str = "tiny") -> Case:
+    return Case(name, partial(agreement.bit_identical, layout=layout, shape=shape))
 
 
 def _resumes(name: str, first: str, second: str, both: str = "") -> Case:
@@ -120,7 +121,10 @@ PARTS = {
         _resumes("one rank to dp 2", "", "parallelism.world_size=2"),
     ],
     "exact": [
+        *(Case(f"the recorded hash, {n}", partial(agreement.as_recorded, dtype=n)) for n in HASHES),
         _identical("tp 2", _TP),
+        _identical("hybrid, cp 2", _LAYOUTS["cp 2"], "tiny hybrid"),
+        _identical("experts, ep 2", _EP, "tiny experts"),
         _identical("pp 2", _PP),
         _identical("dp 4, shard_size 2", _COPIES),
         _resumes("tp 2 resumed on one rank", _TP, "parallelism.tp_size=1", _EXACT),

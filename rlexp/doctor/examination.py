@@ -138,7 +138,7 @@ def _depths(plan: Plan, asked: int | None) -> tuple[int | None, int | None]:
     )
     if plan.placement.device == "cpu" and not plan.placement.address:
         # These are the ranks' weights, gradients and optimizer.
-        copies -= (1 if plan.policy.spec.adapter else 4) + 4 * plan.policy.spec.exact
+        copies -= (1 if plan.policy.spec.adapter else 4) + plan.policy.spec.exact
     few = asked or min(depth, max(_FEW_LAYERS, least))
     needed = 3 if plan.policy.spec.dtype == "float32" else 5  # rounded weights, and their gradients
     return None if copies > 1.5 else few, asked or (None if copies > needed else few)

@@ -82,7 +82,7 @@ class Engine:
         model, sequences = self.model, self.config.max_sequences
         if self.config.cache_tokens or (free := free_bytes(model.device)) is None:
             return self.config.planned_cache_tokens, sequences
-        mesh, config, width = model.mesh, model.module.config, model.compute_dtype.itemsize
+        mesh, config, width = model.mesh, model.module.config, model.cache_dtype.itemsize
         room = int(_CACHE_SHARE * (free - model.decoding_bytes()))
         if state := state_values(model.module) * torch.float32.itemsize:  # They get up to half.
             sequences = max(1, min(sequences, room // 2 // state))

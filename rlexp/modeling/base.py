@@ -118,6 +118,10 @@ class LanguageModel(ABC):
         """Gathers the weights, on all ranks together. Inside, replicas decode independently."""
         return self._root.unsharded()
 
+    @property
+    def cache_dtype(self) -> torch.dtype:
+        return self.compute_dtype
+
     def decoding_bytes(self) -> int:
         """Returns the size of the copies of weights that a decoder makes on a GPU."""
         cast = (p for p in self.module.parameters() if p.dtype != self.compute_dtype)
@@ -127,7 +131,7 @@ class LanguageModel(ABC):
     @contextmanager
     def decoder(self, prefill_tokens: int, *, graphs: bool = False) -> Iterator[Decoder]:
         """Starts decoding, on all ranks together. No weight may change until it ends."""
-        with fixed_weights(), self._numerics(), ExitStack() as stack:
+        with fixed_weights(), self._autocast(), ExitStack() as stack:
             for experts in self._experts:
                 stack.enter_context(experts.gathered())
             yield self._decoder(prefill_tokens, graphs)
@@ -157,6 +161,10 @@ class LanguageModel(ABC):
     def _decoder(self, prefill_tokens: int, graphs: bool) -> Decoder: ...
 
     def _numerics(self) -> AbstractContextManager[Any]:
+        """Returns the context of all of the model's arithmetic."""
+        return self._autocast()
+
+    def _autocast(self) -> torch.autocast:
         """Returns the autocast context, which caches cast weights until the outermost one ends."""
         return torch.autocast(self.device.type, torch.bfloat16, self.compute_dtype != torch.float32)
 

@@ -52,13 +52,11 @@ class Recurrence:
     `run(*inputs, *weights, valid, state)` takes inputs of [runs, tokens, heads, ...] and returns
     the outputs and each run's state after its valid tokens. A state of None is that of a start.
     `step(*inputs, *weights, state)` takes one token, [runs, heads, ...], and updates the state.
-    `start(*inputs)` takes the inputs of `run`, and returns the state of a start.
     """
 
     name: object  # what its states are kept under
     run: Callable[..., tuple[Tensor, Tensor]]
     step: Callable[..., Tensor]
-    start: Callable[..., Tensor]
     weights: Sequence[Tensor] = ()  # [heads, ...]
 
 

@@ -23,7 +23,7 @@ from rlexp.modeling.decoder import Decoder, PackedDecoder
 from rlexp.modeling.inputs import PassInputs, during
 from rlexp.modeling.logprobs import target_logprobs, tempered
 from rlexp.modeling.precision import lowered, using
-from rlexp.modeling.recurrent.layers import adopt_recurrent_layers
+from rlexp.modeling.recurrent.layers import ADAPTERS, adopt_recurrent_layers
 from rlexp.modeling.vision.tower import keep_stock_attention
 from rlexp.parallel.collectives import fan_out, stack_parts, sum_parts
 from rlexp.parallel.cuts import share
@@ -43,11 +43,13 @@ def chunk_rows(vocabulary: int, width: int) -> int:
 
 
 class PackedModel(LanguageModel):
+    recurrences = ADAPTERS
+
     def _take_over(self, module: PreTrainedModel) -> None:
         module.set_attn_implementation(IMPLEMENTATION)
         if self.tower:
             keep_stock_attention(module)
-        self._is_recurrent = adopt_recurrent_layers(module)
+        self._is_recurrent = adopt_recurrent_layers(module, self.recurrences)
 
     def _forward(self, batch: Batch, distribution: Distribution, received: Tensor | None) -> Tensor:
         pack, shown = self._pack(batch), self._shown

@@ -23,7 +23,7 @@ from rlexp.config.schema import ParallelismConfig
 from rlexp.errors import UsageError, first_line
 from rlexp.modeling.base import LanguageModel
 from rlexp.modeling.exact.model import ExactModel
-from rlexp.modeling.loading import ModelSpec, wrap
+from rlexp.modeling.loading import ModelSpec, freeze_towers, wrap
 from rlexp.modeling.miniature import miniature, text_ids, unnumbered
 from rlexp.modeling.source import build_model
 from rlexp.modeling.vision.features import EncodedPicture, Lookahead
@@ -187,7 +187,10 @@ def _compare(trial: _Trial, spec: ModelSpec, layout: ParallelismConfig) -> str |
     alone, pictures = Mesh.of(SingleGroup(), ParallelismConfig.of()), Batch.of(examples).pictures
 
     def wrapped(mesh: Mesh) -> LanguageModel:
-        return wrap(copy.deepcopy(module), mesh, spec)
+        own = copy.deepcopy(module)
+        if spec.exact:
+            freeze_towers(own, ())
+        return wrap(own, mesh, spec)
 
     def encoded_by(model: LanguageModel) -> dict[int, EncodedPicture]:
         return dict(zip(pictures, model.encode(list(pictures.values())), strict=True))
@@ -224,7 +227,8 @@ def _difference(stock: _Result, ours: _Result, decoded: Tensor) -> str | None:
             return f"it would train wrongly ({path} log-probabilities are {gap:.2g} off in a trial)"
     # Some gradients are zero but for rounding, such as that of a bias on the keys.
     floor = 1e-3 * max(gradient.norm() for gradient in stock.gradients.values())
-    for name, expected in stock.gradients.items():
+    for name in filter(ours.gradients.__contains__, stock.gradients):
+        expected = stock.gradients[name]
         gap = (ours.gradients[name] - expected).norm() / (expected.norm() + floor)
         if not gap <= _TOLERANCE:
             return f"it would train wrongly (the gradient of {name} is {gap:.1%} off in a trial)"
@@ -263,10 +267,12 @@ def _run(
         found.append(output[0].detach())
         return output[0].sum()
 
-    with model.showing(encoded, whole.pictures), model.scoring():
+    learning = whole.pictures if model.tower and model.tower.learns else None
+    with model.showing(encoded, learning), model.scoring():
         run_1f1b(model.mesh.pp, len(batches), forward, lambda i: model.blank_input(batches[i]))
     sharding, parts = model.sharding, model.take_gradients()
-    gradients = {name: sharding.whole(name, parts).float() for name in sharding.catalogue}
+    trained = (name for name, each in sharding.catalogue.items() if each.requires_grad)
+    gradients = {name: sharding.whole(name, parts).float() for name in trained}
     return _Result(torch.cat(model.mesh.pp.all_gather_object(found)[-1]), gradients)
 
 

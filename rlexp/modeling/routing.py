@@ -110,9 +110,10 @@ class Routers:
         if self.balances:
             owners = to_device(np.arange(len(lengths)).repeat(lengths)[is_here], device)
             counts = self._count(owners[:, None, None].expand_as(used), used, len(lengths))
-            scores = columns[:, -self.experts :].index_select(0, places).double()
+            scores = columns[:, -self.experts :].index_select(0, places)
+            scores = scores.double() if self.rounding else scores  # The sums are then exact.
             scores = scores.new_zeros(counts.shape).index_add(0, owners, scores)
-            totals = sum_parts(torch.stack([counts.double(), scores]), cp).float()
+            totals = sum_parts(torch.stack([counts.to(scores), scores]), cp).float()
             shares = totals / (self.layers * to_device(lengths, device)[:, None])
             balance = self.experts * (shares[0] * shares[1]).sum(1)
         self._routed.append(Routed(balance, cp.all_reduce(load), cp.all_reduce(flips)))

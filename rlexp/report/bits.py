@@ -49,11 +49,15 @@ def promise_equal_bits(a: Run, b: Run) -> bool:
 
 
 def _platform(run: Run) -> set[tuple[Any, ...]]:
-    """Returns the devices, offloading and torch versions that a run used. Each affects rounding."""
-    stretches = run.stretches or [unrecorded_stretch(run.config, run.status)]
-    offloads = (settings_of(s, absolute=False).get("parallelism.cpu_offload") for s in stretches)
-    pairs = zip(stretches, offloads, strict=True)
-    return {(each.device, bool(offload), each.versions.get("torch")) for each, offload in pairs}
+    """Returns what a run's bits depend on beside its settings, for each of its stretches."""
+    found = set()
+    for each in run.stretches or [unrecorded_stretch(run.config, run.status)]:
+        settings = settings_of(each, absolute=False)
+        # A reward model runs on stock kernels, and so did parts of the first method.
+        is_stock = each.exact_method == 1 or "model:" in str(each.config.get("dataset"))
+        device = (each.device, bool(settings.get("parallelism.cpu_offload"))) if is_stock else None
+        found.add((each.exact_method, each.dtype, each.versions.get("torch"), device))
+    return found
 
 
 def _metric_gaps(a: Run, b: Run) -> Iterator[tuple[int, str]]:

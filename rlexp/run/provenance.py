@@ -14,7 +14,13 @@ from rlexp.plan.planner import Plan
 from rlexp.plan.resume import Resumption
 from rlexp.tracking.folder import PROVENANCE, library_versions, read_status
 from rlexp.tracking.git import head_commit, own_commit, uncommitted_diff
-from rlexp.tracking.stretches import Stretch, in_effect, read_stretches, write_stretches
+from rlexp.tracking.stretches import (
+    EXACT_METHOD,
+    Stretch,
+    in_effect,
+    read_stretches,
+    write_stretches,
+)
 from rlexp.tracking.upgrade import unrecorded_stretch
 
 _CONSEQUENCES = {
@@ -93,6 +99,7 @@ class Provenance:
             git_diff=(folder / "git.diff").as_posix() if diff else None,
             files=files,
             evaluates_first=read_status(run).get("unevaluated") == plan.first_step - 1,
+            exact_method=EXACT_METHOD,
         )
         write_stretches(run, [*self._earlier, stretch])
 

@@ -10,6 +10,9 @@ from rlexp.tracking.folder import PROVENANCE, read_object, write_object
 
 _STRETCHES = f"{PROVENANCE}/stretches.json"
 
+# Exact runs agree in their bits only within one method. 1 took its products in float64.
+EXACT_METHOD = 2
+
 
 @dataclass(frozen=True)
 class Stretch:
@@ -30,6 +33,7 @@ class Stretch:
     git_diff: str | None = None
     files: dict[str, dict[str, str]] = field(default_factory=dict)
     evaluates_first: bool = False
+    exact_method: int = 1
 
 
 def read_stretches(run: Path) -> list[Stretch]:

@@ -109,14 +109,14 @@ def test_all_ranks_make_matching_calls_with_experts_and_recurrent_layers(logs_of
 
 
 def test_rates_of_decay_stay_in_float32_where_matrices_travel_in_bfloat16(logs_of, monkeypatch):
-    seen, scan = [], layers._scan
+    seen, scan = [], layers.scan
 
     def noting(recurrence, *inputs):
         mixer = recurrence.name[0]
         seen.append((mixer.A_log.dtype, mixer.dt_bias.dtype))
         return scan(recurrence, *inputs)
 
-    monkeypatch.setattr(layers, "_scan", noting)
+    monkeypatch.setattr(layers, "scan", noting)
     log, _ = logs_of("dp2", family="qwen3_5")
     assert set(seen) == {(torch.float32, torch.float32)}
     sizes = Counter()

@@ -7,10 +7,12 @@ from functools import cache
 import pytest
 
 import rlexp
+from rlexp.batching.batch import Batch
 from rlexp.report.findings import Result
 from rlexp.report.runs import read_runs
 from rlexp.report.verdicts import judge
-from tests import tiny
+from rlexp.tracking.folder import read_status
+from tests import oracle, tiny
 from tests.commands import small, train
 from tests.modeling.exact.histories import (
     exact_spec,
@@ -18,7 +20,7 @@ from tests.modeling.exact.histories import (
     history_of_episodes,
     history_on_threads,
 )
-from tests.ranks import Rig, parse, worker_spec
+from tests.ranks import Rig, grpo_loss, parse, worker_spec
 
 
 @pytest.mark.parametrize("family", ["qwen3", "gemma2"])
@@ -36,6 +38,34 @@ def test_a_layout_changes_no_bit(ranks_of, model_folder, layout, family):
     ranks = ranks_of(sizes.ranks, device)
     ranks = Rig.on(ranks, replace(spec, parallelism=sizes))
     assert history(ranks) == history_on_threads(spec)
+
+
+def largest_sums(worker, share):
+    """Returns the most float64 values that the accumulator holds at once, on any rank."""
+    accumulator, sizes = worker.model._accumulator, []
+    buffer = accumulator.buffer
+
+    def counted(name):
+        found, held = buffer(name), (accumulator._sums, accumulator._unshared)
+        sizes.append(sum(each.numel() for sums in held for each in sums.values()))
+        return found
+
+    accumulator.buffer = counted
+    result = worker.keep_gradients(share, grpo_loss())
+    return replace(
+        result, update={"most": max(worker.model.mesh.world.all_gather_object(max(sizes)))}
+    )
+
+
+def test_data_parallelism_shards_the_gradients_sums(ranks_of, model_folder):
+    spec, batch = exact_spec(model_folder(layers=8)), Batch.of(oracle.random_groups())
+    one, two = (
+        rig.clients.trainer.dispatch(largest_sums, batch, grpo_loss(), backward=True).metrics[
+            "most"
+        ]
+        for rig in (Rig.alone(spec), Rig.on(ranks_of(2), replace(spec, parallelism=parse("dp2"))))
+    )
+    assert two < (1 / 2 + 1 / 8) * one * 1.02  # its half, and one whole layer
 
 
 @cache
@@ -102,6 +132,35 @@ def exact_run(model_folder, tmp_path_factory):
         return folder / "run", [file.read_bytes() for file in export.glob("*.safetensors")]
 
     return run
+
+
+@pytest.mark.parametrize("layout", ["dp2 ep2", pytest.param("cp2", marks=pytest.mark.extra)])
+def test_an_adapter_on_a_hybrid_with_experts_resumes_under_another_layout(
+    model_folder, on_layout, tmp_path
+):
+    episodes = (
+        "environment.dialogue=benchmarks.workloads:ThreeTurns",
+        "sampling.stop=[e,t,a,o,i,n,s,r]",
+    )
+    sizes = (
+        "train.batch_size=2",
+        "algorithm.group_size=4",
+        "sampling.max_new_tokens=90",
+        "eval.every=0",
+    )
+    chosen = (
+        "numerics=exact",
+        "adapter=lora",
+        "checkpoint.every=1",
+        "checkpoint.keep=3",
+        *episodes,
+        *sizes,
+    )
+    metrics = train(tmp_path / "whole", *small(model_folder("qwen3_next"), *chosen))
+    train(tmp_path / "resumed", f"resume={tmp_path}/whole/checkpoints/step_1", *on_layout)
+    assert all(m["train/token_mult_prob_error"] == 1 and m["train/grad_norm"] > 0 for m in metrics)
+    whole, resumed = (read_status(tmp_path / name)["weights"] for name in ("whole", "resumed"))
+    assert whole == resumed
 
 
 @pytest.mark.slow

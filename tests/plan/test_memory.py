@@ -125,11 +125,11 @@ def test_an_offloaded_reference_needs_host_memory_though_it_does_not_last(planne
     assert other - own == pytest.approx((2 * 6526e6 + 4 * 1090e6) / GIB, abs=0.4)
 
 
-def test_an_exact_teacher_has_float64_copies_while_it_scores(planned, shaped):
+def test_an_exact_teacher_keeps_no_copy_of_its_weights(planned, shaped):
     """The teacher has 7,616 million parameters."""
     teacher = "algorithm=distill", f"algorithm.teacher={shaped('7B')}"
     _, peak = state_and_peak(planned("1.5B", "adapter=lora", "numerics=exact", *teacher)[1])
-    assert peak > (4 * 1543.7e6 + (4 + 8) * 7616e6) / GIB
+    assert 4 * (1543.7e6 + 7616e6) / GIB < peak < (4 * 1543.7e6 + (4 + 3) * 7616e6) / GIB
 
 
 def test_a_teacher_that_cannot_be_packed_makes_all_of_a_sequences_logits(planned, shaped):

@@ -134,3 +134,36 @@ def test_every_layout_matches_stock(family, layout, vision_folder, ranks_of):
     check_generation(rig, folder, chat, prompts)
     rig.train(examples_of(prompts), grpo_loss(), 1e-2)
     assert rig.replicas_agree()
+
+
+def exact_history(rig, chat, prompts):
+    sampling = Sampling(Distribution(banned=chat.banned_ids), 4, frozenset())
+    groups = rig.generate(
+        requests := [Request(ids, (n,), 2) for n, ids in enumerate(prompts)], sampling
+    )
+    outcome = rig.train(
+        oracle.as_examples(requests, groups), grpo_loss(sampling.distribution), 1e-2
+    )
+    assert outcome.logprobs == [each.logprobs for group in groups for each in group]
+    return groups, outcome, rig.digest()
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_exact_numerics_match_stock_and_have_the_same_bits_at_tp_2(family, vision_folder):
+    spec, chat, prompts = planned(folder := vision_folder(family), "numerics=exact", layout="tp2")
+    alone = Rig.alone(spec)
+    check_against_stock(alone, folder, prompts, frozen=True)
+    assert exact_history(Rig.on_threads(spec, 2), chat, prompts) == exact_history(
+        alone, chat, prompts
+    )
+
+
+@pytest.mark.parametrize("layout", ["cp2", "pp2"])
+@pytest.mark.parametrize("family", ["gemma3", "qwen3_vl"])
+def test_exact_numerics_have_the_same_bits_across_processes(
+    family, layout, vision_folder, ranks_of
+):
+    spec, *shown = planned(vision_folder(family), "numerics=exact", layout=layout)
+    assert exact_history(Rig.on(ranks_of(2), spec), *shown) == exact_history(
+        Rig.alone(spec), *shown
+    )

@@ -14,7 +14,7 @@ from torch.overrides import TorchFunctionMode
 from rlexp.modeling.attention import additive_mask
 from rlexp.modeling.bands import BAND, Bands
 from rlexp.modeling.exact import functions
-from rlexp.modeling.exact.fusion import Fused, unwatched
+from rlexp.modeling.exact.fusion import Fused, unwatched, unwatched_backward
 from rlexp.modeling.exact.parameters import plain
 from rlexp.modeling.exact.sums import grid_total, rounded, shares, total
 from rlexp.modeling.inputs import Attend, Layer
@@ -139,9 +139,9 @@ class _InBands(torch.autograd.Function):
         return torch.cat([each.transpose(0, 1) for each in outputs])
 
     @staticmethod
-    @unwatched
-    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        (*inputs, sinks), layer = ctx.saved_tensors, ctx.layer
+    @unwatched_backward
+    def backward(ctx: Any, saved: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        (*inputs, sinks), layer = saved, ctx.layer
         by_head = [each.transpose(0, 1) for each in (*inputs, grads[0])]
         (query, query_scales), (key, key_scales), (value, _), (grad, grad_scales) = (
             rounded(each, -1) for each in by_head

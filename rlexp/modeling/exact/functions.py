@@ -61,7 +61,9 @@ def power(base: Tensor, exponent: Tensor | float) -> Tensor:
         first, *others = [base] * int(abs(exponent)) or [torch.ones_like(base)]
         result = math.prod(others, start=first) if others else first.clone()
         return result if exponent >= 0 else 1 / result
-    return exp(log(base.double()) * exponent).to(base.dtype)
+    size = exp(log(base.double().abs()) * exponent).to(base.dtype)
+    stock = base**exponent  # Every library agrees on its sign, and on 0, 1 and what is not finite.
+    return size.copysign(stock).where(size.isfinite() & stock.isfinite(), stock)
 
 
 def sin(values: Tensor, quarter_turns: int = 0) -> Tensor:

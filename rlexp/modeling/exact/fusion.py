@@ -21,7 +21,7 @@ P, T = ParamSpec("P"), TypeVar("T")
 
 SMALLEST = 2**12  # values; smaller calls do not count, so a tiny model compiles nothing
 WORTH_COMPILING = 2**21  # values that a function has taken in all
-_LARGEST = 2**31  # values; a GPU's kernel may index them with 32 bits
+_LARGEST = 2**29  # values; a GPU's kernel may index them, and three digits of each, with 32 bits
 _CHECKED = 101  # A new kernel is checked on so many values along each dimension.
 _WARNINGS = console.Warnings()
 _OPTIONS = {
@@ -43,6 +43,15 @@ def unwatched(function: Callable[P, T]) -> Callable[P, T]:
             return function(*args, **kwargs)
 
     return run
+
+
+def unwatched_backward(function: Callable[..., T]) -> Callable[..., T]:
+    """Does so for `backward(ctx, saved_tensors, *grads)`.
+
+    The saved tensors are read first, since that may recompute a layer, which must be watched.
+    """
+    hidden = unwatched(function)
+    return lambda ctx, *grads: hidden(ctx, ctx.saved_tensors, *grads)
 
 
 class Fused:

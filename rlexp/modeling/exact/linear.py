@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from rlexp.kernels.linear import Siblings
-from rlexp.modeling.exact.fusion import unwatched
+from rlexp.modeling.exact.fusion import unwatched, unwatched_backward
 from rlexp.modeling.exact.gradients import GradientAccumulator
 from rlexp.modeling.exact.products import Sliced, add_product, product, sliced
 from rlexp.modeling.exact.sums import grid_total
@@ -83,9 +83,9 @@ class _Projected(torch.autograd.Function):
         return joined(parts) if bias is None else joined(parts).add_(bias)
 
     @staticmethod
-    @unwatched
-    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        (rows, weight), grad, how = ctx.saved_tensors, grads[0].contiguous(), ctx.how
+    @unwatched_backward
+    def backward(ctx: Any, saved: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        (rows, weight), grad, how = saved, grads[0].contiguous(), ctx.how
         accumulator, count = how.arithmetic.accumulator, how.arithmetic.slices
         if how.bias:
             accumulator.buffer(how.bias).add_(grid_total(grad, 0))

@@ -26,7 +26,7 @@ from rlexp.modeling.exact.layers import make_exact
 from rlexp.modeling.exact.linear import Arithmetic
 from rlexp.modeling.exact.operations import ExactOperations
 from rlexp.modeling.exact.products import SLICES
-from rlexp.modeling.exact.recurrence import ExactScan
+from rlexp.modeling.exact.recurrence import ADAPTERS
 from rlexp.modeling.inputs import PassInputs
 from rlexp.modeling.logprobs import EXCLUDED, pool_total, tempered, with_pool
 from rlexp.modeling.packed import PackedModel, chunk_rows
@@ -44,6 +44,7 @@ _PROBABILITY_BITS = 16  # The routers' probabilities then add up exactly, over 2
 class ExactModel(PackedModel):
     optimizer = ExactAdamW
     experts = ExactExperts
+    recurrences = ADAPTERS
 
     def __init__(
         self,
@@ -90,6 +91,10 @@ class ExactModel(PackedModel):
         finally:
             self._arithmetic.cache = None
 
+    @property
+    def cache_dtype(self) -> torch.dtype:
+        return torch.float64
+
     def decoding_bytes(self) -> int:
         own = sum(weight.numel() for weight in self.module.parameters())
         return own * self._arithmetic.slices + super().decoding_bytes()
@@ -118,11 +123,7 @@ class ExactModel(PackedModel):
 
     def _hidden(self, inputs: PassInputs) -> Tensor:
         assert inputs.attend is not None
-        attend, scan = (
-            ExactAttention(inputs.attend, self.mesh.tp),
-            inputs.scan and ExactScan(inputs.scan),
-        )
-        return super()._hidden(replace(inputs, attend=attend, scan=scan))
+        return super()._hidden(replace(inputs, attend=ExactAttention(inputs.attend, self.mesh.tp)))
 
     def _cache(self) -> SlotCache:
         """Returns the only kind of cache that can hand its keys to the exact kernel."""

@@ -21,13 +21,26 @@ Form = Callable[..., Any]  # It may return NotImplemented, for arguments that it
 
 _MOVES = """_chunk_cat _foreach_copy _local_scalar_dense _to_copy _unsafe_index _unsafe_view cat
 clone constant_pad_nd copy embedding empty empty_like empty_strided eye fill flip full full_like
-gather index index_copy index_fill index_select lift_fresh masked_fill masked_scatter masked_select
-new_empty new_empty_strided new_full new_ones new_zeros ones ones_like repeat repeat_interleave
-resize roll scalar_tensor scatter select_backward set slice_backward split_with_sizes_copy stack
-tril triu unsafe_split where zero zeros zeros_like"""
+gather im2col index index_copy index_fill index_select lift_fresh masked_fill masked_scatter
+masked_select new_empty new_empty_strided new_full new_ones new_zeros ones ones_like pixel_shuffle
+pixel_unshuffle repeat repeat_interleave resize roll scalar_tensor scatter select_backward
+select_scatter set slice_backward slice_scatter split_with_sizes_copy stack tril triu unsafe_split
+where zero zeros zeros_like"""
 # IEEE 754 allows each of these one result.
 _ROUNDED_ALIKE = """abs amax amin ceil clamp clamp_max clamp_min floor frac hardtanh max maximum min
 minimum nan_to_num neg reciprocal relu round sgn sign threshold_backward trunc"""
+_OF_INTEGERS_TOO = (
+    "exp",
+    "expm1",
+    "log",
+    "log1p",
+    "sqrt",
+    "rsqrt",
+    "sin",
+    "cos",
+    "tanh",
+    "sigmoid",
+)
 _AS_THEY_ARE = frozenset(f"{_MOVES} {_ROUNDED_ALIKE}".split())
 
 
@@ -67,10 +80,13 @@ def _form_of(operation: Any) -> Form | None:
         return None
 
     def form(first: Any, *args: Any, **kwargs: Any) -> Any:
-        if "out" in kwargs or (isinstance(first, Tensor) and not _is_float(first)):
-            return NotImplemented
         if (dtype := kwargs.pop("dtype", None)) is not None:
             first = first.to(dtype)
+        if name in _OF_INTEGERS_TOO and not first.is_floating_point():
+            first = first.float()
+        is_covered = not isinstance(first, Tensor) or (_is_float(first) and first.itemsize >= 4)
+        if "out" in kwargs or not is_covered:
+            return NotImplemented
         result = _FORMS[name](first, *args, **kwargs)
         return result if name == full_name or result is NotImplemented else first.copy_(result)
 
@@ -98,7 +114,7 @@ def _along(function: Form, dim: int, *tensors: Tensor) -> Tensor:
     if not moved[0].numel():
         return tensors[0].clone()
     result = function(*(each.reshape(-1, each.shape[-1]) for each in moved))
-    return result.view(moved[0].shape).movedim(-1, dim)
+    return result.reshape(moved[0].shape).movedim(-1, dim).contiguous()
 
 
 def _unfused_sum(operation: Any, *args: Any, alpha: float = 1, **kwargs: Any) -> Tensor:
@@ -215,7 +231,7 @@ def _log_softmax(logits: Tensor) -> Tensor:
 def _layer_norm(
     values: Tensor, shape: Sequence[int], weight: Tensor | None, bias: Tensor | None, eps: float
 ) -> tuple[Tensor, Tensor, Tensor]:
-    dims = range(-len(shape), 0)
+    dims, values = range(-len(shape), 0), values.contiguous()
     centred = values - (mean := _mean(values, dims, keepdim=True))
     unit = centred * (inverse := _rsqrt(_mean(centred * centred, dims, keepdim=True) + eps))
     unit = unit if weight is None else unit * weight
@@ -258,6 +274,16 @@ def _patch_convolution(
     patches = values.movedim(1, weight.ndim - 1).flatten(weight.ndim - 1)
     output = matmul(patches.flatten(0, -2), weight.flatten(1).T).view(*patches.shape[:-1], -1)
     return (output if bias is None else output + bias).movedim(-1, 1).contiguous()
+
+
+def _average_pool(
+    values: Tensor, size: Sequence[int], stride: Sequence[int] = (), *others: Any
+) -> Any:
+    if any(others[0] if others else ()) or any(others[1:2]):  # padding, or partial windows
+        return NotImplemented
+    for place in (0, -1):  # Each adds a dimension, so the next to unfold is again at -2.
+        values = values.unfold(-2, size[place], (stride or size)[place])
+    return _mean(values, (-2, -1))
 
 
 def _top_k(values: Tensor, count: int, dim: int = -1, largest: bool = True, *_: Any) -> Any:
@@ -348,6 +374,7 @@ _FORMS: dict[str, Form] = {
     "addmm": _affine,
     "bmm": sums.batched_product,
     "convolution": _patch_convolution,
+    "avg_pool2d": _average_pool,
     "topk": _top_k,
     "sort": _sort,
 }

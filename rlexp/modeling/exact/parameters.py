@@ -13,7 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from rlexp.modeling.exact.fusion import unwatched
+from rlexp.modeling.exact.fusion import unwatched, unwatched_backward
 from rlexp.modeling.exact.gradients import GradientAccumulator
 from rlexp.modeling.exact.products import SLICES, add_product, matmul, sliced
 from rlexp.modeling.exact.sums import grid_total, on_grid
@@ -85,14 +85,17 @@ def _with_shared(
 ) -> Any:
     if not torch.is_grad_enabled():
         return forward(*args, **kwargs)
-    mesh, shards = accumulator.sharding.mesh, accumulator.sharding.shards
+    sharding, mesh = accumulator.sharding, accumulator.sharding.mesh
     with ExitStack() as stack:
         for path, name in names.items():
             holder, _, key = path.rpartition(".")
             tracked = _Accumulated.apply(
                 module.get_parameter(path), partial(accumulator.buffer, name)
             )
-            groups = (mesh.cp, mesh.tp) if shards[name].partial else (mesh.cp,)
+            is_whole = tracked.shape == sharding.catalogue[name].shape
+            groups = (
+                (mesh.cp, mesh.tp) if is_whole and sharding.shards[name].partial else (mesh.cp,)
+            )
             stack.enter_context(
                 using(module.get_submodule(holder), {key: Shared.of(tracked, groups)})
             )
@@ -161,9 +164,9 @@ class _Linear(torch.autograd.Function):
         return matmul(rows, weight.T)
 
     @staticmethod
-    @unwatched
-    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, Tensor, None]:
-        (rows, weight), grad, (cp, *others) = ctx.saved_tensors, grads[0].contiguous(), ctx.groups
+    @unwatched_backward
+    def backward(ctx: Any, saved: Any, *grads: Tensor) -> tuple[Tensor, Tensor, None]:
+        (rows, weight), grad, (cp, *others) = saved, grads[0].contiguous(), ctx.groups
         total, count = torch.zeros_like(weight, dtype=torch.float64), SLICES["float32"]
         add_product(total, sliced(grad.T, count, cp), sliced(rows.T, count, cp, right=True), cp)
         return matmul(grad, weight), _on_first_rank(total, tuple(others)), None

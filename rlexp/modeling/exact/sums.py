@@ -37,6 +37,9 @@ def total(values: Tensor, dim: int = -1) -> Tensor:
 
 
 def running_total(values: Tensor, dim: int) -> Tensor:
+    """Does what `cumsum` does, to 32 bits below the largest of all terms."""
+    if not values.numel():
+        return values.clone()
     return _in_units(values, scale_of(peak(values, dim)), lambda terms: terms.cumsum(dim))
 
 
@@ -51,7 +54,7 @@ def total_over(values: Tensor, dims: Sequence[int]) -> Tensor:
     terms = values.reshape(outer, count, -1)
     if count > MOST_TERMS:
         terms = torch.cat([fused_total(piece, 1) for piece in terms.split(MOST_TERMS, 1)], 1)
-    return fused_total(terms, 1).view(shape)
+    return fused_total(terms, 1).reshape(shape)
 
 
 def scattered_total(values: Tensor, places: Tensor, size: int) -> Tensor:
@@ -103,6 +106,7 @@ def batched_product(left: Tensor, right: Tensor) -> Tensor:
 
 
 def _in_units(values: Tensor, scales: Tensor, add: Callable[[Tensor], Tensor]) -> Tensor:
+    scales = scales.clamp(max=2.0**127)  # An infinite term stays so.
     integers = (values * (2.0**_TERM_BITS / scales)).round().double()
     return add(integers).to(values.dtype) * (scales * 2.0**-_TERM_BITS)
 

@@ -9,7 +9,7 @@ import inspect
 from collections.abc import Callable
 from functools import partial
 from types import FunctionType, MethodType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -21,19 +21,35 @@ from rlexp.transformers_internals import ACT2FN
 Kernel = Callable[..., Any]
 
 
+class Adapters(NamedTuple):
+    """Each takes the place of a layer's function, and gets a name, that one and its arguments."""
+
+    convolution: Kernel
+    delta_rule: Kernel
+    state_space: Kernel
+
+
+_KINDS = {
+    "causal_conv1d_fn": "convolution",
+    "torch_chunk_gated_delta_rule": "delta_rule",
+    "chunk_kimi_delta_attention": "delta_rule",
+    "mamba2_chunk_scan": "state_space",
+}
+
+
 def is_recurrent(module: nn.Module) -> bool:
     code = getattr(inspect.unwrap(type(module).forward), "__code__", None)
-    return code is not None and not _ADAPTERS.keys().isdisjoint(code.co_names)
+    return code is not None and not _KINDS.keys().isdisjoint(code.co_names)
 
 
-def adopt_recurrent_layers(model: nn.Module) -> bool:
+def adopt_recurrent_layers(model: nn.Module, adapters: Adapters) -> bool:
     """Gives each recurrent layer its own `forward`, with other globals. Says if there are any."""
     layers = list(filter(is_recurrent, model.modules()))
     for layer in layers:
         stock = inspect.unwrap(type(layer).forward)
         names = stock.__globals__ | {
-            name: partial(adapter, (layer, name), stock.__globals__[name])
-            for name, adapter in _ADAPTERS.items()
+            name: partial(getattr(adapters, kind), (layer, name), stock.__globals__[name])
+            for name, kind in _KINDS.items()
             if name in stock.__globals__
         }
         forward = FunctionType(stock.__code__, names, None, stock.__defaults__, stock.__closure__)
@@ -53,7 +69,7 @@ def state_values(model: nn.Module) -> int:
     return total
 
 
-def _scan(recurrence: Recurrence, *inputs: Tensor) -> Tensor:
+def scan(recurrence: Recurrence, *inputs: Tensor) -> Tensor:
     """Takes and returns tensors of [1, tokens, ...]. States stay in float32 under autocast."""
     given = current_pass()
     assert given is not None and given.scan is not None
@@ -76,7 +92,7 @@ def _convolution(
     def run(
         rows: Tensor, weight: Tensor, bias: Tensor, valid: Tensor, state: Tensor | None
     ) -> tuple[Tensor, Tensor]:
-        rows = torch.cat([start(rows) if state is None else state, rows], 1)
+        rows = F.pad(rows, (0, 0, reach, 0)) if state is None else torch.cat([state, rows], 1)
         last = valid.sum(1, keepdim=True) + torch.arange(reach, device=rows.device)
         output = kernel(rows.mT, weight, bias, activation=activation).mT[:, reach:]
         return output, rows.take_along_dim(last[..., None], 1)
@@ -87,11 +103,8 @@ def _convolution(
         output = (window * weight.T.float()).sum(1) + bias
         return (ACT2FN[activation](output) if activation else output).to(row.dtype)
 
-    def start(rows: Tensor) -> Tensor:
-        return rows.new_zeros(len(rows), reach, rows.shape[2])
-
     weights = weight, weight.new_zeros(len(weight)) if bias is None else bias
-    return _scan(Recurrence(name, run, step, start, weights), features.mT).mT
+    return scan(Recurrence(name, run, step, weights), features.mT).mT
 
 
 def _delta_rule(
@@ -130,16 +143,13 @@ def _delta_rule(
     def step(q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, state: Tensor) -> Tensor:
         q, k = q.float(), k.float()
         if use_qk_l2norm_in_kernel:
-            q, k = (t * (t.square().sum(-1, keepdim=True) + 1e-6).rsqrt() for t in (q, k))
+            q, k = unit_length(q), unit_length(k)
         state.mul_(g.exp().view(*beta.shape, -1, 1))
         change = (v[:, :, None] - k[:, :, None] @ state) * beta[..., None, None]
         state.addcmul_(k[..., None], change)
         return (q[:, :, None] @ state)[:, :, 0].mul_(q.shape[-1] ** -0.5).to(v.dtype)
 
-    def start(_query: Tensor, k: Tensor, v: Tensor, *_: Tensor) -> Tensor:
-        return _blank_states(k, v)
-
-    return _scan(Recurrence(name, run, step, start), query, key, value, g, beta), None
+    return scan(Recurrence(name, run, step), query, key, value, g, beta), None
 
 
 def _state_space(
@@ -170,26 +180,17 @@ def _state_space(
         state.addcmul_((x * dt[..., None])[..., None], b[:, :, None])
         return (state @ c[..., None])[..., 0]
 
-    def start(x: Tensor, _dt: Tensor, b: Tensor, _c: Tensor) -> Tensor:
-        return _blank_states(x, b)
-
     dt = F.softplus(dt.float() + dt_bias).clamp(*dt_limit)
-    output = _scan(Recurrence(name, run, step, start, [rates]), values, dt, keys, queries)
+    output = scan(Recurrence(name, run, step, [rates]), values, dt, keys, queries)
     return output + others["D"][:, None] * values
 
 
-def _blank_states(rows: Tensor, columns: Tensor) -> Tensor:
-    """Returns a matrix for each run and head, from the width of one input to that of another."""
-    return rows.new_zeros(len(rows), *rows.shape[2:], columns.shape[-1], dtype=torch.float32)
+def unit_length(vectors: Tensor) -> Tensor:
+    return vectors * (vectors.square().sum(-1, keepdim=True) + 1e-6).rsqrt()
 
 
 def _where_valid(values: Tensor, valid: Tensor) -> Tensor:
     return values * valid.view(*valid.shape, *(1,) * (values.ndim - 2))
 
 
-_ADAPTERS: dict[str, Kernel] = {
-    "causal_conv1d_fn": _convolution,
-    "torch_chunk_gated_delta_rule": _delta_rule,
-    "chunk_kimi_delta_attention": _delta_rule,
-    "mamba2_chunk_scan": _state_space,
-}
+ADAPTERS = Adapters(_convolution, _delta_rule, _state_space)

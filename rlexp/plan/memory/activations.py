@@ -40,7 +40,7 @@ def bytes_per_token(
     It is None for a model whose pass needs its data, such as one that loops over chosen experts.
     """
     mesh = Mesh.of(FakeGroup(tp_rank, tp_size), ParallelismConfig.of(tp=tp_size), "meta")
-    model = wrap(skeleton(spec, config), mesh, replace(spec, exact=False, router_loss_coef=0))
+    model = wrap(skeleton(spec, config), mesh, replace(spec, router_loss_coef=0))
     if not (layers := layers_of(model.module.get_decoder())):
         return None
     # One layer stands for all of its kind. The first is apart, as its input may need no gradient.

@@ -9,8 +9,10 @@ from functools import cached_property
 from rlexp.batching.micro_batches import Batching
 from rlexp.config.schema import Config
 from rlexp.kernels.linear import COPIED_BYTES
+from rlexp.modeling.bands import BAND
 from rlexp.modeling.caches.paged import pages_apply
 from rlexp.modeling.exact.model import PASSES
+from rlexp.modeling.exact.products import SLICES
 from rlexp.modeling.loading import ModelSpec
 from rlexp.modeling.packed import chunk_rows
 from rlexp.plan.memory.lengths import Lengths
@@ -49,8 +51,8 @@ class RankMemory:
 
     @property
     def state(self) -> int:
-        """What of that is on the device, with the unsharded float64 copies of exact numerics."""
-        exact = FLOAT64 * (self.shape.parameters + self.shape.trained) if self.spec.exact else 0
+        """What of that is on the device, where exact numerics sum the gradients in float64."""
+        exact = self._gradients * (1 + self._offloads) if self.spec.exact else 0
         sharded = 0 if self._offloads else self.sharded_state
         return exact + sharded + self._towers + FLOAT32 * self.shape.tower.trained
 
@@ -81,9 +83,9 @@ class RankMemory:
         activations, scratch = self._activations(), self._scratch() + self._gathered()
         # The embedding's gradient is made whole before it is added.
         scratch += 0 if self.spec.adapter else FLOAT32 * self.shape.largest
-        # The first pass frees activations as it makes gradients. Exact numerics make those last.
+        # The first pass frees activations as it makes gradients.
         first = activations - min(activations, 0 if self._offloads else self._gradients)
-        later = 0 if self.spec.exact else int(self._second_pass * activations)
+        later = int(self._second_pass * activations)
         return self.state + max(scratch + max(first, later), self._picture(backward=True))
 
     def heap_holes(self, passing: int) -> int:
@@ -117,7 +119,8 @@ class RankMemory:
         cache += sequences * shape.recurrent * FLOAT32
         logits = 4 * FLOAT32 * sequences * shape.vocabulary * config.parallelism.tp_size
         if self.spec.exact:
-            copies = FLOAT64 * shape.parameters
+            cache *= FLOAT64 // FLOAT32
+            copies = SLICES[self.spec.dtype] * shape.parameters
         elif self._width < FLOAT32:
             copies = self._width * shape.trained  # autocast's
         else:
@@ -130,8 +133,7 @@ class RankMemory:
     def _scoring(self) -> int:
         """Returns what a pass with no gradients needs beside the weights: a layer at a time."""
         gathered = self._width * self._in_use if self._sharers > 1 or self._offloads else 0
-        rounded = FLOAT64 * self.shape.parameters if self.spec.exact else 0
-        return max(self._scratch() + gathered + rounded, self._picture())
+        return max(self._scratch() + gathered, self._picture())
 
     def _picture(self, *, backward: bool = False) -> int:
         """Returns what the tower needs for the largest picture, or else for a whole prompt's."""
@@ -163,8 +165,9 @@ class RankMemory:
         copies = (lengths.prompt + together * lengths.longest) / (
             lengths.prompt + together * lengths.reply
         )
-        keys = int(self._pass_tokens * copies)
-        if self.device == "cuda" and self._width == FLOAT32 and (heads := self.shape.heads):
+        keys = self._tokens if self.spec.exact else int(self._pass_tokens * copies)
+        repeats = self.spec.exact or (self.device == "cuda" and self._width == FLOAT32)
+        if repeats and (heads := self.shape.heads):
             keys *= -(-self.shape.query_heads // len(heads.key_value.held))  # See masked_attention.
         is_eager = not self.spec.packed and self.spec.attention == "eager"
         scores = self._scores * FLOAT32 if is_eager else 0
@@ -184,9 +187,10 @@ class RankMemory:
             logits = 3 * FLOAT32 * (min(values, chunk) if self.spec.packed else values)
         is_fused = self.device == "cuda" and self._width < FLOAT32 and not shape.softcaps
         masks = 0 if is_fused else self._tokens * lengths.longest * self._width
-        scores = self._scores * (
-            4 * FLOAT64 if self.spec.exact else 4 * FLOAT32 if shape.softcaps else 0
-        )
+        scores = 4 * FLOAT32 * self._scores if shape.softcaps else 0
+        if self.spec.exact:  # It attends in bands, and slices one weight at a time.
+            masks, scores = 0, 6 * FLOAT64 * BAND * lengths.longest * shape.query_heads
+            scores += SLICES[self.spec.dtype] * shape.largest
         return logits + masks + scores + self._layer()
 
     def _gathered(self) -> int:
@@ -218,12 +222,12 @@ class RankMemory:
         whole = lengths.prompt + config.algorithm.needs.sequences_per_pass * lengths.reply
         if not self.spec.packed:
             return whole
-        if self.spec.exact:
-            return max(whole, min(PASSES.max_tokens, lengths.step // config.train.batch_size))
         per_pass = -(-self._replica_tokens // (2 * config.parallelism.pp_size - 1))
         rules = Batching.on(
             self.device, config.train.micro_batch_tokens, pictures=bool(self.spec.vision)
         )
+        if self.spec.exact:
+            rules, per_pass = PASSES, -(-lengths.step // config.train.minibatches // 2)
         budget, row = rules.max_tokens, lengths.step // config.train.batch_size
         # Rows join a pass whole. As many as fit on average count as the longest, and of groups as
         # many as would fit with half-length completions.

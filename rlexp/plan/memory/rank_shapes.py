@@ -74,7 +74,8 @@ def rank_shapes(
 ) -> list[RankShape]:
     """Returns a shape for each stage and tensor-parallel rank, with tp innermost."""
     architecture = Architecture.of(model, trust_remote_code=spec.trust_remote_code)
-    return _rank_shapes(architecture, replace(spec, name="", exact=False), tp_size, pp_size)
+    spec = replace(spec, exact=False, dtype="float32") if spec.exact else spec
+    return _rank_shapes(architecture, replace(spec, name=""), tp_size, pp_size)
 
 
 @lru_cache(maxsize=64)  # A search or a sweep asks for the same cut many times.

@@ -140,7 +140,7 @@ class FitSearch:
         tp_sizes = [
             layout.tp_size * n for n in (1, 2, 4, 8) if n == 1 or layout.tp_size * n <= per_node
         ]
-        cp_sizes = [layout.cp_size * n for n in ((1,) if self._spec.exact else (1, 2, 4, 8))]
+        cp_sizes = [layout.cp_size * n for n in (1, 2, 4, 8)]
         for cp_size, tp_size in itertools.product(cp_sizes, tp_sizes):
             sizes = {"world_size": ranks, "tp_size": tp_size, "cp_size": cp_size}
             yield {f"parallelism.{k}": v for k, v in sizes.items() if v != getattr(layout, k)}

@@ -6,7 +6,7 @@ from torch.nn.utils import parameters_to_vector
 
 from rlexp.algorithms.policy_loss import PolicyLoss
 from rlexp.errors import UsageError
-from rlexp.types import Distribution, Sampling
+from rlexp.types import Continuation, Distribution, Example, Sampling
 from tests import oracle, tiny
 from tests.commands import plan, small
 from tests.modeling.exact.histories import REQUESTS, history, history_on_threads
@@ -86,6 +86,50 @@ def test_batches_change_no_bit(model_folder, override):
         for each in ("train.micro_batch_tokens=999", override)
     )
     assert first == second
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen3_next", "gpt_oss"])
+def test_recomputed_layers_and_logits_have_the_same_bits(model_folder, monkeypatch, family):
+    monkeypatch.setattr("rlexp.modeling.packed.LOGITS_PER_CHUNK", 1500)
+    kept, recomputed = (
+        Rig.alone(
+            worker_spec(model_folder(family), f"train.activation_checkpointing={on}", exact=True)
+        ).gradients(oracle.random_groups(), grpo_loss())
+        for on in (False, True)
+    )
+    assert_matches_stock(model_folder(family), recomputed)
+    torch.testing.assert_close(recomputed[1], kept[1], rtol=0, atol=0)
+
+
+def test_code_that_runs_between_a_sessions_passes_keeps_torchs_operations(model_folder):
+    rig = Rig.alone(worker_spec(model_folder(), exact=True))
+    with rig.clients.generator.session(Sampling(Distribution(), 4, frozenset())):
+        torch.ones(1).atan()
+    assert not rig.model.operations.strangers
+
+
+def test_a_losss_operation_with_no_exact_form_is_named_once(model_folder, capsys):
+    class Arctangent(PolicyLoss):
+        def advantages(self, scored, old):
+            return super().advantages(scored, old).atan()
+
+    rig = Rig.alone(worker_spec(model_folder(), exact=True))
+    for _ in range(2):
+        rig.train(oracle.random_groups(), Arctangent(settings().algorithm, Distribution()), 1e-2)
+    assert capsys.readouterr().err.count("has no form of atan") == 1
+
+
+def test_what_a_pass_keeps_grows_with_the_length_and_not_its_square(model_folder):
+    rig = Rig.alone(worker_spec(model_folder(), exact=True))
+
+    def largest(length):
+        example = Example((7, 8, 9, 10) * (length // 4), (Continuation((5,), advantage=1.0),))
+        with torch.profiler.profile(profile_memory=True) as profile:
+            saved = rig.saved_bytes([example])
+        return saved, max(event.self_cpu_memory_usage for event in profile.events())
+
+    short, long = largest(128), largest(512)
+    assert long[0] < 4.1 * short[0] and 2 * short[1] < long[1] < 4.1 * short[1]
 
 
 @pytest.mark.parametrize("family", ["llama", "gpt_neox"])

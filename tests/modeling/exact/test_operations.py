@@ -82,6 +82,25 @@ def test_the_ends_of_the_range_are_torchs(name):
     )
 
 
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda: 0.0 ** torch.arange(3.0),
+        lambda: (-2.0) ** torch.tensor([0, 1, 2, 0.5]),
+        lambda: torch.tensor([-math.inf, 1]).sum(),
+        lambda: torch.tensor([-math.inf, -math.inf]).logsumexp(0),
+        lambda: F.avg_pool2d(torch.arange(48.0).view(2, 4, 6), (2, 3)),
+        lambda: torch.empty(0).cumsum(0),
+        lambda: torch.arange(1, 4).log(),
+    ],
+)
+def test_rare_arguments_give_torchs_value(function):
+    with ExactOperations() as operations:
+        found = function()
+    torch.testing.assert_close(found, function(), equal_nan=True)
+    assert not operations.strangers
+
+
 @pytest.mark.parametrize("shape", [(2, 3, 8, 12), (5, 3, 2, 4, 4)])
 def test_patches_are_embedded_as_a_convolution_does(shape):
     convolve, size = (F.conv2d, (4, 4)) if len(shape) == 4 else (F.conv3d, shape[2:])

@@ -29,12 +29,14 @@ def kernel(request, monkeypatch):
     monkeypatch.setattr(products, "has_int8", lambda _: request.param)
 
 
-@pytest.mark.parametrize(("count", "error"), [(3, 1e-4), (2, 3e-3)])
+@pytest.mark.parametrize("count", [2, 3])
 @pytest.mark.parametrize("terms", [1, 2, 576, 9000, 150_000])
-def test_a_product_is_the_same_in_any_order_batch_and_split(kernel, terms, count, error):
+def test_a_product_is_the_same_in_any_order_batch_and_split(kernel, terms, count):
     left, right = spread(5, terms), spread(3, terms)
     whole, order = times(left, right, count), torch.randperm(terms)
-    assert relative_error(whole, left.double() @ right.double().T) < error
+    # A term is off by at most two units of its factors' last digits, and the errors are random.
+    limit = terms**0.5 * 2.0 ** (3 - 8 * count) * left.abs().amax(1)[:, None] * right.abs().amax(1)
+    assert ((whole - left.double() @ right.double().T).abs() < limit).all()
     assert torch.equal(times(left[:, order], right[:, order], count), whole)
     assert torch.equal(times(left[3:4], right[1:], count), whole[3:4, 1:])
     assert torch.equal(times(left.T.contiguous().T, right.T.contiguous().T, count), whole)
