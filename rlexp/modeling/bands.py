@@ -47,7 +47,8 @@ class Bands:
     def _band(self, rows: range, window: int | None) -> Band:
         first, last = self._starts.searchsorted([rows[0], rows[-1]], side="right") - 1
         ahead = self._ahead if self._ahead and (window or not self._ahead.only_in_windows) else None
-        seen, bounds = [], []  # for each segment: its key rows, and each query's span among them
+        # For each segment: its key rows, and each query's span among them.
+        seen, bounds = list[np.ndarray](), list[np.ndarray]()
         for segment in self._segments[first : last + 1]:
             local = segment.local_rows
             own = np.arange(max(rows.start, local.start), min(rows.stop, local.stop))

@@ -188,7 +188,8 @@ def _weights(
     products: Tensor, mask: Tensor, sinks: Tensor | None, scale: float, softcap: float | None
 ) -> tuple[Tensor, Tensor, Tensor | float]:
     """Returns the attention weights, the sinks' weights, and each score's slope in its product."""
-    scores, slope = products.float() * scale, scale
+    scores = products.float() * scale
+    slope: Tensor | float = scale
     if softcap is not None:
         capped = functions.tanh(scores * (1 / softcap))
         scores, slope = capped * softcap, (1 - capped * capped) * scale

@@ -17,7 +17,8 @@ from torch.utils._pytree import tree_leaves
 from rlexp import console
 from rlexp.errors import first_line
 
-P, T = ParamSpec("P"), TypeVar("T")
+P = ParamSpec("P")
+T = TypeVar("T")
 
 SMALLEST = 2**12  # values; smaller calls do not count, so a tiny model compiles nothing
 WORTH_COMPILING = 2**21  # values that a function has taken in all
@@ -135,13 +136,14 @@ def _by_inductor(plain: Callable[..., Any], examples: list[Tensor]) -> Callable[
     from torch.fx.experimental.proxy_tensor import make_fx
 
     made: list[Any] = []
+    tracing: Any = tracing_config
 
     def keeping(*args: Any, **kwargs: Any) -> Any:
         made.append(compile_fx_inner(*args, **kwargs))
         return made[0]
 
     with (
-        tracing_config.patch(use_duck_shape=False),
+        tracing.patch(use_duck_shape=False),
         autograd_config.patch(enable_autograd_cache=False),
     ):
         graph = make_fx(plain, tracing_mode="symbolic")(*(each.detach() for each in examples))

@@ -29,6 +29,7 @@ def make_exact(model: Any, arithmetic: Arithmetic) -> None:
     for block in blocks_of(model):
         # A block that is cut collects its input's gradient in one node, so all do, in one order.
         on_block_input(block, lambda hidden: hidden.view_as(hidden))
+    module: Any
     for module in model.modules():
         own = {key: names[each] for key, each in _read_by(module).items()}
         trained = {
@@ -40,7 +41,7 @@ def make_exact(model: Any, arithmetic: Arithmetic) -> None:
             module.forward.attach(arithmetic, own)
         elif isinstance(module, nn.Embedding) and trained:  # A frozen lookup is exact as it is.
             buffer = partial(accumulator.buffer, trained["weight"])
-            module.forward = partial(_embed, module.forward, buffer)
+            vars(module)["forward"] = partial(_embed, module.forward, buffer)
         elif trained:
             share_parameters(module, trained, accumulator)
 
@@ -57,11 +58,15 @@ def _read_by(module: nn.Module) -> dict[str, nn.Parameter]:
 
 
 def _project(layer: Any, arithmetic: Arithmetic, weight: str, bias: str | None) -> None:
-    groups = (getattr(layer, name, SingleGroup()) for name in ("input_group", "output_group"))
+    inputs, outputs = (
+        getattr(layer, name, SingleGroup()) for name in ("input_group", "output_group")
+    )
     is_transposed = hasattr(layer, "nf")  # GPT-2's Conv1D
     if isinstance(layer, Conv1D):
         layer.__class__, layer.siblings = ParallelLinear, (layer,)
-    layer.kernel = LinearKernel(Projection(arithmetic, weight, *groups, bias, is_transposed))
+    layer.kernel = LinearKernel(
+        Projection(arithmetic, weight, inputs, outputs, bias, is_transposed)
+    )
 
 
 def _embed(forward: Callable[[Tensor], Tensor], buffer: GradientBuffer, ids: Tensor) -> Tensor:

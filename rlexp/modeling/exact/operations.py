@@ -57,9 +57,7 @@ class ExactOperations(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         form, kwargs = _form_of(func), kwargs or {}
-        if form is func:
-            return func(*args, **kwargs)
-        if form and (result := form(*args, **kwargs)) is not NotImplemented:
+        if form is not None and (result := form(*args, **kwargs)) is not NotImplemented:
             return result
         result = func(*args, **kwargs)
         first = result[0] if isinstance(result, tuple | list) and result else result
@@ -218,7 +216,7 @@ def _vector_norm(values: Tensor, order: float = 2, *dims: Any) -> Any:
 
 
 def _logsumexp(values: Tensor, dim: Sequence[int], keepdim: bool = False) -> Tensor:
-    largest = values.amax(dim, keepdim=True).nan_to_num(math.nan, 0, 0)
+    largest = values.amax(tuple(dim), keepdim=True).nan_to_num(math.nan, 0, 0)
     result = functions.log(_sum(_exp(values - largest), dim, keepdim=True)) + largest
     return result if keepdim else result.squeeze(tuple(dim))
 

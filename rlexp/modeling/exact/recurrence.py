@@ -140,8 +140,8 @@ class _Tokens(torch.autograd.Function):
             block, states = tokens[number * _BLOCK : (number + 1) * _BLOCK], [first]
             for _, *token in block[:-1]:
                 states.append(_advance(states[-1], *token)[1])
-            for token in reversed(block):
-                of_state, *of_token = _retreat(of_state, states.pop(), *token)
+            for given in reversed(block):
+                of_state, *of_token = _retreat(of_state, states.pop(), *given)
                 found.append(of_token)
         return of_state, *(torch.stack(each, 1) for each in zip(*found[::-1], strict=True))
 
