@@ -53,6 +53,7 @@ def contenders(workload: str, device: str) -> Contenders:
         return {
             "TRL": ("peers.train", signal),
             "rlexp, signal in every group": ("ours.train", signal),
+            "rlexp, exact": ("ours.train", signal | {"overrides": ("numerics=exact",)}),
         }
     found = {"TRL": ("peers.train", {})}
     if workload == "short" and device == "cpu":

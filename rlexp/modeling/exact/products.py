@@ -26,6 +26,7 @@ _HEADROOM = 1.02  # Digits run from -128 to 127, so the largest integer is just 
 _UNIT = 2.0**-28  # of a product's integers, where both scales are 1
 _INT32_TERMS, _FLOAT32_TERMS = 2**16, 2**10  # products of digits whose sum each type holds
 _TILE = {"cpu": 2**21, "cuda": 2**26}  # outputs at a time; on a CPU they stay in the cache
+_CONVERTED = 2**20  # digits that are turned into floats at a time
 _FEW_ROWS, _LANES = 64, 16  # oneDNN is fastest with few rows as whole vectors of its second factor.
 _SINGLE = SingleGroup()
 
@@ -138,16 +139,21 @@ def _int8(left: Tensor, right: Tensor) -> Tensor:
 
 def _by_floats(left: Tensor, right: Tensor, count: int) -> list[Tensor]:
     """Computes the same integers where int8 is slow: two slices in one float64 product."""
-    a, b = left.tensor_split(count, 1), right.tensor_split(count, 1)[::-1]
-    sums = _two_digits(*a[:2]) @ _two_digits(*b[:2]).T
-    for pair in ((a[0], b[2]), (a[2], b[0])) if count == 3 else ():
-        for ours, theirs in zip(*(each.split(_FLOAT32_TERMS, 1) for each in pair), strict=True):
-            sums += ours.float() @ theirs.float().T
-    return [sums]
+    (ours, *a), sums = _floats(left, count, reverse=False), []
+    for tile in right.split(max(64, _CONVERTED // max(right.shape[1], 1))):
+        theirs, *b = _floats(tile, count, reverse=True)
+        sums.append(ours @ theirs.T)
+        for pair in zip(a, b[::-1], strict=True):
+            for terms in zip(*(each.split(_FLOAT32_TERMS, 1) for each in pair), strict=True):
+                sums[-1] += terms[0] @ terms[1].T
+    return [torch.cat(sums, 1)]
 
 
-def _two_digits(high: Tensor, low: Tensor) -> Tensor:
-    return low.int().add_(high, alpha=256).double()
+def _floats(digits: Tensor, count: int, *, reverse: bool) -> Sequence[Tensor]:
+    """Returns the two highest slices as one float64, and of three the outer ones in float32."""
+    high, middle, *low = digits.tensor_split(count, 1)[:: -1 if reverse else 1]
+    high = high.float()
+    return middle.float().add_(high, alpha=256).double(), *([high, low[0].float()] if low else [])
 
 
 @Fused

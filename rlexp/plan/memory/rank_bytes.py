@@ -104,6 +104,8 @@ class RankMemory:
         whole = self._sharers > 1 or self._offloads  # Then all layers are gathered at once.
         gathered = self._width * self.shape.parameters if whole else 0
         layout = self.config.parallelism
+        if layout.ep_size > 1 and self.spec.exact:  # It gathers the experts' slices instead.
+            gathered -= self._width * self.shape.experts
         if layout.ep_size > 1 and not self._keeps_experts:  # FSDP has gathered its own ones too.
             gathered += self._width * self.shape.experts // layout.ep_size
         return self.resting + gathered + self.decoding(layout.dp_size * layout.cp_size)
