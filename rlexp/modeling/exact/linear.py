@@ -86,32 +86,33 @@ class _Projected(torch.autograd.Function):
     @unwatched_backward
     def backward(ctx: Any, saved: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         (rows, weight), grad, how = saved, grads[0].contiguous(), ctx.how
-        accumulator, count = how.arithmetic.accumulator, how.arithmetic.slices
         if how.bias:
-            accumulator.buffer(how.bias).add_(grid_total(grad, 0))
+            how.arithmetic.accumulator.buffer(how.bias).add_(grid_total(grad, 0))
         if rows is not None:
-            buffer, cp = accumulator.buffer(how.name), accumulator.sharding.mesh.cp
-            for number, own in ctx.runs if how.counts else ():
-                first, second = (rows, grad) if how.is_transposed else (grad, rows)
-                left, right = (
-                    sliced(first[own].T, count, cp),
-                    sliced(second[own].T, count, cp, right=True),
-                )
-                add_product(buffer[number] if buffer.ndim == 3 else buffer, left, right, cp)
-        if not ctx.needs_input_grad[0]:
-            return (None,) * 5
-        left, matrices = sliced(grad, count, how.outputs), how.matrices(weight)
-        parts = [
-            product(
-                left.rows(own),
-                sliced(matrices[number].T, count, how.outputs, right=True),
-                how.outputs,
-            )
-            for number, own in ctx.runs
-        ]
-        # This is already summed over ranks, and the block sums again, so only rank 0 returns it.
-        of_rows = joined(parts) if how.outputs.rank == 0 else joined(parts).zero_()
+            _add_weight_gradient(how, rows, grad, ctx.runs)
+        of_rows = _input_gradient(how, weight, grad, ctx.runs) if ctx.needs_input_grad[0] else None
         return of_rows, None, None, None, None
+
+
+def _add_weight_gradient(how: Projection, rows: Tensor, grad: Tensor, runs: Sequence[Run]) -> None:
+    """Sums over each run's rows, some of which the other context-parallel ranks hold."""
+    accumulator, count = how.arithmetic.accumulator, how.arithmetic.slices
+    buffer, cp = accumulator.buffer(how.name), accumulator.sharding.mesh.cp
+    first, second = (rows, grad) if how.is_transposed else (grad, rows)
+    for number, own in runs if how.counts else ():
+        left, right = sliced(first[own].T, count, cp), sliced(second[own].T, count, cp, right=True)
+        add_product(buffer[number] if buffer.ndim == 3 else buffer, left, right, cp)
+
+
+def _input_gradient(how: Projection, weight: Tensor, grad: Tensor, runs: Sequence[Run]) -> Tensor:
+    """It is already summed over ranks, and the block sums again, so only rank 0 returns it."""
+    count, group, matrices = how.arithmetic.slices, how.outputs, how.matrices(weight)
+    left = sliced(grad, count, group)
+    parts = [
+        product(left.rows(own), sliced(matrices[number].T, count, group, right=True), group)
+        for number, own in runs
+    ]
+    return joined(parts) if group.rank == 0 else joined(parts).zero_()
 
 
 def joined(parts: Sequence[Tensor]) -> Tensor:
@@ -125,7 +126,8 @@ class LinearKernel:
     projection: Projection
 
     def __call__(self, layer: ParallelLinear, features: Tensor) -> Tensor:
-        if (cache := self.projection.arithmetic.cache) is not None:
+        cache = self.projection.arithmetic.cache
+        if cache is not None and not torch.is_grad_enabled():
             return layer.with_adapter(self._cached(layer, features, cache), features)
         if not features.numel() and features.ndim > 2:  # The model's own call of its head.
             return features.new_empty(*features.shape[:-1], len(layer.weight))

@@ -20,9 +20,7 @@ from rlexp.modeling.exact.sums import grid_total, on_grid
 from rlexp.modeling.precision import using
 from rlexp.parallel.groups import Group
 
-_BROADCASTING = frozenset(
-    f"{form}{name}" for name in ("add", "sub", "mul", "div") for form in ("", "r")
-)
+_BROADCASTING = ("add", "sub", "mul", "div", "radd", "rsub", "rmul", "rdiv")
 _CASTS = ("to", "type_as")
 
 
@@ -56,10 +54,8 @@ class Shared(Tensor):
             if source is None or (any(map(_is_rows, args)) and name not in _CASTS):
                 raise TypeError(f"it passes a parameter to {name}, which has no exact form")
             result = func(*map(plain, args), **kwargs)
-            is_derived = not _is_rows(args[0])
-            return (
-                cls.of(result, source.groups) if type(result) is Tensor and is_derived else result
-            )
+            is_derived = type(result) is Tensor and not _is_rows(args[0])
+            return cls.of(result, source.groups) if is_derived else result
 
 
 def plain(tensor: Any) -> Any:
