@@ -7,11 +7,12 @@ from unittest import mock
 import numpy as np
 import pytest
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _pop_mode_temporarily
 from torch.utils._pytree import tree_leaves
 
 from rlexp.errors import UsageError
 from rlexp.modeling.caches import graphed
+from rlexp.modeling.exact import fusion, operations
 from rlexp.runtime.clients import Clients
 from rlexp.types import Distribution, Request, Sampling
 from tests.commands import plan, small
@@ -81,11 +82,26 @@ def test_they_do_under_every_layout(ranks_of, model_folder, layout):
     check_against_stock(Rig(Clients(workers)), model_folder("qwen2"))
 
 
-def test_exact_numerics_keep_every_bit(model_folder):
+def record_beneath_exact_operations(run):
+    """A graph holds what the exact forms and kernels run, so the recording must see just that."""
+    run()
+    as_they_are = partial(mock.patch.object, operations, "_form_of", lambda operation: operation)
+    with (
+        mock.patch.object(torch._C, "_DisableTorchDispatch", as_they_are),
+        _pop_mode_temporarily() as exact,
+        Recording() as recording,
+        exact,
+    ):
+        result = run()
+    return fusion.unwatched(partial(recording.replay, result))
+
+
+def test_exact_numerics_keep_every_bit(model_folder, monkeypatch):
+    monkeypatch.setattr(fusion, "_LARGEST", 0)  # No recording sees into a compiled kernel.
     plain, graphed = (
         Rig.alone(lora_spec(model_folder("gemma2"), *more, exact=True)) for more in ((), (GRAPHS,))
     )
-    with graphs_by(record):
+    with graphs_by(record_beneath_exact_operations):
         expected, found = (interleaved(rig, PROMPTS, Distribution(0.8)) for rig in (plain, graphed))
     assert np.array_equal(found.ids, expected.ids)
     assert np.array_equal(found.generator_logprobs, expected.generator_logprobs)

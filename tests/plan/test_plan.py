@@ -107,13 +107,13 @@ def test_a_70b_run_is_sized_from_a_config_alone(tmp_path):
     assert lines[-1] == "Needs 64 GPUs: 8 nodes of 8."
 
 
-def test_exact_numerics_add_16_bytes_that_no_replica_shares(model_folder):
+def test_exact_numerics_add_4_bytes_to_16_and_replicas_share_them(model_folder):
     def state(numerics):
         found = plan(*small(model_folder(), "parallelism.world_size=4", f"numerics={numerics}"))
         model = found.policy
         return holdings(found.config, model.source.config, model.spec, found.placement)[0].state
 
-    assert state("exact") == 5 * state("fast")
+    assert state("exact") == 20 / 16 * state("fast")
 
 
 def test_replicas_give_a_pipeline_a_generator_of_its_own(model_folder):
