@@ -46,7 +46,7 @@ class Bands:
 
     def _band(self, rows: range, window: int | None) -> Band:
         first, last = self._starts.searchsorted([rows[0], rows[-1]], side="right") - 1
-        ahead = self._ahead if self._ahead and (window or not self._ahead.only_in_windows) else None
+        ahead = self._ahead if self._ahead and self._ahead.applies(window) else None
         # For each segment: its key rows, and each query's span among them.
         seen, bounds = list[np.ndarray](), list[np.ndarray]()
         for segment in self._segments[first : last + 1]:

@@ -37,6 +37,9 @@ class Ahead:
     counts: ndarray  # for each of this rank's rows, how many of the next rows it sees
     only_in_windows: bool
 
+    def applies(self, window: int | None) -> bool:
+        return bool(window) or not self.only_in_windows
+
     def of_rows(self, rows: ndarray) -> "Ahead":
         """Takes some rows. Those past the end are padding."""
         return replace(self, counts=np.append(self.counts, 0).take(rows, mode="clip"))
@@ -54,7 +57,7 @@ class PackAttention:
         # Latent attention has narrower values than keys, which no fused kernel takes.
         if (lacking := query.shape[-1] - value.shape[-1]) > 0:
             return self(layer, query, key, F.pad(value, (0, lacking)))[..., :-lacking]
-        if self._ahead and (layer.window or not self._ahead.only_in_windows):
+        if self._ahead and self._ahead.applies(layer.window):
             return self._looking_ahead(layer, query, key, value)
         kernel = self._flash if _flash_applies(layer, query, value) else self._padded
         return kernel(layer, query, key, value)

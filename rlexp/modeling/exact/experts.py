@@ -1,6 +1,7 @@
 """Experts with exact products. Routing, the all-to-all and the gate stay as they are."""
 
 import itertools
+from functools import partial
 from operator import attrgetter
 from typing import Any
 
@@ -9,8 +10,8 @@ from torch import Tensor
 
 from rlexp.modeling.exact.fusion import unwatched
 from rlexp.modeling.exact.linear import Arithmetic, Projection, Run, joined
+from rlexp.modeling.exact.parameters import Lookup
 from rlexp.modeling.exact.products import Sliced, product
-from rlexp.modeling.exact.sums import on_grid
 from rlexp.parallel.experts import ADAPTERS, ParallelExperts, matrices_of
 from rlexp.parallel.groups import Group, SingleGroup
 
@@ -83,24 +84,5 @@ class ExactExperts(ParallelExperts):
         return [Sliced(*pair, own.count) for pair in zip(digits, scales, strict=True)]
 
     def _biases(self, name: str, experts: Tensor) -> Tensor:
-        return _Biases.apply(self._weight(name), experts, self, name)
-
-    @unwatched
-    def add_bias_gradient(self, name: str, experts: Tensor, grad: Tensor) -> None:
-        buffer = self._arithmetic.accumulator.buffer(self._names[name])
-        if name not in self._uncounted:
-            buffer.index_add_(0, experts, on_grid(grad))
-
-
-class _Biases(torch.autograd.Function):
-    @staticmethod
-    def forward(
-        ctx: Any, biases: Tensor, experts: Tensor, owner: ExactExperts, name: str
-    ) -> Tensor:
-        ctx.experts, ctx.owner, ctx.name = experts, owner, name
-        return biases.index_select(0, experts)
-
-    @staticmethod
-    def backward(ctx: Any, *grads: Tensor) -> tuple[None, ...]:
-        ctx.owner.add_bias_gradient(ctx.name, ctx.experts, grads[0])
-        return (None,) * 4
+        buffer = partial(self._arithmetic.accumulator.buffer, self._names[name])
+        return Lookup.apply(experts, self._weight(name), None, buffer, name not in self._uncounted)

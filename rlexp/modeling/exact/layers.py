@@ -4,22 +4,17 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from transformers import Conv1D
 
 from rlexp.modeling.exact.experts import ExactExperts
-from rlexp.modeling.exact.fusion import unwatched
 from rlexp.modeling.exact.linear import Arithmetic, LinearKernel, Projection
-from rlexp.modeling.exact.parameters import share_parameters
-from rlexp.modeling.exact.sums import on_grid
+from rlexp.modeling.exact.parameters import GradientBuffer, Lookup, share_parameters
 from rlexp.parallel.groups import SingleGroup
 from rlexp.parallel.linear import ParallelLinear
 from rlexp.parallel.tensor import blocks_of, on_block_input
-
-GradientBuffer = Callable[[], Tensor]  # where a weight's gradient goes
 
 
 def make_exact(model: Any, arithmetic: Arithmetic) -> None:
@@ -81,23 +76,5 @@ class _Lookups(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is F.embedding:
-            return _Lookup.apply(*args, kwargs["padding_idx"], self._buffer)
+            return Lookup.apply(*args, kwargs["padding_idx"], self._buffer, True)
         return func(*args, **kwargs or {})
-
-
-class _Lookup(torch.autograd.Function):
-    @staticmethod
-    def forward(
-        ctx: Any, ids: Tensor, weight: Tensor, padding: int | None, buffer: GradientBuffer
-    ) -> Tensor:
-        ctx.ids, ctx.padding, ctx.buffer = ids.flatten(), padding, buffer
-        return weight[ids]
-
-    @staticmethod
-    @unwatched
-    def backward(ctx: Any, *grads: Tensor) -> tuple[None, ...]:
-        rows = on_grid(grads[0].flatten(0, -2))
-        if ctx.padding is not None:
-            rows.masked_fill_((ctx.ids == ctx.padding)[:, None], 0)
-        ctx.buffer().index_add_(0, ctx.ids, rows)
-        return None, None, None, None

@@ -126,11 +126,11 @@ class LinearKernel:
     projection: Projection
 
     def __call__(self, layer: ParallelLinear, features: Tensor) -> Tensor:
+        if not features.numel() and features.ndim > 2:  # The model's own call of its head.
+            return features.new_empty(*features.shape[:-1], len(layer.weight))
         cache = self.projection.arithmetic.cache
         if cache is not None and not torch.is_grad_enabled():
             return layer.with_adapter(self._cached(layer, features, cache), features)
-        if not features.numel() and features.ndim > 2:  # The model's own call of its head.
-            return features.new_empty(*features.shape[:-1], len(layer.weight))
         # One node takes the gradient of the weight's and the adapter's input, as under FSDP.
         rows = features.reshape(-1, features.shape[-1])
         output = self.projection(rows, layer.weight, layer.bias, [Run(0, slice(None))])

@@ -23,6 +23,8 @@ from rlexp.parallel.groups import Group
 _BROADCASTING = ("add", "sub", "mul", "div", "radd", "rsub", "rmul", "rdiv")
 _CASTS = ("to", "type_as")
 
+GradientBuffer = Callable[[], Tensor]  # where a weight's gradient goes
+
 
 class Shared(Tensor):
     """A parameter, or a tensor that is worked out from parameters alone."""
@@ -124,7 +126,7 @@ def _on_first_rank(total: Tensor, groups: tuple[Group, ...]) -> Tensor:
 
 class _Accumulated(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, parameter: Tensor, buffer: Callable[[], Tensor]) -> Tensor:
+    def forward(ctx: Any, parameter: Tensor, buffer: GradientBuffer) -> Tensor:
         ctx.buffer = buffer
         return parameter.clone()  # FSDP frees the parameter's memory between passes.
 
@@ -133,6 +135,35 @@ class _Accumulated(torch.autograd.Function):
     def backward(ctx: Any, *grads: Tensor) -> tuple[None, None]:
         ctx.buffer().add_(on_grid(grads[0]))
         return None, None
+
+
+class Lookup(torch.autograd.Function):
+    """Takes rows of an embedding, or of the experts' biases.
+
+    Their gradients are added to the buffer, unless another rank `counts` the same ones.
+    """
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        ids: Tensor,
+        table: Tensor,
+        padding: int | None,
+        buffer: GradientBuffer,
+        counts: bool,
+    ) -> Tensor:
+        ctx.ids, ctx.padding, ctx.buffer, ctx.counts = ids.flatten(), padding, buffer, counts
+        return table[ids]
+
+    @staticmethod
+    @unwatched
+    def backward(ctx: Any, *grads: Tensor) -> tuple[None, ...]:
+        rows, buffer = on_grid(grads[0].flatten(0, -2)), ctx.buffer()  # All ranks must ask for it.
+        if ctx.padding is not None:
+            rows.masked_fill_((ctx.ids == ctx.padding)[:, None], 0)
+        if ctx.counts:
+            buffer.index_add_(0, ctx.ids, rows)
+        return (None,) * 5
 
 
 class _Spread(torch.autograd.Function):
