@@ -39,13 +39,19 @@ def contenders(workload: str, device: str) -> Contenders:
             "an agent on openai": ("ours.train", _played_by("with_openai")),
             "an agent on openai-agents": ("ours.train", _played_by("with_agents_sdk")),
         }
+    if WORKLOADS[workload].four_bit:
+        signal = {"reward": "never_flat"}
+        return {
+            "TRL with PEFT": ("peers.train", signal),
+            "rlexp, signal in every group": ("ours.train", signal),
+        }
     if WORKLOADS[workload].lora:
         return {
             "TRL with PEFT": ("peers.train", {}),
             "rlexp": ("ours.train", {}),
             "rlexp, every weight trained": ("ours.train", {"full": True}),
         }
-    if WORKLOADS[workload].algorithm == "sft":
+    if WORKLOADS[workload].algorithm in ("sft", "kto"):
         return {"TRL": ("peers.train", {}), "rlexp": ("ours.train", {})}
     # A random model is never right, so it gets another reward.
     if WORKLOADS[workload].shape or WORKLOADS[workload].pictures:

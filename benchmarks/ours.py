@@ -33,6 +33,9 @@ def train(trial: Trial, meter: Meter) -> None:
                 if trial.workload.algorithm == "sft":
                     examples = (e for row in plan.dataset.batch(index + 1) for e in row.examples)
                     step.tokens = sum(sum(e.continuations[0].mask) for e in examples)
+                if trial.workload.algorithm == "kto":
+                    replies = (row.policy.continuations[0] for row in plan.dataset.batch(index + 1))
+                    step.tokens = sum(len(reply.ids) for reply in replies)
                 step.learning = 1 - log.metrics.get("train/flat_groups", 0)
 
 
@@ -51,7 +54,7 @@ def generate(trial: Trial, meter: Meter) -> None:
 
 
 def _time_reference(clients: Clients, meter: Meter) -> None:
-    """DPO scores all its batches first. Each is charged to its step."""
+    """DPO and KTO score all their batches first. Each is charged to its step."""
     score, batches = clients.reference.logprobs, itertools.count()
 
     def timed(batch: Batch, distribution: Distribution) -> np.ndarray:
@@ -92,6 +95,7 @@ def _plan(trial: Trial) -> Plan:
     if trial.lora:
         groups.append("adapter=lora")
         settings |= {"adapter.rank": workloads.LORA_RANK, "adapter.alpha": workloads.LORA_ALPHA}
+        settings["model.quantize"] = "nf4" if workload.four_bit else None
     overrides = [f"{key}={json.dumps(value)}" for key, value in settings.items()]
     config = compose_config([*groups, *overrides, *trial.overrides])
     return plan_training(config, read_training_rows(config))

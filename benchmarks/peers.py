@@ -12,10 +12,20 @@ from transformers import (
     AutoModelForImageTextToText,
     AutoProcessor,
     AutoTokenizer,
+    BitsAndBytesConfig,
     PrinterCallback,
     TrainerCallback,
 )
-from trl import DPOConfig, DPOTrainer, GRPOConfig, GRPOTrainer, SFTConfig, SFTTrainer
+from trl import (
+    DPOConfig,
+    DPOTrainer,
+    GRPOConfig,
+    GRPOTrainer,
+    KTOConfig,
+    KTOTrainer,
+    SFTConfig,
+    SFTTrainer,
+)
 
 from benchmarks import workloads
 from benchmarks.trial import Meter, Trial
@@ -29,14 +39,16 @@ _ROLES = {"prompt": "user", **dict.fromkeys(("chosen", "rejected", "completion")
 def train(trial: Trial, meter: Meter) -> None:
     if trial.tuned_allocator:
         tune_process("cpu")
-    trainer = {"grpo": _grpo, "dpo": _dpo, "sft": _sft}[trial.workload.algorithm](trial, meter)
+    trainers = {"grpo": _grpo, "dpo": _dpo, "kto": _kto, "sft": _sft}
+    trainer = trainers[trial.workload.algorithm](trial, meter)
     trainer.remove_callback(PrinterCallback)
     trainer.add_callback(_Timing(meter))
     trainer.train()
-    if trial.workload.algorithm == "dpo":
+    if trial.workload.algorithm in ("dpo", "kto"):
         rows = trainer.train_dataset.iter(trial.workload.batch_size)
         for step, batch in zip(meter.steps, rows, strict=True):
-            step.tokens = sum(map(len, batch["chosen_ids"] + batch["rejected_ids"]))
+            replies = batch.get("completion_ids") or batch["chosen_ids"] + batch["rejected_ids"]
+            step.tokens = sum(map(len, replies))
 
 
 def generate(trial: Trial, meter: Meter) -> None:
@@ -91,6 +103,11 @@ def _dpo(trial: Trial, _: Meter) -> DPOTrainer:
     return DPOTrainer(_model(trial), reference, config, **_inputs(trial))
 
 
+def _kto(trial: Trial, _: Meter) -> KTOTrainer:
+    config = KTOConfig(**_settings(trial, trial.workload.batch_size), max_length=None)
+    return KTOTrainer(_model(trial), _model(trial), config, **_inputs(trial))
+
+
 def _sft(trial: Trial, meter: Meter) -> SFTTrainer:
     settings = _settings(trial, trial.workload.batch_size)
     config = SFTConfig(**settings, max_length=None, train_sampling_strategy="sequential")
@@ -140,7 +157,13 @@ def _settings(trial: Trial, rows: int) -> dict[str, Any]:
 
 def _model(trial: Trial) -> Any:
     kind = AutoModelForImageTextToText if trial.workload.pictures else AutoModelForCausalLM
-    model = kind.from_pretrained(trial.model, dtype=torch.float32)
+    options: dict[str, Any] = {"dtype": torch.float32}
+    if trial.workload.four_bit:
+        dtype = torch.bfloat16 if trial.device == "cuda" else torch.float32
+        nf4 = {"bnb_4bit_quant_type": "nf4", "bnb_4bit_compute_dtype": dtype}
+        options["quantization_config"] = BitsAndBytesConfig(load_in_4bit=True, **nf4)
+        options["device_map"] = trial.device
+    model = kind.from_pretrained(trial.model, **options)
     freeze_towers(model, ())
     return model
 

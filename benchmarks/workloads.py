@@ -27,7 +27,7 @@ LEARNING_RATE = 1e-6  # so low that no contender changes how much its model writ
 @dataclass(frozen=True)
 class Workload:
     batch_size: int
-    new_tokens: int  # 0 for DPO and SFT
+    new_tokens: int  # 0 where nothing is sampled
     trl_micro_batch: int = 0  # sequences or pairs in one pass: the fastest found on a CPU
     sentences: int = 0  # put before each question
     lora: bool = False  # of LORA_RANK, on all linear layers
@@ -36,10 +36,13 @@ class Workload:
     trains: bool = True
     shape: str | None = None  # of a random model, in place of the one that is given
     pictures: bool = False  # of the shapes task, for PICTURE_MODEL with its tower frozen
+    four_bit: bool = False  # whether the adapter's base is in NF4
+    labelled: bool = False  # replies that are good or bad, for KTO
 
     @property
     def algorithm(self) -> str:
-        return "grpo" if self.new_tokens else "sft" if self.pictures else "dpo"
+        offline = "kto" if self.labelled else "sft" if self.pictures else "dpo"
+        return "grpo" if self.new_tokens else offline
 
 
 WORKLOADS = {
@@ -51,6 +54,8 @@ WORKLOADS = {
     "pairs": Workload(8, 0, trl_micro_batch=1),
     "short_lora": Workload(4, 24, trl_micro_batch=8, lora=True),
     "pairs_lora": Workload(8, 0, trl_micro_batch=1, lora=True),
+    "short_nf4": Workload(4, 24, trl_micro_batch=8, lora=True, four_bit=True),
+    "labelled": Workload(16, 0, trl_micro_batch=2, labelled=True),
     "episodes": Workload(4, 96, trl_micro_batch=4, max_turns=3),
     "agents": Workload(4, 96, max_turns=3),
     "pictures": Workload(4, 12, trl_micro_batch=4, pictures=True),
@@ -64,6 +69,9 @@ def write_rows(workload: Workload, steps: int, file: Path) -> None:
     rng = random.Random(0)
     make = _word_problem if workload.uneven else _problem if workload.new_tokens else _pair
     rows = [make(rng, workload) for _ in range(steps * workload.batch_size)]
+    if workload.labelled:
+        sides = ((row, rng.random() < 0.5) for row in rows)
+        rows = [{"prompt": r["prompt"], "completion": r["chosen"], "label": g} for r, g in sides]
     if workload.max_turns:
         rows = [row.columns for row in rng.sample(list(lookup_rows(_WORKED_EXAMPLES)), len(rows))]
     if workload.pictures:

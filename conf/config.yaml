@@ -14,6 +14,7 @@ defaults:
 seed: 0  # orders the data and keys the sampling
 numerics: fast  # exact gives the same bits under any layout and on any processor, at about twice the time
 resume: null  # a run folder, checkpoint or sweep folder to go on with
+trust_run_code: false  # true lets a copied run use its own copy of a reward, tool or loss that is not here
 
 cluster:
   device: auto  # auto, cpu or cuda; auto takes CUDA where there is a GPU
@@ -40,6 +41,8 @@ train:
   warmup_steps: 2  # the rate rises linearly over these
   schedule: constant  # after warm-up: constant, linear or cosine
   min_lr_ratio: 0.0  # the share of lr that linear and cosine fall toward
+  optimizer: adamw  # or muon for the hidden matrices, with AdamW for the rest; the same lr suits both
+  momentum: 0.95  # Muon
   weight_decay: 0.0
   betas: [0.9, 0.999]  # AdamW
   eps: 1.0e-8  # AdamW

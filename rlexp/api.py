@@ -24,6 +24,7 @@ from rlexp.usercode.functions import Supplied
 if TYPE_CHECKING:
     from rlexp.plan.python_inputs import Function, Rewards
     from rlexp.report.report import Report
+    from rlexp.run.callbacks import Callbacks
 
 PathLike = str | os.PathLike[str]
 _EXPORT_DTYPES = ("float32", "bfloat16", "float16")
@@ -90,22 +91,30 @@ def train(
     environment_factory: Function | None = None,
     dialogue: Function | None = None,
     agent: Function | None = None,
+    eval_dataset: Any = None,
+    callbacks: Sequence[Function] = (),
 ) -> RunResult:
     """Trains as `config` says, in the folder `out` or a new one under outputs/.
 
     The other arguments take the place of settings: `dataset`, a list of dicts or a
-    `datasets.Dataset`, of `dataset.path`; `rewards`, a list of functions whose values are added,
-    of `dataset.reward`; `loss` and `advantages` of `algorithm.custom_loss` and
+    `datasets.Dataset`, of `dataset.path`; `eval_dataset` of `dataset.eval_path`, or as a dict by
+    name of `eval.benchmarks`; `rewards`, a list of functions or of (weight, function), of
+    `dataset.reward`; `loss` and `advantages` of `algorithm.custom_loss` and
     `algorithm.custom_advantages`; `tools`, `environment_factory`, `dialogue` and `agent` of the
     settings under `environment`. A config with `resume=` goes on in that run's folder.
+
+    Each of `callbacks` gets every step's metrics, and may return True to end the run there.
     """
     from rlexp.plan.python_inputs import Inputs, with_inputs
+    from rlexp.run.callbacks import Callbacks
 
-    inputs = Inputs(dataset, rewards, tools, environment_factory, dialogue, agent, loss, advantages)
+    watching = Callbacks(callbacks or ())
+    functions = rewards, tools, environment_factory, dialogue, agent, loss, advantages
+    inputs = Inputs(dataset, *functions, eval_dataset)
     config, supplied = with_inputs(_checked(config), inputs)
     if out is None and config.resume:
         out = run_of(Path(config.resume).expanduser().resolve())
-    return _run(config, supplied, out)
+    return _run(config, supplied, out, watching)
 
 
 def evaluate(
@@ -118,6 +127,7 @@ def evaluate(
     environment_factory: Function | None = None,
     dialogue: Function | None = None,
     agent: Function | None = None,
+    eval_dataset: Any = None,
 ) -> RunResult:
     """Scores `model.name`, which may be a model, a run or a checkpoint, and saves every sample.
 
@@ -126,7 +136,9 @@ def evaluate(
     """
     from rlexp.plan.python_inputs import Inputs, with_inputs
 
-    inputs = Inputs(dataset, rewards, tools, environment_factory, dialogue, agent)
+    inputs = Inputs(
+        dataset, rewards, tools, environment_factory, dialogue, agent, eval_dataset=eval_dataset
+    )
     return _run(*with_inputs(_checked(config), inputs, evaluates=True), out)
 
 
@@ -191,12 +203,14 @@ def export_model(
     with paused_gc():
         from rlexp.checkpoints.export.adapter import export_adapter
         from rlexp.checkpoints.export.model import ExportOptions, export
+        from rlexp.report.model_card import model_card
 
     moved = _absolute(source) if source else None
+    card = model_card(checkpoint, folder.name, is_adapter=adapter)
     if adapter:
-        export_adapter(checkpoint, folder, dtype, moved)
+        export_adapter(checkpoint, folder, dtype, moved, card)
     else:
-        export(checkpoint, folder, ExportOptions(dtype, strict, moved, shard_mb))
+        export(checkpoint, folder, ExportOptions(dtype, strict, moved, shard_mb, card))
     checkpoint.release()
     return folder
 
@@ -238,12 +252,16 @@ def _spare_inputs(checkpoint: Path, out: Path) -> None:
             raise UsageError(f"{out} is this run's {key}, which it needs to resume or be scored.")
 
 
-def _run(config: Config, supplied: Supplied, out: PathLike | None) -> RunResult:
+def _run(
+    config: Config, supplied: Supplied, out: PathLike | None, callbacks: Callbacks | None = None
+) -> RunResult:
     from rlexp.run.start import Job, plan_run
 
     disable_telemetry()
     folder = _absolute(out or datetime.now().strftime("outputs/%Y-%m-%d/%H-%M-%S_%f"))
-    plan_run(Job("", config, folder), "out=", supplied).execute(folder, folder.name)
+    run = plan_run(Job("", config, folder), "out=", supplied)
+    run.callbacks = callbacks or run.callbacks
+    run.execute(folder, folder.name)
     return RunResult(folder)
 
 

@@ -13,6 +13,7 @@ from transformers.core_model_loading import (
     revert_weight_conversion,
 )
 from transformers.modeling_layers import GradientCheckpointingLayer
+from transformers.quantizers.quantizers_utils import should_convert_module
 
 __all__ = [
     "ACT2FN",
@@ -23,4 +24,5 @@ __all__ = [
     "get_model_conversion_mapping",
     "rename_source_key",
     "revert_weight_conversion",
+    "should_convert_module",
 ]

@@ -2,10 +2,11 @@
 
 import random
 from dataclasses import replace
+from pathlib import Path
 
 import torch
 from peft import LoraConfig, PeftModel, get_peft_model
-from transformers import AutoConfig
+from transformers import AutoConfig, AutoModelForCausalLM, BitsAndBytesConfig
 
 from rlexp.modeling.source import auto_class
 from rlexp.types import Continuation, Example
@@ -30,8 +31,18 @@ def save_adapter(base, folder, **options):
     return str(folder)
 
 
-def peft_model(base, adapter):
-    return PeftModel.from_pretrained(stock_model(base), adapter, is_trainable=True).eval()
+def peft_model(base, adapter, load=stock_model):
+    is_training = (model := load(base)).training
+    return PeftModel.from_pretrained(model, adapter, is_trainable=True).train(is_training)
+
+
+def nf4_model(folder, **options):
+    """Has transformers load it with bitsandbytes. Only in train mode does that keep to float32."""
+    if "quantization_config" not in (Path(folder) / "config.json").read_text():
+        options = {"bnb_4bit_quant_type": "nf4", "bnb_4bit_compute_dtype": torch.float32} | options
+        options = {"quantization_config": BitsAndBytesConfig(load_in_4bit=True, **options)}
+    options |= {"attn_implementation": "eager", "dtype": torch.float32, "device_map": "cpu"}
+    return AutoModelForCausalLM.from_pretrained(folder, **options).train()
 
 
 def adapter_gradients(model):

@@ -19,12 +19,12 @@ from rlexp.parallel.groups import SingleGroup
 from rlexp.parallel.threads import on_threads, results_of
 from rlexp.plan.adapters import plan_adapter, with_peft_folder
 from rlexp.plan.compose import compose_config
+from rlexp.plan.models import in_four_bits
 from rlexp.runtime.clients import Clients
 from rlexp.runtime.launch import launch
 from rlexp.runtime.placement import Placement
 from rlexp.runtime.worker import WorkerSpec
 from rlexp.runtime.worker_group import LocalWorkerGroup, WorkerGroup
-from rlexp.training.state import moments_of
 from rlexp.types import Distribution
 
 _COMPOSING = threading.Lock()  # Hydra is a singleton, and ranks may be threads
@@ -71,6 +71,7 @@ def lora_spec(folder, *overrides, **options):
     config = with_peft_folder(settings(f"model.name={folder}", "adapter=lora", *overrides))
     model = read_config(folder, trust_remote_code=False)
     policy = replace(spec.policy, adapter=plan_adapter(config, spec.policy, model))
+    policy = in_four_bits(config, policy, model)
     return replace(spec, policy=policy, reference=policy)
 
 
@@ -91,7 +92,7 @@ class OpenWorker(InspectedWorker):
 
     def state(self):
         """The whole weights and optimizer moments."""
-        parts = [moments_of(self.trainer, moment) for moment in ("exp_avg", "exp_avg_sq")]
+        parts = [self.trainer.moments(moment) for moment in ("exp_avg", "exp_avg_sq")]
         return [self.weights(), *map(self._whole_tensors, parts)]
 
     def replicas_agree(self):
@@ -252,3 +253,8 @@ class Rig:
         batch = examples if isinstance(examples, Batch) else Batch.of(examples)
         result = submit(batch)
         return Outcome(result.metrics, tuples(batch, result.logprobs))
+
+
+def on_ranks(ranks_of, layout, spec):
+    sizes, device = parse(layout), "cuda" if "cuda" in layout else "cpu"
+    return Rig.on(ranks_of(sizes.ranks, device), replace(spec, parallelism=sizes, device=device))

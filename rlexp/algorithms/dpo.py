@@ -8,16 +8,16 @@ With `lead` the chosen response's log-ratio less the rejected one's, a pair's lo
 """
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Annotated, Literal
 
 import numpy as np
 from pydantic import Field
 
 from rlexp.algorithms.base import Algorithm, Context
-from rlexp.algorithms.reference_cache import ReferenceCache
+from rlexp.algorithms.reference_cache import TIE, ReferenceCache
 from rlexp.batching.batch import Batch
-from rlexp.chat.encoding import Pair, Reader, encode_pair
+from rlexp.chat.encoding import Reader, Replies, encode_replies
 from rlexp.config.schema import (
     AlgorithmConfig,
     Config,
@@ -42,7 +42,6 @@ if TYPE_CHECKING:
 
     from rlexp.training.scored import ScoredBatch
 
-_TIE = 1e-3  # In nats. Against its own starting weights, a policy's leads are only rounding.
 _PER_PAIR = (
     *("preference_loss", "accuracy", "margin", "saturation"),
     *("logp_chosen", "logp_rejected", "ref_logp_chosen", "ref_logp_rejected"),
@@ -114,7 +113,7 @@ class PreferenceLoss(Loss):
         return {
             "preference_loss": self._preference(lead),
             "sft_loss": -policy[:, 0],
-            "accuracy": lead > _TIE,
+            "accuracy": lead > TIE,
             "margin": self.config.beta * lead,
             "saturation": (self.config.beta * lead).abs() > 3,  # The sigmoid is past 95%.
             "logp_chosen": policy[:, 0],
@@ -132,11 +131,11 @@ class PreferenceLoss(Loss):
         return -(1 - flipped) * logsigmoid(beta * lead) - flipped * logsigmoid(-beta * lead)
 
 
-class DPO(Algorithm[DpoConfig, Pair]):
+class DPO(Algorithm[DpoConfig, Replies]):
     settings_type = DpoConfig
     charts = ("loss", "accuracy", "margin")
 
-    def __init__(self, context: Context[Pair]) -> None:
+    def __init__(self, context: Context[Replies]) -> None:
         super().__init__(context)
         self.loss = PreferenceLoss(self.settings)
         self.cache = ReferenceCache(context.folder / REFERENCE)
@@ -146,9 +145,9 @@ class DPO(Algorithm[DpoConfig, Pair]):
         return Forms(config.dataset).pair
 
     @staticmethod
-    def encode(item: Item, config: Config, policy: Reader, reference: Reader | None) -> Pair:
+    def encode(item: Item, config: Config, policy: Reader, reference: Reader | None) -> Replies:
         assert reference is not None
-        return encode_pair(item, policy, reference)
+        return encode_replies(item, policy, reference)
 
     @staticmethod
     def data_notes(corpus: Corpus) -> list[str]:
@@ -172,19 +171,15 @@ class DPO(Algorithm[DpoConfig, Pair]):
         scorer.release()
 
     def step(self, step: int, lr: float, log: StepLog) -> None:
-        batch = self._batch(self.dataset.batch(step))
+        batch = self.cache.batch(self.dataset.batch(step))
         with log.timed("train"):
             result = self.clients.trainer.train(batch, self.loss, lr)
         log.add("train", result.metrics)
 
     def evaluate(self, step: int, log: StepLog) -> Sequence[Sample]:
         for section, indices, items in self.held_out_sets():
-            batch = self._batch([self.dataset.held_out[index] for index in indices])
+            batch = self.cache.batch([self.dataset.held_out[index] for index in indices])
             result = self.clients.trainer.measure(batch, self.loss)
             log.add(section, result.metrics)
             log.add_row_scores(section, items, self.loss.by_pair(batch, result.logprobs))
         return ()
-
-    def _batch(self, pairs: Sequence[Pair]) -> Batch:
-        totals = np.array([total for pair in pairs for total in self.cache[pair.reference]])
-        return replace(Batch.of([pair.policy for pair in pairs]), ref_totals=totals)

@@ -3,6 +3,7 @@
 import hashlib
 import json
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -10,11 +11,14 @@ import numpy as np
 
 from rlexp import console
 from rlexp.batching.batch import Batch
+from rlexp.chat.encoding import Replies
 from rlexp.files.json_lines import cut_back, records
 from rlexp.types import Distribution, Example
 
 if TYPE_CHECKING:
     from rlexp.runtime.trainer_client import ScorerClient
+
+TIE = 1e-3  # In nats. Against its own starting weights, a policy's log-ratios are only rounding.
 
 
 class ReferenceCache:
@@ -28,6 +32,11 @@ class ReferenceCache:
     def __getitem__(self, example: Example) -> list[float]:
         return self._totals[_key(example)]
 
+    def batch(self, rows: Sequence[Replies]) -> Batch:
+        """Returns the policy's tokens, with the reference's total for each reply."""
+        totals = np.array([total for row in rows for total in self[row.reference]])
+        return replace(Batch.of([row.policy for row in rows]), ref_totals=totals)
+
     def score(self, batches: Sequence[Sequence[Example]], scorer: "ScorerClient") -> None:
         """Has the reference score the batches that are not cached.
 
@@ -40,8 +49,8 @@ class ReferenceCache:
                     continue
                 batch = Batch.of(list(distinct.values()))
                 logprobs = batch.by_sequence(scorer.logprobs(batch, Distribution()))
-                for key, pair in zip(distinct, batch.groups, strict=True):
-                    totals = [float(logprobs[i].cumsum(dtype=np.float64)[-1]) for i in pair]
+                for key, replies in zip(distinct, batch.groups, strict=True):
+                    totals = [float(logprobs[i].cumsum(dtype=np.float64)[-1]) for i in replies]
                     if self._totals.setdefault(key, totals) is totals:
                         print(json.dumps({"key": key, "logprobs": totals}), file=file)
 

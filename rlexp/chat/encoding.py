@@ -40,17 +40,37 @@ class Problem:
 
 
 @dataclass(frozen=True)
-class Pair:
-    """The same text, tokenised for the policy and for the reference."""
+class Replies:
+    """A prompt with its replies, such as a pair's, tokenised for the policy and the reference."""
 
     policy: Example
     reference: Example
     truncated: bool
     notes: Notes = frozenset()
+    rooms: tuple[int, int] = (0, 0)  # the tokens that each of the two takes after the prompt
 
     @property
     def examples(self) -> tuple[Example, ...]:
         return (self.policy,)
+
+    def with_replies_of(self, other: "Replies") -> "Replies | None":
+        """Puts another row's replies after this prompt, cut to fit.
+
+        Returns None if the cut would leave the two models with different texts.
+        """
+        sides = other.policy.continuations, other.reference.continuations
+        cut = [
+            tuple(Continuation(c.ids[:room]) for c in side)
+            for side, room in zip(sides, self.rooms, strict=True)
+        ]
+        is_cut = any(
+            len(c.ids) > room for side, room in zip(sides, self.rooms, strict=True) for c in side
+        )
+        if is_cut and cut[0] != cut[1]:
+            return None
+        return Replies(
+            Example(self.policy.prompt, cut[0]), Example(self.reference.prompt, cut[1]), is_cut
+        )
 
 
 @dataclass(frozen=True)
@@ -72,19 +92,20 @@ def encode_problem(item: Item, policy: Reader, max_new_tokens: int) -> Problem:
     return Problem(item, ids, notes=notes)
 
 
-def encode_pair(item: Item, policy: Reader, reference: Reader) -> Pair:
+def encode_replies(item: Item, policy: Reader, reference: Reader) -> Replies:
     replies = _replies(item)
     sides = {reader: _Sides.of(reader, item) for reader in (policy, reference)}
     fitted = [_fit_reply(sides, index, reply) for index, reply in enumerate(replies)]
 
     def example(reader: Reader) -> Example:
         ids = [by_reader[reader] for by_reader, _ in fitted]
-        if ids[0] == ids[1]:
+        if len(set(ids)) < len(ids):
             raise UnusableRowError("chosen equals rejected once tokenised and truncated")
         return Example(sides[reader].start, tuple(map(Continuation, ids)))
 
     notes = frozenset[str]().union(*(turn.notes for each in sides.values() for turn in each.turns))
-    return Pair(example(policy), example(reference), any(cut for _, cut in fitted), notes)
+    is_cut, rooms = any(cut for _, cut in fitted), (sides[policy].room, sides[reference].room)
+    return Replies(example(policy), example(reference), is_cut, notes, rooms)
 
 
 def encode_demonstration(item: Item, policy: Reader) -> Demonstration:
@@ -108,7 +129,7 @@ def encode_demonstration(item: Item, policy: Reader) -> Demonstration:
 
 @dataclass(frozen=True)
 class _Sides:
-    """A preference pair's two replies and their shared prompt, as formatted for one model."""
+    """A row's replies and their shared prompt, as formatted for one model."""
 
     reader: Reader
     prompt: Prompt
@@ -130,8 +151,12 @@ class _Sides:
         moved = replace(turn, before=self.before, text=turn.before[len(self.before) :] + turn.text)
         return self.reader.chat.turn_ids(self.prompt, moved, ended=ended)
 
+    @property
+    def room(self) -> int:
+        return self.reader.max_length - len(self.start)
+
     def fits(self, ids: Tokens) -> bool:
-        return len(self.start) + len(ids) <= self.reader.max_length
+        return len(ids) <= self.room
 
 
 def _replies(item: Item) -> Sequence[Message]:

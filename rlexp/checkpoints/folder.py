@@ -21,8 +21,9 @@ from rlexp.process.background import leave_if_closed
 from rlexp.types import Progress
 
 # Each is written in the lowest that holds it: 2 has an adapter, 3 work in flight, 4 has factors
-# on experts or routes in flight, and 5 is of a model that was shown pictures.
-FORMAT = 5
+# on experts or routes in flight, 5 is of a model that was shown pictures, and 6 has a 4-bit base
+# or Muon's momentum.
+FORMAT = 6
 CHECKPOINTS, MANIFEST = "checkpoints", "checkpoint.json"
 WEIGHTS, OPTIMIZER, MODEL = "weights", "optimizer", "model"
 SOURCE = "source.json"  # in MODEL
@@ -32,6 +33,7 @@ EXPORT_MANIFEST = "export_manifest.json"  # in an export
 BEST = "best"  # in a run: a link to its best checkpoint
 WITH_TOWER = "with_tower"  # in the identity of a checkpoint whose model was loaded for pictures
 _DRAFT = ".draft_"
+_OPTIONAL = ("adapter", "in_flight", "four_bit")  # Earlier formats have no such fields.
 
 Stamps = frozenset[tuple[str, int, int, int]]
 Hasher = Callable[[Sequence[Path]], list[str]]  # gives each file's SHA-256
@@ -69,6 +71,7 @@ class Manifest:
     config: dict[str, Any]
     adapter: dict[str, Any] | None = None  # its layers, if the weights are only an adapter's
     in_flight: Sequence[InFlight] = ()  # by step, the stored ones first
+    four_bit: dict[str, Any] | None = None  # the matrices of the adapter's base that are quantised
 
 
 @dataclass(frozen=True)
@@ -95,6 +98,8 @@ def drafting(run: Path) -> Iterator[Path]:
 
 
 def _format(draft: Path, manifest: Manifest) -> int:
+    if manifest.four_bit or manifest.config.get("train", {}).get("optimizer") == "muon":
+        return 6
     if WITH_TOWER in manifest.identity:
         return 5
     layers = manifest.adapter["layers"].values() if manifest.adapter else ()
@@ -112,10 +117,7 @@ def publish(draft: Path, manifest: Manifest, digests: dict[str, str]) -> Checkpo
         name = file.relative_to(draft).as_posix()
         files[name] = {"bytes": file.stat().st_size, "sha256": digests.get(name) or digest(file)}
     record = {"format": _format(draft, manifest), **asdict(manifest), "files": files}
-    if not manifest.in_flight:
-        del record["in_flight"]
-    if not manifest.adapter:
-        del record["adapter"]
+    record = {key: value for key, value in record.items() if value or key not in _OPTIONAL}
     (draft / MANIFEST).write_text(json.dumps(record | {"sha256": _seal(record)}, indent=1) + "\n")
     for path in (*draft.rglob("*"), draft):
         _flush(path)
@@ -248,8 +250,8 @@ def read_checkpoint(
     for name, found in zip(names, hashes, strict=True):
         if found != files[name]["sha256"]:
             raise DamagedError(f"{name} does not match its checksum")
-    record.setdefault("adapter", None)
-    record["in_flight"] = tuple(InFlight(**each) for each in record.get("in_flight", ()))
+    record = dict.fromkeys(_OPTIONAL) | record
+    record["in_flight"] = tuple(InFlight(**each) for each in record["in_flight"] or ())
     record["progress"] = Progress(**record["progress"])
     return Checkpoint(path, Manifest(*(record[each.name] for each in fields(Manifest))))
 

@@ -19,6 +19,7 @@ def check_config(config: Config) -> None:
     config.algorithm.check()
     _check_minibatches(config)
     _check_staleness(config)
+    _check_quantize(config)
     _check_environment(config)
     if config.train.steps:
         _check_selection(config)
@@ -55,6 +56,15 @@ def _check_staleness(config: Config) -> None:
         raise UsageError(
             f"train.staleness does not apply to algorithm={config.algorithm.name}, which samples "
             "no rollouts ahead of its steps. Set it to 0."
+        )
+
+
+def _check_quantize(config: Config) -> None:
+    has_frozen = config.adapter.name != "none" or config.algorithm.needs.reference
+    if config.model.quantize and not (has_frozen or config.only_evaluates):
+        raise UsageError(
+            "model.quantize=nf4 holds frozen weights in 4 bits, and this run trains them all. "
+            "Add adapter=lora."
         )
 
 

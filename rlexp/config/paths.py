@@ -1,6 +1,7 @@
 """The settings that can be paths."""
 
 import re
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -12,21 +13,31 @@ _FILE_OR_MODEL = r"[^\s+*:][^+*:]*\.py(?=:)|(?<=\bmodel:)[^+]+?(?=(?:@[^@/+]*)?\
 
 def anchored(settings: dict[str, Any], cwd: str) -> dict[str, Any]:
     """Makes relative paths point where they did for a run that was started in `cwd`."""
+    return with_files_replaced(
+        settings, lambda _, path: str(Path(cwd, path)) if Path(cwd, path).exists() else path
+    )
 
-    def absolute(match: re.Match[str]) -> str:
-        return str(Path(cwd, match[0])) if Path(cwd, match[0]).exists() else match[0]
+
+def with_files_replaced(
+    settings: dict[str, Any], change: Callable[[str, str], str]
+) -> dict[str, Any]:
+    """Puts change(key, path) for all that may be a path in nested settings, in place."""
+
+    def changed(key: str, value: Any) -> Any:
+        if key in ("dataset.mix", "eval.benchmarks"):
+            sources = ({"dataset": dict(each)} for each in value)
+            return [with_files_replaced(s, lambda _, p: change(key, p))["dataset"] for s in sources]
+        if has_trait(key, Trait.PATH):
+            return change(key, value)
+        if not (has_trait(key, Trait.CODE) or key.startswith("algorithm.custom_")):
+            return value
+        if isinstance(value, list):
+            return [changed(key, each) for each in value]
+        return re.sub(_FILE_OR_MODEL, lambda match: change(key, match[0]), value)
 
     for section, values in settings.items():
-        for key, value in values.items() if isinstance(values, dict) else ():
-            name = f"{section}.{key}"
-            if value and has_trait(name, Trait.PATH):
-                values[key] = re.sub(".+", absolute, value)
-            elif value and name in ("dataset.mix", "eval.benchmarks"):
-                values[key] = [anchored({"dataset": dict(each)}, cwd)["dataset"] for each in value]
-            elif name == "environment.tools" and isinstance(value, list):
-                values[key] = [re.sub(_FILE_OR_MODEL, absolute, each) for each in value]
-            elif value and (has_trait(name, Trait.CODE) or name.startswith("algorithm.custom_")):
-                values[key] = re.sub(_FILE_OR_MODEL, absolute, value)
+        for name, value in values.items() if isinstance(values, dict) else ():
+            values[name] = value and changed(f"{section}.{name}", value)
     return settings
 
 

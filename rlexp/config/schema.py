@@ -59,6 +59,7 @@ class ModelConfig:
     tokenizer: Annotated[Name | None, Trait.PATH | Trait.VERIFIED] = None
     freeze_vision: Annotated[bool, Trait.FIXED] = True
     processor_kwargs: Annotated[dict[str, Any] | None, Trait.SCORING | Trait.FIXED] = None
+    quantize: Annotated[Literal["nf4"] | None, Trait.FIXED] = None
 
 
 @dataclass(frozen=True)
@@ -336,6 +337,8 @@ class TrainConfig:
     staleness: Annotated[int, Field(ge=0, le=1024)] = 0
     replay_routes: bool = False
     router_loss_coef: NonNegative | None = 0
+    optimizer: Annotated[Literal["adamw", "muon"], Trait.FIXED] = "adamw"
+    momentum: BelowOne = 0.95
 
     @property
     def most_pass_tokens(self) -> int:
@@ -392,6 +395,7 @@ class Config:
     numerics: Annotated[Literal["fast", "exact"], Trait.FIXED | Trait.ROUNDING] = "fast"
     adapter: Annotated[NoAdapter | LoraConfig, Field(discriminator="name")] = NoAdapter()
     environment: EnvironmentConfig = EnvironmentConfig()
+    trust_run_code: Annotated[bool, Trait.LAYOUT | Trait.ALL_JOBS] = False
 
     @property
     def only_evaluates(self) -> bool:

@@ -33,7 +33,6 @@ from rlexp.process.imports import paused_gc
 from rlexp.usercode.functions import NOTHING, PYTHON, Supplied, not_supplied
 
 _DEFAULT_HELD_OUT, _DEFAULT_HELD_OUT_SHARE = 64, 0.1
-_SUPPLIED_ROWS = "dataset="  # as messages call the Python API's argument
 _FILES_NAMED = 10
 HASH_BYTES = 12
 _TRAINED_ON = "held-out, but with a prompt that is trained on; dataset.eval_pick=first scores them"
@@ -101,7 +100,7 @@ def load_corpus(
         if path:
             read.append((path, split, subset))
         if not usable:
-            source = _SUPPLIED_ROWS if path and path.startswith(PYTHON) else path
+            source = path and supplied.argument_of(path)
             raise UsageError(f"{source} has no usable row: {str(skipped) or 'it is empty'}.")
         return usable
 
@@ -109,12 +108,12 @@ def load_corpus(
     unusable = skipped.counts.total()
     if not (hold_out and has_own_held_out(config)):
         parts = _split(train, config.eval_size, by_columns) if hold_out else (train, [])
-        name = _name(config, config.path, config.split)
+        name = _name(config, config.path, config.split, supplied)
         return Corpus(*parts, skipped, 0, name, len(train) + unusable, _unread(read))
     path = config.eval_path or config.path
     split = config.eval_split or held_out_split(str(path))
     own = items(path, split, _held_out_subset(config))
-    rows, name = len(own) + skipped.counts.total() - unusable, _name(config, path, split)
+    rows, name = len(own) + skipped.counts.total() - unusable, _name(config, path, split, supplied)
     corpus = Corpus(train, own, skipped, 0, name, rows, _unread(read))
     return _sampled(without_trained(corpus, config, set(map(_row_key, train))), config)
 
@@ -224,11 +223,11 @@ def _unread(read: Sequence[Place]) -> tuple[str, ...]:
     return tuple(notes)
 
 
-def _name(config: DatasetConfig, path: str | None, split: str) -> str:
+def _name(config: DatasetConfig, path: str | None, split: str, supplied: Supplied) -> str:
     if not path:
         return f"the generated task {config.task or config.generate}"
     if path.startswith(PYTHON):
-        return "the rows given as dataset="
+        return f"the rows given as {supplied.argument_of(path)}"
     return f"{path} (split {split})" if has_splits(path) else path
 
 
@@ -236,10 +235,11 @@ def _rows(
     config: DatasetConfig, path: str | None, split: str, subset: str | None, supplied: Supplied
 ) -> Iterable[Row]:
     if path and path.startswith(PYTHON):
-        if supplied.rows is None:
-            raise not_supplied("dataset.path", "a list of rows")
-        columnar = isinstance(supplied.rows, ColumnarRecords)
-        return numbered_rows(supplied.rows, _SUPPLIED_ROWS, columnar=columnar)
+        if path not in supplied.rows:
+            key = "dataset.path" if path == config.path else "dataset.eval_path"
+            raise not_supplied(key, "a list of rows")
+        argument, rows = supplied.rows[path]
+        return numbered_rows(rows, argument, columnar=isinstance(rows, ColumnarRecords))
     if path:
         names = Columns(config).known_names()
         return read_rows(

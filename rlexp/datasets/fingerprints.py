@@ -24,7 +24,7 @@ def tokens_hash(examples: Iterable[Example]) -> str:
 
 def prompts_hash(items: Iterable[Item]) -> str:
     """Hashes the rows as stored, and also as they were parsed and templated."""
-    return _hash((i.row.columns, i.prompt.messages, i.replies, i.turns) for i in items)
+    return _hash((i.row.columns, i.prompt.messages, i.replies, i.turns, *i.labels) for i in items)
 
 
 def _hash(records: Iterable[object]) -> str:

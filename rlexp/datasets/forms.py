@@ -1,4 +1,4 @@
-"""Parses a row as a problem, a preference pair or a demonstration, before tokenisation."""
+"""Parses a row as a problem, a preference pair, a single reply or a demonstration."""
 
 import os
 from collections.abc import Sequence
@@ -26,7 +26,7 @@ from rlexp.errors import UsageError
 if TYPE_CHECKING:  # The grading process starts sooner without pydantic.
     from rlexp.config.schema import DatasetConfig
 
-_VERDICT_COLUMNS = ("label", "kto_tag")  # In unpaired preference data, false marks a bad reply.
+VERDICT_COLUMNS = ("label", "kto_tag")  # In unpaired preference data, false marks a bad reply.
 
 
 class Forms:
@@ -87,6 +87,25 @@ class Forms:
             replies=(replies[0]["content"], replies[1]["content"]),
             reply_messages=replies if len(replies[0]) + len(replies[1]) > 4 else (),
             unused=self._unused(row, ("chosen", "rejected"), read) + lost,
+        )
+
+    def reply(self, row: Row, *, also_read: str) -> Item:
+        """Parses a prompt with one reply. Of a conversation, that is the last message."""
+        stored, row = row, standardised(row)
+        start, turns = self._start_and_turns(row)
+        start = as_messages(start) + turns[:-1] if turns[:-1] else start
+        if (reply := turns[-1])["role"] != "assistant":
+            raise UnusableRowError("not ending in an assistant reply")
+        prompt, read = self._prompts.build(row, start)
+        lost = self._prompts.lost(
+            row, as_messages(start) + turns[-1:], suspect=isinstance(start, list)
+        )
+        return Item(
+            stored,
+            prompt,
+            replies=(_reply([reply])["content"],),
+            reply_messages=(reply,) if len(reply) > 2 else (),
+            unused=self._unused(row, ("completion",), [*read, also_read]) + lost,
         )
 
     def demonstration(self, row: Row) -> Item:
@@ -163,9 +182,9 @@ def _answers(row: Row, column: str) -> list[str]:
 
 
 def _verdicts(row: Row, but: str | None) -> dict[str, bool]:
-    if row.columns.keys().isdisjoint(_VERDICT_COLUMNS):
+    if row.columns.keys().isdisjoint(VERDICT_COLUMNS):
         return {}
-    spelled = {c: str(row.columns[c]).lower() for c in _VERDICT_COLUMNS if c in row.columns}
+    spelled = {c: str(row.columns[c]).lower() for c in VERDICT_COLUMNS if c in row.columns}
     return {
         c: text == "true" for c, text in spelled.items() if c != but and text in ("true", "false")
     }

@@ -45,13 +45,14 @@ class Item:
     row: Row
     prompt: Prompt
     answer: str | None = None  # a problem's
-    replies: tuple[str, ...] = ()  # a pair's: chosen, rejected
+    replies: tuple[str, ...] = ()  # a pair's: chosen, rejected. Or a single one.
     turns: Conversation | None = None  # a demonstration's, from the first assistant turn on
     other_answers: tuple[str, ...] = ()  # further accepted answers
     reply_messages: tuple[Message, ...] = ()  # the replies, if either has more than content
     unused: tuple[str, ...] = ()  # columns that the model will not see
     source: str = ""  # its name in dataset.mix
     is_read_whole: bool = False  # by an environment's class, so any column may set the task
+    labels: tuple[str, ...] = ()  # of the replies, each good or bad
 
     @property
     def answers(self) -> tuple[str, ...]:

@@ -12,11 +12,13 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from rlexp.batching.picture_ids import codes_in, pictures_in
 from rlexp.doctor.worker import tracing
+from rlexp.kernels.nf4 import bitsandbytes
+from rlexp.modeling.four_bit import FourBitSpec
 from rlexp.modeling.loading import freeze_towers, skeleton
 from rlexp.modeling.lora.adapter import is_factor, renamed
 from rlexp.modeling.lora.peft_folder import in_own_form, peft_names, write_adapter
@@ -62,6 +64,9 @@ class Stock:
             trust_remote_code=policy.spec.trust_remote_code,
         )
         self._model.float().eval()  # MXFP4 is dequantised to bfloat16, whatever was asked for.
+        _dequantise_layers(self._model)
+        if four_bit := policy.spec.four_bit:
+            _round_to_nf4(self._model, four_bit)
         if policy.spec.tie_word_embeddings is not None:
             set_tying(self._model, tied=tied)
         self._factors = _add_adapter(self._model, policy) if policy.spec.adapter else {}
@@ -133,6 +138,23 @@ class Stock:
         return (
             pixels | types | inputs | {"input_ids": ids.where(~is_feature, processor.placeholder)}
         )
+
+
+def _dequantise_layers(model: Any) -> None:
+    """Puts plain layers in the place of bitsandbytes' own, which on a CPU compute in 16 bits."""
+    for name, layer in list(model.named_modules()):
+        if state := getattr(getattr(layer, "weight", None), "quant_state", None):
+            plain = nn.Linear(layer.in_features, layer.out_features, device="meta")
+            state.dtype = torch.float32
+            values = bitsandbytes().functional.dequantize_4bit(layer.weight.data, state)
+            plain.weight, plain.bias = nn.Parameter(values), layer.bias
+            model.set_submodule(name, plain)
+            model.is_loaded_in_4bit = False
+
+
+def _round_to_nf4(model: Any, four_bit: FourBitSpec) -> None:
+    for name, weight in model.named_parameters():
+        weight.data = four_bit.values(name, weight.data).contiguous()
 
 
 def _add_adapter(model: Any, policy: Model) -> dict[str, tuple[str, torch.Size]]:

@@ -13,6 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from rlexp.kernels.libraries import HAS_AVX512, MKL_IS_TUNED, Panels, Reordered, onednn
+from rlexp.kernels.nf4 import Nf4Weight, Weight, frozen_product, plain
 
 SMALLEST_WEIGHT = 2**15  # below it, building a kernel for each new shape costs more than it saves
 COPIED_BYTES = 2**31
@@ -32,7 +33,7 @@ class Projection(Protocol):
     @property
     def siblings(self) -> Sequence["Projection"]: ...
 
-    def operands(self) -> tuple[Tensor, LowRank | None]: ...
+    def operands(self) -> tuple[Weight, LowRank | None]: ...
 
 
 class Siblings:
@@ -63,7 +64,7 @@ class Siblings:
 def _joined(layers: Sequence[Projection]) -> Siblings:
     """Copies the weights of siblings into their library's layout, with their adapters added in."""
     weights = [
-        torch.addmm(weight, lora.b, lora.a, alpha=lora.scale) if lora else weight
+        torch.addmm(plain(weight), lora.b, lora.a, alpha=lora.scale) if lora else plain(weight)
         for weight, lora in (layer.operands() for layer in layers)
     ]
     return Siblings(layers, (Panels if MKL_IS_TUNED else Reordered)(weights).products)
@@ -80,8 +81,8 @@ class _Copies:
         """Returns the layer's copy, or None if it would gain nothing or there is no room for it."""
         if layer not in self._made:
             weights = [sibling.operands()[0] for sibling in layer.siblings]
-            size = sum(weight.nbytes for weight in weights)
-            fits = size <= self._room and _gains(features, max(weights, key=Tensor.numel))
+            size = sum(weight.numel() * weight.dtype.itemsize for weight in weights)
+            fits = size <= self._room and any(_gains(features, weight) for weight in weights)
             self._room -= size if fits else 0
             self._made |= dict.fromkeys(layer.siblings, _joined(layer.siblings) if fits else None)
         return self._made[layer]
@@ -112,20 +113,32 @@ def project(features: Tensor, layer: Projection, bias: Tensor | None) -> Tensor:
 
 
 def linear(
-    features: Tensor, weight: Tensor, bias: Tensor | None = None, lora: LowRank | None = None
+    features: Tensor, weight: Weight, bias: Tensor | None = None, lora: LowRank | None = None
 ) -> Tensor:
     # On any CPU an adapter adds in place: its temporaries' holes can fill a fifth of the heap.
     if not (_is_plain_cpu(features, weight) if lora else _takes_onednn(features, weight)):
-        output = F.linear(features, weight, bias)
+        output = _default_linear(features, weight, bias)
         return (
             output + F.linear(F.linear(features, lora.a) * lora.scale, lora.b) if lora else output
         )
     rows = features.flatten(0, -2)
-    product = _Adapted.apply(rows, weight, *lora) if lora else _Linear.apply(rows, weight)
+    if lora:
+        product = _Adapted.apply(rows, weight, *lora)
+    elif isinstance(weight, Nf4Weight):
+        product = frozen_product(rows, weight, lambda left, right: onednn(left, right.T))
+    else:
+        product = _Linear.apply(rows, weight)
     return (product if bias is None else product + bias).unflatten(0, features.shape[:-1])
 
 
-def _is_plain_cpu(features: Tensor, weight: Tensor) -> bool:
+def _default_linear(features: Tensor, weight: Weight, bias: Tensor | None) -> Tensor:
+    if isinstance(weight, Tensor):
+        return F.linear(features, weight, bias)
+    product = weight.linear(features)
+    return product if bias is None else product + bias.to(product.dtype)
+
+
+def _is_plain_cpu(features: Tensor, weight: Weight) -> bool:
     return (
         not torch.compiler.is_compiling()
         and features.is_cpu
@@ -136,7 +149,7 @@ def _is_plain_cpu(features: Tensor, weight: Tensor) -> bool:
     )
 
 
-def _gains(features: Tensor, weight: Tensor) -> bool:
+def _gains(features: Tensor, weight: Weight) -> bool:
     """Says whether anything but torch's default product is worth its overhead."""
     return (
         _is_plain_cpu(features, weight)
@@ -145,7 +158,7 @@ def _gains(features: Tensor, weight: Tensor) -> bool:
     )
 
 
-def _takes_onednn(features: Tensor, weight: Tensor) -> bool:
+def _takes_onednn(features: Tensor, weight: Weight) -> bool:
     """Says whether oneDNN is faster, which without AVX-512 it is only in a decoding step."""
     wins = not MKL_IS_TUNED and (HAS_AVX512 or _copies.get() is not None)
     return wins and _gains(features, weight)
@@ -178,18 +191,18 @@ class _Adapted(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, rows: Tensor, weight: Tensor, a: Tensor, b: Tensor, scale: float
+        ctx: Any, rows: Tensor, weight: Weight, a: Tensor, b: Tensor, scale: float
     ) -> Tensor:
         narrow = (rows @ a.T).mul_(scale)  # [rows, rank]
-        ctx.save_for_backward(rows, weight, a, b, narrow)
-        ctx.scale = scale
-        return _product(rows, weight).addmm_(narrow, b.T)
+        ctx.save_for_backward(rows, a, b, narrow)
+        ctx.weight, ctx.scale = weight, scale
+        return _product(rows, plain(weight)).addmm_(narrow, b.T)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, None, Tensor, Tensor, None]:
-        (rows, weight, a, b, narrow), grad, of_rows = ctx.saved_tensors, grads[0], None
+        (rows, a, b, narrow), grad, of_rows = ctx.saved_tensors, grads[0], None
         of_narrow = (grad @ b).mul_(ctx.scale)
         if ctx.needs_input_grad[0]:
-            of_rows = _product(grad, weight.T).addmm_(of_narrow, a)
+            of_rows = _product(grad, plain(ctx.weight).T).addmm_(of_narrow, a)
         # A product with few rows is over twice as fast as one with few columns.
         return of_rows, None, of_narrow.T @ rows, (narrow.T @ grad).T, None

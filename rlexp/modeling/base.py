@@ -16,7 +16,7 @@ from rlexp.batching.micro_batches import Batching
 from rlexp.batching.packing import PackedBatch, pack_batch
 from rlexp.batching.picture_ids import Pictures
 from rlexp.files.pictures import Picture
-from rlexp.kernels.linear import fixed_weights
+from rlexp.kernels.linear import fixed_weights, linear
 from rlexp.modeling.context import shard_size
 from rlexp.modeling.decoder import Choose, Decoder
 from rlexp.modeling.routing import Routers
@@ -50,7 +50,7 @@ class LanguageModel(ABC):
         module.eval()  # With dropout, the trainer would not score what was sampled.
         if hasattr(text := module.config.get_text_config(), "output_router_logits"):
             text.output_router_logits = False  # Its own balancing loss would be of the whole pack.
-        self.tower = Tower(module, vision, mesh, self._numerics) if vision else None
+        self.tower = Tower(module, vision, mesh, self.numerics) if vision else None
         self._shown = Shown({})
         self._take_over(module)
         self.routers = Routers(module)
@@ -100,7 +100,7 @@ class LanguageModel(ABC):
 
     def call(self, work: Callable[..., Any], *args: Any) -> Any:
         """Runs the work in the model's numerics and through FSDP's root, which gathers weights."""
-        with self._numerics():
+        with self.numerics():
             return self._root(partial(work, *args))
 
     def blank_input(self, batch: Batch) -> Tensor:
@@ -114,6 +114,10 @@ class LanguageModel(ABC):
     def norm(self, parts: Tensors) -> Tensor:
         return self.sharding.norm(parts)
 
+    def product(self, left: Tensor, right: Tensor) -> Tensor:
+        """Returns left @ right.mT, by the kernel that suits the model's `numerics`."""
+        return linear(left, right) if right.ndim == 2 else left @ right.mT
+
     def decoding(self) -> AbstractContextManager[None]:
         """Gathers the weights, on all ranks together. Inside, replicas decode independently."""
         return self._root.unsharded()
@@ -124,7 +128,8 @@ class LanguageModel(ABC):
 
     def decoding_bytes(self) -> int:
         """Returns the size of the copies of weights that a decoder makes on a GPU."""
-        cast = (p for p in self.module.parameters() if p.dtype != self.compute_dtype)
+        floats = filter(Tensor.is_floating_point, self.module.parameters())
+        cast = (p for p in floats if p.dtype != self.compute_dtype)
         others = sum(experts.gathered_bytes() for experts in self._experts)
         return sum(p.numel() for p in cast) * self.compute_dtype.itemsize + others
 
@@ -160,7 +165,7 @@ class LanguageModel(ABC):
     @abstractmethod
     def _decoder(self, prefill_tokens: int, graphs: bool) -> Decoder: ...
 
-    def _numerics(self) -> AbstractContextManager[Any]:
+    def numerics(self) -> AbstractContextManager[Any]:
         """Returns the context of all of the model's arithmetic."""
         return self._autocast()
 

@@ -9,13 +9,16 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from rlexp.errors import UsageError
+from rlexp.kernels.nf4 import ABSMAX
 from rlexp.modeling.base import LanguageModel
 from rlexp.modeling.exact.model import ExactModel
 from rlexp.modeling.exact.operations import ExactOperations
+from rlexp.modeling.four_bit import FourBitSpec
 from rlexp.modeling.inputs import current_pass, during
 from rlexp.modeling.lora.adapter import AdapterSpec, add_adapter, is_factor
 from rlexp.modeling.lora.peft_folder import in_own_form, read_factors
@@ -60,6 +63,7 @@ class ModelSpec:
     replays_routes: bool = False
     router_loss_coef: float = 0
     vision: VisionSpec | None = None  # if it is shown pictures
+    four_bit: FourBitSpec | None = None
 
     @property
     def torch_dtype(self) -> torch.dtype:
@@ -74,16 +78,18 @@ class ModelSpec:
 
 def load_model(spec: ModelSpec, mesh: Mesh) -> tuple[LanguageModel, Tying]:
     module = skeleton(replace(spec, tie_word_embeddings=None))
-    stored = StoredWeights(fetch_weights(spec.name, spec.revision), module)
+    # transformers' conversions look up shapes in the model, and `module` is about to be cut.
+    stored = StoredWeights(fetch_weights(spec.name, spec.revision), copy.deepcopy(module))
     tying = settle_tying(module, stored, spec.name, spec.tie_word_embeddings)
     sources = _sources(module, stored, tying, spec.name)
     if spec.frozen and spec.torch_dtype != torch.float32 and not spec.adapter:
         narrow(module.requires_grad_(False), spec.torch_dtype, embeddings=False)
     model = wrap(module, mesh, spec)
-    for name, part in model.sharding.weights().items():
-        if not is_factor(name):
-            part.copy_(stored.read(sources[name], model.sharding.shards[name].held))
-            heartbeat.beat()
+    weights = model.sharding.weights()
+    for name in (name for name in weights if name in sources):
+        for own, values in _read(stored, name, sources[name], model.sharding, spec).items():
+            weights[own].copy_(values)
+        heartbeat.beat()
     if spec.adapter:
         _start_adapter(model.sharding, spec.adapter)
     return model, tying
@@ -110,6 +116,8 @@ def skeleton(spec: ModelSpec, config: PreTrainedConfig | None = None) -> PreTrai
         set_tying(module, tied=spec.tie_word_embeddings)
     if spec.adapter:
         add_adapter(module, spec.adapter, spec.torch_dtype)
+    elif spec.four_bit:
+        module.requires_grad_(False)
     freeze_towers(module, spec.vision.trained if spec.vision and not spec.frozen else ())
     return module
 
@@ -118,6 +126,7 @@ def wrap(module: PreTrainedModel, mesh: Mesh, spec: ModelSpec) -> LanguageModel:
     """Cuts a module down to this rank's part, in place, and gives it the spec's way to compute."""
     if not spec.packed and spec.attention != "eager":
         module.set_attn_implementation(spec.attention)
+    with_codes(module, spec)
     kind = PackedModel if spec.packed else StockModel
     model: LanguageModel = (
         ExactModel(module, mesh, spec.dtype, spec.whole, spec.vision)
@@ -127,6 +136,13 @@ def wrap(module: PreTrainedModel, mesh: Mesh, spec: ModelSpec) -> LanguageModel:
     model.routers.replays = spec.replays_routes
     model.routers.balances = bool(spec.router_loss_coef) and not spec.frozen
     return model
+
+
+def with_codes(module: PreTrainedModel, spec: ModelSpec) -> PreTrainedModel:
+    """Packs the matrices of a skeleton that is held in 4 bits, in place."""
+    if spec.four_bit:
+        spec.four_bit.pack(module, spec.torch_dtype)
+    return module
 
 
 def checkpoint_activations(module: PreTrainedModel) -> None:
@@ -167,6 +183,18 @@ def _recomputed(forward: Any, *args: Any, **kwargs: Any) -> Any:
             return forward(*args, **kwargs)
 
     return checkpoint(run, *args, use_reentrant=False)
+
+
+def _read(
+    stored: StoredWeights, name: str, source: str, sharding: Sharding, spec: ModelSpec
+) -> dict[str, Tensor]:
+    """Reads this rank's part of a tensor, which is two parameters if it is packed."""
+    shard = sharding.shards[name]
+    if not (spec.four_bit and name in spec.four_bit.matrices):
+        return {name: stored.read(source, shard.held)}
+    if blocks := sharding.shards.get(name + ABSMAX):
+        return spec.four_bit.read(stored, name, blocks.held)
+    return {name: shard.held_part(spec.four_bit.values(name, stored.read(source)))}
 
 
 def _start_adapter(sharding: Sharding, adapter: AdapterSpec) -> None:

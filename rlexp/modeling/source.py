@@ -29,7 +29,7 @@ from transformers import (
 
 from rlexp import console
 from rlexp.errors import UsageError, first_line
-from rlexp.modeling.quantised import METHODS, drop_quantisation
+from rlexp.modeling.quantised import METHODS, drop_quantisation, method_of, note_nf4
 from rlexp.modeling.recurrent.kernels import choose_kernels_by_device
 
 if TYPE_CHECKING:
@@ -104,6 +104,7 @@ def read_config(
             revision=revision,
         )
     _check_trainable(name, config)
+    note_nf4(config)
     drop_quantisation(config)
     if revision:
         setattr(config, _CODE_REVISION, revision)
@@ -251,9 +252,9 @@ def explained_failure(name: str, revision: str | None = None) -> Iterator[None]:
 
 def _check_trainable(name: str, config: PreTrainedConfig) -> None:
     quantised = getattr(config, "quantization_config", None)
-    if quantised and (method := quantised.get("quant_method", "bitsandbytes")) not in METHODS:
+    if quantised and (method := method_of(quantised)) not in METHODS:
         raise UsageError(
-            f"{name} is quantised with {method}, and rlexp reads only {' and '.join(METHODS)}. "
+            f"{name} is quantised with {method}, and rlexp reads only {', '.join(METHODS)}. "
             "Use its unquantised release."
         )
     is_known = auto_class(config) is AutoModelForCausalLM

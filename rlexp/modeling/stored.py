@@ -16,7 +16,7 @@ from torch import Tensor
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from rlexp.errors import UsageError, first_line
-from rlexp.modeling.quantised import find_quantised
+from rlexp.modeling.quantised import find_quantised, is_nf4
 from rlexp.modeling.source import WEIGHT_FILES
 from rlexp.parallel.sharding import Box, part_of
 from rlexp.transformers_internals import (
@@ -43,7 +43,8 @@ class TensorFiles:
                 f"The weights in {folder} are damaged ({first_line(error)})."
             ) from None
         self._stored = dict(self.files)
-        self._quantised, replaced = find_quantised(self.blanks, quantisation(folder))
+        self.folder, self.is_nf4 = folder, is_nf4(settings := quantisation(folder))
+        self._quantised, replaced = find_quantised(self.blanks, settings, self.as_stored)
         for key in replaced if self._quantised else ():
             del self.files[key], self.blanks[key]
         for key, each in self._quantised.items():  # They stand for weights of 16 bits.
@@ -58,6 +59,14 @@ class TensorFiles:
         stored = [self.as_stored(each) for each in self.stored_keys(key)]
         stored = [each[experts] if experts and each.ndim else each for each in stored]
         return self._quantised[key].decode(*stored) if key in self._quantised else stored[0]
+
+    def is_stored_in_nf4(self, key: str) -> bool:
+        return key in self._quantised and self._quantised[key].as_nf4 is not None
+
+    def nf4(self, key: str) -> tuple[Tensor, Tensor] | None:
+        """Returns the codes and the absmax of a matrix that is stored in NF4."""
+        found = self._quantised.get(key)
+        return found.as_nf4(*map(self.as_stored, found.keys)) if found and found.as_nf4 else None
 
     def stored_keys(self, key: str) -> tuple[str, ...]:
         return self._quantised[key].keys if key in self._quantised else (key,)
@@ -103,6 +112,21 @@ class StoredWeights:
             return part_of(self._whole(name, self.files.read), box)
         wanted = {key for keys in by_pattern for key in keys[held]}
         return part_of(self._whole(name, self.files.read, wanted), rest)
+
+    def nf4(self, name: str) -> tuple[Tensor, Tensor] | None:
+        """Returns a matrix's stored codes and absmax, unless it is made of several."""
+        origin = self.origins[name]
+        return None if origin.converter else self.files.nf4(next(iter(origin.keys)))
+
+    def refuse_if_left_plain(self, name: str) -> None:
+        """Refuses to quantise a linear layer that a checkpoint in NF4 has spared."""
+        key = next(iter(self.origins[name].keys))
+        is_plain = len(self.files.stored_keys(key)) == 1 and len(self.shape(name)) == 2
+        if self.files.is_nf4 and is_plain:
+            raise UsageError(
+                f"{key} is not quantised in {self.files.folder}. Add its layer to "
+                "llm_int8_skip_modules in config.json, or use the model's unquantised release."
+            )
 
     def _whole(self, name: str, read: Any, keys: Container[str] | None = None) -> Tensor:
         origin = self.origins[name]

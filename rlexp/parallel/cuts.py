@@ -33,6 +33,12 @@ class Cut:
         held, owned = (range(r.start * width, r.stop * width) for r in (self.held, self.owned))
         return Cut(self.total * width, held, owned, self.overlaps)
 
+    def in_blocks(self, size: int) -> "Cut":
+        """Converts the cut from rows to the blocks that hold them. A block's first row owns it."""
+        held = range(self.held.start // size, -(-self.held.stop // size))
+        owned = range(-(-self.owned.start // size), -(-self.owned.stop // size))
+        return Cut(self.total // size, held, owned)
+
 
 @dataclass(frozen=True)
 class HeadShare:

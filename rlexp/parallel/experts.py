@@ -10,7 +10,7 @@ It takes any module with transformers' interface for experts: matrices of three 
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from operator import attrgetter
+from functools import partial
 from typing import Any
 
 import torch
@@ -18,10 +18,12 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from rlexp.kernels.grouped import ALIGNMENT, grouped_product
+from rlexp.kernels.nf4 import ABSMAX, Nf4Weight, Weight, frozen_product, packings_of, weight_of
 from rlexp.kernels.transfer import to_device
 from rlexp.parallel.collectives import exchange, fan_out, sum_parts
 from rlexp.parallel.cuts import Cut, share
 from rlexp.parallel.groups import Group, SingleGroup
+from rlexp.parallel.linear import input_cuts
 from rlexp.parallel.sharding import Shard
 
 ADAPTERS = "adapters"  # the child that holds LoRA's factors, under each matrix's name
@@ -73,8 +75,8 @@ class ParallelExperts:
     @contextmanager
     def gathered(self) -> Iterator[None]:
         """Gathers all experts in the dtype of their products, so that ranks can decode apart."""
-        parameters = self._module.named_parameters()
-        self._gathered = {name: self._gather(name, each.detach()) for name, each in parameters}
+        names = (name for name, _ in self._module.named_parameters() if not name.endswith(ABSMAX))
+        self._gathered = {name: self._gather(name, self._own(name)) for name in names}
         try:
             yield
         finally:
@@ -82,11 +84,20 @@ class ParallelExperts:
 
     def gathered_bytes(self) -> int:
         """Returns the size of the other ranks' experts."""
-        each = sum(parameter.shape[1:].numel() for parameter in self._module.parameters())
-        return each * (self._count - len(self._module.down_proj)) * self._dtype.itemsize
+        held = len(self._module.down_proj)
+        return (
+            sum(map(self._gathered_size, self._module.parameters())) // held * (self._count - held)
+        )
 
-    def _gather(self, name: str, parameter: Tensor) -> Any:
-        return self._of_all_experts(parameter.to(self._dtype))
+    def _gathered_size(self, parameter: Tensor) -> int:
+        is_cast = parameter.is_floating_point()
+        return parameter.numel() * (self._dtype if is_cast else parameter.dtype).itemsize
+
+    def _gather(self, name: str, own: Weight) -> Any:
+        if isinstance(own, Nf4Weight):
+            codes, absmax = map(self._of_all_experts, (own.codes, own.absmax))
+            return Nf4Weight(codes, absmax, own.packing)
+        return self._of_all_experts(own.detach().to(self._dtype))
 
     def _of_all_experts(self, own: Tensor) -> Tensor:
         group = self._ep
@@ -141,32 +152,43 @@ class ParallelExperts:
 
     def _product(self, name: str, rows: Tensor, runs: Any) -> Tensor:
         is_transposed = self._module.is_transposed and not name.startswith(ADAPTERS)
-        matrices = self._weight(name)
+        if isinstance(matrices := self._weight(name), Nf4Weight):
+            return frozen_product(rows, matrices, partial(grouped_product, ends=runs))
         return grouped_product(rows, matrices if is_transposed else matrices.mT, runs)
 
     def _biases(self, name: str, experts: Tensor) -> Tensor:
         return self._weight(name).index_select(0, experts)
 
-    def _weight(self, name: str) -> Tensor:
+    def _weight(self, name: str) -> Any:
         """Returns a weight in the dtype of the products, whose kernel ignores autocast."""
         if self._gathered:
             return self._gathered[name]
-        return attrgetter(name)(self._module).to(self._dtype)
+        own = self._own(name)
+        return own.to(self._dtype) if isinstance(own, Tensor) else own
+
+    def _own(self, name: str) -> Weight:
+        holder, _, own = name.rpartition(".")
+        return weight_of(self._module.get_submodule(holder), own)
 
     def _inner_cuts(self) -> dict[str, tuple[int, list[Cut]]]:
         """Says for each weight that has the experts' inner width where that is, and its cut."""
         module, (up, down) = self._module, matrices_of(self._module)
-        inputs, outputs = (1, 2) if module.is_transposed else (2, 1)
-        width, tp = module.down_proj.shape[inputs], self._tp
+        # Codes are always by output.
+        turned = {
+            name: module.is_transposed and name not in packings_of(module) for name in (up, down)
+        }
+        inputs, outputs, tp = 1 if turned[down] else 2, 2 if turned[up] else 1, self._tp
+        width = module.down_proj.shape[inputs] * (2 if down in packings_of(module) else 1)
         unit = ALIGNMENT if width % ALIGNMENT == 0 and width >= ALIGNMENT * tp.size else 1
         cut = Cut.even(width // unit, tp.rank, tp.size).times(unit)
         gated = [cut, cut] if module.is_concatenated and tp.size > 1 else [cut.times(2)]
         ups = gated if module.has_gate else [cut]
         return {
             up: (outputs, ups),
+            up + ABSMAX: (1, ups),
             f"{up}_bias": (1, ups),
             f"{ADAPTERS}.{up}.lora_B.weight": (1, ups),
-            down: (inputs, [cut]),
+            **{name: (inputs, [own]) for name, own in input_cuts(module, down, cut).items()},
             f"{ADAPTERS}.{down}.lora_A.weight": (2, [cut]),
         }
 

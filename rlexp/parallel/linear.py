@@ -2,13 +2,16 @@
 
 import itertools
 from collections.abc import Callable
+from dataclasses import replace
 from typing import cast
 
 from torch import Tensor, nn
 from transformers import Conv1D
 
 from rlexp.kernels.linear import LowRank, project
+from rlexp.kernels.nf4 import ABSMAX, BLOCK, Weight, packings_of, weight_of
 from rlexp.parallel.collectives import fan_out, sum_parts
+from rlexp.parallel.cuts import Cut
 from rlexp.parallel.groups import Group, SingleGroup
 
 _SIBLINGS = ("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj")
@@ -31,12 +34,13 @@ class ParallelLinear(nn.Linear):
     def forward(self, input: Tensor) -> Tensor:
         return self.kernel(self, input)
 
-    def operands(self) -> tuple[Tensor, LowRank | None]:
+    def operands(self) -> tuple[Weight, LowRank | None]:
+        weight = weight_of(self, "weight")
         if self.lora_scale is None:
-            return self.weight, None
+            return weight, None
         # Where the inputs are cut, B multiplies each rank's part, so its gradient is a sum.
         b = fan_out(self.lora_B.weight, self.input_group)
-        return self.weight, LowRank(self.lora_A.weight, b, self.lora_scale)
+        return weight, LowRank(self.lora_A.weight, b, self.lora_scale)
 
     def with_adapter(self, output: Tensor, features: Tensor) -> Tensor:
         """Adds the adapter's term, for a kernel that computes only the weight's own product."""
@@ -60,6 +64,20 @@ def convert_linears(model: nn.Module) -> None:
                 layer.in_features, layer.out_features = layer.weight.shape
     for module, names in itertools.product(model.modules(), _SIBLINGS):
         _link([getattr(module, name, None) for name in names])
+
+
+def input_cuts(module: nn.Module, name: str, cut: Cut) -> dict[str, Cut]:
+    """Returns the cut of each parameter of a matrix whose inputs are cut.
+
+    A packed one keeps whole blocks, and is told which of their values are this rank's.
+    """
+    if name not in (packings := packings_of(module)):
+        return {name: cut}
+    blocks = cut.in_blocks(BLOCK)
+    if len(cut.held) < len(blocks.held) * BLOCK:
+        start = cut.held.start % BLOCK
+        packings[name] = replace(packings[name], inputs=slice(start, start + len(cut.held)))
+    return {name: blocks.times(BLOCK // 2), name + ABSMAX: blocks}
 
 
 def _link(candidates: list[object]) -> None:

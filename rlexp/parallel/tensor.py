@@ -20,7 +20,7 @@ from rlexp.parallel.collectives import fan_out, sum_parts
 from rlexp.parallel.cuts import Cut, HeadShare
 from rlexp.parallel.experts import is_experts
 from rlexp.parallel.groups import Group
-from rlexp.parallel.linear import ParallelLinear
+from rlexp.parallel.linear import ParallelLinear, input_cuts
 from rlexp.parallel.sharding import Shard
 from rlexp.parallel.stages import layers_of
 
@@ -110,7 +110,8 @@ def _cut_outputs(layer: ParallelLinear, parts: list[Cut], group: Group) -> dict[
 def _cut_inputs(layer: ParallelLinear, cut: Cut, group: Group) -> dict[Tensor, Shard]:
     """Makes a layer row-parallel. LoRA's A is cut alike, and each rank has B's whole gradient."""
     layer.input_group = group
-    shards: dict[Tensor, Shard] = {layer.weight: _cut(layer.weight, 1, cut)}
+    cuts = {getattr(layer, name): own for name, own in input_cuts(layer, "weight", cut).items()}
+    shards = {parameter: _cut(parameter, 1, own) for parameter, own in cuts.items()}
     if layer.lora_scale is not None:
         shards |= _cut_inputs(layer.lora_A, cut, group)
     return shards

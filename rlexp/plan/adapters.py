@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from transformers import PreTrainedConfig
 
@@ -58,9 +59,8 @@ def _following(config: Config, folder: Path) -> ModelConfig:
 def _with_own_tokenizer(model: ModelConfig, folder: Path) -> ModelConfig:
     """Takes the tokenizer, or at least the chat template, and the processor's settings that an
     adapter was trained with."""
-    if (folder / EXPORT_MANIFEST).exists() and not model.processor_kwargs:
-        options = read_object(folder / EXPORT_MANIFEST).get("processor_kwargs")
-        model = replace(model, processor_kwargs=options)
+    if not model.processor_kwargs:
+        model = replace(model, processor_kwargs=_exported(folder).get("processor_kwargs"))
     if has_tokenizer(folder):
         return replace(model, tokenizer=model.tokenizer or str(folder))
     template = str(folder / _TEMPLATE) if (folder / _TEMPLATE).exists() else None
@@ -137,6 +137,7 @@ def _with_base_model(config: Config, trains: bool) -> Config:
         config.model,
         name=base,
         revision=config.model.revision or (None if has_model else saved.revision),
+        quantize=config.model.quantize or _exported(folder).get("quantize"),
     )
     lora = adapter if isinstance(adapter, LoraConfig) else LoraConfig()
     return replace(config, model=model, adapter=replace(lora, path=str(folder)))
@@ -147,11 +148,18 @@ def _warn_about_folder(folder: Path, config: Config) -> None:
     base = saved.base_model_name_or_path
     if base and Path(base).name != Path(config.model.name).name:
         console.warn(f"The adapter {folder} was made for {base}, not for {config.model.name}.")
+    if (quantize := _exported(folder).get("quantize")) and not config.model.quantize:
+        console.warn(f"The adapter {folder} was trained on a base with model.quantize={quantize}.")
     if saved.lora_dropout and not config.only_evaluates:
         console.warn(
             f"The adapter's lora_dropout={saved.lora_dropout} is not applied: with dropout, the "
             "trainer would not score what was sampled."
         )
+
+
+def _exported(folder: Path) -> dict[str, Any]:
+    """Returns what `rlexp export` has recorded in a folder, if it made that."""
+    return read_object(folder / EXPORT_MANIFEST) if (folder / EXPORT_MANIFEST).exists() else {}
 
 
 def _as_set(targets: str | list[str] | set[str] | None) -> str | list[str]:

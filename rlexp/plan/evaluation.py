@@ -165,7 +165,13 @@ def with_source_model(config: Config) -> tuple[Config, Checkpoint | None]:
         chat_template=template,
         tie_word_embeddings=tying,
         freeze_vision=saved["model"].get("freeze_vision", True),
+        quantize=config.model.quantize or saved["model"].get("quantize"),
     )
+    if model.quantize != saved["model"].get("quantize") and not checkpoint.manifest.adapter:
+        raise UsageError(
+            f"{checkpoint.path} is scored as it was saved. For its score in 4 bits, `rlexp export` "
+            "it, and give the export as model.name."
+        )
     return replace(config, model=model), checkpoint
 
 
@@ -186,6 +192,14 @@ def warn_of_other_task(config: Config, checkpoint: Checkpoint) -> None:
             "The run was trained in an environment, and is scored without one. "
             "`rlexp eval resume=RUN` keeps its own."
         )
+
+
+def warn_of_edited_reward(config: Config, saved: Checkpoint, found: Mapping[str, str]) -> None:
+    """Warns where a run is scored by its own reward file, and that is not what it was."""
+    reward, before = config.dataset.reward or "", saved.manifest.identity.get("reward")
+    is_own = ".py:" in reward and reward == starting_settings(saved.path)["dataset"]["reward"]
+    if is_own and before and found.get("reward", before) != before:
+        console.warn(f"The reward {reward} has changed since the run was trained with it.")
 
 
 def with_own_kwargs(model: ModelConfig, checkpoint: Checkpoint) -> ModelConfig:

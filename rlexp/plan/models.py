@@ -9,8 +9,10 @@ from rlexp import console
 from rlexp.config.schema import Config, ParallelismConfig
 from rlexp.errors import UsageError
 from rlexp.generation.vllm.limits import layer_configs
-from rlexp.modeling.loading import ModelSpec
+from rlexp.modeling.four_bit import FourBitSpec
+from rlexp.modeling.loading import ModelSpec, skeleton
 from rlexp.modeling.probe import PACKED, Architecture, find_fault, follows_routes, whole_kinds
+from rlexp.modeling.quantised import stored_nf4_skips
 from rlexp.modeling.routing import Routers
 from rlexp.modeling.vision.tower import VisionSpec
 from rlexp.plan.adapters import plan_adapter
@@ -31,9 +33,18 @@ class LayoutError(UsageError):
 
 
 def policy_spec(
-    config: Config, name: str, model: PreTrainedConfig, dtype: str, vision: VisionSpec | None = None
+    config: Config,
+    name: str,
+    model: PreTrainedConfig,
+    dtype: str,
+    vision: VisionSpec | None = None,
+    *,
+    has_trained_weights: bool = False,
 ) -> ModelSpec:
-    """Probes the policy under the run's layout, and decides how the ranks load it."""
+    """Probes the policy under the run's layout, and decides how the ranks load it.
+
+    It `has_trained_weights` if those of a checkpoint are to take the place of its own.
+    """
     title, layout = f"{name} ({model.model_type})", config.parallelism
     spec = ModelSpec(
         name,
@@ -59,7 +70,19 @@ def policy_spec(
             "sequences together. What it learns is not affected."
         )
     spec = _with_routing(spec, config, model, title)
-    return replace(spec, adapter=plan_adapter(config, spec, model))
+    spec = replace(spec, adapter=plan_adapter(config, spec, model))
+    is_frozen = spec.adapter or (config.only_evaluates and not has_trained_weights)
+    return in_four_bits(config, spec, model) if is_frozen else spec
+
+
+def in_four_bits(config: Config, spec: ModelSpec, model: PreTrainedConfig) -> ModelSpec:
+    """Holds a frozen model in NF4 if `model.quantize` asks for that, or if it is stored so."""
+    if not (config.model.quantize or stored_nf4_skips(model) is not None):
+        return spec
+    module, experts = skeleton(replace(spec, adapter=None), model), bool(config.model.quantize)
+    return replace(
+        spec, four_bit=FourBitSpec.of(module, experts=experts, trusted=spec.trust_remote_code)
+    )
 
 
 def plan_reference(config: Config, policy: Model, opened: OpenedModel | None) -> Model | None:
@@ -67,7 +90,13 @@ def plan_reference(config: Config, policy: Model, opened: OpenedModel | None) ->
     if opened is None:
         return None
     if opened.source is policy.source:
-        return policy
+        if policy.spec.four_bit or not config.model.quantize:
+            return policy
+        console.warn(
+            "model.quantize=nf4 applies only to the reference here, which so differs from the "
+            "policy from the first step. With adapter=lora, the two share one 4-bit base."
+        )
+        return replace(policy, spec=in_four_bits(config, policy.spec, policy.source.config))
     source = opened.source
     like = replace(policy.spec, name=source.name, vision=source.vision)
     spec = reference_spec(config, like, source.config)
@@ -87,6 +116,7 @@ def reference_spec(config: Config, like: ModelSpec, model: PreTrainedConfig) -> 
         exact=like.exact,
         vision=like.vision,
     )
+    spec = in_four_bits(config, spec, model)
     try:
         return fitted(spec, model, config.parallelism)
     except LayoutError as refusal:

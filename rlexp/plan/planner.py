@@ -28,10 +28,12 @@ from rlexp.datasets.fingerprints import rows_hash
 from rlexp.episodes.spec import EnvironmentSpec
 from rlexp.errors import UsageError
 from rlexp.generation.weight_sync.receiver import GeneratorSpec
+from rlexp.modeling.four_bit import FourBitSpec
 from rlexp.modeling.lora.adapter import AdapterSpec
 from rlexp.modeling.source import ModelSource, fetch_weights, silence_libraries
 from rlexp.plan.adapters import resumed_adapter, saved_adapter, with_peft_folder
-from rlexp.plan.evaluation import warn_of_other_task, with_source_model
+from rlexp.plan.copied_run import warn_of_changed_copies
+from rlexp.plan.evaluation import warn_of_edited_reward, warn_of_other_task, with_source_model
 from rlexp.plan.generator import counts_kept, generator_dtype, generator_model
 from rlexp.plan.hardware import check_fit, compute_dtype, find_nodes, pick_device, place
 from rlexp.plan.memory.checks import check_memory, scorer_bytes
@@ -165,7 +167,7 @@ def plan_training(
         rows = reachable_rows(config, start)
         given: dict[str, Any] = {"source": model.source, "adapter": resumed_adapter(start, config)}
         given["pictures"] = PictureNeed.of(config, corpus, start)
-        plan = _plan(config, corpus, supplied, rows, started, encoded, **given)
+        plan = _plan(config, corpus, supplied, rows, started, encoded, saved=start, **given)
         _warn_of_unknown_date(plan, start)
     if config.train.epochs:
         steps = _steps_of_epochs(config, len(plan.dataset.train), start)
@@ -216,9 +218,12 @@ def plan_evaluation(
             started,
             encoded,
             pictures=PictureNeed.of(config, corpus, weights, serves=serves),
+            saved=weights,
             adapter=adapter,
             generates=generates,
         )
+        if weights:
+            warn_of_edited_reward(config, weights, plan.fingerprints)
     policy, scorers = plan.policy, scorer_bytes(plan)
     check_memory(policy.source.config, policy.spec, plan.placement, trains=False, scorers=scorers)
     if weights and adapter:
@@ -265,10 +270,11 @@ def _plan(
     *,
     pictures: PictureNeed,
     source: ModelSource | None = None,
+    saved: Checkpoint | None = None,
     adapter: AdapterSpec | None = None,
     generates: bool = False,
 ) -> Plan:
-    """Runs the stages. `source` replaces `model.name`, and `adapter` is that of a checkpoint."""
+    """Runs the stages. `source` replaces `model.name`, and `adapter` is that of the `saved`."""
     check_evaluation_size(config, len(corpus.held_out))
     started = started or datetime.now().astimezone()
 
@@ -283,7 +289,11 @@ def _plan(
     nodes, model = find_nodes(config), opened.source.config
     device = pick_device(config, nodes)
     dtype = compute_dtype(config, device)
-    spec = policy_spec(config, opened.source.name, model, dtype, opened.source.vision)
+    is_whole = bool(saved and not saved.manifest.adapter)
+    name, vision = opened.source.name, opened.source.vision
+    spec = policy_spec(config, name, model, dtype, vision, has_trained_weights=is_whole)
+    if saved and saved.manifest.four_bit:
+        spec = replace(spec, four_bit=FourBitSpec.from_record(saved.manifest.four_bit))
     policy = Model(opened.source, opened.reader, replace(spec, adapter=adapter or spec.adapter))
     placement = place(config, model, policy.spec, device, nodes[0].cpus)
     check_fit(placement, nodes, is_alone=config.cluster.parallel_jobs == 1)
@@ -307,7 +317,9 @@ def _plan(
     plan = Plan(
         config, placement, policy, reference, corpus, dataset, reward, scorers, environment, started
     )
-    return replace(plan, benchmark_rewards=of_benchmarks, fingerprints=_fingerprints(plan))
+    plan = replace(plan, benchmark_rewards=of_benchmarks, fingerprints=_fingerprints(plan))
+    warn_of_changed_copies(plan.sources)
+    return plan
 
 
 def _by_source(reward: Recipe | None, of_benchmarks: Mapping[str, Recipe]) -> dict[str, Recipe]:

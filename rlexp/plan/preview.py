@@ -86,7 +86,7 @@ def _show_row(chat: ChatFormat, item: Item, row: Any) -> None:
 
 def _titles(item: Item, count: int) -> Iterator[str]:
     if item.replies:
-        return iter((", chosen", ", rejected"))
+        return (f", {label}" for label in item.labels or ("chosen", "rejected"))
     return (f", sequence {n} of {count}" if count > 1 else "" for n in itertools.count(1))
 
 

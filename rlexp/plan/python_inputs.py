@@ -2,9 +2,11 @@
 
 import hashlib
 import json
+import math
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from numbers import Real
 from typing import Any
 
 from rlexp.config.parse import with_settings
@@ -17,7 +19,9 @@ from rlexp.plan.resolve import choices_of, resolve
 from rlexp.usercode.functions import PYTHON, Supplied, UserFunction
 
 Function = Callable[..., Any]
-Rewards = Sequence[Function | str] | Function | str
+Reward = Function | str | tuple[float, Function | str]
+Rewards = Sequence[Reward] | Reward
+_OWN_ROWS = {"dataset.path", "dataset.eval_path"}
 
 
 @dataclass(frozen=True)
@@ -32,27 +36,23 @@ class Inputs:
     agent: Function | None = None
     loss: Function | None = None
     advantages: Function | None = None
+    eval_dataset: Any = None
 
 
 def with_inputs(
     config: Config, inputs: Inputs, *, evaluates: bool = False, generates: bool = False
 ) -> tuple[Config, Supplied]:
     """Returns the config, checked anew and resolved, and what its `<python>` values stand for."""
-    lifted = RowPictures(config.dataset.image_key).lifted
-    rows = None if inputs.dataset is None else python_rows(inputs.dataset, lifted)
-    given, functions = _function_settings(config.algorithm, inputs)
-    dataset, supplied = config.dataset, Supplied(rows, functions)
-    if rows is not None:
-        given["dataset.path"] = f"{PYTHON}:{_rows_hash(rows)}"
-        if not dataset.eval_path:
-            given["dataset.eval_split"] = None  # Rows have no splits.
+    of_rows, rows = _row_settings(config, inputs)
+    of_functions, functions = _function_settings(config.algorithm, inputs)
+    given, dataset, supplied = of_rows | of_functions, config.dataset, Supplied(rows, functions)
     base = as_evaluation(config) if evaluates else config
     if not (choices := choices_of(config)):
         settled = with_settings(base, given)
         return for_generation(settled, {"eval.samples"}) if generates else settled, supplied
 
     chosen, defaults = choices.chosen_in(config) | given.keys(), dict[str, Any]()
-    if rows is not None or dataset.path or dataset.mix or dataset.eval_path:
+    if _OWN_ROWS & given.keys() or dataset.path or dataset.mix or dataset.eval_path:
         defaults |= choices.for_own_rows
     if evaluates:
         chosen.add("train.steps")
@@ -64,6 +64,31 @@ def with_inputs(
         with_settings(base, left_open | given), chosen, choices.for_own_rows, supplied
     )
     return for_generation(settled, chosen) if generates else settled, supplied
+
+
+def _row_settings(config: Config, inputs: Inputs) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Returns the settings that stand for the given rows, and those by their `<python>` paths."""
+    settings, found = dict[str, Any](), dict[str, Any]()
+    lifted = RowPictures(config.dataset.image_key).lifted
+
+    def path(argument: str, dataset: Any) -> str:
+        rows = python_rows(dataset, lifted, argument)
+        found.setdefault(name := f"{PYTHON}:{_rows_hash(rows)}", (argument, rows))
+        return name
+
+    if inputs.dataset is not None:
+        settings["dataset.path"] = path("dataset=", inputs.dataset)
+        if not config.dataset.eval_path:
+            settings["dataset.eval_split"] = None  # Rows have no splits.
+    if isinstance(inputs.eval_dataset, Mapping):
+        named = inputs.eval_dataset
+        others = [each for each in config.eval.benchmarks or () if each.get("name") not in named]
+        own = [{"name": n, "path": path(f"eval_dataset[{n!r}]", rows)} for n, rows in named.items()]
+        settings["eval.benchmarks"] = others + own
+    elif inputs.eval_dataset is not None:
+        settings["dataset.eval_path"] = path("eval_dataset=", inputs.eval_dataset)
+        settings |= {"dataset.eval_split": None, "dataset.eval_subset": None}
+    return settings, found
 
 
 def _function_settings(
@@ -80,13 +105,22 @@ def _function_settings(
         UserFunction(f"{argument}=", name, function)  # This refuses one that cannot be pickled.
         return f"{PYTHON}:{name}@{_fingerprint(function)}"
 
+    def term(reward: Any) -> str:
+        if not _is_weighted(reward):
+            return reward if isinstance(reward, str) else reference("rewards", reward)
+        weight, part = reward
+        if not math.isfinite(weight) or re.search("[+*]", text := term(part)):
+            raise UsageError(f"In rewards=, {reward!r:.80} needs a finite weight and one reward.")
+        return f"{float(weight)!r}*".replace("e+", "e") + text
+
     if inputs.rewards is not None:
         if not algorithm.needs.generator:
             raise UsageError(f"rewards= does not apply to algorithm={algorithm.name}.")
-        if not (parts := _listed(inputs.rewards)):
+        if not (
+            parts := [inputs.rewards] if _is_weighted(inputs.rewards) else _listed(inputs.rewards)
+        ):
             raise UsageError("rewards= is empty. Give a function, or leave it out.")
-        terms = (part if isinstance(part, str) else reference("rewards", part) for part in parts)
-        settings["dataset.reward"] = "+".join(terms)
+        settings["dataset.reward"] = "+".join(map(term, parts))
     for argument, function in {"loss": inputs.loss, "advantages": inputs.advantages}.items():
         if function is not None:
             if not hasattr(algorithm, f"custom_{argument}"):
@@ -99,6 +133,10 @@ def _function_settings(
             key = f"environment.{argument.removeprefix('environment_')}"
             settings[key] = reference(argument, function)
     return settings, functions
+
+
+def _is_weighted(reward: Any) -> bool:
+    return isinstance(reward, tuple | list) and len(reward) == 2 and isinstance(reward[0], Real)
 
 
 def _listed(given: Any) -> list[Any]:

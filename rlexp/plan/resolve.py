@@ -12,6 +12,7 @@ from rlexp import console
 from rlexp.config.keys import flatten
 from rlexp.config.parse import with_settings
 from rlexp.config.schema import Config
+from rlexp.plan.copied_run import check_trusted
 from rlexp.plan.environments import sets_own_tasks, with_own_reward
 from rlexp.plan.evaluation import for_evaluation
 from rlexp.usercode.functions import NOTHING, Supplied
@@ -59,11 +60,12 @@ def resolve(
     supplied: Supplied = NOTHING,
 ) -> Config:
     """Returns the settings that the run has. `chosen` are the keys that the user set."""
+    check_trusted(config, chosen)
     if sets_own_tasks(config, chosen, supplied):
         console.say("The environment makes its own prompts, so the run has dataset=none.")
         left_open = {key: value for key, value in for_own_rows.items() if key not in chosen}
         config = with_settings(config, left_open | {"dataset.generate": "blank"})
     config = with_own_reward(config, chosen, supplied)
     if config.only_evaluates and "train.steps" in chosen and not config.resume:
-        return for_evaluation(config, chosen)
+        check_trusted(config := for_evaluation(config, chosen), chosen)  # It takes a run's task.
     return config

@@ -13,15 +13,17 @@ from rlexp.checkpoints.folder import (
     newest_whole,
     run_of,
     saved_steps,
+    step_of,
 )
 from rlexp.config.keys import flatten, has_trait
 from rlexp.config.paths import anchored
 from rlexp.config.schema import Config, Trait
 from rlexp.errors import UsageError
 from rlexp.files.redaction import REDACTED, without_secrets
+from rlexp.plan.copied_run import with_own_copies
 from rlexp.runtime.digests import hasher_for
 from rlexp.tracking.folder import CONFIG, STATUS, SWEEP, read_object, read_status
-from rlexp.tracking.stretches import read_stretches
+from rlexp.tracking.stretches import in_effect, read_stretches
 from rlexp.tracking.upgrade import by_dotted_key, read_history, upgraded
 
 
@@ -58,16 +60,19 @@ def start_in_folder(run: Path | None) -> datetime | None:
 
 def starting_settings(path: Path) -> dict[str, Any]:
     """Returns a run's or a checkpoint's settings, as they can be used from the current folder."""
-    run = run_of(path)
-    places = (
-        [*(each.cwd for each in read_stretches(run)), read_status(run).get("cwd")] if run else []
-    )
-    return relocated(saved_settings(path), next(filter(None, reversed(places)), None))
+    if not (run := run_of(path)):
+        return relocated(saved_settings(path), None)
+    stretches, step = read_stretches(run), step_of(path) if run != path else None
+    places = [*(each.cwd for each in stretches), read_status(run).get("cwd")]
+    own = in_effect(stretches, step) if step else stretches
+    settings = with_own_copies(saved_settings(path), run, own)
+    return relocated(settings, next(filter(None, reversed(places)), None))
 
 
 def relocated(settings: dict[str, Any], cwd: str | None) -> dict[str, Any]:
     """Returns stored settings as they can be used from the current folder."""
     settings = _without_redacted(settings)
+    settings.pop("trust_run_code", None)  # No stored run can vouch for itself.
     is_here = cwd is None or Path(cwd) == Path.cwd()
     return upgraded(settings if is_here else anchored(settings, str(cwd)), read_files=True)
 
@@ -107,7 +112,7 @@ def find_resumption(config: Config, *, verify: bool) -> Resumption | None:
     for entry in sorted(before.keys() ^ after.keys()):  # Such keys of a dict came or went.
         if ("_kwargs." in entry or "_args." in entry) and before.get(entry) != REDACTED:
             changes[entry] = before.get(entry), after.get(entry)
-    changes.pop("resume", None)
+    changes = {k: v for k, v in changes.items() if k not in ("resume", "trust_run_code")}
     check, hasher = ("",) if verify else (), hasher_for(config.cluster)
     status = read_status(path)
     checkpoint = newest_whole(path, check=check, hasher=hasher)

@@ -11,6 +11,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from rlexp import console
 from rlexp.checkpoints.export.model import ExportOptions, export
 from rlexp.checkpoints.folder import EXPORT_MANIFEST, MODEL, START_MODEL, Checkpoint, run_of
 from rlexp.checkpoints.source import SourceRecord, open_saved_model
@@ -46,6 +47,11 @@ def find_starting_model(
             f"model.name={config.model.name} is a run or a checkpoint, and the resumed run has no "
             f"{START_MODEL}/ that was made from it. `rlexp export` it with --dtype float32, and "
             "give the export as model.name."
+        )
+    if config.model.quantize and config.adapter.name != "none":
+        console.warn(
+            f"model.quantize=nf4 rounds the weights of {origin.path}, which can undo most of its "
+            "training. To go on training an adapter, `rlexp export --adapter` it and start there."
         )
     # The run that it names may go on, so the step is recorded.
     model = replace(with_own_kwargs(config.model, origin), name=str(origin.path))

@@ -128,7 +128,7 @@ def _check_same_tokens(policy: OpenedModel, reference: ModelSource, role: str) -
         raise UsageError(
             f"algorithm.{role}={reference.name} has another tokenizer than the policy, "
             f"{policy.source.name}. The two are compared token by token, which has no meaning "
-            f"across tokenizers. Choose a {role} with the same tokenizer; only DPO accepts any."
+            f"across tokenizers. Choose a {role} with the same tokenizer; DPO and KTO take any."
         )
     sampled = min(policy.reader.chat.vocab_size, policy.source.embedding_rows or 0)
     if (rows := reference.embedding_rows) and rows < sampled:

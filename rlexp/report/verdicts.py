@@ -81,7 +81,8 @@ def _pruned(runs: Sequence[Run]) -> Iterator[Verdict]:
 def _stopped_early(run: Run) -> Verdict:
     scores, text = run.held_out, f"{run.name} stopped early, at step {run.status['step']}"
     best = f" Its best was {scores.describe(scores.ranking[0])}." if scores.ranking else ""
-    return Verdict(Result.NOTE, f"{text}, as eval.patience ran out.{best}")
+    reason = run.status.get("stopped_because") or "eval.patience ran out"
+    return Verdict(Result.NOTE, f"{text}, as {reason}.{best}")
 
 
 def _mismatches(runs: Sequence[Run]) -> Iterator[Verdict]:

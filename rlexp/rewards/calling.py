@@ -1,4 +1,4 @@
-"""Loads reward functions and calls them as TRL does. This runs in the grading process."""
+"""Loads reward functions and calls them as TRL or verl does. This runs in the grading process."""
 
 import asyncio
 import inspect
@@ -24,6 +24,7 @@ from rlexp.rewards.answers.maths import UndecidedError, delimited, final_answer
 from rlexp.rewards.builtin import BUILT_IN, Attempt
 from rlexp.rewards.final_state import FinalState
 from rlexp.rewards.recipe import Recipe
+from rlexp.rewards.verl import is_verls, verl_scores
 from rlexp.types import Tokens
 from rlexp.usercode.code import describe_error
 from rlexp.usercode.sources import pin_imports
@@ -75,8 +76,29 @@ class RewardHost:
         """Scores a batch by the recipe's part of that name."""
         if name not in self._own:
             return self._built_in(name, batch)
-        function, form = self._own[name], self._recipe.format
-        parameters = _parameters(function)
+        logged, extras = defaultdict[str, list[float]](list), defaultdict[str, list[str]](list)
+
+        def log_metric(name: str, value: float) -> None:
+            logged[str(name)].append(float(value))
+
+        if is_verls(_parameters(function := self._own[name])):
+            items, texts = [each.item for each in batch], [each.text for each in batch]
+            returned = self._runner.run(verl_scores(function, items, texts, log_metric))
+        else:
+            returned = self._call_as_trl(
+                function,
+                batch,
+                trainer_state=SimpleNamespace(global_step=step, max_steps=steps),
+                log_metric=log_metric,
+                log_extra=lambda name, values: extras[str(name)].extend(map(str, values)),
+            )
+        metrics = {name: fmean(values) for name, values in logged.items()}
+        return Scores(_checked(returned, len(batch)), metrics, dict(extras))
+
+    def _call_as_trl(
+        self, function: Callable[..., Any], batch: Sequence[Submission], **others: Any
+    ) -> Any:
+        form, parameters = self._recipe.format, _parameters(function)
         as_messages = _wants_messages(parameters) if form == "auto" else form == "messages"
         arguments = _arguments(batch, as_messages=as_messages, as_text=form == "text")
         wanted = parameters.get("solution")
@@ -84,16 +106,9 @@ class RewardHost:
             arguments["solution"] = list(map(_solution, batch))
         if "images" in parameters:  # A batch of a mix may have no picture.
             arguments.setdefault("images", [[] for _ in batch])
-        logged, extras = defaultdict[str, list[float]](list), defaultdict[str, list[str]](list)
         try:
-            returned = function(
-                **arguments,
-                trainer_state=SimpleNamespace(global_step=step, max_steps=steps),
-                log_metric=lambda name, value: logged[str(name)].append(float(value)),
-                log_extra=lambda name, values: extras[str(name)].extend(map(str, values)),
-            )
-            if inspect.iscoroutine(returned):
-                returned = self._runner.run(returned)
+            returned = function(**arguments, **others)
+            return self._runner.run(returned) if inspect.iscoroutine(returned) else returned
         except TypeError as error:
             if "string indices" not in str(error) or not isinstance(
                 arguments["completions"][0], str
@@ -101,8 +116,6 @@ class RewardHost:
                 raise
             advice = "If it expects lists of messages, set dataset.reward_format=messages"
             raise UsageError(f"{describe_error(error)}. {advice}") from None
-        metrics = {name: fmean(values) for name, values in logged.items()}
-        return Scores(_checked(returned, len(batch)), metrics, dict(extras))
 
     def _built_in(self, name: str, batch: Sequence[Submission]) -> Scores:
         values: list[float | None] = []

@@ -37,6 +37,7 @@ from rlexp.rewards.scorer import Scorer
 from rlexp.rollouts.collector import RolloutCollector
 from rlexp.rollouts.staleness import StaleSupply
 from rlexp.rollouts.supply import RolloutSupply
+from rlexp.run.callbacks import Callbacks
 from rlexp.run.provenance import Provenance
 from rlexp.run.recorder import Recorder
 from rlexp.runtime.clients import Clients, start_clients
@@ -52,6 +53,7 @@ class PlannedRun(ABC):
     """A run that has passed every check, and has written nothing yet."""
 
     pauses: Callable[[], bool] | None = None  # `eval.prune` is asked this after each evaluation.
+    callbacks = Callbacks()
 
     def __init__(
         self, config: Config, plan: Plan, resumption: Resumption | None, folder: Path

@@ -1,9 +1,10 @@
 """Records what each start of a run was made from, and says what has changed since the last."""
 
 import hashlib
+import os
 import shlex
 import sys
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import asdict
 from datetime import datetime
 from pathlib import Path
@@ -70,13 +71,15 @@ class Provenance:
 
     def record(self, run: Path, config_files: Sequence[Path]) -> None:
         plan, folder = self._plan, Path(PROVENANCE, str(len(self._earlier) + 1))
-        sources = {**plan.sources, **{str(file): file.read_bytes() for file in config_files}}
+        template = Path(plan.cwd, os.path.expanduser(self._config.model.chat_template or ""))
+        others = [*config_files, *([template.resolve()] if template.is_file() else [])]
+        sources = {**plan.sources, **{str(file): file.read_bytes() for file in others}}
         files = {path: {"sha256": _digest(text)} for path, text in sources.items()}
         for number, (path, text) in enumerate(sources.items()):
-            copy = folder / "files" / Path(path).name
+            copy = folder / "files" / _importable_place(Path(path), plan.sources)
             if any(map(copy.match, PRIVATE_FILES)):
                 continue
-            if (run / copy).exists():  # Packages each have an __init__.py.
+            if (run / copy).exists():  # Files from two folders may share a name.
                 copy = copy.with_name(f"{number}_{copy.name}")
             self._write(run / copy, text.decode(errors="surrogateescape"))
             files[path]["copy"] = copy.as_posix()
@@ -109,6 +112,17 @@ class Provenance:
     def _write(self, file: Path, text: str) -> None:
         file.parent.mkdir(parents=True, exist_ok=True)
         file.write_bytes(self._redact(text).encode(errors="surrogateescape"))
+
+
+def _importable_place(file: Path, code: Collection[str]) -> Path:
+    """Returns a file's path from its import root, so that the copies can import one another."""
+    if str(file) not in code:
+        return Path(file.name)
+    folders = {Path(path).parent for path in code}
+    root = next(folder for folder in reversed(file.parents) if folder in folders)
+    while str(root / "__init__.py") in code and root != root.parent:
+        root = root.parent
+    return file.relative_to(root)
 
 
 def _digest(text: bytes) -> str:

@@ -123,6 +123,7 @@ class Saver:
                 without_secrets(asdict(plan.config)),
                 adapter.to_record() if (adapter := plan.policy.spec.adapter) else None,
                 tuple(supply.save(step, draft)) if supply else (),
+                four_bit.to_record() if (four_bit := plan.policy.spec.four_bit) else None,
             )
             unpublished = stack.pop_all()
 

@@ -15,6 +15,7 @@ from rlexp.errors import RunError, WorkerLostError, first_line
 from rlexp.plan.planner import Plan
 from rlexp.process.background import Lane, close_lanes
 from rlexp.process.streams import reader_left
+from rlexp.run.callbacks import Callbacks
 from rlexp.run.interrupts import Stops
 from rlexp.run.recorder import Recorder
 from rlexp.run.saving import Saver
@@ -56,7 +57,7 @@ class TrainingLoop:
         self._disk = Lane()
         self._saving: Future[Checkpoint] | None = None  # while it is on its way to the disk
 
-    def run(self, should_pause: Callable[[], bool] | None = None) -> None:
+    def run(self, callbacks: Callbacks, should_pause: Callable[[], bool] | None = None) -> None:
         """Trains, evaluates, records and saves, step by step. Step 0 only evaluates."""
         algorithm, train, done = self._algorithm, self._plan.config.train, self._last.number
         first = 0 if not done and self._is_evaluated(0) else done + 1
@@ -79,6 +80,9 @@ class TrainingLoop:
                 self._record(step, log)
                 if log.fault:
                     raise log.fault
+                if callbacks.ask_to_stop(step, log.metrics) and step < train.steps:
+                    self._end_here("a callback asked for that", evaluates=not evaluates)
+                    return
                 pauses = bool(
                     should_pause and evaluates and 0 < step < train.steps and should_pause()
                 )
@@ -130,18 +134,26 @@ class TrainingLoop:
         return step in self._saver.best_steps(step)
 
     def _stop_early(self) -> bool:
-        """Ends the run as after its last step, if `eval.patience` has run out."""
+        """Ends the run if `eval.patience` has run out."""
         config, folder, step = self._plan.config, self._recorder.folder, self._last.number
         if not config.eval.patience or step == config.train.steps:
             return False
         if not HeldOutScores.read(folder.path).should_stop_early(config.eval.patience):
             return False
+        self._end_here("eval.patience ran out")
+        return True
+
+    def _end_here(self, reason: str, *, evaluates: bool = False) -> None:
+        """Leaves the last step scored and saved, as that of a finished run is."""
+        folder, step = self._recorder.folder, self._last.number
+        if evaluates:
+            folder.update_status(unevaluated=step)
+            self._make_up_evaluation()
         if self._last.unsaved:
             self._save(keep_older=False)
         self._note_weights(step)
-        folder.update_status(stopped_early=step)
-        console.say(f"Stopping early, as eval.patience={config.eval.patience} has run out.")
-        return True
+        folder.update_status(stopped_early=step, stopped_because=reason)
+        console.say(f"Stopping early, as {reason}.")
 
     def _as_finished(self, step: int) -> _Step:
         trainer, drawn = self._clients.trainer, self._plan.dataset.rows_drawn(step)
@@ -185,7 +197,7 @@ class TrainingLoop:
                 log.held_out = self._algorithm.evaluate_all(step, log)
             self._recorder.amend(step, log)
             self._note_final_weights(step)
-        folder.update_status(unevaluated=None, stopped_early=None)
+        folder.update_status(unevaluated=None, stopped_early=None, stopped_because=None)
 
     def _settle(self) -> None:
         """Waits for pending rollouts, so that the checkpoint need not store old weights."""

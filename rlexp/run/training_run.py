@@ -114,7 +114,9 @@ class TrainingRun(PlannedRun):
             open_algorithm(plan, clients, folder.path, start) as algorithm,
             deferred_stops(enabled=self.saves) as stops,
         ):
-            TrainingLoop(plan, algorithm, recorder, saver, stops, start).run(self.pauses)
+            TrainingLoop(plan, algorithm, recorder, saver, stops, start).run(
+                self.callbacks, self.pauses
+            )
         if best := saver.best_steps():
             scores = next(p for p in HeldOutScores.by_period(folder.path) if best[0] in p.by_step)
             console.say(f"Best checkpoint, with {scores.describe(best[0])}: {folder.path / BEST}")

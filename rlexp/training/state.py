@@ -4,8 +4,6 @@ from collections.abc import Collection
 from dataclasses import replace
 from pathlib import Path
 
-import torch
-
 from rlexp.checkpoints.folder import OPTIMIZER, WEIGHTS, Checkpoint, digests
 from rlexp.checkpoints.tensors import TensorSlice, read_parts, write_parts
 from rlexp.modeling.lora.adapter import factors_in
@@ -19,7 +17,7 @@ def save_state(trainer: Trainer, folder: Path, *, flush: bool = True) -> dict[st
     sharding, world = trainer.model.sharding, trainer.model.mesh.world
     moments: dict[str, TensorSlice] = {}
     for moment in MOMENTS:
-        owned = _owned(sharding, moments_of(trainer, moment))
+        owned = _owned(sharding, trainer.moments(moment))
         moments |= {f"{name}.{moment}": part for name, part in owned.items()}
     files = write_parts(folder / WEIGHTS, _owned(sharding, _stored(sharding)), world, flush=flush)
     files += write_parts(folder / OPTIMIZER, moments, world, flush=flush)
@@ -31,9 +29,9 @@ def save_state(trainer: Trainer, folder: Path, *, flush: bool = True) -> dict[st
 def restore_state(trainer: Trainer, checkpoint: Checkpoint, *, optimizer: bool) -> None:
     sharding = trainer.model.sharding
     load_weights(trainer, checkpoint.path / WEIGHTS, checkpoint.manifest.progress)
-    trainer.optimizer.state.clear()
+    trainer.optimizer.state.clear()  # Its count of steps is made anew, from the progress.
     for moment in MOMENTS if optimizer else ():
-        held = _held(sharding, moments_of(trainer, moment))
+        held = _held(sharding, trainer.moments(moment))
         read_parts(checkpoint.path / OPTIMIZER, {f"{n}.{moment}": p for n, p in held.items()})
 
 
@@ -65,15 +63,6 @@ class WeightCopies:
         version, parts = self._copies[step]
         write_parts(folder, parts, self._trainer.model.mesh.world)
         return version
-
-
-def moments_of(trainer: Trainer, moment: str) -> Tensors:
-    """Returns one AdamW moment of each weight, creating the state if no step has yet."""
-    for weight in trainer.weights.values():
-        if not (state := trainer.optimizer.state[weight]):
-            state["step"] = weight.new_tensor(trainer.progress.updates)
-            state |= {name: torch.zeros_like(weight) for name in MOMENTS}
-    return {name: trainer.optimizer.state[w][moment] for name, w in trainer.weights.items()}
 
 
 def _stored(sharding: Sharding) -> Tensors:

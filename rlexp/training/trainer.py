@@ -17,11 +17,12 @@ from rlexp.modeling.routing import Routed
 from rlexp.parallel.schedule import run_1f1b
 from rlexp.process import heartbeat
 from rlexp.training.loss import Loss
+from rlexp.training.muon import Muon
 from rlexp.training.scored import ScoredBatch
 from rlexp.training.shares import Share, ShareResult
 from rlexp.types import Progress, TokenLogprobs
 
-MOMENTS = ("exp_avg", "exp_avg_sq")
+MOMENTS = ("exp_avg", "exp_avg_sq")  # AdamW's. Muon has only the first.
 
 
 class Trainer:
@@ -29,15 +30,21 @@ class Trainer:
         self.model, self._config = model, config
         self.progress = Progress()
         self.is_updating = False  # It stays set if an interrupted step half-updates the weights.
-        # These are plain local tensors, so an elementwise optimizer is the same under any layout.
+        # These are plain local tensors, so AdamW, being elementwise, is the same under any layout.
         sharding = model.sharding
         self.weights = {
             name: part
             for name, part in sharding.weights().items()
             if sharding.tensors[name].requires_grad and part.numel()
         }
+        self.muon = Muon(model, self.weights, config) if config.optimizer == "muon" else None
+        self._by_adamw = {
+            name: part
+            for name, part in self.weights.items()
+            if not (self.muon and name in self.muon.weights)
+        }
         self.optimizer = model.optimizer(
-            [{"params": list(self.weights.values())}],  # As a group, the list may be empty.
+            [{"params": list(self._by_adamw.values())}],  # As a group, the list may be empty.
             betas=config.betas,
             eps=config.eps,
             weight_decay=config.weight_decay,
@@ -67,13 +74,25 @@ class Trainer:
         update = {"grad_norm": norm.item(), "lr": lr, "skipped_updates": self.progress.skipped}
         return replace(result, update=update)
 
+    def moments(self, moment: str) -> dict[str, Tensor]:
+        """Returns one of the MOMENTS of each weight that has it, and makes them if no step has."""
+        states = {name: self.optimizer.state[weight] for name, weight in self._by_adamw.items()}
+        for name, state in states.items():
+            if not state:
+                state["step"] = self.weights[name].new_tensor(self.progress.updates)
+                state |= {each: torch.zeros_like(self.weights[name]) for each in MOMENTS}
+        of_muon = self.muon.momenta if self.muon and moment == MOMENTS[0] else {}
+        return {name: state[moment] for name, state in states.items()} | of_muon
+
     def park_optimizer(self) -> None:
-        """Moves AdamW's moments to the host. The next update brings them back."""
+        """Moves the moments to the host. The next update brings them back."""
         self._move_moments(lambda _: torch.device("cpu"))
 
     def _move_moments(self, device_for: Callable[[Tensor], torch.device]) -> None:
         for weight, state in self.optimizer.state.items():
             state |= {name: state[name].to(device_for(weight)) for name in MOMENTS}
+        for name, momentum in self.muon.momenta.items() if self.muon else ():
+            momentum.data = momentum.to(device_for(self.weights[name]))
 
     def copy_weights(self) -> dict[str, Tensor]:
         return {name: weight.clone() for name, weight in self.weights.items()}
@@ -108,7 +127,10 @@ class Trainer:
         self._move_moments(lambda weight: weight.device)
         self.is_updating = True
         self.optimizer.step()
-        self.optimizer.zero_grad()
+        if self.muon:
+            self.muon.step(gradients, lr)
+        for weight in self.weights.values():
+            weight.grad = None
         self.progress = Progress(self.progress.updates + 1, self.progress.skipped, 0)
         self.is_updating = False
 

@@ -30,8 +30,13 @@ PYTHON = "<python>"
 class Supplied:
     """What the Python API was given that a config cannot hold."""
 
-    rows: Sequence[dict[str, Any]] | None = None
+    # By the `<python>:HASH` that stands for them: the argument that gave them, and the rows.
+    rows: Mapping[str, tuple[str, Sequence[dict[str, Any]]]] = field(default_factory=dict)
     functions: Mapping[str, Callable[..., Any]] = field(default_factory=dict)  # by NAME
+
+    def argument_of(self, path: str) -> str:
+        """Returns what messages call the rows that a path stands for."""
+        return self.rows[path][0] if path in self.rows else path
 
     def function(self, key: str, name: str) -> "UserFunction":
         if name not in self.functions:

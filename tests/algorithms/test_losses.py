@@ -13,7 +13,7 @@ from rlexp.algorithms.dpo import PreferenceLoss
 from rlexp.algorithms.policy_loss import PolicyLoss
 from rlexp.algorithms.sft import CrossEntropyLoss
 from rlexp.batching.batch import Batch
-from rlexp.chat.encoding import Reader, encode_pair
+from rlexp.chat.encoding import Reader, encode_replies
 from rlexp.chat.format import ChatFormat
 from rlexp.datasets.forms import Forms
 from rlexp.datasets.rows import Row
@@ -65,7 +65,7 @@ def test_dpo_matches_trl(models, case, tp_size):
     config = settings("algorithm=dpo", *cases.DPO[case][1])
     reader = Reader(ChatFormat(tiny.tokenizer(), frozenset({0}), use_template=False), 128)
     items = [Forms(config.dataset).pair(Row(row, "pairs", 1)) for row in cases.PAIRS]
-    pairs = [encode_pair(item, reader, reader).policy for item in items]
+    pairs = [encode_replies(item, reader, reader).policy for item in items]
     reference = Rig.alone(worker_spec(models[1])).score_reference(pairs, Distribution())
     pairs = annotate(pairs, ref_logprobs=reference)
     assert_matches_trl(case, models[0], tp_size, pairs, PreferenceLoss(config.algorithm))

@@ -12,7 +12,7 @@ import pytest
 from jinja2 import TemplateError
 from transformers.utils.chat_template_utils import render_jinja_template
 
-from rlexp.chat.encoding import encode_demonstration, encode_pair, encode_problem
+from rlexp.chat.encoding import encode_demonstration, encode_problem, encode_replies
 from rlexp.datasets.forms import Forms
 from rlexp.datasets.rows import Row
 from rlexp.errors import UsageError
@@ -230,7 +230,7 @@ def test_dpo_and_grpo_get_the_text_that_sft_does(name):
 
     chat, sides = reader(name).chat, (THOUGHT, assistant("Shallow."))
     columns = {"prompt": [QUESTION], "chosen": [sides[0]], "rejected": [sides[1]]}
-    pair = encoded(encode_pair, forms().pair, columns, reader(name)).policy
+    pair = encoded(encode_replies, forms().pair, columns, reader(name)).policy
     for side, continuation in zip(sides, pair.continuations, strict=True):
         row = encoded(encode_demonstration, forms().demonstration, {"messages": [QUESTION, side]})
         (example,) = row.examples

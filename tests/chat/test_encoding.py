@@ -1,7 +1,7 @@
 import pytest
 from transformers import AutoTokenizer
 
-from rlexp.chat.encoding import Reader, encode_demonstration, encode_pair, encode_problem
+from rlexp.chat.encoding import Reader, encode_demonstration, encode_problem, encode_replies
 from rlexp.chat.format import ChatFormat
 from rlexp.datasets.forms import Item, Prompt, UnusableRowError
 from rlexp.datasets.rows import Row
@@ -58,7 +58,7 @@ def test_a_prompt_needs_room_for_its_completion():
 
 
 def test_each_model_reads_a_pair_in_its_own_tokens_and_template():
-    pair = encode_pair(item(replies=("ab", "c")), reader(), reader(MERGING))
+    pair = encode_replies(item(replies=("ab", "c")), reader(), reader(MERGING))
     assert texts(pair.policy) == ["<bos><user>Q<end>\n<assistant>", "ab<end>", "c<end>"]
     assert texts(pair.reference, MERGING) == ["<bos>Q", "ab<eos>", "c<eos>"]
     assert len(pair.reference.continuations[0].ids) == 2
@@ -66,14 +66,14 @@ def test_each_model_reads_a_pair_in_its_own_tokens_and_template():
 
 def test_a_trailing_space_does_not_merge_into_a_response():
     plain = reader(MERGING)
-    pair = encode_pair(item("Q ", replies=("xy", "z")), plain, plain)
+    pair = encode_replies(item("Q ", replies=("xy", "z")), plain, plain)
     assert texts(pair.policy, MERGING) == ["<bos>Q ", "xy<eos>", "z<eos>"]
 
 
 @pytest.mark.parametrize(("limits", "kept"), [((11, 100), "ababa"), ((100, 5), "ababab")])
 def test_truncation_gives_both_models_the_same_text(limits, kept):
     readers = reader(WORDS, limits[0]), reader(MERGING, limits[1])
-    pair = encode_pair(item(replies=("ab" * 20, "c")), *readers)
+    pair = encode_replies(item(replies=("ab" * 20, "c")), *readers)
     assert pair.truncated
     assert texts(pair.policy)[1:] == [kept, "c<end>"]
     assert texts(pair.reference, MERGING)[1:] == [kept, "c<eos>"]
@@ -82,7 +82,7 @@ def test_truncation_gives_both_models_the_same_text(limits, kept):
 @pytest.mark.parametrize(("limit", "reason"), [(6, "too long"), (9, "chosen equals rejected")])
 def test_a_pair_that_truncation_ruins_is_skipped(limit, reason):
     with pytest.raises(UnusableRowError, match=reason):
-        encode_pair(item(replies=("same one", "same two")), reader(max_length=limit), reader())
+        encode_replies(item(replies=("same one", "same two")), reader(max_length=limit), reader())
 
 
 def test_only_assistant_turns_and_their_ends_are_trained_on():

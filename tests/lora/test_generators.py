@@ -8,6 +8,7 @@ from tests.runtime.refits import EVEN, REQUESTS, case, on_vllm, refit, sample, s
 
 APART = "backend.colocated=false"
 UNMERGED = "backend=vllm backend.merge_adapter=false"
+NF4 = "model.quantize=nf4"
 FACTOR = "model.layers.1.self_attn.k_proj.lora_B.weight"
 
 
@@ -17,6 +18,9 @@ FACTOR = "model.layers.1.self_attn.k_proj.lora_B.weight"
         case(f"{APART} parallelism=fsdp backend.tp_size=2", slow=True),
         case("numerics=exact parallelism=pp2 backend.replicas=2", slow=True),
         case("backend=vllm parallelism=tp2", "qwen3"),
+        case(f"{NF4} {APART} backend.tp_size=2", slow=True),
+        case(f"{NF4} backend=vllm"),
+        case(f"{NF4} {UNMERGED} {APART}", extra=True),
         case(UNMERGED),
         case(f"{UNMERGED} {APART} backend.tp_size=2", "gemma3", extra=True),
         case("backend=vllm cluster.device=cuda"),
@@ -29,7 +33,8 @@ def run(request, model_folder, tmp_path_factory):
     base, folder = model_folder(family, **EVEN), tmp_path_factory.mktemp("adapter")
     oracle.save_adapter(base, folder, rank_pattern={"v_proj": 2})
     with started(base, f"{overrides} adapter=lora adapter.path={folder}") as rig:
-        yield rig, oracle.peft_model(base, folder), overrides
+        load = oracle.nf4_model if NF4 in overrides else oracle.stock_model
+        yield rig, oracle.peft_model(base, folder, load), overrides
 
 
 def note_names(worker):

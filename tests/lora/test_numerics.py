@@ -1,39 +1,19 @@
 """LoRA under each layout, against PEFT on stock transformers and against one rank."""
 
-from dataclasses import replace
-
 import pytest
 import torch
 from torch.nn.utils import parameters_to_vector
 
-from rlexp.algorithms.sft import CrossEntropyLoss
 from rlexp.checkpoints.folder import Checkpoint, Manifest
 from rlexp.types import Distribution, Sampling
 from tests import oracle, tiny
+from tests.lora.parity import GROUPS, LOSS, assert_matches_peft
 from tests.modeling.exact.histories import REQUESTS, history, history_on_threads
-from tests.ranks import Rig, grpo_loss, lora_spec, parse
+from tests.ranks import Rig, lora_spec, on_ranks
 
-LOSS, GROUPS = grpo_loss(), oracle.random_groups()
 ON_CUDA = [pytest.param(f"{n} cuda", marks=pytest.mark.gpu) for n in ("dp2", "cp2", "pp2", "tp2")]
 LAYOUTS = ["dp2", "cp2", "pp2", "tp3", "dp2 tp2", "cp2 pp2", *ON_CUDA]
 LAYOUTS.append(pytest.param("dp2 pp2 tp2", marks=pytest.mark.extra))
-
-
-def on_ranks(ranks_of, layout, spec):
-    sizes, device = parse(layout), "cuda" if "cuda" in layout else "cpu"
-    return Rig.on(ranks_of(sizes.ranks, device), replace(spec, parallelism=sizes, device=device))
-
-
-def assert_matches_peft(rig, base, adapter):
-    peft = oracle.peft_model(base, adapter)
-    logprobs = torch.cat(oracle.stock_policy_gradient(peft, GROUPS))
-    outcome, gradients, norm = rig.gradients(GROUPS, LOSS)
-    expected = oracle.adapter_gradients(peft)
-    assert sum(outcome.logprobs, ()) == pytest.approx(logprobs.tolist(), abs=1e-4)
-    oracle.assert_same_gradients(gradients, expected)
-    assert norm == pytest.approx(parameters_to_vector(expected.values()).norm().item(), rel=1e-4)
-    loss = rig.measure(GROUPS, CrossEntropyLoss()).metrics["loss"]
-    assert loss == pytest.approx(-logprobs.mean().item(), abs=1e-4)
 
 
 def frozen_weights(worker):

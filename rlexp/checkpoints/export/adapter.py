@@ -8,7 +8,7 @@ import torch
 from transformers import AutoTokenizer, PreTrainedModel
 
 from rlexp import console
-from rlexp.checkpoints.export.folder import drafted, write_manifest
+from rlexp.checkpoints.export.folder import describe, drafted
 from rlexp.checkpoints.export.model import write_generation_config
 from rlexp.checkpoints.export.weights import SavedWeights
 from rlexp.checkpoints.folder import MODEL, SOURCE, START_MODEL, Checkpoint
@@ -25,7 +25,11 @@ _OF_THE_BASE = shutil.ignore_patterns(SOURCE, "config.json")
 
 
 def export_adapter(
-    checkpoint: Checkpoint, out: Path, dtype: str | None = None, source: Path | None = None
+    checkpoint: Checkpoint,
+    out: Path,
+    dtype: str | None = None,
+    source: Path | None = None,
+    card: str = "",
 ) -> None:
     """Writes the PEFT folder. `source` says where the base model is, if it has moved."""
     if not checkpoint.manifest.adapter:
@@ -46,7 +50,7 @@ def export_adapter(
         write_generation_config(draft, checkpoint)
         revision = None if source else model.get("revision")
         write_adapter(draft, adapter, factors, base, revision, type(whole) if whole else None)
-        write_manifest(draft, checkpoint, base)
+        describe(draft, checkpoint, base, card)
     if Path(base).name == START_MODEL:
         console.warn(f"The adapter's base is {base}, in the run's folder. Keep that with it.")
     if model["tie_word_embeddings"]:

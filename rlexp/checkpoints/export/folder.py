@@ -12,11 +12,13 @@ from typing import Any
 
 from safetensors import SafetensorError
 
+from rlexp import console
 from rlexp.checkpoints.claims import Claim, unclaimed
-from rlexp.checkpoints.folder import EXPORT_MANIFEST, TRAINED_PROMPTS, Checkpoint
+from rlexp.checkpoints.folder import EXPORT_MANIFEST, TRAINED_PROMPTS, Checkpoint, digest
 from rlexp.config.mix import dataset_title
 from rlexp.errors import RunError, UsageError, first_line
 
+CARD, _SPARE_CARD = "README.md", "README.new.md"
 _IN_USE = "in_use"  # beside a draft
 # What an export may write. Any of these that was left over would be taken for part of the new one.
 _EXPORTED = (
@@ -62,8 +64,14 @@ def drafted(out: Path, source: Path) -> Iterator[Path]:
         raise RunError(f"Cannot write {out} ({first_line(error)}).") from None
 
 
-def write_manifest(folder: Path, checkpoint: Checkpoint, source: str, **more: Any) -> None:
+def describe(folder: Path, checkpoint: Checkpoint, source: str, card: str, **more: Any) -> None:
+    """Writes the manifest, for rlexp, and any model card, for people."""
     record = {"step": checkpoint.manifest.step, "source": source}
+    if card:
+        (folder / CARD).write_text(card, "utf-8")
+        record["card_sha256"] = digest(folder / CARD)
+    if checkpoint.manifest.four_bit:
+        record["quantize"] = "nf4"
     dataset = dataset_title(checkpoint.manifest.config["dataset"])
     origin = {"checkpoint": str(checkpoint.path), "dataset": dataset}
     if options := checkpoint.manifest.config["model"].get("processor_kwargs"):
@@ -86,6 +94,10 @@ def _remove_abandoned(out: Path) -> None:
 
 def _replace(out: Path, draft: Path) -> None:
     """Swaps the folders, and keeps what the user has added to the old one."""
+    written = json.loads((out / EXPORT_MANIFEST).read_bytes()).get("card_sha256")
+    if (out / CARD).is_file() and digest(out / CARD) != written:
+        (draft / CARD).rename(draft / _SPARE_CARD)
+        console.warn(f"{out / CARD} has your own text, so the new model card is {_SPARE_CARD}.")
     earlier = out.rename(out.with_name(f"{out.name}.replaced_{secrets.token_hex(4)}"))
     draft.rename(out)
     for entry in list(earlier.iterdir()):

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from rlexp import console
 from rlexp.checkpoints.export.contents import Contents, Unit
-from rlexp.checkpoints.export.folder import drafted, write_json, write_manifest
+from rlexp.checkpoints.export.folder import describe, drafted, write_json
 from rlexp.checkpoints.folder import EXPORT_MANIFEST, MODEL, SOURCE, Checkpoint
 from rlexp.checkpoints.source import open_saved_model
 from rlexp.errors import UsageError
@@ -28,6 +28,7 @@ class ExportOptions:
     strict: bool = False
     source: Path | None = None  # where the source model is now, if it has moved
     shard_mb: float = 2048
+    card: str = ""  # the text of README.md
 
 
 @dataclass
@@ -72,8 +73,13 @@ def export(checkpoint: Checkpoint, out: Path, options: ExportOptions) -> None:
             raise UsageError(text)
         console.warn(f"{text}\nAll else is exported, and {EXPORT_MANIFEST} lists them.")
     needed = options.source or Path(contents.record.folder)
+    base, unused = (
+        contents.record.name,
+        [k for u in contents.units if not u.names for k in u.dtypes],
+    )
     with drafted(out, needed) as draft:
         rounding = _write(checkpoint, contents, draft, options)
+        describe(draft, checkpoint, base, options.card, copied=unused, missing=contents.missing)
     if rounding.share > (_MOST_LOST_OF_FLOAT32 if needs_float32 else _MOST_LOST):
         console.warn(
             f"Casting to the export's dtype rounds away {rounding.share:.0%} of what training "
@@ -88,6 +94,8 @@ def export(checkpoint: Checkpoint, out: Path, options: ExportOptions) -> None:
             f"{trained + copied} tensors in {options.dtype}, {merged} with the adapter merged in"
         )
     console.say(f"Exported {checkpoint.path} to {out}: {counts}.")
+    if checkpoint.manifest.four_bit:
+        console.say(f"Its base is {base} as the run had it: quantised to NF4, and so rounded.")
 
 
 def _case_for_float32(contents: Contents) -> str | None:
@@ -127,10 +135,6 @@ def _write(
     write_json(
         folder / "model.safetensors.index.json",
         {"metadata": {"total_size": size}, "weight_map": files},
-    )
-    copied = [key for unit in contents.units if not unit.names for key in unit.dtypes]
-    write_manifest(
-        folder, checkpoint, contents.record.name, copied=copied, missing=contents.missing
     )
     return rounding
 

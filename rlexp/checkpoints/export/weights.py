@@ -10,6 +10,7 @@ from transformers import PreTrainedModel
 from rlexp.checkpoints.folder import WEIGHTS, Checkpoint
 from rlexp.checkpoints.source import SourceRecord, check_base
 from rlexp.checkpoints.tensors import TensorSlice, read_parts, stored_blanks
+from rlexp.modeling.four_bit import FourBitSpec
 from rlexp.modeling.lora.adapter import AdapterSpec
 from rlexp.modeling.stored import StoredWeights, TensorFiles
 
@@ -29,7 +30,7 @@ class SavedWeights:
 
 
 class MergedWeights:
-    """The base model's weights, with the checkpoint's adapter added in."""
+    """The base model's weights as the run computed with them, and its adapter added in."""
 
     def __init__(
         self,
@@ -41,6 +42,8 @@ class MergedWeights:
         assert checkpoint.manifest.adapter is not None
         check_base(record, base)
         self.adapter = AdapterSpec.from_record(checkpoint.manifest.adapter)
+        four_bit = checkpoint.manifest.four_bit
+        self._four_bit = FourBitSpec.from_record(four_bit) if four_bit else FourBitSpec(frozenset())
         saved = SavedWeights(checkpoint)
         self._factors, self._files = saved.read(saved.sizes), TensorFiles(base)
         plain = {k: t for k, t in record.tensors.items() if t.names and not t.converted}
@@ -59,6 +62,7 @@ class MergedWeights:
         return {name: self.adapter.merged(name, self._base(name), self._factors) for name in names}
 
     def _base(self, name: str) -> Tensor:
-        if name in self._keys:
-            return self._files.read(self._keys[name]).clone()  # It may be needed under two keys.
-        return self._converted.read(name)
+        if name not in self._keys:
+            return self._four_bit.values(name, self._converted.read(name))
+        values = self._files.read(key := self._keys[name]).clone()  # Two keys may need it.
+        return values if self._files.is_stored_in_nf4(key) else self._four_bit.values(name, values)

@@ -72,17 +72,18 @@ def has_subset(path: str, subset: str) -> bool:
     return True
 
 
-def python_rows(dataset: Any, lifted: Callable[[Row], Row]) -> list[dict[str, Any]]:
-    """Checks and converts the Python API's `dataset=`: a list of dicts or a `datasets.Dataset`.
+def python_rows(dataset: Any, lifted: Callable[[Row], Row], argument: str) -> list[dict[str, Any]]:
+    """Checks and converts an argument of the Python API: a list of dicts or a `datasets.Dataset`.
 
     `lifted` takes each row's pictures out of memory, before the next row is read.
     """
     if isinstance(dataset, str | os.PathLike):
-        raise UsageError(f"dataset= takes rows. For a file, set dataset.path={dataset}.")
+        key = "dataset.path" if argument == "dataset=" else "dataset.eval_path"
+        raise UsageError(f"{argument} takes rows. For a file, set {key}={dataset}.")
     if isinstance(dataset, Mapping) or not isinstance(dataset, Iterable):
         raise UsageError(
-            f"dataset= takes a list of dicts or a datasets.Dataset, not a {type(dataset).__name__}."
-            ' Of a DatasetDict, give one split, such as dataset["train"].'
+            f"{argument} takes a list of dicts or a datasets.Dataset, not a "
+            f'{type(dataset).__name__}. Of a DatasetDict, give one split, such as dataset["train"].'
         )
     # A transform of the user's is applied only when rows are read one by one.
     is_columnar = hasattr(dataset, "with_format")
@@ -90,8 +91,10 @@ def python_rows(dataset: Any, lifted: Callable[[Row], Row]) -> list[dict[str, An
     rows = ColumnarRecords() if is_columnar else []
     for number, row in enumerate(dataset_records(dataset) if is_columnar else dataset, start=1):
         if not isinstance(row, Mapping) or not all(isinstance(name, str) for name in row):
-            raise UsageError(f"dataset=, row {number}: {row!r:.80} is not a dict of named columns.")
-        check_depth(given := Row(dict(row), "dataset=", number, "row"), given.columns)
+            raise UsageError(
+                f"{argument}, row {number}: {row!r:.80} is not a dict of named columns."
+            )
+        check_depth(given := Row(dict(row), argument, number, "row"), given.columns)
         rows.append(lifted(given).columns)
     return rows
 

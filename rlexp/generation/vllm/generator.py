@@ -45,6 +45,7 @@ from rlexp.generation.vllm.repairs import (
 )
 from rlexp.generation.vllm.transfer import TRANSPORT
 from rlexp.generation.weight_sync.receiver import GeneratorSpec, NamedTensors, Receiver
+from rlexp.kernels.nf4 import ABSMAX, Nf4Weight, Packing
 from rlexp.modeling.lora.adapter import block_of, factors_in
 from rlexp.modeling.quantised import drop_quantisation
 from rlexp.modeling.recurrent.layers import is_recurrent
@@ -86,6 +87,7 @@ class VllmGenerator(Receiver):
             whole if whole and type(whole) is not type(self.skeleton) else self.skeleton
         )
         self._factors: dict[str, Tensor] = {}  # They arrive before any weight of the base.
+        self._halves: dict[str, Tensor] = {}  # codes or absmax, until the other arrives
         self._adapter: VllmAdapter | None = None
         adapter, dtype = spec.model.adapter, spec.model.dtype
         self._pictures = VllmPictures(spec.model, spec.device) if spec.model.vision else None
@@ -194,7 +196,7 @@ class VllmGenerator(Receiver):
             self._llm.start_weight_update()
 
     def _load(self, tensors: NamedTensors) -> None:
-        named = dict(tensors)
+        named = self._dequantised(dict(tensors))
         if self._pictures:
             self._pictures.take(named)
         # The bucket's memory is reused, so the factors are copied.
@@ -208,6 +210,18 @@ class VllmGenerator(Receiver):
         # vLLM reads the names and shapes of a checkpoint, not those of a loaded model.
         own, twins = map(self._as_checkpoint, (named, copies))
         self._llm.update_weights({"update_info": {"tensors": own, "twins": twins}})
+
+    def _dequantised(self, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+        """Returns plain tensors. vLLM has no kernels for NF4, so it holds the same values whole."""
+        if not (four_bit := self.spec.model.four_bit):
+            return tensors
+        halves, dtype = self._halves, self.spec.model.torch_dtype
+        for name in [n for n in tensors if n.endswith(ABSMAX) or n + ABSMAX in self._names]:
+            halves[name] = tensors.pop(name).clone()
+        for name in [name for name in halves if name + ABSMAX in halves]:
+            packing = Packing(dtype, name in four_bit.transposed)
+            tensors[name] = Nf4Weight(halves.pop(name), halves.pop(name + ABSMAX), packing).values()
+        return tensors
 
     def _close(self, version: int) -> None:
         if self._with_base:
@@ -282,7 +296,7 @@ class VllmGenerator(Receiver):
             options["language_model_only"] = True
         options = with_engine_args(options, backend.engine_args or {})
         if self._is_quantised:
-            options["hf_overrides"] = partial(_dequantised, options["hf_overrides"])
+            options["hf_overrides"] = partial(_as_plain, options["hf_overrides"])
         return options
 
     def _parameters(self, sampling: Sampling, turn: TurnRequest) -> SamplingParams:
@@ -315,7 +329,7 @@ def _decoder_prefix(model: Any) -> str:
     return next(f"{name}." for name, part in model.named_modules() if part is decoder)
 
 
-def _dequantised(overrides: dict[str, Any], config: Any) -> Any:
+def _as_plain(overrides: dict[str, Any], config: Any) -> Any:
     """Tells vLLM that the weights are plain, as the trainer sends them. A mapping cannot delete."""
     config.update(overrides)
     drop_quantisation(config)

@@ -16,6 +16,7 @@ from rlexp.generation.session import Session, SessionHost
 from rlexp.generation.weight_sync.buckets import BucketEntry, bucket_bytes, unpack
 from rlexp.generation.weight_sync.links import Broadcast, Handle
 from rlexp.generation.weight_sync.update import WeightSink
+from rlexp.kernels.nf4 import ABSMAX
 from rlexp.modeling.loading import ModelSpec, skeleton, wrap
 from rlexp.modeling.lora.adapter import factors_in
 from rlexp.modeling.source import silence_libraries
@@ -50,7 +51,9 @@ class Receiver(SessionHost):
         silence_libraries()
         self.spec, self.device = spec, torch.device(spec.device)
         self.skeleton = skeleton(spec.model)
-        self._needed = self._names = list(catalogue_of(self.skeleton))
+        packed = spec.model.four_bit.packed(self.skeleton) if spec.model.four_bit else []
+        self._names = [*catalogue_of(self.skeleton), *(name + ABSMAX for name in packed)]
+        self._needed = self._names
         self._arrived: set[str] = set()
         self._shared: Tensor | None = None
 

@@ -2,12 +2,12 @@
 
 import itertools
 from functools import partial
-from operator import attrgetter
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from rlexp.kernels.nf4 import Weight, value_count
 from rlexp.modeling.exact.fusion import unwatched
 from rlexp.modeling.exact.linear import Arithmetic, Projection, Run, joined
 from rlexp.modeling.exact.parameters import Lookup
@@ -44,9 +44,8 @@ class ExactExperts(ParallelExperts):
             for key in groups.keys() & names.keys()
         }
 
-    def gathered_bytes(self) -> int:
-        others = super().gathered_bytes() // self._dtype.itemsize
-        return others * self._arithmetic.slices
+    def _gathered_size(self, parameter: Tensor) -> int:
+        return value_count(parameter) * self._arithmetic.slices
 
     def _runs(self, counts: Tensor) -> list[Run]:
         """Gives each expert one run for each rank whose pass it got rows from.
@@ -62,7 +61,7 @@ class ExactExperts(ParallelExperts):
     def _product(self, name: str, rows: Tensor, runs: list[Run]) -> Tensor:
         if self._gathered:
             return self._cached(name, rows, runs)
-        return self._projections[name](rows, attrgetter(name)(self._module), None, runs)
+        return self._projections[name](rows, self._own(name), None, runs)
 
     @unwatched
     def _cached(self, name: str, rows: Tensor, runs: list[Run]) -> Tensor:
@@ -71,11 +70,11 @@ class ExactExperts(ParallelExperts):
         return joined([product(left.rows(own), matrices[n], how.inputs) for n, own in runs])
 
     @unwatched
-    def _gather(self, name: str, parameter: Tensor) -> Any:
+    def _gather(self, name: str, weight: Weight) -> Any:
         """Gathers slices in place of weights, which would only be sliced again."""
         if not (how := self._projections.get(name)):
-            return super()._gather(name, parameter)
-        matrices = how.matrices(parameter)
+            return super()._gather(name, weight)
+        matrices = how.matrices(weight).detach()
         own = how.sliced_weight(matrices.flatten(0, 1).contiguous())
         digits, scales = (
             self._of_all_experts(each.unflatten(0, matrices.shape[:2]))

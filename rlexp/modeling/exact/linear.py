@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from rlexp.kernels.linear import Siblings
+from rlexp.kernels.nf4 import Weight, plain, weight_of
 from rlexp.modeling.exact.fusion import unwatched, unwatched_backward
 from rlexp.modeling.exact.gradients import GradientAccumulator
 from rlexp.modeling.exact.products import Sliced, add_product, product, sliced
@@ -46,8 +47,8 @@ class Projection:
     is_transposed: bool = False
     counts: bool = True  # False where another rank has the same gradient, and the two are summed
 
-    def matrices(self, weight: Tensor) -> Tensor:
-        stack = weight if weight.ndim == 3 else weight[None]
+    def matrices(self, weight: Weight) -> Tensor:
+        stack = values if (values := plain(weight)).ndim == 3 else values[None]
         return stack.mT if self.is_transposed else stack
 
     def sliced_weight(self, matrix: Tensor) -> Sliced:
@@ -57,7 +58,7 @@ class Projection:
         return sliced(rows.contiguous(), self.arithmetic.slices, self.inputs)
 
     def __call__(
-        self, rows: Tensor, weight: Tensor, bias: Tensor | None, runs: Sequence[Run]
+        self, rows: Tensor, weight: Weight, bias: Tensor | None, runs: Sequence[Run]
     ) -> Tensor:
         return _Projected.apply(rows, weight, bias, self, runs)
 
@@ -68,13 +69,13 @@ class _Projected(torch.autograd.Function):
     def forward(
         ctx: Any,
         rows: Tensor,
-        weight: Tensor,
+        weight: Weight,
         bias: Tensor | None,
         how: Projection,
         runs: Sequence[Run],
     ) -> Tensor:
-        ctx.save_for_backward(rows if ctx.needs_input_grad[1] else None, weight)
-        ctx.how, ctx.runs = how, runs
+        ctx.save_for_backward(rows if ctx.needs_input_grad[1] else None)
+        ctx.weight, ctx.how, ctx.runs = weight, how, runs
         left, matrices = how.sliced_rows(rows), how.matrices(weight)
         parts = [
             product(left.rows(own), how.sliced_weight(matrices[number]), how.inputs)
@@ -85,7 +86,7 @@ class _Projected(torch.autograd.Function):
     @staticmethod
     @unwatched_backward
     def backward(ctx: Any, saved: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        (rows, weight), grad, how = saved, grads[0].contiguous(), ctx.how
+        (rows,), weight, grad, how = saved, ctx.weight, grads[0].contiguous(), ctx.how
         if how.bias:
             how.arithmetic.accumulator.buffer(how.bias).add_(grid_total(grad, 0))
         if rows is not None:
@@ -104,7 +105,7 @@ def _add_weight_gradient(how: Projection, rows: Tensor, grad: Tensor, runs: Sequ
         add_product(buffer[number] if buffer.ndim == 3 else buffer, left, right, cp)
 
 
-def _input_gradient(how: Projection, weight: Tensor, grad: Tensor, runs: Sequence[Run]) -> Tensor:
+def _input_gradient(how: Projection, weight: Weight, grad: Tensor, runs: Sequence[Run]) -> Tensor:
     """It is already summed over ranks, and the block sums again, so only rank 0 returns it."""
     count, group, matrices = how.arithmetic.slices, how.outputs, how.matrices(weight)
     left = sliced(grad, count, group)
@@ -133,7 +134,9 @@ class LinearKernel:
             return layer.with_adapter(self._cached(layer, features, cache), features)
         # One node takes the gradient of the weight's and the adapter's input, as under FSDP.
         rows = features.reshape(-1, features.shape[-1])
-        output = self.projection(rows, layer.weight, layer.bias, [Run(0, slice(None))])
+        output = self.projection(
+            rows, weight_of(layer, "weight"), layer.bias, [Run(0, slice(None))]
+        )
         return layer.with_adapter(output, rows).unflatten(0, features.shape[:-1])
 
     @unwatched
@@ -150,7 +153,7 @@ class _SlicedWeights:
 
     def __init__(self, layers: Sequence[Any]) -> None:
         self._how = how = layers[0].kernel.projection
-        matrices = [how.matrices(each.weight)[0] for each in layers]
+        matrices = [how.matrices(weight_of(each, "weight"))[0] for each in layers]
         self._widths, self._weights = list(map(len, matrices)), how.sliced_weight(joined(matrices))
 
     def products(self, features: Tensor) -> list[Tensor]:

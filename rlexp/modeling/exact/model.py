@@ -15,6 +15,7 @@ from transformers import PreTrainedModel
 from rlexp import console
 from rlexp.batching.micro_batches import Batching
 from rlexp.files.pictures import Picture
+from rlexp.kernels.nf4 import value_count
 from rlexp.kernels.transfer import Indices, to_device
 from rlexp.modeling.caches.slots import SlotCache
 from rlexp.modeling.decoder import Decoder
@@ -69,7 +70,7 @@ class ExactModel(PackedModel):
     @contextmanager
     def scoring(self) -> Iterator[None]:
         known = set(self.operations.strangers)
-        with super().scoring(), self._numerics():
+        with super().scoring(), self.numerics():
             yield
         if new := sorted(self.operations.strangers - known):
             console.warn(
@@ -96,7 +97,7 @@ class ExactModel(PackedModel):
         return torch.float64
 
     def decoding_bytes(self) -> int:
-        own = sum(weight.numel() for weight in self.module.parameters())
+        own = sum(map(value_count, self.module.parameters()))
         return own * self._arithmetic.slices + super().decoding_bytes()
 
     def take_gradients(self) -> dict[str, Tensor]:
@@ -105,8 +106,11 @@ class ExactModel(PackedModel):
     def norm(self, parts: Tensors) -> Tensor:
         return gradients.norm(self.sharding, parts)
 
+    def product(self, left: Tensor, right: Tensor) -> Tensor:
+        return left @ right.mT
+
     @contextmanager
-    def _numerics(self) -> Iterator[Any]:
+    def numerics(self) -> Iterator[Any]:
         if self._is_watched:
             yield
             return

@@ -20,6 +20,7 @@ from rlexp.parallel.experts import is_experts, matrices_of
 ALL_LINEAR = "all-linear"
 _IDLE = "is never called on text, so an adapter there would do nothing"
 _FROZEN = "is in the vision tower. To train that, set model.freeze_vision=false"
+_FUSED = "is read by Mamba's fused kernels, so PEFT takes no adapter there"
 _MAMBAS = ("mamba", "mamba2", "falcon_mamba", "falcon_h1", "nemotron_h")
 
 
@@ -48,6 +49,12 @@ def find_targets(
         _refuse_obstacles(matches, obstacles, f"adapter.targets: {target!r} matches")
         found.update(matches)
     return [name for name in obstacles if name in found]
+
+
+def text_matrices(model: PreTrainedModel, *, trusted: bool) -> list[str]:
+    """Names the linear layers that text calls, but for the head, and the experts' matrices."""
+    obstacles, routers = _obstacles(model, trusted, None), _routers(model)
+    return [n for n, why in obstacles.items() if why in (None, _FUSED) and n not in routers]
 
 
 def reached_layers(
@@ -152,7 +159,7 @@ def _obstacles(
         elif not (takes_adapter(module) or name in routers):
             obstacles[name] = f"is a {type(module).__name__}, and no plain linear layer"
         elif name.endswith(".out_proj") and model.config.model_type in _MAMBAS:
-            obstacles[name] = "is read by Mamba's fused kernels, so PEFT takes no adapter there"
+            obstacles[name] = _FUSED
         elif unnumbered(name) in idle:
             obstacles[name] = _IDLE
     return obstacles

@@ -11,7 +11,7 @@ from transformers import PreTrainedConfig
 
 from rlexp.config.schema import Config
 from rlexp.errors import UsageError
-from rlexp.modeling.loading import ModelSpec, skeleton
+from rlexp.modeling.loading import ModelSpec, skeleton, with_codes
 from rlexp.plan.memory.estimate import GIB, Estimator, Hardware, Holding, MemoryEstimate
 from rlexp.plan.memory.lengths import Lengths
 from rlexp.runtime.placement import Placement
@@ -45,7 +45,8 @@ def estimate_run(plan: Plan, *, sampled: int | None = None) -> MemoryEstimate:
 def check_room(plan: Plan, estimate: MemoryEstimate) -> list[str]:
     """Refuses a training run that cannot fit even if its completions are short. Returns notes."""
     policy, hardware = plan.policy, local_hardware(plan.placement)
-    check_memory(policy.source.config, policy.spec, plan.placement, trains=True)
+    by_muon = plan.config.train.optimizer == "muon"
+    check_memory(policy.source.config, policy.spec, plan.placement, trains=True, by_muon=by_muon)
     if not (likely := estimate.shortfalls(hardware, usable=1)):
         return []
     room = f"--gpu-memory {hardware.gpu / GIB:.0f}" if hardware.gpu else "cluster.device=cpu"
@@ -69,13 +70,18 @@ def local_hardware(placement: Placement) -> Hardware:
 
 
 def least_cpu_bytes(
-    model: PreTrainedConfig, spec: ModelSpec, placement: Placement, *, trains: bool
+    model: PreTrainedConfig,
+    spec: ModelSpec,
+    placement: Placement,
+    *,
+    trains: bool,
+    by_muon: bool = False,
 ) -> int:
     """Returns the least memory of a job's ranks, if they run on this machine's CPU, and else 0."""
     if placement.device != "cpu" or placement.address:
         return 0
-    copies = 4 if trains else 1  # with gradients and AdamW's two moments
-    weights = skeleton(spec, model).parameters()
+    copies = 4 - by_muon if trains else 1  # with gradients, and AdamW's two moments or Muon's one
+    weights = with_codes(skeleton(spec, model), spec).parameters()
     state = sum(each.nbytes * (copies if each.requires_grad else 1) for each in weights)
     return placement.processes * _PROCESS_BYTES + state
 
@@ -85,7 +91,8 @@ def scorer_bytes(plan: Plan) -> int:
     parameters = sum(model.parameters for model in plan.reward_models.values())
     total = plan.placement.reward_ranks * parameters * plan.policy.spec.torch_dtype.itemsize
     if other := plan.other_model:
-        total += sum(each.nbytes for each in skeleton(other.spec, other.source.config).parameters())
+        module = with_codes(skeleton(other.spec, other.source.config), other.spec)
+        total += sum(each.nbytes for each in module.parameters())
     return total
 
 
@@ -96,12 +103,14 @@ def check_memory(
     *,
     trains: bool,
     scorers: int = 0,
+    by_muon: bool = False,
 ) -> None:
     """Refuses CPU ranks that cannot fit. An evaluation and the doctor need only the weights.
 
     `scorers` are the bytes of the other models that are loaded beside this one.
     """
-    own, ranks = least_cpu_bytes(model, spec, placement, trains=trains), placement.processes
+    own = least_cpu_bytes(model, spec, placement, trains=trains, by_muon=by_muon)
+    ranks = placement.processes
     if own and (needed := own + scorers) > (memory := machine_bytes()):
         models = "this model and those that score it" if scorers else "this model"
         raise UsageError(

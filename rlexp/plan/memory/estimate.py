@@ -104,8 +104,9 @@ class Estimator:
         layout, device = config.parallelism, placement.device
         shapes = rank_shapes(spec, self._model, layout.tp_size, layout.pp_size)
         ranks = [RankMemory(config, spec, shape, lengths, device) for shape in shapes]
-        if self._reference:
-            ranks = self._with_reference(ranks, self._reference)
+        is_apart = config.model.quantize and not spec.four_bit  # Only the reference is quantised.
+        if reference := self._reference or (self._model if is_apart else None):
+            ranks = self._with_reference(ranks, reference)
         reward = self._reward(config, spec, lengths, device)
         generator, share = self._generator(config, spec, placement, lengths)
         taken = max(generator, int((share or 0) * (self._hardware.gpu or 0)))

@@ -9,6 +9,7 @@ from functools import cached_property
 from rlexp.batching.micro_batches import Batching
 from rlexp.config.schema import Config
 from rlexp.kernels.linear import COPIED_BYTES
+from rlexp.kernels.nf4 import BLOCK
 from rlexp.modeling.bands import BAND
 from rlexp.modeling.caches.paged import pages_apply
 from rlexp.modeling.exact.model import PASSES
@@ -19,7 +20,7 @@ from rlexp.plan.memory.lengths import Lengths
 from rlexp.plan.memory.rank_shapes import RankShape
 from rlexp.rollouts.staleness import WEIGHT_COPIES
 
-FLOAT32, FLOAT64 = 4, 8  # bytes
+FLOAT32, FLOAT64, NF4 = 4, 8, 1 / 2 + 4 / BLOCK  # bytes
 
 
 @dataclass(frozen=True)
@@ -44,9 +45,9 @@ class RankMemory:
 
     @property
     def sharded_state(self) -> int:
-        """This rank's share of the weights, gradients, AdamW's moments and a lasting reference."""
+        """This rank's share of the weights, gradients, moments and a lasting reference."""
         lasting = self._reference if self._reference_lasts else 0
-        own = 4 * FLOAT32 * self.shape.trained + self.shape.frozen_bytes
+        own = 2 * FLOAT32 * self.shape.trained + self._moments + self.shape.frozen_bytes
         return own // self._sharers + lasting
 
     @property
@@ -70,7 +71,7 @@ class RankMemory:
     def parked(self) -> int:
         """What of that waits on the host while a colocated generator runs."""
         parks = self.config.backend.offload_optimizer and not self._offloads
-        return 2 * self._gradients if parks else 0
+        return self._moments // self._sharers if parks else 0
 
     @property
     def weight_copies(self) -> int:
@@ -86,7 +87,8 @@ class RankMemory:
         # The first pass frees activations as it makes gradients.
         first = activations - min(activations, 0 if self._offloads else self._gradients)
         later = int(self._second_pass * activations)
-        return self.state + max(scratch + max(first, later), self._picture(backward=True))
+        passes = scratch + max(first, later)
+        return self.state + max(passes, self._picture(backward=True), self._orthogonalising)
 
     def heap_holes(self, passing: int) -> int:
         """Returns what glibc's heap loses between the `passing` bytes that come and go in a step.
@@ -102,12 +104,12 @@ class RankMemory:
     def generating(self) -> int:
         """The peak while this rank itself decodes."""
         whole = self._sharers > 1 or self._offloads  # Then all layers are gathered at once.
-        gathered = self._width * self.shape.parameters if whole else 0
+        gathered = self._held(self.shape.parameters) if whole else 0
         layout = self.config.parallelism
         if layout.ep_size > 1 and self.spec.exact:  # It gathers the experts' slices instead.
-            gathered -= self._width * self.shape.experts
+            gathered -= self._held(self.shape.experts)
         if layout.ep_size > 1 and not self._keeps_experts:  # FSDP has gathered its own ones too.
-            gathered += self._width * self.shape.experts // layout.ep_size
+            gathered += self._held(self.shape.experts) // layout.ep_size
         return self.resting + gathered + self.decoding(layout.dp_size * layout.cp_size)
 
     def decoding(self, replicas: int) -> int:
@@ -130,7 +132,7 @@ class RankMemory:
             copies = min(FLOAT32 * dense, COPIED_BYTES) if self.device == "cpu" else 0
         prompts = min(config.train.most_pass_tokens, sequences * lengths.prompt)
         prefill = max(prompts, lengths.prompt) * max(shape.activations)
-        return cache + logits + copies + max(prefill, self._picture())
+        return cache + logits + copies + self._dequantised + max(prefill, self._picture())
 
     def _scoring(self) -> int:
         """Returns what a pass with no gradients needs beside the weights: a layer at a time."""
@@ -193,7 +195,7 @@ class RankMemory:
         if self.spec.exact:  # It attends in bands, and slices one weight at a time.
             masks, scores = 0, 6 * FLOAT64 * BAND * lengths.longest * shape.query_heads
             scores += SLICES[self.spec.dtype] * shape.largest
-        return logits + masks + scores + self._layer()
+        return logits + masks + scores + self._dequantised + self._layer()
 
     def _gathered(self) -> int:
         """Returns the copies of weights that FSDP or autocast makes during a pass."""
@@ -286,7 +288,18 @@ class RankMemory:
             return FLOAT32 * self.shape.trained // self._sharers
         model = self.other or self
         layers, others = model.shape.in_layers, model.shape.parameters - model.shape.in_layers
-        return (self._width * layers + FLOAT32 * others) // model._sharers
+        saved = (self._width - NF4) * model.shape.packed
+        return int(self._width * layers - saved + FLOAT32 * others) // model._sharers
+
+    def _held(self, parameters: int) -> int:
+        """Returns the bytes of so many gathered parameters, with their share of packed ones."""
+        packed = self.shape.packed / self.shape.parameters
+        return int(parameters * (self._width - packed * (self._width - NF4)))
+
+    @property
+    def _dequantised(self) -> int:
+        """A packed matrix is whole for the moment of its product."""
+        return self._width * self.shape.largest_packed
 
     @property
     def _beside_reference(self) -> int:
@@ -299,6 +312,22 @@ class RankMemory:
     @property
     def _reference_lasts(self) -> bool:
         return bool((reference := self.config.algorithm.needs.reference) and reference.per_token)
+
+    @property
+    def _moments(self) -> int:
+        """AdamW has two for each parameter, and Muon one."""
+        by_muon = self.shape.matrices if self.config.train.optimizer == "muon" else 0
+        return FLOAT32 * (2 * self.shape.trained - by_muon)
+
+    @property
+    def _orthogonalising(self) -> int:
+        """Muon's copies of one whole matrix, which is at most a third of a layer's."""
+        if self.config.train.optimizer != "muon":
+            return 0
+        layout, layer = self.config.parallelism, self.shape.matrices // len(self.shape.layers)
+        return (
+            6 * FLOAT32 * layer * layout.tp_size // 3 // (layout.ranks if self.shape.experts else 1)
+        )
 
     @property
     def _gradients(self) -> int:

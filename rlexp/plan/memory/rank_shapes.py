@@ -8,7 +8,8 @@ from transformers import PreTrainedConfig, PreTrainedModel
 
 from rlexp.config.schema import ParallelismConfig
 from rlexp.generation.vllm.limits import kv_bytes_per_token, layer_configs
-from rlexp.modeling.loading import ModelSpec, skeleton
+from rlexp.kernels.nf4 import value_count
+from rlexp.modeling.loading import ModelSpec, skeleton, with_codes
 from rlexp.modeling.probe import Architecture
 from rlexp.modeling.recurrent.layers import state_values
 from rlexp.modeling.vision.tower import tower_parameters
@@ -20,6 +21,7 @@ from rlexp.parallel.parallelize import cut_weights
 from rlexp.parallel.stages import Stage, layers_of
 from rlexp.parallel.tensor import head_share
 from rlexp.plan.memory.activations import bytes_per_token
+from rlexp.training.muon import hidden_matrices
 
 # What a dense layer keeps for each token and hidden unit, on every rank and cut among the ranks.
 _WHOLE_VALUES, _CUT_VALUES = 8, 16
@@ -46,8 +48,11 @@ class RankShape:
     layers: range
     heads: HeadShare | None
     trained: int  # parameters
+    matrices: int  # of those, the ones that Muon would take
     frozen: int
     frozen_bytes: int
+    packed: int  # of the frozen ones, in NF4
+    largest_packed: int
     in_layers: int  # of the parameters, trained or not
     largest: int  # parameters of one tensor
     activations: tuple[int, ...]  # the bytes that each of its layers keeps of a token
@@ -86,14 +91,15 @@ def _rank_shapes(
     cuts, kept, counted = [], [], dict[tuple[object, ...], list[int] | None]()
     for rank in range(tp_size):
         mesh = Mesh.of(FakeGroup(rank, tp_size), layout, "meta")
-        cut_weights(module := skeleton(spec, model), mesh, spec.torch_dtype, spec.whole)
+        module = with_codes(skeleton(spec, model), spec)
+        cut_weights(module, mesh, spec.torch_dtype, spec.whole)
         cuts.append(module)
         if (sizes := tuple(part.shape for part in _in_layers(module))) not in counted:
             counted[sizes] = bytes_per_token(spec, model, rank, tp_size)
         kept.append(counted[sizes])
     shapes = []
     for stage in range(pp_size):
-        Stage(module := skeleton(spec, model), FakeGroup(stage, pp_size))
+        Stage(module := with_codes(skeleton(spec, model), spec), FakeGroup(stage, pp_size))
         inner = set(_in_layers(module))
         apart = tower_parameters(module) if spec.vision else ()
         is_inner = {name: p in inner for name, p in module.named_parameters() if p not in apart}
@@ -133,6 +139,8 @@ def _shape(
     layers = share(depth, *stage)
     heads = head_share(text, *attention) if getattr(text, "num_attention_heads", None) else None
     frozen = [part for part in held.values() if not part.requires_grad]
+    packed = [value_count(part) for part in frozen if not part.is_floating_point()]
+    hidden_ones = set(hidden_matrices(module))
     kept = counted or _typical(spec, model, tp[1])
     return RankShape(
         stage[0],
@@ -140,16 +148,19 @@ def _shape(
         layers,
         heads,
         trained=sum(part.numel() for part in held.values() if part.requires_grad),
-        frozen=sum(part.numel() for part in frozen),
+        matrices=sum(p.numel() for p in held.values() if p.requires_grad and p in hidden_ones),
+        frozen=sum(map(value_count, frozen)),
         frozen_bytes=sum(part.nbytes for part in frozen),
-        in_layers=sum(part.numel() for part in layered.values()),
-        largest=max(part.numel() for part in held.values()),
+        packed=sum(packed),
+        largest_packed=max(packed, default=0),
+        in_layers=sum(map(value_count, layered.values())),
+        largest=max(map(value_count, held.values())),
         is_counted=bool(counted),
         hidden=hidden,
         activations=tuple(kept[layers.start : layers.stop] or kept),
         keys_and_values=kv_bytes_per_token(model, attention[1]) // depth if heads else 0,
         recurrent=state_values(module) * len(layers) // depth,
-        experts=sum(part.numel() for part in layered.values() if part in experts),
+        experts=sum(value_count(part) for part in layered.values() if part in experts),
         vocabulary=len(module.get_output_embeddings().weight),
         softcaps=bool(getattr(text, "attn_logit_softcapping", None)),
         tower=_tower(spec, module),

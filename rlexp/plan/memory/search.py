@@ -17,13 +17,14 @@ from rlexp.plan.adapters import plan_adapter
 from rlexp.plan.hardware import place
 from rlexp.plan.memory.estimate import Estimator, Hardware, MemoryEstimate
 from rlexp.plan.memory.lengths import Lengths
-from rlexp.plan.models import fitted
+from rlexp.plan.models import fitted, in_four_bits
 from rlexp.plan.reward_models import named_reward_models
 
 Changes = dict[str, Any]  # by dotted key
 
 _OFFLOAD: Changes = {"parallelism.cpu_offload": True}
 _LORA: Changes = {"adapter": "lora"}
+_NF4: Changes = {"model.quantize": "nf4"}
 _REWARD_GPU: Changes = {"dataset.reward_devices": 1}
 _MOST_RANKS = 1024
 _FEWEST_TOKENS = 512  # in a pass. Fewer would leave a GPU idle.
@@ -70,6 +71,9 @@ class FitSearch:
         kinds: dict[str, Iterable[Changes]] = {"the same training, offloaded": offloads}
         if not self._spec.adapter:
             kinds["an adapter"] = [_LORA, *(_LORA | each for each in offloads)]
+        if not self._spec.four_bit:
+            four_bits = _NF4 if self._spec.adapter else _LORA | _NF4
+            kinds["an adapter on a 4-bit base"] = [four_bits, *(four_bits | o for o in offloads)]
         if on_gpus:
             kinds["the same training, on more GPUs"] = self._more_gpus()
         found = {kind: self._first(choices) for kind, choices in kinds.items()}
@@ -94,6 +98,8 @@ class FitSearch:
             spec = fitted(spec, self._model, layout)
         if "adapter" in choice:
             spec = replace(spec, adapter=plan_adapter(config, spec, self._model))
+        if "model.quantize" in choice:
+            spec = in_four_bits(config, spec, self._model)
         placement = place(config, self._model, spec, self._device)
         for savings in self._savings(config):
             trial = _changed(config, savings)

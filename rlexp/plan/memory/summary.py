@@ -118,6 +118,8 @@ def show_layout(
     if spec.adapter:
         ranks = _span(sorted({layer.rank for layer in spec.adapter.layers.values()}))
         console.say(f"Adapter: LoRA of rank {ranks} on {len(spec.adapter.layers)} layers.")
+    if spec.four_bit:
+        console.say(f"Base: {len(spec.four_bit.matrices)} matrices are quantised to NF4.")
     if spec.vision:
         state = "trained" if spec.vision.trains else "frozen"
         console.say(f"Pictures: every rank holds the whole vision tower, which is {state}.")

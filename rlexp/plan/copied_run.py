@@ -1,0 +1,84 @@
+"""A run folder that was copied: its own copies stand in for the user's files that are not here.
+
+Code from a run folder may be anyone's, so it runs only on the word of whoever resumes or scores it.
+"""
+
+import hashlib
+from collections.abc import Collection, Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from rlexp import console
+from rlexp.config.paths import with_files_replaced
+from rlexp.config.schema import Config
+from rlexp.errors import UsageError
+from rlexp.tracking.folder import PROVENANCE
+from rlexp.tracking.stretches import Stretch, read_stretches
+from rlexp.usercode.sources import Sources
+
+
+def with_own_copies(
+    settings: dict[str, Any], run: Path, stretches: Sequence[Stretch]
+) -> dict[str, Any]:
+    """Points stored settings at the run's copy of each file that is gone. It runs nothing."""
+
+    def held(_key: str, path: str) -> str:
+        for stretch in reversed(stretches):
+            original = Path(stretch.cwd or "", Path(path).expanduser())
+            if original.exists():
+                break
+            if (record := _record_of(original, stretch)) and (run / record["copy"]).is_file():
+                has_moved = Path(path).is_file() and _digest(Path(path)) == record["sha256"]
+                return path if has_moved else str(run / record["copy"])
+        return path
+
+    return with_files_replaced(settings, held)
+
+
+def check_trusted(config: Config, chosen: Collection[str]) -> None:
+    """Refuses code from a run folder, unless the user has named it or said that it is trusted."""
+
+    def check(key: str, path: str) -> str:
+        file = Path(path)
+        if (
+            file.suffix == ".py"
+            and not (key in chosen or config.trust_run_code)
+            and _run_holding(file)
+        ):
+            raise UsageError(
+                f"The file that the run had as {key} is not here, and the run holds a copy: "
+                f"{file}. That is code from whoever made the run. Read its folder and add "
+                f"trust_run_code=true, or name a file of your own with {key}."
+            )
+        return path
+
+    with_files_replaced(asdict(config), check)
+
+
+def warn_of_changed_copies(sources: Sources) -> None:
+    """Warns of code from a run folder that is not what the run had."""
+    for file in map(Path, sources):
+        stretches = read_stretches(run) if (run := _run_holding(file)) else []
+        records = (each for stretch in stretches for each in stretch.files.values())
+        known = [each["sha256"] for each in records if file.match(each.get("copy", "/"))]
+        if known and _digest(file) not in known:
+            console.warn(
+                f"{file} is not as the run had it: a secret was removed, or it was edited."
+            )
+
+
+def _record_of(original: Path, stretch: Stretch) -> dict[str, str] | None:
+    """Finds a file by its path or, where a link led to it, by a name that no other has."""
+    copied = {Path(path): each for path, each in stretch.files.items() if "copy" in each}
+    alike = [each for path, each in copied.items() if path.name == original.name]
+    return copied.get(original.resolve()) or (alike[0] if len(alike) == 1 else None)
+
+
+def _run_holding(file: Path) -> Path | None:
+    run = next((each.parent for each in file.parents if each.name == PROVENANCE), None)
+    return run if run and read_stretches(run) else None
+
+
+def _digest(file: Path) -> str:
+    return hashlib.sha256(file.read_bytes()).hexdigest()
