@@ -38,7 +38,7 @@ train:
   minibatches: null  # GRPO: a step's groups are split into so many optimizer steps; null is 1, and 4 for dapo, gspo and cispo
   staleness: 0  # GRPO: step s trains on rollouts from the weights after step s - 1 - staleness
   lr: 5.0e-6  # suits the small default model; a 1B to 7B model wants about 1e-6
-  warmup_steps: 2  # the rate rises linearly over these
+  warmup_steps: 2  # the rate rises linearly over these; below 1, a share of the steps
   schedule: constant  # after warm-up: constant, linear or cosine
   min_lr_ratio: 0.0  # the share of lr that linear and cosine fall toward
   optimizer: adamw  # or muon for the hidden matrices, with AdamW for the rest; the same lr suits both

@@ -1,4 +1,4 @@
-"""GRPO, DPO and SFT experiments whose result does not depend on the parallel layout.
+"""Post-training experiments whose result does not depend on the parallel layout.
 
 The names in `__all__` are the Python API, which docs/python.md describes.
 """

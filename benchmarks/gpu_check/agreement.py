@@ -26,8 +26,8 @@ def as_one_rank(bench: Bench, layout: str, both: str = "", shape: str = "tiny") 
     return [_same_norms(run, alone), _generator_agrees(run, 1.0001)]
 
 
-def as_on_the_cpu(bench: Bench) -> Checks:
-    return [_same_norms(bench.train(), bench.train("cluster.device=cpu"))]
+def as_on_the_cpu(bench: Bench, both: str = "") -> Checks:
+    return [_same_norms(bench.train(both), bench.train(f"{both} cluster.device=cpu".strip()))]
 
 
 def with_expandable_segments(bench: Bench, layout: str) -> Checks:

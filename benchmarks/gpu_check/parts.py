@@ -30,6 +30,7 @@ _STALE, _IN_TURN = "train.staleness=2", "backend.colocated=true"
 _COLOCATED = f"{_DP} backend.tp_size=2"  # With another layout, it has weights of its own.
 _BFLOAT16, _EXACT, _LORA = "model.dtype=bfloat16", "numerics=exact", "adapter=lora"
 _VLLM = "backend=vllm backend.memory_fraction=0.2 cluster.timeout=400"  # It compiles at first.
+_NF4, _MUON = f"{_LORA} model.quantize=nf4", "train.optimizer=muon"
 _SHAPES = "dataset=shapes"
 _TOWER = f"{_SHAPES} model.freeze_vision=false"
 _EP = "parallelism=ep2"
@@ -133,6 +134,17 @@ PARTS = {
         _same("tp 2", _TP, _LORA),
         _same("dp 2", _DP, _LORA),
         _agrees("dp 2 in bfloat16", f"{_LORA} {_BFLOAT16} {_DP}"),
+    ],
+    "nf4": [
+        Case("against the CPU", partial(agreement.as_on_the_cpu, both=_NF4), "bitsandbytes"),
+        *(_same(name, _LAYOUTS[name], _NF4, "bitsandbytes") for name in ("tp 2", "dp 2")),
+        _agrees("dp 2 in bfloat16", f"{_NF4} {_BFLOAT16} {_DP}", "bitsandbytes"),
+        _agrees("graphs in bfloat16", f"{_NF4} {_BFLOAT16} {_GRAPHS}", "cuda"),
+    ],
+    "muon": [
+        Case("against the CPU", partial(agreement.as_on_the_cpu, both=_MUON), "cuda"),
+        _same("tp 2", _TP, _MUON),
+        _same("dp 2, offloaded", f"{_DP} parallelism.cpu_offload=true", _MUON, "cuda"),
     ],
     "episodes": [
         _same("tp 2", _TP, _EPISODES),

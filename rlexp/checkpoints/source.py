@@ -16,6 +16,7 @@ from rlexp.config.mix import source_settings
 from rlexp.errors import UsageError
 from rlexp.modeling.loading import ModelSpec, skeleton
 from rlexp.modeling.lora.peft_folder import read_factors
+from rlexp.modeling.quantised import drop_quantisation
 from rlexp.modeling.source import ModelSource, fetch_weights, open_model
 from rlexp.modeling.stored import StoredWeights, TensorFiles
 from rlexp.modeling.tying import end_names
@@ -58,6 +59,7 @@ def open_saved_model(checkpoint: Checkpoint, *, trust_remote_code: bool) -> Mode
     """Returns the config and tokenizer as trained, with every token that ended a reply."""
     folder, dataset = str(checkpoint.path / MODEL), checkpoint.manifest.config["dataset"]
     source = open_model(folder, trust_remote_code=trust_remote_code, needs_weights=False)
+    drop_quantisation(source.config)  # The trained weights are plain, whatever the source was.
     for config in (source.config, source.config.get_text_config()):
         config.tie_word_embeddings = checkpoint.manifest.tied
     chat = ChatFormat(

@@ -82,6 +82,8 @@ def _explain(problem: Mapping[str, Any]) -> str:
         rule = "that is no address"
     if key == "cluster.parallel_jobs":
         rule = "it must be auto, or a whole number above 0"
+    if key == "train.warmup_steps":
+        rule = "it must be a number of steps, or a share of them between 0 and 1"
     if problem["type"] == "string_type":
         reason = f"Quote it: {key}=\"'...'\"."
     return f"{key}={json.dumps(value)}: {rule}. {reason}".strip()

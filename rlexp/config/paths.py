@@ -1,5 +1,6 @@
 """The settings that can be paths."""
 
+import os
 import re
 from collections.abc import Callable
 from pathlib import Path
@@ -14,7 +15,7 @@ _FILE_OR_MODEL = r"[^\s+*:][^+*:]*\.py(?=:)|(?<=\bmodel:)[^+]+?(?=(?:@[^@/+]*)?\
 def anchored(settings: dict[str, Any], cwd: str) -> dict[str, Any]:
     """Makes relative paths point where they did for a run that was started in `cwd`."""
     return with_files_replaced(
-        settings, lambda _, path: str(Path(cwd, path)) if Path(cwd, path).exists() else path
+        settings, lambda _, path: str(Path(cwd, path)) if os.path.exists(Path(cwd, path)) else path
     )
 
 

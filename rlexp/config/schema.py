@@ -320,7 +320,7 @@ class TrainConfig:
     steps: Annotated[Natural, Trait.ALL_JOBS]
     batch_size: Count
     lr: NonNegative
-    warmup_steps: Natural
+    warmup_steps: Natural | Annotated[float, Field(gt=0, lt=1)]
     schedule: Literal["constant", "linear", "cosine"]
     min_lr_ratio: Proportion
     weight_decay: NonNegative

@@ -39,12 +39,14 @@ def method_of(settings: Mapping[str, Any]) -> str:
 def drop_quantisation(config: Any) -> None:
     """Makes a model's config that of its dequantised weights."""
     for part in (config, config.get_text_config()):
-        vars(part).pop("quantization_config", None)
+        for key in ("quantization_config", _NF4_SKIPS):
+            vars(part).pop(key, None)
 
 
-def note_nf4(config: Any) -> None:
-    """Keeps for `stored_nf4_skips` what `drop_quantisation` is about to remove."""
+def note_quantisation(config: Any) -> None:
+    """Does the same, but keeps what `stored_nf4_skips` tells of the model's files."""
     settings = getattr(config, "quantization_config", None) or {}
+    drop_quantisation(config)
     for part in (config, config.get_text_config()) if is_nf4(settings) else ():
         setattr(part, _NF4_SKIPS, settings.get("llm_int8_skip_modules") or [])
 

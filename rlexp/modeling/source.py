@@ -29,7 +29,7 @@ from transformers import (
 
 from rlexp import console
 from rlexp.errors import UsageError, first_line
-from rlexp.modeling.quantised import METHODS, drop_quantisation, method_of, note_nf4
+from rlexp.modeling.quantised import METHODS, method_of, note_quantisation
 from rlexp.modeling.recurrent.kernels import choose_kernels_by_device
 
 if TYPE_CHECKING:
@@ -104,8 +104,7 @@ def read_config(
             revision=revision,
         )
     _check_trainable(name, config)
-    note_nf4(config)
-    drop_quantisation(config)
+    note_quantisation(config)
     if revision:
         setattr(config, _CODE_REVISION, revision)
     return config

@@ -4,6 +4,7 @@ Code from a run folder may be anyone's, so it runs only on the word of whoever r
 """
 
 import hashlib
+import os
 from collections.abc import Collection, Sequence
 from dataclasses import asdict
 from pathlib import Path
@@ -13,6 +14,7 @@ from rlexp import console
 from rlexp.config.paths import with_files_replaced
 from rlexp.config.schema import Config
 from rlexp.errors import UsageError
+from rlexp.files.redaction import REDACTED
 from rlexp.tracking.folder import PROVENANCE
 from rlexp.tracking.stretches import Stretch, read_stretches
 from rlexp.usercode.sources import Sources
@@ -26,10 +28,10 @@ def with_own_copies(
     def held(_key: str, path: str) -> str:
         for stretch in reversed(stretches):
             original = Path(stretch.cwd or "", Path(path).expanduser())
-            if original.exists():
+            if os.path.exists(original):  # It may be in a folder that this user cannot read.
                 break
             if (record := _record_of(original, stretch)) and (run / record["copy"]).is_file():
-                has_moved = Path(path).is_file() and _digest(Path(path)) == record["sha256"]
+                has_moved = os.path.isfile(path) and _digest(Path(path)) == record["sha256"]
                 return path if has_moved else str(run / record["copy"])
         return path
 
@@ -56,16 +58,20 @@ def check_trusted(config: Config, chosen: Collection[str]) -> None:
     with_files_replaced(asdict(config), check)
 
 
-def warn_of_changed_copies(sources: Sources) -> None:
-    """Warns of code from a run folder that is not what the run had."""
+def check_copies(sources: Sources) -> None:
+    """Warns of code from a run folder that was edited, and refuses it if it lacks a secret."""
     for file in map(Path, sources):
         stretches = read_stretches(run) if (run := _run_holding(file)) else []
         records = (each for stretch in stretches for each in stretch.files.values())
         known = [each["sha256"] for each in records if file.match(each.get("copy", "/"))]
-        if known and _digest(file) not in known:
-            console.warn(
-                f"{file} is not as the run had it: a secret was removed, or it was edited."
+        if not known or _digest(file) in known:
+            continue
+        if REDACTED.encode() in sources[str(file)]:
+            raise UsageError(
+                f"{file} has {REDACTED} where the run's own file had what looked like a secret. "
+                "Write the value in, or name the original file."
             )
+        console.warn(f"{file} has been edited since the run had it.")
 
 
 def _record_of(original: Path, stretch: Stretch) -> dict[str, str] | None:

@@ -32,7 +32,7 @@ from rlexp.modeling.four_bit import FourBitSpec
 from rlexp.modeling.lora.adapter import AdapterSpec
 from rlexp.modeling.source import ModelSource, fetch_weights, silence_libraries
 from rlexp.plan.adapters import resumed_adapter, saved_adapter, with_peft_folder
-from rlexp.plan.copied_run import warn_of_changed_copies
+from rlexp.plan.copied_run import check_copies
 from rlexp.plan.evaluation import warn_of_edited_reward, warn_of_other_task, with_source_model
 from rlexp.plan.generator import counts_kept, generator_dtype, generator_model
 from rlexp.plan.hardware import check_fit, compute_dtype, find_nodes, pick_device, place
@@ -318,7 +318,7 @@ def _plan(
         config, placement, policy, reference, corpus, dataset, reward, scorers, environment, started
     )
     plan = replace(plan, benchmark_rewards=of_benchmarks, fingerprints=_fingerprints(plan))
-    warn_of_changed_copies(plan.sources)
+    check_copies(plan.sources)
     return plan
 
 

@@ -6,6 +6,7 @@ than the other run keeps a checkpoint. From then on they are a model folder like
 
 from __future__ import annotations
 
+import os
 import shutil
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -73,6 +74,8 @@ def with_exported_origin(plan: Plan, run: Path) -> Plan:
     spec = replace(policy.spec, name=str(folder), vision=vision)
     exported = replace(policy, source=source, spec=spec)
     reference = exported if plan.reference is policy else plan.reference
+    if reference and reference.source is policy.source:  # It is the same start, but quantised.
+        reference = replace(exported, spec=replace(spec, four_bit=reference.spec.four_bit))
     return replace(plan, policy=exported, reference=reference, origin=None)
 
 
@@ -81,7 +84,7 @@ def _earlier_export(config: Config, start: Checkpoint | None) -> Path | None:
     folders = [run / START_MODEL] if run else []
     if start:  # A fork uses that of the run which it was forked from.
         folders.append(Path(SourceRecord.read(start.path / MODEL).folder))
-    for folder in (each for each in folders if (each / EXPORT_MANIFEST).exists()):
+    for folder in (each for each in folders if os.path.exists(each / EXPORT_MANIFEST)):
         if read_object(folder / EXPORT_MANIFEST).get("checkpoint") == config.model.name:
             return folder
     return None

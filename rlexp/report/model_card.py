@@ -1,6 +1,8 @@
 """An export's model card: its base, data, settings and scores, and no path of this machine."""
 
+import copy
 import json
+import os
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -8,25 +10,27 @@ from typing import Any
 
 import yaml
 
-from rlexp.checkpoints.folder import Checkpoint, run_of
+from rlexp.checkpoints.folder import MODEL, SOURCE, Checkpoint, run_of
 from rlexp.config.keys import flatten, has_trait
 from rlexp.config.mix import source_settings
 from rlexp.config.paths import with_files_replaced
 from rlexp.config.schema import Trait
 from rlexp.files.json_lines import records
-from rlexp.tracking.folder import METRICS
+from rlexp.files.redaction import redact
+from rlexp.tracking.folder import METRICS, read_object, read_status
 from rlexp.tracking.scores import RANKED, held_out_names, split_metric
 
 _HUB_ID = re.compile(r"\w[\w.-]*/[\w-]+(\.\d[\w-]*)*")
 _SECTIONS = ("model.", "adapter.", "algorithm.", "dataset.", "train.")
 # A card is for publishing, and these may hold private text or addresses.
-_PRIVATE = ("dataset.judge.", "dataset.mix", "dataset.system_prompt", "dataset.template")
+_PRIVATE = re.compile(
+    r"dataset\.(judge|mix|system_prompt|template)|\w+\.(task_args|chat_template_kwargs)"
+)
 
 
 def model_card(checkpoint: Checkpoint, title: str, *, is_adapter: bool) -> str:
     """Returns the text of README.md, with the metadata that the Hugging Face Hub reads."""
-    manifest, stored = checkpoint.manifest, checkpoint.manifest.config
-    settings = with_files_replaced(json.loads(json.dumps(stored)), lambda _, path: _public(path))
+    manifest, settings = checkpoint.manifest, _public_settings(checkpoint)
     algorithm, base = settings["algorithm"]["name"], settings["model"]["name"]
     sources = [each["path"] or each["generate"] for each in source_settings(settings["dataset"])]
     metadata = {
@@ -44,7 +48,7 @@ def model_card(checkpoint: Checkpoint, title: str, *, is_adapter: bool) -> str:
         f"## Scores\n\n{_scores(checkpoint)}",
         f"## Settings\n\n{_table(('Setting', 'Value'), _settings(settings))}",
     ]
-    return "\n".join(lines)
+    return redact("\n".join(lines))
 
 
 def _kind(checkpoint: Checkpoint, base: str, *, is_adapter: bool) -> str:
@@ -55,10 +59,18 @@ def _kind(checkpoint: Checkpoint, base: str, *, is_adapter: bool) -> str:
     return f"This is a LoRA adapter{' for' if is_adapter else ', merged into'} {base}."
 
 
-def _public(path: str) -> str:
-    """Keeps a hub id, and of a file or a folder only the name."""
-    is_local = not _HUB_ID.fullmatch(path) or Path(path).exists()
-    return Path(path).name if is_local else path
+def _public_settings(checkpoint: Checkpoint) -> dict[str, Any]:
+    """Returns the settings with only the last name of any path that is not surely a hub id."""
+    run, settings = run_of(checkpoint.path), copy.deepcopy(checkpoint.manifest.config)
+    cwd = read_status(run).get("cwd") if run else None
+    base = read_object(checkpoint.path / MODEL / SOURCE)["name"]  # A folder's is absolute.
+
+    def public(key: str, path: str) -> str:
+        is_nowhere = cwd and os.path.isdir(cwd) and not os.path.exists(Path(cwd, path))
+        is_on_hub = path == base if key == "model.name" else is_nowhere
+        return path if is_on_hub and _HUB_ID.fullmatch(path) else Path(path).name
+
+    return with_files_replaced(settings, public)
 
 
 def _scores(checkpoint: Checkpoint) -> str:
@@ -89,7 +101,7 @@ def _settings(settings: Mapping[str, Any]) -> list[tuple[str, str]]:
     return [
         (_code(key), _code(value))
         for key, value in flatten(settings).items()
-        if key.startswith(sections) and not key.startswith(_PRIVATE)
+        if key.startswith(sections) and not _PRIVATE.match(key)
         if value is not None and not has_trait(key, Trait.LAYOUT)
     ]
 

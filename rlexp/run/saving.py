@@ -39,6 +39,7 @@ from rlexp.run.snapshot import Snapshot
 from rlexp.runtime.clients import Clients
 from rlexp.runtime.worker import TrainerWorker
 from rlexp.tracking.scores import HeldOutScores
+from rlexp.training.muon import hidden_matrices
 from rlexp.types import Progress
 
 _BYTES_PER_PARAMETER = 12  # the weight and AdamW's two moments, in float32
@@ -197,7 +198,9 @@ def disk_needs(plan: Plan, run: Path) -> tuple[int, int]:
     parameters = module.num_parameters(only_trainable=True)
     if not settings.every:
         return copied, 0
-    size, present = _BYTES_PER_PARAMETER * parameters, len(saved_steps(run))
+    by_muon = hidden_matrices(module) if plan.config.train.optimizer == "muon" else ()
+    spared = 4 * sum(each.numel() for each in by_muon if each.requires_grad)  # a second moment
+    size, present = _BYTES_PER_PARAMETER * parameters - spared, len(saved_steps(run))
     saves = -(-steps // settings.every) - (plan.first_step - 1) // settings.every
     if settings.keep_best or plan.config.eval.prune:  # Any evaluation may end in a save.
         saves += (steps - plan.first_step + 1) // plan.config.eval.every

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from fractions import Fraction
 from typing import Any
 
 from rlexp import console
@@ -251,9 +252,11 @@ def learning_rate(config: TrainConfig, step: int) -> float:
 
     Warm-up starts above 0 and decay ends above it, so that no step is wasted.
     """
-    if step <= config.warmup_steps:
-        return config.lr * step / (config.warmup_steps + 1)
-    progress = (step - 1 - config.warmup_steps) / (config.steps - config.warmup_steps)
+    warmup = config.warmup_steps
+    warmup = math.ceil(Fraction(str(warmup)) * config.steps) if warmup < 1 else warmup
+    if step <= warmup:
+        return config.lr * step / (warmup + 1)
+    progress = (step - 1 - warmup) / (config.steps - warmup)
     left = {"constant": 1, "linear": 1 - progress, "cosine": (1 + math.cos(math.pi * progress)) / 2}
     return config.lr * (1 - (1 - config.min_lr_ratio) * (1 - left[config.schedule]))
 

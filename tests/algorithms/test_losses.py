@@ -206,9 +206,10 @@ def test_a_masked_completion_leaves_every_average(average):
     )
 
 
-@pytest.mark.parametrize("schedule", ["constant", "linear", "cosine"])
-def test_schedules_decay_as_those_of_transformers(schedule):
-    config = settings(f"train.schedule={schedule}", "train.steps=10", "train.lr=1.0").train
+@pytest.mark.parametrize(("schedule", "warmup"), [("constant", 2), ("linear", 2), ("cosine", 0.11)])
+def test_schedules_decay_as_those_of_transformers(schedule, warmup):
+    own = f"train.schedule={schedule}", f"train.warmup_steps={warmup}"
+    config = settings(*own, "train.steps=10", "train.lr=1.0").train
     optimizer = torch.optim.SGD([torch.zeros(1)], lr=1.0)
     (stock,) = get_scheduler(schedule, optimizer, 2, 10).lr_lambdas
     found = [learning_rate(config, step) for step in range(3, 11)]

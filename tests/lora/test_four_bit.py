@@ -7,7 +7,6 @@ import pytest
 import torch
 
 import rlexp
-from rlexp.checkpoints.folder import read_checkpoint
 from rlexp.errors import UsageError
 from rlexp.kernels.nf4 import bitsandbytes
 from rlexp.types import Distribution, Sampling
@@ -169,12 +168,21 @@ def test_a_run_is_scored_and_exported_with_its_own_base(
     expected = logprobs_of(oracle.peft_model(base, adapter, oracle.nf4_model), samples)
     assert logprobs_of(oracle.stock_model(merged), samples) == pytest.approx(expected, abs=1e-4)
     manifest = json.loads((merged / "export_manifest.json").read_text())
-    assert (manifest["source"], manifest["quantize"]) == (base, "nf4")
+    assert (manifest["source"], manifest["quantize"]) == (base, None if is_stored else "nf4")
     assert "quantised to NF4" in (merged / "README.md").read_text()
     for model in (run, adapter):
         scored = train(tmp_path / f"of_{model.name}", *small(model, "train.steps=0"))[0]
         assert scored["validation/reward"] == last["validation/reward"] > 0
-    assert read_checkpoint(run / "checkpoints/step_3").manifest.four_bit
+    assert not plan(*small(run, "adapter=lora")).policy.spec.four_bit  # It would undo the training.
+
+
+def test_an_export_in_16_bits_warns_of_what_the_adapter_loses(model_folder, tmp_path, capsys):
+    settings = "adapter=lora", NF4, "train.steps=1", "eval.every=0", "train.lr=1e-4"
+    train(tmp_path / "run", *small(model_folder(**WIDE), *settings))
+    rlexp.export_model(tmp_path / "run", tmp_path / "out", dtype="bfloat16")
+    assert "rounds away" in capsys.readouterr().err
+    chained = small(tmp_path / "run", NF4, "algorithm.kl_coef=0.1", "train.steps=1", "eval.every=0")
+    assert train(tmp_path / "next", *chained)[0]["train/kl_penalty"] > 0  # The reference is in NF4.
 
 
 def test_under_full_training_only_the_teacher_is_quantised(model_folder, tmp_path):

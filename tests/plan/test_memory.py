@@ -29,6 +29,8 @@ SHAPES = {
     | {"num_attention_heads": 12, "num_key_value_heads": 2, "tie_word_embeddings": True},
     "7B": {"hidden_size": 3584, "intermediate_size": 18944, "vocab_size": 152064}
     | {"num_attention_heads": 28, "num_key_value_heads": 4, "tie_word_embeddings": False},
+    "14B": {"hidden_size": 5120, "intermediate_size": 13824, "vocab_size": 152064}
+    | {"num_attention_heads": 40, "num_key_value_heads": 8, "num_hidden_layers": 48},
 }
 
 
@@ -67,10 +69,20 @@ def state_and_peak(printed):
 def test_every_remedy_fits_when_it_is_followed(planned, shape, backend, card):
     fits, printed = planned(shape, f"backend={backend}", gpu_memory=card)
     remedies = [line.split() for line in re.findall(r"Add:\n(.*)", printed)]
-    assert not fits and len(remedies) == 3
+    assert not fits and len(remedies) == 4
     assert ["adapter=lora"] in remedies
     for remedy in remedies:
         assert planned(shape, f"backend={backend}", *remedy, gpu_memory=card)[0]
+
+
+@pytest.mark.extra
+def test_grpo_on_14b_is_fitted_in_24_gb_by_a_4_bit_base(planned):
+    fits, printed = planned("14B", "adapter=lora", gpu_memory=24 / 1.074)
+    remedy = re.search(r"4-bit base.*Add:\n(.*)", printed)[1].split()
+    assert not fits and "model.quantize=nf4" in remedy and "offload" not in str(remedy)
+    fits, printed = planned("14B", "adapter=lora", *remedy, gpu_memory=24 / 1.074)
+    # 13.2B parameters in 4.5 bits, 1.56B in 16, and 69M of the adapter at 16 bytes.
+    assert fits and state_and_peak(printed)[0] == pytest.approx(6.92 + 2.9 + 1.03, abs=0.1)
 
 
 @pytest.mark.slow

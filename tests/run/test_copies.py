@@ -35,6 +35,7 @@ def made(model_folder, tmp_path_factory):
         (project / name).parent.mkdir(exist_ok=True)
         (project / name).write_text(text)
     own = "dataset.reward=mine.py:score", "model.chat_template=chat.jinja", "eval.every=1", TRUSTED
+    own += ("+model.chat_template_kwargs.notes='/private/notes'",)
     with pytest.MonkeyPatch.context() as patch:
         patch.chdir(project)
         for steps in (2, 3):
@@ -82,7 +83,10 @@ def test_a_file_of_the_same_name_counts_only_if_it_is_the_same(copy):
 def test_an_edited_copy_is_named(copy, capsys):
     Path("copy/provenance/1/files/parts/count.py").write_text("digits = len\n")
     assert score("resume=copy", TRUSTED) != copy.score
-    assert "parts/count.py is not as the run had it" in capsys.readouterr().err
+    assert "parts/count.py has been edited" in capsys.readouterr().err
+    Path("copy/provenance/1/files/parts/count.py").write_text("digits, KEY = len, '<redacted>'\n")
+    with pytest.raises(UsageError, match="what looked like a secret"):
+        score("resume=copy", TRUSTED)
 
 
 def test_an_export_needs_no_word_and_has_a_card_with_no_local_path(copy, model_folder):

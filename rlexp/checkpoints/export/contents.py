@@ -1,6 +1,7 @@
 """Decides where each tensor of an export comes from, and fetches it."""
 
 import math
+import os
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
@@ -66,6 +67,13 @@ class Contents:
         same = list(found.blanks[key].shape) == recorded.shape
         same = same and sample_of(found, key) == recorded.sample
         return found.read(key) if same else None
+
+    def as_computed(self, key: str, original: Tensor) -> Tensor:
+        """Returns the values that the run began with, of which a 4-bit base's are rounded."""
+        names = self.record.tensors[key].names
+        if names and isinstance(self.weights, MergedWeights):
+            return self.weights.four_bit.values(names[0], original)
+        return original
 
     def trained(self, unit: Unit) -> dict[str, Tensor]:
         """Reads a unit's trained tensors from the checkpoint, and returns them by export key."""
@@ -135,7 +143,7 @@ class Contents:
             return None
 
     def _find_base(self) -> Path:
-        if not (folder := self._fetch_source()).is_dir():
+        if not os.path.isdir(folder := self._fetch_source()):
             raise UsageError(
                 f"Merging needs the base model, and {folder} is gone. --source names a copy, and "
                 "--adapter exports the adapter alone."
@@ -144,7 +152,7 @@ class Contents:
 
     def _fetch_source(self) -> Path:
         folder, name = Path(self.record.folder), self.record.name
-        is_local = folder.is_dir() or Path(name).is_absolute()
+        is_local = os.path.isdir(folder) or Path(name).is_absolute()
         return folder if is_local else fetch_weights(name, self._revision)
 
     @cached_property

@@ -70,8 +70,8 @@ def describe(folder: Path, checkpoint: Checkpoint, source: str, card: str, **mor
     if card:
         (folder / CARD).write_text(card, "utf-8")
         record["card_sha256"] = digest(folder / CARD)
-    if checkpoint.manifest.four_bit:
-        record["quantize"] = "nf4"
+    if checkpoint.manifest.four_bit:  # The setting is null if the source is itself in NF4.
+        record["quantize"] = checkpoint.manifest.config["model"]["quantize"]
     dataset = dataset_title(checkpoint.manifest.config["dataset"])
     origin = {"checkpoint": str(checkpoint.path), "dataset": dataset}
     if options := checkpoint.manifest.config["model"].get("processor_kwargs"):

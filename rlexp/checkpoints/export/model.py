@@ -38,8 +38,8 @@ class _Rounding:
     changed: float = 0
     lost: float = 0
 
-    def add(self, trained: Tensor, cast: Tensor, original: Tensor | None) -> None:
-        if original is not None and cast.is_floating_point() and cast.dtype != trained.dtype:
+    def add(self, trained: Tensor, cast: Tensor, original: Tensor) -> None:
+        if cast.is_floating_point():
             for rows in zip(
                 *(t.flatten().split(2**22) for t in (trained, cast, original)), strict=True
             ):
@@ -150,7 +150,8 @@ def _tensors(contents: Contents, shard: Sequence[Unit], rounding: _Rounding) -> 
             # A fused tensor's parts are views of it, which safetensors does not take.
             copy = len(unit.dtypes) > 1
             tensors[key] = values.to(dtype, copy=copy).contiguous()
-            rounding.add(values, tensors[key], original)
+            if original is not None and dtype != values.dtype:
+                rounding.add(values, tensors[key], contents.as_computed(key, original))
     return tensors
 
 

@@ -43,7 +43,7 @@ class MergedWeights:
         check_base(record, base)
         self.adapter = AdapterSpec.from_record(checkpoint.manifest.adapter)
         four_bit = checkpoint.manifest.four_bit
-        self._four_bit = FourBitSpec.from_record(four_bit) if four_bit else FourBitSpec(frozenset())
+        self.four_bit = FourBitSpec.from_record(four_bit) if four_bit else FourBitSpec(frozenset())
         saved = SavedWeights(checkpoint)
         self._factors, self._files = saved.read(saved.sizes), TensorFiles(base)
         plain = {k: t for k, t in record.tensors.items() if t.names and not t.converted}
@@ -63,6 +63,6 @@ class MergedWeights:
 
     def _base(self, name: str) -> Tensor:
         if name not in self._keys:
-            return self._four_bit.values(name, self._converted.read(name))
+            return self.four_bit.values(name, self._converted.read(name))
         values = self._files.read(key := self._keys[name]).clone()  # Two keys may need it.
-        return values if self._files.is_stored_in_nf4(key) else self._four_bit.values(name, values)
+        return values if self._files.is_stored_in_nf4(key) else self.four_bit.values(name, values)

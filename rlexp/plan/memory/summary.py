@@ -13,6 +13,7 @@ from rlexp.config.schema import Config
 from rlexp.datasets.corpus import Corpus
 from rlexp.errors import UsageError
 from rlexp.modeling.loading import ModelSpec
+from rlexp.modeling.quantised import drop_quantisation
 from rlexp.modeling.source import has_tower, open_model, read_config, silence_libraries
 from rlexp.modeling.vision.tower import VisionSpec
 from rlexp.plan.adapters import with_peft_folder
@@ -58,6 +59,8 @@ def show_plan(
     saved, trust = saved_checkpoint(name), config.model.trust_remote_code
     folder = str(saved.path / MODEL) if saved else name
     model = read_config(folder, trust_remote_code=trust, revision=config.model.revision)
+    if saved:
+        drop_quantisation(model)
     check_length_settings(config, name, model)
     rows = cache(partial(read_training_rows, config))
     model, vision = _as_loaded(config, folder, model, rows)
