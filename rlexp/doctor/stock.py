@@ -63,8 +63,8 @@ class Stock:
             experts_implementation="eager",
             trust_remote_code=policy.spec.trust_remote_code,
         )
-        self._model.float().eval()  # MXFP4 is dequantised to bfloat16, whatever was asked for.
         _dequantise_layers(self._model)
+        self._model.float().eval()  # MXFP4 is dequantised to bfloat16, whatever was asked for.
         if four_bit := policy.spec.four_bit:
             _round_to_nf4(self._model, four_bit)
         if policy.spec.tie_word_embeddings is not None:
@@ -149,7 +149,7 @@ def _dequantise_layers(model: Any) -> None:
             values = bitsandbytes().functional.dequantize_4bit(layer.weight.data, state)
             plain.weight, plain.bias = nn.Parameter(values), layer.bias
             model.set_submodule(name, plain)
-            model.is_loaded_in_4bit = False
+            model.is_loaded_in_4bit = model.is_quantized = False
 
 
 def _round_to_nf4(model: Any, four_bit: FourBitSpec) -> None:

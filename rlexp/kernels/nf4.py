@@ -10,7 +10,7 @@ packed matrix is two parameters of its module, so layouts and weight sync treat 
 import logging
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -19,6 +19,7 @@ from torch import Tensor, nn
 
 BLOCK = 64
 ABSMAX = "_absmax"
+_PIECE = 2**20  # values that are quantised at once, which takes several times their memory
 
 
 @cache
@@ -50,9 +51,9 @@ def rounded(matrix: Tensor, *, transposed: bool) -> Tensor:
 
 
 def _quantised(values: Tensor) -> tuple[Tensor, Tensor]:
-    functional, flat = bitsandbytes().functional, values.to("cpu", torch.float32).contiguous()
-    codes, state = functional.quantize_4bit(flat, blocksize=BLOCK, quant_type="nf4")
-    return codes, state.absmax
+    to_nf4 = partial(bitsandbytes().functional.quantize_4bit, blocksize=BLOCK, quant_type="nf4")
+    pieces = [to_nf4(each.to("cpu", torch.float32)) for each in values.flatten().split(_PIECE)]
+    return torch.cat([codes for codes, _ in pieces]), torch.cat([s.absmax for _, s in pieces])
 
 
 def _dequantised(

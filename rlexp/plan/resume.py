@@ -1,6 +1,7 @@
 """Finds where a resumed run starts, and whether its settings allow that. It loads no torch."""
 
 import json
+import os
 from dataclasses import asdict, dataclass
 from datetime import datetime
 from pathlib import Path
@@ -73,6 +74,8 @@ def relocated(settings: dict[str, Any], cwd: str | None) -> dict[str, Any]:
     """Returns stored settings as they can be used from the current folder."""
     settings = _without_redacted(settings)
     settings.pop("trust_run_code", None)  # No stored run can vouch for itself.
+    if cwd and not os.path.isdir(cwd):  # It has travelled, and its maker's trust does not.
+        settings["model"]["trust_remote_code"] = False
     is_here = cwd is None or Path(cwd) == Path.cwd()
     return upgraded(settings if is_here else anchored(settings, str(cwd)), read_files=True)
 

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import rlexp
+from rlexp.doctor.examination import examine
 from rlexp.errors import UsageError
 from rlexp.kernels.nf4 import bitsandbytes
 from rlexp.types import Distribution, Sampling
@@ -148,6 +149,12 @@ def test_a_checkpoint_in_nf4_stays_so(stored_in_nf4, model_folder, adapter_folde
     spec = lora_spec(stored_in_nf4, f"adapter.path={adapter}")
     assert len(spec.policy.four_bit.matrices) == 14 - 3
     assert_matches_peft(Rig.on_threads(spec, size), stored_in_nf4, adapter, oracle.nf4_model)
+
+
+def test_the_doctor_quantises_its_baseline_alike(stored_in_nf4, model_folder):
+    for settings in ((stored_in_nf4,), (model_folder(**WIDE), NF4)):
+        checks = list(examine(plan(*small(*settings, "adapter=lora"))))
+        assert len(checks) > 5 and [str(each) for each in checks if not each.passed] == []
 
 
 def logprobs_of(model, samples):

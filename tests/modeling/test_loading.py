@@ -154,3 +154,14 @@ def test_a_rank_reads_only_its_part(model_folder, monkeypatch):
     )
     on_threads(6, lambda group: OpenWorker(spec, group))
     assert max(counts.values()) < 0.2 * oracle.stock_model(model_folder()).num_parameters()
+
+
+def test_experts_whose_conversion_goes_by_their_shape_load_when_cut(tmp_path, monkeypatch):
+    """transformers transposes Qwen3-VL's experts unless they have the model's own shape."""
+    experts = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 12}
+    shape = tiny.FAMILIES["qwen3_vl"][1] | experts
+    monkeypatch.setitem(tiny.FAMILIES, "qwen3_vl_moe", ("qwen3_vl_moe", shape))
+    folder, groups = tiny.save(tmp_path, "qwen3_vl_moe"), oracle.random_groups()
+    expected = torch.cat(oracle.stock_policy_gradient(oracle.stock_model(folder), groups))
+    found = Rig.on_threads(worker_spec(folder), 2).measure(groups, grpo_loss()).logprobs
+    assert sum(found, ()) == pytest.approx(expected.tolist(), abs=1e-4)

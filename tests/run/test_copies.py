@@ -35,7 +35,10 @@ def made(model_folder, tmp_path_factory):
         (project / name).parent.mkdir(exist_ok=True)
         (project / name).write_text(text)
     own = "dataset.reward=mine.py:score", "model.chat_template=chat.jinja", "eval.every=1", TRUSTED
-    own += ("+model.chat_template_kwargs.notes='/private/notes'",)
+    own += (
+        "model.trust_remote_code=true",
+        "+model.chat_template_kwargs.notes='/private/notes'",
+    )
     with pytest.MonkeyPatch.context() as patch:
         patch.chdir(project)
         for steps in (2, 3):
@@ -60,6 +63,7 @@ def test_its_code_scores_it_only_on_the_users_word(copy, key):
     with pytest.raises(UsageError, match=f"provenance/1/files/mine.py. .* add {TRUSTED}"):
         score(f"{key}=copy")
     assert not Path("it_ran").exists()
+    assert not rlexp.load_config("resume=copy").model.trust_remote_code
     assert score(f"{key}=copy", TRUSTED) == copy.score > 0
 
 
