@@ -22,11 +22,11 @@ from rlexp.errors import UsageError, first_line
 
 def judge(case: Case, bench: Bench) -> tuple[str, str]:
     """Returns a case's result and its figures. A case that raises has failed."""
-    if case.needs == "cuda":
-        if bench.device != "cuda":
+    for need in case.needs.split():
+        if need == "cuda" and bench.device != "cuda":
             return "NOT RUN", "needs a GPU"
-    elif case.needs and not importlib.util.find_spec(case.needs):
-        return "NOT RUN", f"needs {case.needs}"
+        if need != "cuda" and not importlib.util.find_spec(need):
+            return "NOT RUN", f"needs {need}"
     try:
         checks = case.run(bench)
     except Exception as error:  # noqa: BLE001 - One failure must not hide the other results.

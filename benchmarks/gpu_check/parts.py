@@ -14,7 +14,7 @@ from rlexp.doctor.check import Check
 class Case:
     name: str
     run: Callable[[Bench], Sequence[Check]]
-    needs: str = ""  # a module to import, or "cuda"
+    needs: str = ""  # modules to import, and "cuda", with spaces between
 
 
 _LAYOUTS = {
@@ -136,10 +136,10 @@ PARTS = {
         _agrees("dp 2 in bfloat16", f"{_LORA} {_BFLOAT16} {_DP}"),
     ],
     "nf4": [
-        Case("against the CPU", partial(agreement.as_on_the_cpu, both=_NF4), "bitsandbytes"),
+        Case("against the CPU", partial(agreement.as_on_the_cpu, both=_NF4), "cuda bitsandbytes"),
         *(_same(name, _LAYOUTS[name], _NF4, "bitsandbytes") for name in ("tp 2", "dp 2")),
         _agrees("dp 2 in bfloat16", f"{_NF4} {_BFLOAT16} {_DP}", "bitsandbytes"),
-        _agrees("graphs in bfloat16", f"{_NF4} {_BFLOAT16} {_GRAPHS}", "cuda"),
+        _agrees("graphs in bfloat16", f"{_NF4} {_BFLOAT16} {_GRAPHS}", "cuda bitsandbytes"),
     ],
     "muon": [
         Case("against the CPU", partial(agreement.as_on_the_cpu, both=_MUON), "cuda"),
