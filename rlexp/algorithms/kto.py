@@ -27,7 +27,6 @@ from rlexp.config.schema import AlgorithmConfig, Config, Name, Needs, Positive, 
 from rlexp.datasets.columns import column_named, plain_name
 from rlexp.datasets.forms import VERDICT_COLUMNS, Forms, Item
 from rlexp.datasets.rows import Row, UnusableRowError
-from rlexp.errors import UsageError
 from rlexp.tracking.folder import REFERENCE
 from rlexp.tracking.step_log import Columns, StepLog, ratio_terms
 from rlexp.training.loss import Loss
@@ -58,7 +57,8 @@ class KtoConfig(AlgorithmConfig):
 
     @property
     def needs(self) -> Needs:
-        return Needs(reference=Reference(self.reference, per_token=False))
+        reference = Reference(self.reference, per_token=False)
+        return Needs(reference=reference, least_rows=2 if self.loss == "kto" else 1)
 
 
 @dataclass(frozen=True)
@@ -109,10 +109,6 @@ class KTO(Algorithm[KtoConfig, Replies]):
         """Reads a reply with a label, or a preference pair as a good reply and a bad one."""
         forms, settings = Forms(config.dataset), config.algorithm
         assert isinstance(settings, KtoConfig)
-        if settings.loss == "kto" and config.train.batch_size < 2:
-            raise UsageError(
-                "KTO compares the rows of a batch. Raise train.batch_size to 2 or more."
-            )
 
         def read(row: Row) -> Item:
             if not settings.label_key and forms.columns.find(row, "rejected"):

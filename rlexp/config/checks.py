@@ -17,7 +17,7 @@ def check_config(config: Config) -> None:
     if config.train.epochs and not config.train.steps:
         raise UsageError("train.steps=0 only scores the model, so train.epochs must be null.")
     config.algorithm.check()
-    _check_minibatches(config)
+    _check_batches(config)
     _check_staleness(config)
     _check_quantize(config)
     _check_environment(config)
@@ -37,12 +37,17 @@ def _check_encoding(name: str) -> None:
         raise UsageError(f"dataset.encoding={name} is no encoding. Try cp1252 or gbk.") from None
 
 
-def _check_minibatches(config: Config) -> None:
+def _check_batches(config: Config) -> None:
     count, rows = config.train.minibatches, config.train.batch_size
     if count > 1 and not config.algorithm.needs.minibatches:
         raise UsageError(
             f"train.minibatches does not apply to algorithm={config.algorithm.name}, which makes "
             "one update from each batch. Lower train.batch_size instead."
+        )
+    if rows < (least := config.algorithm.needs.least_rows) and not config.only_evaluates:
+        raise UsageError(
+            f"algorithm={config.algorithm.name} compares the rows of a batch. Raise "
+            f"train.batch_size to {least} or more."
         )
     if count > rows:
         raise UsageError(

@@ -265,6 +265,7 @@ class Needs:
     reference: Reference | None = None
     batches_per_step: int = 1  # the most that a step draws from the dataset
     sequences_per_pass: int = 1  # that its loss must see together
+    least_rows: int = 1  # in a step's batch
     minibatches: bool = False  # whether it follows train.minibatches
     reward: bool = True  # whether the completions that it samples must be graded
     staleness: bool = False  # whether it follows train.staleness, by using its RolloutSupply

@@ -27,7 +27,7 @@ def with_own_copies(
 
     def held(_key: str, path: str) -> str:
         for stretch in reversed(stretches):
-            original = Path(stretch.cwd or "", Path(path).expanduser())
+            original = Path(stretch.cwd or "", os.path.expanduser(path))
             if os.path.exists(original):  # It may be in a folder that this user cannot read.
                 break
             if (record := _record_of(original, stretch)) and (run / record["copy"]).is_file():
@@ -42,12 +42,8 @@ def check_trusted(config: Config, chosen: Collection[str]) -> None:
     """Refuses code from a run folder, unless the user has named it or said that it is trusted."""
 
     def check(key: str, path: str) -> str:
-        file = Path(path)
-        if (
-            file.suffix == ".py"
-            and not (key in chosen or config.trust_run_code)
-            and _run_holding(file)
-        ):
+        file, is_allowed = Path(path), key in chosen or config.trust_run_code
+        if file.suffix == ".py" and not is_allowed and _run_holding(file):
             raise UsageError(
                 f"The file that the run had as {key} is not here, and the run holds a copy: "
                 f"{file}. That is code from whoever made the run. Read its folder and add "

@@ -26,12 +26,21 @@ def models(tmp_path_factory):
     return [cases.save_model(tmp_path_factory.mktemp("model"), seed) for seed in (1, 0)]
 
 
-@pytest.mark.parametrize(("layout", "case"), [("tp1", "kto"), ("tp1", "apo"), ("dp2 pp2", "kto")])
-def test_a_step_matches_trl(models, tmp_path, on_layout, case):
+@pytest.mark.parametrize(
+    ("layout", "case", "numerics"),
+    [
+        ("tp1", "kto", "fast"),
+        ("tp1", "apo", "fast"),
+        ("tp1", "kto", "exact"),
+        ("dp2 pp2", "kto", "fast"),
+    ],
+)
+def test_a_step_matches_trl(models, tmp_path, on_layout, case, numerics):
     """With a huge epsilon and as large a rate, AdamW's first update is the gradient."""
     step = "train.steps=1", "train.warmup_steps=0", "train.lr=1e6", "train.eps=1e6"
     plain = "dataset.chat_template=false", "dataset.shuffle=false", "train.max_grad_norm=null"
     own = f"algorithm.reference={models[1]}", "train.micro_batch_tokens=30", "eval.every=0"
+    own += (f"numerics={numerics}",)
     overrides = small(models[0], *KTO_RUN, *step, *plain, *own, *on_layout, *cases.KTO[case][1])
     (metrics,) = train(tmp_path / "run", *overrides, dataset=cases.LABELLED)
     start, end = (
@@ -58,6 +67,11 @@ def test_it_learns_and_resumes_with_the_same_bits(model_folder, tmp_path, capsys
     train(tmp_path / "parts", *overrides, dataset=rows, callbacks=stop)
     train(tmp_path / "parts", f"resume={tmp_path}/parts", dataset=rows)
     assert results(tmp_path / "parts") == results(tmp_path / "whole")
+
+
+def test_a_batch_of_one_has_no_baseline_and_is_refused():
+    with pytest.raises(UsageError, match="Raise train.batch_size to 2"):
+        settings("algorithm=kto", "train.batch_size=1")
 
 
 def read(columns, *overrides):

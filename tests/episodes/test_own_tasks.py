@@ -63,7 +63,7 @@ def game_server(sessions):
             thread.join()
 
 
-@pytest.mark.slow
+@pytest.mark.extra
 def test_trls_class_for_openenv_trains_within_the_servers_sessions(tmp_path, monkeypatch):
     words = tiny.tokenizer()
     words.add_tokens([call("guess", a=10**power) for power in range(8)])

@@ -16,7 +16,7 @@ FACTOR = "model.layers.1.self_attn.k_proj.lora_B.weight"
     scope="module",
     params=[
         case(f"{APART} parallelism=fsdp backend.tp_size=2", slow=True),
-        case("numerics=exact parallelism=pp2 backend.replicas=2", slow=True),
+        case("numerics=exact parallelism=pp2 backend.replicas=2", extra=True),
         case("backend=vllm parallelism=tp2", "qwen3"),
         case(f"{NF4} {APART} backend.tp_size=2", extra=True),
         case(f"{NF4} backend=vllm"),

@@ -110,7 +110,7 @@ def test_the_state_is_as_on_paper_and_the_peak_follows_the_completions(planned):
     assert with_kl[0] < short[0] + 0.15
 
 
-@pytest.mark.slow
+@pytest.mark.extra
 def test_vllms_share_of_the_card_counts_and_must_hold_its_weights(planned):
     lora = ("adapter=lora", "backend=vllm")
     fits, printed = planned("1.5B", *lora, "backend.memory_fraction=0.9", gpu_memory=24)

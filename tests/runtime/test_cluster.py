@@ -51,6 +51,7 @@ def test_trainer_and_generator_on_different_nodes_train_as_one_rank(
         assert spread["train/grad_norm"] == pytest.approx(expected["train/grad_norm"], rel=1e-3)
 
 
+@pytest.mark.extra
 def test_a_trainer_that_fits_one_node_is_not_split_and_the_nodes_check_its_checkpoint(
     on_cluster, tmp_path
 ):

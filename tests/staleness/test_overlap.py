@@ -52,7 +52,7 @@ def delay(monkeypatch):
     return start
 
 
-@pytest.mark.slow
+@pytest.mark.extra
 def test_delays_change_no_bit_and_a_free_replica_takes_the_work(
     model_folder, in_turn, delay, tmp_path, monkeypatch
 ):

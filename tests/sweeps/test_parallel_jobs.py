@@ -78,6 +78,7 @@ def test_ctrl_c_saves_every_running_job_and_starts_no_other(sweep, gates, tmp_pa
     assert states(folder) == [("finished", 3)] * 3
 
 
+@pytest.mark.extra
 def test_a_killed_job_fails_alone_and_a_killed_sweep_leaves_saved_jobs(sweep, gates, tmp_path):
     folder, jobs = tmp_path / "s", (f"{DIGITS}_then_pause", "eval.every=0", "seed=0,1,2")
     terminal = Terminal(sweep("s", *jobs, "cluster.parallel_jobs=2"))

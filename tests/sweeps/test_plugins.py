@@ -83,7 +83,7 @@ def test_a_job_that_submitit_requeues_saves_first_and_resumes(model_folder, tmp_
     assert results(run) == results(tmp_path / "alone")
 
 
-@pytest.mark.slow
+@pytest.mark.extra
 def test_the_submitting_process_needs_no_gpu_and_no_torch(model_folder, tmp_path, monkeypatch):
     """Here the job finds no GPU either, and it is the job that says so. A resume submits too."""
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")

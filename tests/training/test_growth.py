@@ -114,7 +114,7 @@ def test_memory_is_flat_over_500_steps(model_folder, tmp_path):
     assert sizes[500] - sizes[100] < 10
 
 
-@pytest.mark.slow
+@pytest.mark.extra
 def test_memory_is_flat_over_20_jobs(model_folder, tmp_path):
     """Each job's weights and optimizer state are 35 MiB."""
     folder, sizes = model_folder(vocab_size=80_000), []
