@@ -37,8 +37,14 @@ def _parameters(callback: Any) -> tuple[str, ...]:
         signature = inspect.signature(callback)
     except ValueError:  # It is not written in Python.
         return ("metrics",)
-    by_name = tuple(name for name in signature.parameters if name in ("step", "metrics"))
-    for names in filter(None, (by_name, ("metrics",), ("step", "metrics"))):
+    first, second = (*signature.parameters, "", "")[:2]
+    if second == "step":
+        orders: list[tuple[str, ...]] = [("metrics", "step")]
+    elif first == "step" or second == "metrics":
+        orders = [("step", "metrics"), ("step",)]
+    else:
+        orders = [("metrics",), ("step", "metrics")]
+    for names in orders:
         with suppress(TypeError):
             signature.bind(*names)
             return names

@@ -4,6 +4,7 @@ import pytest
 from transformers import TrainerCallback
 
 import rlexp
+from rlexp.run.callbacks import Callbacks
 from rlexp.tracking.folder import SCORES
 from tests.commands import read_lines, small, status
 from tests.fixtures.rewards import digits
@@ -30,6 +31,19 @@ def test_callbacks_see_every_step_and_only_true_ends_the_run(train):
     assert (status(run.path)["state"], status(run.path)["stopped_early"]) == ("finished", 2)
     assert (run.path / "checkpoints/step_2").exists()
     assert "a callback asked" in " ".join(each.text for each in rlexp.compare(run).verdicts)
+
+
+@pytest.mark.parametrize(
+    "callback",
+    [
+        lambda logs, step: logs["loss"] == step,
+        lambda logs, step=0: logs["loss"] == step,
+        lambda number, metrics=None: metrics["loss"] == number,
+        lambda step, logs=None: logs["loss"] == step,
+    ],
+)
+def test_one_known_name_settles_the_order_of_a_callbacks_arguments(callback):
+    assert Callbacks([callback]).ask_to_stop(3, {"loss": 3})
 
 
 def test_a_callback_that_raises_loses_no_step(train, tmp_path):
