@@ -94,9 +94,8 @@ class PreferenceLoss(Loss):
         """Returns each pair's own value of the metrics."""
         import torch
 
-        trained = batch.by_sequence(np.where(batch.loss_mask, logprobs, 0).astype(np.float64))
         lengths = batch.count_by_sequence(batch.loss_mask)
-        sums = np.array([list(map(np.sum, trained)), batch.ref_totals, lengths], np.float64)
+        sums = np.array([batch.totals(logprobs), batch.ref_totals, lengths], np.float64)
         terms = self._terms(*torch.from_numpy(sums).view(3, -1, 2))
         columns = {name: term.double().tolist() for name, term in terms.items()}
         columns["sft_loss"] = ratio_terms(columns["sft_loss"], lengths[::2].tolist())

@@ -219,8 +219,7 @@ def _signs(batch: Batch) -> np.ndarray:
 
 
 def _log_ratios(batch: Batch, logprobs: np.ndarray) -> np.ndarray:
-    trained = batch.by_sequence(np.where(batch.loss_mask, logprobs, 0))
-    return np.array([each.cumsum(dtype=np.float64)[-1] for each in trained]) - batch.ref_totals
+    return batch.totals(logprobs) - batch.ref_totals
 
 
 def _by_row(loss: KtoLoss, batch: Batch, logprobs: np.ndarray) -> Columns:

@@ -48,9 +48,9 @@ class ReferenceCache:
                 if distinct.keys() <= self._totals.keys():
                     continue
                 batch = Batch.of(list(distinct.values()))
-                logprobs = batch.by_sequence(scorer.logprobs(batch, Distribution()))
+                sums = batch.totals(scorer.logprobs(batch, Distribution()))
                 for key, replies in zip(distinct, batch.groups, strict=True):
-                    totals = [float(logprobs[i].cumsum(dtype=np.float64)[-1]) for i in replies]
+                    totals = sums[replies].tolist()
                     if self._totals.setdefault(key, totals) is totals:
                         print(json.dumps({"key": key, "logprobs": totals}), file=file)
 

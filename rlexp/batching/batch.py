@@ -138,6 +138,11 @@ class Batch:
     def count_by_sequence(self, flags: ndarray) -> ndarray:
         return np.array([np.count_nonzero(each) for each in self.by_sequence(flags)], np.int64)
 
+    def totals(self, values: ndarray) -> ndarray:
+        """Sums each sequence's unmasked values, in float64 and in order, as any machine does."""
+        trained = self.by_sequence(np.where(self.loss_mask, values, 0))
+        return np.array([each.cumsum(dtype=np.float64)[-1] for each in trained])
+
     def tokens_of(self, sequences: range) -> slice:
         return slice(self.token_slices[sequences[0]].start, self.token_slices[sequences[-1]].stop)
 

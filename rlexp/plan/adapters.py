@@ -133,14 +133,14 @@ def _with_base_model(config: Config, trains: bool) -> Config:
             f"The adapter {folder} names the base model {base!r}, which is not here. Give "
             f"model.name=BASE adapter=lora adapter.path={folder}."
         )
-    other = config.algorithm.needs.reference
-    if _exported(folder).get("quantize") and not config.model.quantize and other and other.name:
+    quantize, other = _exported(folder).get("quantize"), config.algorithm.needs.reference
+    if quantize and not config.model.quantize and other and other.name:
         console.warn(f"The adapter's base is in 4 bits, so the {other.role} is quantised too.")
     model = replace(
         config.model,
         name=base,
         revision=config.model.revision or (None if has_model else saved.revision),
-        quantize=config.model.quantize or _exported(folder).get("quantize"),
+        quantize=config.model.quantize or quantize,
     )
     lora = adapter if isinstance(adapter, LoraConfig) else LoraConfig()
     return replace(config, model=model, adapter=replace(lora, path=str(folder)))

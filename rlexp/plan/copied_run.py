@@ -3,7 +3,6 @@
 Code from a run folder may be anyone's, so it runs only on the word of whoever resumes or scores it.
 """
 
-import hashlib
 import os
 from collections.abc import Collection, Sequence
 from dataclasses import asdict
@@ -11,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from rlexp import console
+from rlexp.checkpoints.folder import digest
 from rlexp.config.paths import with_files_replaced
 from rlexp.config.schema import Config
 from rlexp.errors import UsageError
@@ -31,7 +31,7 @@ def with_own_copies(
             if os.path.exists(original):  # It may be in a folder that this user cannot read.
                 break
             if (record := _record_of(original, stretch)) and (run / record["copy"]).is_file():
-                has_moved = os.path.isfile(path) and _digest(Path(path)) == record["sha256"]
+                has_moved = os.path.isfile(path) and digest(Path(path)) == record["sha256"]
                 return path if has_moved else str(run / record["copy"])
         return path
 
@@ -60,7 +60,7 @@ def check_copies(sources: Sources) -> None:
         stretches = read_stretches(run) if (run := _run_holding(file)) else []
         records = (each for stretch in stretches for each in stretch.files.values())
         known = [each["sha256"] for each in records if file.match(each.get("copy", "/"))]
-        if not known or _digest(file) in known:
+        if not known or digest(file) in known:
             continue
         if REDACTED.encode() in sources[str(file)]:
             raise UsageError(
@@ -80,7 +80,3 @@ def _record_of(original: Path, stretch: Stretch) -> dict[str, str] | None:
 def _run_holding(file: Path) -> Path | None:
     run = next((each.parent for each in file.parents if each.name == PROVENANCE), None)
     return run if run and read_stretches(run) else None
-
-
-def _digest(file: Path) -> str:
-    return hashlib.sha256(file.read_bytes()).hexdigest()

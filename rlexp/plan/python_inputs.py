@@ -116,9 +116,8 @@ def _function_settings(
     if inputs.rewards is not None:
         if not algorithm.needs.generator:
             raise UsageError(f"rewards= does not apply to algorithm={algorithm.name}.")
-        if not (
-            parts := [inputs.rewards] if _is_weighted(inputs.rewards) else _listed(inputs.rewards)
-        ):
+        parts = [inputs.rewards] if _is_weighted(inputs.rewards) else _listed(inputs.rewards)
+        if not parts:
             raise UsageError("rewards= is empty. Give a function, or leave it out.")
         settings["dataset.reward"] = "+".join(map(term, parts))
     for argument, function in {"loss": inputs.loss, "advantages": inputs.advantages}.items():

@@ -73,26 +73,21 @@ def export(checkpoint: Checkpoint, out: Path, options: ExportOptions) -> None:
             raise UsageError(text)
         console.warn(f"{text}\nAll else is exported, and {EXPORT_MANIFEST} lists them.")
     needed = options.source or Path(contents.record.folder)
-    base, unused = (
-        contents.record.name,
-        [k for u in contents.units if not u.names for k in u.dtypes],
-    )
+    base = contents.record.name
+    copied = [key for unit in contents.units if not unit.names for key in unit.dtypes]
     with drafted(out, needed) as draft:
         rounding = _write(checkpoint, contents, draft, options)
-        describe(draft, checkpoint, base, options.card, copied=unused, missing=contents.missing)
+        describe(draft, checkpoint, base, options.card, copied=copied, missing=contents.missing)
     if rounding.share > (_MOST_LOST_OF_FLOAT32 if needs_float32 else _MOST_LOST):
         console.warn(
             f"Casting to the export's dtype rounds away {rounding.share:.0%} of what training "
             "changed, by norm. Export with --dtype float32 to keep it."
         )
-    copied = sum(not unit.names for unit in contents.units)
-    trained = sum(len(unit.dtypes) for unit in contents.units) - copied
-    counts = f"{trained} tensors trained, {copied} copied"
+    total = sum(len(unit.dtypes) for unit in contents.units)
+    counts = f"{total - len(copied)} tensors trained, {len(copied)} copied"
     if adapter:
         merged = len(adapter["layers"])
-        counts = (
-            f"{trained + copied} tensors in {options.dtype}, {merged} with the adapter merged in"
-        )
+        counts = f"{total} tensors in {options.dtype}, {merged} with the adapter merged in"
     console.say(f"Exported {checkpoint.path} to {out}: {counts}.")
     if checkpoint.manifest.four_bit:
         console.say(f"Its base is {base} as the run had it: quantised to NF4, and so rounded.")

@@ -321,7 +321,7 @@ class RankMemory:
 
     @property
     def _orthogonalising(self) -> int:
-        """Muon's copies of one whole matrix, which is at most a third of a layer's."""
+        """Muon's copies of one whole matrix, which counts as a third of a layer's."""
         if self.config.train.optimizer != "muon":
             return 0
         layout, layer = self.config.parallelism, self.shape.matrices // len(self.shape.layers)
