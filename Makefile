@@ -5,7 +5,7 @@ INSTALLED := .venv/.installed
 # Tests start hundreds of processes, each of which would otherwise compile rlexp anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run test bench bench-memory bench-overlap bench-transport gpu-check lint install
+.PHONY: run test bench bench-memory bench-overlap bench-survey bench-transport gpu-check lint install
 
 # tp_size 2 needs two GPUs, and both jobs must run on the same kind of device.
 run: $(INSTALLED)
@@ -24,6 +24,9 @@ bench-memory: $(INSTALLED)
 
 bench-overlap: $(INSTALLED)
 	@$(BIN)/python -m benchmarks.overlap $(ARGS)
+
+bench-survey: $(INSTALLED)
+	@$(BIN)/python -m benchmarks.survey $(ARGS)
 
 bench-transport: $(INSTALLED)
 	@$(BIN)/python -m benchmarks.transport $(ARGS)

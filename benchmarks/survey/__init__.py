@@ -1,0 +1,1 @@
+"""`make bench-survey`: every feature's time and memory, on an input and on ten times that."""
