@@ -147,8 +147,8 @@ class ChatFormat:
             ids += self._checked((turn.end,))
         return ids
 
-    def reply_ids(self, prompt: Prompt, reply: Message, *, ended: bool = True) -> Tokens:
-        return self.turn_ids(prompt, self.turn(prompt, reply), ended=ended)
+    def reply_ids(self, prompt: Prompt, reply: Message) -> Tokens:
+        return self.turn_ids(prompt, self.turn(prompt, reply))
 
     def trained_turns(self, prompt: Prompt, turns: Conversation) -> list[Turn]:
         return [
@@ -174,9 +174,6 @@ class ChatFormat:
             ids, mask = ids + gap + reply, mask + (False,) * len(gap) + (True,) * len(reply)
             text = turn.before + turn.text + self._end_text(turn.end)
         yield _masked_example(ids, mask)
-
-    def demonstration(self, prompt: Prompt, turns: Conversation) -> Iterator[Example]:
-        return self.sequences(prompt, self.trained_turns(prompt, turns))
 
     def decode(self, ids: Tokens) -> str:
         """Returns a completion's text, with no special token but those that mark a thought."""
