@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
-from rlexp.chat.dialect import ANSWER, QUESTION
+from rlexp.chat.dialect import ANSWER, QUESTION, calling
 from rlexp.chat.format import ChatFormat, Reading
 from rlexp.chat.marks import (
     AGAIN,
@@ -82,8 +82,7 @@ class EpisodeFormat:
 
     def call_opening(self, prompt: Prompt, name: str = "") -> Tokens:
         """Returns the ids with which a turn starts that calls a tool, or the one that is named."""
-        call = {"role": "assistant", "content": "", "tool_calls": [marked_call()]}
-        shown = self.shown(replace(prompt, messages=[QUESTION, call], tools=[marked_tool()]))
+        shown = self.shown(replace(prompt, messages=[QUESTION, calling(1)], tools=[marked_tool()]))
         asked = replace(shown, messages=shown.messages[:-1])
         turn, header = self._chat.turn(asked, shown.messages[-1]), self._chat.prompt_text(asked)[0]
         text = (turn.before + turn.text).removeprefix(header)

@@ -23,12 +23,8 @@ def parsed(value: Any) -> Any:
 
 def tools_of(row: Row, value: Any) -> list[Tool] | None:
     """Returns a cell's tool schemas, or None if it holds something else."""
-    value = parsed(value) or []
-    entries = [parsed(each) for each in (value if isinstance(value, list) else [value])]
-    if not all(map(_is_named, entries)):
+    if (tools := _entries(row, parsed(value) or [])) is None:
         return None
-    check_depth(row, entries)
-    tools = [_wrapped(_without_nulls(each) if row.columnar else each) for each in entries]
     for function in (tool["function"] for tool in tools if "parameters" in tool["function"]):
         function["parameters"] = parsed(function["parameters"])
     return tools
@@ -36,14 +32,11 @@ def tools_of(row: Row, value: Any) -> list[Tool] | None:
 
 def calls_of(row: Row, column: str, value: Any) -> list[ToolCall]:
     """Returns a cell's tool calls. String arguments stay strings, as some templates need."""
-    entries = [parsed(each) for each in (value if isinstance(value, list) else [value])]
-    if not all(map(_is_named, entries)):
+    if (calls := _entries(row, value)) is None:
         raise row.error(
             f'each tool call in the column {column!r} must be JSON such as {{"name": "add", '
             f'"arguments": {{"a": 1}}}}, and one is {value!r:.80}.'
         )
-    check_depth(row, entries)
-    calls = [_wrapped(_without_nulls(each) if row.columnar else each) for each in entries]
     for function in (call["function"] for call in calls if "arguments" not in call["function"]):
         key = next((key for key in ARGUMENT_KEYS if key in function), "")
         if not key and (strays := sorted(function.keys() - {"name", "index"})):
@@ -53,6 +46,15 @@ def calls_of(row: Row, column: str, value: Any) -> list[ToolCall]:
             )
         function["arguments"] = function.pop(key, {})
     return calls
+
+
+def _entries(row: Row, value: Any) -> list[dict[str, Any]] | None:
+    """Returns schemas or calls in OpenAI's form, or None if any of them has no name."""
+    entries = [parsed(each) for each in (value if isinstance(value, list) else [value])]
+    if not all(map(_is_named, entries)):
+        return None
+    check_depth(row, entries)
+    return [_wrapped(_without_nulls(each) if row.columnar else each) for each in entries]
 
 
 def _is_named(entry: Any) -> bool:
