@@ -13,6 +13,7 @@ import time
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 
@@ -56,6 +57,10 @@ class Question:
     opening: Tokens  # the start of a tool call that was required. It follows `ids`.
     sampling: Sampling
 
+    @property
+    def prompt_ids(self) -> Tokens:
+        return self.ids + self.opening
+
 
 @dataclass(frozen=True, eq=False)
 class Call:
@@ -68,7 +73,7 @@ class Call:
 
     @property
     def prompt_ids(self) -> Tokens:
-        return self.question.ids + self.question.opening
+        return self.question.prompt_ids
 
     @property
     def ids(self) -> Tokens:
@@ -90,8 +95,11 @@ class Call:
     def is_reply(self, gist: Gist) -> bool:
         """A client may have put back the stop string at which the reply was cut."""
         texts = (gist.text.removesuffix(stop.strip()) for stop in ("", *self.question.request.stop))
-        own = Gist.of(self.choice.message)
-        return any(replace(gist, text=text.strip()) == own for text in texts)
+        return any(replace(gist, text=text.strip()) == self._gist for text in texts)
+
+    @cached_property
+    def _gist(self) -> Gist:
+        return Gist.of(self.choice.message)
 
 
 @dataclass(frozen=True)
@@ -225,14 +233,14 @@ class Responder:
         ways = request.tool_choice, request.parallel_calls, request.stop, seed, choice
         drawn = question.sampling.max_new_tokens, question.sampling.distribution.temperature
         cut = question.sampling.distribution.top_p, question.sampling.distribution.top_k
-        ids = np.array(question.ids + question.opening, np.int64)
+        ids = np.array(question.prompt_ids, np.int64)
         digest = hashlib.sha256(ids.astype("<i4").tobytes())  # A picture's id has 64 bits.
         digest.update(ids[ids < 0].astype("<i8").tobytes())
         digest.update(json.dumps([*ways, *drawn, *cut]).encode())
         return (*group, *np.frombuffer(digest.digest()[:16], "<u4").tolist(), sample)
 
     async def _call(self, question: Question, key: Key) -> Call:
-        prompt = question.ids + question.opening
+        prompt = question.prompt_ids
         completion = await self._sampler.sample_anywhere(prompt, key, question.sampling)
         reading, bad_calls = self._read(question, completion)
         message = _as_sent(reading, name := identifier("", key))
