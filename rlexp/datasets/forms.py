@@ -3,8 +3,8 @@
 import os
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING
 
+from rlexp.config.schema import DatasetConfig
 from rlexp.datasets.columns import Columns
 from rlexp.datasets.foreign_rows import standardised
 from rlexp.datasets.items import Item, Prompt
@@ -23,14 +23,11 @@ from rlexp.datasets.prompts import KWARGS_COLUMNS, Prompts
 from rlexp.datasets.rows import Row, UnusableRowError
 from rlexp.errors import UsageError
 
-if TYPE_CHECKING:  # The grading process starts sooner without pydantic.
-    from rlexp.config.schema import DatasetConfig
-
 VERDICT_COLUMNS = ("label", "kto_tag")  # In unpaired preference data, false marks a bad reply.
 
 
 class Forms:
-    def __init__(self, config: "DatasetConfig", *, prompt_is_optional: bool = False) -> None:
+    def __init__(self, config: DatasetConfig, *, prompt_is_optional: bool = False) -> None:
         self._config, self.columns = config, Columns(config)
         self._prompts = Prompts(config, self.columns, is_optional=prompt_is_optional)
         self._first_pairs: dict[tuple[str, bool], Row] = {}  # by file, and whether it has a prompt

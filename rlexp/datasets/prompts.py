@@ -1,7 +1,8 @@
 """Puts a row's prompt together: its messages, its system message, and its tools."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from rlexp.config.schema import DatasetConfig
 from rlexp.datasets.columns import Columns, plain_name
 from rlexp.datasets.foreign_rows import history_of
 from rlexp.datasets.items import Prompt
@@ -17,15 +18,12 @@ from rlexp.datasets.rows import Row, UnusableRowError
 from rlexp.datasets.tools import Tool, parsed, tools_of
 from rlexp.errors import UsageError
 
-if TYPE_CHECKING:  # The grading process starts sooner without pydantic.
-    from rlexp.config.schema import DatasetConfig
-
 KWARGS_COLUMNS = ("chat_template_kwargs", "enable_thinking")  # TRL's, and verl's
 
 
 class Prompts:
     def __init__(
-        self, config: "DatasetConfig", columns: Columns, *, is_optional: bool = False
+        self, config: DatasetConfig, columns: Columns, *, is_optional: bool = False
     ) -> None:
         """A prompt `is_optional` where an environment's reset can supply it."""
         self._config, self._columns, self._is_optional = config, columns, is_optional
