@@ -27,7 +27,7 @@ _BACKLOG = 4096  # connections, which all agents of a step may open at once
 
 
 class Line:
-    """The requests that come with one key. Its public methods are for other threads."""
+    """The requests that come with one key. `take` and `close` are for other threads."""
 
     def __init__(self, endpoint: "Endpoint", key: str) -> None:
         self.key, self._endpoint = key, endpoint

@@ -76,7 +76,7 @@ class Sampler:
         return self._scheduler.spawn(work)
 
     def give_way(self, is_busy: Callable[[], bool] = lambda: False) -> None:
-        """Holds the generator back while that is true, and no longer for each call that begins."""
+        """Pauses the generator while `is_busy()`, in place of its short wait for each new call."""
         self._scheduler.is_held_back = is_busy
 
     def release(self, keep: int = 0) -> None:

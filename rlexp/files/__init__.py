@@ -1,1 +1,1 @@
-"""Reading text and logs within limits, and keeping secrets out of what is written."""
+"""Reading text, pictures and logs within limits, and keeping secrets out of what is written."""

@@ -47,7 +47,7 @@ class Picture:
 
     @classmethod
     def of_bytes(cls, content: bytes) -> Picture:
-        """Checks a file's header and its size. Only `size` and `decode` read the pixels."""
+        """Checks a file's header and its size. It does not decode the pixels."""
         _check_length(len(content))
         with _opened(content):
             return cls(_digest(content), content)

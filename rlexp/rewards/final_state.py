@@ -42,9 +42,9 @@ class Copy:
 @dataclass(frozen=True)
 class FinalState:
     name: str  # of the environment's class or the agent, under which its reward is logged
-    reward: float | None = None  # from its get_reward
+    reward: float | None = None  # from its get_reward, or the number that the agent returned
     copy: Copy | None = None  # only if the user has a reward function that could read it
-    is_lost: bool = False  # Its process was killed, so the episode cannot be scored.
+    is_lost: bool = False  # Its process died or the agent failed, so there is no score.
     is_agents: bool = False  # dataset.reward then applies only if the next is set.
     wants_grading: bool = False  # The agent returned text or None.
     file: str = ""  # that defines the class, if Python would not find it by its module's name

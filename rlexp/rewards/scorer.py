@@ -9,7 +9,7 @@ from rlexp.rewards.calling import Submission
 
 @dataclass(frozen=True)
 class NoScore:
-    """Says why a completion has no score. It then gets the lowest reward of its batch."""
+    """Says why a completion has no score. It gets the fallback, or its batch's lowest reward."""
 
     kind: str  # the name of the metric that counts such completions
     cause: str  # follows "The reward NAME", and is followed by "the completion ..."

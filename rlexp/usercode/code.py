@@ -1,4 +1,4 @@
-"""The one loader of what a setting names: a reward, a tool, an environment or a loss."""
+"""The one loader of what a setting names, such as a reward, a tool, an agent or a loss."""
 
 import importlib
 import importlib.util
