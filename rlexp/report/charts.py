@@ -38,7 +38,6 @@ DETAILS = (
 class Curve:
     name: str
     look: int  # the same for one value of the swept key in every panel
-    remark: str  # such as the number of seeds
     steps: np.ndarray
     values: np.ndarray
     band: tuple[np.ndarray, np.ndarray] | None  # the lowest and highest seed
@@ -167,12 +166,9 @@ def _curve(name: str, look: int, runs: Sequence[Run], metric: str) -> Curve:
     # For the error the line is the worst seed, since a mean would hide one that went wrong.
     line = high if metric == ERROR else np.bincount(places, values) / np.bincount(places)
     kept = _extremes([line, low, high] if len(runs) > 1 else [line])
-    remarks = [f"{len(runs)} runs"] if len(runs) > 1 else []
-    remarks += sorted({run.state for run in runs} - {"finished"})
     band = (low[kept], high[kept]) if len(runs) > 1 else None
     seeds = [_curve(run.name, look, [run], metric) for run in runs] if len(runs) > 1 else []
-    curve = Curve(name, look, ", ".join(remarks), steps[kept], line[kept], band)
-    return replace(curve, runs=runs, seeds=seeds, thinned=len(kept) < len(steps))
+    return Curve(name, look, steps[kept], line[kept], band, runs, seeds, len(kept) < len(steps))
 
 
 def _extremes(rows: Sequence[np.ndarray]) -> np.ndarray:

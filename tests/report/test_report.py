@@ -29,7 +29,7 @@ def test_seeds_become_a_band_and_a_second_key_becomes_panels(tmp_path):
     charts = charts_of(tmp_path)
     assert [panel.title for panel in charts["reward"].panels] == ["model.name=a", "model.name=b"]
     first, second = charts["reward"].panels[1].training
-    assert (first.name, second.name, second.remark) == ("tp_size=1", "tp_size=2", "2 runs")
+    assert (first.name, second.name, len(second.runs)) == ("tp_size=1", "tp_size=2", 2)
     assert np.array([first.values, *first.band]).tolist() == [[0.5, 1.5], [0, 0], [1, 3]]
     assert charts["token_mult_prob_error"].panels[0].training[0].values.tolist() == [2, 2]
 
