@@ -50,16 +50,13 @@ def bucket_bytes(entries: Sequence[BucketEntry]) -> int:
 
 
 def fill(
-    bucket: Tensor,
-    entries: Sequence[BucketEntry],
-    sharding: Sharding,
-    gather: Gatherer | None = None,
+    bucket: Tensor, entries: Sequence[BucketEntry], sharding: Sharding, gather: Gatherer
 ) -> list[BucketEntry]:
     """Gathers tensors into the bucket on every trainer rank, and returns entries with checksums.
 
     Checksums come from the parts as their owners hold them, so they also cover the gathering.
     """
-    (gather or Gatherer(sharding))({entry.name: entry.view(bucket) for entry in entries})
+    gather({entry.name: entry.view(bucket) for entry in entries})
     sums = []
     for entry in entries:
         part, box = bucket[:0], None

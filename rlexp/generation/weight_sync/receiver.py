@@ -65,7 +65,7 @@ class Receiver(SessionHost):
     def connect(self, rendezvous: Rendezvous, rank: int) -> None:
         self._broadcast = Broadcast(rendezvous, rank, self.device)
 
-    def start_update(self, handle: Handle | None, with_base: bool = True) -> None:
+    def start_update(self, handle: Handle | None, with_base: bool) -> None:
         self._needed = self._names if with_base else factors_in(self._names)
         self._with_base = with_base
         self._arrived, self._shared = set(), handle() if handle else None

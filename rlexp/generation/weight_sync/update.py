@@ -28,6 +28,9 @@ from rlexp.parallel.rendezvous import Rendezvous
 from rlexp.parallel.sharding import Sharding
 from rlexp.process import heartbeat
 
+if TYPE_CHECKING:
+    from rlexp.generation.weight_sync.receiver import Receiver
+
 
 class Sender:
     def __init__(self, sharding: Sharding, dtype: torch.dtype, limit: int) -> None:
@@ -66,10 +69,6 @@ class Sender:
         if self._device.type == "cuda":
             torch.cuda.ipc_collect()
             torch.cuda.empty_cache()
-
-
-if TYPE_CHECKING:
-    from rlexp.generation.weight_sync.receiver import Receiver
 
 
 @dataclass(frozen=True)
