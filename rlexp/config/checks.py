@@ -93,11 +93,11 @@ def _check_environment(config: Config) -> None:
 
 
 def _check_selection(config: Config) -> None:
-    if (keys := keys_using_scores(config)) and not (config.eval.every or config.only_evaluates):
+    if (keys := keys_using_scores(config)) and not config.eval.every:
         raise UsageError(f"{keys[0]} goes by held-out scores, and eval.every=0 turns those off.")
     if config.checkpoint.keep_best and not config.checkpoint.every:
         raise UsageError("checkpoint.keep_best keeps nothing, as checkpoint.every=0 saves nothing.")
-    if config.eval.prune and not (config.checkpoint.every or config.only_evaluates):
+    if config.eval.prune and not config.checkpoint.every:
         raise UsageError(
             "eval.prune pauses jobs at checkpoints, and checkpoint.every=0 saves none."
         )

@@ -8,9 +8,7 @@ from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
 
-from rlexp.config.checks import (
-    check_config,
-)
+from rlexp.config.checks import check_config
 from rlexp.config.keys import unknown_key
 from rlexp.config.schema import Config
 from rlexp.config.wandb_variables import with_wandb_variables
