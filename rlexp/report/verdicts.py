@@ -156,11 +156,9 @@ def _collapses(runs: Sequence[Run]) -> Iterator[Verdict]:
 
 
 def _after_forced_tie(run: Run, runs: Sequence[Run]) -> str | None:
-    score = final_score([run])
+    score, intended = final_score([run]), intent(run, _TIE)
     for other in runs:
-        alike = (
-            intent(other, _TIE) == intent(run, _TIE) and other.status["step"] == run.status["step"]
-        )
+        alike = intent(other, _TIE) == intended and other.status["step"] == run.status["step"]
         if alike and not other.config.get(_TIE):
             loose = final_score([other])
             gap = difference([final_scores(other)], [final_scores(run)])

@@ -79,12 +79,13 @@ class PackScan:
         """The runs by their last rows, each after the one that it starts from."""
         forks = {s.context[-1][-1] for s in self._segments if s.context and not s.shift}
         ends, runs = set(self._ends), dict[int, _Run]()
+        cuts = forks | ends
         pending: dict[int, _Run] = {}  # for each row at a fork, what a branch must begin with
         for number, segment in enumerate(self._segments):
             rows, lead = segment.local_rows, _Run(rows_of(()), number if segment.shift else None)
             if segment.context and not segment.shift:
                 lead = pending[segment.context[-1][-1]]
-            stops = sorted({row + 1 for row in forks | ends if row in rows} | {rows.stop})
+            stops = sorted({row + 1 for row in cuts if row in rows} | {rows.stop})
             for start, stop in itertools.pairwise([rows.start, *stops]):
                 lead, last = _Run(rows_of([lead.rows, range(start, stop)]), lead.start), stop - 1
                 if last in ends or last not in forks or len(lead.rows) >= _FEWEST_SHARED:
