@@ -39,7 +39,7 @@ def custom_advantages(
 ) -> np.ndarray:
     """Calls `algorithm.custom_advantages` for each group, and returns each token's advantage.
 
-    As above, a completion with no reward gets 0, and the function never sees it.
+    A completion with no reward gets 0, and the function never sees it.
     """
     advantages = np.zeros(len(rollouts.batch.ids), np.float32)
     for example, group in enumerate(rollouts.groups):

@@ -80,7 +80,7 @@ def is_graded(config: Config) -> bool:
 
 
 def source_settings(dataset: Mapping[str, Any]) -> list[dict[str, Any]]:
-    """Does the same for stored settings, and checks nothing."""
+    """Returns each source's settings from a dataset's stored ones, and checks nothing."""
     inherited = {**dataset, **dict.fromkeys(_OWN), "mix": None}
     sources = [
         inherited | {key: value for key, value in entry.items() if key not in ("name", "weight")}

@@ -32,7 +32,7 @@ from rlexp.rollouts.supply import RolloutSupply
 from rlexp.tracking.step_log import StepLog
 from rlexp.types import Progress
 
-_SHARE = 16  # It has a sixteenth of the groups, and a sixteenth of sampling.max_new_tokens.
+_SHARE = 16  # A probe has a sixteenth of the groups, and a sixteenth of sampling.max_new_tokens.
 _PLACES, _TOKENS = (1, 8), (4, 32)  # These bound both.
 _SAMPLES = 8  # from each place
 

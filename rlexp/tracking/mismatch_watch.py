@@ -15,7 +15,8 @@ from rlexp.types import Metrics, Sample
 
 _SAVED_PER_STEP = 4
 _BEYOND_ROUNDING = 4
-_FAR, _FEWEST_FAR, _SHARE_FAR = 2, 3, 0.005  # a gap in nats, and how many tokens may not have it
+_FAR = 2  # a gap in nats
+_FEWEST_FAR, _SHARE_FAR = 3, 0.005  # So many tokens beyond it are more than bad luck.
 
 
 @dataclass

@@ -54,7 +54,7 @@ class _Rounding:
 def export(checkpoint: Checkpoint, out: Path, options: ExportOptions) -> None:
     silence_libraries()
     adapter = checkpoint.manifest.adapter
-    # Then the run computed with all that training changed, and 16 bits would score otherwise.
+    # Such a run computed with all that training changed, so in 16 bits it would score otherwise.
     needs_float32 = adapter or checkpoint.manifest.identity.get("dtype") != "bfloat16"
     if needs_float32 and not options.dtype:
         options = replace(options, dtype="float32")

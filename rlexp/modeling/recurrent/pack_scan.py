@@ -41,7 +41,7 @@ class _Batch:
 
 
 class PackScan:
-    """`ends` are the rows whose states `states` returns.
+    """`ends` are the rows whose states `with_states` returns.
 
     Segments with a `shift` go on from earlier passes: each from the given state of its own number.
     """
