@@ -13,15 +13,21 @@ from transformers.core_model_loading import (
     revert_weight_conversion,
 )
 from transformers.modeling_layers import GradientCheckpointingLayer
+from transformers.models.gemma2.modeling_gemma2 import Gemma2RMSNorm
+from transformers.models.llama import modeling_llama
+from transformers.models.olmo2.modeling_olmo2 import Olmo2RMSNorm
 from transformers.quantizers.quantizers_utils import should_convert_module
 
 __all__ = [
     "ACT2FN",
+    "Gemma2RMSNorm",
     "GradientCheckpointingLayer",
+    "Olmo2RMSNorm",
     "WeightConverter",
     "WeightRenaming",
     "dot_natural_key",
     "get_model_conversion_mapping",
+    "modeling_llama",
     "rename_source_key",
     "revert_weight_conversion",
     "should_convert_module",

@@ -17,6 +17,7 @@ from rlexp.types import Continuation, Example
 Chunks = list[range]  # the chunks of one micro-batch
 
 _CPU_PASS_TOKENS = 768  # A CPU gains no speed from more, and needs more memory.
+_CPU_LONE_TOKENS = 1024  # An update's only pass is not held beside the gradients of an earlier one.
 _CPU_PASS_TOKENS_WITH_TOWER = 256  # The tower takes most of the time, so small passes cost little.
 
 
@@ -38,14 +39,20 @@ class Batching:
     min_count: int = 1  # micro-batches get smaller where there would be too few for a pipeline
     fixed: bool = False  # whether the micro-batches are the same whatever `replicas` is
     stretch: int = 0  # a long prompt's chunk may grow to this, since each chunk repeats the prompt
+    lone_tokens: int = 0  # a replica's share of up to so many is one micro-batch
 
     @classmethod
     def on(cls, device: str, max_tokens: int | None, *, pictures: bool = False) -> "Batching":
         """Returns the rules for `train.micro_batch_tokens`, where None suits the device."""
         if max_tokens or device != "cpu":
             return cls(max_tokens or DEFAULT_PASS_TOKENS)
-        tokens = _CPU_PASS_TOKENS_WITH_TOWER if pictures else _CPU_PASS_TOKENS
-        return cls(tokens, stretch=DEFAULT_PASS_TOKENS)
+        if pictures:
+            return cls(_CPU_PASS_TOKENS_WITH_TOWER, stretch=DEFAULT_PASS_TOKENS)
+        return cls(_CPU_PASS_TOKENS, stretch=DEFAULT_PASS_TOKENS, lone_tokens=_CPU_LONE_TOKENS)
+
+    def pass_tokens(self, share: int) -> int:
+        """Returns the tokens to which micro-batches are filled, for a replica's share."""
+        return max(self.max_tokens, share) if share <= self.lone_tokens else self.max_tokens
 
     def chunk_tokens(self, prompt: int) -> int:
         """Returns the most tokens of a chunk with such a prompt, which is best a third at most."""
@@ -71,7 +78,7 @@ class Batching:
         costs, plans = [_cost(batch, chunk) for chunk in chunks], []
         for assigned in balance(costs, self.replicas):
             own = [costs[index] for index in assigned]
-            budget = min(self.max_tokens, -(-sum(own) // self.min_count))
+            budget = min(self.pass_tokens(sum(own)), -(-sum(own) // self.min_count))
             passes = fill(own, budget)
             plans.append([[chunks[assigned[index]] for index in each] for each in passes])
         return _evened(plans)

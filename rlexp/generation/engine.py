@@ -80,7 +80,9 @@ class Engine:
     def _room(self) -> tuple[int, int]:
         """Returns the cache's tokens and sequences, on which all ranks of a replica must agree."""
         model, sequences = self.model, self.config.max_sequences
-        if self.config.cache_tokens or (free := free_bytes(model.device)) is None:
+        # Graphs keep their cache while the trainer needs the memory that is now free.
+        is_fixed = self.config.cache_tokens or self.config.cuda_graphs
+        if is_fixed or (free := free_bytes(model.device)) is None:
             return self.config.planned_cache_tokens, sequences
         mesh, config, width = model.mesh, model.module.config, model.cache_dtype.itemsize
         room = int(_CACHE_SHARE * (free - model.decoding_bytes()))

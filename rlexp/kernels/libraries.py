@@ -14,25 +14,27 @@ HAS_AVX512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
 MKL_IS_TUNED = torch.backends.mkl.is_available() and (
     "Intel" in torch.cpu.get_capabilities()["cpu_name"]
 )
+HAS_BFLOAT16 = torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported()
 PANEL = 48  # output features: three AVX-512 registers, or six of AVX2
 
 
-def onednn(left: Tensor, right: Tensor) -> Tensor:
-    """Returns left @ right.T, by oneDNN."""
-    return torch.ops.mkldnn._linear_pointwise.default(left, right, None, "none", [], "")
+def onednn(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
+    """Returns left @ right.T + bias, by oneDNN."""
+    return torch.ops.mkldnn._linear_pointwise.default(left, right, bias, "none", [], "")
 
 
 class Reordered:
     """Weights of one input, as one matrix in the layout that oneDNN would make for each product."""
 
-    def __init__(self, weights: Sequence[Tensor]) -> None:
+    def __init__(self, weights: Sequence[Tensor], biases: Sequence[Tensor]) -> None:
         whole = torch.cat(list(weights)) if len(weights) > 1 else weights[0]
         self._weight = torch.ops.mkldnn._reorder_linear_weight(whole, 32)
-        self._widths = [len(weight) for weight in weights]
+        self._bias = torch.cat(list(biases)).to(whole.dtype) if biases else None
+        self._widths, self._dtype = [len(weight) for weight in weights], whole.dtype
 
-    def products(self, features: Tensor) -> list[Tensor]:
-        parts = onednn(features, self._weight).split_with_sizes(self._widths, -1)
-        return [part.contiguous() for part in parts]
+    def products(self, features: Tensor) -> Sequence[Tensor]:
+        whole = onednn(features.to(self._dtype), self._weight, self._bias)
+        return whole.split_with_sizes(self._widths, -1)
 
 
 class Panels:
@@ -41,8 +43,8 @@ class Panels:
     MKL reads such a panel straight through. A whole matrix it would first copy, in every product.
     """
 
-    def __init__(self, weights: Sequence[Tensor]) -> None:
-        self._widths = [len(weight) for weight in weights]
+    def __init__(self, weights: Sequence[Tensor], biases: Sequence[Tensor]) -> None:
+        self._widths, self._biases = [len(weight) for weight in weights], biases
         self._counts = [-(-width // PANEL) for width in self._widths]
         self._panels = weights[0].new_empty(sum(self._counts), weights[0].shape[1], PANEL)
         for weight, panels in zip(weights, self._panels.split(self._counts), strict=True):
@@ -59,4 +61,4 @@ class Panels:
         for part, width in zip(by_row.split_with_sizes(self._counts, 1), self._widths, strict=True):
             padded = part.reshape(*shape[:-1], -1)
             parts.append(padded[..., :width].contiguous() if width % PANEL else padded)
-        return parts
+        return list(map(torch.add, parts, self._biases)) if self._biases else parts

@@ -1,22 +1,18 @@
-"""Linear layers in float32 on a CPU, by the faster library, with their adapters added in place.
+"""Linear layers, in float32 on a CPU by the faster library and with adapters added in place."""
 
-Decoding has few rows, so it multiplies by copies of the weights that need no rearranging.
-"""
-
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from rlexp.kernels.libraries import HAS_AVX512, MKL_IS_TUNED, Panels, Reordered, onednn
+from rlexp.kernels.libraries import HAS_AVX512, MKL_IS_TUNED, onednn
 from rlexp.kernels.nf4 import Nf4Weight, Weight, frozen_product, plain
 
 SMALLEST_WEIGHT = 2**15  # below it, building a kernel for each new shape costs more than it saves
-COPIED_BYTES = 2**31
+_OUTPUTS_AT_ONCE = 2048
+is_decoding = ContextVar("is_decoding", default=False)
 
 
 class LowRank(NamedTuple):
@@ -25,91 +21,6 @@ class LowRank(NamedTuple):
     a: Tensor  # [rank, in]
     b: Tensor  # [out, rank]
     scale: float
-
-
-class Projection(Protocol):
-    """A linear layer. Its `siblings`, itself among them, are fed the same input, as q, k and v."""
-
-    @property
-    def siblings(self) -> Sequence["Projection"]: ...
-
-    def operands(self) -> tuple[Weight, LowRank | None]: ...
-
-
-class Siblings:
-    """Layers with one input, and a function that returns all of their products with it."""
-
-    def __init__(
-        self, layers: Sequence[Projection], products: Callable[[Tensor], list[Tensor]]
-    ) -> None:
-        self._layers, self._products = layers, products
-        self._features: Tensor | None = None
-        self._unclaimed: dict[Projection, Tensor] = {}
-
-    def product(self, layer: Projection, features: Tensor) -> Tensor:
-        """Returns one layer's output, from a product that it shares with its siblings.
-
-        The first sibling to be called multiplies for all, and the others claim their parts.
-        """
-        if len(self._layers) == 1:
-            return self._products(features)[0]
-        if features is not self._features or layer not in self._unclaimed:
-            parts = self._products(features)
-            self._unclaimed = dict(zip(self._layers, parts, strict=True))
-        own = self._unclaimed.pop(layer)
-        self._features = features if self._unclaimed else None
-        return own
-
-
-def _joined(layers: Sequence[Projection]) -> Siblings:
-    """Copies the weights of siblings into their library's layout, with their adapters added in."""
-    weights = [
-        torch.addmm(plain(weight), lora.b, lora.a, alpha=lora.scale) if lora else plain(weight)
-        for weight, lora in (layer.operands() for layer in layers)
-    ]
-    return Siblings(layers, (Panels if MKL_IS_TUNED else Reordered)(weights).products)
-
-
-class _Copies:
-    """The copies that have been made, and the room that is left for more."""
-
-    def __init__(self) -> None:
-        self._made: dict[Projection, Siblings | None] = {}
-        self._room = COPIED_BYTES
-
-    def of(self, layer: Projection, features: Tensor) -> Siblings | None:
-        """Returns the layer's copy, or None if it would gain nothing or there is no room for it."""
-        if layer not in self._made:
-            weights = [sibling.operands()[0] for sibling in layer.siblings]
-            size = sum(weight.numel() * weight.dtype.itemsize for weight in weights)
-            fits = size <= self._room and any(_gains(features, weight) for weight in weights)
-            self._room -= size if fits else 0
-            self._made |= dict.fromkeys(layer.siblings, _joined(layer.siblings) if fits else None)
-        return self._made[layer]
-
-
-_copies: ContextVar[_Copies | None] = ContextVar("copies", default=None)
-
-
-@contextmanager
-def fixed_weights() -> Iterator[None]:
-    """Turns gradients off and caches reordered weights. No weight may change inside it."""
-    token = _copies.set(_Copies())
-    try:
-        with torch.no_grad():
-            yield
-    finally:
-        _copies.reset(token)
-
-
-def project(features: Tensor, layer: Projection, bias: Tensor | None) -> Tensor:
-    """Applies a layer: through its copy inside `fixed_weights`, and as `linear` elsewhere."""
-    copies = None if torch.compiler.is_compiling() else _copies.get()
-    if copies and features.numel() and (joined := copies.of(layer, features)):
-        product = joined.product(layer, features)
-        return product if bias is None else product + bias
-    weight, lora = layer.operands()
-    return linear(features, weight, bias, lora)
 
 
 def linear(
@@ -149,7 +60,7 @@ def _is_plain_cpu(features: Tensor, weight: Weight) -> bool:
     )
 
 
-def _gains(features: Tensor, weight: Weight) -> bool:
+def gains(features: Tensor, weight: Weight) -> bool:
     """Says whether anything but torch's default product is worth its overhead."""
     return (
         _is_plain_cpu(features, weight)
@@ -160,8 +71,8 @@ def _gains(features: Tensor, weight: Weight) -> bool:
 
 def _takes_onednn(features: Tensor, weight: Weight) -> bool:
     """Says whether oneDNN is faster, which without AVX-512 it is only in a decoding step."""
-    wins = not MKL_IS_TUNED and (HAS_AVX512 or _copies.get() is not None)
-    return wins and _gains(features, weight)
+    wins = not MKL_IS_TUNED and (HAS_AVX512 or is_decoding.get())
+    return wins and gains(features, weight)
 
 
 def _product(left: Tensor, right: Tensor) -> Tensor:
@@ -179,11 +90,24 @@ class _Linear(torch.autograd.Function):
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, Tensor | None]:
         (rows, weight), grad = ctx.saved_tensors, grads[0]
         of_rows = onednn(grad, weight.T) if ctx.needs_input_grad[0] else None
-        if rows is None:
-            return of_rows, None
-        # oneDNN would transpose `grad` first, which for the head takes longer than it saves.
-        tall = len(weight) > 8 * weight.shape[1]
-        return of_rows, grad.T @ rows if tall else onednn(grad.T, rows.T)
+        return of_rows, None if rows is None else _weight_gradient(grad, rows)
+
+
+def _weight_gradient(grad: Tensor, rows: Tensor) -> Tensor:
+    """Returns grad.T @ rows. oneDNN needs grad transposed, which is quick only in the cache."""
+    if grad.shape[1] <= _OUTPUTS_AT_ONCE:
+        return onednn(_transposed(grad), rows.T)
+    whole = rows.new_empty(grad.shape[1], rows.shape[1])
+    for first in range(0, len(whole), _OUTPUTS_AT_ONCE):
+        outputs = slice(first, first + _OUTPUTS_AT_ONCE)
+        whole[outputs] = onednn(_transposed(grad[:, outputs]), rows.T)
+    return whole
+
+
+def _transposed(matrix: Tensor) -> Tensor:
+    """Returns matrix.T.contiguous(). A shuffle of channels is that, in vector instructions."""
+    pixel = matrix.reshape(1, 1, 1, -1).permute(0, 3, 1, 2).to(memory_format=torch.channels_last)
+    return F.channel_shuffle(pixel, len(matrix)).view(matrix.shape[::-1])
 
 
 class _Adapted(torch.autograd.Function):

@@ -16,6 +16,7 @@ from transformers import AttentionInterface
 from rlexp.modeling.inputs import Layer, current_pass
 
 IMPLEMENTATION = "rlexp"
+_FEW_QUERIES = 192
 
 
 def masked_attention(
@@ -27,6 +28,8 @@ def masked_attention(
     if layer.sinks is not None:
         return _with_sinks(layer, query, key, value, mask)
     if layer.softcap is None:
+        if query.is_cpu and query.dtype == torch.bfloat16 and query.shape[2] < _FEW_QUERIES:
+            return _InFloat32.apply(query, key, value, mask, layer.scale)
         group = query.shape[1] // key.shape[1]
         if group > 1 and not query.is_cpu:
             # On CUDA, the only kernel for both a mask and grouped heads keeps all scores.
@@ -41,6 +44,30 @@ def masked_attention(
 
 def additive_mask(visible: Tensor, dtype: torch.dtype) -> Tensor:
     return torch.zeros_like(visible, dtype=dtype).masked_fill_(~visible, -torch.inf)
+
+
+class _InFloat32(torch.autograd.Function):
+    """torch's CPU kernel, which for few queries is up to three times as slow in bfloat16.
+
+    What it keeps for the backward pass stays in 16 bits.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, *arguments: Any) -> Tensor:
+        (query, key, value, mask), ctx.scale = arguments[:4], arguments[4]
+        output, totals = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(
+            query.float(), key.float(), value.float(), attn_mask=mask.float(), scale=ctx.scale
+        )
+        ctx.save_for_backward(query, key, value, output := output.to(query.dtype), totals, mask)
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        *tensors, mask = (each.float() for each in (*grads, *ctx.saved_tensors))
+        found = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward(
+            *tensors, 0.0, False, attn_mask=mask, scale=ctx.scale
+        )
+        return *found, None, None
 
 
 def _with_sinks(layer: Layer, query: Tensor, key: Tensor, value: Tensor, mask: Tensor) -> Tensor:

@@ -16,7 +16,7 @@ from rlexp.batching.micro_batches import Batching
 from rlexp.batching.packing import PackedBatch, pack_batch
 from rlexp.batching.picture_ids import Pictures
 from rlexp.files.pictures import Picture
-from rlexp.kernels.linear import fixed_weights, linear
+from rlexp.kernels.linear import linear
 from rlexp.modeling.context import shard_size
 from rlexp.modeling.decoder import Choose, Decoder
 from rlexp.modeling.routing import Routers
@@ -136,10 +136,10 @@ class LanguageModel(ABC):
     @contextmanager
     def decoder(self, prefill_tokens: int, *, graphs: bool = False) -> Iterator[Decoder]:
         """Starts decoding, on all ranks together. No weight may change until it ends."""
-        with fixed_weights(), self._autocast(), ExitStack() as stack:
+        with torch.no_grad(), self._autocast(), ExitStack() as stack:
             for experts in self._experts:
                 stack.enter_context(experts.gathered())
-            yield self._decoder(prefill_tokens, graphs)
+            yield stack.enter_context(self._decoder(prefill_tokens, graphs))
 
     def decode(
         self, prompts: Sequence[Tokens], max_new_tokens: int, choose: Choose, prefill_tokens: int
@@ -147,7 +147,8 @@ class LanguageModel(ABC):
         """Feeds each sequence the tokens that `choose` picks, until it has ended them all."""
 
         def run(decoder: Decoder) -> None:
-            decoder.resize(len(prompts), max(map(len, prompts)) + max_new_tokens)
+            longest = max(map(len, prompts)) + max_new_tokens
+            decoder.reserve(len(prompts) * (longest + (decoder.page or 0)), longest)
             ended = decoder.step(dict(enumerate(prompts)), choose)
             while len(ended) < len(prompts):
                 ended += decoder.step({}, choose)
@@ -163,15 +164,16 @@ class LanguageModel(ABC):
         """Does the work of `forward`. The usual one is `PackedModel._forward`, in packed.py."""
 
     @abstractmethod
-    def _decoder(self, prefill_tokens: int, graphs: bool) -> Decoder: ...
+    def _decoder(self, prefill_tokens: int, graphs: bool) -> AbstractContextManager[Decoder]: ...
 
     def numerics(self) -> AbstractContextManager[Any]:
         """Returns the context of all of the model's arithmetic."""
         return self._autocast()
 
-    def _autocast(self) -> torch.autocast:
+    def _autocast(self, *, caches: bool = True) -> torch.autocast:
         """Returns the autocast context, which caches cast weights until the outermost one ends."""
-        return torch.autocast(self.device.type, torch.bfloat16, self.compute_dtype != torch.float32)
+        is_on = self.compute_dtype != torch.float32
+        return torch.autocast(self.device.type, torch.bfloat16, is_on, caches)
 
     def _pack(self, batch: Batch) -> PackedBatch:
         return pack_batch(batch, whole=self.routers.balances)  # Every token counts for the balance.

@@ -16,7 +16,6 @@ from rlexp.batching.micro_batches import fill
 from rlexp.batching.packing import Segment, pack_batch, rows_of
 from rlexp.kernels.transfer import to_device
 from rlexp.modeling.caches.paged import PagedCache
-from rlexp.modeling.caches.slots import SlotCache
 from rlexp.modeling.caches.starts import FedTokens
 from rlexp.modeling.caches.states import StateCache
 from rlexp.modeling.inputs import PassInputs
@@ -34,8 +33,10 @@ Prefilled = Iterator[tuple[list[int], Tensor]]  # sequences, and their last toke
 
 
 class Decoder(Protocol):
-    def resize(self, sequences: int, tokens: int) -> None:
-        """Makes room for so many sequences, of up to so many tokens each."""
+    page: int | None  # Its cache has pages of so many tokens, and a group shares the full ones.
+
+    def reserve(self, tokens: int, longest: int) -> None:
+        """Makes room for so many tokens, of which one sequence has up to `longest`."""
 
     def step(self, arrivals: Mapping[int, Tokens], choose: Choose) -> list[int]:
         """Starts a turn for each arrival, and gives all running sequences at least one more token.
@@ -57,7 +58,7 @@ class PackedDecoder:
         logits: Callable[[Tensor], Tensor],
         mesh: Mesh,
         prefill_tokens: int,
-        cache: SlotCache | PagedCache,
+        cache: PagedCache,
         routers: Routers,
         shown: Callable[[], Shown],
         *,
@@ -69,14 +70,15 @@ class PackedDecoder:
         """
         self._relay, self._logits, self._mesh, self._budget = relay, logits, mesh, prefill_tokens
         self._cache, self._inference = cache, inference
+        self.page: int | None = cache.page
         self._next: dict[int, int] = {}  # each running sequence's newest token
         self._states, self._routers = StateCache(mesh.device), routers
         self._routes = defaultdict[int, list[np.ndarray]](list)
         self._fed, self._shown = FedTokens(), shown
         self._shifts: dict[int, int] = {}  # how far pictures have moved each sequence's positions
 
-    def resize(self, sequences: int, tokens: int) -> None:
-        self._cache.resize(sequences, tokens)
+    def reserve(self, tokens: int, longest: int) -> None:
+        self._cache.reserve(tokens)
 
     def drop(self, sequences: Iterable[int]) -> None:
         self._cache.drop(dropped := list(sequences))
@@ -118,7 +120,7 @@ class PackedDecoder:
 
     def _feed_running(self) -> Prefilled:
         if self._next:
-            order, positions = self._cache.advance(self._next)
+            positions = self._cache.advance(order := list(self._next))
             ids = to_device([self._next[each] for each in order], self._mesh.device)
             if any(shifts := [self._shifts[each] for each in order]):
                 positions = positions + to_device(shifts, self._mesh.device)

@@ -41,10 +41,11 @@ def target_logprobs(
     group: Group,
     first_id: int = 0,  # of this rank's vocabulary
 ) -> Tensor:
-    """Returns the fields of TokenLogprobs, [4, rows]."""
+    """Returns the fields of TokenLogprobs, [4, rows]. It may overwrite the logits."""
     ids, targets = targets, targets - first_id
     here = (targets >= 0) & (targets < logits.shape[-1])
-    own, total = _PickAndTotal.apply(logits, (targets * here)[:, None])
+    is_last_use = not (distribution.pooled or distribution.with_entropy or distribution.truncates)
+    own, total = _PickAndTotal.apply(logits, (targets * here)[:, None], is_last_use)
     parts = join_parts(torch.stack([own * here[:, None], total]), group)
     chosen = parts[0].sum(-1)
     sampled = untruncated = chosen - parts[1].logsumexp(-1)
@@ -119,13 +120,13 @@ class _PickAndTotal(torch.autograd.Function):
     """`gather` and `logsumexp`, in a third of the passes that those make over the logits."""
 
     @staticmethod
-    def forward(ctx: Any, logits: Tensor, columns: Tensor) -> tuple[Tensor, Tensor]:
-        shares = logits.softmax(-1)
+    def forward(ctx: Any, logits: Tensor, columns: Tensor, in_place: bool) -> tuple[Tensor, Tensor]:
+        picked, largest = logits.gather(-1, columns), logits.amax(-1, keepdim=True)
+        shares = torch.softmax(logits, -1, out=logits.detach() if in_place else None)
         ctx.save_for_backward(shares, columns)
-        total = logits.amax(-1, keepdim=True) - shares.amax(-1, keepdim=True).log()
-        return logits.gather(-1, columns), total
+        return picked, largest - shares.amax(-1, keepdim=True).log()
 
     @staticmethod
-    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, None]:
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, None, None]:
         shares, columns = ctx.saved_tensors
-        return shares.mul_(grads[1]).scatter_add_(-1, columns, grads[0]), None
+        return shares.mul_(grads[1]).scatter_add_(-1, columns, grads[0]), None, None

@@ -59,7 +59,7 @@ class PackAttention:
             return self(layer, query, key, F.pad(value, (0, lacking)))[..., :-lacking]
         if self._ahead and self._ahead.applies(layer.window):
             return self._looking_ahead(layer, query, key, value)
-        kernel = self._flash if _flash_applies(layer, query, value) else self._padded
+        kernel = self._flash if flash_applies(layer, query, value) else self._padded
         return kernel(layer, query, key, value)
 
     @cached_property
@@ -79,7 +79,7 @@ class PackAttention:
         return _Padded(self._segments, self._device, self._ahead)
 
 
-def _flash_applies(layer: Layer, query: Tensor, value: Tensor) -> bool:
+def flash_applies(layer: Layer, query: Tensor, value: Tensor) -> bool:
     width = query.shape[-1]
     return (
         query.is_cuda

@@ -1,5 +1,7 @@
 """The fast path: a model whose attention rlexp owns, so it can be packed and cut across ranks."""
 
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from typing import Any
 
@@ -12,14 +14,16 @@ from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedModel
 
 from rlexp.batching.batch import Batch
+from rlexp.kernels.copies import fixed_weights
 from rlexp.kernels.transfer import Indices, to_device
 from rlexp.modeling.attention import IMPLEMENTATION
 from rlexp.modeling.base import LanguageModel
 from rlexp.modeling.caches.graphed import GraphedCache
-from rlexp.modeling.caches.paged import PagedCache, pages_apply
-from rlexp.modeling.caches.slots import SlotCache
+from rlexp.modeling.caches.paged import PagedCache
+from rlexp.modeling.caches.reads import page_size
 from rlexp.modeling.context import zigzag_shard
 from rlexp.modeling.decoder import Decoder, PackedDecoder
+from rlexp.modeling.fused_layers import fuse_layers
 from rlexp.modeling.inputs import PassInputs, during
 from rlexp.modeling.logprobs import target_logprobs, tempered
 from rlexp.modeling.precision import lowered, using
@@ -44,12 +48,16 @@ def chunk_rows(vocabulary: int, width: int) -> int:
 
 class PackedModel(LanguageModel):
     recurrences = ADAPTERS
+    fuses_layers = True
+    _graphed_cache: GraphedCache | None = None
 
     def _take_over(self, module: PreTrainedModel) -> None:
         module.set_attn_implementation(IMPLEMENTATION)
         if self.tower:
             keep_stock_attention(module)
         self._is_recurrent = adopt_recurrent_layers(module, self.recurrences)
+        if self.fuses_layers:
+            fuse_layers(module.get_decoder())
 
     def _forward(self, batch: Batch, distribution: Distribution, received: Tensor | None) -> Tensor:
         pack, shown = self._pack(batch), self._shown
@@ -80,18 +88,50 @@ class PackedModel(LanguageModel):
         whole = scored.new_zeros(len(scored), len(batch.ids))
         return sum_parts(whole.index_copy(1, self._tensor(tokens), scored), self.mesh.cp)
 
-    def _decoder(self, prefill_tokens: int, graphs: bool) -> Decoder:
-        return PackedDecoder(
-            self._relay,
-            self._whole_logits,
-            self.mesh,
-            prefill_tokens,
-            # A graph's padding rows would move the recurrent states of sequences that wait.
-            GraphedCache(self.device) if graphs and not self._is_recurrent else self._cache(),
-            self.routers,
-            lambda: self._shown,
-            inference=self._takes_inference_mode(),
-        )
+    @contextmanager
+    def _decoder(self, prefill_tokens: int, graphs: bool) -> Iterator[Decoder]:
+        page = page_size(self.device.type, self.compute_dtype)
+        # A graph's padding rows would move the recurrent states of sequences that wait.
+        is_graphed = graphs and not self._is_recurrent
+        with ExitStack() as stack:
+            if is_graphed:
+                cache: PagedCache = stack.enter_context(self._graphed(page))
+            else:
+                cache = PagedCache(self.device, page)
+                stack.enter_context(fixed_weights())
+            yield PackedDecoder(
+                self._relay,
+                self._whole_logits,
+                self.mesh,
+                prefill_tokens,
+                cache,
+                self.routers,
+                lambda: self._shown,
+                inference=self._takes_inference_mode(),
+            )
+
+    @contextmanager
+    def _graphed(self, page: int) -> Iterator[GraphedCache]:
+        """Yields the cache that has the last rollout's graphs, with today's weights in place."""
+        if not self._keeps_graphs:
+            with fixed_weights():
+                yield GraphedCache(self.device, page)
+            return
+        cache = self._graphed_cache = self._graphed_cache or GraphedCache(self.device, page)
+        with fixed_weights(cache.keep), ExitStack() as stack:
+            weights = {each: each for each in self.module.parameters()}
+            if self._root.is_sharded:  # FSDP gathers them into new memory each time.
+                weights = {p: cache.keep(n, p) for n, p in self.module.named_parameters()}
+                for part in self.module.modules():
+                    own = part.named_parameters(recurse=False)
+                    stack.enter_context(using(part, {name: weights[p] for name, p in own}))
+            cache.begin([*weights.values(), *self.module.buffers()])
+            yield cache
+
+    @property
+    def _keeps_graphs(self) -> bool:
+        """Experts are gathered and cast anew for each rollout, and are too large to keep."""
+        return not self._experts
 
     def _takes_inference_mode(self) -> bool:
         """Says whether to decode in inference mode, which makes each operation cheaper.
@@ -100,17 +140,14 @@ class PackedModel(LanguageModel):
         """
         return self.compute_dtype == torch.float32 and not self.is_compiled
 
-    def _cache(self) -> SlotCache | PagedCache:
-        is_paged = pages_apply(self.device.type, self.compute_dtype)
-        return PagedCache() if is_paged else SlotCache(self.device)
-
     def _relay(self, inputs: PassInputs) -> Tensor:
         """Makes one pass through all stages, each in its turn."""
         if (stages := self.mesh.pp).rank > 0:
             inputs = replace(inputs, received=(received := self._blank_input(len(inputs.ids))))
             stages.send_recv(receive=(received, stages.rank - 1))
         if isinstance(cache := inputs.attend, GraphedCache):
-            hidden = cache.forward(self._hidden, inputs)
+            with self._autocast(caches=False):  # A graph would go on reading a cached cast.
+                hidden = cache.forward(self._hidden, inputs)
         else:
             hidden = self._hidden(inputs)
         heartbeat.beat()
@@ -127,11 +164,12 @@ class PackedModel(LanguageModel):
         stage.received = None if received is None else received[:, : stage.width]
         taken: list[Tensor] = []
 
-        def intercept(_head: nn.Module, args: tuple[Any, ...]) -> Tensor:
+        def intercept(_head: nn.Module, args: tuple[Any, ...]) -> None:
             taken.append(args[0][0])
-            return args[0][:, :0]  # no rows, so that no logits are made
+            raise _AtHeadError
 
-        with self._head.register_forward_pre_hook(intercept), during(inputs):
+        hook = self._head.register_forward_pre_hook(intercept)
+        with hook, during(inputs), suppress(_AtHeadError):
             ids, positions = inputs.ids[None], inputs.positions.unsqueeze(-2)
             pictures = {"mm_encoder_outputs": inputs.pictures} if inputs.pictures else {}
             self.module(input_ids=ids, position_ids=positions, use_cache=False, **pictures)
@@ -168,9 +206,12 @@ class PackedModel(LanguageModel):
         return torch.cat([*scored, score(hidden[last], last)], dim=1)
 
     def _chunks(self, tokens: ndarray, every: ndarray) -> list[slice]:
-        """Cuts this rank's scored tokens, which are some of `every`. The last chunk is full."""
+        """Cuts this rank's scored tokens, which are some of `every`. The last chunk is full.
+
+        It also takes a small remainder, which as a chunk would cost a whole gradient of the head.
+        """
         size = chunk_rows(len(self._vocabulary(0)), self._head.in_features)
-        last = max(0, len(tokens) - size)
+        last = len(tokens) - size if len(tokens) > size + size // 8 else 0
         return [*(slice(n, min(n + size, last)) for n in range(0, last, size)), slice(last, None)]
 
     def _score_chunk(
@@ -210,3 +251,7 @@ class PackedModel(LanguageModel):
 
     def _tensor(self, values: Indices) -> Tensor:
         return to_device(values, self.device)
+
+
+class _AtHeadError(Exception):
+    """Leaves the model's own forward pass before it makes any logits."""

@@ -1,7 +1,8 @@
 """The plain path, for models that cannot be packed: their own attention, cache and head."""
 
 import itertools
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 
 import numpy as np
 import torch
@@ -10,6 +11,7 @@ from transformers import GenerationConfig, LogitsProcessorList
 
 from rlexp.batching.batch import Batch
 from rlexp.batching.micro_batches import Batching
+from rlexp.kernels.copies import fixed_weights
 from rlexp.kernels.transfer import to_device
 from rlexp.modeling.base import LanguageModel
 from rlexp.modeling.decoder import Choose, Decoder
@@ -32,8 +34,10 @@ class StockModel(LanguageModel):
         singles = (batch.take([range(index, index + 1)]) for index in range(len(batch.lengths)))
         return torch.cat([self._score(single, distribution) for single in singles], dim=1)
 
-    def _decoder(self, prefill_tokens: int, graphs: bool) -> Decoder:
-        return _StockDecoder(self._decode_group)
+    @contextmanager
+    def _decoder(self, prefill_tokens: int, graphs: bool) -> Iterator[Decoder]:
+        with fixed_weights():
+            yield _StockDecoder(self._decode_group)
 
     def _score(self, single: Batch, distribution: Distribution) -> Tensor:
         pack = self._pack(single)  # The pack of one sequence is the plain sequence.
@@ -89,11 +93,13 @@ class StockModel(LanguageModel):
 class _StockDecoder:
     """Runs each turn to its end, from the sequence's start, since `generate` cannot pause."""
 
+    page: int | None = None
+
     def __init__(self, decode_group: Callable[[Tokens, list[int], int, Choose], None]) -> None:
         self._decode_group, self._tokens = decode_group, 0
 
-    def resize(self, sequences: int, tokens: int) -> None:
-        self._tokens = tokens
+    def reserve(self, tokens: int, longest: int) -> None:
+        self._tokens = longest
 
     def step(self, arrivals: Mapping[int, Tokens], choose: Choose) -> list[int]:
         # One prompt at a time needs no padding, which recurrent layers would read as text.

@@ -42,6 +42,10 @@ class Root(nn.Module):
     def forward(self, work: Callable[[], Any]) -> Any:
         return work()
 
+    @property
+    def is_sharded(self) -> bool:
+        return isinstance(self, FSDPModule)
+
     @contextmanager
     def unsharded(self) -> Iterator[None]:
         """Keeps all weights gathered, so that ranks can run forward passes independently."""

@@ -1,6 +1,6 @@
 """The one linear layer. It knows its tensor-parallel cut, its kernel and its LoRA adapter."""
 
-import itertools
+import inspect
 from collections.abc import Callable
 from dataclasses import replace
 from typing import cast
@@ -8,13 +8,12 @@ from typing import cast
 from torch import Tensor, nn
 from transformers import Conv1D
 
-from rlexp.kernels.linear import LowRank, project
+from rlexp.kernels.copies import project
+from rlexp.kernels.linear import LowRank
 from rlexp.kernels.nf4 import ABSMAX, BLOCK, Weight, packings_of, weight_of
 from rlexp.parallel.collectives import fan_out, sum_parts
 from rlexp.parallel.cuts import Cut
 from rlexp.parallel.groups import Group, SingleGroup
-
-_SIBLINGS = ("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj")
 
 
 class ParallelLinear(nn.Linear):
@@ -33,6 +32,10 @@ class ParallelLinear(nn.Linear):
 
     def forward(self, input: Tensor) -> Tensor:
         return self.kernel(self, input)
+
+    @property
+    def own_bias(self) -> Tensor | None:
+        return self.bias if self.input_group.size == 1 else None
 
     def operands(self) -> tuple[Weight, LowRank | None]:
         weight = weight_of(self, "weight")
@@ -62,8 +65,15 @@ def convert_linears(model: nn.Module) -> None:
             layer.siblings = (layer,)
             if transposed:
                 layer.in_features, layer.out_features = layer.weight.shape
-    for module, names in itertools.product(model.modules(), _SIBLINGS):
-        _link([getattr(module, name, None) for name in names])
+    for module in model.modules():
+        _link([getattr(module, name, None) for name in ("gate_proj", "up_proj")])
+        # Siblings' outputs are columns of one matrix. Only this usual view is known to take those.
+        if "hidden_shape" in getattr(_code_of(module), "co_varnames", ()):
+            _link([getattr(module, name, None) for name in ("q_proj", "k_proj", "v_proj")])
+
+
+def _code_of(module: nn.Module) -> object:
+    return getattr(inspect.unwrap(type(module).forward), "__code__", None)
 
 
 def input_cuts(module: nn.Module, name: str, cut: Cut) -> dict[str, Cut]:
@@ -89,8 +99,8 @@ def _link(candidates: list[object]) -> None:
 
 def _fast_kernel(layer: ParallelLinear, features: Tensor) -> Tensor:
     if layer.input_group.size == 1:
-        return project(features, layer, layer.bias)
-    total = sum_parts(project(features, layer, None), layer.input_group)
+        return project(features, layer)
+    total = sum_parts(project(features, layer), layer.input_group)
     return total if layer.bias is None else total + layer.bias
 
 

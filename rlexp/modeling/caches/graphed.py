@@ -2,9 +2,10 @@
 
 A graph repeats the same kernels on the same memory. So a pass is padded to one of a few shapes,
 each of which is captured when it first comes, and its inputs are copied into that graph's tensors.
+The graphs serve later rollouts too, for as long as all that they read stays where it is.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass
 from functools import cache
 
@@ -12,8 +13,7 @@ import torch
 from torch import Tensor
 
 from rlexp.errors import RunError, first_line
-from rlexp.kernels.transfer import to_device
-from rlexp.modeling.caches.slots import SlotCache
+from rlexp.modeling.caches.paged import PagedCache
 from rlexp.modeling.inputs import PassInputs
 
 COLUMN_STEP = 256  # Keys are read in multiples of it, and sequences in powers of two.
@@ -24,50 +24,66 @@ Replay = Callable[[], Tensor]
 
 @dataclass(frozen=True)
 class _Graph:
-    tokens: Tensor  # [3, rows]: ids, columns of the cache, and positions, which pictures may move
+    tokens: Tensor  # [2, rows]: ids, and positions, which pictures may move
+    places: Tensor  # [rows, 3 + pages], as `PagedCache._open` takes them
     received: Tensor | None
-    replay: Replay
 
 
-class GraphedCache(SlotCache):
-    def resize(self, slots: int, columns: int) -> None:
-        self._forget_graphs()  # They hold the addresses of the old keys and values.
-        super().resize(slots, columns)
+class GraphedCache(PagedCache):
+    def __init__(self, device: torch.device, page: int) -> None:
+        super().__init__(device, page)
+        self._opened = 1  # Page 0 is no sequence's, so a padding row of zeros harms none.
+        self._kept: dict[Hashable, Tensor] = {}
+        self._addresses: list[int] = []
+        self._forget_graphs()
+
+    def begin(self, weights: Iterable[Tensor]) -> None:
+        """Empties the cache for a rollout. `weights` are those that a pass reads directly."""
+        self.drop(list(self.lengths))
+        if (addresses := [each.data_ptr() for each in weights]) != self._addresses:
+            self._addresses = addresses
+            self._forget_graphs()
+
+    def keep(self, name: Hashable, values: Tensor) -> Tensor:
+        """Returns a copy of the values, in the memory that this name has had in every rollout."""
+        if name not in self._kept:
+            self._kept[name] = torch.empty_like(values)
+        return self._kept[name].copy_(values)
 
     def forward(self, forward: Forward, inputs: PassInputs) -> Tensor:
         """Makes the pass that `advance` has opened. The next one overwrites its result."""
-        count, received = len(inputs.ids), inputs.received
-        # A padding row writes past the end of its slot's sequence, where the next token will go.
-        holders = self._holders[: 1 << (count - 1).bit_length()]
-        positions = [self.lengths[each] - 1 for each in holders[:count] if each is not None]
-        positions += [0 if each is None else self.lengths[each] for each in holders[count:]]
-        columns = min((max(positions) // COLUMN_STEP + 1) * COLUMN_STEP, self._columns)
-        tokens = to_device([[0] * len(holders), positions, positions], self._device)
-        tokens[0, :count], tokens[2, :count] = inputs.ids, inputs.positions
-        if all(columns > captured for _, captured in self._graphs):
+        (count, width), received = self._step.shape, inputs.received
+        step = -(-COLUMN_STEP // self.page)
+        shape = 1 << (count - 1).bit_length(), 3 + -(-(width - 3) // step) * step
+        if all(shape[1] > captured for _, captured in self._graphs):
             self._forget_graphs()  # Their memory is in blocks that are too small to use again.
-        if (shape := (len(holders), columns)) not in self._graphs:
-            blank = None if received is None else received.new_zeros(shape[0], received.shape[1])
-            self._graphs[shape] = self._captured(forward, tokens, blank, columns)
-        graph = self._graphs[shape]
-        graph.tokens.copy_(tokens)
+        graph, replay = self._graphs.get(shape) or (self._blank(shape, received), None)
+        graph.places.zero_()[:count, :width] = self._step
+        graph.tokens[0, :count], graph.tokens[1, :count] = inputs.ids, inputs.positions
         if graph.received is not None and received is not None:
             graph.received[:count] = received
-        return graph.replay()[:count]
+
+        def run() -> Tensor:
+            self._open(graph.places, 0)
+            return forward(PassInputs(graph.tokens[0], graph.tokens[1], self, graph.received))
+
+        self._graphs[shape] = graph, (replay := replay or self._capture(run))
+        return replay()[:count]
+
+    def _blank(self, shape: tuple[int, int], received: Tensor | None) -> _Graph:
+        blank = None if received is None else received.new_zeros(shape[0], received.shape[1])
+        return _Graph(self._step.new_zeros(2, shape[0]), self._step.new_zeros(shape), blank)
+
+    def _make_room(self) -> None:
+        """Takes all that is reserved at once, since graphs hold the old stores' addresses."""
+        if self._opened > self._capacity:
+            self._forget_graphs()
+            self._allocate(max(self._opened, self._limit + 1))
 
     def _forget_graphs(self) -> None:
         """Drops all graphs at once, since freeing one frees the cuBLAS workspace that all use."""
-        self._graphs: dict[tuple[int, int], _Graph] = {}
+        self._graphs: dict[tuple[int, int], tuple[_Graph, Replay]] = {}
         self._capture = GraphCapture()
-
-    def _captured(
-        self, forward: Forward, tokens: Tensor, received: Tensor | None, columns: int
-    ) -> _Graph:
-        def run() -> Tensor:
-            self._open(tokens[1], 0, columns - 1)
-            return forward(PassInputs(tokens[0], tokens[2], self, received))
-
-        return _Graph(tokens, received, self._capture(run))
 
 
 class GraphCapture:

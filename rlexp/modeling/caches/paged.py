@@ -1,47 +1,34 @@
-"""The key-value cache for float32 on a CPU: pages that sequences share, and that are read in place.
-
-torch's CPU attention makes two small matrix products for each head of each sequence, and reads
-memory at a quarter of its speed. Both products are weighted sums of a table's rows, which is what
-`embedding_bag` computes, from rows in any place:
-
-    scores of a page = sum over d of  query[d] x keys[page, d, :]
-    output           = sum over t of  weight[t] x values[t, :]
-"""
+"""The key-value cache: pages of tokens, which sequences with the same start share."""
 
 from collections import Counter
-from collections.abc import Collection, Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from numpy import ndarray
 from torch import Tensor, nn
 
 from rlexp.batching.packing import rows_of
+from rlexp.kernels.transfer import to_device
+from rlexp.modeling.caches.reads import Read, Running, read_for
 from rlexp.modeling.inputs import Attend, Layer
-
-PAGE = 32  # tokens
-
-
-def pages_apply(device_type: str, dtype: torch.dtype) -> bool:
-    return device_type == "cpu" and dtype == torch.float32
 
 
 class PagedCache:
     """Sequences that were prefilled from the same rows of a pack share those rows' full pages."""
 
-    def __init__(self) -> None:
+    def __init__(self, device: torch.device, page: int) -> None:
+        self.page, self._device = page, device
         self.lengths: dict[int, int] = {}  # by sequence
         self._tables: dict[int, list[int]] = {}  # each sequence's pages, in order
         self._users = Counter[int]()  # by page
         self._free: list[int] = []
-        self._opened = self._capacity = self._limit = 0  # pages: ever used, allocated, and allowed
-        self._layers: dict[nn.Module, list[Tensor]] = {}  # [pages, kv heads, PAGE, head_dim]
+        self._opened = self._capacity = self._limit = 0  # pages: ever used, allocated, and needed
+        self._layers: dict[nn.Module, list[Tensor]] = {}  # each one's stores of keys and values
 
-    def resize(self, slots: int, columns: int) -> None:
-        """Sets the most that it grows to, which is the room for sequences that share nothing."""
-        self._limit = max(self._limit, slots * _pages(columns))
+    def reserve(self, tokens: int) -> None:
+        """Says how far it may have to grow, so that it grows no further."""
+        self._limit = max(self._limit, -(-tokens // self.page))
 
     def drop(self, sequences: Iterable[int]) -> None:
         for sequence in sequences:
@@ -52,7 +39,7 @@ class PagedCache:
 
     def copy(self, source: int, length: int, target: int) -> None:
         """Begins a new sequence with the first tokens of another, whose full pages it shares."""
-        full, rest = divmod(length, PAGE)
+        full, rest = divmod(length, self.page)
         self._tables[target], self.lengths[target] = self._tables[source][:full], length - rest
         self._users.update(self._tables[target])
         if rest:
@@ -77,48 +64,45 @@ class PagedCache:
             self._places(sequences, spans) for spans in (before, new)
         )
         unshared = [own[len(own) - len(span) :] for own, span in zip(rows, new, strict=True)]
-        index = torch.from_numpy(np.concatenate(unshared))
+        index = to_device(np.concatenate(unshared), self._device)
 
         def record(layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-            seen = []
-            for store, own in zip(self._stores(layer, key, value), (key, value), strict=True):
-                store[pages, :, offsets] = own[index]
-                seen.append(
-                    torch.cat([store[old_pages, :, old_offsets], own]) if any(before) else own
-                )
+            seen, stores = [], self._stores(layer, query, key, value)
+            for store, own in zip(stores, (key, value), strict=True):
+                store[pages, :, offsets] = own[index].to(store.dtype)
+                old = [store[old_pages, :, old_offsets].to(own.dtype)] if any(before) else []
+                seen.append(torch.cat([*old, own]) if old else own)
             return attend(layer, query, *seen)
 
         return record
 
-    def advance(self, running: Collection[int]) -> tuple[list[int], Tensor]:
-        """Opens a place for each one's next token. Returns them in order, and their positions."""
-        order = list(running)
-        positions = np.array([self.lengths[sequence] for sequence in order])
-        tables = np.zeros((len(order), _pages(positions.max() + 1)), np.int64)
-        for sequence, table in zip(order, tables, strict=True):
+    def advance(self, running: Sequence[int]) -> Tensor:
+        """Opens a place for each one's next token, and returns their positions."""
+        positions = np.array([self.lengths[sequence] for sequence in running])
+        tables = np.zeros((len(running), positions.max() // self.page + 1), np.int64)
+        for sequence, table in zip(running, tables, strict=True):
             self._grow(sequence, 1)
             table[: len(self._tables[sequence])] = self._tables[sequence]
         self._make_room()
-        self._running, self._positions = torch.from_numpy(tables), torch.from_numpy(positions)
-        self._newest = self._running[range(len(order)), positions // PAGE], self._positions % PAGE
-        self._reads: dict[object, _Reads] = {}  # Layers of one shape share them.
-        return order, self._positions
+        pages, offsets = tables[range(len(tables)), positions // self.page], positions % self.page
+        places = np.column_stack([positions, pages, offsets, tables])
+        self._open(to_device(places, self._device), int(positions.min()))
+        return self._running.positions
 
     def __call__(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         """Attends from one new token per running sequence."""
-        (keys, values), (pages, offsets) = self._stores(layer, key, value), self._newest
-        keys[pages, :, offsets], values[pages, :, offsets] = key, value
-        if (shape := (layer.window, query.shape, key.shape)) not in self._reads:
-            self._reads[shape] = _Reads.of(self._running, self._positions, *shape)
-        reads = self._reads[shape]
-        scores = reads.keys.sums(keys.mT, query[:, :, None] * layer.scale).flatten(2)
-        if layer.softcap is not None:
-            scores.div_(layer.softcap).tanh_().mul_(layer.softcap)
-        scores.masked_fill_(reads.hidden, -torch.inf)
-        if layer.sinks is None:
-            return reads.values.sums(values, scores.softmax(-1))
-        scores = torch.cat([scores, layer.sinks[:, None].expand(len(scores), -1, 1)], -1)
-        return reads.values.sums(values, scores.softmax(-1)[..., :-1])
+        (keys, values), (pages, offsets) = self._stores(layer, query, key, value), self._newest
+        keys[pages, :, offsets], values[pages, :, offsets] = key.to(keys), value.to(values)
+        kind = read_for(layer, query, value)
+        if (form := (kind, layer.window, query.shape, key.shape)) not in self._reads:
+            self._reads[form] = kind(self._running, layer.window, query, key)
+        return self._reads[form](layer, query, keys, values)
+
+    def _open(self, places: Tensor, lowest: int) -> None:
+        """Readies a step. A row has a new token's position, page and offset, and then its table."""
+        self._step, self._newest = places, (places[:, 1], places[:, 2])
+        self._running = Running(places[:, 3:], places[:, 0], lowest, self.page)
+        self._reads: dict[object, Read] = {}
 
     def _append(self, sequence: int, rows: ndarray, filled: dict[int, int]) -> range:
         """Gives a sequence pages for more rows. Returns the positions that no other has written.
@@ -128,10 +112,11 @@ class PagedCache:
         """
         ends = []
         if sequence not in self.lengths:
-            ends = rows[PAGE - 1 :: PAGE].tolist()
+            ends = rows[self.page - 1 :: self.page].tolist()
             self._tables[sequence] = shared = [filled[row] for row in ends if row in filled]
             self._users.update(shared)
-            self.lengths[sequence], rows = len(shared) * PAGE, rows[len(shared) * PAGE :]
+            self.lengths[sequence] = len(shared) * self.page
+            rows = rows[self.lengths[sequence] :]
         self._grow(sequence, len(rows))
         filled.update(zip(ends, self._tables[sequence], strict=False))
         return range(self.lengths[sequence] - len(rows), self.lengths[sequence])
@@ -139,7 +124,7 @@ class PagedCache:
     def _grow(self, sequence: int, tokens: int) -> None:
         self.lengths[sequence] += tokens
         table = self._tables[sequence]
-        while len(table) * PAGE < self.lengths[sequence]:
+        while len(table) * self.page < self.lengths[sequence]:
             if not self._free:
                 self._free.append(self._opened)
                 self._opened += 1
@@ -148,73 +133,27 @@ class PagedCache:
 
     def _make_room(self) -> None:
         """Grows by half at a time. Spare pages cost memory, as the heap hands out used ones."""
-        if self._opened <= self._capacity:
-            return
-        self._capacity = min(self._opened * 3 // 2, self._limit)
+        if self._opened > self._capacity:
+            self._allocate(max(self._opened, min(self._opened * 3 // 2, self._limit)))
+
+    def _allocate(self, pages: int) -> None:
+        """Keeps what it holds. It copies one store at a time, to spare memory."""
+        self._capacity = pages
         for stores in self._layers.values():
             for number, old in enumerate(stores):
-                shape = self._capacity, *old.shape[1:]
-                stores[number] = old.new_empty_strided(shape, old.stride())
-                stores[number][: len(old)] = old
+                stores[number] = old.new_empty_strided((pages, *old.shape[1:]), old.stride())
+                stores[number][: len(old)], stores[number][len(old) :] = old, 0
 
     def _places(self, sequences: Sequence[int], spans: Sequence[range]) -> Tensor:
         """Returns the page and the offset of each token in the sequences' spans, [2, tokens]."""
-        pairs = zip(sequences, spans, strict=True)
-        pages = rows_of([np.take(self._tables[s], rows_of([span]) // PAGE) for s, span in pairs])
-        return torch.from_numpy(np.stack([pages, rows_of(spans) % PAGE]))
+        pages = [
+            np.take(self._tables[sequence], rows_of([span]) // self.page)
+            for sequence, span in zip(sequences, spans, strict=True)
+        ]
+        return to_device(np.stack([rows_of(pages), rows_of(spans) % self.page]), self._device)
 
-    def _stores(self, layer: Layer, key: Tensor, value: Tensor) -> list[Tensor]:
+    def _stores(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> list[Tensor]:
         if layer.module not in self._layers:
-            keys = key.new_empty(self._capacity, *key.shape[1:], PAGE).mT
-            values = value.new_empty(self._capacity, value.shape[1], PAGE, value.shape[2])
-            self._layers[layer.module] = [keys, values]
+            kind = read_for(layer, query, value)
+            self._layers[layer.module] = kind.stores(key, value, self._capacity, self.page)
         return self._layers[layer.module]
-
-
-class _Bags:
-    """Lists of a table's rows, [..., rows in a bag]."""
-
-    def __init__(self, rows: Tensor) -> None:
-        self._shape, self._rows = rows.shape, rows.flatten()
-        self._starts = torch.arange(0, rows.numel(), rows.shape[-1])
-
-    def sums(self, table: Tensor, weights: Tensor) -> Tensor:
-        """Returns each bag's weighted sum. The table's last dimension is a row."""
-        flat = weights.expand(self._shape).flatten().contiguous()
-        sums = F.embedding_bag(
-            self._rows, table.flatten(0, -2), self._starts, mode="sum", per_sample_weights=flat
-        )
-        return sums.view(*self._shape[:-1], -1)
-
-
-@dataclass(frozen=True)
-class _Reads:
-    """What each query head of each running sequence reads for one token."""
-
-    keys: _Bags  # [sequences, heads, pages, head_dim]
-    values: _Bags  # [sequences, heads, pages x PAGE]
-    hidden: Tensor  # [sequences, 1, pages x PAGE]
-
-    @classmethod
-    def of(
-        cls,
-        tables: Tensor,
-        positions: Tensor,
-        window: int | None,
-        query: torch.Size,
-        key: torch.Size,
-    ) -> "_Reads":
-        first = max(0, int(positions.min()) + 1 - window) // PAGE if window else 0
-        back = positions[:, None, None] - torch.arange(first * PAGE, tables.shape[1] * PAGE)
-        hidden = (back < 0) | (back >= window) if window else back < 0
-        (_, heads, width), kv_heads = query, key[1]
-        own_head = torch.arange(heads)[:, None] // (heads // kv_heads)
-        blocks = (tables[:, None, first:] * kv_heads + own_head)[..., None]
-        values = (blocks * PAGE + torch.arange(PAGE)).flatten(2)
-        # An unwritten place may hold a NaN, which no weight of 0 would cancel.
-        values = values.where(back >= 0, values[..., :1])
-        return cls(_Bags(blocks * width + torch.arange(width)), _Bags(values), hidden)
-
-
-def _pages(tokens: int) -> int:
-    return -(-tokens // PAGE)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from rlexp.kernels.linear import Siblings
+from rlexp.kernels.copies import Siblings
 from rlexp.kernels.nf4 import Weight, plain, weight_of
 from rlexp.modeling.exact.fusion import unwatched, unwatched_backward
 from rlexp.modeling.exact.gradients import GradientAccumulator

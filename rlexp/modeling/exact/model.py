@@ -17,7 +17,6 @@ from rlexp.batching.micro_batches import Batching
 from rlexp.files.pictures import Picture
 from rlexp.kernels.nf4 import value_count
 from rlexp.kernels.transfer import Indices, to_device
-from rlexp.modeling.caches.slots import SlotCache
 from rlexp.modeling.decoder import Decoder
 from rlexp.modeling.exact import gradients
 from rlexp.modeling.exact.adamw import ExactAdamW
@@ -46,6 +45,7 @@ class ExactModel(PackedModel):
     optimizer = ExactAdamW
     experts = ExactExperts
     recurrences = ADAPTERS
+    fuses_layers = False
 
     def __init__(
         self,
@@ -129,9 +129,10 @@ class ExactModel(PackedModel):
         assert inputs.attend is not None
         return super()._hidden(replace(inputs, attend=ExactAttention(inputs.attend, self.mesh.tp)))
 
-    def _cache(self) -> SlotCache:
-        """Returns the only kind of cache that can hand its keys to the exact kernel."""
-        return SlotCache(self.device)
+    @property
+    def _keeps_graphs(self) -> bool:
+        """The weights' slices are made anew for each rollout."""
+        return False
 
     def _chunks(self, tokens: ndarray, every: ndarray) -> list[slice]:
         """Cuts the pass's tokens alike under any layout. A rank holds all of a row's logits."""

@@ -8,13 +8,13 @@ calls the model's own function in turn, and that takes the field's CUDA kernel i
 import inspect
 from collections.abc import Callable
 from functools import partial
-from types import FunctionType, MethodType
 from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from rlexp.modeling.fused_layers import rebind
 from rlexp.modeling.inputs import Recurrence, current_pass
 from rlexp.transformers_internals import ACT2FN
 
@@ -46,15 +46,13 @@ def adopt_recurrent_layers(model: nn.Module, adapters: Adapters) -> bool:
     """Gives each recurrent layer its own `forward`, with other globals. Says if there are any."""
     layers = list(filter(is_recurrent, model.modules()))
     for layer in layers:
-        stock = inspect.unwrap(type(layer).forward)
-        names = stock.__globals__ | {
-            name: partial(getattr(adapters, kind), (layer, name), stock.__globals__[name])
+        stock = inspect.unwrap(type(layer).forward).__globals__
+        names = {
+            name: partial(getattr(adapters, kind), (layer, name), stock[name])
             for name, kind in _KINDS.items()
-            if name in stock.__globals__
+            if name in stock
         }
-        forward = FunctionType(stock.__code__, names, None, stock.__defaults__, stock.__closure__)
-        forward.__kwdefaults__ = stock.__kwdefaults__
-        layer.forward = MethodType(forward, layer)
+        rebind(layer, names)
     return bool(layers)
 
 

@@ -204,7 +204,9 @@ def environment_processes(config: Config, lengths: Lengths) -> tuple[int, int]:
 def _peak(rank: RankMemory, placement: Placement, generator: int) -> int:
     own, phases = placement.generator, [rank.peak]
     if rank.config.algorithm.needs.generator and not own:
-        phases.append(rank.generating)
+        layout = rank.config.parallelism
+        kept = rank.kept_for_graphs(layout.dp_size * layout.cp_size)
+        phases = [rank.peak + kept, rank.generating]
     passing = max(phases) - rank.resting
     if placement.device == "cpu":
         return _PROCESS + rank.resting + passing + rank.heap_holes(passing)

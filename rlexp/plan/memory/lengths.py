@@ -9,7 +9,6 @@ import numpy as np
 from rlexp.batching.picture_ids import feature_counts
 from rlexp.config.schema import BackendConfig, Config
 from rlexp.datasets.dataset import Dataset
-from rlexp.modeling.caches.paged import PAGE
 
 ASSUMED_PROMPT, ASSUMED_ROW = 512, 2048
 
@@ -39,15 +38,17 @@ class Lengths:
         """Returns the lengths in training, and then those in evaluation if there is any."""
         return [self, self.held_out] if self.held_out else [self]
 
-    def in_cache(self, backend: BackendConfig, replicas: int, *, paged: bool) -> tuple[int, int]:
-        """Returns the sequences and tokens that one replica of the built-in generator holds."""
+    def in_cache(self, backend: BackendConfig, replicas: int, page: int | None) -> tuple[int, int]:
+        """Returns the sequences and tokens that one replica of the built-in generator holds.
+
+        In a cache with pages, a group shares the full ones of its prompt.
+        """
         wanted = min(-(-self.prompts * self.samples // replicas), backend.max_sequences)
-        sequences = max(1, min(wanted, backend.planned_cache_tokens // self.longest))
-        tokens = sequences * self.longest
-        if paged:  # A group shares its prompt. Shorter prompts would let all wanted sequences in.
-            groups = -(-sequences // self.samples)
-            tokens = min(tokens, groups * self.prompt + wanted * (self.reply + PAGE))
-        return sequences, tokens
+        whole = -(-self.longest // page) * page if page else self.longest
+        shared = self.prompt // page * page if page else 0
+        each = whole - shared + shared / self.samples
+        sequences = max(1, min(wanted, int(backend.planned_cache_tokens / each)))
+        return sequences, -(-sequences // self.samples) * shared + sequences * (whole - shared)
 
     @classmethod
     def of(cls, config: Config, dataset: Dataset[Any], *, sampled: int | None = None) -> "Lengths":

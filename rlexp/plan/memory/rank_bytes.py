@@ -8,10 +8,10 @@ from functools import cached_property
 
 from rlexp.batching.micro_batches import Batching
 from rlexp.config.schema import Config
-from rlexp.kernels.linear import COPIED_BYTES
+from rlexp.kernels.copies import COPIED_BYTES
 from rlexp.kernels.nf4 import BLOCK
 from rlexp.modeling.bands import BAND
-from rlexp.modeling.caches.paged import pages_apply
+from rlexp.modeling.caches.reads import page_size
 from rlexp.modeling.exact.model import PASSES
 from rlexp.modeling.exact.products import SLICES
 from rlexp.modeling.loading import ModelSpec
@@ -118,21 +118,44 @@ class RankMemory:
 
     def _decoding(self, replicas: int) -> int:
         config, shape, lengths = self.config, self.shape, self.lengths
-        sequences, tokens = lengths.in_cache(config.backend, replicas, paged=self._is_paged)
-        cache = tokens * len(shape.layers) * shape.keys_and_values * self._width
-        cache += sequences * shape.recurrent * FLOAT32
+        sequences, tokens = self._in_cache(replicas)
+        states = sequences * shape.recurrent * (FLOAT64 if self.spec.exact else FLOAT32)
         logits = 4 * FLOAT32 * sequences * shape.vocabulary * config.parallelism.tp_size
+        prompts = min(config.train.most_pass_tokens, sequences * lengths.prompt)
+        prefill = max(prompts, lengths.prompt) * max(shape.activations)
+        passing = states + logits + self._dequantised + max(prefill, self._picture())
+        return self._cache_and_copies(tokens) + passing
+
+    def kept_for_graphs(self, replicas: int) -> int:
+        """Returns what CUDA graphs hold on to between rollouts."""
+        shape, splits = self.shape, self.lengths.splits
+        if (
+            not self.config.backend.cuda_graphs
+            or self.spec.exact
+            or shape.experts
+            or shape.recurrent
+        ):
+            return 0
+        tokens = max(replace(self, lengths=each)._in_cache(replicas)[1] for each in splits)
+        is_gathered = self._sharers > 1 or self._offloads  # Then they keep what FSDP has gathered.
+        frozen = self._held(shape.parameters - shape.trained) if is_gathered else 0
+        return self._cache_and_copies(tokens) + frozen
+
+    def _in_cache(self, replicas: int) -> tuple[int, int]:
+        page = page_size(self.device, self.spec.torch_dtype) if self.spec.packed else None
+        return self.lengths.in_cache(self.config.backend, replicas, page)
+
+    def _cache_and_copies(self, tokens: int) -> int:
+        shape = self.shape
+        width = FLOAT32 if self.device == "cpu" and self.spec.packed else self._width
         if self.spec.exact:
-            cache *= FLOAT64 // FLOAT32
-            copies = SLICES[self.spec.dtype] * shape.parameters
+            width, copies = FLOAT64, SLICES[self.spec.dtype] * shape.parameters
         elif self._width < FLOAT32:
-            copies = self._width * shape.trained  # autocast's
+            copies = self._width * shape.trained
         else:
             dense = shape.parameters - shape.experts
             copies = min(FLOAT32 * dense, COPIED_BYTES) if self.device == "cpu" else 0
-        prompts = min(config.train.most_pass_tokens, sequences * lengths.prompt)
-        prefill = max(prompts, lengths.prompt) * max(shape.activations)
-        return cache + logits + copies + self._dequantised + max(prefill, self._picture())
+        return tokens * len(shape.layers) * shape.keys_and_values * width + copies
 
     def _scoring(self) -> int:
         """Returns what a pass with no gradients needs beside the weights: a layer at a time."""
@@ -232,7 +255,8 @@ class RankMemory:
         )
         if self.spec.exact:
             rules, per_pass = PASSES, -(-lengths.step // config.train.minibatches // 2)
-        budget, row = rules.max_tokens, lengths.step // config.train.batch_size
+        budget = rules.pass_tokens(self._replica_tokens)
+        row = lengths.step // config.train.batch_size
         # Rows join a pass whole. As many as fit on average count as the longest, and of groups as
         # many as would fit with half-length completions.
         if config.algorithm.needs.generator:
@@ -332,11 +356,6 @@ class RankMemory:
     @property
     def _gradients(self) -> int:
         return FLOAT32 * self.shape.trained // self._sharers
-
-    @property
-    def _is_paged(self) -> bool:
-        is_plain = self.spec.packed and not self.spec.exact
-        return is_plain and pages_apply(self.device, self.spec.torch_dtype)
 
     @property
     def _sharers(self) -> int:
