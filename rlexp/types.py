@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 if TYPE_CHECKING:
     from torch import Tensor
 
     from rlexp.files.pictures import Picture
 
+T = TypeVar("T")
 Tokens = tuple[int, ...]  # A negative id stands for part of a picture: see batching/picture_ids.py.
 Key = tuple[int, ...]  # All of an episode's randomness. Those of a group differ in the last part.
 Logprobs = tuple[float, ...]  # one per token of a continuation
@@ -184,3 +185,12 @@ class Progress:
     updates: int = 0
     skipped: int = 0
     skipped_in_a_row: int = 0
+
+
+class Once(Protocol):
+    def __call__(self, key: Hashable, work: Callable[[], T]) -> T:
+        """Returns the work's result, which may be the one that it had before under this key."""
+
+
+def every_time(key: Hashable, work: Callable[[], T]) -> T:
+    return work()

@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Generic, TypeVar, cast
 
 from rlexp.config.schema import AlgorithmConfig, Config
 from rlexp.tracking.step_log import StepLog
+from rlexp.types import Once, every_time
 
 if TYPE_CHECKING:
     from rlexp.chat.encoding import Reader
@@ -48,6 +49,7 @@ class Context(Generic[Encoded]):
     in_16_bits: bool = False  # whether the trainer or the generator computes so
     reference_chat: ChatFormat | None = None
     benchmark_collectors: Mapping[str, RolloutCollector] = field(default_factory=dict)  # by name
+    once: Once = field(default=every_time)  # for the evaluation before training
 
 
 class Algorithm(ABC, Generic[Settings, Encoded]):
@@ -98,6 +100,20 @@ class Algorithm(ABC, Generic[Settings, Encoded]):
 
     def evaluate_all(self, step: int, log: StepLog) -> Sequence[Sample]:
         """Evaluates on the held-out rows, and then on each benchmark as if it were those."""
+        if step or self.context.collector:  # A collector shares what it samples.
+            return self._evaluate_all(step, log)
+
+        def evaluated() -> StepLog:
+            own = StepLog()
+            own.held_out = self._evaluate_all(step, own)
+            return own
+
+        first = self.context.once("evaluation", evaluated)
+        log.metrics |= first.metrics
+        log.row_scores |= first.row_scores
+        return first.held_out
+
+    def _evaluate_all(self, step: int, log: StepLog) -> Sequence[Sample]:
         samples = self.evaluate(step, log) if self.dataset.held_out else ()
         for name, dataset in self.dataset.benchmarks.items():
             collector = self.context.benchmark_collectors.get(name)

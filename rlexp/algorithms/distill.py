@@ -115,7 +115,7 @@ class Distill(GRPO):
         if not distribution.temperature:  # Greedy tokens are no sample of the student.
             temperature = self.config.sampling.temperature
             draw = replace(Draw.for_evaluation(self.config), temperature=temperature)
-            batch = self.collector.sample_held_out(self.dataset.held_out, draw)
+            batch = self.collector.sample_held_out(self.dataset.held_out, draw, step)
             distribution = self.collector.sampling(draw.temperature).distribution
         student = self.clients.trainer.logprobs(batch, self._pooled(distribution))
         gaps = student - self._teacher_logprobs(batch, distribution)

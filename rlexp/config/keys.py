@@ -42,6 +42,7 @@ def hashed_keys() -> dict[str, str]:
     return {key: mark.fingerprint for key, mark in marks if isinstance(mark, HashedAs)}
 
 
+@cache
 def has_trait(key: str, trait: Trait) -> bool:
     return any(f"{key}.".startswith(f"{each}.") for each in keys_with(trait))
 

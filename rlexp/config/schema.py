@@ -37,6 +37,7 @@ class Trait(Flag):
     ROUNDING = auto()  # It can change the last bits of a result.
     SCORING = auto()  # With another value, the same weights get another held-out score.
     SELECTION = auto()  # It chooses among runs or checkpoints, and changes no step of a run.
+    UPDATE = auto()  # Only the optimizer's updates depend on it, and no check or evaluation does.
     ALL_JOBS = auto()  # Given to a sweep's resume, it changes the jobs there are, and adds none.
 
 
@@ -320,14 +321,14 @@ class SamplingConfig:
 class TrainConfig:
     steps: Annotated[Natural, Trait.ALL_JOBS]
     batch_size: Count
-    lr: NonNegative
-    warmup_steps: Natural | Annotated[float, Field(gt=0, lt=1)]
-    schedule: Literal["constant", "linear", "cosine"]
-    min_lr_ratio: Proportion
-    weight_decay: NonNegative
-    betas: tuple[BelowOne, BelowOne]
-    eps: Positive
-    max_grad_norm: Positive | None
+    lr: Annotated[NonNegative, Trait.UPDATE]
+    warmup_steps: Annotated[Natural | Annotated[float, Field(gt=0, lt=1)], Trait.UPDATE]
+    schedule: Annotated[Literal["constant", "linear", "cosine"], Trait.UPDATE]
+    min_lr_ratio: Annotated[Proportion, Trait.UPDATE]
+    weight_decay: Annotated[NonNegative, Trait.UPDATE]
+    betas: Annotated[tuple[BelowOne, BelowOne], Trait.UPDATE]
+    eps: Annotated[Positive, Trait.UPDATE]
+    max_grad_norm: Annotated[Positive | None, Trait.UPDATE]
     micro_batch_tokens: Annotated[Count | None, Trait.LAYOUT | Trait.ROUNDING]
     max_length: Annotated[Annotated[int, Field(ge=2)] | None, Trait.SCORING]
     activation_checkpointing: Annotated[bool, Trait.LAYOUT | Trait.ROUNDING]
@@ -339,7 +340,7 @@ class TrainConfig:
     replay_routes: bool = False
     router_loss_coef: NonNegative | None = 0
     optimizer: Annotated[Literal["adamw", "muon"], Trait.FIXED] = "adamw"
-    momentum: BelowOne = 0.95
+    momentum: Annotated[BelowOne, Trait.UPDATE] = 0.95
 
     @property
     def most_pass_tokens(self) -> int:

@@ -18,7 +18,7 @@ from torch.distributed.fsdp import (
 )
 
 from rlexp.parallel.experts import is_experts
-from rlexp.parallel.groups import Group, ProcessGroup
+from rlexp.parallel.groups import Group, ProcessGroup, own_subgroup
 from rlexp.parallel.mesh import Mesh
 from rlexp.parallel.shared_memory import SharedMemoryGroup
 from rlexp.parallel.stages import layers_of
@@ -105,7 +105,11 @@ def _sharder(
     group: Group, mesh: Mesh, ignored: set[nn.Parameter]
 ) -> Callable[[Sequence[nn.Module], MixedPrecisionPolicy], None]:
     """Returns a function that makes each module a unit of FSDP over the group."""
-    handle: Any = group.handle if isinstance(group, ProcessGroup) else dist.new_subgroups(1)[0]
+    if isinstance(group, ProcessGroup):
+        handle = group.handle
+    else:
+        singles = tuple((rank,) for rank in range(dist.get_world_size()))
+        handle = own_subgroup(dist.group.WORLD, singles, None)
     options: dict[str, Any] = {
         "mesh": DeviceMesh.from_group(handle, mesh.device.type),
         "offload_policy": CPUOffloadPolicy() if mesh.offloads else OffloadPolicy(),

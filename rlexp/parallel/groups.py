@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import timedelta
+from functools import cache
 from typing import Any, Protocol, TypeVar
 
 import torch.distributed as dist
@@ -114,8 +115,13 @@ class ProcessGroup:
             return self
         if len(parts) == self.size:
             return SingleGroup()
-        lists = [list(part) for part in parts]
-        return self._subgroup(dist.new_subgroups_by_enumeration(lists, self._timeout)[0])
+        return self._subgroup(own_subgroup(self.handle, tuple(map(tuple, parts)), self._timeout))
 
     def _subgroup(self, handle: Any) -> "ProcessGroup":
         return ProcessGroup(handle)
+
+
+@cache
+def own_subgroup(_world: Any, parts: tuple[tuple[int, ...], ...], timeout: timedelta | None) -> Any:
+    """Makes a partition once, since ranks outlive their models and a group holds GPU memory."""
+    return dist.new_subgroups_by_enumeration(list(map(list, parts)), timeout)[0]

@@ -139,7 +139,7 @@ def compose_unresolved(
 
 def resolve_composed(composed: DictConfig, overrides: Sequence[str]) -> Config:
     """Turns what Hydra has composed from the overrides into a run's Config."""
-    return resolve(*_parse(composed, overrides), _for_own_rows(composed))
+    return resolve(*_parse(composed, overrides), lambda: _for_own_rows(composed))
 
 
 def _for_own_rows(composed: DictConfig) -> dict[str, Any]:

@@ -19,9 +19,10 @@ from rlexp import console
 from rlexp.chat.encoding import Reader
 from rlexp.checkpoints.folder import MODEL, Checkpoint
 from rlexp.checkpoints.source import SourceRecord, check_base
+from rlexp.config.keys import keys_with
 from rlexp.config.limits import check_evaluation_size
 from rlexp.config.mix import is_graded
-from rlexp.config.schema import Config, NoAdapter
+from rlexp.config.schema import Config, NoAdapter, Trait
 from rlexp.datasets.corpus import Corpus
 from rlexp.datasets.dataset import ALL_ROWS, Dataset
 from rlexp.datasets.fingerprints import rows_hash
@@ -73,6 +74,7 @@ class Plan:
     origin: Checkpoint | None = None  # whose weights the run starts from, until they are exported
     weights: Checkpoint | None = None  # to score in place of the model's own
     notes: list[str] = field(default_factory=list)  # warnings, for when the run starts
+    row_notes: list[str] = field(default_factory=list)  # those of them that go with the dataset
     fingerprints: dict[str, str] = field(default_factory=dict)  # of what the settings only name
     serves: bool = False  # whether it is for `rlexp serve`
     cwd: Path = field(default_factory=Path.cwd)  # where the settings' relative paths start
@@ -184,6 +186,28 @@ def plan_training(
         notes=notes,
         fingerprints=fingerprints,
     )
+
+
+def plan_like(plan: Plan, config: Config, encoded: dict[int, Any]) -> Plan:
+    """Returns the plan of a run that differs from this one's only in its seed and its updates.
+
+    It keeps the code and the rows as they were read. `encoded` has the tokens known so far.
+    """
+    names = (key.removeprefix("train.") for key in keys_with(Trait.UPDATE))
+    train = replace(plan.config.train, **{name: getattr(config.train, name) for name in names})
+    config, policy = replace(plan.config, seed=config.seed, train=train), plan.policy
+    if (adapter := policy.spec.adapter) and not adapter.path:
+        policy = replace(
+            policy, spec=replace(policy.spec, adapter=replace(adapter, seed=config.seed))
+        )
+    reference = policy if plan.reference is plan.policy else plan.reference
+    rewards, rows = _by_source(plan.reward, plan.benchmark_rewards), reachable_rows(config)
+    with console.held_warnings() as row_notes:
+        dataset = tokenise_rows(config, plan.corpus, policy, reference, rewards, rows, encoded)
+        check_lengths(config, plan.reward_models.values(), dataset)
+    notes = [note for note in plan.notes if note not in (*plan.row_notes, *row_notes)] + row_notes
+    changed = replace(plan, config=config, policy=policy, reference=reference, dataset=dataset)
+    return replace(changed, notes=notes, row_notes=row_notes)
 
 
 def plan_evaluation(
@@ -311,13 +335,18 @@ def _plan(
 
     # The rows as tokens.
     rewards = _by_source(reward, of_benchmarks)
-    dataset = tokenise_rows(config, corpus, policy, reference, rewards, rows, encoded)
+    with console.held_warnings() as row_notes:
+        dataset = tokenise_rows(config, corpus, policy, reference, rewards, rows, encoded)
+    for note in row_notes:
+        console.warn(note)
     check_lengths(config, scorers.values(), dataset)
 
     plan = Plan(
         config, placement, policy, reference, corpus, dataset, reward, scorers, environment, started
     )
-    plan = replace(plan, benchmark_rewards=of_benchmarks, fingerprints=_fingerprints(plan))
+    plan = replace(
+        plan, benchmark_rewards=of_benchmarks, row_notes=row_notes, fingerprints=_fingerprints(plan)
+    )
     check_copies(plan.sources)
     return plan
 

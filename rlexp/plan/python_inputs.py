@@ -61,7 +61,7 @@ def with_inputs(
     if generates and config.algorithm.needs.generator:
         chosen.add("algorithm")  # A saved run's own may sample nothing.
     settled = resolve(
-        with_settings(base, left_open | given), chosen, choices.for_own_rows, supplied
+        with_settings(base, left_open | given), chosen, lambda: choices.for_own_rows, supplied
     )
     return for_generation(settled, chosen) if generates else settled, supplied
 

@@ -4,7 +4,7 @@ The command line does so as it composes. The Python API does so in `train` or `e
 their arguments have a say, and until then a `LoadedConfig` remembers the choices.
 """
 
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import InitVar, asdict, dataclass, field, fields
 from typing import Any
 
@@ -56,14 +56,14 @@ def choices_of(config: Config) -> Choices | None:
 def resolve(
     config: Config,
     chosen: Collection[str],
-    for_own_rows: Mapping[str, Any],
+    for_own_rows: Callable[[], Mapping[str, Any]],
     supplied: Supplied = NOTHING,
 ) -> Config:
     """Returns the settings that the run has. `chosen` are the keys that the user set."""
     check_trusted(config, chosen)
     if sets_own_tasks(config, chosen, supplied):
         console.say("The environment makes its own prompts, so the run has dataset=none.")
-        left_open = {key: value for key, value in for_own_rows.items() if key not in chosen}
+        left_open = {key: value for key, value in for_own_rows().items() if key not in chosen}
         config = with_settings(config, left_open | {"dataset.generate": "blank"})
     config = with_own_reward(config, chosen, supplied)
     if config.only_evaluates and "train.steps" in chosen and not config.resume:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -27,7 +27,7 @@ from rlexp.rewards.grader import Grader, Grades
 from rlexp.rewards.mixed import MixedGrader
 from rlexp.rollouts.records import TRAINING, ContextSummary, Draw, EpisodeSummary, Rollouts
 from rlexp.tracking.step_log import StepLog
-from rlexp.types import Distribution, Sampling
+from rlexp.types import Distribution, Once, Sampling, every_time
 
 if TYPE_CHECKING:
     from rlexp.runtime.generator_client import GeneratorClient
@@ -58,6 +58,7 @@ class RolloutCollector:
     generator: GeneratorClient
     grader: Grader | MixedGrader | None  # None if the run has no reward
     player: Player | AgentPlayer | None = None  # None if it has no environment
+    once: Once = field(default=every_time)  # for what the starting weights sample
 
     def collect(self, problems: Sequence[Problem], draw: Draw, done: int, log: StepLog) -> Rollouts:
         with log.timed("generate"):
@@ -78,7 +79,8 @@ class RolloutCollector:
         with console.progress("evaluating", "prompt", total=len(problems)) as bar:
             for first in range(0, len(problems), size):
                 piece = problems[first : first + size]
-                groups += self._play(piece, replace(draw, first=first))
+                play = self._play if done or self.player else self._play_once
+                groups += play(piece, replace(draw, first=first))
                 # An instance of a class stays open until it is graded, and may hold a connection.
                 if environment.has_class or len(groups) == len(problems):
                     played = problems[first + len(piece) - len(groups) : first + len(piece)]
@@ -87,8 +89,8 @@ class RolloutCollector:
                 bar.update(len(piece))
         return sum(graded[1:], graded[0])
 
-    def sample_held_out(self, problems: Sequence[Problem], draw: Draw) -> Batch:
-        return replace(self, grader=None).collect_held_out(problems, draw, 0).batch
+    def sample_held_out(self, problems: Sequence[Problem], draw: Draw, done: int) -> Batch:
+        return replace(self, grader=None).collect_held_out(problems, draw, done).batch
 
     def sampling(self, temperature: float) -> Sampling:
         settings = self.config.sampling
@@ -112,6 +114,12 @@ class RolloutCollector:
         at_once = self.player.at_once if self.player else None
         played = self.generator.play(episodes, sampling, at_once)
         return [played[first : first + size] for first in range(0, len(played), size)]
+
+    def _play_once(self, problems: Sequence[Problem], draw: Draw) -> Groups:
+        """Shares the tokens alone, since a reward function may have a state."""
+        seed = self.config.seed if draw.temperature else None
+        key = draw, seed, tuple(problem.ids for problem in problems)
+        return self.once(key, partial(self._play, problems, draw))
 
     async def _episode(self, problem: Problem, sampling: Sampling, sampler: Sampler) -> Episode:
         item, room = problem.item, sampling.max_new_tokens

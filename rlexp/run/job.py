@@ -38,15 +38,18 @@ from rlexp.rollouts.collector import RolloutCollector
 from rlexp.rollouts.staleness import StaleSupply
 from rlexp.rollouts.supply import RolloutSupply
 from rlexp.run.callbacks import Callbacks
+from rlexp.run.leftovers import Leftovers
 from rlexp.run.provenance import Provenance
 from rlexp.run.recorder import Recorder
 from rlexp.runtime.clients import Clients, start_clients
 from rlexp.runtime.digests import hasher_for
+from rlexp.runtime.kept_ranks import KeptRanks
 from rlexp.runtime.worker import TrainerWorker
 from rlexp.tracking.folder import RANK_LOGS, RunFolder, open_run_folder, read_status
 from rlexp.tracking.lock import locked
 from rlexp.tracking.tensorboard_run import TensorBoardRun, open_tensorboard
 from rlexp.tracking.wandb_run import WandbRun, open_wandb_of_run
+from rlexp.types import Once, every_time
 
 
 class PlannedRun(ABC):
@@ -54,6 +57,8 @@ class PlannedRun(ABC):
 
     pauses: Callable[[], bool] | None = None  # `eval.prune` is asked this after each evaluation.
     callbacks = Callbacks()
+    own_notes: Sequence[str] = ()  # warnings, beside the plan's
+    leftovers: Leftovers | None = None  # of a sweep's earlier jobs
 
     def __init__(
         self, config: Config, plan: Plan, resumption: Resumption | None, folder: Path
@@ -79,7 +84,7 @@ class PlannedRun(ABC):
                 folder.update_status(cwd=str(self.plan.cwd))  # Hydra may have left it since.
                 self.announce()
                 resuming = self.resumption.notes if self.resumption else []
-                for note in self.plan.notes + resuming + provenance.changes():
+                for note in (*self.plan.notes, *self.own_notes, *resuming, *provenance.changes()):
                     console.warn(note)
                 if self.start and run_of(self.start.path) != path:
                     folder.update_status(origin=str(self.start.path))  # until it has its own
@@ -135,14 +140,15 @@ class PlannedRun(ABC):
     @contextmanager
     def _start_ranks(self, folder: RunFolder) -> Iterator[Clients[TrainerWorker]]:
         shared = folder.path if self.saves else None
-        with start_ranks(self.plan, folder.path / RANK_LOGS, shared) as clients:
+        kept = self.leftovers.ranks if self.leftovers else None
+        with start_ranks(self.plan, folder.path / RANK_LOGS, shared, kept) as clients:
             folder.update_status(head_discarded=clients.tying.head_discarded)
             yield clients
 
 
 @contextmanager
 def start_ranks(
-    plan: Plan, logs: Path | None = None, shared: Path | None = None
+    plan: Plan, logs: Path | None = None, shared: Path | None = None, kept: KeptRanks | None = None
 ) -> Iterator[Clients[TrainerWorker]]:
     """Starts a plan's ranks. `shared` is a folder that all of them must see."""
     for model in filter(None, (plan.policy, plan.reference)):
@@ -150,7 +156,7 @@ def start_ranks(
         fetch_weights(model.source.name, model.source.revision)
     placement, generator = replace(plan.placement, logs=logs), plan.generator_spec
     with start_clients(
-        plan.worker_spec, placement, generator, TrainerWorker, shared, plan.reward_spec
+        plan.worker_spec, placement, generator, TrainerWorker, shared, plan.reward_spec, kept
     ) as clients:
         if clients.team and plan.config.cluster.address:
             show_nodes(clients.team)
@@ -161,9 +167,16 @@ def start_ranks(
 
 @contextmanager
 def open_algorithm(
-    plan: Plan, clients: Clients[TrainerWorker], path: Path, start: Checkpoint | None = None
+    plan: Plan,
+    clients: Clients[TrainerWorker],
+    path: Path,
+    start: Checkpoint | None = None,
+    once: Once = every_time,
 ) -> Iterator[Algorithm[Any, Any]]:
-    """Builds the plan's algorithm, with the grading process if it has a reward."""
+    """Builds the plan's algorithm, with the grading process if it has a reward.
+
+    `once` does the evaluation before training, or takes it from an earlier job.
+    """
     config, collector, supply = plan.config, None, None
     of_benchmarks: dict[str, RolloutCollector] = {}
     with ExitStack() as stack:
@@ -181,7 +194,9 @@ def open_algorithm(
                         config, plan.environment, reader, recipes, plan.placement.device
                     )
                 )
-            collector = RolloutCollector(config, reader.chat, clients.generator, grader, player)
+            collector = RolloutCollector(
+                config, reader.chat, clients.generator, grader, player, once
+            )
             graders: dict[Recipe | None, Grader | MixedGrader | None]
             graders = {plan.reward: grader} if isinstance(grader, Grader) else {}
             for name in plan.dataset.benchmarks:
@@ -202,6 +217,7 @@ def open_algorithm(
             in_16_bits=plan.in_16_bits,
             reference_chat=plan.reference.reader.chat if plan.reference else None,
             benchmark_collectors=of_benchmarks,
+            once=once,
         )
         algorithm = algorithm_of(type(config.algorithm))(context)
         algorithm.start()

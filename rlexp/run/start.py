@@ -6,10 +6,10 @@ import importlib.util
 import os
 import pickle
 import tempfile
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from datetime import datetime
 from functools import partial
 from pathlib import Path
@@ -19,8 +19,9 @@ import cloudpickle
 
 from rlexp import console
 from rlexp.checkpoints.folder import run_of
+from rlexp.config.keys import flatten, has_trait
 from rlexp.config.paths import nearest_existing
-from rlexp.config.schema import Config
+from rlexp.config.schema import Config, Trait
 from rlexp.errors import UsageError
 from rlexp.plan.resume import find_resumption, start_in_checkpoint, start_in_folder
 from rlexp.plan.rows import SharedRows, read_evaluation_rows, read_training_rows, rows_key
@@ -76,28 +77,36 @@ def plan_run(job: Job, folder_key: str, supplied: Supplied = NOTHING) -> Planned
 def plan_sweep(jobs: Sequence[Job]) -> Iterator[list[Callable[[], PlannedRun]]]:
     """Plans all jobs, and yields a function for each that fetches its plan.
 
-    Rows that jobs share are read and tokenised once. The plans wait in a temporary file, since
-    each holds a dataset and a sweep can have hundreds.
+    Rows that jobs share are read and tokenised once. A job that differs from an earlier one only in
+    its seed and its updates passes the same checks, so its plan is made from that one's when it is
+    fetched. The plans wait in a temporary file, since each holds a dataset.
     """
     if len({job.config.cluster.address is None for job in jobs}) > 1:
         raise UsageError("A sweep runs all its jobs locally, or all at a cluster.address.")
-    keys = [rows_key(job.config) for job in jobs]
+    firsts: dict[object, int] = {}
+    likes = [firsts.setdefault(_kind(job.config) or n, n) for n, job in enumerate(jobs)]
+    counts, shared = Counter(likes), defaultdict[str, SharedRows](SharedRows)
+    keys = {number: rows_key(jobs[number].config) for number in counts}
+    last_readers = {key: number for number, key in keys.items()}
     with tempfile.TemporaryFile() as file:
-        offsets, needs, shared = [], [], defaultdict[str, SharedRows](SharedRows)
-        for number, job in enumerate(console.progress("checking", "job", jobs)):
-            with job_named(job.name):
+        offsets, needs = {}, list[tuple[int, int]]()
+        for number, key in console.progress("checking", "job", keys.items()):
+            with job_named((job := jobs[number]).name):
                 check_vllm(job.config)
-                run = plan_job(job, shared=shared[keys[number]])
-            if keys[number] not in keys[number + 1 :]:
-                del shared[keys[number]]
+                run = plan_job(job, shared=shared[key])
             from rlexp.run.saving import check_disk, disk_needs
 
-            needs.append(disk_needs(run.plan, job.folder))
+            needs += [disk_needs(run.plan, job.folder)] * counts[number]
             check_disk(needs, job.folder)
-            offsets.append(file.tell())
-            cloudpickle.dump(run, file)
+            offsets[number] = file.tell()
+            cloudpickle.dump((run, [*shared[key].encoded.values()] * (counts[number] > 1)), file)
             del run
-        yield [partial(_unpickle, file, offset) for offset in offsets]
+            if number == last_readers[key]:
+                del shared[key]
+        yield [
+            partial(_fetch, file, offsets[like], None if like == number else jobs[number])
+            for number, like in enumerate(likes)
+        ]
 
 
 def plan_job(
@@ -130,9 +139,25 @@ def plan_job(
     return TrainingRun(plan, resumption, job.folder)
 
 
-def _unpickle(file: IO[bytes], offset: int) -> PlannedRun:
+def _kind(config: Config) -> str | None:
+    """Returns a text that is equal for new training runs which `plan_like` makes of each other."""
+    if config.resume or config.only_evaluates:
+        return None
+    settings = flatten(asdict(config)) | {"seed": None}
+    return repr({key: each for key, each in settings.items() if not has_trait(key, Trait.UPDATE)})
+
+
+def _fetch(file: IO[bytes], offset: int, other: Job | None) -> PlannedRun:
+    """Returns the run that was planned, or another job's that is like it."""
+    from rlexp.plan.planner import plan_like
+    from rlexp.run.training_run import TrainingRun
+
     file.seek(offset)
-    return pickle.load(file)
+    run, encoded = pickle.load(file)
+    if other is None:
+        return run
+    known = {id(each[0]): each for each in encoded}
+    return TrainingRun(plan_like(run.plan, other.config, known), None, other.folder)
 
 
 def check_vllm(config: Config) -> None:

@@ -1,7 +1,7 @@
 """A training run: steps, checkpoints, and stopping when asked."""
 
 import json
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from pathlib import Path
 
 from rlexp import console
@@ -25,12 +25,13 @@ from rlexp.runtime.worker import TrainerWorker
 from rlexp.tracking.folder import read_status
 from rlexp.tracking.scores import HeldOutScores, is_measured_alike
 from rlexp.tracking.stretches import in_effect, read_stretches
+from rlexp.types import every_time
 
 
 class TrainingRun(PlannedRun):
     def __init__(self, plan: Plan, resumption: Resumption | None, folder: Path) -> None:
         config, self._estimate = plan.config, estimate_run(plan)
-        plan = replace(plan, notes=plan.notes + check_room(plan, self._estimate))
+        self.own_notes = check_room(plan, self._estimate)
         by_benchmark = plan.dataset.benchmarks and (config.eval.metric or "").count("benchmark/")
         keys = [key for key in keys_using_scores(config) if key != "eval.benchmarks"]
         if keys and not (plan.dataset.held_out or by_benchmark):
@@ -110,8 +111,9 @@ class TrainingRun(PlannedRun):
             clients.trainer.restore(start)
         done, drawn = (start.manifest.step, start.manifest.rows_drawn) if start else (0, 0)
         plan.dataset.seek(done, drawn)
+        once = self.leftovers.before_training(plan) if self.leftovers and not start else every_time
         with (
-            open_algorithm(plan, clients, folder.path, start) as algorithm,
+            open_algorithm(plan, clients, folder.path, start, once) as algorithm,
             deferred_stops(enabled=self.saves) as stops,
         ):
             TrainingLoop(plan, algorithm, recorder, saver, stops, start).run(

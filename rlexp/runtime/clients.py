@@ -14,6 +14,7 @@ from rlexp.runtime.contention import ContentionWatch
 from rlexp.runtime.feature_cache import FeatureCache
 from rlexp.runtime.generator_client import GeneratorClient
 from rlexp.runtime.generator_worker import build_generator
+from rlexp.runtime.kept_ranks import KeptRanks
 from rlexp.runtime.launch import Team, launch
 from rlexp.runtime.memory import explained_exhaustion
 from rlexp.runtime.placement import GeneratorLayout, Placement
@@ -66,15 +67,18 @@ def start_clients(
     worker: Callable[[WorkerSpec, Group], W],
     shared: Path | None = None,
     reward: RewardSpec | None = None,
+    kept: KeptRanks | None = None,
 ) -> Iterator[Clients[W]]:
     """Starts the workers. `worker` builds each trainer rank, and all must see `shared`."""
     if placement.in_process:
+        if kept:  # The plan counts on their memory.
+            kept.close()
         with explained_exhaustion("load"):
             workers = LocalWorkerGroup(worker(spec, SingleGroup()))
         with closing(workers), closing(ContentionWatch(placement.device)):
             yield Clients(workers)
         return
-    with launch(placement) as team:
+    with kept.launch(placement) if kept else launch(placement) as team:
         if shared:
             team.check_shared(shared)
         reward_client = None

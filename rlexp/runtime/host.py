@@ -23,7 +23,7 @@ from rlexp.process import heartbeat
 from rlexp.process.imports import paused_gc
 from rlexp.runtime.contention import ContentionWatch
 from rlexp.runtime.environment import adopt
-from rlexp.runtime.memory import explained_exhaustion
+from rlexp.runtime.memory import explained_exhaustion, release_memory
 from rlexp.runtime.ray_session import Pulse, assigned_gpu
 
 
@@ -94,6 +94,10 @@ class Host:
         self._hosted = None  # The old worker's memory must be free first.
         with explained_exhaustion("load"):
             self._hosted = build(connect(timeout=self._timeout))
+
+    def dismiss(self) -> None:
+        self._hosted = None
+        release_memory()
 
     def execute(
         self, work: Callable[[Any, Any], Any], argument: Any, activity: str, answers: bool

@@ -88,15 +88,17 @@ def _assemble(ray: Any, placement: Placement, file: str | None) -> Team:
     pulse, everyone = Pulse(), [*trainer.ranks, *generator.ranks, *reward.ranks]
     for rank in everyone:
         rank.actor.report_progress.remote(pulse, placement.timeout / POLLS)
-    logs = _keep_stderr(trainer, everyone, placement.logs) if placement.logs else {}
     trainer, generator, reward = (
-        replace(each, pulse=pulse, logs=logs) for each in (trainer, generator, reward)
+        replace(each, pulse=pulse) for each in (trainer, generator, reward)
     )
 
     first = trainer.ranks[0]
     address = first.node.address
     # On one machine a file serves, and opens no port.
     endpoint = file or (address, ray.get(first.actor.serve_store.remote(address)))
+    team = with_logs(
+        Team(trainer, generator, endpoint, reward if reward.size else None), placement.logs
+    )
     groups, size = {"trainer": trainer}, layout.tp_size if layout else 1
     groups |= {f"generator {i // size}": generator[i : i + size] for i in range(0, count, size)}
     groups |= {f"reward {i}": reward[i : i + 1] for i in range(reward.size)}
@@ -105,8 +107,8 @@ def _assemble(ray: Any, placement: Placement, file: str | None) -> Team:
         rendezvous = Rendezvous(endpoint, label, group.names, placement.timeout)
         for index, rank in enumerate(group.ranks):
             joining[rank.actor.join.remote(rendezvous, index, placement.device)] = rank.name
-    trainer.finish(joining)
-    return Team(trainer, generator, endpoint, reward if reward.size else None)
+    team.trainer.finish(joining)
+    return team
 
 
 def _reserve(ray: Any, placement: Placement) -> list[_Slot]:
@@ -169,11 +171,19 @@ def _start(
     return workers, workers.finish(settling)
 
 
-def _keep_stderr(
-    workers: RayWorkerGroup[Any], ranks: list[Rank], folder: Path
-) -> dict[str, RankLog]:
+def with_logs(team: Team, folder: Path | None) -> Team:
+    """Has each rank write its stderr to a file in the folder."""
+    if folder is None:
+        return team
+    ranks = [
+        *team.trainer.ranks,
+        *team.generator.ranks,
+        *(team.reward.ranks if team.reward else ()),
+    ]
     logs = {r.name: RankLog.open(folder / f"{r.name.replace(' ', '_')}.log") for r in ranks}
-    kept = workers.finish({r.actor.keep_stderr.remote(logs[r.name].file): r.name for r in ranks})
-    if not all(kept):
+    calls = {r.actor.keep_stderr.remote(logs[r.name].file): r.name for r in ranks}
+    if not all(kept := team.trainer.finish(calls)):
         console.warn(f"Some nodes cannot see {folder}, so their ranks' stderr is in Ray's logs.")
-    return {name: log for (name, log), is_kept in zip(logs.items(), kept, strict=True) if is_kept}
+    logs = {name: log for (name, log), is_kept in zip(logs.items(), kept, strict=True) if is_kept}
+    trainer, generator = (replace(each, logs=logs) for each in (team.trainer, team.generator))
+    return Team(trainer, generator, team.endpoint, team.reward and replace(team.reward, logs=logs))

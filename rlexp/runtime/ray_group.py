@@ -90,6 +90,10 @@ class RayWorkerGroup(WorkerGroup[W]):
         """Builds the worker of every rank, in place of any earlier one."""
         self.finish({rank.actor.host.remote(build): rank.name for rank in self.ranks})
 
+    def dismiss(self) -> None:
+        """Frees every rank's worker."""
+        self.finish({rank.actor.dismiss.remote(): rank.name for rank in self.ranks})
+
     def scatter(
         self, work: Callable[[W, A], T], shares: Iterable[A], replicas: Replicas, activity: str
     ) -> list[T]:

@@ -19,6 +19,7 @@ from rlexp.tracking.lock import is_locked
 
 if TYPE_CHECKING:
     from rlexp.run.job import PlannedRun
+    from rlexp.run.leftovers import Leftovers
 
 
 @dataclass(frozen=True)
@@ -42,15 +43,15 @@ class Member:
         with chdir(self.cwd):
             return self.planned() if self.planned else plan_job(self.job)
 
-    def run(self) -> None:
+    def run(self, leftovers: "Leftovers | None" = None) -> None:
         console.say(f"\n{self.title}")
-        self.execute()
+        self.execute(leftovers)
 
-    def execute(self) -> None:
+    def execute(self, leftovers: "Leftovers | None" = None) -> None:
         with self.recording_failure():
             group = wandb_group(self.sweep)
             run = self.plan()
-            run.pauses = self.pauses
+            run.pauses, run.leftovers = self.pauses, leftovers
             run.execute(self.job.folder, self.job.name, group, self.config_files)
 
     def run_launched(self) -> None:

@@ -3,7 +3,7 @@
 import json
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import asdict, replace
 from datetime import datetime
 from functools import partial
@@ -139,11 +139,11 @@ def _run_all(members: Sequence[Member], launcher: Any) -> None:
     if launcher:
         launch(launcher, members)
         return
-    pool = Pool(members[0].job.config.cluster.parallel_jobs)
-    for member in members:
-        with member.with_variables():
-            pool.add(member)
-    pool.drain()
+    with closing(Pool(members[0].job.config.cluster.parallel_jobs)) as pool:
+        for member in members:
+            with member.with_variables():
+                pool.add(member)
+        pool.drain()
 
 
 def _unfinished(folder: Path, record: SweepRecord, compose: Compose) -> tuple[list[Member], Config]:
@@ -177,7 +177,7 @@ def _from_the_start(config: Config, entry: JobRecord, folder: Path, record: Swee
     """Gives a job the checkpoint that its siblings began from, as that run may have gone on."""
     origin, model = entry.config["resume"], config.model
     resume = origin and str(Path(record.cwd or "", Path(origin).expanduser()))
-    for sibling in record.jobs:
+    for sibling in record.jobs if origin or saved_steps(Path(model.name).expanduser()) else ():
         status = status_if_begun(run := folder / sibling.folder)
         if origin and sibling.config["resume"] == origin and status.get("origin"):
             resume = _at_step_of(status["origin"], resume)

@@ -8,13 +8,14 @@ import itertools
 import math
 import os
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from dataclasses import asdict, dataclass, field, replace
 from datetime import datetime
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, SupportsFloat
+from unittest import mock
 
-from hydra.core.global_hydra import GlobalHydra
+from hydra.plugins.sweeper import Sweeper
 from omegaconf import DictConfig, OmegaConf, open_dict, read_write
 
 from rlexp import console
@@ -23,7 +24,7 @@ from rlexp.config.schema import Config
 from rlexp.errors import RunError, UsageError
 from rlexp.plan.compose import resolve_composed
 from rlexp.run.start import Job, check_folder, job_named, plan_sweep
-from rlexp.sweeps.grid import example_trial, fixed_keys, given_overrides, grid, key_of
+from rlexp.sweeps.grid import Composer, example_trial, fixed_keys, given_overrides, grid, key_of
 from rlexp.sweeps.hydra_files import config_files, redact_hydra_files
 from rlexp.sweeps.jobs import Member, score_of
 from rlexp.sweeps.launchers import MULTIRUN, check_launcher, runs_here
@@ -74,7 +75,7 @@ def begin(config: DictConfig) -> Multirun:
         )
     with ExitStack() as held:
         if runs_here(hydra["launcher"]):
-            pool = Pool(jobs[0].config.cluster.parallel_jobs)
+            pool = held.enter_context(closing(Pool(jobs[0].config.cluster.parallel_jobs)))
             plans = held.enter_context(plan_sweep(jobs))
         else:
             check_launcher(hydra["launcher"], jobs[0].config, hydra["job"]["env_set"])
@@ -84,6 +85,8 @@ def begin(config: DictConfig) -> Multirun:
         check_folder(folder, "hydra.sweep.dir")
         if is_grid:
             record_sweep(folder, jobs, varied_settings(overrides), overrides)
+            # Hydra would compose all jobs once more before the first, only to see that it can.
+            held.enter_context(mock.patch.object(Sweeper, "validate_batch_is_legal"))
         else:
             search = Search(config.hydra.sweeper.get("n_trials", 0), fixed_keys(given))
             started = datetime.now().astimezone().isoformat()
@@ -110,7 +113,8 @@ def run_job(context: Any, settings: DictConfig, multirun: Multirun | None) -> Su
     if any(sweep / e.folder == folder and e.number != number for e in record.jobs if record.search):
         raise UsageError(f"hydra.sweep.subdir puts two trials in {folder}. {_NUMBER_THEM}")
     job = Job(name, config, folder, datetime.fromisoformat(record.started or ""))
-    enrol(sweep, entry_of(sweep, number, job, swept, own))
+    if not (checked and checked.folder == folder):  # Else it is listed as it is.
+        enrol(sweep, entry_of(sweep, number, job, swept, own))
     member = Member(
         job, sweep, number, count, plan, config_files(context), Path(context.runtime.cwd)
     )
@@ -152,11 +156,11 @@ class _OptunaScore:
 
 
 def _jobs(config: DictConfig, sweep: Path, overrides: Sequence[list[str]]) -> list[Job]:
-    loader, now, jobs = GlobalHydra.instance().config_loader(), datetime.now().astimezone(), []
+    compose, now, jobs = Composer(config), datetime.now().astimezone(), []
     names = distinguishing_names(overrides)
     for number, (name, own) in enumerate(zip(names, overrides, strict=True)):
         with job_named(name):
-            composed = loader.load_sweep_config(config, own)
+            composed = compose(own)
             with open_dict(composed):
                 composed.hydra.job.id = composed.hydra.job.num = number
             if Path(composed.hydra.sweep.dir).absolute() != sweep:

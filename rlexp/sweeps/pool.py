@@ -25,6 +25,7 @@ from rlexp.sweeps.jobs import Member
 from rlexp.tracking.folder import read_status
 
 if TYPE_CHECKING:
+    from rlexp.run.leftovers import Leftovers
     from rlexp.sweeps.sharing import Allotment, Demand
 
 _POLL_SECONDS = 0.05
@@ -46,10 +47,18 @@ class Pool:
         self._wanted, self._waiting = parallel_jobs, deque[_Waiting]()
         self._running: list[_Process] = []
         self._stopping = False
+        self._leftovers: Leftovers | None = None
+
+    def close(self) -> None:
+        if self._leftovers:
+            self._leftovers.ranks.close()
 
     def add(self, member: Member) -> None:
         if self._wanted == 1:
-            member.run()
+            from rlexp.run.leftovers import Leftovers
+
+            self._leftovers = self._leftovers or Leftovers()
+            member.run(self._leftovers)
             return
         from rlexp.sweeps.sharing import Demand
 

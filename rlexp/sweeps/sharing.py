@@ -22,7 +22,10 @@ class Demand:
     @classmethod
     def of(cls, plan: Plan) -> "Demand":
         model, trains = plan.policy, plan.config.train.steps > 0
-        needed = least_cpu_bytes(model.source.config, model.spec, plan.placement, trains=trains)
+        by_muon = plan.config.train.optimizer == "muon"
+        needed = least_cpu_bytes(
+            model.source.config, model.spec, plan.placement, trains=trains, by_muon=by_muon
+        )
         return cls(plan.placement, needed and needed + scorer_bytes(plan))
 
 
