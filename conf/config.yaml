@@ -24,7 +24,7 @@ cluster:
   max_restarts: 2  # after a rank dies or hangs
   parallel_jobs: 1  # a sweep's jobs at a time; auto is as many as the devices hold
 
-sampling:  # GRPO
+sampling:
   temperature: 1.0
   top_p: 1.0  # 1 is off
   top_k: null  # null is off; applied before top_p

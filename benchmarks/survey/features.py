@@ -98,7 +98,7 @@ FEATURES: dict[str, Feature] = {
     "floor: tokenising 10,000 rows": _tokenising,
     "data, 10,000 rows": lambda i, n: rlexp("data", *_settings(i, 10_000 * n, "sft"), "--all"),
     "plan, 135M": lambda i, n: rlexp(
-        "plan", "--gpu-memory=24", f"model.name={i.weightless('1.5B' if n > 1 else '135M')}"
+        "plan", "--gpu-memory=80", f"model.name={i.weightless('1.5B' if n > 1 else '135M')}"
     ),
     "doctor, 14M": lambda i, n: rlexp("doctor", *_settings(i, 100, shape=_SIZES[n])),
     **{

@@ -80,6 +80,7 @@ class ChatFormat:
         self.vocab_size = max(tokenizer.get_vocab().values()) + 1
         added = tokenizer.added_tokens_decoder.items()
         self._specials = {number: token.content for number, token in added if token.special}
+        self._last_before: tuple[str, Tokens] = "", ()
         self.thought_tags = (
             self.template.thoughts.tags if self.template and self.template.thoughts else []
         )
@@ -258,7 +259,12 @@ class ChatFormat:
 
     def encode_after(self, before: str, text: str) -> Tokens:
         """Tokenises `text` in context, unless a token would then straddle the boundary."""
-        start, whole = self._encode(before), self._encode(before + text)
+        # No token reaches across a special one, so what precedes the last stop has no say.
+        stops = (before.rfind(self._specials[n]) for n in self.stop_ids & self._specials.keys())
+        before = before[max([0, *stops]) :]
+        if before != (known := self._last_before)[0]:  # It is the same for most rows.
+            self._last_before = known = before, self._encode(before)
+        start, whole = known[1], self._encode(before + text)
         in_context = whole[: len(start)] == start
         return self._checked(whole[len(start) :] if in_context else self._encode(text))
 

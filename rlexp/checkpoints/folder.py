@@ -111,7 +111,7 @@ def _format(draft: Path, manifest: Manifest) -> int:
 
 
 def publish(draft: Path, manifest: Manifest, digests: dict[str, str]) -> Checkpoint:
-    """Makes a draft a checkpoint. `digests` has the hashes of the files that the ranks wrote."""
+    """Makes a draft a checkpoint. `digests` has the hashes that the ranks have taken."""
     files = {}
     for file in sorted(path for path in draft.rglob("*") if path.is_file()):
         name = file.relative_to(draft).as_posix()

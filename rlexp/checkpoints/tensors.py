@@ -26,7 +26,8 @@ from rlexp.parallel.groups import Group
 from rlexp.parallel.sharding import Box, part_of
 from rlexp.process import heartbeat
 
-_VALUES_PER_FILE = 2**25  # The writer holds a whole file in memory, and then a copy of it.
+_VALUES_PER_FILE = 2**24  # Each thread holds a whole file in memory, and then a copy of it.
+_MOST_THREADS = 4
 
 
 @dataclass(frozen=True)
@@ -68,7 +69,8 @@ def write_parts(
 
     Every rank must call it, and all ranks' parts together must cover each tensor once.
     """
-    writer = _Writer(str(folder), save_distributed=True)
+    threads = min(torch.get_num_threads(), _MOST_THREADS)
+    writer = _Writer(str(folder), thread_count=threads, save_distributed=True)
     writer.sync_files = flush
     with _plain_errors():
         dcp.save({}, storage_writer=writer, planner=_Saving(parts), no_dist=world.size == 1)

@@ -21,6 +21,8 @@ def check_config(config: Config) -> None:
     _check_staleness(config)
     _check_quantize(config)
     _check_environment(config)
+    for benchmark in benchmarks_of(config).values():
+        _check_judge(benchmark.dataset.judge)
     if config.train.steps:
         _check_selection(config)
     if config.algorithm.needs.generator:
@@ -101,8 +103,6 @@ def _check_selection(config: Config) -> None:
         raise UsageError(
             "eval.prune pauses jobs at checkpoints, and checkpoint.every=0 saves none."
         )
-    for benchmark in benchmarks_of(config).values():
-        _check_judge(benchmark.dataset.judge)
 
 
 def keys_using_scores(config: Config) -> list[str]:

@@ -151,7 +151,7 @@ def _message(row: Row, column: str, entry: Any) -> Message:
         raise row.error(f"the role {entry['role']!r} is not one of {', '.join(_KNOWN_ROLES)}.")
     # Parquet gives every message every key, and templates test for a key's presence.
     message = {key: value for key, value in entry.items() if value is not None} | {"role": role}
-    if written == "function_call":
+    if written == "function_call" and "content" in message:
         # LLaMA-Factory's value holds the calls, perhaps after a thought.
         thought, tag, calls = str(message.get("content")).rpartition("</think>")
         message |= {"content": thought + tag, "tool_calls": calls if tag else entry["content"]}

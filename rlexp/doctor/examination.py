@@ -45,9 +45,7 @@ def show_checks(config: Config, layers: int | None) -> bool:
             "that transformers can load, so `rlexp export` it."
         )
     console.say(f"Examining {config.model.name}, in {plan.policy.spec.dtype}")
-    show_layout(
-        config, plan.policy.source.config, plan.policy.spec, plan.placement, estimate_run(plan)
-    )
+    show_layout(config, plan.policy.spec, plan.placement, estimate_run(plan))
     for note in plan.notes:
         console.warn(note)
     if config.resume:

@@ -16,7 +16,7 @@ from rlexp.errors import RunError
 from rlexp.generation.admission import AdmissionQueue
 from rlexp.generation.session import Completion, Session, TurnRequest
 from rlexp.generation.token_choice import draw, has_ended, truncate
-from rlexp.generation.vllm.limits import kv_bytes_per_token
+from rlexp.generation.vllm.limits import kv_values_per_token
 from rlexp.modeling.base import LanguageModel
 from rlexp.modeling.decoder import Decoder
 from rlexp.modeling.logprobs import tempered
@@ -88,7 +88,7 @@ class Engine:
         room = int(_CACHE_SHARE * (free - model.decoding_bytes()))
         if state := state_values(model.module) * torch.float32.itemsize:  # They get up to half.
             sequences = max(1, min(sequences, room // 2 // state))
-        token = kv_bytes_per_token(config, mesh.tp.size) * width / mesh.pp.size
+        token = kv_values_per_token(config, mesh.tp.size) * width / mesh.pp.size
         own = int((room - sequences * state) / token), sequences
         stages = mesh.pp.all_gather_object(mesh.tp.all_gather_object(own))
         tokens, sequences = np.min(stages, (0, 1)).tolist()

@@ -97,7 +97,7 @@ class _Copies:
         weights, biases = [each.bfloat16() for each in found], _biases(layers)
         if weights[0].is_cpu and HAS_BFLOAT16 and weights[0].numel() >= SMALLEST_WEIGHT:
             return Reordered(weights, biases).products
-        widths, first = list(map(len, weights)), layers[0]
+        widths, first = list(map(len, weights)), id(layers[0])
         weight = self._keep((first, "weight"), torch.cat(weights))
         bias = self._keep((first, "bias"), torch.cat(biases).bfloat16()) if biases else None
         return lambda features: F.linear(features, weight, bias).split_with_sizes(widths, -1)

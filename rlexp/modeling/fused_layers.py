@@ -21,8 +21,9 @@ _ROTARY = "apply_rotary_pos_emb", "rotate_half"
 
 
 def fuse_layers(model: nn.Module) -> None:
+    module: Any
     for module in model.modules():
-        kind: Any = type(module)
+        kind = type(module)
         if "forward" in vars(module) or not inspect.isfunction(kind.forward):
             continue
         if any(

@@ -5,7 +5,7 @@ import json
 import zipfile
 from collections.abc import Container, Iterable, Mapping
 from dataclasses import dataclass, field
-from functools import partial
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -42,7 +42,7 @@ class TensorFiles:
             raise UsageError(
                 f"The weights in {folder} are damaged ({first_line(error)})."
             ) from None
-        self._stored = dict(self.files)
+        self._stored, self._pickled = dict(self.files), lru_cache(maxsize=1)(_mapped)
         self.folder, self.is_nf4 = folder, is_nf4(settings := quantisation(folder))
         self._quantised, replaced = find_quantised(self.blanks, settings, self.as_stored)
         for key in replaced if self._quantised else ():
@@ -74,7 +74,7 @@ class TensorFiles:
     def as_stored(self, key: str) -> Tensor:
         file = self._stored[key]
         if file.suffix == ".bin":
-            return _mapped(file)[key]
+            return self._pickled(file)[key]
         with safe_open(file, "pt") as stored:
             return stored.get_tensor(key)
 

@@ -106,7 +106,7 @@ def _sharder(
 ) -> Callable[[Sequence[nn.Module], MixedPrecisionPolicy], None]:
     """Returns a function that makes each module a unit of FSDP over the group."""
     if isinstance(group, ProcessGroup):
-        handle = group.handle
+        handle: Any = group.handle
     else:
         singles = tuple((rank,) for rank in range(dist.get_world_size()))
         handle = own_subgroup(dist.group.WORLD, singles, None)

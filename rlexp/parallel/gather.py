@@ -19,7 +19,7 @@ class Gatherer:
 
     def __init__(self, sharding: Sharding) -> None:
         self._sharding, mesh = sharding, sharding.mesh
-        self._group = mesh.copy or mesh.stage
+        self._group = mesh.copy
         owned = {n: shard.owned for n, shard in sharding.shards.items() if shard.owned is not None}
         # Only the first copy has owners. In the others, their twins stand in for them.
         self._boxes = self._group.all_gather_object(mesh.replicas.all_gather_object(owned)[0])

@@ -1,12 +1,12 @@
 """A rank's place in a layout: the groups that it belongs to."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cache
 
 import torch
 
 from rlexp.config.schema import ParallelismConfig
-from rlexp.parallel.groups import Group, SingleGroup
+from rlexp.parallel.groups import Group
 
 
 @dataclass(frozen=True)
@@ -25,10 +25,10 @@ class Mesh:
     device: torch.device
     offloads: bool
     # They hold the same FSDP shard. With no `shard_size` there is one, and `fsdp` is dp x cp.
-    replicas: Group = field(default_factory=SingleGroup)
-    copy: Group | None = None  # fsdp x tp, which hold the stage's weights once; None is `stage`
-    ep: Group = field(default_factory=SingleGroup)  # Of `fsdp`, they each hold other experts.
-    expert_fsdp: Group = field(default_factory=SingleGroup)  # Of `fsdp`, they hold the same ones.
+    replicas: Group
+    copy: Group  # fsdp x tp, which hold the stage's weights once
+    ep: Group  # Of `fsdp`, they each hold other experts.
+    expert_fsdp: Group  # Of `fsdp`, they hold the same ones.
 
     @classmethod
     def of(cls, world: Group, layout: ParallelismConfig, device: str = "cpu") -> "Mesh":

@@ -151,17 +151,11 @@ class Sharding:
         shards = {name: self.shards[name] for name in parts}
         return {n: s.owned_part(parts[n]) for n, s in shards.items() if s.owned is not None}
 
-    def contribute(self, name: str, parts: Tensors, whole: Tensor) -> Tensor:
-        """Writes what this rank owns into a tensor of the true shape, and returns those values."""
-        if name not in parts or (shard := self.shards[name]).owned is None:
-            return whole.new_empty(0)
-        whole[index_of(shard.owned)] = values = shard.owned_part(parts[name]).to(whole)
-        return values
-
     def whole(self, name: str, parts: Tensors) -> Tensor:
         """Gathers a weight or its gradient into its true shape, on every rank."""
         whole = torch.zeros_like(self.catalogue[name], device=self.mesh.device)
-        self.contribute(name, parts, whole)
+        if name in parts and (shard := self.shards[name]).owned is not None:
+            whole[index_of(shard.owned)] = shard.owned_part(parts[name]).to(whole)
         return self.mesh.world.all_reduce(whole)
 
     def digest(self) -> str:

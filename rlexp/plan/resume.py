@@ -35,10 +35,6 @@ class Resumption:
     changes: dict[str, tuple[Any, Any]]  # of settings
     notes: list[str]
 
-    @property
-    def step(self) -> int:
-        return self.checkpoint.manifest.step if self.checkpoint else 0
-
 
 def is_saved_run(name: str) -> bool:
     """Says whether a model's name is that of a run, a sweep or a checkpoint."""

@@ -196,8 +196,8 @@ def _setting_notes(config: Config, dataset: Dataset[Any]) -> list[str]:
             "No row is held out, so nothing is evaluated. Give dataset.eval_path or eval_size."
         )
     elif config.eval.every and settings.mix:
-        names = (source.name for source in sources_of(settings))
-        lacking = (name for name in names if name not in dataset.held_out_by_source())
+        scored = dataset.held_out_by_source()
+        lacking = (source.name for source in sources_of(settings) if source.name not in scored)
         notes += (f"No row of {name} is held out, so it gets no score." for name in lacking)
     for text in config.sampling.stop_strings:
         if re.search(r"\\n(?![a-z])", text):

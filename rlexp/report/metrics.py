@@ -3,6 +3,7 @@
 import json
 import re
 from dataclasses import dataclass
+from functools import cached_property
 from io import BytesIO
 from pathlib import Path
 
@@ -30,8 +31,11 @@ class Series:
         return len(self.steps)
 
     def at(self, step: int) -> float | None:
-        found = self.values[self.steps == step]
-        return float(found[-1]) if len(found) else None
+        return self._by_step.get(step)
+
+    @cached_property
+    def _by_step(self) -> dict[int, float]:
+        return dict(zip(self.steps.tolist(), self.values.astype(float).tolist(), strict=True))
 
     def between(self, first: int, last: float) -> "Series":
         kept = (first <= self.steps) & (self.steps <= last)

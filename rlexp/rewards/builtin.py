@@ -22,6 +22,11 @@ class Attempt:
     def answers(self) -> list[str]:
         return [answer.strip() for answer in (self.answer, *self.other_answers)]
 
+    @property
+    def accepted(self) -> list[str]:
+        """The answers as they are written, and those that they list."""
+        return [each.strip() for answer in self.answers for each in (answer, *listed(answer))]
+
 
 def number(attempt: Attempt) -> float:
     given = final_number(attempt.text)
@@ -30,7 +35,7 @@ def number(attempt: Attempt) -> float:
 
 
 def exact(attempt: Attempt) -> float:
-    return float(bool(attempt.text) and attempt.text.strip() in attempt.answers)
+    return float(bool(attempt.text) and attempt.text.strip() in attempt.accepted)
 
 
 def math(attempt: Attempt) -> float:
@@ -42,7 +47,7 @@ def regex(attempt: Attempt) -> float:
     matches = list(re.finditer(attempt.pattern, attempt.text, re.DOTALL))
     if not matches or not matches[-1].re.groups:
         return float(bool(matches))
-    return float((matches[-1][1] or "").strip() in attempt.answers)
+    return float((matches[-1][1] or "").strip() in attempt.accepted)
 
 
 def length(attempt: Attempt) -> float:

@@ -87,7 +87,7 @@ class RolloutCollector:
                     graded.append(self._as_sampled(played, groups, draw).grade(done))
                     groups = Groups()
                 bar.update(len(piece))
-        return sum(graded[1:], graded[0])
+        return Rollouts.concatenate(graded)
 
     def sample_held_out(self, problems: Sequence[Problem], draw: Draw, done: int) -> Batch:
         return replace(self, grader=None).collect_held_out(problems, draw, done).batch

@@ -123,18 +123,15 @@ class Rollouts:
     def __len__(self) -> int:
         return len(self.problems)
 
-    def __add__(self, later: Rollouts) -> Rollouts:
-        return Rollouts(
-            self.problems + later.problems,
-            Batch.concatenate([self.batch, later.batch]),
-            self.distribution,
-            self.texts + later.texts,
-            self.rewards + later.rewards,
-            self.extras + later.extras,
-            self.gradings + later.gradings,
-            self.episodes + later.episodes,
-            self.parts + later.parts,
-        )
+    @classmethod
+    def concatenate(cls, pieces: Sequence[Rollouts]) -> Rollouts:
+        if len(pieces) == 1:
+            return pieces[0]
+        lists = ("problems", "texts", "rewards", "extras", "gradings", "episodes", "parts")
+        joined: dict[str, Any] = {
+            name: [each for piece in pieces for each in getattr(piece, name)] for name in lists
+        }
+        return replace(pieces[0], batch=Batch.concatenate([p.batch for p in pieces]), **joined)
 
     def select(self, groups: Sequence[int]) -> Rollouts:
         kept = [index for group in groups for index in self.groups[group]]

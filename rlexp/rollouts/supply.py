@@ -87,7 +87,8 @@ class RolloutSupply:
         rollouts = collector.collect(rows.batch(step), draw, done, log)
         while len(rollouts.varied) < wanted and len(rollouts.gradings) < tries:
             draw = replace(draw, first=len(rollouts))
-            rollouts += collector.collect(rows.another_batch(step), draw, done, log)
+            more = collector.collect(rows.another_batch(step), draw, done, log)
+            rollouts = Rollouts.concatenate([rollouts, more])
         return rollouts
 
     def _trainer_idle(self, log: StepLog) -> float:

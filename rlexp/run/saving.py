@@ -112,7 +112,7 @@ class Saver:
         with self._explained(step), ExitStack() as stack:
             draft = stack.enter_context(drafting(self.run))
             self.snapshot.write(draft)
-            # The lane cannot flush what another machine has written.
+            # The lane cannot flush what another machine has written, and is slow to hash it.
             flush = plan.placement.address is not None
             digests, latest = clients.trainer.save(draft, flush=flush)
             manifest = Manifest(

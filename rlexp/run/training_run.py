@@ -72,9 +72,7 @@ class TrainingRun(PlannedRun):
         if teacher := getattr(config.algorithm, "teacher", None):
             reward = "a reward" if plan.reward else "no reward; dataset.reward=NAME adds one"
             console.say(f"Teacher: {teacher}, with {reward}.")
-        show_layout(
-            config, plan.policy.source.config, plan.policy.spec, plan.placement, self._estimate
-        )
+        show_layout(config, plan.policy.spec, plan.placement, self._estimate)
         if self.start:
             console.say(f"Resuming from {self.start.path}")
         if self.start and self._stored:

@@ -13,7 +13,10 @@ from rlexp.types import Progress
 
 
 def save_state(trainer: Trainer, folder: Path, *, flush: bool = True) -> dict[str, str]:
-    """Saves weights and optimizer state. Returns every rank's file digests, by relative path."""
+    """Saves weights and optimizer state. Returns every rank's file digests, by relative path.
+
+    Without `flush` it returns none, and leaves the disk and the digests to the driver.
+    """
     sharding, world = trainer.model.sharding, trainer.model.mesh.world
     moments: dict[str, TensorSlice] = {}
     for moment in MOMENTS:
@@ -21,6 +24,8 @@ def save_state(trainer: Trainer, folder: Path, *, flush: bool = True) -> dict[st
         moments |= {f"{name}.{moment}": part for name, part in owned.items()}
     files = write_parts(folder / WEIGHTS, _owned(sharding, _stored(sharding)), world, flush=flush)
     files += write_parts(folder / OPTIMIZER, moments, world, flush=flush)
+    if not flush:
+        return {}
     names = [file.relative_to(folder).as_posix() for file in files]
     by_rank = world.all_gather_object(dict(zip(names, digests(files), strict=True)))
     return {name: value for each in by_rank for name, value in each.items()}

@@ -10,6 +10,7 @@ import os
 import signal
 import sys
 import threading
+import time
 import traceback
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -20,6 +21,7 @@ from typing import Any, Generic, TypeVar
 
 import psutil
 
+from rlexp import console
 from rlexp.errors import RunError, UsageError
 from rlexp.usercode.processes import (
     IMPORT_SECONDS,
@@ -31,6 +33,7 @@ from rlexp.usercode.processes import (
 from rlexp.usercode.sources import libraries_since
 
 H = TypeVar("H")
+_SLOW_SECONDS = 2
 
 
 class ForkServer(Generic[H]):
@@ -40,7 +43,7 @@ class ForkServer(Generic[H]):
         self._build, self._key, self._lock = build, key, threading.Lock()
         self._start(build)
         self._preloads = self._ask(_Forker.is_safe_to_fork)
-        self._offered: set[str] = set()
+        self._offered, self._warnings = set[str](), console.Warnings()
         if not self._preloads:
             libraries, variables = self._ask(_Forker.imported)
             self.close()
@@ -71,7 +74,15 @@ class ForkServer(Generic[H]):
 
         process = UserProcess[H](ours, pid, end)
         if not self._preloads:
+            start = time.monotonic()
             process.load(self._build, self._key)
+            if (seconds := time.monotonic() - start) > _SLOW_SECONDS:
+                self._warnings.once(
+                    f"Each process of the {self._key} imports your file again, which took "
+                    f"{seconds:.0f} seconds, since that import opens a connection, a thread or a "
+                    "file to read. Open it inside a function, and the import runs only once.",
+                    kind="import",
+                )
         return process
 
     def close(self) -> None:
@@ -159,4 +170,7 @@ def _import_all(modules: Sequence[str]) -> None:
 
 
 def _resources() -> tuple[int, int]:
-    return psutil.Process().num_fds(), threading.active_count()
+    """Counts what a fork would share or lose. A log, which is only written, is safe to share."""
+    process = psutil.Process()
+    logs = sum(file.mode in ("w", "a") for file in process.open_files())
+    return process.num_fds() - logs, threading.active_count()

@@ -90,3 +90,9 @@ def test_a_cpus_default_passes_are_small_unless_they_would_repeat_a_long_prompt(
     group = Example((1,) * prompt, (Continuation((2,) * 100),) * 8)
     batch, (plan,) = planned([group], Batching.on(device, setting))
     assert [batch.take(chunks).token_count for chunks in plan] == costs
+
+
+@pytest.mark.parametrize(("setting", "rows", "passes"), [(None, 4, 1), (None, 5, 2), (768, 4, 2)])
+def test_on_a_cpu_a_little_more_than_one_pass_is_one_pass(setting, rows, passes):
+    examples = [Example((n,) * 50, (Continuation((2,) * 200),)) for n in range(rows)]
+    assert len(planned(examples, Batching.on("cpu", setting))[1][0]) == passes

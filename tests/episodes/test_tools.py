@@ -110,6 +110,24 @@ def test_a_slow_tool_holds_up_no_other_episode(play):
     assert all(results(each) == ["fine"] * 3 for each in episodes)
 
 
+def test_a_file_that_opens_a_log_is_imported_only_once(reader, tmp_path):
+    code = f'''
+import logging, time
+logging.basicConfig(filename={str(tmp_path / "log")!r}, format="%(message)s", force=True)
+logging.warning("imported")
+
+def note() -> None:
+    """Writes to the log."""
+    time.sleep(0.3)
+    logging.warning("called")
+'''
+    (tmp_path / "noting.py").write_text(code)
+    with scripted_stage(reader, f"environment.tools={tmp_path}/noting.py:note") as play:
+        (tmp_path / "log").write_text("")
+        play(*[[call("note"), "."]] * 4)
+    assert (tmp_path / "log").read_text().split() == ["called"] * 4
+
+
 def test_a_file_that_an_import_opens_is_not_shared_between_processes(reader, tmp_path):
     code = f'''
 import time

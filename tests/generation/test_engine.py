@@ -105,17 +105,29 @@ def test_samples_depend_on_their_key_and_not_on_the_batch(model_folder):
     assert ids_of(worker.generate([Request(REQUESTS[0].prompt, (1, 0), 4)], PLAIN)) != expected[:1]
 
 
-@pytest.mark.parametrize(("limit", "most"), [("max_sequences=3", 3), ("cache_tokens=100", 6)])
-def test_a_large_batch_waits_for_slots_with_the_same_result(model_folder, monkeypatch, limit, most):
+@pytest.mark.parametrize(("limit", "most"), [("max_sequences=3", 3), ("cache_tokens=200", 6)])
+def test_a_large_batch_waits_for_room_with_the_same_result(model_folder, monkeypatch, limit, most):
     expected = ids_of(Rig.alone(worker_spec(model_folder())).generate(REQUESTS, PLAIN))
-    worker, shapes = Rig.alone(worker_spec(model_folder(), f"backend.{limit}")), []
-    resize = PagedCache.resize
-    monkeypatch.setattr(
-        PagedCache, "resize", lambda *args: shapes.append(args[1:]) or resize(*args)
-    )
+    worker, seen = Rig.alone(worker_spec(model_folder(), f"backend.{limit}")), []
+    advance = PagedCache.advance
+
+    def watched(cache, running):
+        seen.append((len(running), cache._capacity * cache.page))
+        return advance(cache, running)
+
+    monkeypatch.setattr(PagedCache, "advance", watched)
     assert ids_of(worker.generate(REQUESTS, PLAIN)) == expected
-    assert max(slots for slots, _ in shapes) <= most
-    assert "cache" not in limit or max(slots * columns for slots, columns in shapes) <= 100
+    assert max(running for running, _ in seen) == most
+    assert "cache" not in limit or max(tokens for _, tokens in seen) <= 200
+
+
+def test_a_groups_prompt_takes_room_only_once(model_folder):
+    """A prompt of 4 pages, and one page for each of 8 samples."""
+    folder = model_folder(max_position_embeddings=256)
+    worker = Rig.alone(worker_spec(folder, f"backend.cache_tokens={12 * 32}"))
+    feeds = feeds_of(worker)
+    worker.generate([Request((6,) * 128, (0,), 8)], Sampling(Distribution(), 3, frozenset()))
+    assert feeds == [128, 8, 8]
 
 
 def test_a_prompt_is_fed_once_and_a_finished_sequence_no_more(model_folder):

@@ -6,7 +6,8 @@ from functools import partial
 import pytest
 
 from rlexp.episodes.sampler import result_of
-from rlexp.modeling import packed
+from rlexp.modeling.caches import paged
+from rlexp.modeling.caches.reads import Gathered
 from rlexp.types import Distribution, Sampling
 from tests import oracle
 from tests.ranks import Rig, parse, worker_spec
@@ -44,7 +45,7 @@ def check(rig, folder):
 
 
 @pytest.mark.parametrize(
-    ("family", "limit", "is_paged"),
+    ("family", "limit", "in_place"),
     [
         ("gemma2", "max_sequences=256", True),
         ("llama", "cache_tokens=1600", True),
@@ -53,8 +54,9 @@ def check(rig, folder):
         ("qwen3_next", "max_sequences=5", True),
     ],
 )
-def test_each_turn_has_stocks_log_probabilities(model_folder, monkeypatch, family, limit, is_paged):
-    monkeypatch.setattr(packed, "pages_apply", lambda *_: is_paged)
+def test_each_turn_has_stocks_log_probabilities(model_folder, monkeypatch, family, limit, in_place):
+    if not in_place:
+        monkeypatch.setattr(paged, "read_for", lambda *_: Gathered)
     folder = model_folder(family, max_position_embeddings=1024)
     check(Rig.alone(worker_spec(folder, f"backend.{limit}")), folder)
 

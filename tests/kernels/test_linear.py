@@ -2,6 +2,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from rlexp.kernels import copies
 from rlexp.kernels import linear as kernel
 from tests import oracle
 from tests.generation.sampling import PLAIN, REQUESTS
@@ -18,27 +19,27 @@ def on_any_processor_and_size(monkeypatch):
     monkeypatch.setattr(kernel, "SMALLEST_WEIGHT", 0)
 
 
-@pytest.fixture(params=[kernel.Reordered, kernel.Panels])
+@pytest.fixture(params=[copies.Reordered, copies.Panels])
 def products(request, monkeypatch):
     """Decodes in each layout, and lists the copy behind each product."""
     layout, made = request.param, []
 
     class Watched(layout):
-        def __init__(self, weights):
-            super().__init__(weights)
+        def __init__(self, weights, biases):
+            super().__init__(weights, biases)
             self.nbytes = sum(weight.nbytes for weight in weights)
 
         def products(self, features):
             made.append(self)
             return super().products(features)
 
-    monkeypatch.setattr(kernel, "MKL_IS_TUNED", layout is kernel.Panels)
-    monkeypatch.setattr(kernel, layout.__name__, Watched)
+    monkeypatch.setattr(copies, "MKL_IS_TUNED", layout is copies.Panels)
+    monkeypatch.setattr(copies, layout.__name__, Watched)
     return made
 
 
 @pytest.mark.parametrize("rows", [1, 32, 200])
-@pytest.mark.parametrize("shape", [(300, 130), (100, 400), (2001, 33)])
+@pytest.mark.parametrize("shape", [(300, 130), (100, 400), (4101, 33)])
 def test_a_product_and_its_gradients_match_float64(rows, shape):
     torch.manual_seed(0)
     inputs = [torch.randn(1, rows, 2 * shape[1]), torch.randn(shape), torch.randn(shape[0])]
@@ -86,8 +87,8 @@ def test_a_model_trains_the_same_through_it(model_folder, family, tp_size):
 def test_decoding_copies_what_fits_and_never_uses_a_stale_copy(
     model_folder, monkeypatch, products, room
 ):
-    monkeypatch.setattr(kernel, "COPIED_BYTES", room)
-    worker = Rig.alone(worker_spec(model_folder("llama")))
+    monkeypatch.setattr(copies, "COPIED_BYTES", room)
+    worker = Rig.alone(worker_spec(model_folder("qwen2")))  # It has biases.
     before = worker.generate(REQUESTS, PLAIN)
     assert 0 < sum(copy.nbytes for copy in set(products)) <= room
 
@@ -104,7 +105,7 @@ def test_siblings_share_one_product_only_for_the_same_input(model_folder, produc
     layers = attention.q_proj.siblings
     for inputs, count in (([torch.randn(2, 36)] * 3, 1), (list(torch.randn(3, 2, 36)), 3)):
         products.clear()
-        with kernel.fixed_weights():
+        with copies.fixed_weights():
             for layer, features in zip(layers, inputs, strict=True):
                 torch.testing.assert_close(layer(features), F.linear(features, layer.weight))
         assert len(products) == count
@@ -126,5 +127,21 @@ def test_the_processor_decides_when_onednn_multiplies(
         return "mkldnn::_linear_pointwise" in [event.name for event in profile.events()]
 
     assert takes_onednn() == in_training
-    with kernel.fixed_weights():
+    with copies.fixed_weights():
         assert takes_onednn() == in_decoding
+
+
+@pytest.mark.parametrize("smallest", [0, 2**40])
+def test_a_16_bit_copy_gives_autocasts_products(model_folder, monkeypatch, smallest):
+    monkeypatch.setattr(copies, "SMALLEST_WEIGHT", smallest)
+    model = Rig.alone(worker_spec(model_folder("qwen2"), dtype="bfloat16")).model
+    layers = model.module.model.layers[0].self_attn.q_proj.siblings
+    features = torch.randn(1, 5, layers[0].in_features)
+    for layer in layers:
+        layer.bias.data.normal_()
+    with model.decoder(8):
+        for layer in layers:
+            torch.testing.assert_close(
+                layer(features), F.linear(features, layer.weight, layer.bias)
+            )
+        assert len(layers) == 3 and copies._copies.get().of(layers[0], features)

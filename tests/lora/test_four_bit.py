@@ -74,7 +74,7 @@ def test_it_matches_peft(model_folder, adapter_folder, nf4_spec, family, shape, 
 @pytest.mark.parametrize("targets", ["all-linear", "q_proj"])
 def test_the_kernels_for_wide_layers_match_peft(model_folder, tmp_path, monkeypatch, targets):
     """Decoding has room for dequantised copies of only some of the weights."""
-    monkeypatch.setattr("rlexp.kernels.linear.COPIED_BYTES", 200_000)
+    monkeypatch.setattr("rlexp.kernels.copies.COPIED_BYTES", 200_000)
     monkeypatch.setattr("rlexp.kernels.linear.HAS_AVX512", True)
     monkeypatch.setattr("rlexp.kernels.linear.MKL_IS_TUNED", False)
     monkeypatch.setattr("rlexp.kernels.linear.SMALLEST_WEIGHT", 1)

@@ -44,7 +44,7 @@ def test_the_kernels_for_wide_layers_match_peft(
     model_folder, adapter_folder, monkeypatch, size, mkl_is_tuned
 ):
     """Decoding has room for merged copies of only some of the weights."""
-    monkeypatch.setattr("rlexp.kernels.linear.COPIED_BYTES", 25_000)
+    monkeypatch.setattr("rlexp.kernels.copies.COPIED_BYTES", 25_000)
     monkeypatch.setattr("rlexp.kernels.linear.HAS_AVX512", True)
     monkeypatch.setattr("rlexp.kernels.linear.MKL_IS_TUNED", mkl_is_tuned)
     monkeypatch.setattr("rlexp.kernels.linear.SMALLEST_WEIGHT", 1)

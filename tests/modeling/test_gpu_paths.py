@@ -11,7 +11,6 @@ from transformers.models.mamba import modeling_mamba
 
 from rlexp.generation.weight_sync import links
 from rlexp.modeling.attention import masked_attention
-from rlexp.modeling.caches import slots
 from rlexp.modeling.inputs import Layer
 from rlexp.modeling.source import silence_libraries
 from rlexp.types import Distribution, Request, Sampling
@@ -34,17 +33,6 @@ def test_repeated_heads_give_what_grouped_ones_do(monkeypatch):
     grouped = masked_attention(LAYER, *tensors)
     monkeypatch.setattr(torch.Tensor, "is_cpu", False, raising=False)
     torch.testing.assert_close(masked_attention(LAYER, *tensors), grouped)
-
-
-def test_the_mask_of_a_last_sequence_is_aligned_under_a_sliding_window(monkeypatch):
-    masks = []
-    monkeypatch.setattr(slots, "masked_attention", lambda _, q, k, v, m: masks.append(m) or q)
-    cache = slots.SlotCache(torch.device("cpu"))
-    cache.resize(1, 9)
-    cache.recording(None, [0], [range(7)])
-    cache.advance([0])
-    cache(LAYER, *(torch.zeros(1, heads, 8) for heads in (6, 2, 2)))
-    assert masks[0].shape[-1] == 5 and masks[0].data_ptr() % 32 == 0
 
 
 def test_experts_compute_in_bfloat16_and_their_gradients_reach_float32_weights(model_folder):
@@ -85,10 +73,10 @@ def test_a_reference_holds_16_bit_matrices_and_scores_as_the_policy_does(model_f
 
 
 @pytest.mark.parametrize(
-    ("free", "limit", "wave"), [(40_000, None, 3), (10**9, None, 8), (10**9, 40, 2)]
+    ("free", "limit", "wave"), [(64_000, None, 3), (10**9, None, 8), (10**9, 64, 2)]
 )
 def test_the_cache_follows_a_gpus_free_memory(model_folder, monkeypatch, free, limit, wave):
-    """A token takes 384 bytes, and a sequence 20 tokens."""
+    """A token takes 384 bytes, and a sequence one page of 32 tokens."""
     monkeypatch.setattr("rlexp.generation.engine.free_bytes", lambda _: free)
     spec = worker_spec(model_folder())
     rig, waves = Rig.alone(replace(spec, backend=replace(spec.backend, cache_tokens=limit))), []

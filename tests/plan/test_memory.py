@@ -13,8 +13,8 @@ from benchmarks import memory, workloads
 from benchmarks.shapes import config_of
 from rlexp import load_config
 from rlexp.errors import UsageError
-from rlexp.generation.vllm.limits import kv_bytes_per_token, takes_tp_size
-from rlexp.modeling.caches.paged import PAGE
+from rlexp.generation.vllm.limits import kv_values_per_token, takes_tp_size
+from rlexp.modeling.caches.reads import PAGE
 from rlexp.plan.memory.checks import check_room, estimate_run
 from rlexp.plan.memory.estimate import GIB
 from rlexp.plan.memory.lengths import Lengths
@@ -200,7 +200,7 @@ def test_long_held_out_prompts_count(model_folder, tmp_path, capsys):
         return small(folder, *files, "sampling.max_new_tokens=2", "dataset.eval_size=8")
 
     short, long = (estimate_run(plan(*settings(length))).peak for length in (1, 3000))
-    assert long - short > 8 * 3000 * 4 * kv_bytes_per_token(tiny.config("llama"), 1)
+    assert long - short > 8 * 3000 * 4 * kv_values_per_token(tiny.config("llama"), 1)
     show_plan(load_config(*settings(3000)), 8)
     assert "up to 7 + 2 tokens, or 3,006 + 2 in an evaluation" in capsys.readouterr().out
 
@@ -211,13 +211,13 @@ def test_the_cache_is_counted_as_the_pages_that_decoding_fills(model_folder, sam
     spec = worker_spec(folder)
     arrivals = {n: (5 + n // samples,) * length for n in range(prompts * samples)}
     with Rig.alone(spec).model.decoder(2048) as decoder:
-        decoder.resize(len(arrivals), length + new)
+        decoder.reserve(len(arrivals) * (length + new), length + new)
         for _ in range(new):
             decoder.step(arrivals, lambda running, _: [5] * len(running))
             arrivals = {}
         filled = decoder._cache._opened * PAGE
-    _, counted = Lengths(length, new, 0, prompts, samples).in_cache(spec.backend, 1, paged=True)
-    assert counted == pytest.approx(filled, rel=0.1)
+    _, counted = Lengths(length, new, 0, prompts, samples).in_cache(spec.backend, 1, PAGE)
+    assert counted == filled
 
 
 def test_an_environments_processes_count_and_its_text_is_said_not_to(model_folder, capsys):
@@ -287,7 +287,7 @@ def test_the_cache_is_counted_as_the_keys_and_values_that_reach_attention(family
     monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", counting)
     config = tiny.config(family)
     AutoModelForCausalLM.from_config(config)(torch.tensor([[7]]))
-    assert kv_bytes_per_token(config, 1) == sum(seen)
+    assert kv_values_per_token(config, 1) == sum(seen)
 
 
 def test_a_model_whose_layers_differ_is_planned_and_trained(model_folder, tmp_path):

@@ -6,9 +6,10 @@ import torch
 from rlexp.algorithms.grpo import GRPO
 from rlexp.errors import UsageError
 from rlexp.plan.compose import compose_config
-from rlexp.plan.memory.checks import holdings
+from rlexp.plan.memory.checks import estimate_run
 from rlexp.plan.planner import plan_training
 from rlexp.plan.rows import read_training_rows
+from rlexp.run import start
 from rlexp.run.start import Job, plan_sweep
 from tests import tiny
 from tests.commands import plan, rlexp, small, write_lines
@@ -110,8 +111,7 @@ def test_a_70b_run_is_sized_from_a_config_alone(tmp_path):
 def test_exact_numerics_add_4_bytes_to_16_and_replicas_share_them(model_folder):
     def state(numerics):
         found = plan(*small(model_folder(), "parallelism.world_size=4", f"numerics={numerics}"))
-        model = found.policy
-        return holdings(found.config, model.source.config, model.spec, found.placement)[0].state
+        return estimate_run(found).holdings[0].state
 
     assert state("exact") == 20 / 16 * state("fast")
 
@@ -138,3 +138,24 @@ def test_a_sweep_reads_and_tokenises_only_the_rows_that_its_jobs_do_not_share(
         alone = plan_training(config, read_training_rows(config))
         assert [p.ids for p in shared.dataset.batch(2)] == [p.ids for p in alone.dataset.batch(2)]
         assert shared.notes == alone.notes
+
+
+def test_a_job_that_is_planned_from_another_gets_the_plan_that_it_would_alone(
+    model_folder, tmp_path, monkeypatch
+):
+    changes = (
+        ["seed=0"],
+        ["seed=1", "train.lr=0.5", "train.betas=[0.1,0.2]"],
+        ["train.batch_size=3"],
+    )
+    fixed = "adapter=lora", "algorithm.kl_coef=0.1"
+    configs = [compose_config(small(model_folder(), *fixed, *each)) for each in changes]
+    whole, planned = start.plan_job, []
+    monkeypatch.setattr(start, "plan_job", lambda job, **k: planned.append(job) or whole(job, **k))
+    with plan_sweep([Job("", config, tmp_path) for config in configs]) as fetchers:
+        ours = fetchers[1]().plan
+    assert [job.config for job in planned] == [configs[0], configs[2]]
+    alone = plan_training(configs[1], read_training_rows(configs[1]))
+    for name in ("config", "worker_spec", "placement", "fingerprints", "notes", "rows"):
+        assert getattr(ours, name) == getattr(alone, name), name
+    assert ours.policy.spec.adapter.seed == 1 and ours.reference is ours.policy

@@ -4,6 +4,7 @@ import weakref
 
 import pytest
 import torch
+import torch.nn.functional as F
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
@@ -11,6 +12,8 @@ from torch.utils._pytree import tree_leaves
 from benchmarks.shapes import config_of
 from rlexp.batching.batch import Batch
 from rlexp.config.schema import ParallelismConfig
+from rlexp.kernels import copies
+from rlexp.modeling.caches import paged, reads
 from rlexp.modeling.loading import ModelSpec, checkpoint_activations, skeleton, wrap
 from rlexp.parallel.groups import SingleGroup
 from rlexp.parallel.mesh import Mesh
@@ -37,7 +40,7 @@ class Ledger(TorchDispatchMode):
         )
         if function.is_view or not made:
             return result
-        self.operations += 1
+        self.operations += "empty" not in function.__name__  # That launches no kernel.
         self.moved += sum(t.nbytes for t in given + made if t.numel() == self._watched)
         self._known.update(tensor.untyped_storage() for tensor in given)
         for storage in (tensor.untyped_storage() for tensor in made):
@@ -77,8 +80,16 @@ def test_a_pass_keeps_to_its_memory_and_its_heads_traffic(model, forward, whole,
     assert head.nbytes < ledger.moved < traffic * GIB
 
 
-@pytest.mark.parametrize(("shape", "most"), [("1.5B", 1400), ("7B", 1400), ("gemma-3-1b", 2450)])
-def test_a_decoded_token_takes_few_operations_however_many_sequences_there_are(model, most):
+@pytest.mark.parametrize(("shape", "most"), [("1.5B", 650), ("7B", 650), ("gemma-3-1b", 1100)])
+def test_a_decoded_token_takes_few_operations_however_many_sequences_there_are(
+    model, most, monkeypatch
+):
+    """Norms and attention take the one kernel that each is on a GPU."""
+    monkeypatch.setattr(F, "rms_norm", lambda features, *_: features.clone())
+    monkeypatch.setattr(reads, "varlen_attn", lambda query, *_, **__: query.clone())
+    monkeypatch.setattr(paged, "read_for", lambda *_: reads.Flash)
+    monkeypatch.setattr(copies, "HAS_BFLOAT16", False)
+
     def operations(sequences):
         counts = []
 

@@ -65,18 +65,26 @@ def drafted(out: Path, source: Path) -> Iterator[Path]:
 
 
 def describe(folder: Path, checkpoint: Checkpoint, source: str, card: str, **more: Any) -> None:
-    """Writes the manifest, for rlexp, and any model card, for people."""
-    record = {"step": checkpoint.manifest.step, "source": source}
+    """Writes the manifest, for rlexp, and any model card, for people.
+
+    An export with a card may be published, so it names no folder of this machine.
+    """
+    origin = {"checkpoint": str(checkpoint.path), "source": source}
+    origin["dataset"] = dataset_title(checkpoint.manifest.config["dataset"])
+    record: dict[str, Any] = {"step": checkpoint.manifest.step}
     if card:
+        origin = {key: " + ".join(map(_public, text.split(" + "))) for key, text in origin.items()}
         (folder / CARD).write_text(card, "utf-8")
         record["card_sha256"] = digest(folder / CARD)
     if checkpoint.manifest.four_bit:  # The setting is null if the source is itself in NF4.
         record["quantize"] = checkpoint.manifest.config["model"]["quantize"]
-    dataset = dataset_title(checkpoint.manifest.config["dataset"])
-    origin = {"checkpoint": str(checkpoint.path), "dataset": dataset}
     if options := checkpoint.manifest.config["model"].get("processor_kwargs"):
         more["processor_kwargs"] = options
     write_json(folder / EXPORT_MANIFEST, record | origin | more)
+
+
+def _public(path: str) -> str:
+    return Path(path).name if Path(path).is_absolute() else path
 
 
 def write_json(file: Path, record: dict[str, Any]) -> None:

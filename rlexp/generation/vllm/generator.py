@@ -30,7 +30,7 @@ from rlexp.files.pictures import Picture
 from rlexp.generation.session import Completion, Session, TurnRequest
 from rlexp.generation.vllm.adapter import VllmAdapter
 from rlexp.generation.vllm.limits import (
-    kv_bytes_per_token,
+    kv_values_per_token,
     merges_adapter,
     refuse_untied,
     sampling_arguments,
@@ -277,7 +277,7 @@ class VllmGenerator(Receiver):
             options["compilation_config"] = {"pass_config": {"fuse_allreduce_rms": False}}
         else:
             tokens = max(backend.planned_cache_tokens, 2 * spec.max_length)
-            per_token = kv_bytes_per_token(config, group.size) * spec.model.torch_dtype.itemsize
+            per_token = kv_values_per_token(config, group.size) * spec.model.torch_dtype.itemsize
             os.environ["RLEXP_ENGINE"] = group.all_gather_object(secrets.token_hex(8))[0]
             options |= {
                 "enforce_eager": True,

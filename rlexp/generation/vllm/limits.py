@@ -76,7 +76,7 @@ def lora_slot_rank(rank: int) -> int:
     return next(size for size in _LORA_RANKS if size >= rank)
 
 
-def kv_bytes_per_token(config: Any, tp_size: int) -> int:
+def kv_values_per_token(config: Any, tp_size: int) -> int:
     """Returns one rank's KV-cache elements per token. Multiply by the dtype's size for bytes."""
     layers = layer_configs(config)
     kinds = getattr(layers[0], "layer_types", None) or [""] * len(layers)

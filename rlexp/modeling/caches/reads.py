@@ -114,10 +114,12 @@ class Gathered(Read):
 
     def __call__(self, layer: Layer, query: Tensor, keys: Tensor, values: Tensor) -> Tensor:
         shape = len(query), keys.shape[1], self._mask.shape[-1], -1
-        seen = (s.flatten(0, 1).index_select(0, self._blocks).view(shape) for s in (keys, values))
+        key, value = (
+            s.flatten(0, 1).index_select(0, self._blocks).view(shape) for s in (keys, values)
+        )
         # The query heads of one kv head pose as a sequence, which reads that head only once.
         query = query.unflatten(1, (keys.shape[1], -1))
-        return masked_attention(layer, query, *seen, self._mask).flatten(1, 2)
+        return masked_attention(layer, query, key, value, self._mask).flatten(1, 2)
 
 
 class InBags(Read):

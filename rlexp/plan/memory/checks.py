@@ -9,10 +9,9 @@ import psutil
 import torch
 from transformers import PreTrainedConfig
 
-from rlexp.config.schema import Config
 from rlexp.errors import UsageError
 from rlexp.modeling.loading import ModelSpec, skeleton, with_codes
-from rlexp.plan.memory.estimate import GIB, Estimator, Hardware, Holding, MemoryEstimate
+from rlexp.plan.memory.estimate import GIB, Estimator, Hardware, MemoryEstimate
 from rlexp.plan.memory.lengths import Lengths
 from rlexp.runtime.placement import Placement
 
@@ -21,13 +20,6 @@ if TYPE_CHECKING:
 
 _PROCESS_BYTES = 300 * 2**20  # A rank needs at least this for Python, Ray and torch.
 _BEYOND_DOUBT = 1.5  # times the memory, which is well past the estimate's measured error
-
-
-def holdings(
-    config: Config, model: PreTrainedConfig, spec: ModelSpec, placement: Placement
-) -> list[Holding]:
-    """Returns what each rank holds, for rows of assumed lengths."""
-    return Estimator(model).estimate(config, spec, placement, Lengths.assumed(config)).holdings
 
 
 def estimate_run(plan: Plan, *, sampled: int | None = None) -> MemoryEstimate:

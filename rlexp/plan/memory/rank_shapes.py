@@ -7,7 +7,7 @@ from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from rlexp.config.schema import ParallelismConfig
-from rlexp.generation.vllm.limits import kv_bytes_per_token, layer_configs
+from rlexp.generation.vllm.limits import kv_values_per_token, layer_configs
 from rlexp.kernels.nf4 import value_count
 from rlexp.modeling.loading import ModelSpec, skeleton, with_codes
 from rlexp.modeling.probe import Architecture
@@ -158,7 +158,7 @@ def _shape(
         is_counted=bool(counted),
         hidden=hidden,
         activations=tuple(kept[layers.start : layers.stop] or kept),
-        keys_and_values=kv_bytes_per_token(model, attention[1]) // depth if heads else 0,
+        keys_and_values=kv_values_per_token(model, attention[1]) // depth if heads else 0,
         recurrent=state_values(module) * len(layers) // depth,
         experts=sum(value_count(part) for part in layered.values() if part in experts),
         vocabulary=len(module.get_output_embeddings().weight),

@@ -74,7 +74,7 @@ def show_plan(
     estimate = estimator.estimate(config, spec, placement, lengths)
 
     console.say(f"{config.algorithm.name.upper()} on {name}, in {spec.dtype}")
-    show_layout(config, model, spec, placement, estimate)
+    show_layout(config, spec, placement, estimate)
     _show_lengths(config, lengths, tokens)
     _show_needs(placement, gpus_per_node)
     if not (gpu or host):
@@ -88,16 +88,9 @@ def show_plan(
 
 
 def show_layout(
-    config: Config,
-    model: PreTrainedConfig,
-    spec: ModelSpec,
-    placement: Placement,
-    estimate: MemoryEstimate | None = None,
+    config: Config, spec: ModelSpec, placement: Placement, estimate: MemoryEstimate
 ) -> None:
     layout = config.parallelism
-    estimate = estimate or Estimator(model).estimate(
-        config, spec, placement, Lengths.assumed(config)
-    )
     console.say(
         f"Layout: dp {layout.dp_size} x cp {layout.cp_size} x pp {layout.pp_size} x "
         f"tp {layout.tp_size} = {layout.ranks} {placement.device} rank{'s' * (layout.ranks > 1)}"
