@@ -8,18 +8,27 @@ from torch import Tensor
 
 
 def rms_norm(features: Tensor, weight: Tensor, eps: float) -> Tensor:
-    """Is one kernel on a GPU. On a CPU torch composes it, and its backward pass is then slow."""
-    if features.is_cpu and torch.is_grad_enabled() and not torch.compiler.is_compiling():
+    """Is one kernel on a GPU. On a CPU torch composes it, and its backward pass is then slow.
+
+    It gives the same bits with and without gradients, as a policy and its reference must.
+    """
+    if not features.is_cpu or torch.compiler.is_compiling():
+        return F.rms_norm(features, weight.shape, weight, eps)
+    if torch.is_grad_enabled():
         return _RmsNorm.apply(features, weight, eps)
-    return F.rms_norm(features, weight.shape, weight, eps)
+    return (features * _scales(features, eps)).mul_(weight)
+
+
+def _scales(features: Tensor, eps: float) -> Tensor:
+    lengths = torch.linalg.vector_norm(features, dim=-1, keepdim=True)
+    totals = torch.full_like(lengths, eps)
+    return totals.addcmul_(lengths, lengths, value=1 / features.shape[-1]).rsqrt_()
 
 
 class _RmsNorm(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, features: Tensor, weight: Tensor, eps: float) -> Tensor:
-        lengths = torch.linalg.vector_norm(features, dim=-1, keepdim=True)
-        scales = lengths.square_().div_(len(weight)).add_(eps).rsqrt_()
-        ctx.save_for_backward(features, weight, scales)
+        ctx.save_for_backward(features, weight, scales := _scales(features, eps))
         return (features * scales).mul_(weight)
 
     @staticmethod

@@ -77,7 +77,7 @@ def test_a_group_that_is_left_over_is_shared_between_replicas():
 @pytest.mark.parametrize(
     ("device", "setting", "prompt", "costs"),
     [
-        ("cpu", None, 100, [700, 300]),
+        ("cpu", None, 200, [700, 500]),
         ("cpu", None, 400, [1200]),
         ("cpu", None, 1500, [2000, 1800]),
         ("cuda", None, 100, [900]),

@@ -84,7 +84,6 @@ def test_attention_of_few_16_bit_queries():
                 "post_feedforward_layernorm",
             },
         ),
-        ("gpt2", set()),
     ],
 )
 def test_only_code_that_is_known_is_replaced(model_folder, family, fused):

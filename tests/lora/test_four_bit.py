@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 import torch
@@ -175,7 +176,11 @@ def test_a_run_is_scored_and_exported_with_its_own_base(
     expected = logprobs_of(oracle.peft_model(base, adapter, oracle.nf4_model), samples)
     assert logprobs_of(oracle.stock_model(merged), samples) == pytest.approx(expected, abs=1e-4)
     manifest = json.loads((merged / "export_manifest.json").read_text())
-    assert (manifest["source"], manifest["quantize"]) == (base, None if is_stored else "nf4")
+    assert (manifest["source"], manifest["quantize"]) == (
+        Path(base).name,
+        None if is_stored else "nf4",
+    )
+    assert not any(str(value).startswith("/") for value in manifest.values())
     assert "quantised to NF4" in (merged / "README.md").read_text()
     for model in (run, adapter):
         scored = train(tmp_path / f"of_{model.name}", *small(model, "train.steps=0"))[0]

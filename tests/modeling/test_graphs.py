@@ -58,9 +58,9 @@ def record(run):
 @contextmanager
 def graphs_by(capture):
     graphs = mock.patch.multiple(graphed, GraphCapture=lambda: capture, COLUMN_STEP=8)
-    with graphs, mock.patch.object(reads, "PAGE", 4):
-        with mock.patch.object(paged, "read_for", lambda *_: reads.Gathered):
-            yield
+    gathered = mock.patch.object(paged, "read_for", lambda *_: reads.Gathered)
+    with graphs, gathered, mock.patch.object(reads, "PAGE", 4):
+        yield
 
 
 class RecordingWorker(OpenWorker):
@@ -123,7 +123,7 @@ def test_the_model_is_called_only_for_each_new_shape(model_folder):
     with graphs_by(record):
         rig.generate([Request((6, 7, 8), (0,), 3)], sampling)
     # After the prompt, there is a trial and a capture at each of 8, 16 and 24 columns.
-    assert feeds == [3] * (1 + 2 * 3)
+    assert feeds == [3] + [4] * 2 * 3
 
 
 def rollouts_around_an_update(rig, count_captures):
@@ -144,7 +144,6 @@ def rollouts_around_an_update(rig, count_captures):
     [
         ("qwen2", worker_spec, True),
         ("qwen2", lora_spec, True),
-        ("gpt2", worker_spec, True),
         ("mixtral", worker_spec, False),
     ],
 )

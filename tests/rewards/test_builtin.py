@@ -246,3 +246,10 @@ def test_a_list_of_numbers_is_said_to_be_alternatives(model_folder, tmp_path):
 )
 def test_braces_are_written_where_latex_reads_them(bare, braced):
     assert with_braces(bare) == braced
+
+
+@pytest.mark.parametrize("name", ["exact", "regex"])
+def test_any_answer_that_a_cell_lists_passes(name):
+    cell = '["Paris", "paris"]'
+    scores = [BUILT_IN[name](Attempt(text, cell, 0, "(.+)")) for text in ("paris", cell, "Rome")]
+    assert scores == [1, 1, 0]

@@ -81,9 +81,9 @@ def test_ranks_serve_the_next_job_as_new_ones_would(model_folder, tmp_path):
     """Each rank's process leaves its id in a file, through the loss."""
     (tmp_path / "loss.py").write_text(
         "import os, pathlib\n"
-        "def loss(batch):\n"
+        "def loss(logprobs, advantages, **_):\n"
         f"    pathlib.Path({str(tmp_path)!r}, f'pid_{{os.getpid()}}').touch()\n"
-        "    return -(batch.logprobs * batch.advantages)\n"
+        "    return -logprobs * advantages\n"
     )
     settings = "parallelism=tp2", "logger=wandb", f"algorithm.custom_loss={tmp_path}/loss.py:loss"
     sweep = "-m", "seed=0,1,0", f"hydra.sweep.dir={tmp_path}/sweep"

@@ -4,7 +4,6 @@ import weakref
 
 import pytest
 import torch
-import torch.nn.functional as F
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
@@ -13,6 +12,7 @@ from benchmarks.shapes import config_of
 from rlexp.batching.batch import Batch
 from rlexp.config.schema import ParallelismConfig
 from rlexp.kernels import copies
+from rlexp.modeling import fused_layers
 from rlexp.modeling.caches import paged, reads
 from rlexp.modeling.loading import ModelSpec, checkpoint_activations, skeleton, wrap
 from rlexp.parallel.groups import SingleGroup
@@ -85,7 +85,7 @@ def test_a_decoded_token_takes_few_operations_however_many_sequences_there_are(
     model, most, monkeypatch
 ):
     """Norms and attention take the one kernel that each is on a GPU."""
-    monkeypatch.setattr(F, "rms_norm", lambda features, *_: features.clone())
+    monkeypatch.setattr(fused_layers, "rms_norm", lambda features, *_: features.clone())
     monkeypatch.setattr(reads, "varlen_attn", lambda query, *_, **__: query.clone())
     monkeypatch.setattr(paged, "read_for", lambda *_: reads.Flash)
     monkeypatch.setattr(copies, "HAS_BFLOAT16", False)
