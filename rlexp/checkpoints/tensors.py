@@ -7,10 +7,12 @@ import itertools
 import warnings
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
+from queue import Queue
 from typing import Any
 
 import numpy as np
@@ -20,6 +22,7 @@ from torch import Tensor
 from torch.distributed.checkpoint.metadata import MetadataIndex, TensorProperties
 from torch.distributed.checkpoint.planner import TensorWriteData, WriteItemType
 from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
+from torch.futures import Future
 
 from rlexp.errors import RunError
 from rlexp.parallel.groups import Group
@@ -69,8 +72,7 @@ def write_parts(
 
     Every rank must call it, and all ranks' parts together must cover each tensor once.
     """
-    threads = min(torch.get_num_threads(), _MOST_THREADS)
-    writer = _Writer(str(folder), thread_count=threads, save_distributed=True)
+    writer = _Writer(str(folder), save_distributed=True)
     writer.sync_files = flush
     with _plain_errors():
         dcp.save({}, storage_writer=writer, planner=_Saving(parts), no_dist=world.size == 1)
@@ -94,7 +96,18 @@ def stored_blanks(folder: Path) -> dict[str, Tensor]:
     }
 
 
-class _Writer(dcp.HuggingFaceStorageWriter):
+class _OnThreads(dcp.FileSystemWriter):
+    def _write_data(self, planner: dcp.SavePlanner, file_queue: Queue[Any]) -> Future[Any]:
+        """Writes on several threads. torch's own would swallow their errors, and lose files."""
+        write, count = super()._write_data, min(torch.get_num_threads(), _MOST_THREADS)
+        with ThreadPoolExecutor(count) as pool:
+            shares = list(pool.map(lambda _: write(planner, file_queue).wait(), range(count)))
+        written = Future[Any]()
+        written.set_result(list(itertools.chain(*shares)))
+        return written
+
+
+class _Writer(dcp.HuggingFaceStorageWriter, _OnThreads):
     """Bounds each file's size, and puts a tensor's pieces in different files, under one name."""
 
     def _split_by_storage_plan(

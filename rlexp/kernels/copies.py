@@ -100,7 +100,12 @@ class _Copies:
         widths, first = list(map(len, weights)), id(layers[0])
         weight = self._keep((first, "weight"), torch.cat(weights))
         bias = self._keep((first, "bias"), torch.cat(biases).bfloat16()) if biases else None
-        return lambda features: F.linear(features, weight, bias).split_with_sizes(widths, -1)
+
+        def products(features: Tensor) -> Sequence[Tensor]:
+            whole = F.linear(features.flatten(0, -2), weight, bias)
+            return whole.view(*features.shape[:-1], -1).split_with_sizes(widths, -1)
+
+        return products
 
 
 def _biases(layers: Sequence[Projection]) -> list[Tensor]:

@@ -17,6 +17,7 @@ from rlexp.batching.packing import PackedBatch, pack_batch
 from rlexp.batching.picture_ids import Pictures
 from rlexp.files.pictures import Picture
 from rlexp.kernels.linear import linear
+from rlexp.modeling.caches.graphed import GraphedCache
 from rlexp.modeling.context import shard_size
 from rlexp.modeling.decoder import Choose, Decoder
 from rlexp.modeling.routing import Routers
@@ -35,6 +36,7 @@ class LanguageModel(ABC):
     optimizer: type[torch.optim.AdamW] = torch.optim.AdamW
     experts: type[ParallelExperts] = ParallelExperts
     is_compiled = False
+    graphs: GraphedCache | None = None  # kept from one rollout to the next
     uncut_kinds: tuple[str, ...] = ()  # Tensor parallelism leaves these whole in any model.
 
     def __init__(

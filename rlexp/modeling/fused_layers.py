@@ -56,7 +56,7 @@ def _same(first: object, second: object, *functions: str) -> bool:
 
 def _code(function: Any) -> object:
     if not inspect.isfunction(function):
-        return None
+        return object()  # It equals nothing.
     code = function.__code__
     constants = [each for each in code.co_consts if each != function.__doc__]
     return code.co_code, code.co_names, constants, function.__defaults__, function.__closure__

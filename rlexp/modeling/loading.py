@@ -158,6 +158,7 @@ def checkpoint_activations(module: PreTrainedModel) -> None:
 
 def compile_blocks(module: PreTrainedModel) -> None:
     """Compiles MLPs and norms, but not attention or experts, whose rows differ in every pass."""
+    torch.compiler.reset()  # An earlier job's graphs would count towards torch's limit.
     for part in module.modules():
         is_dense = not any(map(is_experts, part.children()))
         if type(part).__name__.endswith(("MLP", "RMSNorm")) and is_dense:

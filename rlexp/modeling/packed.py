@@ -49,7 +49,6 @@ def chunk_rows(vocabulary: int, width: int) -> int:
 class PackedModel(LanguageModel):
     recurrences = ADAPTERS
     fuses_layers = True
-    _graphed_cache: GraphedCache | None = None
 
     def _take_over(self, module: PreTrainedModel) -> None:
         module.set_attn_implementation(IMPLEMENTATION)
@@ -117,7 +116,8 @@ class PackedModel(LanguageModel):
             with fixed_weights():
                 yield GraphedCache(self.device, page)
             return
-        cache = self._graphed_cache = self._graphed_cache or GraphedCache(self.device, page)
+        cache = self.graphs = self.graphs or GraphedCache(self.device, page)
+        cache.begin()
         with fixed_weights(cache.keep), ExitStack() as stack:
             weights = {each: each for each in self.module.parameters()}
             if self._root.is_sharded:  # FSDP gathers them into new memory each time.
@@ -125,7 +125,7 @@ class PackedModel(LanguageModel):
                 for part in self.module.modules():
                     own = part.named_parameters(recurse=False)
                     stack.enter_context(using(part, {name: weights[p] for name, p in own}))
-            cache.begin([*weights.values(), *self.module.buffers()])
+            cache.check_addresses([*weights.values(), *self.module.buffers()], self.mesh.tp)
             yield cache
 
     @property

@@ -14,6 +14,7 @@ from rlexp.batching.micro_batches import fill
 from rlexp.parallel.groups import Group
 
 _BUCKET_VALUES = 2**24
+_CPU_BUCKET_VALUES = 2**16  # There, copying more into a bucket takes longer than a collective.
 
 
 def fan_out(whole: Tensor, group: Group) -> Tensor:
@@ -48,8 +49,11 @@ def exchange(rows: Tensor, sent: Sequence[int], received: Sequence[int], group: 
 def all_reduce_many(tensors: Sequence[Tensor], group: Group, device: torch.device) -> None:
     """Sums each tensor over the ranks, in place. Small ones share a collective."""
     sizes = [tensor.numel() for tensor in tensors] if group.size > 1 else []
-    for indices in fill(sizes, _BUCKET_VALUES):
+    for indices in fill(sizes, _CPU_BUCKET_VALUES if device.type == "cpu" else _BUCKET_VALUES):
         bucket = [tensors[index] for index in indices]
+        if len(bucket) == 1 and bucket[0].is_contiguous() and bucket[0].device.type == device.type:
+            group.all_reduce(bucket[0])
+            continue
         flat = group.all_reduce(torch.cat([tensor.flatten() for tensor in bucket]).to(device))
         for tensor, total in zip(bucket, flat.split([t.numel() for t in bucket]), strict=True):
             tensor.copy_(total.view_as(tensor))

@@ -9,9 +9,10 @@ import os
 import platform
 import secrets
 import time
-from collections.abc import Iterator
+from collections.abc import Sequence
 from contextlib import suppress
 from datetime import timedelta
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -45,13 +46,13 @@ class SharedMemoryGroup(ProcessGroup):
         slots = torch.frombuffer(memory, dtype=torch.uint8, offset=header)
         # Two sets take turns, so that no rank writes to the one that another still reads.
         self._slots = slots.view(2, self.size, _SLOT_BYTES)
+        self._views = lru_cache(maxsize=256)(self._slots_as)
 
     def all_reduce(self, tensor: Tensor) -> Tensor:
         if not tensor.is_cpu:
             return super().all_reduce(tensor)
-        flat = tensor.detach().view(1, -1)
-        for columns, posted in self._post(flat):
-            _add_up(posted[:, 0], flat[0, columns])
+        for piece in _pieces(tensor.detach().view(-1)):
+            _add_up(self._post(piece), piece)
         return tensor
 
     def all_gather(self, tensor: Tensor) -> Tensor:
@@ -63,27 +64,35 @@ class SharedMemoryGroup(ProcessGroup):
 
     def all_gather_into(self, whole: Tensor, part: Tensor) -> None:
         rows = whole.view(self.size, part.numel())
-        for columns, posted in self._post(part.detach().reshape(1, -1)):
-            rows[:, columns] = posted[:, 0]
+        rows[self.rank] = part.detach().reshape(-1)  # FSDP's is there already, and is not copied.
+        for pieces in zip(*map(_pieces, rows), strict=True):
+            for rank, posted in enumerate(self._post(pieces[self.rank])):
+                if rank != self.rank:
+                    pieces[rank].copy_(posted)
 
     def reduce_scatter(self, part: Tensor, whole: Tensor) -> None:
-        for columns, posted in self._post(whole.view(self.size, part.numel())):
-            _add_up(posted[:, self.rank], part.view(-1)[columns])
+        """In each round, a rank posts a piece for one other rank. It adds its own first."""
+        rows = whole.view(self.size, part.numel())
+        for total, *pieces in zip(*map(_pieces, (part.view(-1), *rows)), strict=True):
+            for ahead in range(1, self.size):
+                posted = self._post(pieces[(self.rank + ahead) % self.size])[self.rank - ahead]
+                torch.add(pieces[self.rank] if ahead == 1 else total, posted, out=total)
 
     def _subgroup(self, handle: Any) -> ProcessGroup:
         return connect(handle, self._timeout)
 
-    def _post(self, rows: Tensor) -> Iterator[tuple[slice, Tensor]]:
-        """Exchanges `rows` in slices of columns. Yields each with its [ranks, rows, columns]."""
-        width = _SLOT_BYTES // (len(rows) * rows.element_size())
-        for start in range(0, rows.shape[1], width):
-            piece, turn = rows[:, start : start + width], self._turns[self.rank] + 1
-            slots = self._slots[turn % 2, :, : piece.nbytes].view(rows.dtype)
-            posted = slots.unflatten(1, piece.shape)
-            posted[self.rank] = piece
-            self._turns[self.rank] = turn
-            self._wait(turn)
-            yield slice(start, start + width), posted
+    def _post(self, piece: Tensor) -> Sequence[Tensor]:
+        """Returns every rank's piece. They hold until the next post."""
+        turn = self._turns[self.rank] + 1
+        posted = self._views(turn % 2, piece.dtype, len(piece))
+        posted[self.rank].copy_(piece)
+        self._turns[self.rank] = turn
+        self._wait(turn)
+        return posted
+
+    def _slots_as(self, side: int, dtype: torch.dtype, count: int) -> Sequence[Tensor]:
+        with torch.inference_mode(False):  # Its views could not be written to in training.
+            return self._slots[side, :, : count * dtype.itemsize].view(dtype).unbind()
 
     def _wait(self, turn: int) -> None:
         start, limit = time.monotonic(), self._timeout or dist.default_pg_timeout
@@ -97,7 +106,11 @@ class SharedMemoryGroup(ProcessGroup):
                 raise dist.DistError(f"Another rank did not come within {waited:.0f} seconds.")
 
 
-def _add_up(parts: Tensor, total: Tensor) -> None:
+def _pieces(flat: Tensor) -> Sequence[Tensor]:
+    return flat.split(_SLOT_BYTES // flat.element_size()) if len(flat) else ()
+
+
+def _add_up(parts: Sequence[Tensor], total: Tensor) -> None:
     """Sums the parts in rank order, so that all ranks get the same bits."""
     torch.add(parts[0], parts[1], out=total)
     for part in parts[2:]:

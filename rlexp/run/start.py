@@ -78,8 +78,8 @@ def plan_sweep(jobs: Sequence[Job]) -> Iterator[list[Callable[[], PlannedRun]]]:
     """Plans all jobs, and yields a function for each that fetches its plan.
 
     Rows that jobs share are read and tokenised once. A job that differs from an earlier one only in
-    its seed and its updates passes the same checks, so its plan is made from that one's when it is
-    fetched. The plans wait in a temporary file, since each holds a dataset.
+    its seed and its updates gets its plan from that one's when it is fetched, and only then are the
+    rows of its own seed tokenised. The plans wait in a temporary file, since each holds a dataset.
     """
     if len({job.config.cluster.address is None for job in jobs}) > 1:
         raise UsageError("A sweep runs all its jobs locally, or all at a cluster.address.")

@@ -6,6 +6,7 @@ such code the server is started again with only its libraries, and each process 
 
 import gc
 import importlib
+import logging
 import os
 import signal
 import sys
@@ -80,7 +81,7 @@ class ForkServer(Generic[H]):
                 self._warnings.once(
                     f"Each process of the {self._key} imports your file again, which took "
                     f"{seconds:.0f} seconds, since that import opens a connection, a thread or a "
-                    "file to read. Open it inside a function, and the import runs only once.",
+                    "file. Open it inside a function, and the import runs only once.",
                     kind="import",
                 )
         return process
@@ -170,7 +171,8 @@ def _import_all(modules: Sequence[str]) -> None:
 
 
 def _resources() -> tuple[int, int]:
-    """Counts what a fork would share or lose. A log, which is only written, is safe to share."""
-    process = psutil.Process()
-    logs = sum(file.mode in ("w", "a") for file in process.open_files())
-    return process.num_fds() - logs, threading.active_count()
+    """Counts what a fork would share or lose. A logger's file is safe to share."""
+    loggers = logging.root, *logging.root.manager.loggerDict.values()
+    handlers = {handler for each in loggers for handler in getattr(each, "handlers", ())}
+    logs = sum(isinstance(each, logging.FileHandler) and bool(each.stream) for each in handlers)
+    return psutil.Process().num_fds() - logs, threading.active_count()

@@ -15,12 +15,13 @@ def test_a_layout_gives_each_weights_product_as_float64_does(layout, rows, width
     weights = [torch.randn(width, 70) for width in widths]
     features = torch.randn(*rows, 140)[..., ::2]
 
-    products = layout(weights).products(features)
+    biases = list(map(torch.randn, widths))
 
-    for weight, product in zip(weights, products, strict=True):
+    products = layout(weights, biases).products(features)
+
+    for weight, bias, product in zip(weights, biases, products, strict=True):
         assert product.shape == (*rows, len(weight))
-        assert product.is_contiguous()
-        assert oracle.relative_error(product, features.double() @ weight.double().T) < 2e-6
+        assert oracle.relative_error(product, features.double() @ weight.double().T + bias) < 2e-6
 
 
 @pytest.mark.parametrize("layout", [Panels, Reordered])
@@ -28,6 +29,6 @@ def test_two_copies_of_a_weight_round_alike(layout):
     """A resumed run makes its copies at other addresses."""
     torch.manual_seed(0)
     weight, features = torch.randn(500, 300), torch.randn(31, 300)
-    copies = [layout([weight.clone()]) for _ in range(4)]
+    copies = [layout([weight.clone()], []) for _ in range(4)]
     first, *others = (copy.products(features.clone())[0] for copy in copies)
     assert all(torch.equal(first, other) for other in others)

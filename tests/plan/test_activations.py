@@ -11,11 +11,11 @@ from tests.ranks import Rig, worker_spec
 
 
 def test_a_dense_layer_keeps_what_it_does_on_paper():
-    """Two norms keep three values of each hidden unit, and the MLP four of each inner one."""
+    """Two norms keep two values of each hidden unit, and the MLP three of each inner one."""
     sizes = {"hidden_size": 4096, "intermediate_size": 11008, "num_attention_heads": 32}
     spec, config = worker_spec("none", packed=True).policy, AutoConfig.for_model("llama", **sizes)
     attention = 5 * 4096  # queries, keys, values, and the output before and after it is reordered
-    expected = 4 * (2 * 3 * 4096 + attention + 4 * 11008)
+    expected = 4 * (2 * 2 * 4096 + attention + 3 * 11008)
     assert bytes_per_token(spec, config) == [pytest.approx(expected, rel=0.01)] * 32
 
 

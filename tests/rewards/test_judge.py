@@ -8,6 +8,7 @@ from contextlib import contextmanager
 import pytest
 
 import rlexp
+from rlexp import load_config
 from rlexp.config.schema import JudgeConfig
 from rlexp.errors import UsageError
 from rlexp.plan.rows import reward_recipe
@@ -323,3 +324,11 @@ def test_bad_settings_are_refused_before_any_request(model_folder, override, mes
     with serving(echo) as served, pytest.raises(UsageError, match=message) as error:
         plan(*small(model_folder(), "dataset.reward=judge", *served.overrides, override))
     assert "opensesame" not in str(error.value) and not served.requests
+
+
+def test_an_evaluation_refuses_a_password_in_a_benchmarks_judge():
+    judge = f"{{url:'http://me:{KEY}@127.0.0.1:1/v1',model:m}}"
+    with pytest.raises(UsageError, match="with no password"):
+        load_config(
+            "train.steps=0", f"eval.benchmarks=[{{path:x.jsonl,reward:judge,judge:{judge}}}]"
+        )

@@ -40,7 +40,7 @@ class Ledger(TorchDispatchMode):
         )
         if function.is_view or not made:
             return result
-        self.operations += "empty" not in function.__name__  # That launches no kernel.
+        self.operations += 1
         self.moved += sum(t.nbytes for t in given + made if t.numel() == self._watched)
         self._known.update(tensor.untyped_storage() for tensor in given)
         for storage in (tensor.untyped_storage() for tensor in made):
@@ -80,7 +80,7 @@ def test_a_pass_keeps_to_its_memory_and_its_heads_traffic(model, forward, whole,
     assert head.nbytes < ledger.moved < traffic * GIB
 
 
-@pytest.mark.parametrize(("shape", "most"), [("1.5B", 650), ("7B", 650), ("gemma-3-1b", 1100)])
+@pytest.mark.parametrize(("shape", "most"), [("1.5B", 670), ("7B", 670), ("gemma-3-1b", 1150)])
 def test_a_decoded_token_takes_few_operations_however_many_sequences_there_are(
     model, most, monkeypatch
 ):

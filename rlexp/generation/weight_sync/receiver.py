@@ -128,6 +128,7 @@ class TorchGenerator(Receiver):
         return self._engine.model.encode(pictures)
 
     def sleep(self) -> None:
+        self._engine.model.graphs = None
         for weight in self._weights.values():
             weight.untyped_storage().resize_(0)
         torch.cuda.empty_cache()

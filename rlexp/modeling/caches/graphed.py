@@ -15,6 +15,7 @@ from torch import Tensor
 from rlexp.errors import RunError, first_line
 from rlexp.modeling.caches.paged import PagedCache
 from rlexp.modeling.inputs import PassInputs
+from rlexp.parallel.groups import Group
 
 COLUMN_STEP = 256  # Keys are read in multiples of it, and sequences in powers of two.
 
@@ -34,20 +35,26 @@ class GraphedCache(PagedCache):
         super().__init__(device, page)
         self._opened = 1  # Page 0 is no sequence's, so a padding row of zeros harms none.
         self._kept: dict[Hashable, Tensor] = {}
+        self._stale: set[Hashable] = set()  # those that this rollout has not written yet
         self._addresses: list[int] = []
         self._forget_graphs()
 
-    def begin(self, weights: Iterable[Tensor]) -> None:
-        """Empties the cache for a rollout. `weights` are those that a pass reads directly."""
+    def begin(self) -> None:
+        """Empties the cache for a rollout."""
         self.drop(list(self.lengths))
-        if (addresses := [each.data_ptr() for each in weights]) != self._addresses:
-            self._addresses = addresses
+        self._stale = set(self._kept)
+
+    def check_addresses(self, weights: Iterable[Tensor], ranks: Group) -> None:
+        """Drops the graphs if a weight has moved. A capture has collectives, so all `ranks` do."""
+        before, self._addresses = self._addresses, [each.data_ptr() for each in weights]
+        if any(ranks.all_gather_object(before != self._addresses)):
             self._forget_graphs()
 
     def keep(self, name: Hashable, values: Tensor) -> Tensor:
         """Returns a copy of the values, in the memory that this name has had in every rollout."""
         if name not in self._kept:
             self._kept[name] = torch.empty_like(values)
+        self._stale.discard(name)
         return self._kept[name].copy_(values)
 
     def forward(self, forward: Forward, inputs: PassInputs) -> Tensor:
@@ -55,6 +62,9 @@ class GraphedCache(PagedCache):
         (count, width), received = self._step.shape, inputs.received
         step = -(-COLUMN_STEP // self.page)
         shape = 1 << (count - 1).bit_length(), 3 + -(-(width - 3) // step) * step
+        while self._stale:  # The prefill has not renewed it, and a graph may read it.
+            del self._kept[self._stale.pop()]
+            self._forget_graphs()
         if all(shape[1] > captured for _, captured in self._graphs):
             self._forget_graphs()  # Their memory is in blocks that are too small to use again.
         graph, replay = self._graphs.get(shape) or (self._blank(shape, received), None)

@@ -110,16 +110,23 @@ class Gathered(Read):
     def __init__(self, running: Running, window: int | None, query: Tensor, key: Tensor) -> None:
         heads = torch.arange(key.shape[1], device=key.device)
         blocks, visible = running.within(window, heads, len(heads))
-        self._blocks, self._mask = blocks.flatten(), additive_mask(visible[:, None], query.dtype)
+        self._blocks, self._mask = blocks, additive_mask(visible[:, None], query.dtype)
 
     def __call__(self, layer: Layer, query: Tensor, keys: Tensor, values: Tensor) -> Tensor:
-        shape = len(query), keys.shape[1], self._mask.shape[-1], -1
-        key, value = (
-            s.flatten(0, 1).index_select(0, self._blocks).view(shape) for s in (keys, values)
-        )
+        """Takes so many sequences at a time that the copy is no larger than the stores."""
+        count, outputs = max(1, len(keys) // self._blocks.shape[-1]), []
         # The query heads of one kv head pose as a sequence, which reads that head only once.
         query = query.unflatten(1, (keys.shape[1], -1))
-        return masked_attention(layer, query, key, value, self._mask).flatten(1, 2)
+        parts = (each.split(count) for each in (query, self._blocks, self._mask))
+        for own, blocks, mask in zip(*parts, strict=True):
+            key, value = (
+                store.flatten(0, 1)
+                .index_select(0, blocks.flatten())
+                .view(*own.shape[:2], mask.shape[-1], -1)
+                for store in (keys, values)
+            )
+            outputs.append(masked_attention(layer, own, key, value, mask))
+        return (torch.cat(outputs) if len(outputs) > 1 else outputs[0]).flatten(1, 2)
 
 
 class InBags(Read):
