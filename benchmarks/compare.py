@@ -23,68 +23,44 @@ from rlexp.console import exit_on_error
 from rlexp.errors import RunError, UsageError
 from rlexp.modeling.source import silence_libraries
 
-Contenders = dict[str, tuple[str, dict[str, Any]]]  # a function, and its changes to the trial
+Contender = tuple[str, dict[str, Any]]  # a function, and its changes to the trial
 
 
-def contenders(workload: str, device: str) -> Contenders:
+def contenders(workload: str, device: str) -> dict[str, Contender]:
     """The first is the baseline."""
+    found: dict[str, Contender]
     if not WORKLOADS[workload].trains:
-        found: Contenders = {"transformers": ("peers.generate", {}), "rlexp": ("ours.generate", {})}
+        found = {"transformers": ("peers.generate", {}), "rlexp": ("ours.generate", {})}
         if importlib.util.find_spec("vllm"):
             found["vLLM"] = "ours.generate", {"overrides": ("backend=vllm",)}
         return found
     if workload == "agents":
         return {
-            "environment.tools": ("ours.train", {"reward": "never_flat"}),
-            "an agent on openai": ("ours.train", _played_by("with_openai")),
-            "an agent on openai-agents": ("ours.train", _played_by("with_agents_sdk")),
+            "environment.tools": _ours(),
+            "an agent on openai": _played_by("with_openai"),
+            "an agent on openai-agents": _played_by("with_agents_sdk"),
         }
-    if WORKLOADS[workload].four_bit:
-        signal = {"reward": "never_flat"}
-        return {
-            "TRL with PEFT": ("peers.train", signal),
-            "rlexp, signal in every group": ("ours.train", signal),
-        }
-    if WORKLOADS[workload].lora:
-        return {
-            "TRL with PEFT": ("peers.train", {}),
-            "rlexp": ("ours.train", {}),
-            "rlexp, every weight trained": ("ours.train", {"full": True}),
-        }
-    if WORKLOADS[workload].algorithm in ("sft", "kto"):
-        return {"TRL": ("peers.train", {}), "rlexp": ("ours.train", {})}
-    # A random model is never right, so it gets another reward.
-    if WORKLOADS[workload].shape or WORKLOADS[workload].pictures:
-        signal = {"reward": "never_flat"}
-        return {
-            "TRL": ("peers.train", signal),
-            "rlexp, signal in every group": ("ours.train", signal),
-            "rlexp, exact": ("ours.train", signal | {"overrides": ("numerics=exact",)}),
-        }
-    found = {"TRL": ("peers.train", {})}
-    if workload == "short" and device == "cpu":
-        found["TRL, rlexp's allocator settings"] = "peers.train", {"tuned_allocator": True}
-    found["rlexp"] = "ours.train", {}
-    if workload in ("short", "long", "uneven"):
-        found["rlexp, signal in every group"] = "ours.train", {"reward": "never_flat"}
-    if workload == "short" and device == "cpu":
+    found = {"TRL": ("peers.train", {}), "rlexp": _ours()}
+    if workload != "short":
+        return found
+    found["rlexp, exact"] = _ours("numerics=exact")
+    if device == "cpu":
+        found["rlexp, bfloat16"] = _ours("model.dtype=bfloat16")
         found["rlexp, beside a busy process"] = "ours.train", {"crowded": True}
-    if workload in ("short", "long", "pairs"):  # GRPO has signal in every group.
-        for name, dtype in (("exact", "float32"), ("exact, four products", "bfloat16")):
-            exact = {
-                "reward": "never_flat",
-                "overrides": ("numerics=exact", f"model.dtype={dtype}"),
-            }
-            found[f"rlexp, {name}"] = "ours.train", exact
-    if workload == "short" and (device == "cpu" or torch.cuda.device_count() > 1):
-        found["rlexp, tp 2"] = "ours.train", {"overrides": ("parallelism.tp_size=2",)}
-        found["rlexp, dp 2"] = "ours.train", {"overrides": ("parallelism.world_size=2",)}
+        found["TRL, rlexp's allocator settings"] = "peers.train", {"tuned_allocator": True}
+    if device == "cpu" or torch.cuda.device_count() > 1:
+        found["rlexp, tp 2"] = _ours("parallelism.tp_size=2")
+        found["rlexp, dp 2"] = _ours("parallelism.world_size=2")
     return found
 
 
-def _played_by(name: str) -> dict[str, Any]:
+def _ours(*overrides: str) -> Contender:
+    return "ours.train", {"overrides": overrides} if overrides else {}
+
+
+def _played_by(name: str) -> Contender:
     agent = f"environment.agent={Path(__file__).parent}/players/{name}.py:solve"
-    return {"reward": "never_flat", "overrides": ("environment.tools=null", agent)}
+    return _ours("environment.tools=null", agent)
 
 
 def run(function: str, trial: Trial) -> Result:
@@ -97,11 +73,16 @@ def run(function: str, trial: Trial) -> Result:
     meter.count_positions()
     with busy_process() if trial.crowded else nullcontext():
         getattr(importlib.import_module(f"benchmarks.{module}"), name)(trial, meter)
-    return Result(meter.steps[1:] or meter.steps, peak_bytes(trial.device), trial.lora)
+    return Result(meter.steps[1:] or meter.steps, peak_bytes(trial.device), trial.workload.lora)
+
+
+def _steps(workload: str, options: argparse.Namespace) -> int:
+    """Counts the one that warms up too."""
+    return 1 + (WORKLOADS[workload].steps if options.steps is None else options.steps)
 
 
 def compare(workload: str, options: argparse.Namespace, yardstick: Yardstick, folder: Path) -> None:
-    rows, steps = folder / "rows.jsonl", 1 + options.steps
+    rows, steps = folder / "rows.jsonl", _steps(workload, options)
     write_rows(WORKLOADS[workload], steps, rows)
     if workload.startswith("pairs") and options.pairs:
         rows = options.pairs.resolve()
@@ -134,8 +115,8 @@ def parse() -> argparse.Namespace:
     parser = argparse.ArgumentParser("make bench ARGS=", description=__doc__)
     parser.add_argument("workloads", nargs="*", help=f"some of {', '.join(WORKLOADS)} (all)")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    timed = "timed, after one to warm up; 0 times that one (3)"
-    parser.add_argument("--steps", type=int, default=3, help=timed)
+    timed = "timed, after one to warm up; 0 times that one (each workload's own)"
+    parser.add_argument("--steps", type=int, help=timed)
     parser.add_argument("--pairs", type=Path, help="JSONL: prompt, chosen, rejected (generated)")
     parser.add_argument("--trl-micro-batch", type=int, choices=[1, 2, 4, 8, 16, 32])
     device = "cuda" if torch.cuda.is_available() else "cpu"
@@ -143,11 +124,11 @@ def parse() -> argparse.Namespace:
     options = parser.parse_args()
     if unknown := set(options.workloads) - set(WORKLOADS):
         raise UsageError(f"There is no workload {min(unknown)}. Options: {', '.join(WORKLOADS)}.")
-    if options.steps < 0:
+    if (options.steps or 0) < 0:
         raise UsageError("--steps cannot be negative.")
     if not importlib.util.find_spec("trl"):
         raise UsageError("The benchmark needs TRL. In a clone of rlexp: pip install '.[bench]'")
-    needed = (1 + options.steps) * WORKLOADS["pairs"].batch_size
+    needed = _steps("pairs", options) * WORKLOADS["pairs"].batch_size
     if options.pairs and not (options.pairs.is_file() and len(read_rows(options.pairs)) >= needed):
         raise UsageError(f"--pairs needs a JSONL file of at least {needed} rows.")
     return options

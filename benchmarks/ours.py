@@ -81,7 +81,7 @@ def _plan(trial: Trial) -> Plan:
         "eval.every": 0,
     }
     if workload.new_tokens:
-        settings["dataset.reward"] = f"{workloads.__file__}:{trial.reward}"
+        settings["dataset.reward"] = f"{workloads.__file__}:never_flat"
         settings["algorithm.group_size"] = workloads.GROUP_SIZE
         settings["sampling.max_new_tokens"] = workload.new_tokens
     groups = ["dataset=file", f"algorithm={workload.algorithm}"]
@@ -92,7 +92,7 @@ def _plan(trial: Trial) -> Plan:
         settings["dataset.generate"] = None
         settings["model.chat_template"] = str(workloads.tool_template())
         settings["environment.max_turns"] = workload.max_turns
-    if trial.lora:
+    if workload.lora:
         groups.append("adapter=lora")
         settings |= {"adapter.rank": workloads.LORA_RANK, "adapter.alpha": workloads.LORA_ALPHA}
         settings["model.quantize"] = "nf4" if workload.four_bit else None

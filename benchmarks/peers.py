@@ -76,7 +76,7 @@ def generate(trial: Trial, meter: Meter) -> None:
 def _grpo(trial: Trial, meter: Meter) -> GRPOTrainer:
     def reward(completion_ids: list[list[int]], **columns: Any) -> list[float]:
         meter.current.tokens += sum(map(len, completion_ids))
-        return getattr(workloads, trial.reward)(**columns)
+        return workloads.never_flat(**columns)
 
     config = GRPOConfig(
         **_settings(trial, trial.workload.batch_size * workloads.GROUP_SIZE),
@@ -99,7 +99,7 @@ def _grpo(trial: Trial, meter: Meter) -> GRPOTrainer:
 def _dpo(trial: Trial, _: Meter) -> DPOTrainer:
     settings = _settings(trial, trial.workload.batch_size)
     config = DPOConfig(**settings, max_length=None, train_sampling_strategy="sequential")
-    reference = None if trial.lora else _model(trial)  # With an adapter, TRL turns that off.
+    reference = None if trial.workload.lora else _model(trial)  # TRL turns an adapter off.
     return DPOTrainer(_model(trial), reference, config, **_inputs(trial))
 
 
@@ -125,7 +125,10 @@ def _sft(trial: Trial, meter: Meter) -> SFTTrainer:
 def _inputs(trial: Trial) -> dict[str, Any]:
     sizes = {"r": workloads.LORA_RANK, "lora_alpha": workloads.LORA_ALPHA}
     lora = LoraConfig(task_type="CAUSAL_LM", target_modules="all-linear", **sizes)
-    inputs = {"train_dataset": _dataset(trial), "peft_config": lora if trial.lora else None}
+    inputs = {
+        "train_dataset": _dataset(trial),
+        "peft_config": lora if trial.workload.lora else None,
+    }
     if trial.workload.pictures:
         options = workloads.PROCESSOR_KWARGS | {
             "padding_side": "left" if trial.workload.new_tokens else "right"

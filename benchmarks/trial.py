@@ -22,20 +22,14 @@ class Trial:
     steps: int  # with the warm-up
     device: str
     folder: str
-    reward: str = "is_right"
     overrides: tuple[str, ...] = ()  # rlexp's
     tuned_allocator: bool = False  # TRL's
     trl_micro_batch: int | None = None
-    full: bool = False  # trains every weight, even in a workload of LoRA
     crowded: bool = False  # runs beside a process that keeps one core busy
 
     @property
     def workload(self) -> Workload:
         return WORKLOADS[self.workload_name]
-
-    @property
-    def lora(self) -> bool:
-        return self.workload.lora and not self.full
 
 
 @dataclass

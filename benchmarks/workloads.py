@@ -12,7 +12,6 @@ from typing import Any
 
 from rlexp.datasets.tasks.lookup import lookup_rows
 from rlexp.datasets.tasks.shapes import shapes_rows
-from rlexp.rewards.answers.numbers import final_number
 
 GROUP_SIZE = 8
 LORA_RANK, LORA_ALPHA = 16, 32
@@ -37,31 +36,32 @@ class Workload:
     shape: str | None = None  # of a random model, in place of the one that is given
     pictures: bool = False  # of the shapes task, for PICTURE_MODEL with its tower frozen
     four_bit: bool = False  # whether the adapter's base is in NF4
-    labelled: bool = False  # replies that are good or bad, for KTO
+    offline: str = "dpo"  # the algorithm, where nothing is sampled
+    steps: int = 0  # timed after one to warm up. With none, that one is.
 
     @property
     def algorithm(self) -> str:
-        offline = "kto" if self.labelled else "sft" if self.pictures else "dpo"
-        return "grpo" if self.new_tokens else offline
+        return "grpo" if self.new_tokens else self.offline
 
 
 WORKLOADS = {
-    "short": Workload(4, 24, trl_micro_batch=8),
+    "short": Workload(4, 24, trl_micro_batch=8, steps=3),
     "long": Workload(4, 24, trl_micro_batch=4, sentences=33),
     "hybrid": Workload(4, 24, trl_micro_batch=4, sentences=33, shape="hybrid_77m"),
     "experts": Workload(4, 24, trl_micro_batch=4, sentences=33, shape="experts_166m"),
     "uneven": Workload(4, 256, trl_micro_batch=4, uneven=True),
-    "pairs": Workload(8, 0, trl_micro_batch=1),
+    "pairs": Workload(8, 0, trl_micro_batch=1, steps=2),
+    "replies": Workload(8, 0, trl_micro_batch=1, offline="sft", steps=2),
     "short_lora": Workload(4, 24, trl_micro_batch=8, lora=True),
     "pairs_lora": Workload(8, 0, trl_micro_batch=1, lora=True),
     "short_nf4": Workload(4, 24, trl_micro_batch=8, lora=True, four_bit=True),
-    "labelled": Workload(16, 0, trl_micro_batch=2, labelled=True),
+    "labelled": Workload(16, 0, trl_micro_batch=2, offline="kto"),
     "episodes": Workload(4, 96, trl_micro_batch=4, max_turns=3),
     "agents": Workload(4, 96, max_turns=3),
     "pictures": Workload(4, 12, trl_micro_batch=4, pictures=True),
-    "pictures_sft": Workload(8, 0, trl_micro_batch=1, pictures=True),
+    "pictures_sft": Workload(8, 0, trl_micro_batch=1, pictures=True, offline="sft"),
     "generation": Workload(4, 64, trains=False),
-    "uneven_generation": Workload(16, 256, uneven=True, trains=False),
+    "uneven_generation": Workload(8, 256, uneven=True, trains=False),
 }
 
 
@@ -69,9 +69,10 @@ def write_rows(workload: Workload, steps: int, file: Path) -> None:
     rng = random.Random(0)
     make = _word_problem if workload.uneven else _problem if workload.new_tokens else _pair
     rows = [make(rng, workload) for _ in range(steps * workload.batch_size)]
-    if workload.labelled:
-        sides = ((row, rng.random() < 0.5) for row in rows)
-        rows = [{"prompt": r["prompt"], "completion": r["chosen"], "label": g} for r, g in sides]
+    if workload.algorithm in ("sft", "kto"):
+        rows = [{"prompt": row["prompt"], "completion": row["chosen"]} for row in rows]
+    if workload.algorithm == "kto":
+        rows = [row | {"label": rng.random() < 0.5} for row in rows]
     if workload.max_turns:
         rows = [row.columns for row in rng.sample(list(lookup_rows(_WORKED_EXAMPLES)), len(rows))]
     if workload.pictures:
@@ -87,11 +88,6 @@ def tool_template() -> Path:
 def read_rows(file: str) -> list[dict[str, Any]]:
     with open(file, encoding="utf-8") as lines:
         return [json.loads(line) for line in lines if line.strip()]
-
-
-def is_right(completions: list[Any], answer: list[str], **_: Any) -> list[float]:
-    pairs = zip(_texts(completions), answer, strict=True)
-    return [float(final_number(text) == final_number(right)) for text, right in pairs]
 
 
 def never_flat(completions: list[Any], **_: Any) -> list[float]:
@@ -124,22 +120,17 @@ def _texts(completions: list[Any]) -> Iterator[str]:
 
 def _problem(rng: random.Random, workload: Workload) -> dict[str, str]:
     a, b = rng.randint(1, 20), rng.randint(1, 20)
-    prompt = f"{prose(rng, workload.sentences)} What is {a} + {b}?".strip()
-    return {"prompt": prompt, "answer": str(a + b)}
+    return {"prompt": f"{prose(rng, workload.sentences)} What is {a} + {b}?".strip()}
 
 
 def _word_problem(rng: random.Random, _: Workload) -> dict[str, str]:
     """It has GSM8K's form and length: 40 to 90 tokens, and an answer that takes several steps."""
-    stock = rng.randint(200, 400)
-    story = [f"A shop starts the week with {stock} books on its shelves."]
+    story = [f"A shop starts the week with {rng.randint(200, 400)} books on its shelves."]
     for day in ("Monday", "Tuesday", "Wednesday", "Thursday")[: rng.randint(1, 4)]:
-        boxes, each, sign = rng.randint(2, 6), rng.randint(3, 8), rng.choice((1, -1))
-        story.append(
-            f"On {day} it {'buys' if sign > 0 else 'sells'} {boxes} boxes of {each} books."
-        )
-        stock += sign * boxes * each
+        boxes, each, verb = rng.randint(2, 6), rng.randint(3, 8), rng.choice(("buys", "sells"))
+        story.append(f"On {day} it {verb} {boxes} boxes of {each} books.")
     story.append("How many books does it have then? Think step by step.")
-    return {"prompt": " ".join(story), "answer": str(stock)}
+    return {"prompt": " ".join(story)}
 
 
 def _shown(rng: random.Random, task: dict[str, Any], folder: Path) -> dict[str, str]:

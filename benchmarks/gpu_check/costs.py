@@ -32,9 +32,7 @@ def faster_than_trl(bench: Bench, workload: str) -> Sequence[Check]:
     workloads.write_rows(workloads.WORKLOADS[workload], 1 + _TIMED_STEPS, rows)
     for function in ("ours.train", "peers.train"):
         model, folder = str(bench.model(bench.shape)), str(bench.scratch())
-        trial = Trial(
-            workload, model, str(rows), 1 + _TIMED_STEPS, bench.device, folder, "never_flat"
-        )
+        trial = Trial(workload, model, str(rows), 1 + _TIMED_STEPS, bench.device, folder)
         steps = bench.apart(compare.run, function, trial).steps
         seconds.append(statistics.median(step.seconds for step in steps))
     ours, theirs = seconds

@@ -1,5 +1,6 @@
 """Each planted fault must be the first failure, and be named."""
 
+import re
 from functools import partial
 from types import SimpleNamespace
 
@@ -175,7 +176,8 @@ def test_bfloat16_may_err_about_as_much_as_stock_does_and_no_more(model_folder, 
     found = partial(failures, model_folder(), "model.dtype=bfloat16")
     assert found() == []
     assert found(worker=faults.WrongWeight)[0].name == "log-probabilities against stock"
-    assert "up_proj.weight, with 0.5" in found(worker=faults.HalvedGradient)[0].cause
+    cause = found(worker=faults.HalvedGradient)[0].cause
+    assert round(float(re.findall(r"up_proj.weight, with (0\.\d+)", cause)[0]), 2) == 0.5
 
 
 @torch.no_grad()

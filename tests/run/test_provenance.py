@@ -148,7 +148,9 @@ def test_an_edit_is_named_and_ends_all_comparison(options, capsys, file, text, w
     )
 
 
-def test_each_step_is_judged_by_its_own_settings(options):
+def test_each_step_is_judged_by_its_own_settings(options, monkeypatch):
+    # With attention in float32 on both sides, a model this small has no mismatch.
+    monkeypatch.setattr("rlexp.modeling.attention._FEW_QUERIES", 0)
     train("a", *options("model.dtype=bfloat16"))
     metrics = train("a", "resume=a", "train.steps=3", "model.dtype=float32")
     assert metrics[1]["train/token_mult_prob_error"] > 1.001
