@@ -10,7 +10,6 @@ from contextvars import ContextVar
 from typing import Protocol
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from rlexp.kernels.libraries import HAS_BFLOAT16, MKL_IS_TUNED, Panels, Reordered
@@ -102,7 +101,7 @@ class _Copies:
         bias = self._keep((first, "bias"), torch.cat(biases).bfloat16()) if biases else None
 
         def products(features: Tensor) -> Sequence[Tensor]:
-            whole = F.linear(features.flatten(0, -2), weight, bias)
+            whole = linear(features.flatten(0, -2), weight, bias)
             return whole.view(*features.shape[:-1], -1).split_with_sizes(widths, -1)
 
         return products

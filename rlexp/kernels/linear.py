@@ -1,4 +1,4 @@
-"""Linear layers, in float32 on a CPU by the faster library and with adapters added in place."""
+"""Linear layers, on a CPU by the faster library and with adapters added in place."""
 
 from contextvars import ContextVar
 from typing import Any, NamedTuple
@@ -7,11 +7,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from rlexp.kernels.libraries import HAS_AVX512, MKL_IS_TUNED, onednn
+from rlexp.kernels.libraries import HAS_AVX512, HAS_BFLOAT16, MKL_IS_TUNED, onednn
 from rlexp.kernels.nf4 import Nf4Weight, Weight, frozen_product, plain
 
 SMALLEST_WEIGHT = 2**15  # below it, building a kernel for each new shape costs more than it saves
 _OUTPUTS_AT_ONCE = 2048
+_FEW_ROWS = 8  # Up to here, widening a weight costs more than its product in bfloat16.
 is_decoding = ContextVar("is_decoding", default=False)
 
 
@@ -43,10 +44,25 @@ def linear(
 
 
 def _default_linear(features: Tensor, weight: Weight, bias: Tensor | None) -> Tensor:
+    if _lacks_bfloat16(features, weight):
+        product = _Widened.apply(features.bfloat16(), weight)
+        return (product if bias is None else product + bias.bfloat16()).bfloat16()
     if isinstance(weight, Tensor):
         return F.linear(features, weight, bias)
     product = weight.linear(features)
     return product if bias is None else product + bias.to(product.dtype)
+
+
+def _lacks_bfloat16(features: Tensor, weight: Weight) -> bool:
+    """Says whether torch would multiply in bfloat16 on a CPU that has no instructions for it."""
+    return (
+        not (HAS_BFLOAT16 or torch.compiler.is_compiling())
+        and type(features) is Tensor  # A fake one stands for a GPU's.
+        and features.is_cpu
+        and torch.is_autocast_enabled("cpu")
+        and weight.numel() >= SMALLEST_WEIGHT
+        and (torch.is_grad_enabled() or features.shape[:-1].numel() > _FEW_ROWS)
+    )
 
 
 def _is_plain_cpu(features: Tensor, weight: Weight) -> bool:
@@ -91,6 +107,25 @@ class _Linear(torch.autograd.Function):
         (rows, weight), grad = ctx.saved_tensors, grads[0]
         of_rows = onednn(grad, weight.T) if ctx.needs_input_grad[0] else None
         return of_rows, None if rows is None else _weight_gradient(grad, rows)
+
+
+class _Widened(torch.autograd.Function):
+    """A product of bfloat16 values by float32's kernel, where torch has only a plain loop."""
+
+    @staticmethod
+    def forward(ctx: Any, features: Tensor, weight: Weight) -> Tensor:
+        ctx.save_for_backward(features if ctx.needs_input_grad[1] else None)
+        ctx.weight = weight
+        with torch.autocast("cpu", enabled=False):
+            return F.linear(features.float(), plain(weight).bfloat16().float())
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, Tensor | None]:
+        (features,), grad = ctx.saved_tensors, grads[0]
+        of_features = grad @ plain(ctx.weight).bfloat16().float()
+        if features is None:
+            return of_features, None
+        return of_features, grad.flatten(0, -2).T @ features.flatten(0, -2).float()
 
 
 def _weight_gradient(grad: Tensor, rows: Tensor) -> Tensor:

@@ -56,6 +56,27 @@ def test_a_product_and_its_gradients_match_float64(rows, shape):
     assert max(map(oracle.relative_error, ours, theirs)) < 2e-6
 
 
+@pytest.mark.parametrize("is_frozen", [False, True])
+def test_without_instructions_for_bfloat16_float32_gives_autocasts_results(monkeypatch, is_frozen):
+    monkeypatch.setattr(kernel, "HAS_BFLOAT16", False)
+    torch.manual_seed(0)
+    inputs = [torch.randn(2, 20, 70), torch.randn(90, 70), torch.randn(90)]
+
+    def results(function):
+        features, weight, bias = (t.clone().requires_grad_() for t in inputs)
+        leaves = [features] if is_frozen else [features, weight, bias]
+        with torch.autocast("cpu"):
+            output = function(features, weight.detach() if is_frozen else weight, bias)
+        return output, *torch.autograd.grad(output.float().square().sum(), leaves)
+
+    with torch.profiler.profile(record_shapes=True) as profile:
+        ours = results(kernel.linear)
+    products = [event for event in profile.events() if event.name == "aten::mm"]
+    assert [event.input_dtypes for event in products] == [["float", "float"]] * (3 - is_frozen)
+    for own, expected in zip(ours, results(F.linear), strict=True):
+        torch.testing.assert_close(own.bfloat16(), expected.bfloat16())
+
+
 @pytest.mark.parametrize("has_avx512", [True, False])
 def test_an_adapter_adds_in_place_on_any_processor_and_matches_float64(monkeypatch, has_avx512):
     monkeypatch.setattr(kernel, "HAS_AVX512", has_avx512)
