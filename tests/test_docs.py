@@ -27,6 +27,7 @@ def write_files_of(page, folder):
 
 @pytest.mark.slow
 @pytest.mark.hub
+@pytest.mark.xdist_group("2_cpu_ranks")  # The largest group starts first, and this test is long.
 def test_the_tutorial_ends_in_a_model_that_has_learned_its_task(tmp_path):
     path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
     options = {"cwd": tmp_path, "env": os.environ | {"PATH": path}, "text": True}
